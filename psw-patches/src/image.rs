@@ -1,0 +1,23 @@
+//! An enclave as the loader hands it over: laid out, measured and signed.
+
+use ratel_abi::config::Config;
+use sgx_isa::Sigstruct;
+use std::borrow::Cow;
+
+pub struct Image {
+    /// A copy of the configuration that one of the segments holds.
+    pub config: Config,
+    /// In the order in which they were measured.
+    pub segments: Vec<Segment>,
+    pub sigstruct: Sigstruct,
+}
+
+/// A run of pages with the same SECINFO.
+pub struct Segment {
+    pub offset: u64,
+    /// A whole number of pages.
+    pub size: u64,
+    pub secinfo_flags: u64,
+    /// The measured bytes, padded with zeros up to `size`. `None` for pages without EEXTEND.
+    pub contents: Option<Cow<'static, [u8]>>,
+}

@@ -1,0 +1,108 @@
+//! The measured configuration. The loader puts it on the page after the runtime's image.
+//!
+//! The enclave starts at address 0, so its addresses and offsets are the same.
+
+use core::ops::Range;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+pub const CONFIG_VERSION: u32 = 1;
+
+/// Nothing is mapped below this, which suits any usual `vm.mmap_min_addr`.
+pub const LOWEST_ADDRESS: u64 = 0x1_0000;
+
+/// The names under which the translator, and only it, can open the measured files.
+pub const TRANSLATOR_PATH: &str = "/.ratel/libdynamorio.so";
+pub const MONITORS_PATH: &str = "/.ratel/libmonitors.so";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)] //
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Span {
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Span {
+    pub const fn range(self) -> Range<u64> {
+        self.start..self.end
+    }
+
+    pub const fn size(self) -> u64 {
+        self.end - self.start
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Config {
+    pub version: u32,
+    /// 1: every page is added before EINIT. 2: pages are added on demand, and faults have EXINFO.
+    pub sgx_version: u32,
+    /// Bits of [`flags`].
+    pub flags: u32,
+    /// Bits of [`defence`]. Only a test build reads them.
+    pub disabled_defences: u32,
+    pub enclave_size: u64,
+
+    // Page-aligned areas, adjacent and in rising order.
+    pub program: Span,
+    /// DynamoRIO's `-vm_base` and `-vm_size`.
+    pub code_cache: Span,
+    /// Where DynamoRIO's segments are loaded.
+    pub translator_image: Span,
+    /// DynamoRIO's `-vmheap_size`, and its other mappings.
+    pub translator_heap: Span,
+    pub runtime_heap: Span,
+
+    /// Pages of those areas that are added before EINIT: RWX and unmeasured. On SGX1, all of them.
+    pub static_pool: Span,
+
+    // Measured, read-only bytes above the areas. Each starts on a page.
+    pub translator_file: Span,
+    pub monitors_file: Span,
+    /// DynamoRIO's option string, ending in NUL.
+    pub translator_options: Span,
+
+    /// The [`tcs_slot`]s that are added before EINIT.
+    pub tcs_slots: Span,
+}
+
+pub mod flags {
+    /// Shared mappings are host memory. Otherwise they are copies, written back.
+    pub const PUBLIC_SHARED_MEMORY: u32 = 1;
+    /// The host may ask for a trace of calls and for statistics.
+    pub const DIAGNOSTICS: u32 = 2;
+    /// DynamoRIO may write log files on the host.
+    pub const TRANSLATOR_LOGS: u32 = 4;
+}
+
+/// Defences that a test build can turn off, to show that the attack then succeeds.
+pub mod defence {
+    pub const ENTRY_HYGIENE: u32 = 1;
+    pub const EXIT_HYGIENE: u32 = 2;
+    pub const ZERO_UNMEASURED: u32 = 4;
+    pub const FAULT_CHECK: u32 = 8;
+    pub const PROGRAM_POINTERS: u32 = 0x10;
+    pub const CPUID_CHECK: u32 = 0x20;
+
+    pub const NAMES: [(&str, u32); 6] = [
+        ("entry-hygiene", ENTRY_HYGIENE),
+        ("exit-hygiene", EXIT_HYGIENE),
+        ("zero-unmeasured", ZERO_UNMEASURED),
+        ("fault-check", FAULT_CHECK),
+        ("program-pointers", PROGRAM_POINTERS),
+        ("cpuid-check", CPUID_CHECK),
+    ];
+}
+
+/// The pages that go with one TCS, as offsets from it. All but the TCS are measured RW zeros.
+pub mod tcs_slot {
+    /// The primary handler's stack grows down towards the TCS, which no code can touch.
+    pub const HANDLER_STACK_TOP: u64 = 0x3000;
+    /// The target of OFSBASE and OGSBASE.
+    pub const LOCALS: u64 = 0x3000;
+    pub const SSA: u64 = 0x4000;
+    pub const SSA_FRAME_PAGES: u32 = 1;
+    pub const SSA_FRAMES: u32 = 2;
+    pub const SIZE: u64 = 0x6000;
+}

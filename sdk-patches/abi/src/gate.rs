@@ -1,0 +1,45 @@
+//! The gate, through which the translator calls the runtime with the Linux syscall ABI:
+//!
+//! ```text
+//! again:  lea rcx, [rip + after]
+//!         jmp qword ptr fs:[0]
+//!         jmp short again         ; at after - 2, so that rewinding by 2 restarts the call
+//! after:
+//! ```
+//!
+//! It uses no stack and changes only RAX, RCX and R11. The numbers below are calls of its own,
+//! which the program cannot make.
+
+const BASE: u64 = 0x5241_0000;
+
+/// `(leaf, subleaf, out: *mut [u32; 4])`: EAX, EBX, ECX and EDX.
+pub const CPUID: u64 = BASE;
+
+/// `(name: *const c_char)`: the value of one of the translator's own variables, or null.
+pub const GETENV: u64 = BASE + 1;
+
+/// `(aux: *mut u32)`: the time-stamp counter. RDTSCP's ECX goes to `aux` unless that is null.
+pub const TIMESTAMP: u64 = BASE + 2;
+
+/// `(call: *mut ProgramCall)`: the program is about to make this call. Returns [`verdict`] bits.
+pub const PROGRAM_CALL: u64 = BASE + 3;
+
+/// `(result)`: what the program got for the call last announced.
+pub const PROGRAM_RESULT: u64 = BASE + 4;
+
+/// `(name: *const c_char)`: the program used something that Ratel refuses, such as `int 0x80`.
+pub const UNSUPPORTED: u64 = BASE + 5;
+
+#[repr(C)]
+pub struct ProgramCall {
+    pub number: u64,
+    pub args: [u64; 6],
+    pub result: i64,
+}
+
+pub mod verdict {
+    /// The translator must not act on the call: the program gets `result`.
+    pub const ANSWERED: u64 = 1;
+    /// The runtime wants [`super::PROGRAM_RESULT`], whoever answers the call.
+    pub const WANTS_RESULT: u64 = 2;
+}
