@@ -1,0 +1,54 @@
+//! The two larger messages that cross the boundary: at the start and at the end of a run.
+//! They belong to [`crate::ocall::INTERFACE_VERSION`].
+
+use alloc::{string::String, vec::Vec};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// What a process inherits. It is not measured, so the runtime takes it on no trust.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Start {
+    pub program: Vec<u8>,
+    pub arguments: Vec<Vec<u8>>,
+    pub environment: Vec<Vec<u8>>,
+    pub descriptors: Vec<i32>,
+    /// Ratel's own descriptors are at or above this.
+    pub descriptor_limit: i32,
+    pub pid: i32,
+    /// Real and effective user, then real and effective group.
+    pub ids: [u32; 4],
+    pub blocked_signals: u64,
+    pub ignored_signals: u64,
+    /// RLIMIT_STACK's soft limit.
+    pub stack_limit: u64,
+    /// Linux refuses a single writable mapping larger than this.
+    pub commit_limit: u64,
+    pub trace_calls: bool,
+    /// Where DynamoRIO may write, if the configuration lets it.
+    pub log_directory: Option<Vec<u8>>,
+}
+
+/// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub committed_bytes: u64,
+    pub pages_accepted: u64,
+    pub stray_illegal_instructions: u64,
+    pub syscalls: Vec<(String, u64)>,
+    pub unsupported: Vec<Unsupported>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unsupported {
+    pub name: String,
+    pub count: u64,
+    /// Why it was refused; `None` if healthy programs try it and fall back.
+    pub reason: Option<String>,
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    postcard::to_allocvec(message).expect("these messages hold only lists of known length")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}

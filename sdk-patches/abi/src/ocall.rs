@@ -1,0 +1,171 @@
+//! How the host enters the enclave, and how the enclave asks the host for things.
+//!
+//! Each thread has one area of host memory, laid out as in [`area`]. An OCALL is an [`Op`] and
+//! its arguments there; data travels as offsets into that area, never as addresses. Signed images
+//! outlive releases, so a number here is never reused or given a new meaning.
+
+use zerocopy::TryFromBytes;
+
+/// The newest version of this interface. The host passes it in R8 at [`entry::START`].
+pub const INTERFACE_VERSION: u64 = 1;
+
+/// The most threads that can be alive at once.
+pub const MAX_THREADS: usize = 4096;
+
+/// RDI at EENTER.
+///
+/// With CSSA 0 it is [`entry::START`], or the index of a thread whose OCALL has been served. With
+/// CSSA 1 it is a hint of why the enclave was interrupted.
+pub mod entry {
+    /// RSI and RDX are the address and size of the first thread's area. The service buffer holds
+    /// the length of the start message in its first word, and the call buffer the message.
+    pub const START: u64 = u64::MAX;
+
+    /// Look at the mailbox and at pending signals.
+    pub const HINT_SIGNAL: u64 = 0;
+    /// The interrupted instruction faulted.
+    pub const HINT_FAULT: u64 = 1;
+    /// Another thread is waiting for a TCS.
+    pub const HINT_YIELD: u64 = 2;
+}
+
+/// RDI at EEXIT.
+pub mod exit {
+    /// The thread is parked, with a request in its area. The TCS is free.
+    pub const OCALL: u64 = 1;
+    /// The primary handler is done: ERESUME.
+    pub const HANDLED: u64 = 2;
+    /// The enclave was in no state to take this entry, and ignored it.
+    pub const REFUSED: u64 = 3;
+    /// The enclave has stopped where it could make no OCALL. RSI is the runtime's pc or 0.
+    pub const STOPPED: u64 = 4;
+}
+
+/// Offsets in a thread's area. The words before the mailbox's slots are `u64`s.
+pub mod area {
+    pub const OP: u64 = 0;
+    /// Seven words.
+    pub const ARGS: u64 = 8;
+    /// The signals that the program blocks, so that the host's kernel holds them.
+    pub const BLOCKED: u64 = 0x40;
+    /// A value or a negative errno.
+    pub const RESULT: u64 = 0x48;
+    /// One of [`super::status`].
+    pub const STATUS: u64 = 0x50;
+
+    /// Signals that the host has put in the mailbox, and that the enclave has taken, ever.
+    pub const POSTED: u64 = 0x80;
+    pub const TAKEN: u64 = 0x88;
+    /// A ring of `siginfo_t`.
+    pub const MAILBOX: u64 = 0x100;
+    pub const MAILBOX_SLOTS: u64 = 16;
+    pub const SIGINFO_SIZE: u64 = 128;
+
+    /// For every OCALL but [`super::Op::Syscall`]. It is apart from the call buffer because
+    /// staging a call's arguments can page a file in.
+    pub const SERVICE: u64 = 0x1000;
+    pub const SERVICE_SIZE: u64 = 0x4_0000;
+
+    /// The parameter buffer of forwarded calls: the rest of the area.
+    pub const CALL: u64 = SERVICE + SERVICE_SIZE;
+    pub const MIN_CALL_SIZE: u64 = 1 << 20;
+}
+
+pub mod status {
+    pub const DONE: u64 = 0;
+    /// A signal arrived before the call began.
+    pub const NOT_BEGUN: u64 = 1;
+    /// A signal interrupted a call that Linux restarts under SA_RESTART.
+    pub const RESTARTABLE: u64 = 2;
+}
+
+/// The clock of [`Op::Sleep`].
+pub mod timeout {
+    pub const NONE: u64 = 0;
+    pub const RELATIVE: u64 = 1;
+    pub const MONOTONIC: u64 = 2;
+    pub const REALTIME: u64 = 3;
+}
+
+/// What the host's kernel does with a signal: the argument of [`Op::SetDisposition`].
+pub mod disposition {
+    pub const DEFAULT: u64 = 0;
+    pub const IGNORE: u64 = 1;
+    pub const RELAY: u64 = 2;
+}
+
+/// "Text" and "bytes" are at the start of the service buffer.
+///
+/// Numbers 10 to 29 must be served in the process that maps the enclave, and 50 and up on the
+/// caller's own host thread. A forwarded call's row says where it must run. The rest run anywhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u64)]
+pub enum Op {
+    /// `(number, six arguments)`, marshalled in the call buffer.
+    Syscall = 1,
+    /// `(wait status, length of the report)`. The report is in the call buffer. Never returns.
+    Exit = 2,
+    /// `(exit status, length of text)`: Ratel itself cannot go on. Never returns.
+    Abort = 3,
+    /// `(length of text)`: lines for Ratel's own stderr.
+    Log = 4,
+    /// `(leaf, subleaf)`: leaves EAX, EBX, ECX and EDX as bytes.
+    Cpuid = 5,
+    /// Leaves the time-stamp counter and TSC_AUX as two words.
+    Timestamp = 6,
+
+    /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.
+    Protect = 10,
+    /// `(start, size, rights)`: EMODPR.
+    Restrict = 11,
+    /// `(start, size, page type)`: EMODT.
+    Retype = 12,
+    /// `(start, size)`: EREMOVE of trimmed pages.
+    Remove = 13,
+
+    /// `(start, size, PROT_*, descriptor or -1, offset)`. With a descriptor, as [`Op::OpenView`],
+    /// leaves the file's identity.
+    MapPublic = 20,
+    /// `(start, size)`
+    UnmapPublic = 21,
+    /// `(start, size, new start, new size)`
+    MovePublic = 22,
+    /// `(start, size, MS_*)`
+    SyncPublic = 23,
+
+    /// `(descriptor, offset, size, PROT_*, shared)`: a handle that keeps a file open for a
+    /// mapping. Leaves device, inode, whether it may be written, the path's length and the path.
+    OpenView = 30,
+    /// `(handle, file offset, size)`: how many bytes it left, in whole pages.
+    ReadView = 31,
+    /// `(handle, file offset, size)`
+    WriteView = 32,
+    /// `(handle)`: to stable storage.
+    SyncView = 33,
+    /// `(handle)`
+    CloseView = 34,
+
+    /// `(length of path, flags, mode)`: a descriptor above the program's limit.
+    OpenHidden = 40,
+
+    /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
+    SetDisposition = 50,
+    /// Applies [`area::BLOCKED`], as every OCALL does, and nothing else.
+    SyncSignals = 51,
+    /// `(signal)`: stops the process as that signal's default action would.
+    Stop = 52,
+
+    /// `(clock, nanoseconds)`: until [`Op::Wake`], a signal or the time. Gives ETIMEDOUT, or the
+    /// deadline on the monotonic clock for a relative timeout.
+    Sleep = 60,
+    /// `(thread index)`
+    Wake = 61,
+    /// Lets another thread run, and have this TCS.
+    Yield = 62,
+}
+
+impl Op {
+    pub fn from_number(number: u64) -> Option<Self> {
+        Self::try_read_from_bytes(&number.to_ne_bytes()).ok()
+    }
+}
