@@ -1,1 +1,16 @@
+//! The trusted runtime's logic that needs no enclave, so that `cargo test` can run it.
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
 
+extern crate alloc;
+
+pub mod context;
+pub mod cpuid;
+pub mod descriptors;
+pub mod executable;
+pub mod fault;
+pub mod initial_stack;
+pub mod memory;
+pub mod proc_path;
+pub mod signal;
+pub mod signal_frame;

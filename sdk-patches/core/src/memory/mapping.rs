@@ -1,0 +1,193 @@
+//! Changes to the map: `mmap`, `munmap`, `mprotect`, `brk` and the stack.
+
+use super::{Area, Backing, Label, Memory, Pager, Prot, Region, intersect, page_ceil, size};
+use core::ops::Range;
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::Errno;
+
+/// Linux keeps mappings this far below a stack, so that an overflow faults.
+const STACK_GAP: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Placement {
+    /// At the hint if that is free.
+    Near(u64),
+    Replacing(u64),
+    Exactly(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub area: Area,
+    pub placement: Placement,
+    /// Whole pages.
+    pub size: u64,
+}
+
+impl<P: Pager> Memory<P> {
+    /// Chooses where a mapping goes. Nothing changes until [`Self::map`].
+    pub fn place(&self, request: Request) -> Result<Range<u64>, Errno> {
+        let at = |start: u64| {
+            let range = start..start.checked_add(request.size)?;
+            (self.area_of(&range) == Some(request.area)).then_some(range)
+        };
+        let range = match request.placement {
+            Placement::Near(hint) => at(hint)
+                .filter(|range| self.is_free(range))
+                .or_else(|| self.highest_gap(request.area, request.size)),
+            Placement::Replacing(start) | Placement::Exactly(start) => at(start),
+        };
+        let range = range.ok_or(Errno::ENOMEM)?;
+        if matches!(request.placement, Placement::Exactly(_)) && !self.is_free(&range) {
+            return Err(Errno::EEXIST);
+        }
+        if request.area != Area::Translator {
+            self.check_limit(self.regions.gaps(&range).map(|gap| size(&gap)).sum())?;
+        }
+        Ok(range)
+    }
+
+    /// Makes a mapping in place of whatever is in `range`. A public one is already the host's.
+    pub fn map(&mut self, range: Range<u64>, region: Region) {
+        self.forget(&range);
+        self.record(range.clone(), region);
+        self.settle(range);
+    }
+
+    /// Unmaps the part of `range` that lies in `area`.
+    pub fn unmap(&mut self, area: Area, range: Range<u64>) {
+        let range = intersect(&range, &self.bounds(area));
+        if range.is_empty() || !self.regions.overlaps(&range) {
+            return;
+        }
+        self.forget(&range);
+        match area {
+            Area::Public => self.pager.unmap_public(range),
+            _ => self.settle(range),
+        }
+    }
+
+    /// As on Linux, the part before a hole or a refusal is changed.
+    pub fn protect(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {
+        let mut next = range.start;
+        for (piece, mut region) in self.regions_in(&range) {
+            if piece.start != next {
+                break;
+            }
+            let shared_file = region.backing.file().filter(|_| region.backing.is_shared());
+            if prot.contains(Prot::WRITE)
+                && shared_file.is_some_and(|shared| !shared.file.identity().writable)
+            {
+                return Err(Errno::EACCES);
+            }
+            if let Backing::Public(_) = region.backing {
+                if prot.contains(Prot::EXEC) {
+                    return Err(Errno::EACCES);
+                }
+                self.pager.protect_public(piece.clone(), prot)?;
+            }
+            self.write_back(&piece);
+            region.prot = prot;
+            self.regions.insert(piece.clone(), region.clone());
+            self.apply_rights(&piece, &region);
+            next = piece.end;
+            self.settle(piece);
+        }
+        if next == range.end { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    /// MADV_DONTNEED: the pages go, and come back as zeros or as the file has them.
+    pub fn discard(&mut self, range: Range<u64>) {
+        for (piece, region) in self.regions_in(&range) {
+            if !matches!(region.backing, Backing::Public(_) | Backing::SharedCopy(None)) {
+                self.write_back(&piece);
+                self.release(&piece);
+                self.settle(piece);
+            }
+        }
+    }
+
+    /// Maps the first thread's stack below `top`, and keeps `room` bytes for it to grow into.
+    pub fn map_stack(&mut self, top: u64, stack_size: u64, room: u64, prot: Prot) {
+        self.mapping_ceiling = top - room.max(stack_size) - STACK_GAP;
+        let backing = Backing::Zeros(Some(Label::Stack));
+        self.map(top - stack_size..top, Region { prot, backing });
+    }
+
+    /// Extends the stack below `top` after RLIMIT_STACK has risen, as far as there is room.
+    pub fn grow_stack(&mut self, top: u64, stack_size: u64) {
+        let Some((stack, region)) = self.region(top - 1) else { return };
+        let bottom = top.saturating_sub(stack_size).max(self.mapping_ceiling + STACK_GAP);
+        let (more, region) = (bottom..stack.start, region.clone());
+        if !more.is_empty() && self.is_free(&more) {
+            self.map(more, region);
+        }
+    }
+
+    pub fn start_heap(&mut self, start: u64) {
+        self.heap = start..start;
+    }
+
+    /// `brk`: gives the new end of the heap, or the old one if it cannot move.
+    pub fn set_heap_end(&mut self, end: u64) -> u64 {
+        let (Some(old_top), Some(top)) = (page_ceil(self.heap.end), page_ceil(end)) else {
+            return self.heap.end;
+        };
+        if end < self.heap.start || top >= self.mapping_ceiling {
+            return self.heap.end;
+        }
+        if top > old_top {
+            if !self.is_free(&(old_top..top + PAGE_SIZE)) || self.check_limit(top - old_top).is_err()
+            {
+                return self.heap.end;
+            }
+            let backing = Backing::Zeros(Some(Label::Heap));
+            self.map(old_top..top, Region { prot: Prot::READ_WRITE, backing });
+        } else {
+            self.unmap(Area::Program, top..old_top);
+        }
+        self.heap.end = end;
+        end
+    }
+
+    pub(super) fn is_free(&self, range: &Range<u64>) -> bool {
+        !self.regions.overlaps(range)
+    }
+
+    pub(super) fn check_limit(&self, more: u64) -> Result<(), Errno> {
+        let fits = self.mapped_bytes.saturating_add(more) <= self.address_space_limit;
+        if fits { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    pub(super) fn highest_gap(&self, area: Area, wanted: u64) -> Option<Range<u64>> {
+        let within = match area {
+            Area::Program => self.config.program.start..self.mapping_ceiling,
+            Area::Translator => self.config.translator_heap.range(),
+            Area::Public => self.bounds(area),
+        };
+        let mut gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
+        gaps.find(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end)
+    }
+
+    /// Enters a region in free space.
+    pub(super) fn record(&mut self, range: Range<u64>, region: Region) {
+        if self.area_of(&range) != Some(Area::Translator) {
+            self.mapped_bytes += size(&range);
+        }
+        self.has_shared_copies |= region.backing.written_back_to().is_some();
+        self.free.remove(range.clone());
+        self.regions.insert(range, region);
+    }
+
+    /// Takes `range` out of the map, and its contents out of the pages.
+    pub(super) fn forget(&mut self, range: &Range<u64>) {
+        self.write_back(range);
+        self.release(range);
+        if self.area_of(range) != Some(Area::Translator) {
+            let mapped = self.regions.overlapping(range).map(|(r, _)| size(&intersect(r, range)));
+            self.mapped_bytes -= mapped.sum::<u64>();
+        }
+        self.regions.remove(range.clone());
+        self.free.insert(range.clone());
+    }
+}

@@ -1,0 +1,193 @@
+//! Builds and takes down the frame that Linux puts on the stack for a signal handler.
+
+use crate::context::{Context, ExtendedState, Registers};
+use crate::signal::{SigAction, SigInfo};
+use core::mem::offset_of;
+use linux_raw_sys::general::{MINSIGSTKSZ, SA_ONSTACK, SS_AUTODISARM, SS_DISABLE, SS_ONSTACK};
+use ratel_sgx_arch::xfrm::X87_SSE;
+use ratel_syscalls::{Errno, ProgramMemory};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+const RED_ZONE: u64 = 128;
+const XSTATE_MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
+const LEGACY_STATE_SIZE: usize = 512;
+/// UC_FP_XSTATE, UC_SIGCONTEXT_SS and UC_STRICT_RESTORE_SS.
+const UC_FLAGS: u64 = 7;
+/// Linux's user CS in the first word, and its SS in the fourth.
+const SELECTORS: [u16; 4] = [0x33, 0, 0, 0x2b];
+/// CF, PF, AF, ZF, SF, DF, OF and AC: what a frame may change. An enclave cannot set TF.
+const RESTORED_FLAGS: u64 = 0x4_0cd5;
+const DIRECTION_FLAG: u64 = 0x400;
+
+/// `stack_t`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AlternateStack {
+    pub base: u64,
+    pub flags: u32,
+    padding: u32,
+    pub size: u64,
+}
+
+impl AlternateStack {
+    pub fn holds(&self, rsp: u64) -> bool {
+        rsp > self.base && rsp - self.base <= self.size
+    }
+
+    /// As `sigaltstack` reports it to a thread at `rsp`.
+    pub fn seen_from(&self, rsp: u64) -> Self {
+        let flags = match self.size {
+            0 => SS_DISABLE,
+            _ if self.holds(rsp) => SS_ONSTACK,
+            _ => 0,
+        };
+        Self { flags, ..*self }
+    }
+
+    pub fn replace(&mut self, new: Self, rsp: u64) -> Result<(), Errno> {
+        if self.holds(rsp) {
+            return Err(Errno::EPERM);
+        }
+        *self = match new.flags & !SS_AUTODISARM {
+            SS_DISABLE => Self::default(),
+            0 | SS_ONSTACK if new.size < MINSIGSTKSZ.into() => return Err(Errno::ENOMEM),
+            0 | SS_ONSTACK => Self { flags: 0, padding: 0, ..new },
+            _ => return Err(Errno::EINVAL),
+        };
+        Ok(())
+    }
+}
+
+/// What a frame says about the exception that caused it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trap {
+    pub vector: u8,
+    pub error_code: u32,
+    pub address: u64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct UserContext {
+    flags: u64,
+    link: u64,
+    stack: AlternateStack,
+    registers: [u64; 18],
+    selectors: [u16; 4],
+    error_code: u64,
+    vector: u64,
+    old_mask: u64,
+    fault_address: u64,
+    extended_state: u64,
+    reserved: [u64; 8],
+    mask: u64,
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Frame {
+    restorer: u64,
+    context: UserContext,
+    info: SigInfo,
+}
+
+/// The registers in the order of `struct sigcontext`.
+fn in_frame_order(registers: &mut Registers) -> [&mut u64; 18] {
+    let Registers {
+        rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, rflags, rip,
+    } = registers;
+    [r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, rflags]
+}
+
+pub struct Delivery<'a> {
+    pub info: &'a SigInfo,
+    pub trap: Trap,
+    pub action: &'a SigAction,
+    /// The mask to restore when the handler returns.
+    pub mask: u64,
+    pub stack: AlternateStack,
+    pub xfrm: u64,
+}
+
+/// Saves `context` in a frame, and turns it into a call of the handler.
+pub fn push(
+    memory: &impl ProgramMemory,
+    context: &mut Context,
+    delivery: &Delivery,
+) -> Result<(), Errno> {
+    let Delivery { info, trap, action, mask, stack, xfrm } = *delivery;
+    let rsp = context.registers.rsp;
+    let switches = action.has(SA_ONSTACK) && stack.size != 0 && !stack.holds(rsp);
+    let top = if switches { stack.base.wrapping_add(stack.size) } else { rsp.wrapping_sub(RED_ZONE) };
+    let state_size = ExtendedState::size(xfrm);
+    let state_address = top.wrapping_sub(state_size as u64 + 4) & !63;
+    let address = (state_address.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
+    if (switches || stack.holds(rsp)) && !stack.holds(address) {
+        return Err(Errno::EFAULT);
+    }
+
+    let mut state = context.extended.clone();
+    let size = state_size as u32;
+    state.description = [0; 12];
+    state.description[..5].copy_from_slice(&[XSTATE_MAGIC[0], size + 4, xfrm as u32, 0, size]);
+    state.components |= X87_SSE;
+    memory.write(state_address, &state.as_bytes()[..state_size])?;
+    memory.write_value(state_address + state_size as u64, &XSTATE_MAGIC[1])?;
+
+    let saved = UserContext {
+        flags: UC_FLAGS,
+        stack: stack.seen_from(rsp),
+        registers: in_frame_order(&mut context.registers).map(|register| *register),
+        selectors: SELECTORS,
+        error_code: trap.error_code.into(),
+        vector: trap.vector.into(),
+        old_mask: mask,
+        fault_address: trap.address,
+        extended_state: state_address,
+        mask,
+        ..UserContext::new_zeroed()
+    };
+    memory.write_value(address, &Frame { restorer: action.restorer, context: saved, info: *info })?;
+
+    context.extended = ExtendedState::initial();
+    context.registers = Registers {
+        rip: action.handler,
+        rsp: address,
+        rax: 0,
+        rdi: info.number.into(),
+        rsi: address + offset_of!(Frame, info) as u64,
+        rdx: address + offset_of!(Frame, context) as u64,
+        rflags: context.registers.rflags & !DIRECTION_FLAG,
+        ..context.registers
+    };
+    Ok(())
+}
+
+/// `rt_sigreturn`: loads `context` from the frame at its stack pointer, and gives the saved mask.
+/// The frame may be forged, so nothing in it can make XRSTOR fault or reach beyond XFRM.
+pub fn pop(memory: &impl ProgramMemory, context: &mut Context, xfrm: u64) -> Result<u64, Errno> {
+    let saved: UserContext = memory.read_value(context.registers.rsp)?;
+    let mut state = ExtendedState::initial();
+    if saved.extended_state != 0 {
+        let (legacy, rest) = state.as_mut_bytes().split_at_mut(LEGACY_STATE_SIZE);
+        memory.read(saved.extended_state, legacy)?;
+        let magic = &legacy[offset_of!(ExtendedState, description)..][..4];
+        if magic == XSTATE_MAGIC[0].as_bytes() {
+            let rest = &mut rest[..ExtendedState::size(xfrm) - LEGACY_STATE_SIZE];
+            memory.read(saved.extended_state + LEGACY_STATE_SIZE as u64, rest)?;
+        } else {
+            state.components = X87_SSE;
+        }
+        if state.mxcsr > 0xffff || state.reserved != [0; 7] {
+            return Err(Errno::EINVAL);
+        }
+        state.components &= xfrm;
+    }
+    context.extended = state;
+    for (register, value) in in_frame_order(&mut context.registers).into_iter().zip(saved.registers)
+    {
+        *register = value;
+    }
+    context.registers.rflags = context.registers.rflags & RESTORED_FLAGS | 0x202;
+    Ok(saved.mask)
+}
