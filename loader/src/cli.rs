@@ -1,0 +1,213 @@
+//! The command line.
+
+use crate::failure::Failure;
+use crate::profiler_flags::{self, ProfilerFlags};
+use crate::size::Size;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use ratel_driver::Backend;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+#[derive(Parser)]
+#[command(name = "ratel", bin_name = "ratel", version, about)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a program inside an enclave
+    #[command(
+        override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM [ARGS]...",
+        after_help = profiler_flags::help()
+    )]
+    Run(RunOptions),
+    /// Show what this machine offers, and how to get what is missing
+    Info {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the system calls, and what Ratel does with each
+    Syscalls {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// Print the manual's page
+        #[arg(long, conflicts_with = "json")]
+        markdown: bool,
+    },
+    /// Help, or the version.
+    #[command(skip)]
+    Show(String),
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    /// Hardware or the simulator [default: hardware if present]
+    #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
+    #[arg(value_parser = |name: &str| name.parse::<Backend>().map_err(|error| error.to_string()))]
+    pub backend: Option<Backend>,
+    /// 2 adds memory on demand; 1 adds all of it before the start
+    #[arg(long, value_name = "VERSION", default_value = "2")]
+    pub sgx: Version,
+    /// The enclave's size, a power of two [default: the CPU's limit up to 1T; 1G with --sgx 1]
+    #[arg(long)]
+    pub size: Option<Size>,
+    /// The thread control structures to start with [default: 1; 16 with --sgx 1]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub tcs: Option<u16>,
+    /// Where shared mappings live: in host memory, or in a copy that is written back
+    #[arg(long, value_name = "MODE", default_value = "public")]
+    pub shared_memory: SharedMemory,
+    /// Write the run's counters to FILE, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+    /// Print the program's system calls and their results on stderr
+    #[arg(long)]
+    pub strace: bool,
+    #[arg(skip)]
+    pub profiler: ProfilerFlags,
+    /// The program, which is looked up in PATH, and its arguments
+    #[arg(required = true, value_name = "PROGRAM")]
+    pub arguments: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Version {
+    #[value(name = "1")]
+    One = 1,
+    #[value(name = "2")]
+    Two = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum SharedMemory {
+    Public,
+    Private,
+}
+
+pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
+    let mut arguments: Vec<OsString> = arguments.into_iter().collect();
+    let mut profiler = ProfilerFlags::default();
+    if arguments.get(1).is_some_and(|command| command == "run") {
+        let rest = arguments.split_off(2);
+        arguments.extend(take_profiler_flags(rest, &mut profiler)?);
+    }
+    match CommandLine::try_parse_from(arguments).map(|line| line.command) {
+        Ok(Command::Run(options)) => Ok(Command::Run(RunOptions { profiler, ..options })),
+        Ok(command) => Ok(command),
+        Err(error) if error.use_stderr() => {
+            Err(Failure::plain(error.to_string().trim_start_matches("error: ")))
+        }
+        Err(text) => Ok(Command::Show(text.to_string())),
+    }
+}
+
+/// Takes out the flags with one dash, which clap cannot parse, and puts `--` before the program.
+fn take_profiler_flags(
+    words: Vec<OsString>,
+    profiler: &mut ProfilerFlags,
+) -> Result<Vec<OsString>, Failure> {
+    let definition = CommandLine::command();
+    let run = definition.find_subcommand("run").expect("`run` is a command");
+    let takes_value = |name| {
+        run.get_arguments()
+            .any(|arg| arg.get_long() == Some(name) && arg.get_action().takes_values())
+    };
+
+    let mut words = words.iter();
+    let mut kept = Vec::new();
+    while let Some(word) = words.next() {
+        match word.as_encoded_bytes() {
+            b"--" => {
+                kept.push(word.clone());
+                break;
+            }
+            b"-h" => kept.push(word.clone()),
+            [b'-', b'-', name @ ..] => {
+                kept.push(word.clone());
+                if str::from_utf8(name).is_ok_and(takes_value) {
+                    kept.extend(words.next().cloned());
+                }
+            }
+            [b'-', _, ..] => profiler.add(&word.to_string_lossy(), || words.next().cloned())?,
+            _ => {
+                kept.extend(["--".into(), word.clone()]);
+                break;
+            }
+        }
+    }
+    kept.extend(words.cloned());
+    Ok(kept)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    pub fn parse_run(line: &str) -> Result<RunOptions, Failure> {
+        let words = ["ratel", "run"].into_iter().chain(line.split_whitespace());
+        match parse(words.map(OsString::from))? {
+            Command::Run(options) => Ok(options),
+            _ => panic!("not a run: {line}"),
+        }
+    }
+
+    pub fn seeded() -> ProptestConfig {
+        ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn both_kinds_of_option_mix() {
+        let options =
+            parse_run("-max_bb_instrs 7 --sgx 1 -disable_traces --size=256m --stats ls cat")
+                .unwrap();
+        assert_eq!(options.profiler.options(), ["-max_bb_instrs 7", "-disable_traces"]);
+        assert_eq!((options.sgx, options.size), (Version::One, Some(Size(256 << 20))));
+        assert_eq!(options.stats, Some("ls".into()));
+        assert_eq!(options.arguments, ["cat"]);
+    }
+
+    #[test]
+    fn two_dashes_end_the_options() {
+        assert_eq!(parse_run("-- -debug --strace").unwrap().arguments, ["-debug", "--strace"]);
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (line, message) in [
+            ("", "PROGRAM"),
+            ("--strace", "PROGRAM"),
+            ("--sgx 3 ls", "possible values: 1, 2"),
+            ("--tcs 0 ls", "--tcs"),
+            ("--strac ls", "--strace"),
+            ("--size 3G ls", "the next is 4G"),
+            ("-nonsense ls", "-nonsense"),
+        ] {
+            let failure = parse_run(line).err().expect(line);
+            assert!(failure.message.contains(message), "{line}: {}", failure.message);
+            assert_eq!(failure.status, 125);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn all_after_the_program_is_the_programs(
+            words in prop::collection::vec("--|-h|--help|--strace|--sgx|-debug|-loglevel|[-a-z]{1,3}", 0..6)
+        ) {
+            let options = parse_run(&format!("ls {}", words.join(" "))).unwrap();
+            prop_assert_eq!(&options.arguments[1..], words.iter().map(OsString::from).collect::<Vec<_>>());
+            prop_assert!(!options.strace && !options.profiler.needs_debug_build());
+        }
+    }
+}

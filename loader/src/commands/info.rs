@@ -1,0 +1,53 @@
+//! `ratel info`.
+
+use super::run::default_backend;
+use crate::debug_key;
+use ratel_driver::{Finding, hardware_findings, simulator_findings};
+use serde_json::{Value, json};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub fn report(as_json: bool) -> String {
+    let (hardware, simulator) = (hardware_findings(), simulator_findings());
+    let backend = default_backend().to_string();
+    let key = debug_key::path().map(|path| path.display().to_string());
+    if as_json {
+        let report = json!({
+            "version": VERSION,
+            "dynamorio": ratel_dynamorio::VERSION,
+            "default_backend": backend,
+            "debug_key": key,
+            "hardware": hardware.iter().map(finding_as_json).collect::<Value>(),
+            "simulator": simulator.iter().map(finding_as_json).collect::<Value>(),
+        });
+        return format!("{report:#}");
+    }
+    format!(
+        "Ratel {VERSION}, with DynamoRIO {}\n\
+         Default backend: {backend}\n\
+         Debug key: {}\n\n\
+         Hardware (--backend sgx)\n{}\n\
+         Simulator (--backend sim), which protects nothing\n{}",
+        ratel_dynamorio::VERSION,
+        key.as_deref().unwrap_or("a new one for each run; set HOME or XDG_STATE_HOME to keep one"),
+        hardware.iter().map(finding_as_text).collect::<String>(),
+        simulator.iter().map(finding_as_text).collect::<String>(),
+    )
+}
+
+fn finding_as_json(finding: &Finding) -> Value {
+    json!({
+        "name": finding.name,
+        "description": finding.description,
+        "ok": finding.ok,
+        "remedy": (!finding.ok).then_some(&finding.remedy),
+    })
+}
+
+fn finding_as_text(Finding { name, description, ok, remedy }: &Finding) -> String {
+    if *ok {
+        format!("  yes  {name}: {description}\n")
+    } else {
+        format!("  no   {name}: {description}\n       help: {remedy}\n")
+    }
+}

@@ -1,0 +1,146 @@
+//! `ratel run`. The program inherits this process, so nothing here may change the environment or
+//! a signal's state, or leave a descriptor open.
+
+use crate::cli::{RunOptions, SharedMemory, Version};
+use crate::enclave::{Enclave, Settings};
+use crate::failure::{Failure, say};
+use crate::size::{GIB, Size, TIB};
+use crate::{debug_key, lookup};
+use ratel_abi::config::{defence, flags};
+use ratel_driver::{Backend, Platform, SgxVersion};
+use ratel_host::Launch;
+use ratel_host::image::Image;
+use std::convert::Infallible;
+use std::path::{self, Path, PathBuf};
+use std::{env, fs};
+
+const SGX1_DEFAULT_SIZE: u64 = GIB;
+const SGX1_DEFAULT_TCS: u16 = 16;
+const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
+
+pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
+    let program = lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref())?;
+    let platform = open_platform(&options)?;
+    let stats = options.stats.as_deref().map(stats_path).transpose()?;
+    let log_directory = options.profiler.log_directory().map(create_log_directory).transpose()?;
+    let image = build_image(&options, &platform, log_directory.as_deref())?;
+
+    match (platform.backend, options.backend) {
+        (Backend::Sgx, _) => {
+            say("warning: this is a debug enclave, which keeps no secret from the host")
+        }
+        (Backend::Sim, None) => {
+            say("warning: no SGX hardware, so using the simulator, which protects nothing \
+             (RATEL_BACKEND=sim hides this line)")
+        }
+        (Backend::Sim, Some(_)) => {}
+    }
+    if let Some(directory) = &log_directory {
+        say(format_args!("DynamoRIO's logs go to {}", directory.display()));
+    }
+
+    let launch = Launch {
+        program,
+        arguments: options.arguments,
+        strace: options.strace,
+        stats,
+        log_directory,
+    };
+    ratel_host::run(&platform, image, launch).map_err(Failure::plain)
+}
+
+pub fn default_backend() -> Backend {
+    if ratel_driver::hardware_present() { Backend::Sgx } else { Backend::Sim }
+}
+
+fn open_platform(options: &RunOptions) -> Result<Platform, Failure> {
+    let version = match options.sgx {
+        Version::One => SgxVersion::One,
+        Version::Two => SgxVersion::Two,
+    };
+    Platform::open(options.backend.unwrap_or_else(default_backend), version).map_err(|missing| {
+        Failure::new(format_args!("{}\n  cause: {}", missing.what, missing.cause), missing.help)
+    })
+}
+
+fn build_image(
+    options: &RunOptions,
+    platform: &Platform,
+    log_directory: Option<&Path>,
+) -> Result<Image, Failure> {
+    let (default_size, default_tcs) = match options.sgx {
+        Version::One => (SGX1_DEFAULT_SIZE, SGX1_DEFAULT_TCS),
+        Version::Two => (platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE), 1),
+    };
+    let Size(size) = options.size.unwrap_or(Size(default_size));
+    if size > platform.max_enclave_size {
+        return Err(Failure::new(
+            format_args!("an enclave of {} is too large for this machine", Size(size)),
+            format_args!("the maximum is --size {}", Size(platform.max_enclave_size)),
+        ));
+    }
+
+    let mut flags = flags::DIAGNOSTICS;
+    if options.shared_memory == SharedMemory::Public {
+        flags |= flags::PUBLIC_SHARED_MEMORY;
+    }
+    if log_directory.is_some() {
+        flags |= flags::TRANSLATOR_LOGS;
+    }
+    let (disabled_defences, monitor_arguments) =
+        if cfg!(feature = "test-hooks") { defences_to_disable()? } else { (0, "") };
+
+    let enclave = Enclave::assemble(&Settings {
+        version: options.sgx,
+        size,
+        tcs_count: options.tcs.unwrap_or(default_tcs),
+        flags,
+        disabled_defences,
+        monitor_arguments,
+        profiler: &options.profiler,
+        log_directory,
+    })?;
+    let key = debug_key::load_or_create(debug_key::path().as_deref())?;
+    let sigstruct = key.sign_debug_enclave(enclave.measure(), options.sgx);
+    Ok(Image { config: enclave.config, segments: enclave.segments, sigstruct })
+}
+
+/// For a test build: the runtime's bits, and the monitors' arguments.
+fn defences_to_disable() -> Result<(u32, &'static str), Failure> {
+    let (mut bits, mut monitor_arguments) = (0, "");
+    for name in env::var("RATEL_TEST_DISABLE").unwrap_or_default().split_terminator(',') {
+        match defence::NAMES.iter().find(|(known, _)| *known == name) {
+            Some((_, bit)) => bits |= bit,
+            None if name == "rewrite" => monitor_arguments = "no-rewrite",
+            None => {
+                return Err(Failure::new(
+                    format_args!("unknown defence {name:?} in RATEL_TEST_DISABLE"),
+                    format_args!(
+                        "choose from {}, rewrite",
+                        defence::NAMES.map(|(name, _)| name).join(", ")
+                    ),
+                ));
+            }
+        }
+    }
+    Ok((bits, monitor_arguments))
+}
+
+/// Absolute, because the program may change the working directory.
+fn stats_path(file: &Path) -> Result<PathBuf, Failure> {
+    path::absolute(file).map_err(|error| {
+        Failure::new(
+            format_args!("cannot write statistics to {}: {error}", file.display()),
+            "give --stats an absolute path",
+        )
+    })
+}
+
+fn create_log_directory(directory: &Path) -> Result<PathBuf, Failure> {
+    fs::create_dir_all(directory).and_then(|()| fs::canonicalize(directory)).map_err(|error| {
+        Failure::new(
+            format_args!("cannot create the log directory {}: {error}", directory.display()),
+            "choose another with -logdir",
+        )
+    })
+}

@@ -1,0 +1,40 @@
+//! The `ratel` command: it parses options, then lays out, measures and signs an enclave and hands
+//! it to the untrusted runtime.
+#![forbid(unsafe_code)]
+
+mod cli;
+mod commands;
+mod debug_key;
+mod elf;
+mod enclave;
+mod failure;
+mod layout;
+mod lookup;
+mod parts;
+mod profiler_flags;
+mod signing;
+mod size;
+mod translator_options;
+
+use cli::Command;
+use failure::Failure;
+use std::ffi::OsString;
+
+/// Returns the exit status, unless a program was started.
+pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    match cli::parse(arguments).and_then(execute) {
+        Ok(()) => 0,
+        Err(failure) => failure.report(),
+    }
+}
+
+fn execute(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Run(options) => match commands::run::run(options)? {},
+        Command::Info { json } => commands::print(&commands::info::report(json)),
+        Command::Syscalls { json: true, .. } => commands::print(&commands::syscalls::json()),
+        Command::Syscalls { markdown: true, .. } => commands::print(&commands::syscalls::page()),
+        Command::Syscalls { .. } => commands::print(&commands::syscalls::table()),
+        Command::Show(text) => commands::print(&text),
+    }
+}

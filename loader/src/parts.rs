@@ -1,0 +1,8 @@
+//! The files that an enclave is made of, embedded in the command.
+
+pub static RUNTIME: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ratel-runtime"));
+pub static MONITORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libratel_monitors.so"));
+
+pub fn translator(debug: bool) -> &'static [u8] {
+    if debug { ratel_dynamorio::DEBUG } else { ratel_dynamorio::RELEASE }
+}

@@ -1,0 +1,61 @@
+//! DynamoRIO's option string.
+
+use crate::failure::Failure;
+use crate::layout::Layout;
+use crate::profiler_flags::{ProfilerFlags, can_be_quoted};
+use crate::size::KIB;
+use ratel_abi::config::MONITORS_PATH;
+use std::path::Path;
+
+/// DynamoRIO's MAX_OPTIONS_STRING, which counts the NUL.
+pub const MAX_LENGTH: usize = 2048;
+
+/// DynamoRIO cuts a path at MAXIMUM_PATH, 512 bytes. This leaves half for the names that it adds.
+const MAX_LOG_DIRECTORY_LENGTH: usize = 256;
+
+/// Returns the string with its NUL.
+pub fn compose(
+    layout: &Layout,
+    monitor_arguments: &str,
+    profiler: &ProfilerFlags,
+    log_directory: Option<&Path>,
+) -> Result<Vec<u8>, Failure> {
+    let mut options = vec![
+        // First, because it overwrites other options.
+        "-code_api".to_owned(),
+        ratel_dynamorio::BASE_OPTIONS.to_owned(),
+        format!("-client_lib \"{MONITORS_PATH};0;{monitor_arguments}\""),
+        format!("-vm_base {:#x}", layout.config.code_cache.start),
+        format!("-vm_size {}K", layout.config.code_cache.size() / KIB),
+        format!("-vmheap_size {}K", layout.vmheap_size / KIB),
+    ];
+    options.extend(profiler.options());
+    options.extend(log_directory.map(log_directory_option).transpose()?);
+
+    let text = options.join(" ") + "\0";
+    if text.len() > MAX_LENGTH {
+        return Err(Failure::new(
+            format_args!(
+                "the profiler flags are {} bytes too long for DynamoRIO",
+                text.len() - MAX_LENGTH
+            ),
+            "give fewer or shorter ones",
+        ));
+    }
+    Ok(text.into_bytes())
+}
+
+fn log_directory_option(directory: &Path) -> Result<String, Failure> {
+    match directory.to_str() {
+        Some(path) if can_be_quoted(path) && path.len() <= MAX_LOG_DIRECTORY_LENGTH => {
+            Ok(format!("-logdir \"{path}\""))
+        }
+        _ => Err(Failure::new(
+            format_args!("DynamoRIO cannot write its logs to {directory:?}"),
+            format_args!(
+                "give -logdir a directory whose full path has at most {MAX_LOG_DIRECTORY_LENGTH} \
+                 bytes of UTF-8, without double quotes or control characters"
+            ),
+        )),
+    }
+}
