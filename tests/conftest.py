@@ -1,0 +1,145 @@
+"""Fixtures for the tests that drive the built command. `scripts/test` builds it and runs them.
+
+compare(argv, options=(), files={}, status=0, **how)
+    Runs argv natively and under `ratel run OPTIONS`, each in the same fresh directory, which starts
+    with `files` (name: text or bytes). The native run must end with `status`. Stdout, stderr,
+    status and the files left behind must be equal, and no illegal instruction may have reached the
+    CPU. A test that uses it runs once for each SGX version. Returns Ratel's result.
+run_ratel(argv, options=(), test_build=False, **how)
+    `ratel run --stats ... OPTIONS argv`, in the test's `tmp_path`.
+run(argv, **how)
+    Any command, in the test's `tmp_path`.
+compile_c(source, *flags, compiler="gcc")
+    Compiles a file (a Path) or C text (a str), once for each session, and returns the executable.
+sgx
+    The options for one SGX version. A test that uses it runs once for each.
+ratel, ratel_test_build
+    The paths of the normal build, and of the one with the Cargo feature `test-hooks`. The variables
+    RATEL and RATEL_TEST_BUILD override them.
+environment
+    The small environment in which all of these run. It selects the simulator, and passes on
+    RATEL_SIM, so `RATEL_SIM=garbage,aex=1 scripts/test` runs every test in those modes.
+
+`how` is `stdin` (text, bytes, or a descriptor), `env` (variables to add; None removes one), and any
+other argument of `subprocess.run`. A result has `status` (negative for a signal), `stdout`,
+`stderr` (both text), and after a run under Ratel `stats`, which is None if none were written.
+"""
+
+import hashlib
+import json
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+
+import harness
+
+C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
+
+
+def pytest_configure():
+    # Programs that crash on purpose would leave core files among those that are compared.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+
+
+def built(variable, name):
+    path = Path(os.environ.get(variable, harness.TARGET / "release" / name)).absolute()
+    if not path.is_file():
+        pytest.fail(f"{path} is missing: run scripts/test, or set {variable}", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def ratel():
+    return built("RATEL", "ratel")
+
+
+@pytest.fixture(scope="session")
+def ratel_test_build():
+    return built("RATEL_TEST_BUILD", "ratel-test-build")
+
+
+@pytest.fixture(params=["2", "1"], ids=["sgx2", "sgx1"])
+def sgx(request):
+    return ["--sgx", request.param]
+
+
+@pytest.fixture(scope="session")
+def environment(tmp_path_factory):
+    return {
+        "PATH": "/usr/bin:/bin",
+        "HOME": str(tmp_path_factory.mktemp("home")),
+        "LC_ALL": "C",
+        "RATEL_BACKEND": "sim",
+        "RATEL_SIM": os.environ.get("RATEL_SIM"),
+        # Making a debug key takes seconds, so all sessions share one.
+        "XDG_STATE_HOME": str(harness.TARGET / "test-state"),
+    }
+
+
+@pytest.fixture(scope="session")
+def compile_c(tmp_path_factory):
+    root = tmp_path_factory.mktemp("compiled")
+
+    def compile_c(source, *flags, compiler="gcc"):
+        directory = root / hashlib.sha256(repr((source, flags, compiler)).encode()).hexdigest()[:16]
+        directory.mkdir(exist_ok=True)
+        if isinstance(source, str):
+            text, source = source, directory / "program.c"
+            source.write_text(text)
+        program = directory / source.stem
+        if not program.exists():
+            command = [compiler, *C_FLAGS, "-I", harness.PROGRAMS, source, "-o", program, *flags]
+            result = harness.execute(command, os.environ)
+            assert result.status == 0, result.stderr
+        return program
+
+    return compile_c
+
+
+@pytest.fixture
+def run(environment, tmp_path):
+    def run(argv, env=None, cwd=tmp_path, **how):
+        return harness.execute(argv, environment | (env or {}), cwd=cwd, **how)
+
+    return run
+
+
+@pytest.fixture
+def run_ratel(request, run, tmp_path_factory):
+    def run_ratel(argv, options=(), test_build=False, **how):
+        command = request.getfixturevalue("ratel_test_build" if test_build else "ratel")
+        stats = tmp_path_factory.mktemp("stats") / "stats.json"
+        result = run([command, "run", "--stats", stats, *options, *argv], **how)
+        if stats.exists() and stats.stat().st_size:
+            result.stats = json.loads(stats.read_text())
+        return result
+
+    return run_ratel
+
+
+@pytest.fixture
+def compare(run, run_ratel, sgx, tmp_path):
+    def compare(argv, options=(), files=None, status=0, **how):
+        directory = tmp_path / "work"
+
+        harness.populate(directory, files or {})
+        native = run(argv, cwd=directory, **how)
+        assert native.status == status, f"the native run is broken: {native}"
+        native_files = harness.snapshot(directory)
+        shutil.rmtree(directory)
+
+        harness.populate(directory, files or {})
+        inside = run_ratel(argv, [*sgx, *options], cwd=directory, **how)
+        assert inside.stderr == native.stderr
+        assert inside.stdout == native.stdout
+        assert inside.status == native.status
+        assert harness.snapshot(directory) == native_files
+        assert inside.stats is not None, "the run left no statistics"
+        assert inside.stats["stray_illegal_instructions"] == 0
+        shutil.rmtree(directory)
+        return inside
+
+    return compare

@@ -1,0 +1,73 @@
+"""Running commands, and making and reading their directories. `conftest.py` has the fixtures."""
+
+import hashlib
+import os
+import stat
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
+
+# A broken runtime usually hangs. This is far above what any test needs on a busy machine.
+TIMEOUT_SECONDS = 120
+FILE_TIME = 1_000_000_000
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    stats: dict | None = None
+
+
+def execute(argv, env, stdin=b"", **options):
+    defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "timeout": TIMEOUT_SECONDS}
+    source = {"input": as_bytes(stdin)} if isinstance(stdin, str | bytes) else {"stdin": stdin}
+    done = subprocess.run(
+        [word if isinstance(word, bytes) else str(word) for word in argv],
+        env={name: value for name, value in env.items() if value is not None},
+        check=False,
+        **(defaults | source | options),
+    )
+    return Result(done.returncode, as_text(done.stdout), as_text(done.stderr))
+
+
+def as_bytes(data):
+    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+
+
+def as_text(data):
+    """Loses nothing: `as_bytes` gives binary output back."""
+    return (data or b"").decode(errors="surrogateescape")
+
+
+def populate(directory, files):
+    """Makes a directory that is the same every time. Files that start with #! are executable."""
+    directory.mkdir()
+    for name, contents in files.items():
+        path = directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(as_bytes(contents))
+        if as_bytes(contents).startswith(b"#!"):
+            path.chmod(0o755)
+    for path in [directory, *directory.rglob("*")]:
+        os.utime(path, (FILE_TIME, FILE_TIME))
+
+
+def snapshot(directory):
+    """Each file's type, mode, link count and contents."""
+    return {str(path.relative_to(directory)): describe(path) for path in directory.rglob("*")}
+
+
+def describe(path):
+    status = path.lstat()
+    description = (stat.filemode(status.st_mode), status.st_nlink)
+    if path.is_symlink():
+        return (*description, str(path.readlink()))
+    if path.is_file() and os.access(path, os.R_OK):
+        return (*description, status.st_size, hashlib.sha256(path.read_bytes()).hexdigest())
+    return description
