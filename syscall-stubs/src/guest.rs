@@ -1,11 +1,9 @@
 //! What the enclave half needs from the trusted runtime, and how a call can fail.
 
-use crate::{Call, Errno};
+use crate::{Call, Errno, Watches, wire::PAGE_SIZE};
 use alloc::{string::String, vec::Vec};
 use core::fmt;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
-
-const PAGE_SIZE: u64 = 4096;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Failure {
@@ -103,7 +101,7 @@ pub trait ProgramMemory {
 
 /// The calling thread's view of the runtime, for one call. Offsets are into its parameter buffer.
 pub trait Guest: ProgramMemory {
-    /// The size of the parameter buffer, which holds stale bytes of the host's choice.
+    /// The size of the parameter buffer. It starts on a page and holds bytes of the host's choice.
     fn capacity(&self) -> u64;
     fn put(&mut self, offset: u64, bytes: &[u8]);
     fn get(&mut self, offset: u64, into: &mut [u8]);
@@ -124,6 +122,9 @@ pub trait Guest: ProgramMemory {
     fn closed(&mut self, fd: i32);
     /// Ratel's own descriptors sit at or above this.
     fn descriptor_limit(&self) -> i32;
+
+    /// Lends the process's one [`Watches`], which starts as `Watches::new()`.
+    fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R;
 
     /// Uses `mask` as the signal mask until the call ends. EINTR if a signal is already due.
     fn wait_mask(&mut self, mask: u64) -> Result<(), Errno>;

@@ -1,14 +1,36 @@
-//! One table declares each system call. Both halves of the marshalling and the trace derive from it.
+//! One table declares each system call. From its rows derive the enclave half of the marshalling
+//! ([`forward`]), the [`host`] half and the [`trace`].
+//!
+//! A request to the host is the program's call with each pointer, nested ones too, replaced by an
+//! offset into the thread's parameter buffer. Null stays null. A pointer that the program cannot
+//! use travels as an address on page zero, so that Linux itself decides whether it matters.
 #![no_std]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
 
 mod errno;
+mod forward;
 mod guest;
+pub mod host;
+mod layouts;
+mod names;
+mod pointers;
+mod row;
+mod shape;
+mod table;
+pub mod trace;
+mod variants;
+mod watches;
+mod wire;
 
 pub use errno::Errno;
+pub use forward::forward;
 pub use guest::{Failure, Guest, Interruption, Lie, ProgramMemory};
+pub use pointers::check_pointers;
+pub use row::{Action, Place, Row, row, rows};
+pub use table::Emulated;
+pub use watches::Watches;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {

@@ -1,0 +1,185 @@
+//! The host half: turns a request's offsets into pointers, trusting nothing in it.
+//!
+//! The enclave can change the parameter buffer at any time. So every structure that holds a pointer
+//! or a length for Linux is copied out of it, checked, and given to Linux as that copy.
+
+use crate::layouts::SIGEVENT;
+use crate::shape::Arg;
+use crate::wire::{FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece};
+use crate::{Call, Errno, row};
+use alloc::vec::Vec;
+use core::mem::offset_of;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// A call that Linux can be given. Its pointers lead into the buffer, into this value, or to page
+/// zero, which must not be mapped.
+pub struct Resolved {
+    call: Call,
+    copies: Vec<Copied>,
+}
+
+/// A structure or an array of them, as Linux sees it.
+struct Copied {
+    offset: usize,
+    words: Vec<u64>,
+    stride: usize,
+    /// The offset and size of each field that Linux may write.
+    results: &'static [(usize, usize)],
+}
+
+const LENGTH: &[(usize, usize)] = &[(0, 4)];
+const HEADER_RESULTS: &[(usize, usize)] = &[
+    (offset_of!(Header, name_len), 4),
+    (offset_of!(Header, control_len), 8),
+    (offset_of!(Header, flags), 4),
+    (offset_of!(Header, transferred), 4),
+];
+
+impl Resolved {
+    /// The call to make, while this value lives and the buffer stays where it is.
+    pub fn call(&self) -> Call {
+        self.call
+    }
+
+    /// After the call, puts what Linux wrote in the copies back into the same buffer.
+    pub fn finish(self, buffer: &mut [u8]) {
+        for copy in &self.copies {
+            for (index, element) in copy.words.as_bytes().chunks(copy.stride).enumerate() {
+                let start = copy.offset + index * copy.stride;
+                for &(at, size) in copy.results {
+                    buffer[start + at..][..size].copy_from_slice(&element[at..][..size]);
+                }
+            }
+        }
+    }
+}
+
+/// Fails with ENOSYS for a call that never reaches the host, EFAULT for a range that leaves the
+/// buffer, and the enclave half's errno for a shape that it would have refused.
+pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
+    let row = row(request.number).filter(|row| row.reaches_host()).ok_or(Errno::ENOSYS)?;
+    let shapes = row.signature(request).map_err(|unknown| unknown.errno)?.args;
+    let numbers: [u64; 6] = core::array::from_fn(|at| shapes[at].number(request.args[at]));
+    let base = buffer.as_mut_ptr().expose_provenance() as u64;
+    let mut resolver = Resolver { buffer, base, copies: Vec::new() };
+
+    let mut args = numbers;
+    for (at, shape) in shapes.into_iter().enumerate() {
+        let offset = request.args[at];
+        args[at] = match shape {
+            Arg::Unused | Arg::Int | Arg::Uint | Arg::Long | Arg::Size | Arg::Hex => continue,
+            Arg::Mode | Arg::Named(_) | Arg::Fd | Arg::DirFd | Arg::TargetFd => continue,
+            Arg::FdCount | Arg::Length | Arg::WaitMask | Arg::WaitMaskPair => continue,
+            // Linux reads at most a page of these, whatever they say of their own size.
+            Arg::Path | Arg::Text(_) | Arg::In(_) | Arg::Out(_) | Arg::InOut(_) | Arg::Watch => {
+                resolver.pointer(offset, PAGE_SIZE)?
+            }
+            Arg::OutIfAny(_) | Arg::OutIfInterrupted(_) | Arg::Updated(_) => {
+                resolver.pointer(offset, PAGE_SIZE)?
+            }
+            Arg::Buffer(_, array) => {
+                resolver.pointer(offset, array.size(numbers[usize::from(array.count)]))?
+            }
+            Arg::PollFds => resolver.pointer(offset, numbers[at + 1] * 8)?,
+            Arg::FdSet => resolver.pointer(offset, numbers[0].div_ceil(64) * 8)?,
+            Arg::Vector(_, count) => resolver.vector(offset, numbers[usize::from(count)])?,
+            Arg::Message(_) => resolver.headers(offset, 1)?,
+            Arg::Messages(_) => resolver.headers(offset, numbers[at + 1])?,
+            Arg::Measured(_) => {
+                // Without a length, only a pointer that leads nowhere is safe.
+                let mut len = u64::MAX;
+                args[at + 1] =
+                    resolver.copy(request.args[at + 1], 1, LENGTH, |_, word: &mut u32| {
+                        len = (*word).into();
+                        Ok(())
+                    })?;
+                resolver.pointer(offset, len)?
+            }
+            Arg::Interfaces => resolver.list(offset, u32::MAX, 1, LENGTH)?,
+            Arg::Filter if numbers[at + 1] != size_of::<List>() as u64 => {
+                return Err(Errno::EINVAL);
+            }
+            Arg::Filter => resolver.list(offset, u16::MAX.into(), 8, &[])?,
+            Arg::SignalEvent => {
+                resolver.copy(offset, 1, &[], |_, event: &mut [u8; SIGEVENT.size]| {
+                    if (SIGEVENT.prepare)(event) { Ok(()) } else { Err(Errno::EINVAL) }
+                })?
+            }
+        };
+    }
+    Ok(Resolved { call: Call { number: request.number, args }, copies: resolver.copies })
+}
+
+struct Resolver<'a> {
+    buffer: &'a [u8],
+    base: u64,
+    copies: Vec<Copied>,
+}
+
+impl Resolver<'_> {
+    fn pointer(&self, offset: u64, len: u64) -> Result<u64, Errno> {
+        match offset {
+            ..FIRST_OFFSET => Ok(offset),
+            _ if offset.saturating_add(len) <= self.buffer.len() as u64 => Ok(self.base + offset),
+            _ => Err(Errno::EFAULT),
+        }
+    }
+
+    /// Copies an array out of the buffer, lets `fix` check each element, and points to the copy.
+    fn copy<T: FromBytes + IntoBytes + Immutable>(
+        &mut self,
+        offset: u64,
+        count: u64,
+        results: &'static [(usize, usize)],
+        mut fix: impl FnMut(&mut Self, &mut T) -> Result<(), Errno>,
+    ) -> Result<u64, Errno> {
+        if count > MAX_PIECES {
+            return Err(Errno::EINVAL);
+        }
+        if offset < FIRST_OFFSET {
+            return Ok(offset);
+        }
+        let stride = size_of::<T>().next_multiple_of(8);
+        self.pointer(offset, count * stride as u64)?;
+        let offset = offset as usize;
+        let mut words = alloc::vec![0_u64; count as usize * stride / 8];
+        for (index, place) in words.as_mut_bytes().chunks_mut(stride).enumerate() {
+            let mut element: T = crate::wire::field(self.buffer, offset + index * stride);
+            fix(self, &mut element)?;
+            place[..size_of::<T>()].copy_from_slice(element.as_bytes());
+        }
+        let pointer = words.as_mut_ptr().expose_provenance() as u64;
+        self.copies.push(Copied { offset, words, stride, results });
+        Ok(pointer)
+    }
+
+    fn vector(&mut self, offset: u64, count: u64) -> Result<u64, Errno> {
+        self.copy(offset, count, &[], |this, piece: &mut Piece| {
+            piece.start = this.pointer(piece.start, piece.len)?;
+            Ok(())
+        })
+    }
+
+    fn headers(&mut self, offset: u64, count: u64) -> Result<u64, Errno> {
+        self.copy(offset, count, HEADER_RESULTS, |this, header: &mut Header| {
+            header.name = this.pointer(header.name, header.name_len.into())?;
+            header.pieces = this.vector(header.pieces, header.piece_count)?;
+            header.control = this.pointer(header.control, header.control_len)?;
+            Ok(())
+        })
+    }
+
+    fn list(
+        &mut self,
+        offset: u64,
+        count_mask: u32,
+        unit: u64,
+        results: &'static [(usize, usize)],
+    ) -> Result<u64, Errno> {
+        self.copy(offset, 1, results, |this, list: &mut List| {
+            list.count &= u64::from(count_mask);
+            list.start = this.pointer(list.start, list.count * unit)?;
+            Ok(())
+        })
+    }
+}

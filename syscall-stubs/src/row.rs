@@ -1,0 +1,182 @@
+//! A row of the table, and the macro that declares them all.
+
+use crate::shape::{Arg, Refine, Returns, Signature, Unknown};
+use crate::table::{DECLARED, Emulated};
+use crate::{Call, Errno};
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub number: u64,
+    pub name: &'static str,
+    pub action: Action,
+    /// Why the call is refused, or what is missing from it. Often empty.
+    pub note: &'static str,
+    pub place: Place,
+    pub(crate) assisted: bool,
+    pub(crate) base: Signature,
+    pub(crate) refine: Option<Refine>,
+    /// The errnos that are particular to the call. `None` if a file system or driver chooses them.
+    pub(crate) errnos: Option<&'static [Errno]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Forward,
+    Emulate(Emulated),
+    Refuse {
+        errno: Errno,
+        /// Libraries probe it in healthy runs and fall back, so it is never named on stderr.
+        routine: bool,
+    },
+}
+
+/// Where the host must do its part of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// In the process that holds the enclave.
+    AddressSpace,
+    /// On the caller's own host thread: the call may block, raise a signal in its thread, or
+    /// depend on that thread's credentials, affinity or clocks.
+    OwnThread,
+    /// On any thread that shares the program's descriptors.
+    Anywhere,
+}
+
+impl Row {
+    pub fn status(&self) -> &'static str {
+        match self.action {
+            Action::Forward => "forwarded",
+            Action::Emulate(_) => "emulated",
+            Action::Refuse { .. } => "refused",
+        }
+    }
+
+    /// Whether the host may be asked to make this call.
+    pub fn reaches_host(&self) -> bool {
+        self.action == Action::Forward || self.assisted
+    }
+
+    /// The call's top-level descriptor arguments, without negative ones such as AT_FDCWD.
+    pub fn descriptors(&self, call: &Call) -> impl Iterator<Item = i32> + use<> {
+        let shapes = self.signature(call).unwrap_or(self.base).args;
+        (shapes.into_iter().zip(call.args))
+            .filter(|(shape, _)| matches!(shape, Arg::Fd | Arg::DirFd | Arg::TargetFd))
+            .map(|(_, fd)| fd as i32)
+            .filter(|&fd| fd >= 0)
+    }
+
+    pub(crate) fn signature(&self, call: &Call) -> Result<Signature, Unknown> {
+        self.refine.map_or(Ok(self.base), |refine| refine(self.base, &call.args))
+    }
+
+    pub(crate) const fn new(number: u64, name: &'static str, action: Action, args: &[Arg]) -> Self {
+        let base = Signature { args: [Arg::Unused; 6], returns: Returns::Zero }.with(0, args);
+        let place = Place::Anywhere;
+        Self {
+            number,
+            name,
+            action,
+            note: "",
+            place,
+            assisted: false,
+            base,
+            refine: None,
+            errnos: None,
+        }
+    }
+
+    pub(crate) const fn runs(self, returns: Returns, place: Place) -> Self {
+        Self { base: self.base.returning(returns), place, ..self }
+    }
+
+    pub(crate) const fn errnos(self, errnos: &'static [Errno]) -> Self {
+        Self { errnos: Some(errnos), ..self }
+    }
+
+    pub(crate) const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+
+    pub(crate) const fn shaped_by(self, refine: Refine) -> Self {
+        Self { refine: Some(refine), ..self }
+    }
+
+    /// The runtime may pass this emulated call on to the host.
+    pub(crate) const fn assisted(self) -> Self {
+        Self { assisted: true, ..self }
+    }
+
+    pub(crate) const fn routine(mut self) -> Self {
+        if let Action::Refuse { routine, .. } = &mut self.action {
+            *routine = true;
+        }
+        self
+    }
+}
+
+macro_rules! syscalls {
+    (
+        forwarded {$(
+            $f_number:literal $f_name:ident($($f_arg:expr),*) => $f_returns:expr, $f_place:ident
+            $([$($f_errno:ident)*])? $(.$f_option:ident($($f_value:expr)?))*;
+        )*}
+        emulated {$(
+            $e_number:literal $e_name:ident($($e_arg:expr),*) => $e_returns:expr, $e_place:ident
+            $([$($e_errno:ident)*])? $(.$e_option:ident($($e_value:expr)?))*;
+        )*}
+        refused {$(
+            $r_number:literal $r_name:ident($($r_arg:expr),*) => $r_errno:ident($r_reason:expr)
+            $(.$r_option:ident())*;
+        )*}
+    ) => {
+        /// The calls that the runtime answers.
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Emulated { $($e_name),* }
+
+        pub const DECLARED: &[Row] = &[
+            $(Row::new($f_number, stringify!($f_name), Action::Forward, &[$($f_arg),*])
+                .runs($f_returns, Place::$f_place)
+                $(.errnos(&[$(Errno::$f_errno),*]))? $(.$f_option($($f_value)?))*,)*
+            $(Row::new($e_number, stringify!($e_name), Action::Emulate(Emulated::$e_name), &[$($e_arg),*])
+                .runs($e_returns, Place::$e_place)
+                $(.errnos(&[$(Errno::$e_errno),*]))? $(.$e_option($($e_value)?))*,)*
+            $(Row::new(
+                $r_number,
+                stringify!($r_name),
+                Action::Refuse { errno: Errno::$r_errno, routine: false },
+                &[$($r_arg),*],
+            ).note($r_reason) $(.$r_option())*,)*
+        ];
+    };
+}
+pub(crate) use syscalls;
+
+/// Linux skipped these numbers on x86-64, to number later calls alike on every architecture.
+const GAP: core::ops::Range<u64> = 336..424;
+
+const fn position(number: u64) -> usize {
+    (if number < GAP.end { number } else { number - (GAP.end - GAP.start) }) as usize
+}
+
+static ROWS: [Row; DECLARED.len()] = {
+    let mut rows = [DECLARED[0]; DECLARED.len()];
+    let mut taken = [false; DECLARED.len()];
+    let mut next = 0;
+    while next < DECLARED.len() {
+        let at = position(DECLARED[next].number);
+        assert!(!taken[at], "two rows have the same number");
+        (rows[at], taken[at]) = (DECLARED[next], true);
+        next += 1;
+    }
+    rows
+};
+
+pub fn row(number: u64) -> Option<&'static Row> {
+    ROWS.get(position(number)).filter(|row| row.number == number)
+}
+
+/// Every row, in the order of their numbers.
+pub fn rows() -> &'static [Row] {
+    &ROWS
+}

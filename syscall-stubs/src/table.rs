@@ -1,0 +1,551 @@
+//! Every x86-64 system call.
+//!
+//! A row gives the shapes of the arguments, the rule for the result and the [`Place`]. A list in
+//! brackets holds the errnos that the call may give besides those of any call (see
+//! `forward::results`); an empty list means that it never fails.
+
+use crate::layouts::*;
+use crate::names::*;
+use crate::row::{Action, Place, Row, syscalls};
+use crate::shape::{self, Arg, Arg::*, Content, Direction, Direction::*, Limit, Limit::*};
+use crate::shape::{Measure, Returns, Returns::*};
+use crate::{Errno, variants};
+use linux_raw_sys::general::{__NR_preadv, __NR_pwritev, __NR_readv, __NR_writev};
+
+pub const NUMBER: Returns = Between(0, i32::MAX as i64);
+const PID: Returns = Between(0, 1 << 22);
+const ID: Returns = Between(0, u32::MAX as i64);
+
+const fn array(direction: Direction, count: u8, unit: u8, limit: Limit, content: Content) -> Arg {
+    Buffer(direction, shape::Buffer { count, unit, limit, content })
+}
+
+const fn sends(count: u8, most: u32) -> Arg {
+    array(ToHost, count, 1, Reject(most), Content::Plain)
+}
+
+pub const fn receives(count: u8) -> Arg {
+    Buffer(FromHost, shape::Buffer::bytes(count, Content::Plain))
+}
+
+const fn stream(direction: Direction, with_vector: u32) -> Arg {
+    Buffer(direction, shape::Buffer::bytes(2, Content::Stream(with_vector as u16)))
+}
+
+const fn packet(direction: Direction) -> Arg {
+    Buffer(direction, shape::Buffer::bytes(2, Content::Packet))
+}
+
+const fn address(count: u8) -> Arg {
+    array(ToHost, count, 1, Reject(128), Content::SocketAddress)
+}
+
+const fn entries(name_offset: u8) -> Arg {
+    array(FromHost, 2, 1, Clamp(1 << 20), Content::Entries(name_offset))
+}
+
+const PEER: Arg = Measured(Measure::SocketAddress);
+const FLAGS: Arg = Named(&BITS);
+const MSG: Arg = Named(&MESSAGE);
+const SIG: Arg = Named(&SIGNAL);
+const PATH_TEXT: Arg = Text(4096);
+const XATTR_NAME: Arg = Text(256);
+const XATTR_NEW: Arg = sends(3, 1 << 16);
+const XATTR_VALUE: Arg = array(FromHost, 3, 1, Clamp(1 << 16), Content::Queryable);
+const XATTR_LIST: Arg = array(FromHost, 2, 1, Clamp(1 << 16), Content::Strings);
+const EVENTS: Arg = array(FromHost, 2, 12, Clamp(1 << 16), Content::EpollEvents);
+const SEM_OPS: Arg = array(ToHost, 2, 6, Reject(1 << 20), Content::Plain);
+
+const EPOLL_NOTE: &str = "only events that this process registered are reported";
+const OPTION_NOTE: &str = "options that hold pointers or descriptors (netfilter, eBPF, rings, \
+    zero-copy, source filter lists), and unknown ones, get ENOPROTOOPT";
+const TRUNC_NOTE: &str = "on TCP, MSG_TRUNC leaves unspecified bytes in the buffer";
+const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
+
+const ONE_THREAD: &str = "Ratel runs one thread in one process";
+const SHARED_MEMORY: &str = "System V shared memory needs more than one process; Ratel runs one";
+const SIGNAL_FD: &str =
+    "signal masks and queues are inside the enclave, where the host cannot read";
+const RING: &str = "requests in the ring would bypass every check";
+const AIO: &str =
+    "the kernel would use the program's buffers after the call, and cannot reach them";
+const KEYS: &str = "Ratel keeps the protection keys for itself";
+const SEGMENTS: &str = "an enclave cannot load segments of its own";
+const OTHER_MEMORY: &str = "the kernel cannot reach a program's memory inside an enclave";
+const NUMA: &str = "the kernel does not place or move enclave pages on request";
+const FUTEX2: &str = "futex words stay inside the enclave; use futex";
+const KERNEL: &str = "an enclave has no business changing the host's kernel";
+const PORTS: &str = "port I/O is illegal inside an enclave";
+const KEYRING: &str =
+    "the keyring's structures are not described, and its keys would be the host's";
+const MOUNT_API: &str = "its structures are not described; use mount and /proc/self/mountinfo";
+const QUOTA: &str = "its structures vary by file system and are not described";
+const HANDLES: &str = "a file handle would bypass the checks on paths";
+const FANOTIFY: &str = "its events carry descriptors that Ratel could not check; use inotify";
+const LANDLOCK: &str = "the rules would bind Ratel's host runtime too";
+const LSM: &str = "its structures are not described; use /proc/self/attr";
+const XATTR_AT: &str = "its structures are not described; use the older xattr calls";
+const OBSOLETE: &str = "obsolete";
+const ABSENT: &str = "Linux does not implement it";
+
+syscalls! {
+    forwarded {
+        // File data
+        0 read(Fd, stream(FromHost, __NR_readv), Size) => Count, OwnThread;
+        1 write(Fd, stream(ToHost, __NR_writev), Size) => Count, OwnThread;
+        17 pread64(Fd, stream(FromHost, __NR_preadv), Size, Long) => Count, OwnThread;
+        18 pwrite64(Fd, stream(ToHost, __NR_pwritev), Size, Long) => Count, OwnThread;
+        19 readv(Fd, Vector(FromHost, 2), Uint) => Count, OwnThread;
+        20 writev(Fd, Vector(ToHost, 2), Uint) => Count, OwnThread;
+        295 preadv(Fd, Vector(FromHost, 2), Uint, Long) => Count, OwnThread;
+        296 pwritev(Fd, Vector(ToHost, 2), Uint, Long) => Count, OwnThread;
+        327 preadv2(Fd, Vector(FromHost, 2), Uint, Long, Unused, FLAGS) => Count, OwnThread;
+        328 pwritev2(Fd, Vector(ToHost, 2), Uint, Long, Unused, FLAGS) => Count, OwnThread;
+        8 lseek(Fd, Long, Named(&SEEK)) => Offset, Anywhere;
+        40 sendfile(Fd, Fd, InOut(&LONG), Size) => AtMost(3), OwnThread;
+        275 splice(Fd, InOut(&LONG), Fd, InOut(&LONG), Size, FLAGS) => AtMost(4), OwnThread;
+        276 tee(Fd, Fd, Size, FLAGS) => AtMost(2), OwnThread;
+        326 copy_file_range(Fd, InOut(&LONG), Fd, InOut(&LONG), Size, FLAGS) => AtMost(4), OwnThread;
+        76 truncate(Path, Long) => Zero, OwnThread;
+        77 ftruncate(Fd, Long) => Zero, OwnThread;
+        285 fallocate(Fd, FLAGS, Long, Long) => Zero, OwnThread;
+        74 fsync(Fd) => Zero, OwnThread;
+        75 fdatasync(Fd) => Zero, OwnThread;
+        162 sync() => Zero, OwnThread [];
+        306 syncfs(Fd) => Zero, OwnThread;
+        277 sync_file_range(Fd, Long, Long, FLAGS) => Zero, OwnThread;
+        187 readahead(Fd, Long, Size) => Zero, Anywhere;
+        221 fadvise64(Fd, Long, Long, Int) => Zero, Anywhere;
+        451 cachestat(Fd, In(&CACHESTAT_RANGE), Out(&CACHESTAT), FLAGS) => Zero, OwnThread;
+        73 flock(Fd, Named(&LOCK)) => Zero, OwnThread;
+
+        // Descriptors
+        2 open(Path, Named(&OPEN), Mode) => FreshFd, OwnThread.shaped_by(variants::open::<1>);
+        257 openat(DirFd, Path, Named(&OPEN), Mode) => FreshFd, OwnThread
+            .shaped_by(variants::open::<2>);
+        437 openat2(DirFd, Path, sends(3, 4096), Size) => FreshFd, OwnThread;
+        85 creat(Path, Mode) => FreshFd, OwnThread;
+        3 close(Fd) => ClosedFd, OwnThread;
+        32 dup(Fd) => CopiedFd, Anywhere [EBADF EMFILE];
+        33 dup2(Fd, TargetFd) => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
+        292 dup3(Fd, TargetFd, Named(&FD_FLAGS)) => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
+        22 pipe(Out(&FD_PAIR)) => Zero, OwnThread [EMFILE ENFILE];
+        293 pipe2(Out(&FD_PAIR), Named(&FD_FLAGS)) => Zero, OwnThread [EMFILE ENFILE ENOPKG];
+        284 eventfd(Uint) => FreshFd, Anywhere [EMFILE ENFILE ENODEV];
+        290 eventfd2(Uint, Named(&FD_FLAGS)) => FreshFd, Anywhere [EMFILE ENFILE ENODEV];
+        319 memfd_create(Text(250), FLAGS) => FreshFd, OwnThread;
+        72 fcntl(Fd, Named(&variants::FCNTL)) => Zero, OwnThread.shaped_by(variants::fcntl)
+            .note("unknown commands get EINVAL");
+        16 ioctl(Fd, Named(&variants::IOCTL)) => Zero, OwnThread.shaped_by(variants::ioctl)
+            .note("the common requests for terminals, files, block devices and interfaces; \
+                others get ENOTTY");
+
+        // Names and attributes of files
+        4 stat(Path, Out(&STAT)) => Zero, OwnThread;
+        5 fstat(Fd, Out(&STAT)) => Zero, Anywhere;
+        6 lstat(Path, Out(&STAT)) => Zero, OwnThread;
+        262 newfstatat(DirFd, Path, Out(&STAT), Named(&AT)) => Zero, OwnThread;
+        332 statx(DirFd, Path, Named(&AT), FLAGS, Out(&STATX)) => Zero, OwnThread;
+        137 statfs(Path, Out(&STATFS)) => Zero, OwnThread;
+        138 fstatfs(Fd, Out(&STATFS)) => Zero, Anywhere;
+        21 access(Path, Named(&ACCESS)) => Zero, OwnThread;
+        269 faccessat(DirFd, Path, Named(&ACCESS)) => Zero, OwnThread;
+        439 faccessat2(DirFd, Path, Named(&ACCESS), Named(&ACCESS_AT)) => Zero, OwnThread;
+        78 getdents(Fd, entries(18), Uint) => Count, OwnThread;
+        217 getdents64(Fd, entries(19), Uint) => Count, OwnThread;
+        79 getcwd(array(FromHost, 1, 1, Clamp(4096), Content::CString), Size) => Count, OwnThread
+            [ENOENT ENAMETOOLONG ERANGE];
+        80 chdir(Path) => Zero, OwnThread;
+        81 fchdir(Fd) => Zero, OwnThread;
+        83 mkdir(Path, Mode) => Zero, OwnThread;
+        258 mkdirat(DirFd, Path, Mode) => Zero, OwnThread;
+        84 rmdir(Path) => Zero, OwnThread;
+        133 mknod(Path, Mode, Uint) => Zero, OwnThread;
+        259 mknodat(DirFd, Path, Mode, Uint) => Zero, OwnThread;
+        82 rename(Path, Path) => Zero, OwnThread;
+        264 renameat(DirFd, Path, DirFd, Path) => Zero, OwnThread;
+        316 renameat2(DirFd, Path, DirFd, Path, FLAGS) => Zero, OwnThread;
+        86 link(Path, Path) => Zero, OwnThread;
+        265 linkat(DirFd, Path, DirFd, Path, Named(&AT)) => Zero, OwnThread;
+        87 unlink(Path) => Zero, OwnThread;
+        263 unlinkat(DirFd, Path, Named(&AT)) => Zero, OwnThread;
+        88 symlink(PATH_TEXT, Path) => Zero, OwnThread;
+        266 symlinkat(PATH_TEXT, DirFd, Path) => Zero, OwnThread;
+        89 readlink(Path, receives(2), Int) => Count, OwnThread;
+        267 readlinkat(DirFd, Path, receives(3), Int) => Count, OwnThread;
+        90 chmod(Path, Mode) => Zero, OwnThread;
+        91 fchmod(Fd, Mode) => Zero, OwnThread;
+        268 fchmodat(DirFd, Path, Mode) => Zero, OwnThread;
+        452 fchmodat2(DirFd, Path, Mode, Named(&AT)) => Zero, OwnThread;
+        92 chown(Path, Int, Int) => Zero, OwnThread;
+        93 fchown(Fd, Int, Int) => Zero, OwnThread;
+        94 lchown(Path, Int, Int) => Zero, OwnThread;
+        260 fchownat(DirFd, Path, Int, Int, Named(&AT)) => Zero, OwnThread;
+        95 umask(Mode) => Between(0, 0o777), OwnThread [];
+        132 utime(Path, In(&UTIMBUF)) => Zero, OwnThread;
+        235 utimes(Path, In(&TIMEVALS)) => Zero, OwnThread;
+        261 futimesat(DirFd, Path, In(&TIMEVALS)) => Zero, OwnThread;
+        280 utimensat(DirFd, Path, In(&TIMESPECS), Named(&AT)) => Zero, OwnThread;
+        188 setxattr(Path, XATTR_NAME, XATTR_NEW, Size, FLAGS) => Zero, OwnThread;
+        189 lsetxattr(Path, XATTR_NAME, XATTR_NEW, Size, FLAGS) => Zero, OwnThread;
+        190 fsetxattr(Fd, XATTR_NAME, XATTR_NEW, Size, FLAGS) => Zero, OwnThread;
+        191 getxattr(Path, XATTR_NAME, XATTR_VALUE, Size) => Count, OwnThread;
+        192 lgetxattr(Path, XATTR_NAME, XATTR_VALUE, Size) => Count, OwnThread;
+        193 fgetxattr(Fd, XATTR_NAME, XATTR_VALUE, Size) => Count, OwnThread;
+        194 listxattr(Path, XATTR_LIST, Size) => Count, OwnThread;
+        195 llistxattr(Path, XATTR_LIST, Size) => Count, OwnThread;
+        196 flistxattr(Fd, XATTR_LIST, Size) => Count, OwnThread;
+        197 removexattr(Path, XATTR_NAME) => Zero, OwnThread;
+        198 lremovexattr(Path, XATTR_NAME) => Zero, OwnThread;
+        199 fremovexattr(Fd, XATTR_NAME) => Zero, OwnThread;
+        468 file_getattr(DirFd, Path, array(FromHost, 3, 1, Reject(4096), Content::Whole), Size,
+            Named(&AT)) => Zero, OwnThread;
+        469 file_setattr(DirFd, Path, sends(3, 4096), Size, Named(&AT)) => Zero, OwnThread;
+        253 inotify_init() => FreshFd, OwnThread [EMFILE ENFILE];
+        294 inotify_init1(Named(&FD_FLAGS)) => FreshFd, OwnThread [EMFILE ENFILE];
+        254 inotify_add_watch(Fd, Path, FLAGS) => NUMBER, OwnThread;
+        255 inotify_rm_watch(Fd, Int) => Zero, Anywhere [EBADF];
+
+        // Sockets
+        41 socket(Named(&FAMILY), Named(&SOCKET), Int) => FreshFd, OwnThread
+            .shaped_by(variants::socket).note("AF_RDS and AF_XDP get EAFNOSUPPORT");
+        53 socketpair(Named(&FAMILY), Named(&SOCKET), Int, Out(&FD_PAIR)) => Zero, OwnThread;
+        49 bind(Fd, address(2), Int) => Zero, OwnThread;
+        42 connect(Fd, address(2), Int) => Zero, OwnThread;
+        50 listen(Fd, Int) => Zero, OwnThread;
+        43 accept(Fd, PEER, Length) => FreshFd, OwnThread;
+        288 accept4(Fd, PEER, Length, Named(&SOCKET_FLAGS)) => FreshFd, OwnThread;
+        48 shutdown(Fd, Int) => Zero, Anywhere;
+        51 getsockname(Fd, PEER, Length) => Zero, Anywhere;
+        52 getpeername(Fd, PEER, Length) => Zero, Anywhere;
+        44 sendto(Fd, packet(ToHost), Size, MSG, address(5), Int) => Count, OwnThread;
+        45 recvfrom(Fd, packet(FromHost), Size, MSG, PEER, Length) => Count, OwnThread
+            .note(TRUNC_NOTE);
+        46 sendmsg(Fd, Message(ToHost), MSG) => Count, OwnThread.note(CONTROL_NOTE);
+        47 recvmsg(Fd, Message(FromHost), MSG) => Count, OwnThread.note(TRUNC_NOTE);
+        307 sendmmsg(Fd, Messages(ToHost), Uint, MSG) => Count, OwnThread.note(CONTROL_NOTE);
+        299 recvmmsg(Fd, Messages(FromHost), Uint, MSG, Updated(&TIMESPEC)) => Count, OwnThread
+            .note(TRUNC_NOTE);
+        54 setsockopt(Fd, Named(&LEVEL), Int, sends(4, 1 << 20), Int) => Zero, OwnThread
+            .shaped_by(variants::setsockopt).note(OPTION_NOTE);
+        55 getsockopt(Fd, Named(&LEVEL), Int, Measured(Measure::Written), Length) => Zero, OwnThread
+            .shaped_by(variants::getsockopt).note(OPTION_NOTE);
+
+        // Polling
+        7 poll(PollFds, Uint, Int) => Ready, OwnThread [EINTR];
+        271 ppoll(PollFds, Uint, Updated(&TIMESPEC), WaitMask, Size) => Ready, OwnThread [EINTR];
+        23 select(FdCount, FdSet, FdSet, FdSet, Updated(&TIMEVAL)) => Ready, OwnThread [EBADF EINTR];
+        270 pselect6(FdCount, FdSet, FdSet, FdSet, Updated(&TIMESPEC), WaitMaskPair)
+            => Ready, OwnThread [EBADF EINTR];
+        213 epoll_create(Int) => FreshFd, OwnThread [EMFILE ENFILE];
+        291 epoll_create1(Named(&FD_FLAGS)) => FreshFd, OwnThread [EMFILE ENFILE];
+        233 epoll_ctl(Fd, Named(&EPOLL), Fd, Watch) => Zero, Anywhere
+            [EBADF EEXIST ELOOP ENOENT ENOSPC];
+        232 epoll_wait(Fd, EVENTS, Int, Int) => Count, OwnThread [EBADF EINTR].note(EPOLL_NOTE);
+        281 epoll_pwait(Fd, EVENTS, Int, Int, WaitMask, Size) => Count, OwnThread [EBADF EINTR]
+            .note(EPOLL_NOTE);
+
+        // Time
+        201 time(Out(&LONG)) => Between(0, i64::MAX), Anywhere [EOVERFLOW];
+        96 gettimeofday(Out(&TIMEVAL), Out(&TIMEZONE)) => Zero, Anywhere [EOVERFLOW];
+        164 settimeofday(In(&TIMEVAL), In(&TIMEZONE)) => Zero, OwnThread;
+        228 clock_gettime(Named(&CLOCK), Out(&TIMESPEC)) => Zero, OwnThread [ENODEV EOPNOTSUPP];
+        229 clock_getres(Named(&CLOCK), Out(&TIMESPEC)) => Zero, OwnThread [ENODEV EOPNOTSUPP];
+        227 clock_settime(Named(&CLOCK), In(&TIMESPEC)) => Zero, OwnThread;
+        159 adjtimex(InOut(&TIMEX)) => Between(0, 5), OwnThread;
+        305 clock_adjtime(Named(&CLOCK), InOut(&TIMEX)) => Between(0, 5), OwnThread;
+        35 nanosleep(In(&TIMESPEC), OutIfInterrupted(&TIMESPEC)) => Zero, OwnThread [EINTR];
+        230 clock_nanosleep(Named(&CLOCK), FLAGS, In(&TIMESPEC), OutIfInterrupted(&TIMESPEC))
+            => Zero, OwnThread [EINTR EOPNOTSUPP].shaped_by(variants::clock_nanosleep);
+        100 times(Out(&TMS)) => Raw, OwnThread;
+        37 alarm(Uint) => ID, OwnThread [];
+        36 getitimer(Int, Out(&TIMEVALS)) => Zero, OwnThread [EINVAL];
+        38 setitimer(Int, In(&TIMEVALS), Out(&TIMEVALS)) => Zero, OwnThread [EINVAL];
+        222 timer_create(Named(&CLOCK), SignalEvent, Out(&NATURAL)) => Zero, OwnThread
+            [EAGAIN EOPNOTSUPP];
+        223 timer_settime(Int, FLAGS, In(&TIMESPECS), Out(&TIMESPECS)) => Zero, OwnThread [ESRCH];
+        224 timer_gettime(Int, Out(&TIMESPECS)) => Zero, OwnThread [EINVAL];
+        225 timer_getoverrun(Int) => NUMBER, OwnThread [EINVAL];
+        226 timer_delete(Int) => Zero, OwnThread [EINVAL];
+        283 timerfd_create(Named(&CLOCK), Named(&FD_FLAGS)) => FreshFd, OwnThread
+            [EMFILE ENFILE ENODEV];
+        286 timerfd_settime(Fd, FLAGS, In(&TIMESPECS), Out(&TIMESPECS)) => Zero, OwnThread
+            [EBADF ECANCELED];
+        287 timerfd_gettime(Fd, Out(&TIMESPECS)) => Zero, Anywhere [EBADF];
+
+        // Identity
+        102 getuid() => ID, OwnThread [];
+        104 getgid() => ID, OwnThread [];
+        107 geteuid() => ID, OwnThread [];
+        108 getegid() => ID, OwnThread [];
+        118 getresuid(Out(&INT), Out(&INT), Out(&INT)) => Zero, OwnThread [EINVAL];
+        120 getresgid(Out(&INT), Out(&INT), Out(&INT)) => Zero, OwnThread [EINVAL];
+        105 setuid(Int) => Zero, OwnThread [EAGAIN];
+        106 setgid(Int) => Zero, OwnThread [EAGAIN];
+        113 setreuid(Int, Int) => Zero, OwnThread [EAGAIN];
+        114 setregid(Int, Int) => Zero, OwnThread [EAGAIN];
+        117 setresuid(Int, Int, Int) => Zero, OwnThread [EAGAIN];
+        119 setresgid(Int, Int, Int) => Zero, OwnThread [EAGAIN];
+        122 setfsuid(Int) => ID, OwnThread [];
+        123 setfsgid(Int) => ID, OwnThread [];
+        115 getgroups(Int, array(FromHost, 0, 4, Clamp(1 << 16), Content::Queryable))
+            => Count, OwnThread [EINVAL];
+        116 setgroups(Int, array(ToHost, 0, 4, Reject(1 << 16), Content::Plain))
+            => Zero, OwnThread [EINVAL];
+        125 capget(Updated(&CAPABILITY_HEADER), Out(&CAPABILITIES)) => Zero, OwnThread [ESRCH]
+            .note("version 1 gets EINVAL");
+        126 capset(Updated(&CAPABILITY_HEADER), In(&CAPABILITIES)) => Zero, OwnThread [ESRCH]
+            .note("version 1 gets EINVAL");
+        110 getppid() => PID, OwnThread [];
+        111 getpgrp() => PID, OwnThread [];
+        121 getpgid(Int) => PID, OwnThread [ESRCH];
+        109 setpgid(Int, Int) => Zero, OwnThread [ESRCH];
+        124 getsid(Int) => PID, OwnThread [ESRCH];
+        112 setsid() => PID, OwnThread [EPERM];
+        63 uname(Out(&UTSNAME)) => Zero, OwnThread [EINVAL];
+
+        // Processes and scheduling
+        61 wait4(Int, OutIfAny(&WAIT_STATUS), FLAGS, OutIfAny(&RUSAGE)) => Child, OwnThread
+            [ECHILD EINTR ESRCH];
+        247 waitid(Int, Int, Out(&CHILD_INFO), FLAGS, Out(&RUSAGE)) => Zero, OwnThread
+            [EAGAIN EBADF ECHILD EINTR ESRCH].shaped_by(variants::waitid);
+        434 pidfd_open(Int, FLAGS) => FreshFd, OwnThread [EMFILE ENFILE ENODEV ENOENT ESRCH];
+        424 pidfd_send_signal(Fd, SIG, In(&SIGINFO), FLAGS) => Zero, OwnThread [EAGAIN EBADF ESRCH];
+        448 process_mrelease(Fd, FLAGS) => Zero, OwnThread [EAGAIN EBADF EINTR ESRCH];
+        98 getrusage(Int, Out(&RUSAGE)) => Zero, OwnThread [EINVAL]
+            .note("the figures include Ratel's own work");
+        157 prctl(Named(&PRCTL)) => Zero, OwnThread.shaped_by(variants::prctl)
+            .note("options that would break the enclave or its host (such as PR_SET_MM, \
+                PR_SET_TSC, PR_SET_SECCOMP, PR_SET_SYSCALL_USER_DISPATCH), and unknown ones, \
+                get EINVAL");
+        135 personality(FLAGS) => ID, OwnThread [EINVAL].shaped_by(variants::personality)
+            .note("only PER_LINUX32, UNAME26 and ADDR_NO_RANDOMIZE can be set");
+        272 unshare(Hex) => Zero, OwnThread;
+        308 setns(Fd, FLAGS) => Zero, OwnThread;
+        24 sched_yield() => Zero, OwnThread [];
+        140 getpriority(Int, Int) => Between(1, 40), OwnThread [ESRCH];
+        141 setpriority(Int, Int, Int) => Zero, OwnThread [ESRCH];
+        142 sched_setparam(Int, In(&INT)) => Zero, OwnThread [EBUSY ESRCH];
+        143 sched_getparam(Int, Out(&NATURAL)) => Zero, OwnThread [ESRCH];
+        144 sched_setscheduler(Int, Int, In(&INT)) => Zero, OwnThread [EBUSY ESRCH];
+        145 sched_getscheduler(Int) => NUMBER, OwnThread [ESRCH];
+        146 sched_get_priority_max(Int) => Between(0, 99), Anywhere [EINVAL];
+        147 sched_get_priority_min(Int) => Between(0, 99), Anywhere [EINVAL];
+        148 sched_rr_get_interval(Int, Out(&TIMESPEC)) => Zero, OwnThread [ESRCH];
+        203 sched_setaffinity(Int, Uint, array(ToHost, 1, 1, Clamp(1024), Content::Plain))
+            => Zero, OwnThread [EBUSY ESRCH];
+        204 sched_getaffinity(Int, Uint, receives(1)) => Count, OwnThread [ESRCH];
+        314 sched_setattr(Int, In(&SCHED_ATTR), FLAGS) => Zero, OwnThread
+            [E2BIG EBUSY EOPNOTSUPP ESRCH].note("sizes other than 48 and 56 get EINVAL");
+        315 sched_getattr(Int, array(FromHost, 2, 1, Reject(4096), Content::Whole), Uint, FLAGS)
+            => Zero, OwnThread [E2BIG ESRCH];
+        309 getcpu(Out(&NATURAL), Out(&NATURAL)) => Zero, OwnThread [EINVAL];
+        251 ioprio_set(Int, Int, Int) => Zero, OwnThread [ESRCH];
+        252 ioprio_get(Int, Int) => NUMBER, OwnThread [ESRCH];
+        324 membarrier(Int, FLAGS, Int) => NUMBER, AddressSpace [EINVAL];
+
+        // Message queues and semaphores
+        68 msgget(Int, Mode) => NUMBER, OwnThread;
+        69 msgsnd(Int, array(ToHost, 2, 1, Reject(i32::MAX as u32), Content::Queued), Size, FLAGS)
+            => Zero, OwnThread;
+        70 msgrcv(Int, Buffer(FromHost, shape::Buffer::bytes(2, Content::Queued)), Long, Long, FLAGS)
+            => Count, OwnThread;
+        71 msgctl(Int, Int) => NUMBER, OwnThread.shaped_by(variants::msgctl);
+        64 semget(Int, Int, Mode) => NUMBER, OwnThread;
+        65 semop(Int, SEM_OPS, Uint) => Zero, OwnThread;
+        220 semtimedop(Int, SEM_OPS, Uint, In(&TIMESPEC)) => Zero, OwnThread;
+        66 semctl(Int, Int, Int) => NUMBER, OwnThread.shaped_by(variants::semctl)
+            .note("GETALL and SETALL get EINVAL: only the host knows the size of their array");
+        240 mq_open(PATH_TEXT, Named(&OPEN), Mode, In(&MQ_LIMITS)) => FreshFd, OwnThread
+            .shaped_by(variants::mq_open);
+        241 mq_unlink(PATH_TEXT) => Zero, OwnThread;
+        242 mq_timedsend(Fd, sends(2, 1 << 24), Size, Uint, In(&TIMESPEC)) => Zero, OwnThread;
+        243 mq_timedreceive(Fd, receives(2), Size, Out(&NATURAL), In(&TIMESPEC)) => Count, OwnThread;
+        244 mq_notify(Fd, SignalEvent) => Zero, OwnThread.note("SIGEV_THREAD gets EINVAL");
+        245 mq_getsetattr(Fd, In(&MQ_FLAGS), Out(&MQ_FLAGS)) => Zero, Anywhere [EBADF];
+
+        // The machine
+        99 sysinfo(Out(&SYSINFO)) => Zero, Anywhere [EINVAL];
+        103 syslog(Int, Unused, Int) => NUMBER, OwnThread.shaped_by(variants::syslog);
+        170 sethostname(sends(1, 64), Int) => Zero, OwnThread [EINVAL];
+        171 setdomainname(sends(1, 64), Int) => Zero, OwnThread [EINVAL];
+        161 chroot(Path) => Zero, OwnThread;
+        155 pivot_root(Path, Path) => Zero, OwnThread;
+        165 mount(PATH_TEXT, Path, PATH_TEXT, Hex, PATH_TEXT) => Zero, OwnThread
+            .note("the options must be a string");
+        166 umount2(Path, FLAGS) => Zero, OwnThread;
+        167 swapon(Path, FLAGS) => Zero, OwnThread;
+        168 swapoff(Path) => Zero, OwnThread;
+        163 acct(Path) => Zero, OwnThread;
+        153 vhangup() => Zero, OwnThread [EPERM];
+    }
+
+    emulated {
+        // Memory
+        9 mmap(Hex, Size, Named(&PROT), Named(&MAP), Int, Hex) => Address, AddressSpace;
+        11 munmap(Hex, Size) => Zero, AddressSpace;
+        10 mprotect(Hex, Size, Named(&PROT)) => Zero, AddressSpace;
+        25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace;
+        12 brk(Hex) => Address, AddressSpace;
+        28 madvise(Hex, Size, Named(&ADVICE)) => Zero, AddressSpace;
+        26 msync(Hex, Size, Named(&SYNC)) => Zero, AddressSpace;
+        27 mincore(Hex, Size, Hex) => Zero, AddressSpace;
+        149 mlock(Hex, Size) => Zero, AddressSpace;
+        325 mlock2(Hex, Size, FLAGS) => Zero, AddressSpace;
+        150 munlock(Hex, Size) => Zero, AddressSpace;
+        151 mlockall(FLAGS) => Zero, AddressSpace;
+        152 munlockall() => Zero, AddressSpace;
+
+        // Signals
+        13 rt_sigaction(SIG, In(&SIGACTION), Out(&SIGACTION), Size) => Zero, OwnThread;
+        14 rt_sigprocmask(Named(&MASK_CHANGE), In(&SIGSET), Out(&SIGSET), Size) => Zero, OwnThread;
+        15 rt_sigreturn() => Raw, OwnThread;
+        127 rt_sigpending(array(FromHost, 1, 1, Reject(8), Content::Whole), Size) => Zero, OwnThread;
+        128 rt_sigtimedwait(In(&SIGSET), Out(&SIGINFO), In(&TIMESPEC), Size) => NUMBER, OwnThread;
+        130 rt_sigsuspend(In(&SIGSET), Size) => Zero, OwnThread;
+        34 pause() => Zero, OwnThread;
+        131 sigaltstack(In(&SIGNAL_STACK), Out(&SIGNAL_STACK)) => Zero, OwnThread;
+        62 kill(Int, SIG) => Zero, OwnThread [ESRCH].assisted();
+        200 tkill(Int, SIG) => Zero, OwnThread [EAGAIN ESRCH].assisted();
+        234 tgkill(Int, Int, SIG) => Zero, OwnThread [EAGAIN ESRCH].assisted();
+        129 rt_sigqueueinfo(Int, SIG, In(&SIGINFO)) => Zero, OwnThread [EAGAIN ESRCH].assisted();
+        297 rt_tgsigqueueinfo(Int, Int, SIG, In(&SIGINFO)) => Zero, OwnThread [EAGAIN ESRCH]
+            .assisted();
+
+        // The thread and its process
+        202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex);
+        218 set_tid_address(Hex) => PID, OwnThread;
+        273 set_robust_list(Hex, Size) => Zero, OwnThread;
+        274 get_robust_list(Int, Out(&LONG), Out(&LONG)) => Zero, OwnThread;
+        39 getpid() => PID, Anywhere;
+        186 gettid() => PID, Anywhere;
+        158 arch_prctl(Named(&ARCH), Hex) => Zero, OwnThread.shaped_by(variants::arch_prctl);
+        60 exit(Int) => Zero, OwnThread;
+        231 exit_group(Int) => Zero, OwnThread;
+        318 getrandom(Buffer(FromHost, shape::Buffer::bytes(1, Content::Packet)), Size,
+            Named(&RANDOM)) => Count, Anywhere.note("the bytes come from RDRAND");
+        97 getrlimit(Named(&RESOURCE), Out(&RLIMIT)) => Zero, OwnThread;
+        160 setrlimit(Named(&RESOURCE), In(&RLIMIT)) => Zero, OwnThread;
+        302 prlimit64(Int, Named(&RESOURCE), In(&RLIMIT), Out(&RLIMIT)) => Zero, OwnThread [ESRCH]
+            .assisted();
+        436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted();
+    }
+
+    refused {
+        56 clone(Hex, Hex, Hex, Hex, Hex) => ENOSYS(ONE_THREAD);
+        435 clone3(Hex, Size) => ENOSYS(ONE_THREAD).routine();
+        57 fork() => ENOSYS(ONE_THREAD);
+        58 vfork() => ENOSYS(ONE_THREAD);
+        59 execve(Path, Hex, Hex) => ENOSYS(ONE_THREAD);
+        322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => ENOSYS(ONE_THREAD);
+        334 rseq(Hex, Uint, FLAGS, FLAGS) => ENOSYS(OTHER_MEMORY).routine();
+        29 shmget(Int, Size, Mode) => ENOSYS(SHARED_MEMORY);
+        30 shmat(Int, Hex, FLAGS) => ENOSYS(SHARED_MEMORY);
+        31 shmctl(Int, Int, Hex) => ENOSYS(SHARED_MEMORY);
+        67 shmdt(Hex) => ENOSYS(SHARED_MEMORY);
+        282 signalfd(Int, In(&SIGSET), Size) => ENOSYS(SIGNAL_FD);
+        289 signalfd4(Int, In(&SIGSET), Size, Named(&FD_FLAGS)) => ENOSYS(SIGNAL_FD);
+        219 restart_syscall() => ENOSYS("only the kernel itself makes this call");
+        335 uretprobe() => ENOSYS("only the kernel's probe trampoline makes this call");
+
+        425 io_uring_setup() => ENOSYS(RING);
+        426 io_uring_enter() => ENOSYS(RING);
+        427 io_uring_register() => ENOSYS(RING);
+        206 io_setup() => ENOSYS(AIO);
+        207 io_destroy() => ENOSYS(AIO);
+        208 io_getevents() => ENOSYS(AIO);
+        209 io_submit() => ENOSYS(AIO);
+        210 io_cancel() => ENOSYS(AIO);
+        333 io_pgetevents() => ENOSYS(AIO);
+        278 vmsplice() => ENOSYS("the pipe would hold on to pages that Ratel reuses; use writev");
+        441 epoll_pwait2() => ENOSYS("the translator does not know its signal mask; use epoll_pwait");
+        449 futex_waitv() => ENOSYS(FUTEX2);
+        454 futex_wake() => ENOSYS(FUTEX2);
+        455 futex_wait() => ENOSYS(FUTEX2);
+        456 futex_requeue() => ENOSYS(FUTEX2);
+
+        101 ptrace() => EPERM("a tracer cannot see or control a program inside an enclave");
+        310 process_vm_readv() => ENOSYS(OTHER_MEMORY);
+        311 process_vm_writev() => ENOSYS(OTHER_MEMORY);
+        440 process_madvise() => ENOSYS(OTHER_MEMORY);
+        323 userfaultfd() => ENOSYS(OTHER_MEMORY);
+        216 remap_file_pages() => ENOSYS(OTHER_MEMORY);
+        447 memfd_secret() => ENOSYS("its pages would lie outside the enclave");
+        462 mseal() => ENOSYS("Ratel's memory map has no seals");
+        453 map_shadow_stack() => ENOSYS("translated code does not use the shadow stack");
+        329 pkey_mprotect() => ENOSYS(KEYS);
+        330 pkey_alloc() => ENOSPC(KEYS);
+        331 pkey_free() => EINVAL(KEYS);
+        237 mbind() => ENOSYS(NUMA);
+        238 set_mempolicy() => ENOSYS(NUMA);
+        239 get_mempolicy() => ENOSYS(NUMA).routine();
+        256 migrate_pages() => ENOSYS(NUMA);
+        279 move_pages() => ENOSYS(NUMA);
+        450 set_mempolicy_home_node() => ENOSYS(NUMA);
+        154 modify_ldt() => ENOSYS(SEGMENTS);
+        205 set_thread_area() => ENOSYS(SEGMENTS);
+        211 get_thread_area() => ENOSYS(SEGMENTS);
+        172 iopl() => EPERM(PORTS);
+        173 ioperm() => EPERM(PORTS);
+
+        317 seccomp() => ENOSYS("the filter would see the host runtime's calls, not the program's");
+        444 landlock_create_ruleset() => ENOSYS(LANDLOCK);
+        445 landlock_add_rule() => ENOSYS(LANDLOCK);
+        446 landlock_restrict_self() => ENOSYS(LANDLOCK);
+        321 bpf() => ENOSYS("its requests are full of pointers, and its programs run unchecked");
+        298 perf_event_open() => ENOSYS("the counters do not see inside an enclave");
+        312 kcmp() => ENOSYS("it would compare the host runtime's resources");
+        438 pidfd_getfd() => ENOSYS("it could take one of Ratel's own descriptors");
+        300 fanotify_init() => ENOSYS(FANOTIFY);
+        301 fanotify_mark() => ENOSYS(FANOTIFY);
+        303 name_to_handle_at() => EOPNOTSUPP(HANDLES);
+        304 open_by_handle_at() => EPERM(HANDLES);
+        248 add_key() => ENOSYS(KEYRING);
+        249 request_key() => ENOSYS(KEYRING);
+        250 keyctl() => ENOSYS(KEYRING);
+        179 quotactl() => ENOSYS(QUOTA);
+        443 quotactl_fd() => ENOSYS(QUOTA);
+        428 open_tree() => ENOSYS(MOUNT_API);
+        429 move_mount() => ENOSYS(MOUNT_API);
+        430 fsopen() => ENOSYS(MOUNT_API);
+        431 fsconfig() => ENOSYS(MOUNT_API);
+        432 fsmount() => ENOSYS(MOUNT_API);
+        433 fspick() => ENOSYS(MOUNT_API);
+        442 mount_setattr() => ENOSYS(MOUNT_API);
+        457 statmount() => ENOSYS(MOUNT_API);
+        458 listmount() => ENOSYS(MOUNT_API);
+        467 open_tree_attr() => ENOSYS(MOUNT_API);
+        459 lsm_get_self_attr() => ENOSYS(LSM);
+        460 lsm_set_self_attr() => ENOSYS(LSM);
+        461 lsm_list_modules() => ENOSYS(LSM);
+        463 setxattrat() => ENOSYS(XATTR_AT);
+        464 getxattrat() => ENOSYS(XATTR_AT);
+        465 listxattrat() => ENOSYS(XATTR_AT);
+        466 removexattrat() => ENOSYS(XATTR_AT);
+
+        169 reboot() => EPERM(KERNEL);
+        175 init_module() => EPERM(KERNEL);
+        176 delete_module() => EPERM(KERNEL);
+        313 finit_module() => EPERM(KERNEL);
+        246 kexec_load() => EPERM(KERNEL);
+        320 kexec_file_load() => EPERM(KERNEL);
+
+        136 ustat() => ENOSYS(OBSOLETE);
+        139 sysfs() => ENOSYS(OBSOLETE);
+        212 lookup_dcookie() => ENOSYS(OBSOLETE);
+        134 uselib() => ENOSYS(ABSENT);
+        156 _sysctl() => ENOSYS(ABSENT);
+        174 create_module() => ENOSYS(ABSENT);
+        177 get_kernel_syms() => ENOSYS(ABSENT);
+        178 query_module() => ENOSYS(ABSENT);
+        180 nfsservctl() => ENOSYS(ABSENT);
+        181 getpmsg() => ENOSYS(ABSENT);
+        182 putpmsg() => ENOSYS(ABSENT);
+        183 afs_syscall() => ENOSYS(ABSENT);
+        184 tuxcall() => ENOSYS(ABSENT);
+        185 security() => ENOSYS(ABSENT);
+        214 epoll_ctl_old() => ENOSYS(ABSENT);
+        215 epoll_wait_old() => ENOSYS(ABSENT);
+        236 vserver() => ENOSYS(ABSENT);
+    }
+}

@@ -1,0 +1,52 @@
+//! What the program has asked epoll to watch. An event's data is often a pointer, which the program
+//! follows unchecked, so the host must only hand back values that were registered.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use linux_raw_sys::general::{EPOLLERR, EPOLLHUP};
+
+/// An epoll descriptor and one that it watches.
+pub(crate) type Target = (i32, i32);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Interest {
+    pub data: u64,
+    pub events: u32,
+}
+
+/// A watch outlives `close`, as it does in Linux while a copy of the descriptor is open. It ends
+/// when it is deleted or its pair of numbers is used again.
+#[derive(Default)]
+pub struct Watches {
+    current: BTreeMap<Target, Interest>,
+    /// Also those that the host is being told of: another thread may see their events at once.
+    expected: BTreeSet<(Interest, Target)>,
+}
+
+impl Watches {
+    pub const fn new() -> Self {
+        Self { current: BTreeMap::new(), expected: BTreeSet::new() }
+    }
+
+    pub(crate) fn propose(&mut self, target: Target, interest: Interest) {
+        self.expected.insert((interest, target));
+    }
+
+    /// Ends an `epoll_ctl` that proposed `interest`, or nothing if it deletes.
+    pub(crate) fn settle(&mut self, target: Target, interest: Option<Interest>, succeeded: bool) {
+        let dropped = match interest {
+            _ if !succeeded => interest,
+            Some(interest) => self.current.insert(target, interest),
+            None => self.current.remove(&target),
+        };
+        if let Some(dropped) = dropped.filter(|it| self.current.get(&target) != Some(it)) {
+            self.expected.remove(&(dropped, target));
+        }
+    }
+
+    /// The events that may be reported with this data.
+    pub(crate) fn events_for(&self, data: u64) -> u32 {
+        (self.expected.range((Interest { data, events: 0 }, (i32::MIN, i32::MIN))..))
+            .take_while(|(interest, _)| interest.data == data)
+            .fold(0, |events, (interest, _)| events | interest.events | EPOLLERR | EPOLLHUP)
+    }
+}
