@@ -1,1 +1,21 @@
+//! The Linux SGX driver's interface, on hardware and on a strict simulator.
+//!
+//! [`Platform`], [`Enclave`] and [`signals`] are shared by both backends. They stand on
+//! [`device::Device`], which is shaped like the kernel's interface and implemented twice.
 
+pub mod device;
+mod enclave;
+mod hardware;
+mod mapping;
+mod measurement;
+mod platform;
+mod processor;
+pub mod signals;
+mod sim;
+
+pub use enclave::{Enclave, Exit, Leaf};
+pub use hardware::{hardware_findings, hardware_present};
+pub use measurement::Measurement;
+pub use platform::{Backend, Finding, Platform, SgxVersion, Unavailable};
+pub use signals::FAULT_SIGNALS;
+pub use sim::{SIMULATED_CPUSVN, SimOptions, Transitions, release_thread, simulator_findings};

@@ -1,0 +1,223 @@
+//! One enclave on either backend: the locking, retries and decoding that the kernel's interface
+//! leaves to its user.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use ratel_sgx_arch::{PAGE_SIZE, leaf};
+use sgx_isa::{Secs, Sigstruct};
+
+use crate::device::{
+    AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
+};
+use crate::mapping::{Buffer, Mapping};
+use crate::{Platform, Transitions, signals};
+
+/// Measured contents pass through an aligned buffer of this size.
+const STAGING_SIZE: u64 = 64 * PAGE_SIZE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leaf {
+    Enter,
+    Resume,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    /// EEXIT, with RDI, RSI, RDX, R8 and R9.
+    Exited([u64; 5]),
+    /// An AEX by an exception: CSSA grew. `address` is that of the page, and 0 unless for #PF.
+    Exception { vector: u8, error_code: u16, address: u64 },
+    /// An AEX by a host signal whose handler returned `AfterSignal::Interrupt`.
+    Interrupted,
+    /// EENTER itself faulted, or ERESUME where that can be told.
+    EntryFault { vector: u8, error_code: u16, address: u64 },
+}
+
+/// Ranges and TCS are addresses; only `add_pages` takes an offset from the base.
+pub struct Enclave {
+    device: Box<dyn Device>,
+    base: u64,
+    /// The driver refuses concurrent ioctls.
+    ioctls: Mutex<()>,
+}
+
+impl Enclave {
+    /// Reserves ELRANGE, bar any part below 0x10000, and runs ECREATE.
+    pub fn create(platform: &Platform, secs: &Secs) -> io::Result<Self> {
+        let mut device = platform.open_device()?;
+        let refused = "ECREATE refused the size, base, SSA frame size or attributes";
+        device.create(secs).map_err(explain(libc::EIO, refused))?;
+        Ok(Self { device, base: secs.baseaddr, ioctls: Mutex::new(()) })
+    }
+
+    /// Adds `contents`, padded with zeros to `size` and measured, or else unmeasured pages.
+    pub fn add_pages(
+        &self,
+        offset: u64,
+        size: u64,
+        secinfo_flags: u64,
+        contents: Option<&[u8]>,
+    ) -> io::Result<()> {
+        if offset.checked_add(size).is_none() || contents.is_some_and(|it| it.len() as u64 > size) {
+            return errno(libc::EINVAL);
+        }
+        let _lock = self.lock();
+        let secinfo = [secinfo_flags, 0, 0, 0, 0, 0, 0, 0];
+        let add = |src: u64, offset: u64, length: u64, flags: u64| {
+            retry_range(offset..offset + length, &[libc::EINTR], |at, length| {
+                let (src, secinfo) = (src + (at - offset), secinfo.as_ptr() as u64);
+                let mut arguments = AddPages { src, offset: at, length, secinfo, flags, count: 0 };
+                // SAFETY: both callers pass a live mapping of `length` bytes at `src`.
+                (unsafe { self.device.add_pages(&mut arguments) }, arguments.count)
+            })
+        };
+        let Some(contents) = contents else {
+            let zeros = Mapping::new(size, libc::PROT_READ)?;
+            return add(zeros.start(), offset, size, 0);
+        };
+        let mut staging = Buffer::new(size.min(STAGING_SIZE))?;
+        let mut chunks = contents.chunks(STAGING_SIZE as usize);
+        for done in (0..size).step_by(STAGING_SIZE as usize) {
+            let (chunk, bytes) = (chunks.next().unwrap_or_default(), staging.bytes());
+            bytes[..chunk.len()].copy_from_slice(chunk);
+            bytes[chunk.len()..].fill(0);
+            add(bytes.as_ptr() as u64, offset + done, STAGING_SIZE.min(size - done), PAGE_MEASURE)?;
+        }
+        Ok(())
+    }
+
+    pub fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {
+        let _lock = self.lock();
+        let refused = "EINIT refused the SIGSTRUCT: its signature, hash or attributes do not fit \
+                       this enclave; sign the enclave again";
+        loop {
+            match self.device.init(sigstruct) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map_err(explain(libc::EPERM, refused)),
+            }
+        }
+    }
+
+    /// Maps the device. Absent pages may be included; `prot` may not exceed what the others were
+    /// added with.
+    pub fn map(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
+        let refused = "cannot map the enclave: either /dev is mounted noexec (run `sudo mount -o \
+                       remount,exec /dev`), or the range starts below 0x10000";
+        self.device.mmap(range, prot).map_err(explain(libc::EPERM, refused))
+    }
+
+    /// Changes the host's page tables, which can only narrow what the EPCM allows.
+    pub fn protect(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
+        self.device.mprotect(range, prot)
+    }
+
+    pub fn restrict_permissions(&self, range: Range<u64>, rights: u64) -> io::Result<()> {
+        self.edmm(range, |offset, length| {
+            let mut arguments =
+                RestrictPermissions { offset, length, permissions: rights, ..Default::default() };
+            (self.device.restrict_permissions(&mut arguments), arguments.count)
+        })
+    }
+
+    /// `page_type_flags` is `secinfo::TCS` or `secinfo::TRIM`.
+    pub fn modify_types(&self, range: Range<u64>, page_type_flags: u64) -> io::Result<()> {
+        self.edmm(range, |offset, length| {
+            let page_type = page_type_flags.rotate_right(8);
+            let mut arguments = ModifyTypes { offset, length, page_type, ..Default::default() };
+            (self.device.modify_types(&mut arguments), arguments.count)
+        })
+    }
+
+    pub fn remove_pages(&self, range: Range<u64>) -> io::Result<()> {
+        self.edmm(range, |offset, length| {
+            let mut arguments = RemovePages { offset, length, count: 0 };
+            (self.device.remove_pages(&mut arguments), arguments.count)
+        })
+    }
+
+    /// `registers` are RDI, RSI, RDX, R8 and R9. The enclave sees the same RSP and RBP at every
+    /// entry by one thread, whatever the caller's depth. A signal handler must not call this.
+    pub fn enter(&self, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
+        let (function, mut registers) = match leaf {
+            Leaf::Enter => (leaf::EENTER, registers),
+            // An AEX zeroes R8, so this value comes back only if ERESUME itself faults.
+            Leaf::Resume => (leaf::ERESUME, [u64::MAX; 5]),
+        };
+        let mut run = Run::new(tcs);
+        let (result, interrupted) =
+            signals::interruptible(|| self.device.enter(function, &mut registers, &mut run));
+        assert_eq!(result, 0, "the vDSO refuses only a bad leaf or reserved bytes");
+        let vector = run.exception_vector as u8;
+        let (error_code, address) = (run.exception_error_code, run.exception_addr);
+        match run.function {
+            leaf::EEXIT if interrupted => Exit::Interrupted,
+            leaf::EEXIT => Exit::Exited(registers),
+            leaf::ERESUME if registers[3] == 0 => Exit::Exception { vector, error_code, address },
+            _ => Exit::EntryFault { vector, error_code, address },
+        }
+    }
+
+    /// The descriptor of the device. The simulator holds none.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.device.descriptor()
+    }
+
+    /// Renumbers the descriptor to `to`, which must be free.
+    pub fn move_descriptor(&mut self, to: RawFd) -> io::Result<()> {
+        self.device.move_descriptor(to)
+    }
+
+    /// The transitions so far. Only the simulator can count them.
+    pub fn transitions(&self) -> Option<Transitions> {
+        self.device.transitions()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.ioctls.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn edmm(
+        &self,
+        range: Range<u64>,
+        ioctl: impl FnMut(u64, u64) -> (io::Result<()>, u64),
+    ) -> io::Result<()> {
+        if range.start < self.base || range.is_empty() {
+            return errno(libc::EINVAL);
+        }
+        let _lock = self.lock();
+        let offsets = range.start - self.base..range.end - self.base;
+        retry_range(offsets, &[libc::EINTR, libc::EAGAIN, libc::EBUSY], ioctl)
+    }
+}
+
+/// Repeats an ioctl, which takes an offset and a length and reports its progress, until done.
+fn retry_range(
+    mut offsets: Range<u64>,
+    transient: &[i32],
+    mut ioctl: impl FnMut(u64, u64) -> (io::Result<()>, u64),
+) -> io::Result<()> {
+    while !offsets.is_empty() {
+        let (result, count) = ioctl(offsets.start, offsets.end - offsets.start);
+        offsets.start += count;
+        if let Err(error) = result
+            && !error.raw_os_error().is_some_and(|code| transient.contains(&code))
+        {
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+/// Says what the driver means by an errno whose usual text would mislead.
+fn explain(code: i32, meaning: &'static str) -> impl Fn(io::Error) -> io::Error {
+    move |error| {
+        if error.raw_os_error() == Some(code) {
+            io::Error::new(error.kind(), meaning)
+        } else {
+            error
+        }
+    }
+}

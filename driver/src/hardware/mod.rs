@@ -1,0 +1,133 @@
+//! The backend for `/dev/sgx_enclave`.
+
+mod probe;
+mod vdso;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+
+use sgx_isa::{Secs, Sigstruct};
+
+pub use probe::{hardware_findings, hardware_present, limits};
+
+use crate::Transitions;
+use crate::device::{
+    AddPages, Device, ModifyTypes, RemovePages, RestrictPermissions, Run, check, errno, request,
+};
+use crate::mapping::Elrange;
+
+const DEVICE: &str = "/dev/sgx_enclave";
+const XFRM_AMX: u64 = 0x60000;
+const ARCH_REQ_XCOMP_PERM: u64 = 0x1023;
+const XFEATURE_TILE_DATA: u64 = 18;
+
+pub struct Hardware {
+    file: File,
+    elrange: Option<Elrange>,
+    vdso: vdso::Entry,
+}
+
+fn open_device() -> io::Result<File> {
+    File::options().read(true).write(true).open(DEVICE)
+}
+
+/// # Safety
+/// `T` must be the argument of `request`, and any addresses in it valid.
+unsafe fn ioctl<T>(file: &File, request: libc::Ioctl, argument: &mut T) -> io::Result<()> {
+    // SAFETY: the caller vouches for the argument.
+    check(unsafe { libc::ioctl(file.as_raw_fd(), request, std::ptr::from_mut(argument)) })
+}
+
+fn remove_pages(file: &File, arguments: &mut RemovePages) -> io::Result<()> {
+    // SAFETY: the argument is the request's, and holds no address.
+    unsafe { ioctl(file, request::REMOVE_PAGES, arguments) }
+}
+
+impl Hardware {
+    pub fn open() -> io::Result<Self> {
+        let vdso = vdso::Entry::find().ok_or_else(|| io::Error::other("the vDSO lacks SGX"))?;
+        Ok(Self { file: open_device()?, elrange: None, vdso })
+    }
+
+    fn elrange(&self) -> io::Result<&Elrange> {
+        self.elrange.as_ref().map_or_else(|| errno(libc::EINVAL), Ok)
+    }
+}
+
+impl Device for Hardware {
+    fn create(&mut self, secs: &Secs) -> io::Result<()> {
+        if secs.attributes.xfrm & XFRM_AMX != 0 {
+            // SAFETY: the call takes no pointers.
+            check(unsafe {
+                libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_TILE_DATA)
+            })?;
+        }
+        // SAFETY: the argument is the address of a SECS, which the driver only reads.
+        unsafe { ioctl(&self.file, request::CREATE, &mut &*secs) }?;
+        self.elrange = Some(Elrange::reserve(secs.baseaddr, secs.size)?);
+        Ok(())
+    }
+
+    unsafe fn add_pages(&self, arguments: &mut AddPages) -> io::Result<()> {
+        // SAFETY: the argument is the request's, and the caller vouches for its addresses.
+        unsafe { ioctl(&self.file, request::ADD_PAGES, arguments) }
+    }
+
+    fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {
+        // SAFETY: the argument is the address of a SIGSTRUCT, which the driver only reads.
+        unsafe { ioctl(&self.file, request::INIT, &mut &*sigstruct) }
+    }
+
+    fn restrict_permissions(&self, arguments: &mut RestrictPermissions) -> io::Result<()> {
+        // SAFETY: the argument is the request's, and holds no address.
+        unsafe { ioctl(&self.file, request::RESTRICT_PERMISSIONS, arguments) }
+    }
+
+    fn modify_types(&self, arguments: &mut ModifyTypes) -> io::Result<()> {
+        // SAFETY: the argument is the request's, and holds no address.
+        unsafe { ioctl(&self.file, request::MODIFY_TYPES, arguments) }
+    }
+
+    fn remove_pages(&self, arguments: &mut RemovePages) -> io::Result<()> {
+        remove_pages(&self.file, arguments)
+    }
+
+    fn mmap(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
+        self.elrange()?.map_device(&range, prot, self.file.as_raw_fd())
+    }
+
+    fn mprotect(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
+        self.elrange()?.protect(&range, prot)
+    }
+
+    fn enter(&self, function: u32, registers: &mut [u64; 5], run: &mut Run) -> i32 {
+        self.vdso.call(function, registers, run)
+    }
+
+    fn descriptor(&self) -> Option<RawFd> {
+        Some(self.file.as_raw_fd())
+    }
+
+    fn move_descriptor(&mut self, to: RawFd) -> io::Result<()> {
+        if to == self.file.as_raw_fd() {
+            return Ok(());
+        }
+        // SAFETY: F_DUPFD_CLOEXEC takes an integer, and returns a descriptor that nobody owns.
+        let moved = unsafe {
+            let moved = libc::fcntl(self.file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, to);
+            check(moved)?;
+            File::from_raw_fd(moved)
+        };
+        if moved.as_raw_fd() != to {
+            return errno(libc::EBUSY);
+        }
+        self.file = moved;
+        Ok(())
+    }
+
+    fn transitions(&self) -> Option<Transitions> {
+        None
+    }
+}

@@ -1,0 +1,61 @@
+//! MRENCLAVE, for pages added in the order and manner of the Linux driver.
+
+use ratel_sgx_arch::secinfo;
+use sha2::{Digest, Sha256};
+
+const PAGE_TYPE: u64 = 0xff00;
+const EEXTEND_CHUNK: usize = 256;
+
+#[derive(Clone)]
+pub struct Measurement(Sha256);
+
+impl Measurement {
+    pub fn new(ssa_frame_pages: u32, size: u64) -> Self {
+        let mut record = [0; 64];
+        record[..8].copy_from_slice(b"ECREATE\0");
+        record[8..12].copy_from_slice(&ssa_frame_pages.to_le_bytes());
+        record[12..20].copy_from_slice(&size.to_le_bytes());
+        Self(Sha256::new_with_prefix(record))
+    }
+
+    /// Records an EADD and, if `contents` are given, their EEXTENDs.
+    pub fn add_page(&mut self, offset: u64, secinfo_flags: u64, contents: Option<&[u8; 4096]>) {
+        let is_tcs = secinfo_flags & PAGE_TYPE == secinfo::TCS;
+        let flags = if is_tcs { secinfo::TCS } else { secinfo_flags };
+        self.record(b"EADD\0\0\0\0", offset, flags);
+        match contents {
+            Some(tcs) if is_tcs => self.extend(offset, &as_added(tcs)),
+            Some(page) => self.extend(offset, page),
+            None => {}
+        }
+    }
+
+    pub fn finish(self) -> [u8; 32] {
+        self.0.finalize().into()
+    }
+
+    fn extend(&mut self, offset: u64, page: &[u8; 4096]) {
+        for (index, chunk) in page.chunks(EEXTEND_CHUNK).enumerate() {
+            self.record(b"EEXTEND\0", offset + (index * EEXTEND_CHUNK) as u64, 0);
+            self.0.update(chunk);
+        }
+    }
+
+    fn record(&mut self, tag: &[u8; 8], offset: u64, flags: u64) {
+        let mut record = [0; 64];
+        record[..8].copy_from_slice(tag);
+        record[8..16].copy_from_slice(&offset.to_le_bytes());
+        record[16..24].copy_from_slice(&flags.to_le_bytes());
+        self.0.update(record);
+    }
+}
+
+/// A TCS as EADD leaves it: without STATE, DBGOPTIN, CSSA and AEP.
+pub(crate) fn as_added(tcs: &[u8; 4096]) -> [u8; 4096] {
+    let mut tcs = *tcs;
+    tcs[..8].fill(0);
+    tcs[8] &= !1;
+    tcs[24..28].fill(0);
+    tcs[40..48].fill(0);
+    tcs
+}

@@ -1,0 +1,116 @@
+//! The choice of backend, and what it offers.
+
+use std::str::FromStr;
+use std::{fmt, io};
+
+use crate::device::Device;
+use crate::{SimOptions, hardware, sim};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Sgx,
+    Sim,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Sgx => "sgx",
+            Self::Sim => "sim",
+        })
+    }
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "sgx" => Ok(Self::Sgx),
+            "sim" => Ok(Self::Sim),
+            _ => Err(format!("unknown backend `{name}`; use `sgx` or `sim`")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SgxVersion {
+    One,
+    Two,
+}
+
+/// Why a backend cannot be used.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{what}\n  cause: {cause}\n  help: {help}")]
+pub struct Unavailable {
+    pub what: String,
+    pub cause: String,
+    pub help: String,
+}
+
+/// One thing that a backend needs or can use.
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub name: &'static str,
+    pub description: &'static str,
+    pub ok: bool,
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    pub(crate) fn new(
+        name: &'static str,
+        description: &'static str,
+        ok: bool,
+        remedy: &str,
+    ) -> Self {
+        Self { name, description, ok, remedy: (!ok).then(|| remedy.to_owned()) }
+    }
+
+    pub(crate) fn require(self, what: &str) -> Result<(), Unavailable> {
+        let cause = format!("this machine lacks {}", self.description);
+        self.remedy.map_or(Ok(()), |help| Err(Unavailable { what: what.to_owned(), cause, help }))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Platform {
+    pub backend: Backend,
+    pub version: SgxVersion,
+    /// The largest SIZE that ECREATE allows.
+    pub max_enclave_size: u64,
+    /// The XSAVE components that both the CPU's SGX and XCR0 offer.
+    pub xfrm: u64,
+    options: SimOptions,
+}
+
+impl Platform {
+    /// The simulator takes its test modes from `RATEL_SIM`.
+    pub fn open(backend: Backend, version: SgxVersion) -> Result<Self, Unavailable> {
+        match backend {
+            Backend::Sim => Self::simulated(version, SimOptions::from_environment()?),
+            Backend::Sgx => {
+                let (max_enclave_size, xfrm) = hardware::limits(version)?;
+                let options = SimOptions::default();
+                Ok(Self { backend, version, max_enclave_size, xfrm, options })
+            }
+        }
+    }
+
+    pub fn simulated(version: SgxVersion, options: SimOptions) -> Result<Self, Unavailable> {
+        let sim::Model { max_enclave_size, xfrm, .. } = sim::Model::new(version, options)?;
+        Ok(Self { backend: Backend::Sim, version, max_enclave_size, xfrm, options })
+    }
+
+    /// The interface below [`Enclave`](crate::Enclave).
+    pub fn open_device(&self) -> io::Result<Box<dyn Device>> {
+        Ok(match self.backend {
+            Backend::Sgx => Box::new(hardware::Hardware::open()?),
+            Backend::Sim => {
+                let model =
+                    sim::Model::new(self.version, self.options).map_err(io::Error::other)?;
+                Box::new(sim::Simulator::open(model)?)
+            }
+        })
+    }
+}

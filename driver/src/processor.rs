@@ -1,0 +1,31 @@
+//! What this CPU and kernel offer to user code.
+
+use std::arch::x86_64::{__cpuid, __cpuid_count, _xgetbv, CpuidResult};
+
+/// A CPUID leaf, or zeros if the CPU lacks it.
+pub fn cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
+    if leaf <= __cpuid(0).eax {
+        __cpuid_count(leaf, subleaf)
+    } else {
+        CpuidResult { eax: 0, ebx: 0, ecx: 0, edx: 0 }
+    }
+}
+
+/// The enabled XSAVE components, or 0 without XSAVE.
+pub fn xcr0() -> u64 {
+    if !is_x86_feature_detected!("xsave") {
+        return 0;
+    }
+    // SAFETY: XSAVE was just detected, and register 0 always exists.
+    unsafe { _xgetbv(0) }
+}
+
+pub fn auxiliary_value(key: libc::c_ulong) -> u64 {
+    // SAFETY: `getauxval` takes any key and only reads.
+    unsafe { libc::getauxval(key) }
+}
+
+/// Whether the kernel lets user code run WRFSBASE and WRGSBASE.
+pub fn has_fsgsbase() -> bool {
+    auxiliary_value(libc::AT_HWCAP2) & 2 != 0
+}

@@ -1,0 +1,257 @@
+//! Enclave memory: the EPCM and the host's page tables, kept as runs of equal pages. The real
+//! mapping always has the protection that both allow.
+
+use std::ops::Range;
+use std::{io, ptr};
+
+use rangemap::RangeMap;
+use ratel_sgx_arch::secinfo::{MODIFIED, PENDING, R, REG, W, X};
+use ratel_sgx_arch::{PAGE_SIZE, page_fault};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::fault::Fault;
+use super::guards::OpenKey;
+use super::stop;
+use crate::mapping::{Buffer, Elrange, length};
+
+/// SECINFO's rights have the values of `PROT_READ`, `PROT_WRITE` and `PROT_EXEC`.
+pub const RIGHTS: u64 = R | W | X;
+pub const PAGE_TYPE: u64 = 0xff00;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Page {
+    /// The EPCM entry, as SECINFO.FLAGS; 0 for an absent page.
+    pub epcm: u64,
+    /// The most that the driver lets the host map.
+    pub ceiling: u64,
+    /// The protection of the host's mapping of the device, if there is one.
+    pub mapped: Option<u64>,
+}
+
+impl Page {
+    pub fn is_present(self) -> bool {
+        self.epcm != 0
+    }
+
+    pub fn page_type(self) -> u64 {
+        self.epcm & PAGE_TYPE
+    }
+
+    /// Whether no EACCEPT is needed before the page can be used.
+    pub fn is_settled(self) -> bool {
+        self.epcm & (PENDING | MODIFIED) == 0
+    }
+
+    /// The page after EAUG.
+    pub fn augmented(self) -> Self {
+        Self { epcm: REG | R | W | PENDING, ceiling: RIGHTS, ..self }
+    }
+
+    fn page_table_rights(self) -> u64 {
+        // At each fault, the driver refuses a mapping that exceeds the page's ceiling.
+        let allowed = |&mapped: &u64| self.is_present() && mapped & !self.ceiling == 0;
+        self.mapped.filter(allowed).map_or(0, as_x86_grants)
+    }
+
+    fn epcm_rights(self) -> u64 {
+        if self.page_type() == REG && self.is_settled() { self.epcm & RIGHTS } else { 0 }
+    }
+
+    fn protection(self) -> u64 {
+        as_x86_grants(self.page_table_rights() & self.epcm_rights())
+    }
+}
+
+/// Page tables cannot deny reading a page that they allow otherwise.
+fn as_x86_grants(rights: u64) -> u64 {
+    if rights == 0 { 0 } else { rights | R }
+}
+
+pub fn page_of(address: u64) -> Range<u64> {
+    let start = address & !(PAGE_SIZE - 1);
+    start..start.saturating_add(PAGE_SIZE)
+}
+
+pub struct Epc {
+    pub elrange: Elrange,
+    pages: RangeMap<u64, Page>,
+    key: Option<i32>,
+    /// Whether the driver answers a touch of an absent page with EAUG.
+    pub can_grow: bool,
+    /// How many pages it has added that way.
+    pub augmented: u64,
+    /// Grows whenever a real protection changes.
+    pub generation: u64,
+}
+
+impl Epc {
+    pub fn new(elrange: Elrange, key: Option<i32>) -> io::Result<Self> {
+        if let Some(key) = key {
+            elrange.assign_key(key)?;
+        }
+        let pages = RangeMap::from_iter([(elrange.range().clone(), Page::default())]);
+        let epc = Self { elrange, pages, key, can_grow: false, augmented: 0, generation: 0 };
+        // Linux joins neighbouring mappings only if they share the bookkeeping that their first
+        // write creates. One write before the range is ever split gives all its parts the same.
+        let first = page_of(epc.elrange.mappable().start);
+        epc.write(&OpenKey::new(), first.start, &[0]);
+        epc.discard(&first);
+        Ok(epc)
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.elrange.range().contains(&address)
+    }
+
+    pub fn page(&self, address: u64) -> Page {
+        self.pages.get(&address).copied().unwrap_or_default()
+    }
+
+    /// The runs of equal pages that make up `range`.
+    pub fn runs(&self, range: &Range<u64>) -> impl Iterator<Item = (Range<u64>, Page)> {
+        let runs = self.pages.overlapping(range);
+        runs.map(|(run, &page)| (run.start.max(range.start)..run.end.min(range.end), page))
+    }
+
+    /// Where the run of pages equal to that at `address` ends.
+    pub fn run_end(&self, address: u64) -> u64 {
+        self.pages.get_key_value(&address).map_or(address, |(run, _)| run.end)
+    }
+
+    pub fn update(&mut self, range: &Range<u64>, change: impl Fn(Page) -> Page) {
+        let mut changes: Vec<(Range<u64>, u64)> = Vec::new();
+        for (run, old) in self.runs(range).collect::<Vec<_>>() {
+            let new = change(old);
+            self.pages.insert(run.clone(), new);
+            match changes.last_mut() {
+                Some((last, protection))
+                    if last.end == run.start && *protection == new.protection() =>
+                {
+                    last.end = run.end;
+                }
+                _ if new.protection() != old.protection() => changes.push((run, new.protection())),
+                _ => {}
+            }
+        }
+        for (run, protection) in changes {
+            self.generation += 1;
+            self.protect(&run, protection);
+        }
+    }
+
+    /// Takes an access through the page tables, with the driver's help for an absent page.
+    pub fn walk(&mut self, address: u64, access: u64) -> Result<Page, Fault> {
+        let mut page = self.page(address);
+        let invited = page.mapped.is_some_and(|mapped| as_x86_grants(mapped) & access != 0);
+        if !page.is_present() && self.can_grow && invited {
+            page = page.augmented();
+            self.pages.insert(page_of(address), page);
+            self.augmented += 1;
+        }
+        match page.page_table_rights() {
+            0 => Err(Fault::page(address, access, 0)),
+            rights if rights & access == 0 => {
+                Err(Fault::page(address, access, page_fault::PRESENT))
+            }
+            _ => Ok(page),
+        }
+    }
+
+    /// Takes an access through the page tables and the EPCM.
+    pub fn check(&mut self, address: u64, access: u64) -> Result<(), Fault> {
+        let allowed = self.walk(address, access)?.epcm_rights() & access != 0;
+        if allowed { Ok(()) } else { Err(Fault::epcm(address, access)) }
+    }
+
+    /// Reads as much of the code at `address` as is executable.
+    pub fn fetch<'a>(&self, key: &OpenKey, address: u64, buffer: &'a mut [u8]) -> &'a [u8] {
+        let wanted = address..address.saturating_add(buffer.len() as u64);
+        let executable = |(_, page): &(_, Page)| page.protection() & X != 0;
+        let end = self.runs(&wanted).take_while(executable).last().map(|(run, _)| run.end);
+        let size = end.filter(|_| self.contains(address)).map_or(0, |end| end - address);
+        self.read_into(key, address, &mut buffer[..size as usize]);
+        &buffer[..size as usize]
+    }
+
+    pub fn read<T: FromBytes + IntoBytes>(&self, key: &OpenKey, address: u64) -> T {
+        let mut value = <T as FromZeros>::new_zeroed();
+        self.read_into(key, address, value.as_mut_bytes());
+        value
+    }
+
+    /// Reads whatever the pages' rights are.
+    pub fn read_into(&self, _key: &OpenKey, address: u64, bytes: &mut [u8]) {
+        self.with_access(address, bytes.len(), R, || {
+            // SAFETY: `with_access` made the source readable, and the key is open.
+            unsafe { ptr::copy_nonoverlapping(address as _, bytes.as_mut_ptr(), bytes.len()) }
+        });
+    }
+
+    /// Writes whatever the pages' rights are.
+    pub fn write(&self, _key: &OpenKey, address: u64, bytes: &[u8]) {
+        self.with_access(address, bytes.len(), W, || {
+            // SAFETY: `with_access` made the target writable, and the key is open.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as _, bytes.len()) }
+        });
+    }
+
+    /// Fills inaccessible pages from those at `source`. If other threads are inside, the pages are
+    /// filled elsewhere and moved in, so that none sees them half done.
+    pub fn copy(&self, key: &OpenKey, target: &Range<u64>, source: u64, alone: bool) {
+        if alone {
+            return self.with_access(target.start, length(target), W, || {
+                self.with_access(source, length(target), R, || {
+                    // SAFETY: `with_access` opened both ranges, and the key is open.
+                    unsafe { ptr::copy(source as *const u8, target.start as _, length(target)) }
+                });
+            });
+        }
+        let moved = Buffer::new(target.end - target.start).and_then(|mut pages| {
+            self.read_into(key, source, pages.bytes());
+            self.elrange.replace(target, pages, libc::PROT_NONE, self.key.unwrap_or(-1))
+        });
+        moved.unwrap_or_else(|error| mapping_failed(&error));
+    }
+
+    /// Gives the memory back; it reads as zeros afterwards.
+    pub fn discard(&self, range: &Range<u64>) {
+        let mappable = self.elrange.mappable();
+        let range = range.start.max(mappable.start)..range.end.min(mappable.end);
+        self.elrange.advise(&range, libc::MADV_DONTNEED).unwrap_or_else(|it| mapping_failed(&it));
+    }
+
+    /// Runs `action` with the range accessible, unless it starts where nothing can be mapped.
+    fn with_access(&self, address: u64, size: usize, access: u64, action: impl FnOnce()) {
+        let mappable = self.elrange.mappable();
+        if size == 0 || !mappable.contains(&address) {
+            return;
+        }
+        let range = page_of(address).start..page_of(address + size as u64 - 1).end;
+        assert!(range.end <= mappable.end, "an access runs out of the enclave");
+        let closed = || self.runs(&range).filter(|(_, page)| page.protection() & access == 0);
+        let mut opened = false;
+        for (run, page) in closed() {
+            self.protect(&run, page.protection() | access | R);
+            opened = true;
+        }
+        action();
+        if opened {
+            closed().for_each(|(run, page)| self.protect(&run, page.protection()));
+        }
+    }
+
+    fn protect(&self, range: &Range<u64>, protection: u64) {
+        self.elrange.protect(range, protection as i32).unwrap_or_else(|it| mapping_failed(&it));
+    }
+}
+
+fn mapping_failed(error: &io::Error) -> ! {
+    if error.raw_os_error() == Some(libc::ENOMEM) {
+        stop(format_args!(
+            "Linux refused another mapping for the enclave\n  cause: each run of pages with equal \
+             rights takes one, and vm.max_map_count is used up (or the memory limit is)\n  help: \
+             run `sudo sysctl vm.max_map_count=1048576`"
+        ));
+    }
+    stop(format_args!("cannot change the enclave's mapping: {error}"))
+}

@@ -1,0 +1,107 @@
+//! EREPORT and EGETKEY. The keys depend on what hardware's do, but on no secret: anyone can compute
+//! them.
+
+use aes::Aes128;
+use cmac::{Cmac, KeyInit, Mac};
+use sgx_isa::{ErrorCode, Keyname, Keypolicy, Keyrequest, Targetinfo};
+use sha2::{Digest, Sha256};
+use zerocopy::IntoBytes;
+
+use super::fault::{Fault, require};
+use super::model::attribute;
+
+/// The CPUSVN of every simulated REPORT, by which a verifier can tell it from hardware's.
+pub const SIMULATED_CPUSVN: [u8; 16] = *b"RATEL SIMULATION";
+const REPORT_KEY_ID: [u8; 32] = *b"simulated key, known to everyone";
+
+/// The fields of the SECS that name an enclave.
+#[derive(Clone, Copy, Default)]
+pub struct Identity {
+    pub flags: u64,
+    pub xfrm: u64,
+    pub miscselect: u32,
+    pub mrenclave: [u8; 32],
+    pub mrsigner: [u8; 32],
+    pub isvprodid: u16,
+    pub isvsvn: u16,
+}
+
+impl Identity {
+    pub fn report(&self, target: &Targetinfo, data: &[u8; 64]) -> [u8; 432] {
+        let mut report = [0; 432];
+        let attributes = [self.flags, self.xfrm];
+        for (offset, field) in [
+            (0, &SIMULATED_CPUSVN[..]),
+            (16, self.miscselect.as_bytes()),
+            (48, attributes.as_bytes()),
+            (64, &self.mrenclave),
+            (128, &self.mrsigner),
+            (256, self.isvprodid.as_bytes()),
+            (258, self.isvsvn.as_bytes()),
+            (320, data),
+            (384, &REPORT_KEY_ID),
+        ] {
+            report[offset..][..field.len()].copy_from_slice(field);
+        }
+        let target = Self {
+            flags: target.attributes.flags.bits(),
+            xfrm: target.attributes.xfrm,
+            miscselect: target.miscselect.bits(),
+            mrenclave: target.measurement,
+            ..Self::default()
+        };
+        let mut mac = Cmac::<Aes128>::new(&target.report_key(&REPORT_KEY_ID).into());
+        mac.update(&report[..384]);
+        report[416..].copy_from_slice(&mac.finalize().into_bytes());
+        report
+    }
+
+    pub fn key(&self, request: &Keyrequest) -> Result<Result<[u8; 16], ErrorCode>, Fault> {
+        require(request._reserved1 == 0 && request._reserved2.iter().all(|&byte| byte == 0))?;
+        require(request.keypolicy.bits() & !Keypolicy::all().bits() == 0)?;
+        Ok(match Keyname::try_from(request.keyname) {
+            Ok(Keyname::Report) => Ok(self.report_key(&request.keyid)),
+            Ok(Keyname::Seal) => self.seal_key(request),
+            // The driver grants no enclave the attributes that the other keys need.
+            Ok(_) => Err(ErrorCode::InvalidAttribute),
+            Err(_) => Err(ErrorCode::InvalidKeyname),
+        })
+    }
+
+    fn report_key(&self, key_id: &[u8; 32]) -> [u8; 16] {
+        let attributes = [self.flags, self.xfrm, self.miscselect.into()];
+        derive(&[b"report", attributes.as_bytes(), &self.mrenclave, key_id])
+    }
+
+    fn seal_key(&self, request: &Keyrequest) -> Result<[u8; 16], ErrorCode> {
+        if request.cpusvn.iter().zip(SIMULATED_CPUSVN).any(|(&asked, actual)| asked > actual) {
+            return Err(ErrorCode::InvalidCpusvn);
+        }
+        if request.isvsvn > self.isvsvn {
+            return Err(ErrorCode::InvalidIsvsvn);
+        }
+        let [flags_mask, xfrm_mask] = request.attributemask;
+        let attributes = [
+            self.flags & (flags_mask | attribute::INIT | attribute::DEBUG),
+            self.xfrm & xfrm_mask,
+            (self.miscselect & request.miscmask).into(),
+        ];
+        let if_named =
+            |policy, hash| if request.keypolicy.contains(policy) { hash } else { [0; 32] };
+        Ok(derive(&[
+            b"seal",
+            // The versions, masks and key ID that were asked for.
+            request.as_ref(),
+            attributes.as_bytes(),
+            self.isvprodid.as_bytes(),
+            &if_named(Keypolicy::MRENCLAVE, self.mrenclave),
+            &if_named(Keypolicy::MRSIGNER, self.mrsigner),
+        ]))
+    }
+}
+
+fn derive(parts: &[&[u8]]) -> [u8; 16] {
+    let hash = parts.iter().fold(Sha256::new_with_prefix(SIMULATED_CPUSVN), Sha256::chain_update);
+    let hash = hash.finalize();
+    std::array::from_fn(|index| hash[index])
+}

@@ -1,0 +1,37 @@
+//! A strict simulator of SGX and its Linux driver. Enclave code runs natively; each ENCLU, fault or
+//! signal traps back here. `docs/simulator.md` lists what is enforced and what is not.
+
+mod driver;
+mod epc;
+mod fault;
+mod guards;
+mod injection;
+mod instructions;
+mod keys;
+mod leaves;
+mod model;
+mod options;
+mod sigstruct;
+mod switch;
+mod tcs;
+mod thread;
+mod visit;
+mod xsave;
+
+use std::fmt;
+use std::io::Write;
+
+pub use driver::Simulator;
+pub use keys::SIMULATED_CPUSVN;
+pub use model::{Model, simulator_findings};
+pub use options::SimOptions;
+pub use switch::catch_signal;
+pub use thread::release_thread;
+pub use visit::Transitions;
+
+/// Ends the process where hardware would crash the host, or the simulator cannot go on.
+fn stop(reason: fmt::Arguments<'_>) -> ! {
+    // There is nobody to tell if stderr is closed.
+    let _ = writeln!(std::io::stderr(), "ratel: simulator: {reason}");
+    std::process::exit(125)
+}

@@ -1,0 +1,82 @@
+//! The simulator's test modes.
+
+use std::str::FromStr;
+
+use crate::Unavailable;
+
+const VARIABLE: &str = "RATEL_SIM";
+const WORDS: &str = "garbage, flaky-ioctls, dirty-entry, step, aex=SEED, aex-signal=NUMBER, \
+                     no-pkeys, no-cpuid-faulting, no-sgx2, no-exinfo, no-aex-notify, no-pkru, \
+                     noexec-dev";
+
+/// Parsed from a comma-separated list, as in `RATEL_SIM`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SimOptions {
+    /// Unmeasured pages hold garbage.
+    pub garbage: bool,
+    /// Ioctls stop short, and fail with EINTR, EAGAIN or EBUSY.
+    pub flaky_ioctls: bool,
+    /// EENTER hands over hostile flags and floating-point state.
+    pub dirty_entry: bool,
+    /// Every instruction is checked before it runs.
+    pub step: bool,
+    /// The seed for AEXs at random instructions.
+    pub aex_seed: Option<u64>,
+    /// A signal that the thread gets with each such AEX.
+    pub aex_signal: Option<i32>,
+    pub no_pkeys: bool,
+    pub no_cpuid_faulting: bool,
+    pub no_sgx2: bool,
+    pub no_exinfo: bool,
+    pub no_aex_notify: bool,
+    pub no_pkru: bool,
+    pub noexec_dev: bool,
+}
+
+impl SimOptions {
+    pub(crate) fn from_environment() -> Result<Self, Unavailable> {
+        let list = std::env::var_os(VARIABLE).unwrap_or_default();
+        list.to_string_lossy().parse().map_err(|cause| Unavailable {
+            what: format!("cannot use {VARIABLE}"),
+            cause,
+            help: format!("give a comma-separated list of: {WORDS}"),
+        })
+    }
+}
+
+impl FromStr for SimOptions {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        let mut options = Self::default();
+        for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            match word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value))) {
+                ("garbage", None) => options.garbage = true,
+                ("flaky-ioctls", None) => options.flaky_ioctls = true,
+                ("dirty-entry", None) => options.dirty_entry = true,
+                ("step", None) => options.step = true,
+                ("aex", Some(seed)) => {
+                    let seed =
+                        seed.parse().map_err(|_| format!("`{word}` needs a whole number"))?;
+                    options.aex_seed = Some(seed);
+                }
+                ("aex-signal", Some(signal)) => {
+                    let signal = signal.parse().ok().filter(|signal| (1..=64).contains(signal));
+                    options.aex_signal = Some(signal.ok_or(format!("`{word}` needs 1 to 64"))?);
+                }
+                ("no-pkeys", None) => options.no_pkeys = true,
+                ("no-cpuid-faulting", None) => options.no_cpuid_faulting = true,
+                ("no-sgx2", None) => options.no_sgx2 = true,
+                ("no-exinfo", None) => options.no_exinfo = true,
+                ("no-aex-notify", None) => options.no_aex_notify = true,
+                ("no-pkru", None) => options.no_pkru = true,
+                ("noexec-dev", None) => options.noexec_dev = true,
+                _ => return Err(format!("`{word}` is not a simulator mode")),
+            }
+        }
+        if options.aex_signal.is_some() && options.aex_seed.is_none() {
+            return Err("`aex-signal` needs `aex=SEED`".to_owned());
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,413 @@
+//! Switching a thread between the simulator and enclave code.
+//!
+//! [`Session::run`] loads a [`Cpu`] and jumps in. The next signal stores the registers back and
+//! returns from `run` straight out of its handler. The handlers of the fault signals block nothing,
+//! so no `sigreturn` or other system call is needed in either direction.
+//!
+//! In exchange, a host signal can arrive anywhere in here. The selector of Syscall User Dispatch
+//! keeps order: whenever it is clear, FS and GS are the host's; whenever it is set and RIP lies
+//! outside the assembly below, enclave code is running.
+
+use std::arch::{asm, global_asm};
+use std::cell::{Cell, UnsafeCell};
+use std::mem::offset_of;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::{io, ptr, slice};
+
+use libc::{REG_EFL, REG_ERR, REG_RIP, REG_TRAPNO, siginfo_t};
+use ratel_sgx_arch::{leaf, vector};
+
+use super::fault::Fault;
+use super::guards::{self, OpenKey};
+use super::xsave::{self, ExtendedState};
+use crate::FAULT_SIGNALS;
+use crate::signals::{self, Action, Context, ENCLU};
+
+pub const RAX: usize = 0;
+pub const RCX: usize = 1;
+pub const RDX: usize = 2;
+pub const RBX: usize = 3;
+pub const RSP: usize = 4;
+pub const RBP: usize = 5;
+pub const RSI: usize = 6;
+pub const RDI: usize = 7;
+pub const R8: usize = 8;
+pub const R9: usize = 9;
+
+/// Where a signal context keeps each register, in the order of their encoding.
+const CONTEXT_SLOTS: [i32; 16] = {
+    use libc::*;
+    [
+        REG_RAX, REG_RCX, REG_RDX, REG_RBX, REG_RSP, REG_RBP, REG_RSI, REG_RDI, REG_R8, REG_R9,
+        REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15,
+    ]
+};
+
+/// Bits of RFLAGS.
+pub mod flag {
+    pub const ALWAYS: u64 = 0x202;
+    pub const ZERO: u64 = 0x40;
+    pub const ARITHMETIC: u64 = 0x8d5;
+    pub const TRAP: u64 = 0x100;
+    pub const DIRECTION: u64 = 0x400;
+    pub const RESUME: u64 = 0x1_0000;
+    pub const ALIGNMENT_CHECK: u64 = 0x4_0000;
+    /// What ERESUME loads: those above but for TF, and NT and ID.
+    pub const RESUMED: u64 = ARITHMETIC | DIRECTION | RESUME | ALIGNMENT_CHECK | 0x4000 | 0x20_0000;
+}
+
+/// The signal stack of a simulated thread has this size, and starts with a [`StackLabel`]. That is
+/// how a handler finds its thread while FS is the enclave's.
+pub const SIGNAL_STACK_SIZE: u64 = 0x4_1000;
+const STACK_MAGIC: u64 = u64::from_le_bytes(*b"RatelSim");
+
+#[repr(C)]
+pub struct StackLabel {
+    magic: u64,
+    switch: *const Switch,
+}
+
+/// The registers of enclave code.
+#[repr(C)]
+pub struct Cpu {
+    pub extended: ExtendedState,
+    pub gprs: [u64; 16],
+    pub rflags: u64,
+    pub rip: u64,
+    pub fs_base: u64,
+    pub gs_base: u64,
+}
+
+/// Why enclave code stopped.
+#[derive(Clone, Copy)]
+pub enum Trap {
+    /// A host signal, whose handler has run.
+    Signal,
+    /// RIP is past the instruction.
+    Syscall,
+    Step,
+    Exception(Fault),
+}
+
+#[repr(C)]
+pub struct Switch {
+    /// Owned by the caller of `run`, and during `run` by the handler that ends it.
+    cpu: UnsafeCell<Cpu>,
+    trap: Cell<Trap>,
+    selector: Cell<u8>,
+    host_rsp: Cell<u64>,
+    host_fs: Cell<u64>,
+    host_gs: Cell<u64>,
+    interrupted: Cell<*const AtomicBool>,
+    /// What XRSTOR loads or initialises.
+    components: u64,
+    /// The RBP that the host seems to enter with; RSP is 8 less, as in the vDSO.
+    pub entry_rbp: u64,
+    /// The TCS while the thread counts as inside an enclave, emulation included; else 0.
+    pub inside: AtomicU64,
+}
+
+unsafe extern "C" {
+    fn ratel_sim_run(switch: *const u8);
+    fn ratel_sim_launch();
+    fn ratel_sim_leave(switch: *const u8) -> !;
+    fn ratel_sim_signal();
+    fn ratel_sim_sigreturn();
+    fn ratel_sim_aep();
+}
+
+global_asm!(
+    ".pushsection .text",
+    ".irp name, run, launch, leave, signal, sigreturn, aep",
+    ".globl ratel_sim_\\name",
+    ".hidden ratel_sim_\\name",
+    ".endr",
+    "ratel_sim_run:",
+    ".irp register, rbx, rbp, r12, r13, r14, r15",
+    "push \\register",
+    ".endr",
+    "mov [rdi + {host_rsp}], rsp",
+    "mov eax, ss",
+    "push rax",
+    "push qword ptr [rdi + {gprs} + 32]",
+    "push qword ptr [rdi + {rflags}]",
+    "mov eax, cs",
+    "push rax",
+    "push qword ptr [rdi + {rip}]",
+    // A signal from here on ends the run by itself.
+    "ratel_sim_launch:",
+    "mov rax, [rdi + {interrupted}]",
+    "cmp byte ptr [rax], 0",
+    "jne ratel_sim_leave",
+    "mov byte ptr [rdi + {selector}], 1",
+    "mov rax, [rdi + {fs_base}]",
+    "wrfsbase rax",
+    "mov rax, [rdi + {gs_base}]",
+    "wrgsbase rax",
+    "mov eax, [rdi + {components}]",
+    "xor edx, edx",
+    "xrstor64 [rdi + {extended}]",
+    "mov rax, [rdi + {gprs}]",
+    "mov rcx, [rdi + {gprs} + 8]",
+    "mov rdx, [rdi + {gprs} + 16]",
+    "mov rbx, [rdi + {gprs} + 24]",
+    "mov rbp, [rdi + {gprs} + 40]",
+    "mov rsi, [rdi + {gprs} + 48]",
+    ".irp number, 8, 9, 10, 11, 12, 13, 14, 15",
+    "mov r\\number, [rdi + {gprs} + 8 * \\number]",
+    ".endr",
+    "mov rdi, [rdi + {gprs} + 56]",
+    "iretq",
+    "ratel_sim_leave:",
+    "mov rsp, [rdi + {host_rsp}]",
+    ".irp register, r15, r14, r13, r12, rbp, rbx",
+    "pop \\register",
+    ".endr",
+    "ret",
+    // RDI is the signal, RSI its information and RDX the context. `sigreturn` restores the rest.
+    "ratel_sim_signal:",
+    "push 2",
+    "popfq",
+    "xor ecx, ecx",
+    "cmp qword ptr [rdx + {stack_size}], {signal_stack_size}",
+    "jne {on_host_signal}",
+    "mov rax, [rdx + {stack_bottom}]",
+    "movabs r8, {magic}",
+    "cmp [rax], r8",
+    "jne {on_host_signal}",
+    "mov rcx, [rax + 8]",
+    "cmp byte ptr [rcx + {selector}], 0",
+    "je {on_host_signal}",
+    "rdfsbase r8",
+    "rdgsbase r9",
+    "mov rax, [rcx + {host_fs}]",
+    "wrfsbase rax",
+    "mov rax, [rcx + {host_gs}]",
+    "wrgsbase rax",
+    "mov byte ptr [rcx + {selector}], 0",
+    "push rcx",
+    "push r8",
+    "push r9",
+    "call {on_guarded_signal}",
+    "pop r9",
+    "pop r8",
+    "pop rcx",
+    "mov byte ptr [rcx + {selector}], 1",
+    "wrfsbase r8",
+    "wrgsbase r9",
+    "ret",
+    "ratel_sim_sigreturn:",
+    "mov rax, {rt_sigreturn}",
+    "syscall",
+    "ud2",
+    // Never run: these stand for the vDSO's ENCLU and the instruction after it.
+    "ratel_sim_aep:",
+    "enclu",
+    "ud2",
+    ".popsection",
+    extended = const offset_of!(Switch, cpu) + offset_of!(Cpu, extended),
+    gprs = const offset_of!(Switch, cpu) + offset_of!(Cpu, gprs),
+    rflags = const offset_of!(Switch, cpu) + offset_of!(Cpu, rflags),
+    rip = const offset_of!(Switch, cpu) + offset_of!(Cpu, rip),
+    fs_base = const offset_of!(Switch, cpu) + offset_of!(Cpu, fs_base),
+    gs_base = const offset_of!(Switch, cpu) + offset_of!(Cpu, gs_base),
+    selector = const offset_of!(Switch, selector),
+    host_rsp = const offset_of!(Switch, host_rsp),
+    host_fs = const offset_of!(Switch, host_fs),
+    host_gs = const offset_of!(Switch, host_gs),
+    interrupted = const offset_of!(Switch, interrupted),
+    components = const offset_of!(Switch, components),
+    stack_bottom = const offset_of!(Context, stack.ss_sp),
+    stack_size = const offset_of!(Context, stack.ss_size),
+    signal_stack_size = const SIGNAL_STACK_SIZE,
+    magic = const STACK_MAGIC,
+    rt_sigreturn = const libc::SYS_rt_sigreturn,
+    on_host_signal = sym on_host_signal,
+    on_guarded_signal = sym on_guarded_signal,
+);
+
+fn aep() -> u64 {
+    ratel_sim_aep as *const () as u64
+}
+
+/// Where EEXIT must go.
+pub fn exit_target() -> u64 {
+    aep() + ENCLU.len() as u64
+}
+
+/// The code that may make a system call while the selector is set.
+pub fn sigreturn_code() -> Range<u64> {
+    ratel_sim_sigreturn as *const () as u64..aep()
+}
+
+/// Routes `signal` through the simulator.
+pub fn catch_signal(signal: i32) -> io::Result<()> {
+    let (flags, mask) =
+        if FAULT_SIGNALS.contains(&signal) { (libc::SA_NODEFER, 0) } else { (0, !0) };
+    Action::new(ratel_sim_signal, ratel_sim_sigreturn, flags | libc::SA_ONSTACK, mask).set(signal)
+}
+
+/// A [`Switch`] in use by its thread.
+pub struct Session<'a> {
+    pub switch: &'a Switch,
+    pub key: OpenKey,
+}
+
+impl<'a> Session<'a> {
+    /// # Safety
+    /// `switch` must label this thread's signal stack, and have no other session.
+    pub unsafe fn new(switch: &'a Switch, interrupted: &'a AtomicBool) -> Self {
+        let (fs, gs): (u64, u64);
+        // SAFETY: no simulator is opened without FSGSBASE.
+        unsafe { asm!("rdfsbase {}", "rdgsbase {}", out(reg) fs, out(reg) gs, options(nostack)) };
+        switch.host_fs.set(fs);
+        switch.host_gs.set(gs);
+        switch.interrupted.set(interrupted);
+        Self { switch, key: OpenKey::new() }
+    }
+
+    pub fn parts(&mut self) -> (&mut Cpu, &OpenKey) {
+        // SAFETY: there is one session, and handlers write the registers only during `run`.
+        (unsafe { &mut *self.switch.cpu.get() }, &self.key)
+    }
+
+    /// Runs enclave code until it traps. RIP and both bases must be canonical.
+    pub fn run(&mut self) -> Trap {
+        let (cpu, key) = self.parts();
+        key.load(cpu.extended.pkru);
+        self.switch.trap.set(Trap::Signal);
+        // SAFETY: the signal stack carries the label, so the next signal comes back here with the
+        // host's FS, GS and callee-saved registers, and fresh floating-point state.
+        unsafe { ratel_sim_run(ptr::from_ref(self.switch).cast()) };
+        self.key.load(self.key.host_pkru());
+        self.switch.trap.get()
+    }
+}
+
+impl Switch {
+    pub fn new(entry_rbp: u64) -> Self {
+        let extended = ExtendedState::new();
+        let cpu = Cpu { extended, gprs: [0; 16], rflags: 0, rip: 0, fs_base: 0, gs_base: 0 };
+        Self {
+            cpu: UnsafeCell::new(cpu),
+            trap: Cell::new(Trap::Signal),
+            selector: Cell::new(0),
+            host_rsp: Cell::new(0),
+            host_fs: Cell::new(0),
+            host_gs: Cell::new(0),
+            interrupted: Cell::new(ptr::null()),
+            components: xsave::enabled() & xsave::REGISTERS,
+            entry_rbp,
+            inside: AtomicU64::new(0),
+        }
+    }
+
+    pub fn label(&self) -> StackLabel {
+        StackLabel { magic: STACK_MAGIC, switch: self }
+    }
+
+    pub fn selector(&self) -> *const u8 {
+        self.selector.as_ptr()
+    }
+
+    /// What the host sees after an AEX, if the thread is inside an enclave.
+    fn synthetic_context(&self) -> Option<[i64; 23]> {
+        let tcs = Some(self.inside.load(SeqCst)).filter(|&tcs| tcs != 0)?;
+        let mut registers = [0; 23];
+        for (slot, value) in [
+            (libc::REG_RAX, leaf::ERESUME.into()),
+            (libc::REG_RBX, tcs),
+            (libc::REG_RCX, aep()),
+            (libc::REG_RSP, self.entry_rbp - 8),
+            (libc::REG_RBP, self.entry_rbp),
+            (REG_RIP, aep()),
+            (REG_EFL, flag::ALWAYS),
+        ] {
+            registers[slot as usize] = value as i64;
+        }
+        Some(registers)
+    }
+}
+
+/// Handles a signal that is no fault of enclave code.
+extern "C" fn on_host_signal(
+    signal: i32,
+    info: &siginfo_t,
+    context: &mut Context,
+    switch: Option<&Switch>,
+) {
+    if FAULT_SIGNALS.contains(&signal) {
+        // Nothing was blocked, so another handler may have changed the mask since the frame was made.
+        context.mask = signals::swap_mask(!0);
+    }
+    if signals::is_fault(signal, info)
+        && context.registers[REG_TRAPNO as usize] == vector::GP.into()
+        && guards::emulate_for_host(&mut context.registers)
+    {
+        return;
+    }
+    let mut synthetic = switch.and_then(Switch::synthetic_context);
+    let registers = synthetic.as_mut().unwrap_or(&mut context.registers);
+    signals::deliver(signal, info, registers, &mut context.mask);
+
+    // A launch that is under way may have missed an interruption, so it is abandoned.
+    let launch = ratel_sim_launch as *const () as i64..ratel_sim_leave as *const () as i64;
+    if let Some(switch) = switch
+        && launch.contains(&context.registers[REG_RIP as usize])
+    {
+        signals::swap_mask(context.mask);
+        // SAFETY: `run` is in progress, and no frame that this abandons has anything to drop.
+        unsafe { ratel_sim_leave(ptr::from_ref(switch).cast()) }
+    }
+}
+
+/// Handles a signal that found the selector set.
+extern "C" fn on_guarded_signal(
+    signal: i32,
+    info: &siginfo_t,
+    context: &mut Context,
+    switch: &Switch,
+    fs_base: u64,
+    gs_base: u64,
+) {
+    let rip = context.registers[REG_RIP as usize] as u64;
+    if (ratel_sim_run as *const () as u64..aep()).contains(&rip) {
+        return on_host_signal(signal, info, context, Some(switch));
+    }
+    // SAFETY: enclave code was running, so `run` has lent out the registers. The kernel's frame
+    // holds every enabled component.
+    let (cpu, image) = unsafe {
+        (
+            &mut *switch.cpu.get(),
+            slice::from_raw_parts(context.xsave, xsave::size(xsave::enabled())),
+        )
+    };
+    cpu.gprs = CONTEXT_SLOTS.map(|slot| context.registers[slot as usize] as u64);
+    cpu.rflags = context.registers[REG_EFL as usize] as u64 & !flag::TRAP;
+    (cpu.rip, cpu.fs_base, cpu.gs_base) = (rip, fs_base, gs_base);
+    cpu.extended.capture(image);
+    if signals::is_fault(signal, info) {
+        switch.trap.set(decode_trap(signal, info, context));
+    } else {
+        on_host_signal(signal, info, context, Some(switch));
+        signals::swap_mask(context.mask);
+    }
+    // SAFETY: `run` is in progress, and no frame that this abandons has anything to drop.
+    unsafe { ratel_sim_leave(ptr::from_ref(switch).cast()) }
+}
+
+fn decode_trap(signal: i32, info: &siginfo_t, context: &Context) -> Trap {
+    let vector = context.registers[REG_TRAPNO as usize] as u8;
+    let error_code = context.registers[REG_ERR as usize] as u32;
+    match signal {
+        libc::SIGSYS => Trap::Syscall,
+        libc::SIGTRAP if info.si_code == libc::TRAP_TRACE => Trap::Step,
+        _ => {
+            // SAFETY: the information of a fault signal has an address.
+            let address = if vector == vector::PF { unsafe { info.si_addr() as u64 } } else { 0 };
+            Trap::Exception(Fault { vector, error_code, address })
+        }
+    }
+}

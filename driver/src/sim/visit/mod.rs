@@ -1,0 +1,308 @@
+//! One call of the vDSO's entry function: EENTER or ERESUME, then traps until an EEXIT or an AEX
+//! that the host gets to see.
+
+mod boundary;
+
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use ratel_sgx_arch::secinfo::{R, W, X};
+use ratel_sgx_arch::{leaf, vector};
+
+use super::driver::{State, lock};
+use super::epc::page_of;
+use super::fault::{Fault, is_canonical, require};
+use super::instructions::{self, Kind};
+use super::leaves::Leaf;
+use super::model::attribute;
+use super::switch::{RAX, RBX, RCX, RSP, Session, Trap, flag};
+use super::tcs::Tcs;
+use super::{Model, stop, thread};
+use crate::device::Run;
+use crate::signals;
+
+const EDECCSSA: u32 = 9;
+
+/// How often an enclave was entered and left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Transitions {
+    pub eexit: u64,
+    /// Without those for EAUG.
+    pub aex: u64,
+    /// Pages added on a fault. On hardware each costs an AEX.
+    pub eaug: u64,
+}
+
+impl Transitions {
+    /// A rough price on hardware, at a published 13,100 cycles for each round trip.
+    pub fn estimated_cycles(&self) -> u64 {
+        (self.eexit + self.aex + self.eaug) * 13_100
+    }
+}
+
+/// What a trap amounts to.
+enum Event {
+    /// The enclave goes on.
+    None,
+    Exit,
+    Interrupt,
+    Exception(Fault),
+}
+
+/// How the vDSO regains control.
+enum Outcome {
+    Exit([u64; 5]),
+    Interrupted,
+    Exception(Fault),
+    /// The leaf faulted, with these registers.
+    Refused(u32, Fault, [u64; 5]),
+}
+
+struct Visit<'a> {
+    model: &'a Model,
+    session: Session<'a>,
+    interrupted: &'a AtomicBool,
+    tcs_address: u64,
+    /// The TCS, which is this thread's alone while it is busy.
+    tcs: Tcs,
+    /// Instructions left until an injected AEX.
+    countdown: Option<u32>,
+    /// The EPC's generation when the enclave last ran.
+    generation: u64,
+}
+
+pub fn enter(
+    model: &Model,
+    state: &Mutex<State>,
+    interrupted: &AtomicBool,
+    function: u32,
+    registers: &mut [u64; 5],
+    run: &mut Run,
+) {
+    thread::with_session(model, interrupted, |session, process| {
+        let inside = &session.switch.inside;
+        let (tcs_address, tcs) = (run.tcs, zerocopy::FromZeros::new_zeroed());
+        let mut visit =
+            Visit { model, session, interrupted, tcs_address, tcs, countdown: None, generation: 0 };
+        inside.store(tcs_address, SeqCst);
+        let outcome = visit.run(state, process, function, *registers);
+        inside.store(0, SeqCst);
+
+        let fault;
+        (run.function, fault, *registers) = match outcome {
+            Outcome::Exit(results) => (leaf::EEXIT, None, results),
+            Outcome::Interrupted => (leaf::EEXIT, None, [0; 5]),
+            Outcome::Exception(fault) => (leaf::ERESUME, Some(fault), [0; 5]),
+            Outcome::Refused(function, fault, registers) => (function, Some(fault), registers),
+        };
+        if let Some(Fault { vector, error_code, address }) = fault {
+            let address = page_of(address).start;
+            (run.exception_vector, run.exception_error_code) = (vector.into(), error_code as u16);
+            run.exception_addr = address;
+            registers[..3].copy_from_slice(&[vector.into(), error_code.into(), address]);
+        }
+    });
+}
+
+impl Visit<'_> {
+    fn run(
+        &mut self,
+        shared: &Mutex<State>,
+        process: u32,
+        function: u32,
+        arguments: [u64; 5],
+    ) -> Outcome {
+        let mut state = lock(shared);
+        let entered = if process == state.epc.elrange.process() {
+            self.enclu_from_host(&mut state, function, arguments)
+        } else {
+            // A forked child has no mapping of the enclave.
+            Err(Fault::page(self.tcs_address, R, 0))
+        };
+        if let Err(fault) = entered {
+            return Outcome::Refused(function, fault, arguments);
+        }
+        loop {
+            let stepping = self.model.options.step || self.countdown.is_some();
+            let mut event = if stepping { self.before_step(&state) } else { Event::None };
+            if let Event::None = event {
+                let pushes_flags = stepping && self.instruction(&state) == Kind::PushFlags;
+                self.generation = state.epc.generation;
+                drop(state);
+                let trap = self.run_code(stepping, pushes_flags);
+                state = lock(shared);
+                event = self.interpret(&mut state, trap);
+            }
+            if matches!(event, Event::Exit | Event::Exception(_)) && !self.try_to_leave() {
+                // The instruction runs again after ERESUME.
+                event = Event::Interrupt;
+            }
+            match event {
+                Event::None => {}
+                Event::Exit => return self.eexit(&mut state),
+                Event::Exception(fault) => {
+                    let frame = self.aex(&mut state, Some(fault));
+                    self.check_host_stack("an AEX", frame.ursp, frame.urbp);
+                    return Outcome::Exception(fault);
+                }
+                Event::Interrupt => {
+                    let frame = self.aex(&mut state, None);
+                    if self.interrupted.load(SeqCst) {
+                        self.check_host_stack("an AEX", frame.ursp, frame.urbp);
+                        return Outcome::Interrupted;
+                    }
+                    if let Err(fault) = self.enclu_from_host(&mut state, leaf::ERESUME, [0; 5]) {
+                        return Outcome::Refused(leaf::ERESUME, fault, [0; 5]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Makes signals find host code from now on, unless one has asked for an interruption already.
+    fn try_to_leave(&self) -> bool {
+        self.session.switch.inside.store(0, SeqCst);
+        let interrupted = self.interrupted.load(SeqCst);
+        if interrupted {
+            self.session.switch.inside.store(self.tcs_address, SeqCst);
+        }
+        !interrupted
+    }
+
+    fn run_code(&mut self, stepping: bool, pushes_flags: bool) -> Trap {
+        self.session.parts().0.rflags |= if stepping { flag::TRAP } else { 0 };
+        let trap = self.session.run();
+        let (cpu, _open_key) = self.session.parts();
+        cpu.rflags &= !flag::TRAP;
+        if pushes_flags && matches!(trap, Trap::Step) {
+            // SAFETY: PUSHF has just written this byte, whose lowest bit is TF, and the key is open.
+            unsafe { *((cpu.gprs[RSP] + 1) as *mut u8) &= !1 };
+        }
+        trap
+    }
+
+    fn instruction(&mut self, state: &State) -> Kind {
+        let (cpu, key) = self.session.parts();
+        match instructions::classify(state.epc.fetch(
+            key,
+            cpu.rip,
+            &mut [0; instructions::MAX_LENGTH],
+        )) {
+            Kind::Timestamp if !self.model.sgx2 => Kind::Illegal,
+            kind => kind,
+        }
+    }
+
+    /// Checks the next instruction before it runs, and counts it towards an injected AEX.
+    fn before_step(&mut self, state: &State) -> Event {
+        if self.countdown == Some(0) {
+            return self.inject();
+        }
+        self.countdown = self.countdown.map(|steps| steps - 1);
+        if !state.epc.contains(self.session.parts().0.rip) {
+            Event::Exception(Fault::GENERAL_PROTECTION)
+        } else if self.instruction(state) == Kind::Illegal {
+            Event::Exception(Fault::INVALID_OPCODE)
+        } else {
+            Event::None
+        }
+    }
+
+    fn inject(&self) -> Event {
+        if let Some(signal) = self.model.options.aex_signal {
+            signals::raise(signal);
+        }
+        Event::Interrupt
+    }
+
+    /// Says what an SGX CPU would have done where the real one trapped.
+    fn interpret(&mut self, state: &mut State, trap: Trap) -> Event {
+        const OVERFLOW: u8 = 4;
+        let (cpu, key) = self.session.parts();
+        let stray = cpu.extended.used_outside(state.identity.xfrm);
+        if stray != 0 {
+            stop(format_args!(
+                "before {:#x} the enclave used XSAVE components {stray:#x}, which its XFRM lacks; \
+                 hardware raises #UD",
+                cpu.rip
+            ));
+        }
+        let fault = match trap {
+            Trap::Signal => return Event::Interrupt,
+            // TF cannot be set inside, so only the simulator's own steps are of interest.
+            Trap::Step => return Event::None,
+            // SYSCALL, INT 0x80, INT3, INT 3 and INT 4 have run here, where SGX faults on them.
+            Trap::Syscall | Trap::Exception(Fault { vector: vector::BP | OVERFLOW, .. }) => {
+                let is_int3 = state.epc.fetch(key, cpu.rip.wrapping_sub(1), &mut [0]) == [0xcc];
+                cpu.rip = cpu.rip.wrapping_sub(if is_int3 { 1 } else { 2 });
+                Fault::INVALID_OPCODE
+            }
+            Trap::Exception(fault) => fault,
+        };
+        if !state.epc.contains(cpu.rip) {
+            return Event::Exception(Fault::GENERAL_PROTECTION);
+        }
+        let result = match self.instruction(state) {
+            // A CPU with SGX of its own raises #GP instead of #UD. A #PF was in the fetch.
+            Kind::Enclu { length } if fault.vector != vector::PF => self.enclu(state, length),
+            Kind::Illegal => Err(Fault::INVALID_OPCODE),
+            _ if fault.vector == vector::PF => self.page_fault(state, fault),
+            _ => Err(fault),
+        };
+        result.unwrap_or_else(Event::Exception)
+    }
+
+    fn page_fault(&self, state: &mut State, fault: Fault) -> Result<Event, Fault> {
+        if !state.epc.contains(fault.address) {
+            require(fault.access() != X)?;
+            return Err(fault);
+        }
+        state.epc.check(fault.address, fault.access())?;
+        // The access is allowed by now if another thread has changed the page meanwhile.
+        if state.epc.generation == self.generation { Err(fault) } else { Ok(Event::None) }
+    }
+
+    fn enclu(&mut self, state: &mut State, length: u64) -> Result<Event, Fault> {
+        let (cpu, key) = self.session.parts();
+        let (number, augmented) = (cpu.gprs[RAX] as u32, state.epc.augmented);
+        let operands = (cpu.gprs[RAX], cpu.rflags);
+        let mut leaf = Leaf { state, key, cpu };
+        match number {
+            leaf::EEXIT => {
+                require(is_canonical(cpu.gprs[RBX]))?;
+                let injected = state.injector.strikes_at_exit();
+                return Ok(if injected { self.inject() } else { Event::Exit });
+            }
+            leaf::EREPORT => leaf.ereport()?,
+            leaf::EGETKEY => leaf.egetkey()?,
+            leaf::EACCEPT..=leaf::EACCEPTCOPY if self.model.sgx2 => leaf.page_leaf(number)?,
+            EDECCSSA if self.model.attributes & attribute::AEXNOTIFY != 0 => {
+                require(self.tcs.cssa > 0)?;
+                self.check_frame(state, self.tcs.cssa - 1)?;
+                self.tcs.cssa -= 1;
+            }
+            _ => return Err(Fault::GENERAL_PROTECTION),
+        }
+        if state.epc.augmented != augmented {
+            self.record_mended_fault(state, operands);
+        }
+        let cpu = self.session.parts().0;
+        cpu.rip += length;
+        cpu.rflags &= !flag::RESUME;
+        self.countdown = self.countdown.or_else(|| state.injector.plan());
+        Ok(Event::None)
+    }
+
+    /// Leaves in the SSA what the AEX for the last EAUG would have, given RAX and RFLAGS from before
+    /// the leaf.
+    fn record_mended_fault(&mut self, state: &State, before: (u64, u64)) {
+        let cpu = self.session.parts().0;
+        let (after, page) = ((cpu.gprs[RAX], cpu.rflags), cpu.gprs[RCX]);
+        (cpu.gprs[RAX], cpu.rflags) = before;
+        let access = if before.0 as u32 == leaf::EACCEPTCOPY { W } else { R };
+        self.save(state, Some(Fault::page(page, access, 0)));
+        let cpu = self.session.parts().0;
+        (cpu.gprs[RAX], cpu.rflags) = after;
+    }
+}
