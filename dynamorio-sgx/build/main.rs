@@ -1,0 +1,87 @@
+//! Builds DynamoRIO's core library, and keeps the results where other Cargo builds find them.
+
+mod cmake;
+#[expect(dead_code, reason = "the patches need two of its numbers")]
+#[path = "../../sdk-patches/abi/src/gate.rs"]
+mod gate;
+mod source;
+
+use anyhow::{Context, Result};
+use cmake::Profile;
+use sha2::{Digest, Sha256};
+use source::Patch;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+const VERSION: &str = "11.90.1";
+
+fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed=patches");
+    println!("cargo::rerun-if-env-changed=RATEL_BUILD_CACHE");
+    println!("cargo::rustc-env=DYNAMORIO_VERSION={VERSION}");
+
+    let cache = cache_dir()?;
+    fs::create_dir_all(&cache).with_context(|| format!("cannot create {}", cache.display()))?;
+    let lock = fs::File::create(cache.join("lock"))?;
+    lock.lock()?;
+
+    let patches = source::read_series(Path::new("patches"))?;
+    let mut wanted = vec![
+        ("RELEASE", "patched", &patches[..], Profile::Release),
+        ("DEBUG", "patched", &patches[..], Profile::Debug),
+    ];
+    if env::var_os("CARGO_FEATURE_BASELINE").is_some() {
+        wanted.push(("BASELINE", "unpatched", &[], Profile::Release));
+    }
+    for (name, tree, patches, profile) in wanted {
+        let library = cached_library(&cache, tree, patches, profile)?;
+        println!("cargo::rustc-env=DYNAMORIO_{name}={}", library.display());
+    }
+    Ok(())
+}
+
+fn cache_dir() -> Result<PathBuf> {
+    let root = match env::var_os("RATEL_BUILD_CACHE") {
+        Some(root) => std::path::absolute(root)?,
+        None => {
+            // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
+            let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("OUT_DIR is not set")?);
+            out_dir.ancestors().nth(4).context("OUT_DIR is too short")?.join("ratel-cache")
+        }
+    };
+    Ok(root.join("dynamorio"))
+}
+
+/// The stripped library. The folder `tree` is reused, so a new patch recompiles what it touches.
+fn cached_library(
+    cache: &Path,
+    tree: &str,
+    patches: &[Patch],
+    profile: Profile,
+) -> Result<PathBuf> {
+    let finished = cache.join(format!("{tree}-{}-{}", profile.name(), key(patches, profile)));
+    let library = finished.join("libdynamorio.so");
+    if !library.exists() {
+        let tree = cache.join(tree);
+        source::update_copy(&tree.join("source"), patches)?;
+        let built = cmake::build(&tree, profile)?;
+
+        fs::create_dir_all(&finished)?;
+        fs::copy(&built, finished.join("libdynamorio.so.unstripped"))?;
+        let partial = finished.join("partial");
+        cmake::strip(&built, &partial)?;
+        fs::rename(partial, &library)?;
+    }
+    Ok(library)
+}
+
+fn key(patches: &[Patch], profile: Profile) -> String {
+    let mut hash = Sha256::new();
+    hash.update(VERSION);
+    hash.update(cmake::definitions(profile).join(" "));
+    hash.update(cmake::c_flags());
+    for patch in patches {
+        hash.update(&patch.text);
+    }
+    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}

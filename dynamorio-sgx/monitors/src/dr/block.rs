@@ -1,0 +1,153 @@
+//! Reading and editing a basic block.
+//!
+//! DynamoRIO knows two kinds of instruction. The program's carry the pc at which a fault is shown,
+//! and have their FS, GS and RIP-relative operands adjusted. Meta instructions are emitted as is.
+
+use super::{Operand, Register, Thread, op, sys};
+use core::ffi::c_void;
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::{iter, slice};
+
+/// The offset from the real GS of a word per thread. DynamoRIO's own slots serve its mangling.
+static SPILL_SLOT: AtomicU32 = AtomicU32::new(0);
+
+pub(super) fn reserve_spill_slot() {
+    let (mut segment, mut offset) = (Register::NONE, 0);
+    assert!(sys::dr_raw_tls_calloc(&mut segment, &mut offset, 1, 0));
+    SPILL_SLOT.store(offset, Relaxed);
+}
+
+/// `instr_t *`, valid during the block event until it is replaced.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Instruction(NonNull<c_void>);
+
+impl Instruction {
+    pub fn opcode(self) -> i32 {
+        sys::instr_get_opcode(self)
+    }
+
+    pub fn source(self, index: u32) -> Operand {
+        sys::instr_get_src(self, index)
+    }
+
+    pub fn destination(self, index: u32) -> Operand {
+        sys::instr_get_dst(self, index)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        let start = sys::instr_get_app_pc(*self);
+        // SAFETY: DynamoRIO has just decoded this instruction from `start`, so it is readable.
+        unsafe {
+            let end = sys::decode_next_pc(Thread::current(), start);
+            slice::from_raw_parts(start, end.addr() - start.addr())
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    thread: Thread,
+    list: sys::List,
+}
+
+impl Block {
+    pub(super) fn new(thread: Thread, list: sys::List) -> Self {
+        Self { thread, list }
+    }
+
+    /// Looks one ahead, so the instruction just returned may be replaced.
+    pub fn instructions(self) -> impl Iterator<Item = Instruction> {
+        iter::successors(sys::instrlist_first(self.list), |&current| sys::instr_get_next(current))
+    }
+
+    pub fn replace(self, old: Instruction, build: fn(Instruction, &Replacement)) {
+        build(old, &Replacement { thread: self.thread, list: self.list, old });
+        sys::instrlist_remove(self.list, old);
+        // SAFETY: `old` is in no list now, and `instructions` has moved past it.
+        unsafe { sys::instr_destroy(self.thread, old) };
+    }
+}
+
+/// Collects what stands in for one instruction. Each method adds at least one instruction with
+/// the old one's pc, since DynamoRIO derives the block's fall-through from the last such pc.
+pub struct Replacement {
+    thread: Thread,
+    list: sys::List,
+    old: Instruction,
+}
+
+impl Replacement {
+    pub fn bare(&self, opcode: i32) {
+        self.add(sys::instr_create_0dst_0src(self.thread, opcode));
+    }
+
+    pub fn unary(&self, opcode: i32, destination: Operand, source: Operand) {
+        self.add(sys::instr_create_1dst_1src(self.thread, opcode, destination, source));
+    }
+
+    /// A faulting instruction, which the program sees at the pc that follows the old one.
+    pub fn trap(&self, opcode: i32) {
+        self.bare(op::NOP);
+        let new = sys::instr_create_0dst_0src(self.thread, opcode);
+        self.add_meta(sys::instr_set_translation(new, self.old.bytes().as_ptr_range().end));
+    }
+
+    pub fn load_base(&self, target: Register, segment: Register) {
+        self.bare(op::NOP);
+        let whole = target.resized(8);
+        assert!(sys::dr_insert_get_seg_base(self.thread, self.list, self.old, segment, whole));
+        if target != whole {
+            self.meta_move(op::MOV_LOAD, target.into(), target.into());
+        }
+    }
+
+    pub fn emulate(&self, callee: extern "C" fn()) {
+        // Before the call: a thread that is stopped here will run the old instruction again.
+        self.bare(op::NOP);
+        // SAFETY: the callee takes no argument, and none is passed.
+        unsafe {
+            sys::dr_insert_clean_call(self.thread, self.list, self.old, callee as _, false, 0)
+        }
+    }
+
+    /// Lends RCX, loaded from `value`, to `callee`. Unless that leaves 0 there, the program gets a
+    /// general-protection fault.
+    pub fn emulate_or_fault(
+        &self,
+        value: Operand,
+        callee: extern "C" fn(Register),
+        segment: Register,
+    ) {
+        let Self { thread, list, old } = *self;
+        let rcx = Operand::from(Register::RCX);
+        let slot = sys::dr_raw_tls_opnd(thread, Register::GS, SPILL_SLOT.load(Relaxed));
+        let accepted = sys::instr_create_0dst_0src(thread, op::LABEL);
+
+        self.meta_move(op::MOV_STORE, slot, rcx);
+        self.unary(op::MOV_LOAD, rcx.resized(value.size()), value);
+        let argument = Operand::immediate(segment.0.into(), 4);
+        // SAFETY: the callee takes one register's number, and one operand follows the count.
+        unsafe { sys::dr_insert_clean_call(thread, list, old, callee as _, false, 1, argument) };
+        let target = sys::opnd_create_instr(accepted);
+        self.add_meta(sys::instr_create_0dst_2src(thread, op::JRCXZ, target, rcx));
+        self.meta_move(op::MOV_LOAD, rcx, slot);
+        self.bare(op::HLT);
+        self.add_meta(accepted);
+        self.meta_move(op::MOV_LOAD, rcx, slot);
+    }
+
+    fn add(&self, new: Instruction) {
+        let pc = sys::instr_get_app_pc(self.old);
+        sys::instrlist_preinsert(self.list, self.old, sys::instr_set_translation(new, pc));
+    }
+
+    fn add_meta(&self, new: Instruction) {
+        sys::instrlist_meta_preinsert(self.list, self.old, new);
+    }
+
+    fn meta_move(&self, opcode: i32, destination: Operand, source: Operand) {
+        self.add_meta(sys::instr_create_1dst_1src(self.thread, opcode, destination, source));
+    }
+}

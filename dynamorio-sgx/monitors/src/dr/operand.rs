@@ -1,0 +1,87 @@
+//! Registers and operands.
+#![forbid(unsafe_code)]
+
+use super::sys;
+
+/// `reg_id_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Register(pub(super) u16);
+
+impl Register {
+    pub(super) const NONE: Self = Self(0);
+    pub(super) const RCX: Self = Self(2);
+    pub const RSP: Self = Self(5);
+    const ES: Self = Self(149);
+    pub const SS: Self = Self(151);
+    pub const FS: Self = Self(153);
+    pub const GS: Self = Self(154);
+
+    pub fn is_segment(self) -> bool {
+        (Self::ES.0..=Self::GS.0).contains(&self.0)
+    }
+
+    pub(super) fn resized(self, bytes: u8) -> Self {
+        sys::reg_resize_to_opsz(self, size_code(bytes))
+    }
+}
+
+/// `opnd_t`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Operand([u64; 2]);
+
+impl From<Register> for Operand {
+    fn from(register: Register) -> Self {
+        sys::opnd_create_reg(register)
+    }
+}
+
+impl Operand {
+    /// The low `bytes` bytes of `value`, which are 2 or 4.
+    pub fn immediate(value: u32, bytes: u8) -> Self {
+        let signed = if bytes == 2 { i64::from(value as i16) } else { i64::from(value as i32) };
+        sys::opnd_create_immed_int(signed, size_code(bytes))
+    }
+
+    /// With 0 bytes, the operand of an LEA.
+    pub fn memory(base: Register, displacement: i32, bytes: u8) -> Self {
+        let size = if bytes == 0 { sys::OPSZ_LEA } else { size_code(bytes) };
+        sys::opnd_create_base_disp(base, Register::NONE, 0, displacement, size)
+    }
+
+    pub fn register(self) -> Option<Register> {
+        sys::opnd_is_reg(self).then(|| sys::opnd_get_reg(self))
+    }
+
+    pub fn size(self) -> u8 {
+        sys::opnd_size_in_bytes(sys::opnd_get_size(self)) as u8
+    }
+
+    pub fn resized(mut self, bytes: u8) -> Self {
+        if let Some(register) = self.register() {
+            return register.resized(bytes).into();
+        }
+        sys::opnd_set_size(&mut self, size_code(bytes));
+        self
+    }
+
+    /// The memory that lies `offset` bytes further on.
+    pub fn displaced(mut self, offset: i32) -> Self {
+        if sys::opnd_is_base_disp(self) {
+            let displacement = sys::opnd_get_disp(self).wrapping_add(offset);
+            sys::opnd_set_disp(&mut self, displacement);
+            return self;
+        }
+        let address = sys::opnd_get_addr(self).wrapping_add_signed(offset.into());
+        sys::opnd_create_far_rel_addr(
+            sys::opnd_get_segment(self),
+            address,
+            sys::opnd_get_size(self),
+        )
+    }
+}
+
+fn size_code(bytes: u8) -> u8 {
+    sys::opnd_size_from_bytes(bytes.into())
+}

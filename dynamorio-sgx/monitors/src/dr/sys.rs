@@ -1,0 +1,163 @@
+//! Declarations for DynamoRIO 11.90 on x86-64, with the three exports that the patches add.
+//!
+//! A function is `safe` if it takes only values and the handles that DynamoRIO gave to the
+//! running event.
+
+use super::{Instruction, Operand, Register, Thread};
+use core::ffi::{c_char, c_int, c_void};
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+pub mod op {
+    pub const LABEL: i32 = 3;
+    pub const POP: i32 = 20;
+    pub const JRCXZ: i32 = 54;
+    pub const MOV_LOAD: i32 = 55;
+    pub const MOV_STORE: i32 = 56;
+    pub const MOV_SEG: i32 = 58;
+    pub const LEA: i32 = 61;
+    pub const INT3: i32 = 76;
+    pub const INT: i32 = 77;
+    pub const IN: i32 = 83;
+    pub const OUT: i32 = 84;
+    pub const HLT: i32 = 85;
+    pub const SYSRET: i32 = 97;
+    pub const UD2: i32 = 100;
+    pub const RDTSC: i32 = 105;
+    pub const RDPMC: i32 = 107;
+    pub const SYSENTER: i32 = 108;
+    pub const SYSEXIT: i32 = 109;
+    pub const CPUID: i32 = 184;
+    pub const LSS: i32 = 191;
+    pub const LFS: i32 = 193;
+    pub const LGS: i32 = 194;
+    pub const SLDT: i32 = 265;
+    pub const STR: i32 = 266;
+    pub const SGDT: i32 = 271;
+    pub const SIDT: i32 = 272;
+    pub const SMSW: i32 = 275;
+    pub const NOP: i32 = 381;
+    pub const INS: i32 = 383;
+    pub const REP_INS: i32 = 384;
+    pub const OUTS: i32 = 385;
+    pub const REP_OUTS: i32 = 386;
+    pub const VMCALL: i32 = 599;
+    pub const INT1: i32 = 609;
+    pub const VMMCALL: i32 = 613;
+    pub const RDTSCP: i32 = 620;
+    pub const RDFSBASE: i32 = 961;
+    pub const RDGSBASE: i32 = 962;
+    pub const WRFSBASE: i32 = 963;
+    pub const WRGSBASE: i32 = 964;
+    pub const GETSEC: i32 = 1068;
+    pub const VMFUNC: i32 = 1069;
+    pub const RDPKRU: i32 = 1421;
+    pub const WRPKRU: i32 = 1422;
+    pub const ENCLS: i32 = 1423;
+    pub const ENCLU: i32 = 1424;
+    pub const ENCLV: i32 = 1425;
+}
+
+pub const DR_EMIT_DEFAULT: u32 = 0;
+pub const DR_MC_INTEGER: u32 = 1;
+pub const OPSZ_LEA: u8 = 1;
+
+/// `instrlist_t *`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct List(NonNull<c_void>);
+
+/// `dr_mcontext_t`.
+#[repr(C)]
+pub struct MachineContext {
+    pub size: usize,
+    pub flags: u32,
+    pub registers: Registers,
+    pub rest: MaybeUninit<[u8; 2240]>,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct Registers {
+    rdi_rsi_rbp_rsp: [u64; 4],
+    pub rbx: u64,
+    pub rdx: u64,
+    pub rcx: u64,
+    pub rax: u64,
+}
+
+unsafe extern "C" {
+    pub safe fn dr_register_filter_syscall_event(event: extern "C" fn(Thread, c_int) -> bool);
+    pub safe fn dr_register_pre_syscall_event(event: extern "C" fn(Thread, c_int) -> bool);
+    pub safe fn dr_register_post_syscall_event(event: extern "C" fn(Thread, c_int));
+    pub safe fn dr_register_bb_event(event: extern "C" fn(Thread, usize, List, bool, bool) -> u32);
+    pub safe fn dr_abort_with_code(status: c_int) -> !;
+    pub fn dr_write_file(file: c_int, bytes: *const c_char, count: usize) -> isize;
+
+    pub safe fn dr_get_current_drcontext() -> Thread;
+    pub safe fn dr_get_tls_field(thread: Thread) -> usize;
+    pub safe fn dr_set_tls_field(thread: Thread, value: usize);
+    pub safe fn dr_syscall_get_param(thread: Thread, index: c_int) -> u64;
+    pub safe fn dr_syscall_get_result(thread: Thread) -> i64;
+    pub safe fn dr_syscall_set_result(thread: Thread, result: i64);
+    pub fn dr_get_mcontext(thread: Thread, context: &mut MachineContext) -> bool;
+    pub fn dr_set_mcontext(thread: Thread, context: &mut MachineContext) -> bool;
+    pub fn dr_safe_write(to: u64, size: usize, from: &u64, written: Option<&mut usize>) -> bool;
+    pub safe fn dr_get_app_seg_base(thread: Thread, segment: Register) -> u64;
+    pub safe fn dr_set_app_seg_base(thread: Thread, segment: Register, base: u64);
+    pub safe fn dr_set_app_seg_selector(thread: Thread, segment: Register, selector: u16);
+
+    pub safe fn instrlist_first(list: List) -> Option<Instruction>;
+    pub safe fn instrlist_preinsert(list: List, before: Instruction, new: Instruction);
+    pub safe fn instrlist_meta_preinsert(list: List, before: Instruction, new: Instruction);
+    pub safe fn instrlist_remove(list: List, instruction: Instruction);
+    pub fn instr_destroy(thread: Thread, instruction: Instruction);
+    pub safe fn instr_get_next(instruction: Instruction) -> Option<Instruction>;
+    pub safe fn instr_get_opcode(instruction: Instruction) -> c_int;
+    pub safe fn instr_get_src(instruction: Instruction, index: u32) -> Operand;
+    pub safe fn instr_get_dst(instruction: Instruction, index: u32) -> Operand;
+    pub safe fn instr_get_app_pc(instruction: Instruction) -> *const u8;
+    pub safe fn instr_set_translation(instruction: Instruction, pc: *const u8) -> Instruction;
+    pub fn decode_next_pc(thread: Thread, pc: *const u8) -> *const u8;
+    pub safe fn instr_create_0dst_0src(thread: Thread, opcode: c_int) -> Instruction;
+    pub safe fn instr_create_0dst_2src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
+    pub safe fn instr_create_1dst_1src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
+
+    pub safe fn dr_raw_tls_calloc(segment: &mut Register, at: &mut u32, n: u32, align: u32)
+    -> bool;
+    pub safe fn dr_raw_tls_opnd(thread: Thread, segment: Register, offset: u32) -> Operand;
+    pub safe fn dr_insert_get_seg_base(
+        thread: Thread,
+        list: List,
+        before: Instruction,
+        segment: Register,
+        target: Register,
+    ) -> bool;
+    pub fn dr_insert_clean_call(
+        thread: Thread,
+        list: List,
+        before: Instruction,
+        callee: *const (),
+        save_x87: bool,
+        count: u32,
+        ...
+    );
+
+    pub safe fn opnd_create_reg(register: Register) -> Operand;
+    pub safe fn opnd_create_instr(target: Instruction) -> Operand;
+    pub safe fn opnd_create_immed_int(value: i64, size: u8) -> Operand;
+    pub safe fn opnd_create_base_disp(_: Register, _: Register, _: i32, _: i32, _: u8) -> Operand;
+    pub safe fn opnd_create_far_rel_addr(segment: Register, address: u64, size: u8) -> Operand;
+    pub safe fn opnd_is_reg(operand: Operand) -> bool;
+    pub safe fn opnd_is_base_disp(operand: Operand) -> bool;
+    pub safe fn opnd_get_reg(operand: Operand) -> Register;
+    pub safe fn opnd_get_segment(operand: Operand) -> Register;
+    pub safe fn opnd_get_addr(operand: Operand) -> u64;
+    pub safe fn opnd_get_disp(operand: Operand) -> i32;
+    pub safe fn opnd_set_disp(operand: &mut Operand, displacement: i32);
+    pub safe fn opnd_get_size(operand: Operand) -> u8;
+    pub safe fn opnd_set_size(operand: &mut Operand, size: u8);
+    pub safe fn opnd_size_in_bytes(size: u8) -> u32;
+    pub safe fn opnd_size_from_bytes(bytes: u32) -> u8;
+    pub safe fn reg_resize_to_opsz(register: Register, size: u8) -> Register;
+}

@@ -1,0 +1,71 @@
+//! The state of the program's thread, as DynamoRIO keeps it.
+
+use super::{Register, sys};
+use core::ffi::{c_int, c_void};
+use core::mem::MaybeUninit;
+use core::ptr::NonNull;
+
+/// The running thread's `drcontext`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Thread(NonNull<c_void>);
+
+impl Thread {
+    pub fn current() -> Self {
+        sys::dr_get_current_drcontext()
+    }
+
+    pub fn call_args(self) -> [u64; 6] {
+        core::array::from_fn(|index| sys::dr_syscall_get_param(self, index as c_int))
+    }
+
+    pub fn call_result(self) -> i64 {
+        sys::dr_syscall_get_result(self)
+    }
+
+    pub fn set_call_result(self, result: i64) {
+        sys::dr_syscall_set_result(self, result);
+    }
+
+    /// Whether the runtime waits for the result of the call under way.
+    pub fn owes_result(self) -> bool {
+        sys::dr_get_tls_field(self) != 0
+    }
+
+    pub fn set_owes_result(self, owes: bool) {
+        sys::dr_set_tls_field(self, owes.into());
+    }
+
+    pub fn base(self, segment: Register) -> u64 {
+        sys::dr_get_app_seg_base(self, segment)
+    }
+
+    pub fn set_base(self, segment: Register, base: u64) {
+        sys::dr_set_app_seg_base(self, segment, base);
+    }
+
+    pub fn set_selector(self, segment: Register, selector: u16) {
+        sys::dr_set_app_seg_selector(self, segment, selector);
+    }
+
+    /// Writes through a pointer that the program passed to the call just announced.
+    pub fn try_write(self, address: u64, value: u64) -> bool {
+        // SAFETY: the runtime answers a call itself if its pointer is outside the program's
+        // memory, and DynamoRIO recovers from a fault.
+        unsafe { sys::dr_safe_write(address, size_of_val(&value), &value, None) }
+    }
+
+    pub fn edit_registers(self, edit: impl FnOnce(&mut sys::Registers)) {
+        let mut context = sys::MachineContext {
+            size: size_of::<sys::MachineContext>(),
+            flags: sys::DR_MC_INTEGER,
+            registers: sys::Registers::default(),
+            rest: MaybeUninit::uninit(),
+        };
+        // SAFETY: `size` is the structure's true size, which bounds what DynamoRIO writes.
+        assert!(unsafe { sys::dr_get_mcontext(self, &mut context) });
+        edit(&mut context.registers);
+        // SAFETY: `flags` still selects the registers that the call above filled in.
+        assert!(unsafe { sys::dr_set_mcontext(self, &mut context) });
+    }
+}
