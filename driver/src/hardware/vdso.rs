@@ -104,3 +104,94 @@ unsafe extern "C" fn call_on_stack(
         "ret",
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use std::arch::asm;
+
+    use ratel_sgx_arch::leaf;
+
+    use super::*;
+
+    /// Adds to each register, reports its stack, and spoils all that an enclave may spoil.
+    #[unsafe(naked)]
+    unsafe extern "C" fn rude_vdso() {
+        naked_asm!(
+            "mov rax, [rsp + 8]",
+            "mov [rax + 8], ecx",
+            "mov [rax + 32], rsp",
+            "add rdi, 10; add rsi, 20; add rdx, 30; add r8, 40; add r9, 50",
+            "xor r12d, r12d; xor r13d, r13d; xor r14d, r14d; xor r15d, r15d",
+            "push 0x7f80; ldmxcsr [rsp]; fldcw [rsp]; pop rax",
+            "push 0x40402; popfq",
+            "mov eax, -22",
+            "ret",
+        )
+    }
+
+    fn rude() -> Entry {
+        Entry(rude_vdso as *const () as u64)
+    }
+
+    #[test]
+    fn registers_and_run_pass_through() {
+        let (mut registers, mut run) = ([1, 2, 3, 4, 5], Run::new(0));
+        assert_eq!(rude().call(leaf::ERESUME, &mut registers, &mut run), -22);
+        assert_eq!((registers, run.function), ([11, 22, 33, 44, 55], leaf::ERESUME));
+    }
+
+    #[test]
+    fn the_calling_convention_is_kept() {
+        extern "C" fn call() {
+            rude().call(leaf::EENTER, &mut [0; 5], &mut Run::new(0));
+        }
+        let (mut saved, mut controls) = ([12u64, 13, 14, 15], [0u32; 2]);
+        let flags: u64;
+        // SAFETY: this calls a C function, and stores to a local.
+        unsafe {
+            asm!(
+                "call {}", "pushfq", "pop rax", sym call, clobber_abi("C"), out("rax") flags,
+                inout("r12") saved[0], inout("r13") saved[1],
+                inout("r14") saved[2], inout("r15") saved[3],
+            );
+            asm!("stmxcsr [{0}]", "fnstcw [{0} + 4]", in(reg) &raw mut controls);
+        }
+        assert_eq!(saved, [12, 13, 14, 15]);
+        assert_eq!((flags & 0x40400, controls[0] & !0x3f, controls[1]), (0, 0x1f80, 0x37f));
+    }
+
+    #[test]
+    fn every_entry_is_made_from_the_same_depth() {
+        fn stack_at(depth: u32) -> u64 {
+            if depth > 0 {
+                return std::hint::black_box(stack_at(depth - 1));
+            }
+            let mut run = Run::new(0);
+            rude().call(leaf::EENTER, &mut [0; 5], &mut run);
+            run.user_data
+        }
+        assert_eq!(stack_at(0), stack_at(10));
+        assert_eq!(stack_at(0) % 16, 8);
+    }
+
+    #[test]
+    fn symbols_of_the_vdso_are_found() {
+        let address = find_symbol(b"__vdso_time").unwrap();
+        // SAFETY: this is the signature of `time`.
+        let time = unsafe { std::mem::transmute::<u64, extern "C" fn(usize) -> i64>(address) };
+        assert!(time(0) > 1_000_000_000);
+        assert_eq!(find_symbol(b"__vdso_nothing"), None);
+    }
+
+    #[test]
+    fn the_real_vdso_reports_a_failed_entry() {
+        let Some(entry) = Entry::find() else {
+            let note = b"skipped the_real_vdso_reports_a_failed_entry: the kernel lacks SGX\n";
+            return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
+        };
+        let mut run = Run::new(0x1000);
+        assert_eq!(entry.call(leaf::EEXIT, &mut [0; 5], &mut run), -libc::EINVAL);
+        assert_eq!(entry.call(leaf::EENTER, &mut [0; 5], &mut run), 0);
+        assert!(run.function == leaf::EENTER && run.exception_vector != 0, "{run:?}");
+    }
+}

@@ -61,6 +61,7 @@ pub mod flag {
 /// The signal stack of a simulated thread has this size, and starts with a [`StackLabel`]. That is
 /// how a handler finds its thread while FS is the enclave's.
 pub const SIGNAL_STACK_SIZE: u64 = 0x4_1000;
+const RED_ZONE: u64 = 128;
 const STACK_MAGIC: u64 = u64::from_le_bytes(*b"RatelSim");
 
 #[repr(C)]
@@ -342,6 +343,25 @@ extern "C" fn on_host_signal(
         // Nothing was blocked, so another handler may have changed the mask since the frame was made.
         context.mask = signals::swap_mask(!0);
     }
+    let bottom = context.stack.ss_sp as u64;
+    let signal_stack = bottom..bottom + context.stack.ss_size as u64;
+    let rsp = context.registers[libc::REG_RSP as usize] as u64;
+    if switch.is_some() || signal_stack.is_empty() || signal_stack.contains(&rsp) {
+        return relay(signal, info, context, switch);
+    }
+    // The thread has never entered an enclave, and is on the tiny signal stack that Rust gave it.
+    // SAFETY: the interrupted stack is free below its red zone, and with all signals blocked nothing
+    // reuses the signal stack. R12 survives the call.
+    unsafe {
+        asm!(
+            "xchg rsp, r12", "call {}", "mov rsp, r12", sym relay, clobber_abi("C"),
+            inout("r12") (rsp - RED_ZONE) & !15 => _,
+            in("rdi") signal, in("rsi") info, in("rdx") context, in("rcx") 0usize,
+        );
+    }
+}
+
+extern "C" fn relay(signal: i32, info: &siginfo_t, context: &mut Context, switch: Option<&Switch>) {
     if signals::is_fault(signal, info)
         && context.registers[REG_TRAPNO as usize] == vector::GP.into()
         && guards::emulate_for_host(&mut context.registers)

@@ -1,0 +1,127 @@
+//! Instructions that behave differently inside an enclave.
+
+use std::arch::x86_64::{__cpuid, _rdtsc};
+use std::process::Command;
+
+use ratel_driver::release_thread;
+
+use crate::fixture::*;
+
+#[track_caller]
+fn assert_illegal(guest: &Guest) {
+    assert_eq!(guest.run(0), UD);
+    let frame = guest.frame();
+    assert_eq!((frame.rip, frame.gprs[0], frame.exit_info), (guest.base + BODY, 0, 0x8000_0306));
+}
+
+#[test]
+fn syscall_is_illegal() {
+    if !lacks("syscall-dispatch") {
+        assert_illegal(&sgx2(code!("syscall")));
+        assert_illegal(&sgx2(code!("int 0x80")));
+    }
+}
+
+#[test]
+fn cpuid_is_illegal_inside_and_works_outside() {
+    if !lacks("cpuid-faulting") {
+        let before = __cpuid(0);
+        assert_illegal(&sgx2(code!("cpuid")));
+        assert_eq!(__cpuid(0), before);
+    }
+}
+
+#[test]
+fn rdtsc_is_illegal_on_sgx1_only() {
+    if lacks("tsc-faulting") {
+        return;
+    }
+    // SAFETY: every x86-64 CPU has RDTSC.
+    let now = || unsafe { _rdtsc() };
+    let before = (now(), std::time::Instant::now());
+    assert_illegal(&sgx1(code!("rdtsc")));
+    assert_illegal(&sgx1(code!("rdtscp")));
+    assert!(now() > before.0 && std::time::Instant::now() > before.1);
+    assert!(std::thread::spawn(now).join().unwrap() > before.0);
+    results(sgx2(code!("rdtsc; rdtscp")).run(0));
+}
+
+#[test]
+fn a_released_thread_can_exec_and_enter_again() {
+    let guest = sgx1(code!("test rdi, rdi; jz 2f; rdtsc; 2:"));
+    results(guest.run(0));
+    release_thread();
+    assert!(Command::new("date").output().unwrap().status.success());
+    if !lacks("tsc-faulting") {
+        assert_eq!(guest.run(1), UD);
+    }
+}
+
+#[test]
+fn interrupts_and_port_io_raise_ud() {
+    for body in [
+        code!("int3"),
+        code!(".byte 0xcd, 3"),
+        code!("int 4"),
+        code!("int 0x21"),
+        code!("in al, dx"),
+        code!("rep outsb"),
+        code!(".byte 0x66; enclu"),
+    ] {
+        assert_illegal(&sgx2(body));
+    }
+    assert_eq!(sgx2(code!("hlt")).run(0), GP);
+}
+
+#[test]
+fn step_mode_catches_what_the_cpu_would_run() {
+    for body in [
+        code!("cpuid"),
+        code!("sysenter"),
+        code!("rdpmc"),
+        code!("iretq"),
+        code!("retfq"),
+        code!(".byte 0xff, 0x2c, 0x24"),
+        code!(".byte 0xff, 0x1c, 0x24"),
+        code!("mov ds, eax"),
+        code!("pop fs"),
+        code!("lgs eax, [rsp]"),
+        code!("sgdt [rsp - 16]"),
+        code!("sidt [rsp - 16]"),
+        code!("sldt eax"),
+        code!("str eax"),
+        code!("smsw eax"),
+        code!("vmcall"),
+    ] {
+        assert_illegal(&in_mode("step", body));
+    }
+    results(in_mode("step", code!("mov eax, ds; xor ecx, ecx; xgetbv; rdtsc; pause")).run(0));
+}
+
+#[test]
+fn the_trap_flag_is_neither_obeyed_nor_shown() {
+    for modes in ["", "step"] {
+        let guest = in_mode(modes, code!("push 0x102; popfq; nop; nop; pushfq; pop rdi"));
+        assert_eq!(results(guest.run(0))[0], 0x202);
+    }
+}
+
+#[test]
+fn code_outside_the_enclave_cannot_run() {
+    extern "C" fn harmless() {}
+    let call = code!("call rdi");
+    assert_eq!(sgx2(call).run(c"data".as_ptr() as u64), GP);
+    assert_eq!(sgx2(call).run(0), GP);
+    assert_eq!(sgx2(code!("jmp r15")).run(0), GP);
+    assert_eq!(in_mode("step", call).run(harmless as *const () as u64), GP);
+    if !lacks("syscall-dispatch") {
+        assert_eq!(sgx2(call).run(libc::getppid as *const () as u64), GP);
+    }
+}
+
+#[test]
+fn entry_leaves_and_unknown_ones_raise_gp() {
+    for leaf in [2, 3, 8, 100] {
+        assert_eq!(sgx2(code!("mov eax, edi; enclu")).run(leaf), GP);
+    }
+}

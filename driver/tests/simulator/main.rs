@@ -1,0 +1,15 @@
+//! Each rule of the simulator catches a small misbehaving enclave or host.
+
+#[macro_use]
+mod fixture;
+mod signer;
+
+mod building;
+mod entry;
+mod exceptions;
+mod growth;
+mod instructions;
+mod isolation;
+mod keys;
+mod modes;
+mod signals;
