@@ -33,6 +33,9 @@ pub fn register_block_event() {
         rewrite::block(Block::new(thread, list));
         sys::DR_EMIT_DEFAULT
     }
+    // `Replacement::trap` leaves nothing to restore, but the debug build insists on the event.
+    extern "C" fn restore_state(_: Thread, _tag: usize, _context: usize, _: bool, _: bool) {}
+    sys::dr_register_restore_state_event(restore_state);
     block::reserve_spill_slot();
     sys::dr_register_bb_event(on_block);
 }

@@ -91,6 +91,7 @@ unsafe extern "C" {
     pub safe fn dr_register_pre_syscall_event(event: extern "C" fn(Thread, c_int) -> bool);
     pub safe fn dr_register_post_syscall_event(event: extern "C" fn(Thread, c_int));
     pub safe fn dr_register_bb_event(event: extern "C" fn(Thread, usize, List, bool, bool) -> u32);
+    pub safe fn dr_register_restore_state_event(_: extern "C" fn(Thread, usize, usize, bool, bool));
     pub safe fn dr_abort_with_code(status: c_int) -> !;
     pub fn dr_write_file(file: c_int, bytes: *const c_char, count: usize) -> isize;
 
