@@ -138,8 +138,12 @@ macro_rules! syscalls {
             $(Row::new($f_number, stringify!($f_name), Action::Forward, &[$($f_arg),*])
                 .runs($f_returns, Place::$f_place)
                 $(.errnos(&[$(Errno::$f_errno),*]))? $(.$f_option($($f_value)?))*,)*
-            $(Row::new($e_number, stringify!($e_name), Action::Emulate(Emulated::$e_name), &[$($e_arg),*])
-                .runs($e_returns, Place::$e_place)
+            $(Row::new(
+                $e_number,
+                stringify!($e_name),
+                Action::Emulate(Emulated::$e_name),
+                &[$($e_arg),*],
+            ).runs($e_returns, Place::$e_place)
                 $(.errnos(&[$(Errno::$e_errno),*]))? $(.$e_option($($e_value)?))*,)*
             $(Row::new(
                 $r_number,

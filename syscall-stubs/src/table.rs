@@ -105,7 +105,8 @@ syscalls! {
         40 sendfile(Fd, Fd, InOut(&LONG), Size) => AtMost(3), OwnThread;
         275 splice(Fd, InOut(&LONG), Fd, InOut(&LONG), Size, FLAGS) => AtMost(4), OwnThread;
         276 tee(Fd, Fd, Size, FLAGS) => AtMost(2), OwnThread;
-        326 copy_file_range(Fd, InOut(&LONG), Fd, InOut(&LONG), Size, FLAGS) => AtMost(4), OwnThread;
+        326 copy_file_range(Fd, InOut(&LONG), Fd, InOut(&LONG), Size, FLAGS)
+            => AtMost(4), OwnThread;
         76 truncate(Path, Long) => Zero, OwnThread;
         77 ftruncate(Fd, Long) => Zero, OwnThread;
         285 fallocate(Fd, FLAGS, Long, Long) => Zero, OwnThread;
@@ -128,7 +129,8 @@ syscalls! {
         3 close(Fd) => ClosedFd, OwnThread;
         32 dup(Fd) => CopiedFd, Anywhere [EBADF EMFILE];
         33 dup2(Fd, TargetFd) => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
-        292 dup3(Fd, TargetFd, Named(&FD_FLAGS)) => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
+        292 dup3(Fd, TargetFd, Named(&FD_FLAGS))
+            => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
         22 pipe(Out(&FD_PAIR)) => Zero, OwnThread [EMFILE ENFILE];
         293 pipe2(Out(&FD_PAIR), Named(&FD_FLAGS)) => Zero, OwnThread [EMFILE ENFILE ENOPKG];
         284 eventfd(Uint) => FreshFd, Anywhere [EMFILE ENFILE ENODEV];
@@ -234,7 +236,8 @@ syscalls! {
         // Polling
         7 poll(PollFds, Uint, Int) => Ready, OwnThread [EINTR];
         271 ppoll(PollFds, Uint, Updated(&TIMESPEC), WaitMask, Size) => Ready, OwnThread [EINTR];
-        23 select(FdCount, FdSet, FdSet, FdSet, Updated(&TIMEVAL)) => Ready, OwnThread [EBADF EINTR];
+        23 select(FdCount, FdSet, FdSet, FdSet, Updated(&TIMEVAL))
+            => Ready, OwnThread [EBADF EINTR];
         270 pselect6(FdCount, FdSet, FdSet, FdSet, Updated(&TIMESPEC), WaitMaskPair)
             => Ready, OwnThread [EBADF EINTR];
         213 epoll_create(Int) => FreshFd, OwnThread [EMFILE ENFILE];
@@ -360,7 +363,8 @@ syscalls! {
             .shaped_by(variants::mq_open);
         241 mq_unlink(PATH_TEXT) => Zero, OwnThread;
         242 mq_timedsend(Fd, sends(2, 1 << 24), Size, Uint, In(&TIMESPEC)) => Zero, OwnThread;
-        243 mq_timedreceive(Fd, receives(2), Size, Out(&NATURAL), In(&TIMESPEC)) => Count, OwnThread;
+        243 mq_timedreceive(Fd, receives(2), Size, Out(&NATURAL), In(&TIMESPEC))
+            => Count, OwnThread;
         244 mq_notify(Fd, SignalEvent) => Zero, OwnThread.note("SIGEV_THREAD gets EINVAL");
         245 mq_getsetattr(Fd, In(&MQ_FLAGS), Out(&MQ_FLAGS)) => Zero, Anywhere [EBADF];
 
@@ -400,7 +404,8 @@ syscalls! {
         13 rt_sigaction(SIG, In(&SIGACTION), Out(&SIGACTION), Size) => Zero, OwnThread;
         14 rt_sigprocmask(Named(&MASK_CHANGE), In(&SIGSET), Out(&SIGSET), Size) => Zero, OwnThread;
         15 rt_sigreturn() => Raw, OwnThread;
-        127 rt_sigpending(array(FromHost, 1, 1, Reject(8), Content::Whole), Size) => Zero, OwnThread;
+        127 rt_sigpending(array(FromHost, 1, 1, Reject(8), Content::Whole), Size)
+            => Zero, OwnThread;
         128 rt_sigtimedwait(In(&SIGSET), Out(&SIGINFO), In(&TIMESPEC), Size) => NUMBER, OwnThread;
         130 rt_sigsuspend(In(&SIGSET), Size) => Zero, OwnThread;
         34 pause() => Zero, OwnThread;
@@ -458,7 +463,8 @@ syscalls! {
         210 io_cancel() => ENOSYS(AIO);
         333 io_pgetevents() => ENOSYS(AIO);
         278 vmsplice() => ENOSYS("the pipe would hold on to pages that Ratel reuses; use writev");
-        441 epoll_pwait2() => ENOSYS("the translator does not know its signal mask; use epoll_pwait");
+        441 epoll_pwait2()
+            => ENOSYS("the translator does not know its signal mask; use epoll_pwait");
         449 futex_waitv() => ENOSYS(FUTEX2);
         454 futex_wake() => ENOSYS(FUTEX2);
         455 futex_wait() => ENOSYS(FUTEX2);

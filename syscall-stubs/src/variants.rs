@@ -137,6 +137,7 @@ fn is_plain_option(level: u32, option: u32) -> bool {
             SO_ATTACH_REUSEPORT_EBPF | SO_ZEROCOPY | SO_PEERPIDFD => false,
             _ => option <= SO_PASSPIDFD || option == SO_PASSRIGHTS,
         },
+        SOL_IP | SOL_IPV6 if option == SO_ORIGINAL_DST => true,
         SOL_IP => option <= IP_PROTOCOL && !matches!(option, IP_MSFILTER | MCAST_MSFILTER),
         // Netfilter's tables, which hold pointers, share 64 and 65 with this level.
         SOL_IPV6 => {

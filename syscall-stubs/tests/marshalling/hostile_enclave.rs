@@ -1,0 +1,121 @@
+//! Requests that the enclave half would never make. None of them is given to Linux.
+
+use crate::mock::*;
+use libc::*;
+use proptest::prelude::*;
+use ratel_syscalls::{Call, Errno, host, rows};
+
+const SIZE: u64 = 2 * PAGE;
+
+fn word() -> impl Strategy<Value = u64> {
+    any::<u64>().prop_map(|random| match (random % 16, random / 16) {
+        (0..6, rest) => rest % 3,
+        (6..12, rest) => 8 * (rest % 32),
+        (12..14, rest) => SIZE + 8 - rest % 300,
+        (14, rest) => (rest % 300).wrapping_neg(),
+        _ => random,
+    })
+}
+
+/// Reads the host's own copy of a structure, as Linux would. `None` on page zero.
+fn follow<T: Copy>(pointer: u64, index: u64) -> Option<T> {
+    // SAFETY: callers pass a pointer from a live `Resolved`, which owns at least `index + 1`
+    // aligned elements there.
+    (pointer >= PAGE).then(|| unsafe { (pointer as *const T).add(index as usize).read() })
+}
+
+fn pieces(vector: u64, count: u64) -> Vec<[u64; 2]> {
+    (0..count).map_while(|index| follow(vector, index)).collect()
+}
+
+fn messages(headers: u64, count: u64) -> Vec<[u64; 2]> {
+    (0..count)
+        .map_while(|index| follow::<[u64; 8]>(headers, index))
+        .flat_map(|it| [vec![[it[0], int(it[1])], [it[4], it[5]]], pieces(it[2], it[3])].concat())
+        .collect()
+}
+
+fn int(register: u64) -> u64 {
+    register & 0xffff_ffff
+}
+
+/// A call, the arguments that it needs fixed, and the ranges that Linux would touch.
+type Case = (i64, &'static [(usize, u64)], fn([u64; 6]) -> Vec<[u64; 2]>);
+
+const CASES: &[Case] = &[
+    (SYS_read, &[], |a| vec![[a[1], a[2]]]),
+    (SYS_stat, &[], |a| vec![[a[0], 4096], [a[1], 144]]),
+    (SYS_poll, &[], |a| vec![[a[0], int(a[1]) * 8]]),
+    (SYS_select, &[], |a| vec![[a[2], int(a[0]).div_ceil(8)], [a[4], 16]]),
+    (SYS_pselect6, &[], |a| vec![[a[5], u64::MAX]]),
+    (SYS_epoll_wait, &[], |a| vec![[a[1], int(a[2]) * 12]]),
+    (SYS_msgrcv, &[], |a| vec![[a[1], a[2].saturating_add(8)]]),
+    (SYS_writev, &[], |a| pieces(a[1], a[2])),
+    (SYS_recvmsg, &[], |a| messages(a[1], 1)),
+    (SYS_sendmmsg, &[], |a| messages(a[1], a[2])),
+    (SYS_accept, &[], |a| vec![[a[1], follow::<u32>(a[2], 0).map_or(u64::MAX, u64::from)]]),
+    (SYS_ioctl, &[(1, SIOCGIFCONF)], |a| {
+        pieces(a[2], 1).iter().map(|it| [it[1], int(it[0])]).collect()
+    }),
+    (SYS_setsockopt, &[(1, 1), (2, SO_ATTACH_FILTER as u64), (4, 16)], |a| {
+        pieces(a[3], 1).iter().map(|it| [it[1], (it[0] & 0xffff) * 8]).collect()
+    }),
+];
+
+fn buffer_of(words: [u64; 32]) -> Vec<u8> {
+    let mut buffer = vec![0; SIZE as usize];
+    poke(&mut buffer, 0, words);
+    buffer
+}
+
+proptest! {
+    #![proptest_config(seeded(5000))]
+
+    #[test]
+    fn every_pointer_stays_in_the_buffer(
+        case in 0..CASES.len(),
+        mut args in prop::array::uniform6(word()),
+        words in prop::array::uniform32(word()),
+    ) {
+        let (number, fixed, touched) = CASES[case];
+        fixed.iter().for_each(|&(at, value)| args[at] = value);
+        let mut buffer = buffer_of(words);
+        let start = buffer.as_ptr() as u64;
+        if let Ok(resolved) = host::resolve(&Call { number: number as u64, args }, &mut buffer) {
+            // The enclave may change the buffer once it has been checked.
+            buffer.fill(0x7f);
+            for [pointer, len] in touched(resolved.call().args) {
+                let is_inside = pointer >= start && pointer.saturating_add(len) <= start + SIZE;
+                prop_assert!(is_inside || pointer < 16, "{pointer:#x} + {len:#x}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_request_causes_a_panic_or_changes_its_number(
+        row in 0..rows().len(),
+        args in prop::array::uniform6(word()),
+        words in prop::array::uniform32(word()),
+    ) {
+        let (row, mut buffer) = (&rows()[row], buffer_of(words));
+        if let Ok(resolved) = host::resolve(&Call { number: row.number, args }, &mut buffer) {
+            prop_assert!(row.reaches_host() && resolved.call().number == row.number);
+            resolved.finish(&mut buffer);
+        }
+    }
+}
+
+#[test]
+fn the_host_refuses_hidden_pointers_itself() {
+    let mut buffer = vec![0; SIZE as usize];
+    poke(&mut buffer, 16, [0, 0, 0, SIGEV_THREAD]);
+    for (request, errno) in [
+        (call!(SYS_mq_notify, 3, 16), Errno::EINVAL),
+        (call!(SYS_ioctl, 3, SIOCETHTOOL, 16), Errno::ENOTTY),
+        (call!(SYS_prctl, PR_SET_SECCOMP, 2, 16), Errno::EINVAL),
+        (call!(SYS_setsockopt, 3, SOL_SOCKET, SO_ATTACH_FILTER, 16, 32), Errno::EINVAL),
+        (call!(SYS_mprotect, 0, 4096, 7), Errno::ENOSYS),
+    ] {
+        assert_eq!(host::resolve(&request, &mut buffer).err(), Some(errno));
+    }
+}
