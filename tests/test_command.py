@@ -362,7 +362,7 @@ def test_info(run, ratel):
     info = json.loads(run([ratel, "info", "--json"], env=env).stdout)
     assert info["dynamorio"].startswith("11.90")
     assert (info["default_backend"] == "sgx") == Path("/dev/sgx_enclave").exists()
-    assert any("key" in check["description"] and not check["ok"] for check in info["simulator"])
+    assert not {check["name"]: check["ok"] for check in info["simulator"]}["protection-keys"]
     for finding in info["hardware"] + info["simulator"]:
         assert finding["description"] in text
         assert finding["ok"] or (finding["remedy"] and finding["remedy"] in text)

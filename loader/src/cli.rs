@@ -3,8 +3,9 @@
 use crate::failure::Failure;
 use crate::profiler_flags::{self, ProfilerFlags};
 use crate::size::Size;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use ratel_driver::Backend;
+use ratel_driver::{Backend, SgxVersion};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -47,11 +48,10 @@ pub enum Command {
 pub struct RunOptions {
     /// Hardware or the simulator [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
-    #[arg(value_parser = |name: &str| name.parse::<Backend>().map_err(|error| error.to_string()))]
     pub backend: Option<Backend>,
     /// 2 adds memory on demand; 1 adds all of it before the start
-    #[arg(long, value_name = "VERSION", default_value = "2")]
-    pub sgx: Version,
+    #[arg(long, value_name = "VERSION", default_value = "2", value_parser = sgx_version())]
+    pub sgx: SgxVersion,
     /// The enclave's size, a power of two [default: the CPU's limit up to 1T; 1G with --sgx 1]
     #[arg(long)]
     pub size: Option<Size>,
@@ -75,17 +75,14 @@ pub struct RunOptions {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Version {
-    #[value(name = "1")]
-    One = 1,
-    #[value(name = "2")]
-    Two = 2,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum SharedMemory {
     Public,
     Private,
+}
+
+fn sgx_version() -> impl TypedValueParser<Value = SgxVersion> {
+    PossibleValuesParser::new(["1", "2"])
+        .map(|name| if name == "1" { SgxVersion::One } else { SgxVersion::Two })
 }
 
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
@@ -171,7 +168,7 @@ pub mod tests {
             parse_run("-max_bb_instrs 7 --sgx 1 -disable_traces --size=256m --stats ls cat")
                 .unwrap();
         assert_eq!(options.profiler.options(), ["-max_bb_instrs 7", "-disable_traces"]);
-        assert_eq!((options.sgx, options.size), (Version::One, Some(Size(256 << 20))));
+        assert_eq!((options.sgx, options.size), (SgxVersion::One, Some(Size(256 << 20))));
         assert_eq!(options.stats, Some("ls".into()));
         assert_eq!(options.arguments, ["cat"]);
     }

@@ -1,13 +1,12 @@
 //! Turns settings into an enclave's pages, and measures them.
 
-use crate::cli::Version;
 use crate::elf::Elf;
 use crate::failure::Failure;
 use crate::layout::{Contents, Layout};
 use crate::profiler_flags::ProfilerFlags;
 use crate::{parts, translator_options};
 use ratel_abi::config::{Config, tcs_slot};
-use ratel_driver::Measurement;
+use ratel_driver::{Measurement, SgxVersion};
 use ratel_host::image::Segment;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_sgx_arch::secinfo::{R, REG, TCS, W, X};
@@ -20,7 +19,7 @@ const PAGE: usize = PAGE_SIZE as usize;
 
 /// All that the measurement depends on, apart from the build.
 pub struct Settings<'a> {
-    pub version: Version,
+    pub version: SgxVersion,
     pub size: u64,
     pub tcs_count: u16,
     pub flags: u32,
@@ -144,7 +143,7 @@ mod tests {
     use sgxs::sigstruct::EnclaveHash;
     use std::io::{self, Read};
 
-    fn assemble(version: Version, size: u64, flags: &str) -> Result<Enclave, Failure> {
+    fn assemble(version: SgxVersion, size: u64, flags: &str) -> Result<Enclave, Failure> {
         Enclave::assemble(&Settings {
             version,
             size,
@@ -158,7 +157,7 @@ mod tests {
     }
 
     fn both_versions() -> [Enclave; 2] {
-        [(Version::One, 64 * MIB), (Version::Two, TIB)]
+        [(SgxVersion::One, 64 * MIB), (SgxVersion::Two, TIB)]
             .map(|(version, size)| assemble(version, size, "").unwrap())
     }
 
@@ -193,7 +192,7 @@ mod tests {
 
     #[test]
     fn every_tcs_enters_the_runtimes_code() {
-        let Enclave { segments, .. } = assemble(Version::Two, TIB, "").unwrap();
+        let Enclave { segments, .. } = assemble(SgxVersion::Two, TIB, "").unwrap();
         let holder = |address| segments.iter().rfind(|segment| segment.offset <= address).unwrap();
         let pages = segments.iter().filter(|segment| segment.secinfo_flags == TCS);
         let all: Vec<Tcs> = pages
@@ -210,7 +209,7 @@ mod tests {
 
     #[test]
     fn profiler_flags_are_measured() {
-        let measure = |flags| assemble(Version::Two, TIB, flags).unwrap().measure();
+        let measure = |flags| assemble(SgxVersion::Two, TIB, flags).unwrap().measure();
         assert_eq!(measure("-max_bb_instrs 5"), measure("-max_bb_instrs 0x5"));
         assert_ne!(measure("-max_bb_instrs 5"), measure("-max_bb_instrs 6"));
         assert_ne!(measure(""), measure("-debug"));
@@ -219,6 +218,6 @@ mod tests {
     #[test]
     fn an_overlong_option_string_is_refused() {
         let flags = format!("-ignore_assert_list {}", "x".repeat(2048));
-        assert!(assemble(Version::Two, TIB, &flags).err().unwrap().message.contains("too long"));
+        assert!(assemble(SgxVersion::Two, TIB, &flags).err().unwrap().message.contains("too long"));
     }
 }

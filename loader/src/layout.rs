@@ -5,11 +5,11 @@
 //!         | measured files | runtime | configuration | TCS slots
 //! ```
 
-use crate::cli::Version;
 use crate::failure::Failure;
 use crate::size::{GIB, KIB, MIB, Size};
 use crate::translator_options;
 use ratel_abi::config::{CONFIG_VERSION, Config, LOWEST_ADDRESS, Span, tcs_slot};
+use ratel_driver::SgxVersion;
 use ratel_sgx_arch::PAGE_SIZE;
 
 const AREA_ALIGNMENT: u64 = 64 * KIB;
@@ -41,7 +41,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(version: Version, size: u64, contents: Contents) -> Result<Self, Failure> {
+    pub fn new(version: SgxVersion, size: u64, contents: Contents) -> Result<Self, Failure> {
         Self::fit(version, size, contents).ok_or_else(|| {
             let mut sizes = (0..u64::BITS).map(|shift| 1 << shift);
             let minimum = sizes.find(|size| Self::fit(version, *size, contents).is_some());
@@ -56,7 +56,7 @@ impl Layout {
         })
     }
 
-    fn fit(version: Version, size: u64, contents: Contents) -> Option<Self> {
+    fn fit(version: SgxVersion, size: u64, contents: Contents) -> Option<Self> {
         // Together about a quarter of a small enclave, and at their limits from 32 GiB on.
         let vmheap_size = (size / 8).min(4 * GIB);
         let other_translator_mappings = (vmheap_size / 8).max(4 * MIB);
@@ -80,7 +80,7 @@ impl Layout {
 
         let config = Config {
             version: CONFIG_VERSION,
-            sgx_version: version as u32,
+            sgx_version: if version == SgxVersion::One { 1 } else { 2 },
             enclave_size: size,
             program: Span { start: LOWEST_ADDRESS, end: free.end },
             code_cache,
@@ -88,8 +88,8 @@ impl Layout {
             translator_heap,
             runtime_heap,
             static_pool: match version {
-                Version::One => Span { start: LOWEST_ADDRESS, end: runtime_heap.end },
-                Version::Two => translator_image,
+                SgxVersion::One => Span { start: LOWEST_ADDRESS, end: runtime_heap.end },
+                SgxVersion::Two => translator_image,
             },
             translator_file,
             monitors_file,
@@ -149,7 +149,7 @@ mod tests {
 
         #[test]
         fn everything_has_a_place_of_its_own(contents in any_contents(), shift in 26..47u32, sgx1: bool) {
-            let (size, version) = (1 << shift, if sgx1 { Version::One } else { Version::Two });
+            let (size, version) = (1 << shift, if sgx1 { SgxVersion::One } else { SgxVersion::Two });
             let layout = Layout::new(version, size, contents);
             prop_assume!(layout.is_ok());
             let Layout { config: c, vmheap_size, runtime_base, config_address } = layout.unwrap();
@@ -180,10 +180,10 @@ mod tests {
 
         #[test]
         fn the_stated_minimum_is_the_minimum(contents in any_contents(), shift in 0..26u32) {
-            let message = Layout::new(Version::One, 1 << shift, contents).unwrap_err().message;
+            let message = Layout::new(SgxVersion::One, 1 << shift, contents).unwrap_err().message;
             let Size(minimum) = message.rsplit(' ').next().unwrap().parse().unwrap();
-            prop_assert!(Layout::new(Version::One, minimum, contents).is_ok());
-            prop_assert!(Layout::new(Version::One, minimum / 2, contents).is_err());
+            prop_assert!(Layout::new(SgxVersion::One, minimum, contents).is_ok());
+            prop_assert!(Layout::new(SgxVersion::One, minimum / 2, contents).is_err());
         }
     }
 }

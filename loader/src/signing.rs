@@ -1,7 +1,7 @@
 //! Makes a SIGSTRUCT.
 
-use crate::cli::Version;
 use crypto_bigint::{BoxedUint, ConcatenatingMul};
+use ratel_driver::SgxVersion;
 use ratel_sgx_arch::xfrm;
 use rsa::pkcs1::DecodeRsaPrivateKey;
 use rsa::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
@@ -44,13 +44,13 @@ impl SigningKey {
     }
 
     /// Signs an enclave that a debugger may read. It has no date, so the result is repeatable.
-    pub fn sign_debug_enclave(&self, mrenclave: [u8; 32], version: Version) -> Sigstruct {
+    pub fn sign_debug_enclave(&self, mrenclave: [u8; 32], version: SgxVersion) -> Sigstruct {
         self.sign(Sigstruct {
             header: SIGSTRUCT_HEADER1,
             header2: SIGSTRUCT_HEADER2,
             miscselect: match version {
-                Version::One => Miscselect::empty(),
-                Version::Two => Miscselect::EXINFO,
+                SgxVersion::One => Miscselect::empty(),
+                SgxVersion::Two => Miscselect::EXINFO,
             },
             miscmask: !0,
             attributes: Attributes {
@@ -104,8 +104,8 @@ mod tests {
         let same_in_openssl = Rsa::private_key_from_pem(key.to_pem().as_bytes()).unwrap();
         assert!(same_in_openssl.check_key().unwrap());
 
-        for (version, miscselect) in [(Version::One, 0), (Version::Two, 1)] {
-            let mrenclave = [version as u8; 32];
+        for (version, miscselect) in [(SgxVersion::One, 0), (SgxVersion::Two, 1)] {
+            let mrenclave = [0xa0 + miscselect as u8; 32];
             let mut signer = Signer::new(EnclaveHash::new(mrenclave));
             signer
                 .date(0, 0, 0)

@@ -40,14 +40,11 @@ fn finding_as_json(finding: &Finding) -> Value {
         "name": finding.name,
         "description": finding.description,
         "ok": finding.ok,
-        "remedy": (!finding.ok).then_some(&finding.remedy),
+        "remedy": finding.remedy,
     })
 }
 
 fn finding_as_text(Finding { name, description, ok, remedy }: &Finding) -> String {
-    if *ok {
-        format!("  yes  {name}: {description}\n")
-    } else {
-        format!("  no   {name}: {description}\n       help: {remedy}\n")
-    }
+    let help = remedy.as_ref().map(|remedy| format!("       help: {remedy}\n")).unwrap_or_default();
+    format!("  {:<3}  {name}: {description}\n{help}", if *ok { "yes" } else { "no" })
 }

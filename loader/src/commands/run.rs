@@ -1,7 +1,7 @@
 //! `ratel run`. The program inherits this process, so nothing here may change the environment or
 //! a signal's state, or leave a descriptor open.
 
-use crate::cli::{RunOptions, SharedMemory, Version};
+use crate::cli::{RunOptions, SharedMemory};
 use crate::enclave::{Enclave, Settings};
 use crate::failure::{Failure, say};
 use crate::size::{GIB, Size, TIB};
@@ -20,12 +20,13 @@ const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
 
 pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     let program = lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref())?;
-    let platform = open_platform(&options)?;
+    let backend = options.backend.unwrap_or_else(default_backend);
+    let platform = Platform::open(backend, options.sgx).map_err(Failure::plain)?;
     let stats = options.stats.as_deref().map(stats_path).transpose()?;
     let log_directory = options.profiler.log_directory().map(create_log_directory).transpose()?;
     let image = build_image(&options, &platform, log_directory.as_deref())?;
 
-    match (platform.backend, options.backend) {
+    match (backend, options.backend) {
         (Backend::Sgx, _) => {
             say("warning: this is a debug enclave, which keeps no secret from the host")
         }
@@ -53,24 +54,14 @@ pub fn default_backend() -> Backend {
     if ratel_driver::hardware_present() { Backend::Sgx } else { Backend::Sim }
 }
 
-fn open_platform(options: &RunOptions) -> Result<Platform, Failure> {
-    let version = match options.sgx {
-        Version::One => SgxVersion::One,
-        Version::Two => SgxVersion::Two,
-    };
-    Platform::open(options.backend.unwrap_or_else(default_backend), version).map_err(|missing| {
-        Failure::new(format_args!("{}\n  cause: {}", missing.what, missing.cause), missing.help)
-    })
-}
-
 fn build_image(
     options: &RunOptions,
     platform: &Platform,
     log_directory: Option<&Path>,
 ) -> Result<Image, Failure> {
     let (default_size, default_tcs) = match options.sgx {
-        Version::One => (SGX1_DEFAULT_SIZE, SGX1_DEFAULT_TCS),
-        Version::Two => (platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE), 1),
+        SgxVersion::One => (SGX1_DEFAULT_SIZE, SGX1_DEFAULT_TCS),
+        SgxVersion::Two => (platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE), 1),
     };
     let Size(size) = options.size.unwrap_or(Size(default_size));
     if size > platform.max_enclave_size {

@@ -17,8 +17,7 @@ const STATUSES: [(&str, &str); 3] = [
 
 pub fn table() -> String {
     let lines = rows().iter().map(|row| {
-        let status = row.status().to_string();
-        format!("{:>3}  {:<24} {status:<10} {}", row.number, row.name, row.note)
+        format!("{:>3}  {:<24} {:<10} {}", row.number, row.name, row.status(), row.note)
             .trim_end()
             .to_owned()
     });
@@ -27,7 +26,7 @@ pub fn table() -> String {
 
 pub fn json() -> String {
     let rows = rows().iter().map(|row| {
-        json!({ "number": row.number, "name": row.name, "status": row.status().to_string(), "note": row.note })
+        json!({ "number": row.number, "name": row.name, "status": row.status(), "note": row.note })
     });
     format!("{:#}", rows.collect::<Value>())
 }
@@ -35,7 +34,7 @@ pub fn json() -> String {
 /// `docs/syscalls.md`.
 pub fn page() -> String {
     let summary = STATUSES.map(|(status, meaning)| {
-        let count = rows().iter().filter(|row| row.status().to_string() == status).count();
+        let count = rows().iter().filter(|row| row.status() == status).count();
         format!("| {status} | {count} | {meaning} |\n")
     });
     let lines = rows().iter().map(|row| {
