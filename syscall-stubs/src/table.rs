@@ -351,8 +351,8 @@ syscalls! {
         68 msgget(Int, Mode) => NUMBER, OwnThread;
         69 msgsnd(Int, array(ToHost, 2, 1, Reject(i32::MAX as u32), Content::Queued), Size, FLAGS)
             => Zero, OwnThread;
-        70 msgrcv(Int, Buffer(FromHost, shape::Buffer::bytes(2, Content::Queued)), Long, Long, FLAGS)
-            => Count, OwnThread;
+        70 msgrcv(Int, Buffer(FromHost, shape::Buffer::bytes(2, Content::Queued)), Long, Long,
+            FLAGS) => Count, OwnThread;
         71 msgctl(Int, Int) => NUMBER, OwnThread.shaped_by(variants::msgctl);
         64 semget(Int, Int, Mode) => NUMBER, OwnThread;
         65 semop(Int, SEM_OPS, Uint) => Zero, OwnThread;

@@ -52,7 +52,7 @@ static void pass(const int pair[2], const int fds[2], size_t room)
         for (size_t at = 0; it->cmsg_type == SCM_RIGHTS && CMSG_LEN(at) < it->cmsg_len; at += 4) {
             int fd;
             memcpy(&fd, CMSG_DATA(it) + at, sizeof fd);
-            printf("descriptor %d, flags %d, mode %d\n", fd, fcntl(fd, F_GETFD), fcntl(fd, F_GETFL));
+            printf("fd %d, flags %d, mode %d\n", fd, fcntl(fd, F_GETFD), fcntl(fd, F_GETFL));
         }
     }
 }

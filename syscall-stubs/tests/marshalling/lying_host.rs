@@ -181,7 +181,8 @@ proptest! {
         });
         mock.set(START, &memory);
         let row = &rows()[row];
-        if row.descriptors(&Call { number: row.number, args: [3, 9, 9, 9, 9, 9] }).next() == Some(3) {
+        let probe = Call { number: row.number, args: [3, 9, 9, 9, 9, 9] };
+        if row.descriptors(&probe).next() == Some(3) {
             args[0] = 3;
         }
         let call = Call { number: row.number, args };

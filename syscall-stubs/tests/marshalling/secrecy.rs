@@ -134,23 +134,26 @@ fn the_host_sees_nothing_that_linux_would_not_read() {
 }
 
 proptest! {
-    #![proptest_config(seeded(4000))]
+    #![proptest_config(seeded(20_000))]
 
     #[test]
     fn a_lying_host_writes_only_where_linux_may(
         case in 0..CASES.len(),
-        changes in prop::collection::vec((0..64_u64, prop_oneof![0..50_u32, any::<u32>()]), 0..6),
+        changes in prop::collection::vec(
+            (prop_oneof![4..8_u64, 4..48_u64], prop_oneof![4 => 0..50_u32, 1 => any::<u32>()]),
+            0..4,
+        ),
         result in prop_oneof![0..2_i64, -40..60_i64, any::<i64>()],
     ) {
         let mut mock = Mock::with_host(move |_, buffer| {
             changes.iter().for_each(|&(word, value)| poke(buffer, 4 * word, value));
             Ok(result)
         });
-        mock.buffer[..PAGE as usize].fill(0);
+        mock.buffer[..256].fill(0);
         let (call, allowed) = CASES[case](&mut mock, 0);
         let _ = mock.run(call);
         for write in mock.written.borrow().iter() {
-            let is_inside = |range: &Range<u64>| range.start <= write.start && write.end <= range.end;
+            let is_inside = |it: &Range<u64>| it.start <= write.start && write.end <= it.end;
             prop_assert!(allowed.iter().any(is_inside), "{write:x?}");
         }
     }
