@@ -1,7 +1,7 @@
 //! Owned ranges of address space: buffers, stacks and ELRANGE.
 
 use std::ops::Range;
-use std::{io, process, ptr, slice};
+use std::{io, process, slice};
 
 use ratel_sgx_arch::PAGE_SIZE;
 
@@ -165,23 +165,17 @@ impl Elrange {
         self.keep_private(range)
     }
 
-    /// Puts `pages` in the place of `range` in one step, with the given protection and key.
-    pub fn replace(
-        &self,
-        range: &Range<u64>,
-        pages: Buffer,
-        prot: i32,
-        key: i32,
-    ) -> io::Result<()> {
+    /// Puts `pages` in the place of `range` in one step, inaccessible and under `key`.
+    pub fn replace(&self, range: &Range<u64>, pages: Buffer, key: Option<i32>) -> io::Result<()> {
         self.admit(range)?;
         let (from, size) = (pages.0.start(), length(range));
         assert_eq!(length(&pages.0.range), size);
         // SAFETY: `pages` is owned and not borrowed, and `admit` proved the target ours.
         unsafe {
-            check(libc::syscall(libc::SYS_pkey_mprotect, from, size, prot, key))?;
+            let protect = key.map_or(libc::SYS_mprotect, |_| libc::SYS_pkey_mprotect);
+            check(libc::syscall(protect, from, size, libc::PROT_NONE, key.unwrap_or(0)))?;
             let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            let to = ptr::with_exposed_provenance_mut::<libc::c_void>(range.start as usize);
-            check(libc::mremap(from as _, size, size, flags, to) as i64)?;
+            check(libc::mremap(from as _, size, size, flags, range.start) as i64)?;
         }
         std::mem::forget(pages);
         self.keep_private(range)

@@ -208,7 +208,7 @@ impl Epc {
         }
         let moved = Buffer::new(target.end - target.start).and_then(|mut pages| {
             self.read_into(key, source, pages.bytes());
-            self.elrange.replace(target, pages, libc::PROT_NONE, self.key.unwrap_or(-1))
+            self.elrange.replace(target, pages, self.key)
         });
         moved.unwrap_or_else(|error| mapping_failed(&error));
     }

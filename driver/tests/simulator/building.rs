@@ -2,10 +2,11 @@
 
 use std::io::ErrorKind;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use libc::{EACCES, EBUSY, EINVAL, EIO, PROT_READ};
 use num_bigint::BigUint;
-use ratel_driver::device::AddPages;
+use ratel_driver::device::{AddPages, RemovePages};
 use ratel_driver::{Enclave, Exit, SgxVersion};
 use ratel_sgx_arch::secinfo::{PENDING, R, REG, TCS, TRIM, W};
 use sgx_isa::{AttributesFlags, Miscselect, Secs, Sigstruct};
@@ -105,6 +106,25 @@ fn the_source_must_be_aligned() {
     let mut arguments = AddPages { src, length: PAGE, secinfo, ..AddPages::default() };
     // SAFETY: both addresses are those of locals that are large enough.
     assert_eq!(errno(unsafe { device.add_pages(&mut arguments) }), EINVAL);
+}
+
+#[test]
+fn concurrent_ioctls_collide() {
+    let builder = builder();
+    let mut device = builder.platform.open_device().unwrap();
+    device.create(&builder.secs).unwrap();
+    let collided = AtomicBool::new(false);
+    let hammer = || {
+        for _ in (0..100_000_000).take_while(|_| !collided.load(SeqCst)) {
+            let code = errno(device.remove_pages(&mut RemovePages::default()));
+            collided.fetch_or(code == EBUSY, SeqCst);
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(hammer);
+        hammer();
+    });
+    assert!(collided.into_inner());
 }
 
 #[test]

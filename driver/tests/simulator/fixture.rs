@@ -297,7 +297,8 @@ pub fn errno(result: std::io::Result<()>) -> i32 {
 /// Says that a test is skipped, past the harness's capture.
 pub fn skip(reason: &str) {
     let test = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {reason}", test.name().unwrap_or_default()).unwrap();
+    let note = format!("skipped {}: {reason}\n", test.name().unwrap_or_default());
+    std::io::stderr().write_all(note.as_bytes()).unwrap();
 }
 
 /// Whether this machine lacks one of the simulator's optional checks.
