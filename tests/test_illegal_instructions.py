@@ -87,7 +87,8 @@ def test_library_is_clean(name, parts):
 
 def test_runtime_holds_only_what_it_needs(parts):
     found = offences(code_of(parts["runtime"]))
-    assert found.pop("enclu") and found.pop("wrgsbase")
+    assert found.pop("enclu")
+    assert found.pop("wrgsbase")
     # Legal on SGX2, and the runtime executes them only there.
     assert found == {"rdtsc": 1, "rdtscp": 1}
 
