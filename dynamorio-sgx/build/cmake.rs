@@ -46,7 +46,15 @@ pub fn definitions(profile: Profile) -> Vec<&'static str> {
 }
 
 pub fn c_flags() -> String {
-    format!("-g2 -DRATEL_GATE_CPUID={:#x} -DRATEL_GATE_GETENV={:#x}", gate::CPUID, gate::GETENV)
+    let calls = [
+        ("CPUID", gate::CPUID),
+        ("GETENV", gate::GETENV),
+        ("THREAD_READY", gate::THREAD_READY),
+        ("PROGRAM_STATE", gate::PROGRAM_STATE),
+        ("SIGNALS_DRAINED", gate::SIGNALS_DRAINED),
+    ];
+    let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
+    format!("-g2 {}", definitions.join(" "))
 }
 
 /// Builds `tree/source` in a folder beside it, and returns the library.

@@ -1,7 +1,7 @@
 //! Builds DynamoRIO's core library, and keeps the results where other Cargo builds find them.
 
 mod cmake;
-#[expect(dead_code, reason = "the patches need two of its numbers")]
+#[expect(dead_code, reason = "the patches need some of its numbers")]
 #[path = "../../sdk-patches/abi/src/gate.rs"]
 mod gate;
 mod source;

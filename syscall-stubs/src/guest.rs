@@ -2,7 +2,7 @@
 
 use crate::{Call, Errno, Watches, wire::PAGE_SIZE};
 use alloc::{string::String, vec::Vec};
-use core::fmt;
+use core::{fmt, ops::RangeInclusive};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -119,7 +119,8 @@ pub trait Guest: ProgramMemory {
     fn opened(&mut self, fd: i32, copy_of: Option<i32>) -> Result<(), Lie>;
     /// Records that `fd`, open or not, became a copy of another descriptor.
     fn replaced(&mut self, fd: i32, copy_of: i32);
-    fn closed(&mut self, fd: i32);
+    /// Forgets descriptors that the call is about to close. No signal may then keep it from running.
+    fn closing(&mut self, fds: RangeInclusive<i32>);
     /// Ratel's own descriptors sit at or above this.
     fn descriptor_limit(&self) -> i32;
 

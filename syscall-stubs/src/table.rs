@@ -62,10 +62,8 @@ const OPTION_NOTE: &str = "options that hold pointers or descriptors (netfilter,
 const TRUNC_NOTE: &str = "on TCP, MSG_TRUNC leaves unspecified bytes in the buffer";
 const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
 
-const ONE_THREAD: &str = "Ratel runs one thread in one process";
+const ONE_PROCESS: &str = "Ratel runs one process, and one program in it";
 const SHARED_MEMORY: &str = "System V shared memory needs more than one process; Ratel runs one";
-const SIGNAL_FD: &str =
-    "signal masks and queues are inside the enclave, where the host cannot read";
 const RING: &str = "requests in the ring would bypass every check";
 const AIO: &str =
     "the kernel would use the program's buffers after the call, and cannot reach them";
@@ -410,6 +408,10 @@ syscalls! {
         130 rt_sigsuspend(In(&SIGSET), Size) => Zero, OwnThread;
         34 pause() => Zero, OwnThread;
         131 sigaltstack(In(&SIGNAL_STACK), Out(&SIGNAL_STACK)) => Zero, OwnThread;
+        282 signalfd(Int, In(&SIGSET), Size) => FreshFd, OwnThread
+            .shaped_by(variants::signalfd).assisted();
+        289 signalfd4(Int, In(&SIGSET), Size, Named(&FD_FLAGS)) => FreshFd, OwnThread
+            .shaped_by(variants::signalfd).assisted();
         62 kill(Int, SIG) => Zero, OwnThread [ESRCH].assisted();
         200 tkill(Int, SIG) => Zero, OwnThread [EAGAIN ESRCH].assisted();
         234 tgkill(Int, Int, SIG) => Zero, OwnThread [EAGAIN ESRCH].assisted();
@@ -418,6 +420,8 @@ syscalls! {
             .assisted();
 
         // The thread and its process
+        56 clone(Hex, Hex, Hex, Hex, Hex) => PID, OwnThread
+            .note("threads only: a new process gets ENOSYS");
         202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex);
         218 set_tid_address(Hex) => PID, OwnThread;
         273 set_robust_list(Hex, Size) => Zero, OwnThread;
@@ -437,19 +441,16 @@ syscalls! {
     }
 
     refused {
-        56 clone(Hex, Hex, Hex, Hex, Hex) => ENOSYS(ONE_THREAD);
-        435 clone3(Hex, Size) => ENOSYS(ONE_THREAD).routine();
-        57 fork() => ENOSYS(ONE_THREAD);
-        58 vfork() => ENOSYS(ONE_THREAD);
-        59 execve(Path, Hex, Hex) => ENOSYS(ONE_THREAD);
-        322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => ENOSYS(ONE_THREAD);
+        435 clone3(Hex, Size) => ENOSYS(ONE_PROCESS).routine();
+        57 fork() => ENOSYS(ONE_PROCESS);
+        58 vfork() => ENOSYS(ONE_PROCESS);
+        59 execve(Path, Hex, Hex) => ENOSYS(ONE_PROCESS);
+        322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => ENOSYS(ONE_PROCESS);
         334 rseq(Hex, Uint, FLAGS, FLAGS) => ENOSYS(OTHER_MEMORY).routine();
         29 shmget(Int, Size, Mode) => ENOSYS(SHARED_MEMORY);
         30 shmat(Int, Hex, FLAGS) => ENOSYS(SHARED_MEMORY);
         31 shmctl(Int, Int, Hex) => ENOSYS(SHARED_MEMORY);
         67 shmdt(Hex) => ENOSYS(SHARED_MEMORY);
-        282 signalfd(Int, In(&SIGSET), Size) => ENOSYS(SIGNAL_FD);
-        289 signalfd4(Int, In(&SIGSET), Size, Named(&FD_FLAGS)) => ENOSYS(SIGNAL_FD);
         219 restart_syscall() => ENOSYS("only the kernel itself makes this call");
         335 uretprobe() => ENOSYS("only the kernel's probe trampoline makes this call");
 

@@ -262,6 +262,12 @@ pub fn semctl(base: Signature, args: &[u64; 6]) -> Refined {
     }
 }
 
+/// With a descriptor, it changes that one's mask and returns it.
+pub fn signalfd(base: Signature, args: &[u64; 6]) -> Refined {
+    let fd = i64::from(args[0] as i32);
+    Ok(if fd == -1 { base } else { base.with(0, &[Fd]).returning(Between(fd, fd)) })
+}
+
 pub fn arch_prctl(base: Signature, args: &[u64; 6]) -> Refined {
     const ARCH_GET_FS: u32 = 0x1003;
     const ARCH_GET_GS: u32 = 0x1004;

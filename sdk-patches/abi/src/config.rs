@@ -14,7 +14,9 @@ pub const LOWEST_ADDRESS: u64 = 0x1_0000;
 pub const TRANSLATOR_PATH: &str = "/.ratel/libdynamorio.so";
 pub const MONITORS_PATH: &str = "/.ratel/libmonitors.so";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub struct Span {
     pub start: u64,

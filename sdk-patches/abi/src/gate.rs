@@ -30,6 +30,24 @@ pub const PROGRAM_RESULT: u64 = BASE + 4;
 /// `(name: *const c_char)`: the program used something that Ratel refuses, such as `int 0x80`.
 pub const UNSUPPORTED: u64 = BASE + 5;
 
+/// `(pc: *mut u64)`: this thread is ready for the program's signals. During a call that the
+/// translator takes no part in, `*pc` is where the program goes on, and the runtime may change it
+/// and every register. During other calls it is 0.
+pub const THREAD_READY: u64 = BASE + 6;
+
+/// `(context: *mut ucontext_t, info: *const siginfo_t)`: the translator has worked out the
+/// program's state after a fault or a [`SUMMONS`]. Nonzero if the runtime has changed the context.
+pub const PROGRAM_STATE: u64 = BASE + 7;
+
+/// The translator has emptied its queue of signals, and may have dropped a [`SUMMONS`] meanwhile.
+pub const SIGNALS_DRAINED: u64 = BASE + 8;
+
+/// The call through which a redirected program brings all its registers to the runtime.
+pub const TAKE_SIGNALS: u64 = BASE + 9;
+
+/// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
+pub const SUMMONS: u64 = 23;
+
 #[repr(C)]
 pub struct ProgramCall {
     pub number: u64,

@@ -17,8 +17,8 @@ pub const MAX_THREADS: usize = 4096;
 /// With CSSA 0 it is [`entry::START`], or the index of a thread whose OCALL has been served. With
 /// CSSA 1 it is a hint of why the enclave was interrupted.
 pub mod entry {
-    /// RSI and RDX are the address and size of the first thread's area. The service buffer holds
-    /// the length of the start message in its first word, and the call buffer the message.
+    /// RSI and RDX are the address and size of the first thread's area. Its [`super::area::RESULT`]
+    /// is the length of the start message, which is in the call buffer.
     pub const START: u64 = u64::MAX;
 
     /// Look at the mailbox and at pending signals.
@@ -33,7 +33,7 @@ pub mod entry {
 pub mod exit {
     /// The thread is parked, with a request in its area. The TCS is free.
     pub const OCALL: u64 = 1;
-    /// The primary handler is done: ERESUME.
+    /// The primary handler is done, so ERESUME; or the start is, so enter thread 0.
     pub const HANDLED: u64 = 2;
     /// The enclave was in no state to take this entry, and ignored it.
     pub const REFUSED: u64 = 3;
@@ -56,12 +56,15 @@ pub mod area {
     /// Signals that the host has put in the mailbox, and that the enclave has taken, ever.
     pub const POSTED: u64 = 0x80;
     pub const TAKEN: u64 = 0x88;
-    /// A ring of `siginfo_t`.
+    /// The host sets this with each signal or [`super::Op::Interrupt`], and begins no wait until
+    /// the enclave has cleared it.
+    pub const ATTENTION: u64 = 0x90;
+    /// A ring of `siginfo_t`. Signal 0 is a tick of [`super::Op::SetProfileTimer`].
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
     pub const SIGINFO_SIZE: u64 = 128;
 
-    /// For every OCALL but [`super::Op::Syscall`]. It is apart from the call buffer because
+    /// For every OCALL but the two that make system calls. It is apart from the call buffer because
     /// staging a call's arguments can page a file in.
     pub const SERVICE: u64 = 0x1000;
     pub const SERVICE_SIZE: u64 = 0x4_0000;
@@ -113,15 +116,19 @@ pub enum Op {
     Cpuid = 5,
     /// Leaves the time-stamp counter and TSC_AUX as two words.
     Timestamp = 6,
+    /// As [`Op::Syscall`], but no signal cuts it short.
+    WholeSyscall = 7,
 
     /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.
     Protect = 10,
     /// `(start, size, rights)`: EMODPR.
     Restrict = 11,
-    /// `(start, size, page type)`: EMODT.
+    /// `(start, size, page type)`: EMODT. A TCS is also mapped as the driver wants it.
     Retype = 12,
     /// `(start, size)`: EREMOVE of trimmed pages.
     Remove = 13,
+    /// `(address)`: a new TCS is ready for use.
+    AddTcs = 14,
 
     /// `(start, size, PROT_*, descriptor or -1, offset)`. With a descriptor, as [`Op::OpenView`],
     /// leaves the file's identity.
@@ -150,10 +157,16 @@ pub enum Op {
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,
-    /// Applies [`area::BLOCKED`], as every OCALL does, and nothing else.
+    /// Applies [`area::BLOCKED`], as every OCALL does first, and nothing else.
     SyncSignals = 51,
-    /// `(signal)`: stops the process as that signal's default action would.
-    Stop = 52,
+    /// `(to this thread alone)`: gives the kernel the `siginfo_t` in the service buffer.
+    Raise = 52,
+    /// The set of signals that the kernel holds for this thread.
+    PendingSignals = 53,
+    /// `(set, nanoseconds or -1)`: `sigtimedwait`. Leaves the `siginfo_t`.
+    WaitSignal = 54,
+    /// `(nanoseconds of CPU time between ticks, or 0)`
+    SetProfileTimer = 55,
 
     /// `(clock, nanoseconds)`: until [`Op::Wake`], a signal or the time. Gives ETIMEDOUT, or the
     /// deadline on the monotonic clock for a relative timeout.
@@ -162,6 +175,13 @@ pub enum Op {
     Wake = 61,
     /// Lets another thread run, and have this TCS.
     Yield = 62,
+    /// `(thread index)`: makes that thread leave its wait, or enter the primary handler.
+    Interrupt = 63,
+    /// `(thread index)`: a host thread that enters it after a [`Op::Wake`]. Gives its id, and
+    /// leaves its area's address and size.
+    Spawn = 64,
+    /// Ends this host thread. Never returns.
+    ExitThread = 65,
 }
 
 impl Op {

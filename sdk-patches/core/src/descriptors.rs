@@ -2,7 +2,6 @@
 //! the host cannot hand out one twice, and which stand for a file inside the enclave.
 
 use alloc::collections::BTreeMap;
-use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
 pub struct Descriptors<F> {
@@ -40,12 +39,8 @@ impl<F: Clone> Descriptors<F> {
         self.open.insert(fd, inner_file);
     }
 
-    pub fn remove(&mut self, fd: i32) {
-        self.open.remove(&fd);
-    }
-
-    pub fn open_in(&self, range: RangeInclusive<i32>) -> Vec<i32> {
-        self.open.range(range).map(|(fd, _)| *fd).collect()
+    pub fn remove(&mut self, fds: RangeInclusive<i32>) {
+        self.open.extract_if(fds, |_, _| true).for_each(drop);
     }
 }
 
@@ -57,7 +52,7 @@ mod tests {
     fn a_number_is_fresh_only_once_and_only_below_the_limit() {
         let mut table = Descriptors::<u8>::new(8);
         assert_eq!([3, 3, 8, -1].map(|fd| table.add(fd, None)), [true, false, false, false]);
-        table.remove(3);
+        table.remove(3..=3);
         assert!(table.add(3, None));
     }
 
@@ -66,7 +61,7 @@ mod tests {
         let mut table = Descriptors::new(8);
         table.set(3, Some('m'));
         assert!(table.add(4, Some(3)));
-        table.remove(3);
+        table.remove(3..=3);
         assert_eq!((table.inner_file(3), table.inner_file(4)), (None, Some('m')));
     }
 }

@@ -134,7 +134,8 @@ fn program(
     }
     let entry_size = size_of::<ProgramHeader64<LE>>();
     let table_size = usize::from(header.e_phnum.get(LE)) * entry_size;
-    if usize::from(header.e_phentsize.get(LE)) != entry_size || table_size > MAX_PROGRAM_HEADERS_SIZE
+    if usize::from(header.e_phentsize.get(LE)) != entry_size
+        || table_size > MAX_PROGRAM_HEADERS_SIZE
     {
         return Err(Unfit::Malformed);
     }
@@ -196,16 +197,14 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     fn identify_bytes(file: &[u8]) -> Result<Executable, Unfit> {
-        identify(file.len() as u64, |offset, into| {
-            let rest = file.get(offset as usize..).unwrap_or_default();
-            let length = rest.len().min(into.len());
-            into[..length].copy_from_slice(&rest[..length]);
-            length
-        })
+        identify(file.len() as u64, |offset, into| crate::snapshot::read_at(file, offset, into))
     }
 
     fn script(interpreter: &str, argument: Option<&str>) -> Result<Executable, Unfit> {
-        Ok(Executable::Script { interpreter: interpreter.into(), argument: argument.map(Vec::from) })
+        Ok(Executable::Script {
+            interpreter: interpreter.into(),
+            argument: argument.map(Vec::from),
+        })
     }
 
     #[test]

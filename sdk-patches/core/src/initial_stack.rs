@@ -13,13 +13,8 @@ pub struct Contents<'a> {
     pub auxiliary: &'a [(u32, u64)],
 }
 
-pub struct InitialStack {
-    /// From the stack pointer up to the top.
-    pub bytes: Vec<u8>,
-    pub executable_address: u64,
-}
-
-pub fn build(top: u64, contents: &Contents) -> InitialStack {
+/// The bytes from the stack pointer up to `top`.
+pub fn build(top: u64, contents: &Contents) -> Vec<u8> {
     let mut strings = Vec::from(contents.random);
     let mut add = |text: &[u8]| {
         let offset = strings.len() as u64;
@@ -49,5 +44,5 @@ pub fn build(top: u64, contents: &Contents) -> InitialStack {
     let stack_pointer = (base - bytes.len() as u64) & !15;
     bytes.resize((base - stack_pointer) as usize, 0);
     bytes.extend(strings);
-    InitialStack { bytes, executable_address: base + executable }
+    bytes
 }

@@ -30,28 +30,33 @@ pub struct AlternateStack {
 }
 
 impl AlternateStack {
-    pub fn holds(&self, rsp: u64) -> bool {
+    fn holds(&self, rsp: u64) -> bool {
         rsp > self.base && rsp - self.base <= self.size
     }
 
     /// As `sigaltstack` reports it to a thread at `rsp`.
     pub fn seen_from(&self, rsp: u64) -> Self {
-        let flags = match self.size {
+        let state = match self.size {
             0 => SS_DISABLE,
-            _ if self.holds(rsp) => SS_ONSTACK,
+            _ if self.is_in_use(rsp) => SS_ONSTACK,
             _ => 0,
         };
-        Self { flags, ..*self }
+        Self { flags: state | self.flags, ..*self }
+    }
+
+    /// A stack that disarms itself is by definition never in use.
+    fn is_in_use(&self, rsp: u64) -> bool {
+        self.flags & SS_AUTODISARM == 0 && self.holds(rsp)
     }
 
     pub fn replace(&mut self, new: Self, rsp: u64) -> Result<(), Errno> {
-        if self.holds(rsp) {
+        if self.is_in_use(rsp) {
             return Err(Errno::EPERM);
         }
         *self = match new.flags & !SS_AUTODISARM {
             SS_DISABLE => Self::default(),
             0 | SS_ONSTACK if new.size < MINSIGSTKSZ.into() => return Err(Errno::ENOMEM),
-            0 | SS_ONSTACK => Self { flags: 0, padding: 0, ..new },
+            0 | SS_ONSTACK => Self { flags: new.flags & SS_AUTODISARM, padding: 0, ..new },
             _ => return Err(Errno::EINVAL),
         };
         Ok(())
@@ -66,9 +71,10 @@ pub struct Trap {
     pub address: u64,
 }
 
+/// `ucontext_t`
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct UserContext {
+pub struct UserContext {
     flags: u64,
     link: u64,
     stack: AlternateStack,
@@ -83,6 +89,25 @@ struct UserContext {
     mask: u64,
 }
 
+impl UserContext {
+    pub fn registers(&self) -> Registers {
+        let mut registers = Registers::default();
+        for (register, value) in in_frame_order(&mut registers).into_iter().zip(self.registers) {
+            *register = value;
+        }
+        registers
+    }
+
+    pub fn set_registers(&mut self, mut registers: Registers) {
+        self.registers = in_frame_order(&mut registers).map(|register| *register);
+    }
+
+    pub fn trap(&self) -> Trap {
+        let (vector, error_code) = (self.vector as u8, self.error_code as u32);
+        Trap { vector, error_code, address: self.fault_address }
+    }
+}
+
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Frame {
@@ -94,18 +119,35 @@ struct Frame {
 /// The registers in the order of `struct sigcontext`.
 fn in_frame_order(registers: &mut Registers) -> [&mut u64; 18] {
     let Registers {
-        rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, rflags, rip,
+        rax,
+        rcx,
+        rdx,
+        rbx,
+        rsp,
+        rbp,
+        rsi,
+        rdi,
+        r8,
+        r9,
+        r10,
+        r11,
+        r12,
+        r13,
+        r14,
+        r15,
+        rflags,
+        rip,
     } = registers;
     [r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, rflags]
 }
 
+/// What a handler is given, and what its frame saves besides the registers.
 pub struct Delivery<'a> {
     pub info: &'a SigInfo,
     pub trap: Trap,
     pub action: &'a SigAction,
     /// The mask to restore when the handler returns.
     pub mask: u64,
-    pub stack: AlternateStack,
     pub xfrm: u64,
 }
 
@@ -113,16 +155,18 @@ pub struct Delivery<'a> {
 pub fn push(
     memory: &impl ProgramMemory,
     context: &mut Context,
+    stack: &mut AlternateStack,
     delivery: &Delivery,
 ) -> Result<(), Errno> {
-    let Delivery { info, trap, action, mask, stack, xfrm } = *delivery;
+    let Delivery { info, trap, action, mask, xfrm } = *delivery;
     let rsp = context.registers.rsp;
-    let switches = action.has(SA_ONSTACK) && stack.size != 0 && !stack.holds(rsp);
-    let top = if switches { stack.base.wrapping_add(stack.size) } else { rsp.wrapping_sub(RED_ZONE) };
+    let switches = action.has(SA_ONSTACK) && stack.size != 0 && !stack.is_in_use(rsp);
+    let top =
+        if switches { stack.base.wrapping_add(stack.size) } else { rsp.wrapping_sub(RED_ZONE) };
     let state_size = ExtendedState::size(xfrm);
     let state_address = top.wrapping_sub(state_size as u64 + 4) & !63;
     let address = (state_address.wrapping_sub(size_of::<Frame>() as u64) & !15).wrapping_sub(8);
-    if (switches || stack.holds(rsp)) && !stack.holds(address) {
+    if (switches || stack.is_in_use(rsp)) && !stack.holds(address) {
         return Err(Errno::EFAULT);
     }
 
@@ -136,7 +180,10 @@ pub fn push(
 
     let saved = UserContext {
         flags: UC_FLAGS,
-        stack: stack.seen_from(rsp),
+        stack: AlternateStack {
+            flags: if stack.size == 0 { SS_DISABLE } else { stack.flags },
+            ..*stack
+        },
         registers: in_frame_order(&mut context.registers).map(|register| *register),
         selectors: SELECTORS,
         error_code: trap.error_code.into(),
@@ -147,8 +194,12 @@ pub fn push(
         mask,
         ..UserContext::new_zeroed()
     };
-    memory.write_value(address, &Frame { restorer: action.restorer, context: saved, info: *info })?;
+    memory
+        .write_value(address, &Frame { restorer: action.restorer, context: saved, info: *info })?;
 
+    if stack.flags & SS_AUTODISARM != 0 {
+        *stack = AlternateStack::default();
+    }
     context.extended = ExtendedState::initial();
     context.registers = Registers {
         rip: action.handler,
@@ -165,7 +216,12 @@ pub fn push(
 
 /// `rt_sigreturn`: loads `context` from the frame at its stack pointer, and gives the saved mask.
 /// The frame may be forged, so nothing in it can make XRSTOR fault or reach beyond XFRM.
-pub fn pop(memory: &impl ProgramMemory, context: &mut Context, xfrm: u64) -> Result<u64, Errno> {
+pub fn pop(
+    memory: &impl ProgramMemory,
+    context: &mut Context,
+    stack: &mut AlternateStack,
+    xfrm: u64,
+) -> Result<u64, Errno> {
     let saved: UserContext = memory.read_value(context.registers.rsp)?;
     let mut state = ExtendedState::initial();
     if saved.extended_state != 0 {
@@ -184,10 +240,9 @@ pub fn pop(memory: &impl ProgramMemory, context: &mut Context, xfrm: u64) -> Res
         state.components &= xfrm;
     }
     context.extended = state;
-    for (register, value) in in_frame_order(&mut context.registers).into_iter().zip(saved.registers)
-    {
-        *register = value;
-    }
+    // As Linux does, keep the stack if the frame's cannot be set.
+    let _ = stack.replace(saved.stack, context.registers.rsp);
+    context.registers = saved.registers();
     context.registers.rflags = context.registers.rflags & RESTORED_FLAGS | 0x202;
     Ok(saved.mask)
 }

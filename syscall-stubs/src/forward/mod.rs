@@ -106,6 +106,7 @@ impl<'a, G: Guest> Stage<'a, G> {
             pending[at] = self.stage(at, arg)?;
         }
         self.spare_own_descriptors(signature.returns);
+        self.release_descriptors(signature.returns);
 
         let reply = self.guest.call_host(&self.request);
         if let Pending::Watch(target, interest) = pending[3] {

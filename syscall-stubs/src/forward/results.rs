@@ -13,7 +13,7 @@ const ANY_CALL: [Errno; 5] =
 /// out. The restart codes below them never reach a program.
 const LEAKED: core::ops::RangeInclusive<u16> = 517..=531;
 
-const CLOSE_RANGE_CLOEXEC: u64 = 4;
+const CLOSE_RANGE_UNSHARE: u64 = 2;
 
 impl<G: Guest> Stage<'_, G> {
     /// Keeps `close_range` below Ratel's own descriptors.
@@ -29,6 +29,20 @@ impl<G: Guest> Stage<'_, G> {
         }
     }
 
+    /// Comes before the call, since another thread may be given the numbers before the reply is
+    /// back. Linux releases them even when it reports an error.
+    pub(super) fn release_descriptors(&mut self, returns: Returns) {
+        let [first, last, flags, ..] = self.request.args;
+        let last = match returns {
+            Returns::ClosedFd => first,
+            Returns::ClosedRange if flags & !CLOSE_RANGE_UNSHARE == 0 => last,
+            _ => return,
+        };
+        if first <= last && first < self.guest.descriptor_limit() as u64 {
+            self.guest.closing(first as i32..=last as i32);
+        }
+    }
+
     pub(super) fn screen(&mut self, returns: Returns, reply: i64) -> Result<Outcome, Lie> {
         let outcome = Errno::from_result(reply);
         match (returns, outcome) {
@@ -40,10 +54,6 @@ impl<G: Guest> Stage<'_, G> {
             (_, Err(errno)) => {
                 require(self.can_fail_with(errno), "an errno that the call cannot give")?
             }
-        }
-        // Linux releases the number even when it reports an error.
-        if matches!(returns, Returns::ClosedFd) {
-            self.guest.closed(self.request.args[0] as i32);
         }
         Ok(outcome)
     }
@@ -82,18 +92,11 @@ impl<G: Guest> Stage<'_, G> {
     }
 
     fn record_descriptors(&mut self, returns: Returns, fd: i32) -> Result<(), Lie> {
-        let [first, last, flags, ..] = self.request.args;
+        let first = self.request.args[0];
         match returns {
             Returns::FreshFd => self.guest.opened(fd, None)?,
             Returns::CopiedFd => self.guest.opened(fd, Some(first as i32))?,
             Returns::ReplacedFd if fd != first as i32 => self.guest.replaced(fd, first as i32),
-            Returns::ClosedRange if flags & CLOSE_RANGE_CLOEXEC == 0 => {
-                for fd in first..(last + 1).min(self.guest.descriptor_limit() as u64) {
-                    if self.guest.check_descriptor(fd as i32).is_ok() {
-                        self.guest.closed(fd as i32);
-                    }
-                }
-            }
             _ => {}
         }
         Ok(())

@@ -213,8 +213,8 @@ impl Guest for Mock {
         self.open.insert(fd);
     }
 
-    fn closed(&mut self, fd: i32) {
-        assert!(self.open.remove(&fd));
+    fn closing(&mut self, fds: std::ops::RangeInclusive<i32>) {
+        self.open.retain(|fd| !fds.contains(fd));
     }
 
     fn descriptor_limit(&self) -> i32 {

@@ -12,6 +12,8 @@ const STACK_GAP: u64 = 1 << 20;
 pub enum Placement {
     /// At the hint if that is free.
     Near(u64),
+    /// For MAP_32BIT.
+    Below(u64),
     Replacing(u64),
     Exactly(u64),
 }
@@ -34,7 +36,8 @@ impl<P: Pager> Memory<P> {
         let range = match request.placement {
             Placement::Near(hint) => at(hint)
                 .filter(|range| self.is_free(range))
-                .or_else(|| self.highest_gap(request.area, request.size)),
+                .or_else(|| self.highest_gap(request.area, request.size, u64::MAX)),
+            Placement::Below(end) => self.highest_gap(request.area, request.size, end),
             Placement::Replacing(start) | Placement::Exactly(start) => at(start),
         };
         let range = range.ok_or(Errno::ENOMEM)?;
@@ -137,7 +140,8 @@ impl<P: Pager> Memory<P> {
             return self.heap.end;
         }
         if top > old_top {
-            if !self.is_free(&(old_top..top + PAGE_SIZE)) || self.check_limit(top - old_top).is_err()
+            if !self.is_free(&(old_top..top + PAGE_SIZE))
+                || self.check_limit(top - old_top).is_err()
             {
                 return self.heap.end;
             }
@@ -159,12 +163,13 @@ impl<P: Pager> Memory<P> {
         if fits { Ok(()) } else { Err(Errno::ENOMEM) }
     }
 
-    pub(super) fn highest_gap(&self, area: Area, wanted: u64) -> Option<Range<u64>> {
+    pub(super) fn highest_gap(&self, area: Area, wanted: u64, end: u64) -> Option<Range<u64>> {
         let within = match area {
             Area::Program => self.config.program.start..self.mapping_ceiling,
             Area::Translator => self.config.translator_heap.range(),
             Area::Public => self.bounds(area),
         };
+        let within = intersect(&within, &(0..end));
         let mut gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
         gaps.find(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end)
     }

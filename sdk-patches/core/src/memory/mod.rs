@@ -27,7 +27,7 @@ use ratel_syscalls::Errno;
 
 /// What the memory manager asks of the hardware and the host. Ranges are whole pages.
 pub trait Pager {
-    /// Adds absent pages, holding `contents` or zeros. SGX2 only.
+    /// Adds absent pages, holding zeros or `contents`, which starts on a page. SGX2 only.
     fn add(&mut self, range: Range<u64>, rights: Prot, contents: Option<&[u8]>);
     /// Gives present pages back. SGX2 only.
     fn remove(&mut self, range: Range<u64>);
@@ -93,10 +93,6 @@ impl<P: Pager> Memory<P> {
         memory.pages.insert(pool, Page::stale(Prot::all()));
         memory.close_stale(config.program.range());
         memory
-    }
-
-    pub fn pager(&mut self) -> &mut P {
-        &mut self.pager
     }
 
     pub fn bounds(&self, area: Area) -> Range<u64> {

@@ -100,6 +100,13 @@ impl<P: Pager> Memory<P> {
         Ok(())
     }
 
+    /// Whether the pages at both ends of `range` already allow this access.
+    pub fn is_ready(&self, range: &Range<u64>, access: Access) -> bool {
+        let needed = if access == Access::Write { Prot::WRITE } else { Prot::READ };
+        let allows = |page: &Page| page.current && page.rights.contains(needed);
+        [range.start, range.end - 1].iter().all(|at| self.pages.get(at).is_some_and(allows))
+    }
+
     pub fn is_current(&self, address: u64) -> bool {
         self.pages.get(&address).is_some_and(|page| page.current)
     }
@@ -156,10 +163,12 @@ impl<P: Pager> Memory<P> {
         mut step: impl FnMut(&mut Self, Range<u64>, &mut [u8]) -> bool,
     ) {
         let mut staging = mem::take(&mut self.staging);
-        staging.resize(STAGING_SIZE as usize, 0);
+        staging.resize((STAGING_SIZE + PAGE_SIZE) as usize, 0);
+        // EACCEPTCOPY copies from whole pages.
+        let padding = staging.as_ptr().align_offset(PAGE_SIZE as usize);
         for start in range.clone().step_by(STAGING_SIZE as usize) {
             let stage = start..range.end.min(start + STAGING_SIZE);
-            let buffer = &mut staging[..size(&stage) as usize];
+            let buffer = &mut staging[padding..][..size(&stage) as usize];
             if !step(self, stage, buffer) {
                 break;
             }

@@ -43,13 +43,15 @@ impl<P: Pager> Memory<P> {
         }
         let new = match destination {
             Destination::InPlace => return Err(Errno::ENOMEM),
-            Destination::At(start) => {
-                self.place(Request { area, placement: Placement::Replacing(start), size: new_size })?
-            }
+            Destination::At(start) => self.place(Request {
+                area,
+                placement: Placement::Replacing(start),
+                size: new_size,
+            })?,
             // With room above it, what has grown once can grow again without another copy.
             Destination::Anywhere => [new_size.saturating_mul(2), new_size]
                 .into_iter()
-                .find_map(|wanted| self.highest_gap(area, wanted))
+                .find_map(|wanted| self.highest_gap(area, wanted, u64::MAX))
                 .map(|gap| gap.start..gap.start + new_size)
                 .ok_or(Errno::ENOMEM)?,
         };

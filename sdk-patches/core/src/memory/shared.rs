@@ -16,16 +16,23 @@ impl<P: Pager> Memory<P> {
     }
 
     /// `msync`
-    pub fn sync(&mut self, range: Range<u64>, wait: bool) -> Result<(), Errno> {
+    pub fn sync(&mut self, range: Range<u64>, wait: bool, reload: bool) -> Result<(), Errno> {
         self.write_back(&range);
         for (piece, region) in self.regions_in(&range) {
             match &region.backing {
                 Backing::Public(_) => self.pager.sync_public(piece, wait)?,
-                Backing::SharedCopy(Some(target)) if wait => target.file.sync()?,
+                Backing::SharedCopy(Some(target)) => {
+                    if wait {
+                        target.file.sync()?;
+                    }
+                    if reload {
+                        self.discard(piece);
+                    }
+                }
                 _ => {}
             }
         }
-        if self.is_mapped(&range) { Ok(()) } else { Err(Errno::ENOMEM) }
+        Ok(())
     }
 
     /// Writes back the copies of one file, or of all, before the host uses it.

@@ -1,0 +1,73 @@
+//! The end of a run: statistics, a word on refused calls, and the program's own status.
+
+use crate::Host;
+use crate::os::{call, relay};
+use ratel_abi::exit_status::RATEL_FAILED;
+use ratel_abi::messages::Report;
+use serde_json::{Map, Value, json};
+use std::io::Write;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const STATS_VERSION: u32 = 1;
+
+/// Taken for good by the first thread that ends the process.
+static ENDING: Mutex<()> = Mutex::new(());
+
+#[derive(Default)]
+pub struct Counters {
+    pub ocalls: AtomicU64,
+    /// Every EEXIT, those of the primary handler too.
+    pub exits: AtomicU64,
+    /// Those that the host sees. Interrupts and faults that the kernel mends are not among them.
+    pub aex: AtomicU64,
+}
+
+pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
+    let _ending = ENDING.lock();
+    if wait_status != 0 {
+        for call in &report.unsupported {
+            if let Some(reason) = &call.reason {
+                host.hidden.say(&format!("the program failed after Ratel refused {}: {reason}", call.name));
+            }
+        }
+    }
+    if let Some(mut file) = host.stats.as_ref()
+        && let Err(error) = file.write_all(format!("{:#}\n", statistics(host, report)).as_bytes())
+    {
+        host.hidden.say(&format!("cannot write the statistics: {error}"));
+        call::exit(RATEL_FAILED);
+    }
+    if libc::WIFSIGNALED(wait_status) {
+        relay::die_of(libc::WTERMSIG(wait_status));
+        // The first process of a namespace cannot kill itself, so do as a shell would.
+        call::exit(128 + libc::WTERMSIG(wait_status) as u8);
+    }
+    call::exit(libc::WEXITSTATUS(wait_status) as u8)
+}
+
+pub fn abort(host: &Host, status: u8, message: &str) -> ! {
+    let _ending = ENDING.lock();
+    host.hidden.say(message);
+    call::exit(status)
+}
+
+fn statistics(host: &Host, report: &Report) -> Value {
+    let syscalls = report.syscalls.iter().map(|(name, count)| (name.clone(), json!(count)));
+    let unsupported = report.unsupported.iter().map(|call| (call.name.clone(), json!(call.count)));
+    json!({
+        "version": STATS_VERSION,
+        "backend": host.platform.backend.to_string(),
+        "mrenclave": hex::encode(host.mrenclave),
+        "enclave_base": 0,
+        "enclave_size": host.config.enclave_size,
+        "committed_bytes": report.committed_bytes,
+        "ocalls": host.counters.ocalls.load(Relaxed),
+        "exits": host.counters.exits.load(Relaxed),
+        "aex": host.counters.aex.load(Relaxed),
+        "pages_accepted": report.pages_accepted,
+        "stray_illegal_instructions": report.stray_illegal_instructions,
+        "syscalls": syscalls.collect::<Map<_, _>>(),
+        "unsupported": unsupported.collect::<Map<_, _>>(),
+    })
+}

@@ -1,0 +1,170 @@
+//! System calls by number, which a signal can cut short without a race.
+
+use super::check;
+use ratel_abi::ocall::status;
+use ratel_syscalls::host::Resolved;
+use std::arch::global_asm;
+use std::ffi::CStr;
+use std::os::fd::RawFd;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::thread::JoinHandle;
+use std::{io, mem, ptr};
+
+#[repr(C)]
+pub struct Outcome {
+    pub result: i64,
+    /// One of [`status`].
+    pub status: u64,
+}
+
+impl Outcome {
+    pub fn of(result: io::Result<u64>) -> Self {
+        let errno = |error: io::Error| -i64::from(error.raw_os_error().unwrap_or(libc::EIO));
+        Self { result: result.map_or_else(errno, |value| value as i64), status: status::DONE }
+    }
+}
+
+// Handlers have SA_RESTART, so the kernel rewinds to the SYSCALL exactly those calls that it would
+// restart. RCX tells such a call from one that has not begun.
+global_asm!(
+    "
+    .globl ratel_host_call, ratel_host_call_checks, ratel_host_call_done, ratel_host_call_cut_short
+    ratel_host_call:
+        mov r11, rdi
+        mov rax, rsi
+        mov rdi, [rdx]
+        mov rsi, [rdx + 8]
+        mov r10, [rdx + 24]
+        mov r8, [rdx + 32]
+        mov r9, [rdx + 40]
+        mov rdx, [rdx + 16]
+        xor ecx, ecx
+    ratel_host_call_checks:
+        cmp qword ptr [r11], 0
+        jne ratel_host_call_cut_short
+        syscall
+    ratel_host_call_done:
+        mov edx, {DONE}
+        ret
+    ratel_host_call_cut_short:
+        xor eax, eax
+        mov edx, {NOT_BEGUN}
+        jrcxz 2f
+        mov edx, {RESTARTABLE}
+    2:  ret
+    ",
+    DONE = const status::DONE,
+    NOT_BEGUN = const status::NOT_BEGUN,
+    RESTARTABLE = const status::RESTARTABLE,
+);
+
+unsafe extern "C" {
+    fn ratel_host_call(attention: &AtomicU64, number: u64, args: &[u64; 6]) -> Outcome;
+    static ratel_host_call_checks: u8;
+    static ratel_host_call_done: u8;
+    static ratel_host_call_cut_short: u8;
+    static environ: *const *const libc::c_char;
+}
+
+/// For the signal handler: makes an interrupted call return, unless it is over.
+pub(super) fn cut_short(rip: &mut i64) {
+    let pending = &raw const ratel_host_call_checks as i64..&raw const ratel_host_call_done as i64;
+    if pending.contains(rip) {
+        *rip = &raw const ratel_host_call_cut_short as i64;
+    }
+}
+
+/// Does not begin while `attention` is set. Without it, goes on until the call is over.
+///
+/// # Safety
+/// The call must be one that may be made with these arguments.
+pub(super) unsafe fn make(number: i64, args: [u64; 6], attention: Option<&AtomicU64>) -> Outcome {
+    static CALM: AtomicU64 = AtomicU64::new(0);
+    loop {
+        // SAFETY: the caller vouches for the call, and the stub follows the C convention.
+        let outcome = unsafe { ratel_host_call(attention.unwrap_or(&CALM), number as u64, &args) };
+        if outcome.status == status::DONE || attention.is_some() {
+            return outcome;
+        }
+    }
+}
+
+pub fn make_resolved(resolved: &Resolved, attention: Option<&AtomicU64>) -> Outcome {
+    let call = resolved.call();
+    // SAFETY: `resolve` admits only calls that leave the host's memory alone, with pointers into
+    // the parameter buffer or into `resolved`.
+    unsafe { make(call.number as i64, call.args, attention) }
+}
+
+pub(super) fn timespec(nanoseconds: i64) -> libc::timespec {
+    libc::timespec { tv_sec: nanoseconds / 1_000_000_000, tv_nsec: nanoseconds % 1_000_000_000 }
+}
+
+fn futex(word: &AtomicU32, operation: i32, value: u64, deadline: Option<i64>, attention: Option<&AtomicU64>) -> Outcome {
+    let deadline = deadline.map(timespec);
+    let deadline = deadline.as_ref().map_or(ptr::null(), ptr::from_ref) as u64;
+    let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as u64;
+    let args = [word.as_ptr() as u64, operation, value, deadline, 0, u32::MAX.into()];
+    // SAFETY: waiting and waking only read the word and the deadline, which outlive the call.
+    unsafe { make(libc::SYS_futex, args, attention) }
+}
+
+/// Sleeps while `event` is 0.
+pub fn sleep(event: &AtomicU32, deadline: Option<i64>, realtime: bool, attention: &AtomicU64) -> Outcome {
+    let clock = if realtime { libc::FUTEX_CLOCK_REALTIME } else { 0 };
+    futex(event, libc::FUTEX_WAIT_BITSET | clock, 0, deadline, Some(attention))
+}
+
+pub fn sleep_through_signals(event: &AtomicU32) {
+    futex(event, libc::FUTEX_WAIT, 0, None, None);
+}
+
+pub fn wake(event: &AtomicU32) {
+    futex(event, libc::FUTEX_WAKE, 1, None, None);
+}
+
+/// The kernel's id of a thread, without waiting for it to run: its CPU clock is named after it.
+pub fn id_of<T>(thread: &JoinHandle<T>) -> i32 {
+    let mut clock = 0;
+    // SAFETY: the handle keeps the thread's record alive, and `clock` is writable.
+    unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &mut clock) };
+    !(clock >> 3)
+}
+
+pub fn is_open(fd: RawFd) -> bool {
+    // SAFETY: F_GETFD takes no pointer and changes nothing.
+    unsafe { libc::fcntl(fd, libc::F_GETFD) != -1 }
+}
+
+/// A file's device and inode, and whether it is open for writing.
+pub fn identify(fd: RawFd) -> io::Result<(u64, u64, bool)> {
+    // SAFETY: zeros are a valid `stat`, and neither call changes the descriptor.
+    unsafe {
+        let mut status: libc::stat = mem::zeroed();
+        check(libc::fstat(fd, &mut status))?;
+        let mode = check(libc::fcntl(fd, libc::F_GETFL))? as i32 & libc::O_ACCMODE;
+        Ok((status.st_dev, status.st_ino, mode == libc::O_RDWR))
+    }
+}
+
+/// Every entry, even one without `=`, which `std::env` leaves out.
+pub fn environment() -> Vec<Vec<u8>> {
+    // SAFETY: `environ` ends in a null pointer, and Ratel never changes it.
+    let entries = (0..).map(|index| unsafe { *environ.add(index) });
+    // SAFETY: each entry is a C string.
+    let copy = |entry| unsafe { CStr::from_ptr(entry) }.to_bytes().to_vec();
+    entries.take_while(|entry| !entry.is_null()).map(copy).collect()
+}
+
+/// The time-stamp counter and TSC_AUX.
+pub fn timestamp() -> [u64; 2] {
+    let mut aux = 0;
+    // SAFETY: every CPU with SGX or XSAVE has RDTSCP, and `aux` is writable.
+    [unsafe { std::arch::x86_64::__rdtscp(&mut aux) }, aux.into()]
+}
+
+pub fn exit(status: u8) -> ! {
+    // SAFETY: this ends the process at once, without the handlers that other threads could race.
+    unsafe { libc::_exit(status.into()) }
+}

@@ -1,0 +1,24 @@
+//! Everything that needs `unsafe`: raw system calls, mappings and signal handling.
+
+pub mod area;
+pub mod call;
+pub mod relay;
+pub mod view;
+pub mod window;
+
+use std::io;
+
+/// The result of a libc function that gives -1 and sets `errno` when it fails.
+fn check(result: impl Into<i64>) -> io::Result<u64> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value as u64),
+    }
+}
+
+/// # Safety
+/// With MAP_FIXED, whatever is at `address` must be the caller's to replace.
+unsafe fn mmap(address: u64, size: u64, prot: i32, flags: i32, fd: i32, offset: u64) -> io::Result<u64> {
+    // SAFETY: the caller vouches for a fixed address; otherwise the kernel picks a free one.
+    check(unsafe { libc::mmap(address as _, size as usize, prot, flags, fd, offset as i64) } as i64)
+}

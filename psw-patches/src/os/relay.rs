@@ -1,0 +1,228 @@
+//! Relays signals to the enclave through each thread's mailbox, and keeps the kernel's masks and
+//! dispositions in step with the program's.
+
+use super::area::{Area, Header};
+use super::call::{self, Outcome};
+use super::check;
+use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
+use ratel_abi::ocall::{area, disposition};
+use ratel_driver::signals::{self, AfterSignal};
+use ratel_driver::{FAULT_SIGNALS, Platform};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::{io, mem, ptr};
+
+/// Ratel's own signal between host threads. It is never blocked, and its value tells it from one
+/// that is meant for the program.
+const OWN_SIGNAL: i32 = libc::SIGSYS;
+const INTERRUPT: u64 = u64::from_be_bytes(*b"Ratel:in");
+const PROFILE_TICK: u64 = u64::from_be_bytes(*b"Ratel:pt");
+
+/// These do nothing by default, or stop the process. The kernel does that without the enclave.
+const NOT_FATAL: [i32; 7] =
+    [libc::SIGCHLD, libc::SIGCONT, libc::SIGURG, libc::SIGWINCH, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+
+/// `siginfo_t` in words: the number, the code, the sender, the value.
+type Info = [u64; area::SIGINFO_SIZE as usize / 8];
+
+/// The kernel's `struct sigaction`: handler, flags, restorer and mask.
+type Action = [u64; 4];
+
+thread_local! {
+    static HEADER: AtomicPtr<Header> = const { AtomicPtr::new(ptr::null_mut()) };
+    /// The mask that the kernel has for this thread.
+    static APPLIED: AtomicU64 = const { AtomicU64::new(0) };
+}
+
+fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+/// The driver needs the fault signals, so the runtime holds those back by itself.
+fn blockable() -> u64 {
+    !FAULT_SIGNALS.into_iter().map(bit).sum::<u64>()
+}
+
+fn word(header: &Header, offset: u64) -> &AtomicU64 {
+    &header[offset as usize / 8]
+}
+
+/// How many signals wait in the mailbox. From half of its size on, the kernel keeps the rest.
+fn backlog(header: &Header) -> u64 {
+    word(header, area::POSTED).load(SeqCst).wrapping_sub(word(header, area::TAKEN).load(SeqCst))
+}
+
+fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSignal {
+    // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
+    let Some(header) = (unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }) else {
+        return AfterSignal::Resume;
+    };
+    // SAFETY: the kernel fills all 128 bytes.
+    let mut info: Info = unsafe { mem::transmute(*info) };
+    let is_own = |value| signal == OWN_SIGNAL && info[3] == value;
+    // At RLIMIT_SIGPENDING the kernel drops the code, the sender and the value.
+    let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
+    if is_own(PROFILE_TICK) {
+        info = Info::default();
+    }
+    if !is_interrupt && backlog(header) < area::MAILBOX_SLOTS {
+        let posted = word(header, area::POSTED).load(SeqCst);
+        let slot = area::MAILBOX + posted % area::MAILBOX_SLOTS * area::SIGINFO_SIZE;
+        (slot..).step_by(8).zip(info).for_each(|(offset, value)| word(header, offset).store(value, SeqCst));
+        word(header, area::POSTED).store(posted + 1, SeqCst);
+    }
+    if backlog(header) >= area::MAILBOX_SLOTS / 2 {
+        // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
+        unsafe { ptr::write_unaligned((&raw mut context.uc_sigmask).cast(), blockable()) };
+        APPLIED.with(|applied| applied.store(blockable(), SeqCst));
+    }
+    word(header, area::ATTENTION).store(1, SeqCst);
+    call::cut_short(&mut context.uc_mcontext.gregs[libc::REG_RIP as usize]);
+    AfterSignal::Interrupt
+}
+
+/// The raw call, since libc's hides signals 32 and 33.
+fn swap_mask(new: Option<&u64>) -> u64 {
+    let mut old = 0u64;
+    let new = new.map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: each pointer is null or to a live 8-byte mask.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, new, &raw mut old, 8) };
+    old
+}
+
+fn set_mask(mask: u64) {
+    APPLIED.with(|applied| applied.store(mask & blockable(), SeqCst));
+    swap_mask(Some(&(mask & blockable())));
+}
+
+fn swap_action(signal: i32, new: Option<&Action>) -> io::Result<Action> {
+    let (new, mut old) = (new.map_or(ptr::null(), ptr::from_ref), Action::default());
+    // SAFETY: the pointers are null or live, and callers set no handler but one that was there.
+    check(unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, &raw mut old, 8) })?;
+    Ok(old)
+}
+
+pub fn blocked_now() -> u64 {
+    swap_mask(None)
+}
+
+pub fn ignored_now() -> u64 {
+    let is_ignored = |signal: &i32| swap_action(*signal, None).is_ok_and(|old| old[0] == SIG_IGN as u64);
+    (1..=64).filter(is_ignored).map(bit).sum()
+}
+
+pub fn pending_now() -> u64 {
+    let mut pending = 0u64;
+    // SAFETY: the pointer is to a live 8-byte mask.
+    unsafe { libc::syscall(libc::SYS_rt_sigpending, &raw mut pending, 8) };
+    pending
+}
+
+/// Makes `area` this thread's mailbox. It must outlive the next [`detach`].
+pub fn attach(area: &Area, blocked: u64) {
+    area.set(area::BLOCKED, blocked);
+    HEADER.with(|header| header.store(ptr::from_ref(area.header()).cast_mut(), SeqCst));
+    set_mask(blocked);
+}
+
+pub fn detach() {
+    set_mask(u64::MAX);
+    HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));
+}
+
+pub fn apply_mask(area: &Area) {
+    let wanted = area.get(area::BLOCKED) & blockable();
+    if wanted != APPLIED.with(|applied| applied.load(SeqCst)) && backlog(area.header()) < area::MAILBOX_SLOTS / 2 {
+        set_mask(wanted);
+    }
+}
+
+/// A thread started meanwhile gets no signal before it has a mailbox.
+pub fn with_all_blocked<T>(action: impl FnOnce() -> T) -> T {
+    let old = swap_mask(Some(&blockable()));
+    let result = action();
+    swap_mask(Some(&old));
+    result
+}
+
+pub fn catch_fatal_signals(platform: &Platform, ignored: u64) -> io::Result<()> {
+    let left_alone = |signal: &i32| {
+        matches!(*signal, libc::SIGKILL | libc::SIGSTOP)
+            || NOT_FATAL.contains(signal)
+            || ignored & blockable() & bit(*signal) != 0
+    };
+    (1..=64).filter(|signal| !left_alone(signal)).try_for_each(|signal| signals::install(platform, signal, on_signal))
+}
+
+/// `flags` are those that tell the kernel what to do about children.
+pub fn set_disposition(platform: &Platform, signal: i32, wanted: u64, flags: u64) -> io::Result<()> {
+    let mut action = match wanted {
+        _ if FAULT_SIGNALS.contains(&signal) => return Ok(()),
+        disposition::DEFAULT => [SIG_DFL as u64, 0, 0, 0],
+        disposition::IGNORE => [SIG_IGN as u64, 0, 0, 0],
+        _ => signals::install(platform, signal, on_signal).and_then(|()| swap_action(signal, None))?,
+    };
+    action[1] |= flags & (libc::SA_NOCLDSTOP | libc::SA_NOCLDWAIT) as u64;
+    swap_action(signal, Some(&action)).map(drop)
+}
+
+fn queue(info: &[u8], tid: i32, to_that_thread: bool) -> io::Result<()> {
+    assert_eq!(info.len(), size_of::<Info>());
+    let (signal, pid) = (i32::from(info[0]), std::process::id());
+    // SAFETY: the pointer is to a whole `siginfo_t`, which the kernel only reads.
+    check(unsafe {
+        match to_that_thread {
+            true => libc::syscall(libc::SYS_rt_tgsigqueueinfo, pid, tid, signal, info.as_ptr()),
+            // Naming this thread lets the signal keep its code; it still goes to the process.
+            false => libc::syscall(libc::SYS_rt_sigqueueinfo, tid, signal, info.as_ptr()),
+        }
+    })
+    .map(drop)
+}
+
+pub fn raise(info: &[u8], to_this_thread: bool) -> io::Result<()> {
+    queue(info, rustix::thread::gettid().as_raw_pid(), to_this_thread)
+}
+
+pub fn interrupt(tid: i32) {
+    let mut info = Info::default();
+    info[..4].copy_from_slice(&[OWN_SIGNAL as u64, u64::from(libc::SI_QUEUE as u32), 0, INTERRUPT]);
+    // The thread may have ended.
+    let _ = queue(zerocopy::IntoBytes::as_bytes(&info), tid, true);
+}
+
+/// `sigtimedwait`, without a limit if `nanoseconds` is negative.
+pub fn wait_for(area: &mut Area, set: u64, nanoseconds: i64) -> Outcome {
+    let (set, limit, mut info) = (set & blockable(), call::timespec(nanoseconds), Info::default());
+    let limit = if nanoseconds < 0 { ptr::null() } else { &raw const limit };
+    let args = [&raw const set as u64, &raw mut info as u64, limit as u64, 8, 0, 0];
+    // SAFETY: the pointers are null or to locals of the right size.
+    let outcome = unsafe { call::make(libc::SYS_rt_sigtimedwait, args, Some(area.attention())) };
+    area.leave(zerocopy::IntoBytes::as_bytes(&info));
+    outcome
+}
+
+pub fn set_profile_timer(nanoseconds: i64) -> io::Result<()> {
+    static TIMER: OnceLock<i32> = OnceLock::new();
+    let create = || {
+        // `struct sigevent`: the value, the signal with SIGEV_SIGNAL, and padding.
+        let (event, mut timer) = ([PROFILE_TICK, OWN_SIGNAL as u64, 0, 0, 0, 0, 0, 0], -1);
+        let clock = libc::CLOCK_PROCESS_CPUTIME_ID;
+        // SAFETY: the pointers are to locals of the right size. A failure leaves `timer` invalid.
+        unsafe { libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut timer) };
+        timer
+    };
+    let (timer, times) = (*TIMER.get_or_init(create), [call::timespec(nanoseconds); 2]);
+    // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
+    check(unsafe { libc::syscall(libc::SYS_timer_settime, timer, 0, &raw const times, 0usize) }).map(drop)
+}
+
+pub fn die_of(signal: i32) {
+    // A core of the host would hold nothing of the program's.
+    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+    let _ = swap_action(signal, Some(&[SIG_DFL as u64, 0, 0, 0]));
+    swap_mask(Some(&(blockable() & !bit(signal))));
+    // SAFETY: this takes no pointers.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), libc::gettid(), signal) };
+}

@@ -1,0 +1,134 @@
+//! Every way into and out of the runtime: EENTER, EEXIT, the gate, and the return to the guest.
+//!
+//! An AEX can strike at any instruction here. The primary handler then changes nothing but the
+//! thread's `attention` flag, which the way back to the guest looks at last of all.
+
+use super::task::{TASKS, Task, state};
+use crate::threads::{Local, Thread};
+use core::arch::global_asm;
+use core::mem::offset_of;
+use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use ratel_abi::config::{Config, defence, tcs_slot};
+use ratel_abi::ocall::{MAX_THREADS, entry, exit};
+use ratel_core::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
+use ratel_sgx_arch::leaf;
+
+/// Offsets in the page that FS points to, which belongs to the TCS.
+pub(super) mod local {
+    pub const GATE: u64 = 0;
+    pub const TASK: u64 = 8;
+    pub const HOST_RIP: u64 = 16;
+    pub const HOST_RSP: u64 = 24;
+    pub const HOST_RBP: u64 = 32;
+    pub const GUEST_RIP: u64 = 40;
+}
+
+/// With every status flag already set, no operation's timing depends on whether it sets one.
+const ENTRY_MXCSR: u32 = DEFAULT_MXCSR | 0x3f;
+const BOOT_STACK_SIZE: usize = 32 << 10;
+const CONTEXT: usize = offset_of!(Task, local) + offset_of!(Local, context);
+
+static STARTED: AtomicBool = AtomicBool::new(false);
+static STOPPED: AtomicBool = AtomicBool::new(false);
+
+global_asm!(
+    include_str!("entry.s"),
+    GATE = const local::GATE,
+    TASK = const local::TASK,
+    HOST_RIP = const local::HOST_RIP,
+    HOST_RSP = const local::HOST_RSP,
+    HOST_RBP = const local::HOST_RBP,
+    GUEST_RIP = const local::GUEST_RIP,
+    LOCAL = const offset_of!(Task, local),
+    EXTENDED = const CONTEXT + offset_of!(Context, extended),
+    REGISTERS = const CONTEXT + offset_of!(Context, registers),
+    STACK_TOP = const offset_of!(Task, stack_top),
+    SAVED_RSP = const offset_of!(Task, saved_rsp),
+    STATE = const offset_of!(Task, state),
+    GS_BASE = const offset_of!(Task, thread) + offset_of!(Thread, gs_base),
+    ATTENTION = const offset_of!(Task, thread) + offset_of!(Thread, attention),
+    CLAIMED = const state::CLAIMED,
+    PARKED = const state::PARKED,
+    MAX_THREADS = const MAX_THREADS,
+    HANDLER_STACK_TOP = const tcs_slot::HANDLER_STACK_TOP,
+    BOOT_STACK_SIZE = const BOOT_STACK_SIZE,
+    XSAVE_MASK = const XSAVE_MASK,
+    XSAVE_SIZE = const XSAVE_SIZE,
+    FCW = const DEFAULT_FCW,
+    ENTRY_MXCSR = const ENTRY_MXCSR,
+    EXIT_MXCSR = const DEFAULT_MXCSR,
+    START = const entry::START as i64,
+    OCALL = const exit::OCALL,
+    HANDLED = const exit::HANDLED,
+    REFUSED = const exit::REFUSED,
+    STOPPED = const exit::STOPPED,
+    EEXIT = const leaf::EEXIT,
+    TEST_HOOKS = const cfg!(feature = "test-hooks") as u8,
+    DISABLED_DEFENCES = const offset_of!(Config, disabled_defences),
+    ENTRY_HYGIENE = const defence::ENTRY_HYGIENE,
+    EXIT_HYGIENE = const defence::EXIT_HYGIENE,
+    tasks = sym TASKS,
+    started = sym STARTED,
+    stopped = sym STOPPED,
+    boot = sym crate::start::boot,
+    primary = sym super::primary::handle,
+    on_call = sym crate::gate::on_call,
+    on_interrupt = sym crate::faults::on_interrupt,
+    on_attention = sym crate::signals::attend,
+);
+
+unsafe extern "C" {
+    safe fn ratel_park(state: u8);
+    safe fn ratel_exit_stopped() -> !;
+    static _start: u8;
+    static ratel_thread_begins: u8;
+    static ratel_interrupted: u8;
+    static ratel_attend: u8;
+    static ratel_return: u8;
+    static ratel_return_end: u8;
+}
+
+/// Leaves for the host to serve the request in this thread's area. Returns when it enters the
+/// thread again, on whatever TCS.
+pub fn exit_for_ocall() {
+    assert!(super::task::current().is_some());
+    ratel_park(state::PARKED);
+}
+
+/// As [`exit_for_ocall`], but the thread is over, and free for reuse.
+pub fn exit_for_good() -> ! {
+    assert!(super::task::current().is_some());
+    ratel_park(state::DEAD);
+    unreachable!("a dead thread is started afresh, never resumed")
+}
+
+/// From now on every entry is refused.
+pub fn refuse_entries() {
+    STOPPED.store(true, SeqCst);
+}
+
+/// Stops the enclave from where there is no thread to make an OCALL.
+pub fn stop() -> ! {
+    refuse_entries();
+    ratel_exit_stopped()
+}
+
+pub fn entry_point() -> u64 {
+    &raw const _start as u64
+}
+
+pub(super) fn first_return_address() -> u64 {
+    &raw const ratel_thread_begins as u64
+}
+
+/// Where a thread goes once the primary handler has saved the guest's context.
+pub(super) fn interrupted() -> u64 {
+    &raw const ratel_interrupted as u64
+}
+
+/// The code between the last look at `attention` and the guest, and where to start it over.
+pub(super) fn return_path() -> (Range<u64>, u64) {
+    let path = &raw const ratel_return as u64..&raw const ratel_return_end as u64;
+    (path, &raw const ratel_attend as u64)
+}

@@ -1,0 +1,269 @@
+// Jumps to `label` if this is a test build with that defence off. Changes R10.
+.macro unless_defended defence, label
+.if {TEST_HOOKS}
+    lea r10, [rip + _end + 4095]
+    and r10, -4096
+    test dword ptr [r10 + {DISABLED_DEFENCES}], \defence
+    jnz \label
+.endif
+.endm
+
+// Changes RAX and RDX.
+.macro load_extended image:vararg
+    mov eax, {XSAVE_MASK}
+    xor edx, edx
+    xrstor64 \image
+.endm
+
+// Drops the host's flags and floating-point state. Needs a stack; changes RAX, RDX and R10.
+.macro entry_hygiene
+    unless_defended {ENTRY_HYGIENE}, 9f
+    push 2
+    popfq
+    load_extended [rip + .Lentry_state]
+    lfence
+9:
+.endm
+
+// An XSAVE image in which every component is in its initial state.
+.macro initial_state mxcsr
+    .balign 64
+    .short {FCW}
+    .zero 22
+    .long \mxcsr
+    .zero {XSAVE_SIZE} - 28
+.endm
+
+.macro guest_registers operation
+    \operation rax, 0
+    \operation rcx, 1
+    \operation rdx, 2
+    \operation rbx, 3
+    \operation rbp, 5
+    \operation rsi, 6
+    \operation rdi, 7
+    \operation r8, 8
+    \operation r9, 9
+    \operation r10, 10
+    \operation r12, 12
+    \operation r13, 13
+    \operation r14, 14
+    \operation r15, 15
+.endm
+.macro save_register name, index
+    mov [r11 + {REGISTERS} + 8 * \index], \name
+.endm
+.macro load_register name, index
+    mov \name, [r11 + {REGISTERS} + 8 * \index]
+.endm
+.set .LRSP, 4
+.set .LR11, 11
+.set .LRFLAGS, 16
+.set .LRIP, 17
+
+.section .rodata
+    .balign 64
+.Lentry_state:
+    initial_state {ENTRY_MXCSR}
+.Lexit_state:
+    initial_state {EXIT_MXCSR}
+
+.data
+    .balign 8
+.Llinked_start:
+    .quad _start
+
+.bss
+    .balign 16
+    .zero {BOOT_STACK_SIZE}
+.Lboot_stack_top:
+
+.text
+.globl _start, ratel_park, ratel_exit_stopped, ratel_thread_begins, ratel_interrupted
+.globl ratel_attend, ratel_return, ratel_return_end
+
+// EENTER. Only RAX (CSSA), RBX (the TCS), RCX (where to exit to) and FS can be trusted.
+_start:
+    // The base address is not measured, and the image is relocated for base 0.
+    lea r10, [rip + _start]
+    cmp r10, [rip + .Llinked_start]
+    jne .Lrefuse
+    cmp byte ptr [rip + {stopped}], 0
+    jne .Lrefuse
+    test rax, rax
+    jnz .Lprimary
+
+    mov fs:[{HOST_RIP}], rcx
+    mov fs:[{HOST_RSP}], rsp
+    mov fs:[{HOST_RBP}], rbp
+    lea r10, [rip + .Lgate]
+    mov fs:[{GATE}], r10
+    cmp rdi, {START}
+    je .Lboot
+
+// Claims the parked thread with index RDI, and returns from its `ratel_park`.
+.Lresume:
+    cmp rdi, {MAX_THREADS}
+    jae .Lrefuse
+    lfence
+    lea r11, [rip + {tasks}]
+    mov r11, [r11 + rdi * 8]
+    test r11, r11
+    jz .Lrefuse
+    mov al, {PARKED}
+    mov dl, {CLAIMED}
+    lock cmpxchg [r11 + {STATE}], dl
+    jne .Lrefuse
+    mov fs:[{TASK}], r11
+    mov rsp, [r11 + {SAVED_RSP}]
+    entry_hygiene
+    mov rax, [r11 + {GS_BASE}]
+    wrgsbase rax
+    pop r15
+    pop r14
+    pop r13
+    pop r12
+    pop rbp
+    pop rbx
+    ret
+
+// Nothing of the enclave's is in a register yet.
+.Lrefuse:
+    mov edi, {REFUSED}
+    mov rbx, rcx
+    xor r10d, r10d
+    xor r11d, r11d
+    mov eax, {EEXIT}
+    enclu
+
+.Lboot:
+    mov al, 1
+    xchg al, [rip + {started}]
+    test al, al
+    jnz .Lrefuse
+    lea rsp, [rip + .Lboot_stack_top]
+    mov rdi, rsi
+    mov rsi, rdx
+    entry_hygiene
+    mov rdx, r8
+    call {boot}
+    mov edi, {HANDLED}
+    jmp .Lexit_without_thread
+
+// The primary handler has its own stack, and never looks at the interrupted one.
+.Lprimary:
+    mov r10, rsp
+    lea rsp, [rbx + {HANDLER_STACK_TOP}]
+    push r10
+    push rbp
+    push rcx
+    push rcx
+    entry_hygiene
+    mov rsi, rdi
+    mov rdi, rbx
+    call {primary}
+    mov rdi, rax
+    mov rsi, rdx
+    mov rbx, [rsp + 8]
+    mov rbp, [rsp + 16]
+    mov rsp, [rsp + 24]
+    xor r11d, r11d
+    jmp .Lexit
+
+ratel_exit_stopped:
+    mov edi, {STOPPED}
+.Lexit_without_thread:
+    xor esi, esi
+    xor r11d, r11d
+    jmp .Lexit_thread
+
+// Saves the thread, and leaves it in the state in DIL.
+ratel_park:
+    push rbx
+    push rbp
+    push r12
+    push r13
+    push r14
+    push r15
+    mov r11, fs:[{TASK}]
+    mov [r11 + {SAVED_RSP}], rsp
+    mov ecx, edi
+    mov edi, {OCALL}
+    xor esi, esi
+.Lexit_thread:
+    mov rbx, fs:[{HOST_RIP}]
+    mov rbp, fs:[{HOST_RBP}]
+    mov rsp, fs:[{HOST_RSP}]
+    mov qword ptr fs:[{TASK}], 0
+
+// EEXIT with RDI and RSI, on the host's stack. A task in R11 is given up, in state CL.
+.Lexit:
+    test r11, r11
+    jz 2f
+    mov [r11 + {STATE}], cl
+2:  unless_defended {EXIT_HYGIENE}, 3f
+    load_extended [rip + .Lexit_state]
+    xor r8d, r8d
+    xor r9d, r9d
+    xor r10d, r10d
+    xor r11d, r11d
+    xor r12d, r12d
+    xor r13d, r13d
+    xor r14d, r14d
+    xor r15d, r15d
+    // Unlike XOR, this defines every arithmetic flag.
+    sub ecx, ecx
+3:  mov eax, {EEXIT}
+    enclu
+
+// The guest's call: RCX is where it goes on, and R11 is free.
+.Lgate:
+    mov r11, fs:[{TASK}]
+    guest_registers save_register
+    save_register rsp, .LRSP
+    save_register rcx, .LRIP
+    mov rsp, [r11 + {STACK_TOP}]
+    pushfq
+    pop rax
+    save_register rax, .LRFLAGS
+    save_register rax, .LR11
+    // DF or AC.
+    test eax, 0x40400
+    jz 2f
+    push 2
+    popfq
+2:  mov eax, {XSAVE_MASK}
+    xor edx, edx
+    xsave64 [r11 + {EXTENDED}]
+    lea rbx, [rip + {on_call}]
+    jmp .Lrun
+
+ratel_interrupted:
+    lea rbx, [rip + {on_interrupt}]
+    jmp .Lrun
+ratel_attend:
+    lea rbx, [rip + {on_attention}]
+
+// Calls the function in RBX with the thread's `Local`, on its empty stack.
+ratel_thread_begins:
+.Lrun:
+    mov r11, fs:[{TASK}]
+    mov rsp, [r11 + {STACK_TOP}]
+    lea rdi, [r11 + {LOCAL}]
+    call rbx
+
+// This only reads the saved context, so the primary handler can start it over at any point.
+ratel_return:
+    mov r11, fs:[{TASK}]
+    cmp byte ptr [r11 + {ATTENTION}], 0
+    jne ratel_attend
+    load_extended [r11 + {EXTENDED}]
+    load_register rax, .LRIP
+    mov fs:[{GUEST_RIP}], rax
+    push qword ptr [r11 + {REGISTERS} + 8 * .LRFLAGS]
+    popfq
+    guest_registers load_register
+    load_register rsp, .LRSP
+    load_register r11, .LR11
+    jmp qword ptr fs:[{GUEST_RIP}]
+ratel_return_end:

@@ -1,0 +1,80 @@
+//! The runtime's heap. It is committed as it grows, so that the runtime never faults on it.
+
+use super::{enclu, entry, image, raw};
+use crate::arch::lock::RawLock;
+use core::alloc::Layout;
+use core::ops::Range;
+use core::ptr::NonNull;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use ratel_abi::config::tcs_slot;
+use talc::base::{Talc, binning::Binning};
+use talc::{TalcLock, source::Source};
+
+const GROWTH: u64 = 512 << 10;
+
+#[global_allocator]
+static HEAP: TalcLock<RawLock, Grower> = TalcLock::new(Grower { end: 0, committed_end: 0 });
+
+/// How much of the runtime's area has been handed out.
+static USED: AtomicU64 = AtomicU64::new(0);
+
+pub fn committed_bytes() -> u64 {
+    USED.load(Relaxed)
+}
+
+pub fn bytes_left() -> u64 {
+    image::config().runtime_heap.size() - committed_bytes()
+}
+
+/// Takes zeroed, writable pages from the runtime's area, for good.
+fn take_pages(size: u64) -> Option<Range<u64>> {
+    let config = image::config();
+    let fits = |used: u64| used.checked_add(size).filter(|end| *end <= config.runtime_heap.size());
+    let start = config.runtime_heap.start + USED.fetch_update(Relaxed, Relaxed, fits).ok()?;
+    if config.static_pool.range().contains(&start) {
+        // SAFETY: the pages are in the static pool, and nobody else was or will be given them.
+        unsafe { raw::zero_unchecked(start..start + size) };
+    } else {
+        enclu::accept_new(start..start + size).ok()?;
+    }
+    Some(start..start + size)
+}
+
+#[derive(Debug)]
+struct Grower {
+    /// The end of the newest heap, as the allocator and as [`take_pages`] have it.
+    end: u64,
+    committed_end: u64,
+}
+
+// SAFETY: `acquire` does not allocate, and gives the allocator only pages that nothing else uses.
+unsafe impl Source for Grower {
+    fn acquire<B: Binning>(talc: &mut Talc<Self, B>, layout: Layout) -> Result<(), ()> {
+        let size = ((layout.size() + layout.align()) as u64 + 1).next_multiple_of(GROWTH);
+        let pages = take_pages(size).ok_or(())?;
+        let old_end = NonNull::new(talc.source.end as *mut u8);
+        // SAFETY: the pages are the allocator's from now on, and `old_end` is what it last returned.
+        let end = unsafe {
+            match old_end.filter(|_| talc.source.committed_end == pages.start) {
+                Some(old_end) => talc.extend(old_end, pages.end as *mut u8),
+                None => talc.claim(pages.start as *mut u8, size as usize).ok_or(())?,
+            }
+        };
+        talc.source = Self { end: end.as_ptr() as u64, committed_end: pages.end };
+        Ok(())
+    }
+}
+
+/// The pages of one more TCS slot, the first of them filled in and ready to become the TCS.
+pub fn take_tcs_slot() -> Option<u64> {
+    const NO_LIMITS: u64 = 0xfff << 32 | 0xfff;
+    let tcs = take_pages(tcs_slot::SIZE)?.start;
+    let locals = tcs + tcs_slot::LOCALS;
+    let frames = u64::from(tcs_slot::SSA_FRAMES) << 32;
+    // STATE, FLAGS, OSSA, CSSA with NSSA, OENTRY, AEP, OFSBASE, OGSBASE, FSLIMIT with GSLIMIT.
+    let fields =
+        [0, 0, tcs + tcs_slot::SSA, frames, entry::entry_point(), 0, locals, locals, NO_LIMITS];
+    // SAFETY: the page was just taken, so it is writable and nothing refers to it.
+    unsafe { (tcs as *mut [u64; 9]).write(fields) };
+    Some(tcs)
+}

@@ -1,0 +1,34 @@
+//! The measured, read-only parts of the enclave.
+
+use core::ops::Range;
+use ratel_abi::config::{Config, Span};
+use ratel_sgx_arch::PAGE_SIZE;
+
+// Defined by the linker.
+unsafe extern "C" {
+    static __ehdr_start: u8;
+    static _end: u8;
+}
+
+/// The runtime's own code and data.
+pub fn bounds() -> Range<u64> {
+    &raw const __ehdr_start as u64..(&raw const _end as u64).next_multiple_of(PAGE_SIZE)
+}
+
+pub fn config() -> &'static Config {
+    // SAFETY: the loader puts a `Config` on the page after the image, read-only and measured.
+    unsafe { &*(bounds().end as *const Config) }
+}
+
+fn measured(span: Span) -> &'static [u8] {
+    // SAFETY: the callers pass spans that the measured configuration names as read-only pages.
+    unsafe { core::slice::from_raw_parts(span.start as *const u8, span.size() as usize) }
+}
+
+pub fn translator_file() -> &'static [u8] {
+    measured(config().translator_file)
+}
+
+pub fn monitors_file() -> &'static [u8] {
+    measured(config().monitors_file)
+}

@@ -1,0 +1,12 @@
+//! Everything that needs `unsafe`: entry and exit, ENCLU, raw memory and the heap.
+
+pub mod cpu;
+pub mod enclu;
+pub mod entry;
+pub mod heap;
+pub mod image;
+mod intrinsics;
+pub mod lock;
+mod primary;
+pub mod raw;
+pub mod task;

@@ -1,0 +1,252 @@
+//! What the marshalling needs of the runtime, for the program's calls and for Ratel's own.
+
+use crate::files;
+use crate::host::{self, Area};
+use crate::memory::GuestMemory;
+use crate::signals;
+use crate::threads::{self, Local};
+use alloc::vec::Vec;
+use core::cell::RefCell;
+use core::ops::{Range, RangeInclusive};
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use linux_raw_sys::general::{__NR_getuid, PATH_MAX};
+use ratel_abi::ocall::{Op, area};
+use ratel_core::memory::Access;
+use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemory, Watches};
+
+/// The address at which [`own_call`]'s buffer seems to be.
+pub const OWN: u64 = 0x1000;
+
+const UNKNOWN_UID: u32 = u32::MAX;
+static REAL_UID: AtomicU32 = AtomicU32::new(UNKNOWN_UID);
+
+enum Caller<'a> {
+    Program(&'a mut Local),
+    /// Ratel itself, whose descriptors are not in the program's table.
+    Runtime(RefCell<&'a mut [u8]>),
+}
+
+pub struct Link<'a> {
+    caller: Caller<'a>,
+    area: Area,
+    /// A path that has been read already, and its address: what was checked is what is used.
+    known_path: Option<(u64, Vec<u8>)>,
+    /// No signal may keep the call from running.
+    must_run: bool,
+}
+
+impl<'a> Link<'a> {
+    pub fn for_program(local: &'a mut Local) -> Self {
+        Self::new(Caller::Program(local))
+    }
+
+    fn new(caller: Caller<'a>) -> Self {
+        Self { caller, area: Area::current(), known_path: None, must_run: false }
+    }
+
+    /// Makes `path` what the call finds at `address`.
+    pub fn pin_path(&mut self, address: u64, path: Vec<u8>) {
+        self.known_path = Some((address, path));
+    }
+
+    fn is_program(&self) -> bool {
+        matches!(self.caller, Caller::Program(_))
+    }
+}
+
+/// Makes a host call for Ratel itself, to its end. Its pointers are [`OWN`] plus an offset into
+/// `buffer`.
+pub fn own_call(number: u32, args: &[u64], buffer: &mut [u8]) -> Result<u64, Errno> {
+    let call = Call {
+        number: number.into(),
+        args: core::array::from_fn(|at| args.get(at).copied().unwrap_or(0)),
+    };
+    let caller = Caller::Runtime(RefCell::new(buffer));
+    match ratel_syscalls::forward(&mut Link::new(caller), &call) {
+        Ok(value) => Ok(value),
+        Err(Failure::Errno(errno) | Failure::Unsupported { errno, .. }) => Err(errno),
+        Err(Failure::Interrupted(_)) => Err(Errno::EINTR),
+        Err(Failure::HostLied(lie)) => host::lied(lie),
+    }
+}
+
+/// For the signals that the program sends to itself.
+pub fn real_uid() -> u32 {
+    if REAL_UID.load(Relaxed) == UNKNOWN_UID {
+        REAL_UID.store(own_call(__NR_getuid, &[], &mut []).unwrap_or(0) as u32, Relaxed);
+    }
+    REAL_UID.load(Relaxed)
+}
+
+pub fn forget_real_uid() {
+    REAL_UID.store(UNKNOWN_UID, Relaxed);
+}
+
+/// The part of an own call's buffer of `size` bytes that a range names.
+fn own_part(size: usize, address: u64, len: u64) -> Range<usize> {
+    let start = address.checked_sub(OWN).map_or(size, |start| size.min(start as usize));
+    start..size.min(start.saturating_add(len as usize))
+}
+
+fn own_bytes(buffer: &mut [u8], address: u64, len: u64) -> Result<&mut [u8], Errno> {
+    let part = own_part(buffer.len(), address, len);
+    if part.len() as u64 == len { Ok(&mut buffer[part]) } else { Err(Errno::EFAULT) }
+}
+
+impl ProgramMemory for Link<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
+        let Caller::Runtime(own) = &self.caller else {
+            return GuestMemory::Program.read(address, into);
+        };
+        own_bytes(&mut own.borrow_mut(), address, into.len() as u64)
+            .map(|bytes| into.copy_from_slice(bytes))
+    }
+
+    fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno> {
+        let Caller::Runtime(own) = &self.caller else {
+            return GuestMemory::Program.write(address, from);
+        };
+        own_bytes(&mut own.borrow_mut(), address, from.len() as u64)
+            .map(|bytes| bytes.copy_from_slice(from))
+    }
+
+    fn readable(&self, address: u64, len: u64) -> u64 {
+        match &self.caller {
+            Caller::Program(_) => GuestMemory::Program.readable(address, len),
+            Caller::Runtime(own) => own_part(own.borrow().len(), address, len).len() as u64,
+        }
+    }
+
+    fn writable(&self, address: u64, len: u64) -> u64 {
+        if self.is_program() {
+            GuestMemory::Program.writable(address, len)
+        } else {
+            self.readable(address, len)
+        }
+    }
+
+    fn read_c_string(&self, address: u64, max: usize) -> Result<Vec<u8>, Errno> {
+        let Caller::Runtime(own) = &self.caller else {
+            return GuestMemory::Program.read_c_string(address, max);
+        };
+        let own = own.borrow();
+        let text =
+            own[own_part(own.len(), address, u64::MAX)].iter().take_while(|byte| **byte != 0);
+        Some(Vec::from_iter(text.copied()))
+            .filter(|text| text.len() <= max)
+            .ok_or(Errno::ENAMETOOLONG)
+    }
+}
+
+impl Guest for Link<'_> {
+    fn capacity(&self) -> u64 {
+        self.area.call_buffer_size()
+    }
+
+    fn put(&mut self, offset: u64, bytes: &[u8]) {
+        self.area.put(area::CALL + offset, bytes);
+    }
+
+    fn get(&mut self, offset: u64, into: &mut [u8]) {
+        self.area.get(area::CALL + offset, into);
+    }
+
+    fn copy_out(&mut self, offset: u64, address: u64, len: u64) -> Result<(), Errno> {
+        let (area, offset) = (self.area, area::CALL + offset);
+        match &mut self.caller {
+            _ if len == 0 => Ok(()),
+            Caller::Runtime(own) => {
+                own_bytes(own.get_mut(), address, len).map(|bytes| area.put(offset, bytes))
+            }
+            Caller::Program(_) => {
+                GuestMemory::Program
+                    .with_buffer(address, len, Access::Read, || area.copy_out(offset, address, len))
+            }
+        }
+    }
+
+    fn copy_in(&mut self, address: u64, offset: u64, len: u64) -> Result<(), Errno> {
+        let (area, offset) = (self.area, area::CALL + offset);
+        match &mut self.caller {
+            _ if len == 0 => Ok(()),
+            Caller::Runtime(own) => {
+                own_bytes(own.get_mut(), address, len).map(|bytes| area.get(offset, bytes))
+            }
+            Caller::Program(_) => {
+                GuestMemory::Program
+                    .with_buffer(address, len, Access::Write, || area.copy_in(address, offset, len))
+            }
+        }
+    }
+
+    fn call_host(&mut self, request: &Call) -> Result<i64, Interruption> {
+        let mut args = [request.number; 7];
+        args[1..].copy_from_slice(&request.args);
+        let (Caller::Program(local), false) = (&self.caller, self.must_run) else {
+            return Ok(host::request(Op::WholeSyscall, &args));
+        };
+        loop {
+            let outcome = host::wait(Op::Syscall, &args);
+            if outcome != Err(Interruption::NotBegun) {
+                return outcome;
+            }
+            // The call is staged, so go on with it unless a signal really is due.
+            threads::current().attention.store(false, SeqCst);
+            if signals::ends_wait(local, GuestMemory::Program) {
+                threads::current().attention.store(true, SeqCst);
+                return outcome;
+            }
+        }
+    }
+
+    fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
+        match &self.known_path {
+            Some((known, path)) if *known == address => Ok(path.clone()),
+            _ => self.read_c_string(address, PATH_MAX as usize - 1),
+        }
+    }
+
+    fn check_descriptor(&self, fd: i32) -> Result<(), Errno> {
+        if !self.is_program() || files::table().is_open(fd) { Ok(()) } else { Err(Errno::EBADF) }
+    }
+
+    fn opened(&mut self, fd: i32, copy_of: Option<i32>) -> Result<(), Lie> {
+        let fresh = files::table().add(fd, copy_of);
+        if fresh {
+            Ok(())
+        } else {
+            Err(Lie::new("a new descriptor that is open already or out of range"))
+        }
+    }
+
+    fn replaced(&mut self, fd: i32, copy_of: i32) {
+        let mut table = files::table();
+        let inner_file = table.inner_file(copy_of);
+        table.set(fd, inner_file);
+    }
+
+    fn closing(&mut self, fds: RangeInclusive<i32>) {
+        self.must_run = true;
+        files::table().remove(fds);
+    }
+
+    fn descriptor_limit(&self) -> i32 {
+        files::descriptor_limit()
+    }
+
+    fn wait_mask(&mut self, mask: u64) -> Result<(), Errno> {
+        if let Caller::Program(local) = &mut self.caller {
+            signals::calls::wait_under(local, mask);
+            if signals::ends_wait(local, GuestMemory::Program) {
+                threads::current().attention.store(true, SeqCst);
+                return Err(Errno::EINTR);
+            }
+        }
+        Ok(())
+    }
+
+    fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R {
+        action(&mut files::WATCHES.lock())
+    }
+}

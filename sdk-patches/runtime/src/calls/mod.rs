@@ -1,0 +1,135 @@
+//! The program's calls: each is forwarded, emulated or refused, as its row says.
+
+mod emulated;
+mod limits;
+pub mod link;
+
+use crate::memory::GuestMemory;
+use crate::memory::calls::touches_system;
+use crate::signals::{self, Boundary, translator as handover};
+use crate::threads::{Local, lifecycle};
+use crate::{files, host, report};
+use alloc::format;
+use core::mem::replace;
+use link::Link;
+use linux_raw_sys::general::*;
+use ratel_abi::gate;
+use ratel_syscalls::{Action, Call, Errno, Failure, Interruption, ProgramMemory, row};
+
+const ARCH_GET_FS: u32 = 0x1003;
+const ARCH_GET_GS: u32 = 0x1004;
+
+/// The translator shows each call before it acts on it. A result here answers the call, which the
+/// translator then never sees.
+pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
+    if handover::is_on_detour(local) {
+        return None;
+    }
+    report::count_call(call.number);
+    local.announced = Some(*call);
+    if matches!(call.number as u32, __NR_exit | __NR_exit_group) {
+        report::trace_call(local, None);
+        lifecycle::begin_exit(call.number as u32 == __NR_exit);
+    }
+    screen(call).err().map(|failure| errno_of(failure, call).to_result())
+}
+
+/// Keeps from the translator the calls that would have it act on memory that is not the program's,
+/// or on what the runtime is going to refuse.
+fn screen(call: &Call) -> Result<(), Failure> {
+    let [first, second, third, fourth, fifth, _] = call.args;
+    let unless =
+        |is_foreign: bool, errno: Errno| if is_foreign { Err(errno.into()) } else { Ok(()) };
+    let has = |flags: u32| fourth & u64::from(flags) != 0;
+    match call.number as u32 {
+        __NR_mmap if has(MAP_FIXED | MAP_FIXED_NOREPLACE) => {
+            unless(touches_system(first, second), Errno::ENOMEM)
+        }
+        __NR_munmap => unless(touches_system(first, second), Errno::EINVAL),
+        __NR_mprotect => unless(touches_system(first, second), Errno::ENOMEM),
+        __NR_mremap => {
+            unless(touches_system(first, second), Errno::EFAULT)?;
+            unless(has(MREMAP_FIXED) && touches_system(fifth, third), Errno::ENOMEM)
+        }
+        __NR_arch_prctl if matches!(first as u32, ARCH_GET_FS | ARCH_GET_GS) => {
+            // The translator writes the answer itself, so the page must be in and writable.
+            Ok(GuestMemory::Program.write_value(second, &0u64)?)
+        }
+        __NR_clone => lifecycle::check_clone_flags(first),
+        _ => match row(call.number).map(|row| row.action) {
+            Some(Action::Forward | Action::Emulate(_)) => Ok(()),
+            _ => Err(refusal(call)),
+        },
+    }
+}
+
+fn refusal(call: &Call) -> Failure {
+    match row(call.number).map(|row| (row.name, row.action)) {
+        Some((name, Action::Refuse { errno, .. })) => {
+            Failure::Unsupported { errno, what: name.into() }
+        }
+        _ => {
+            Failure::Unsupported { errno: Errno::ENOSYS, what: format!("syscall {}", call.number) }
+        }
+    }
+}
+
+fn errno_of(failure: Failure, call: &Call) -> Errno {
+    match failure {
+        Failure::Errno(errno) => errno,
+        Failure::Unsupported { errno, what } => {
+            report::count_unsupported(what, row(call.number));
+            errno
+        }
+        Failure::Interrupted(_) => Errno::EINTR,
+        Failure::HostLied(lie) => host::lied(lie),
+    }
+}
+
+pub fn make(local: &mut Local, call: &Call) {
+    let Some(pc) = handover::program_pc(local) else {
+        // The translator has a part in this call, and will look at its result. None of them waits.
+        let result = dispatch(local, call).map_err(|failure| errno_of(failure, call));
+        return finish(local, result);
+    };
+    // For the length of the call, the context is exactly the program's.
+    let gate_return = replace(&mut local.context.registers.rip, pc);
+    local.context.registers.rcx = pc;
+    let detour = (call.number == gate::TAKE_SIGNALS).then(|| handover::end_detour(local));
+    let boundary = detour.flatten().unwrap_or_else(|| make_interruptible(local, call));
+    signals::return_to_program(local, boundary);
+    let pc = replace(&mut local.context.registers.rip, gate_return);
+    handover::set_program_pc(local, pc);
+}
+
+fn make_interruptible(local: &mut Local, call: &Call) -> Boundary {
+    handover::recall_summons(local);
+    let boundary = match dispatch(local, call) {
+        Err(Failure::Interrupted(Interruption::NotBegun)) => Boundary::not_begun(call.number),
+        Err(Failure::Interrupted(Interruption::Restartable)) => Boundary::restartable(call.number),
+        // An interrupted `close` has closed the descriptor all the same.
+        Err(Failure::Errno(Errno::EINTR)) if call.number != __NR_close.into() => {
+            Boundary::failed_by_a_handler(call.number)
+        }
+        outcome => {
+            finish(local, outcome.map_err(|failure| errno_of(failure, call)));
+            return Boundary::Clean;
+        }
+    };
+    report::trace_call(local, None);
+    boundary
+}
+
+fn finish(local: &mut Local, result: Result<u64, Errno>) {
+    let result = result.map_or_else(Errno::to_result, |value| value as i64);
+    local.context.registers.rax = result as u64;
+    report::trace_call(local, Some(result));
+}
+
+fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
+    match row(call.number).map(|row| (row, row.action)) {
+        Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call),
+        Some((_, Action::Emulate(kind))) => emulated::call(local, kind, call),
+        _ => Err(refusal(call)),
+    }
+}

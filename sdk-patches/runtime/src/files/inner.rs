@@ -1,0 +1,90 @@
+//! Files whose contents come from inside the enclave.
+
+use crate::arch::cpu;
+use crate::memory::GuestMemory;
+use linux_raw_sys::general::*;
+use ratel_core::snapshot::Snapshot;
+use ratel_syscalls::{Call, Errno, ProgramMemory};
+use zerocopy::IntoBytes;
+
+/// Linux's MAX_RW_COUNT.
+const MAX_TRANSFER: u64 = 0x7fff_f000;
+
+pub enum InnerFile {
+    Bytes(Snapshot),
+    Random,
+}
+
+impl InnerFile {
+    /// The host must not choose the program's random numbers.
+    pub fn device(path: &[u8]) -> Option<Self> {
+        matches!(path, b"/dev/urandom" | b"/dev/random").then_some(Self::Random)
+    }
+
+    /// `None` for a call that does not involve the contents.
+    pub fn call(&self, memory: GuestMemory, call: &Call) -> Option<Result<u64, Errno>> {
+        let [_, second, third, fourth, ..] = call.args;
+        Some(match (call.number as u32, self) {
+            (__NR_read, _) => self.read(memory, second, third, None),
+            (__NR_pread64, _) => self.read(memory, second, third, Some(fourth)),
+            (__NR_readv, _) => self.read_pieces(memory, second, third, None),
+            (__NR_preadv, _) => self.read_pieces(memory, second, third, Some(fourth)),
+            (__NR_preadv2, _) => {
+                self.read_pieces(memory, second, third, Some(fourth).filter(|at| *at != u64::MAX))
+            }
+            (__NR_lseek, Self::Bytes(bytes)) => bytes.seek(second, third),
+            // Programs fall back to `read`.
+            (__NR_sendfile | __NR_splice | __NR_copy_file_range, _) => Err(Errno::EINVAL),
+            _ => return None,
+        })
+    }
+
+    fn read(
+        &self,
+        memory: GuestMemory,
+        address: u64,
+        count: u64,
+        offset: Option<u64>,
+    ) -> Result<u64, Errno> {
+        match self {
+            Self::Bytes(bytes) => bytes.read(&memory, address, count, offset),
+            Self::Random => fill_with_random(memory, address, count),
+        }
+    }
+
+    fn read_pieces(
+        &self,
+        memory: GuestMemory,
+        list: u64,
+        pieces: u64,
+        offset: Option<u64>,
+    ) -> Result<u64, Errno> {
+        if pieces > UIO_MAXIOV.into() {
+            return Err(Errno::EINVAL);
+        }
+        let mut total = 0;
+        for index in 0..pieces {
+            let [address, count] = memory.read_value(list.wrapping_add(index * 16))?;
+            match self.read(memory, address, count, offset.map(|start| start + total)) {
+                Ok(done) if done == count => total += done,
+                Err(errno) if total == 0 => return Err(errno),
+                outcome => return Ok(total + outcome.unwrap_or(0)),
+            }
+        }
+        Ok(total)
+    }
+}
+
+pub fn fill_with_random(memory: GuestMemory, address: u64, count: u64) -> Result<u64, Errno> {
+    let length = memory.writable(address, count.min(MAX_TRANSFER));
+    if length == 0 && count != 0 {
+        return Err(Errno::EFAULT);
+    }
+    let mut words = [0u64; 64];
+    for done in (0..length).step_by(size_of_val(&words)) {
+        let part = size_of_val(&words).min((length - done) as usize);
+        words[..part.div_ceil(8)].fill_with(cpu::random);
+        memory.write(address + done, &words.as_bytes()[..part])?;
+    }
+    Ok(length)
+}

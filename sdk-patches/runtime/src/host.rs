@@ -1,0 +1,174 @@
+//! OCALLs: the calling thread's area of host memory, and the exit that carries a request.
+
+use crate::arch::raw::{self, Source, Target};
+use crate::arch::{cpu, entry, task};
+use crate::enclave;
+use crate::threads;
+use core::fmt::{self, Write};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use ratel_abi::exit_status;
+use ratel_abi::ocall::{Op, area, status};
+use ratel_syscalls::{Errno, Interruption};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// A range of host memory, wholly above the enclave and its public window.
+#[derive(Clone, Copy)]
+pub struct Area {
+    start: u64,
+    size: u64,
+}
+
+impl Area {
+    pub fn new(start: u64, size: u64) -> Option<Self> {
+        let is_valid = start >= 2 * enclave::config().enclave_size
+            && start.is_multiple_of(8)
+            && size >= area::CALL + area::MIN_CALL_SIZE
+            && start.checked_add(size).is_some_and(|end| end < 1 << 47);
+        cpu::speculation_barrier();
+        is_valid.then_some(Self { start, size })
+    }
+
+    pub fn current() -> Self {
+        let (start, size) = &threads::current().area;
+        Self { start: start.load(Relaxed), size: size.load(Relaxed) }
+    }
+
+    pub fn assign_to(self, thread: &threads::Thread) {
+        thread.area.0.store(self.start, Relaxed);
+        thread.area.1.store(self.size, Relaxed);
+    }
+
+    pub fn call_buffer_size(self) -> u64 {
+        self.size - area::CALL
+    }
+
+    fn address(self, offset: u64, len: u64) -> u64 {
+        assert!(offset + len <= self.size);
+        self.start + offset
+    }
+
+    pub fn word(self, offset: u64) -> u64 {
+        raw::load_host_word(self.address(offset, 8))
+    }
+
+    pub fn set_word(self, offset: u64, value: u64) {
+        raw::store_host_word(self.address(offset, 8), value);
+    }
+
+    pub fn copy_out(self, offset: u64, address: u64, len: u64) -> Result<(), Errno> {
+        raw::copy_to_host(self.address(offset, len), Source::foreign(address, len))
+    }
+
+    pub fn copy_in(self, address: u64, offset: u64, len: u64) -> Result<(), Errno> {
+        raw::copy_from_host(Target::foreign(address, len), self.address(offset, len))
+    }
+
+    pub fn put(self, offset: u64, bytes: &[u8]) {
+        let copied = raw::copy_to_host(self.address(offset, bytes.len() as u64), bytes.into());
+        copied.unwrap_or_else(|_| entry::stop());
+    }
+
+    pub fn get(self, offset: u64, into: &mut [u8]) {
+        let address = self.address(offset, into.len() as u64);
+        raw::copy_from_host(into.into(), address).unwrap_or_else(|_| entry::stop());
+    }
+
+    pub fn value<T: FromBytes + IntoBytes>(self, offset: u64) -> T {
+        let mut value = T::new_zeroed();
+        self.get(offset, value.as_mut_bytes());
+        value
+    }
+
+    fn stage(self, op: Op, args: &[u64]) {
+        self.set_word(area::OP, op as u64);
+        for index in 0..7 {
+            self.set_word(area::ARGS + 8 * index, args.get(index as usize).copied().unwrap_or(0));
+        }
+    }
+}
+
+/// Makes an OCALL, and gives its unchecked result.
+pub fn request(op: Op, args: &[u64]) -> i64 {
+    let area = Area::current();
+    area.stage(op, args);
+    entry::exit_for_ocall();
+    if area.word(area::ATTENTION) != 0 {
+        threads::current().attention.store(true, SeqCst);
+    }
+    area.word(area::RESULT) as i64
+}
+
+/// An OCALL that may fail with any errno.
+pub fn try_request(op: Op, args: &[u64]) -> Result<u64, Errno> {
+    let result = request(op, args);
+    if result < 0 && Errno::from_result(result).is_ok() {
+        lied("a negative result that is no errno");
+    }
+    Errno::from_result(result)
+}
+
+/// An OCALL that may wait, and that a signal therefore cuts short. The host's kernel holds back
+/// the signals that the program blocks.
+pub fn wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
+    let thread = threads::current();
+    if thread.attention.load(SeqCst) {
+        return Err(Interruption::NotBegun);
+    }
+    thread.publish_mask();
+    let result = request(op, args);
+    let interruption = match Area::current().word(area::STATUS) {
+        status::DONE => return Ok(result),
+        status::NOT_BEGUN => Interruption::NotBegun,
+        status::RESTARTABLE => Interruption::Restartable,
+        _ => lied("an unknown status"),
+    };
+    thread.attention.store(true, SeqCst);
+    Err(interruption)
+}
+
+pub fn log(text: &[u8]) {
+    for part in text.chunks(area::SERVICE_SIZE as usize) {
+        Area::current().put(area::SERVICE, part);
+        request(Op::Log, &[part.len() as u64]);
+    }
+}
+
+/// The last OCALL of a thread.
+pub fn last_request(op: Op, args: &[u64]) -> ! {
+    Area::current().stage(op, args);
+    entry::exit_for_good()
+}
+
+/// Stops the enclave with a message. It does not allocate, since the heap may be what failed.
+pub fn fail(status: u8, message: fmt::Arguments) -> ! {
+    struct Text(u64);
+
+    impl Write for Text {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            if self.0 + text.len() as u64 > area::SERVICE_SIZE {
+                return Err(fmt::Error);
+            }
+            Area::current().put(area::SERVICE + self.0, text.as_bytes());
+            self.0 += text.len() as u64;
+            Ok(())
+        }
+    }
+
+    if task::current().is_none() {
+        entry::stop();
+    }
+    let mut text = Text(0);
+    // A message that is too long is still worth showing in part.
+    let _ = text.write_fmt(message);
+    entry::refuse_entries();
+    last_request(Op::Abort, &[status.into(), text.0])
+}
+
+pub fn abort(message: fmt::Arguments) -> ! {
+    fail(exit_status::RATEL_FAILED, message)
+}
+
+/// Stops the enclave after a reply that Linux could never give.
+pub fn lied(what: impl fmt::Display) -> ! {
+    abort(format_args!("the enclave stopped because the host lied: {what}"))
+}

@@ -1,0 +1,98 @@
+//! Statistics and the trace of calls. The host gets them only if the configuration allows.
+
+use crate::arch::lock::Mutex;
+use crate::arch::{enclu, heap};
+use crate::memory::{self, GuestMemory};
+use crate::threads::{self, Local, lifecycle};
+use crate::{enclave, host};
+use alloc::collections::BTreeMap;
+use alloc::{format, string::String, vec::Vec};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
+use ratel_abi::messages::{self, Report, Unsupported};
+use ratel_core::signal::SigInfo;
+use ratel_syscalls::{Action, Row, rows, trace};
+
+/// A program that tries ever new things must not fill the runtime's heap with their names.
+const MAX_UNSUPPORTED_NAMES: usize = 256;
+
+static CALLS: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
+static UNSUPPORTED: Mutex<BTreeMap<String, (u64, Option<&str>)>> = Mutex::new(BTreeMap::new());
+static STRAYS: AtomicU64 = AtomicU64::new(0);
+static TRACING: AtomicBool = AtomicBool::new(false);
+
+pub fn count_call(number: u64) {
+    CALLS.get(number as usize).map(|count| count.fetch_add(1, Relaxed));
+}
+
+pub fn count_stray_instruction() {
+    STRAYS.fetch_add(1, Relaxed);
+}
+
+/// `row` is that of the call, if it has one.
+pub fn count_unsupported(what: String, row: Option<&'static Row>) {
+    let reason = match row.map(|row| (row.action, row.note)) {
+        Some((Action::Refuse { routine: true, .. }, _)) => None,
+        Some((Action::Refuse { .. }, note)) => Some(note),
+        _ => Some("Ratel does not support it"),
+    };
+    let mut unsupported = UNSUPPORTED.lock();
+    let has_room = unsupported.len() < MAX_UNSUPPORTED_NAMES || unsupported.contains_key(&what);
+    unsupported.entry(if has_room { what } else { "others".into() }).or_insert((0, reason)).0 += 1;
+}
+
+pub fn start_tracing() {
+    TRACING.store(true, Relaxed);
+}
+
+pub fn is_tracing() -> bool {
+    TRACING.load(Relaxed)
+}
+
+/// Traces the call last announced, once. It has no result if it does not return or was cut short.
+pub fn trace_call(local: &mut Local, result: Option<i64>) {
+    if let Some(call) = local.announced.take().filter(|_| is_tracing()) {
+        trace_line(&trace::call(&GuestMemory::Program, &call, result));
+    }
+}
+
+pub fn trace_signal(info: &SigInfo) {
+    if is_tracing() {
+        trace_line(&format!("--- signal {}, code {} ---", info.number, info.code));
+    }
+}
+
+fn trace_line(line: &str) {
+    let tid = threads::current().tid();
+    let line =
+        if tid == lifecycle::pid() { format!("{line}\n") } else { format!("[{tid}] {line}\n") };
+    host::log(line.as_bytes());
+}
+
+pub fn finish() -> Vec<u8> {
+    if !enclave::allows_diagnostics() {
+        return messages::encode(&Report::default());
+    }
+    let config = enclave::config();
+    // On SGX1 the static pool includes the runtime's heap.
+    let heap =
+        if enclave::is_sgx2() { heap::committed_bytes() } else { config.runtime_heap.size() };
+    let measured = config.tcs_slots.end - config.translator_file.start;
+    let made = rows().iter().map(|row| (row.name, CALLS[row.number as usize].load(Relaxed)));
+    let refused = |(name, (count, reason)): (&String, &(u64, Option<&str>))| Unsupported {
+        name: name.clone(),
+        count: *count,
+        reason: reason.map(String::from),
+    };
+    let committed_bytes = memory::lock().committed_bytes() + heap + measured;
+    messages::encode(&Report {
+        committed_bytes,
+        pages_accepted: enclu::pages_accepted(),
+        stray_illegal_instructions: STRAYS.load(Relaxed),
+        syscalls: made
+            .filter(|(_, count)| *count > 0)
+            .map(|(name, count)| (name.into(), count))
+            .collect(),
+        unsupported: UNSUPPORTED.lock().iter().map(refused).collect(),
+    })
+}

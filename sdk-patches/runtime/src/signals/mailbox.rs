@@ -1,0 +1,78 @@
+//! Signals from and to the host's kernel.
+
+use super::{STATE, send, translator};
+use crate::host::{self, Area};
+use crate::threads;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::fence;
+use linux_raw_sys::general::{SI_TKILL, SI_USER};
+use ratel_abi::ocall::{Op, area};
+use ratel_core::signal::{SYNCHRONOUS, SigInfo, Signal, UNBLOCKABLE};
+use zerocopy::IntoBytes;
+
+/// Makes pending every signal that the host has left for this thread.
+pub(super) fn empty() {
+    let (thread, area) = (threads::current(), Area::current());
+    area.set_word(area::ATTENTION, 0);
+    fence(SeqCst);
+    let (taken, posted) = (thread.mail_taken.load(Relaxed), area.word(area::POSTED));
+    if posted == taken {
+        return;
+    }
+    if posted.wrapping_sub(taken) > area::MAILBOX_SLOTS {
+        host::lied("more signals than the mailbox holds");
+    }
+    for number in taken..posted {
+        let info: SigInfo =
+            area.value(area::MAILBOX + number % area::MAILBOX_SLOTS * area::SIGINFO_SIZE);
+        if info.number == 0 {
+            translator::profile_tick();
+            continue;
+        }
+        let info = screen(info);
+        // The kernel chose this thread, perhaps before it heard that the signal is now blocked.
+        let stays = info.code == SI_TKILL || info.signal().bit() & thread.mask() == 0;
+        // The host has accepted it, so a full queue can only lose it.
+        let _ = send::post(info, stays.then(|| thread.tid()));
+    }
+    thread.mail_taken.store(posted, Relaxed);
+    area.set_word(area::TAKEN, posted);
+    // The host blocks every signal while the mailbox is nearly full.
+    if posted - taken >= area::MAILBOX_SLOTS / 2 {
+        host::request(Op::SyncSignals, &[]);
+    }
+}
+
+/// Checks a signal from the host. One that claims to be a fault is shown as merely sent.
+pub(super) fn screen(info: SigInfo) -> SigInfo {
+    match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
+        None => host::lied("a signal that cannot be caught"),
+        Some(signal) if signal.bit() & SYNCHRONOUS != 0 && info.code > 0 => {
+            SigInfo::sent(signal, SI_USER as i32, 0, 0)
+        }
+        Some(_) => info,
+    }
+}
+
+/// Gives a signal to the host's kernel, to hold or to act on.
+pub(super) fn raise(info: &SigInfo, to_this_thread: bool) {
+    threads::current().publish_mask();
+    Area::current().put(area::SERVICE, info.as_bytes());
+    host::request(Op::Raise, &[to_this_thread.into()]);
+}
+
+/// Moves the blocked signals that a `signalfd` reads to where it can see them.
+pub(super) fn hand_back_for_descriptors() {
+    loop {
+        let mut state = STATE.lock();
+        let wanted = state.read_by_descriptor & threads::current().mask() & !SYNCHRONOUS;
+        let own = state.me().pending.take(wanted).map(|info| (info, true));
+        let Some((info, is_own)) =
+            own.or_else(|| state.shared.take(wanted).map(|info| (info, false)))
+        else {
+            return;
+        };
+        drop(state);
+        raise(&info, is_own);
+    }
+}

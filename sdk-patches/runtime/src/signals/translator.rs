@@ -1,0 +1,227 @@
+//! The translator's own signals, and how it hands the program's state to the runtime.
+//!
+//! While the program runs in the code cache, only the translator can say what its registers would
+//! be. So the runtime sends it a fault or a summons. The translator works the state out and shows
+//! it at the gate, and the runtime redirects the program to a call, which brings every register.
+
+use super::calls::{exchange_action, exchange_mask, exchange_stack};
+use super::send::Sending;
+use super::{Boundary, STATE, set_mask};
+use crate::memory::{self, GuestMemory};
+use crate::threads::lifecycle::{exit_by_signal, pid};
+use crate::threads::{self, Local as Thread};
+use crate::{enclave, faults, host};
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use linux_raw_sys::general::{SA_NODEFER, SI_KERNEL, SIGVTALRM};
+use ratel_abi::gate;
+use ratel_core::context::Registers;
+use ratel_core::memory::{Area, Backing, Placement, Prot, Region, Request};
+use ratel_core::signal::{DefaultAction, SigInfo, Signal};
+use ratel_core::signal_frame::{self, AlternateStack, Delivery, Trap, UserContext};
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::{Emulated, Errno, ProgramMemory};
+
+const MEMORY: GuestMemory = GuestMemory::Translator;
+
+/// The address of code that the program is redirected to: SYSCALL, then UD2.
+static DETOUR: AtomicU64 = AtomicU64::new(0);
+const DETOUR_CODE: [u8; 4] = [0x0f, 0x05, 0x0f, 0x0b];
+
+#[derive(Default)]
+pub(super) struct Local {
+    mask: u64,
+    stack: AlternateStack,
+    /// See [`gate::THREAD_READY`]. 0 until then.
+    pc_address: u64,
+    /// A summons has been sent and not answered.
+    summoned: bool,
+    /// While the program is on its detour: the state that it left, and its fault if any.
+    detour: Option<(Registers, Boundary)>,
+}
+
+impl Local {
+    pub fn for_new_thread(&self) -> Self {
+        Self { mask: self.mask, ..Self::default() }
+    }
+}
+
+pub fn map_detour() -> Result<(), Errno> {
+    let request =
+        Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
+    let page = memory::lock().place(request)?;
+    memory::lock()
+        .map(page.clone(), Region { prot: Prot::READ_WRITE, backing: Backing::Zeros(None) });
+    MEMORY.write(page.start, &DETOUR_CODE)?;
+    DETOUR.store(page.start, Relaxed);
+    memory::lock().protect(page, Prot::READ | Prot::EXEC)
+}
+
+fn signal(number: u64) -> Signal {
+    Signal::new(number).expect("a constant signal number")
+}
+
+fn post_to_self(signal: Signal) {
+    STATE.lock().me().translator_pending.push(SigInfo::sent(signal, SI_KERNEL as i32, pid(), 0));
+    threads::current().attention.store(true, SeqCst);
+}
+
+pub(super) fn profile_tick() {
+    let tick = signal(SIGVTALRM.into());
+    if crate::translator::is_profiling() && STATE.lock().me().takes_signals {
+        post_to_self(tick);
+    }
+}
+
+pub(super) fn summon(thread: &mut Thread) {
+    let local = &mut thread.signals.translator;
+    if local.pc_address != 0 && !local.summoned && local.detour.is_none() {
+        local.summoned = true;
+        post_to_self(signal(gate::SUMMONS));
+    }
+}
+
+/// Says whether a summons was out. If the translator still answers it, nothing will be due.
+pub(super) fn end_summons(thread: &mut Thread) -> bool {
+    core::mem::take(&mut thread.signals.translator.summoned)
+}
+
+/// A call of the program's must not wait while the signal behind a summons is undelivered.
+pub fn recall_summons(thread: &mut Thread) {
+    if end_summons(thread) {
+        threads::current().attention.store(true, SeqCst);
+    }
+}
+
+pub(super) fn is_due(thread: &Thread) -> bool {
+    STATE.lock().me().translator_pending.set() & !thread.signals.translator.mask != 0
+}
+
+pub(super) fn deliver_due(thread: &mut Thread) {
+    loop {
+        let due = STATE.lock().me().translator_pending.take(!thread.signals.translator.mask);
+        let Some(info) = due else { return };
+        deliver(thread, &info, Trap::default());
+    }
+}
+
+pub fn deliver_fault(thread: &mut Thread, info: &SigInfo, trap: Trap) {
+    if thread.signals.translator.mask & info.signal().bit() != 0 {
+        host::abort(format_args!("DynamoRIO crashed while it was handling a signal"));
+    }
+    deliver(thread, info, trap);
+}
+
+fn deliver(thread: &mut Thread, info: &SigInfo, trap: Trap) {
+    let (signal, local) = (info.signal(), &mut thread.signals.translator);
+    let action = STATE.lock().translator_actions[signal.index()];
+    match action.without_handler(signal) {
+        Some(DefaultAction::Terminate) => exit_by_signal(signal),
+        Some(_) => return,
+        None => {}
+    }
+    let delivery =
+        Delivery { info, trap, action: &action, mask: local.mask, xfrm: enclave::xfrm() };
+    if signal_frame::push(&MEMORY, &mut thread.context, &mut local.stack, &delivery).is_err() {
+        host::abort(format_args!(
+            "DynamoRIO ran out of stack for a signal\nhelp: raise -signal_stack_size"
+        ));
+    }
+    local.mask |= action.mask | if action.has(SA_NODEFER) { 0 } else { signal.bit() };
+}
+
+pub fn thread_ready(thread: &mut Thread, pc_address: u64) {
+    thread.signals.translator.pc_address = pc_address;
+    // Signals may have been waiting for this.
+    set_mask(threads::current().mask());
+}
+
+/// Where the program goes on after its current call, if the runtime may change that.
+pub fn program_pc(thread: &Thread) -> Option<u64> {
+    MEMORY.read_value(thread.signals.translator.pc_address).ok().filter(|pc| *pc != 0)
+}
+
+pub fn set_program_pc(thread: &Thread, pc: u64) {
+    let address = thread.signals.translator.pc_address;
+    MEMORY.write_value(address, &pc).expect("the word was read a moment ago");
+}
+
+/// [`gate::PROGRAM_STATE`]
+pub fn take_program_state(thread: &mut Thread, context: u64, info: u64) -> Result<u64, Errno> {
+    let mut frame: UserContext = MEMORY.read_value(context)?;
+    let (registers, info) = (frame.registers(), MEMORY.read_value::<SigInfo>(info)?);
+    let boundary = if u64::from(info.number) != gate::SUMMONS {
+        let (info, trap) = faults::as_the_program_sees_it(info, frame.trap(), registers.rip);
+        Boundary::Fault(info, trap)
+    } else if end_summons(thread) && thread.signals.translator.detour.is_none() {
+        Boundary::Clean
+    } else {
+        return Ok(0);
+    };
+    thread.signals.translator.detour = Some((registers, boundary));
+    frame.set_registers(Registers {
+        rip: DETOUR.load(Relaxed),
+        rax: gate::TAKE_SIGNALS,
+        ..registers
+    });
+    MEMORY.write_value(context, &frame)?;
+    Ok(1)
+}
+
+pub fn is_on_detour(thread: &Thread) -> bool {
+    thread.signals.translator.detour.is_some()
+}
+
+/// Puts back the registers that the detour changed.
+pub fn end_detour(thread: &mut Thread) -> Option<Boundary> {
+    let (registers, boundary) = thread.signals.translator.detour.take()?;
+    thread.context.registers = registers;
+    threads::current().attention.store(true, SeqCst);
+    Some(boundary)
+}
+
+/// The translator's signal calls.
+pub fn call(thread: &mut Thread, kind: Emulated, args: [u64; 6]) -> Result<u64, Errno> {
+    let (local, registers) = (&mut thread.signals.translator, thread.context.registers);
+    let old_mask = local.mask;
+    let result = match kind {
+        Emulated::rt_sigaction => exchange_action(MEMORY, args, |signal, new| {
+            let action = &mut STATE.lock().translator_actions[signal.index()];
+            core::mem::replace(action, new.unwrap_or(*action))
+        }),
+        Emulated::rt_sigprocmask => exchange_mask(MEMORY, args, old_mask, |mask| local.mask = mask),
+        Emulated::sigaltstack => exchange_stack(MEMORY, args, &mut local.stack, registers.rsp),
+        Emulated::rt_sigreturn => {
+            let popped =
+                signal_frame::pop(&MEMORY, &mut thread.context, &mut local.stack, enclave::xfrm());
+            local.mask = popped.unwrap_or_else(|_| {
+                host::abort(format_args!("DynamoRIO returned through a bad signal frame"))
+            });
+            Ok(thread.context.registers.rax)
+        }
+        _ => send(Sending::decode(kind, args)),
+    };
+    if thread.signals.translator.mask != old_mask && is_due(thread) {
+        threads::current().attention.store(true, SeqCst);
+    }
+    result
+}
+
+fn send(sending: Sending) -> Result<u64, Errno> {
+    let signal = Signal::new(sending.number);
+    if signal.is_none() && sending.number as u32 != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let info = signal.map(|signal| sending.describe(signal, MEMORY, 0)).transpose()?;
+    let tid = sending.tid.unwrap_or(threads::current().tid());
+    let mut state = STATE.lock();
+    let member = state.threads.get_mut(&tid).filter(|_| sending.is_for_this_process);
+    let member = member.ok_or(Errno::ESRCH)?;
+    let (target, queued) =
+        (member.thread, info.is_some_and(|info| member.translator_pending.push(info)));
+    drop(state);
+    if queued {
+        target.interrupt();
+    }
+    Ok(0)
+}

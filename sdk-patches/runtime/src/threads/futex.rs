@@ -1,0 +1,216 @@
+//! The lock manager. Futex words and their queues stay inside; the host sees only which thread
+//! sleeps and which is to be woken.
+
+use super::wait::{self, Granted, Timeout, Wakeup};
+use super::{Local, Thread, current, pi_futex};
+use crate::arch::lock::{Guard, Mutex};
+use crate::memory::GuestMemory;
+use crate::signals;
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::{format, vec::Vec};
+use linux_raw_sys::general::*;
+use ratel_abi::ocall::timeout;
+use ratel_syscalls::{Errno, Failure, Interruption};
+
+pub(super) struct Waiter {
+    pub thread: &'static Thread,
+    bitset: u32,
+}
+
+pub(super) struct Queues {
+    by_address: BTreeMap<u64, VecDeque<Waiter>>,
+    /// Where each waiting thread is queued, by its index. A requeue changes that.
+    address_of: BTreeMap<usize, u64>,
+}
+
+pub(super) static QUEUES: Mutex<Queues> =
+    Mutex::new(Queues { by_address: BTreeMap::new(), address_of: BTreeMap::new() });
+
+impl Queues {
+    fn add(&mut self, address: u64, waiter: Waiter) {
+        self.address_of.insert(waiter.thread.index, address);
+        self.by_address.entry(address).or_default().push_back(waiter);
+    }
+
+    /// Takes out the first `count` waiters at `address` that are `wanted`.
+    fn take(
+        &mut self,
+        address: u64,
+        count: usize,
+        wanted: impl Fn(&Waiter) -> bool,
+    ) -> Vec<Waiter> {
+        let Some(queue) = self.by_address.get_mut(&address) else { return Vec::new() };
+        let (mut taken, mut index) = (Vec::new(), 0);
+        while taken.len() < count && index < queue.len() {
+            if wanted(&queue[index]) {
+                self.address_of.remove(&queue[index].thread.index);
+                taken.extend(queue.remove(index));
+            } else {
+                index += 1;
+            }
+        }
+        if queue.is_empty() {
+            self.by_address.remove(&address);
+        }
+        taken
+    }
+
+    pub fn first(&self, address: u64) -> Option<&Waiter> {
+        self.by_address.get(&address)?.front()
+    }
+
+    pub fn wake(&mut self, address: u64, count: usize, bitset: u32) -> Vec<Granted> {
+        let woken = self.take(address, count, |waiter| waiter.bitset & bitset != 0);
+        woken.iter().map(|waiter| wait::grant(waiter.thread)).collect()
+    }
+}
+
+/// Tells the host of the wake-ups, outside the lock, and counts them.
+pub(super) fn send(queues: Guard<Queues>, woken: Vec<Granted>) -> u64 {
+    drop(queues);
+    woken.into_iter().map(Granted::send).count() as u64
+}
+
+pub fn wake_one(address: u64) {
+    let mut queues = QUEUES.lock();
+    let woken = queues.wake(address, 1, FUTEX_BITSET_MATCH_ANY);
+    send(queues, woken);
+}
+
+/// One call of `futex`.
+pub(super) struct Futex<'a> {
+    pub local: &'a Local,
+    pub memory: GuestMemory,
+    pub address: u64,
+}
+
+pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, Failure> {
+    let [address, operation, value, timeout_address, other, value3] = args;
+    let (operation, value, value3) = (operation as u32, value as u32, value3 as u32);
+    let command = operation & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME);
+    let realtime = operation & FUTEX_CLOCK_REALTIME != 0;
+    if realtime && !matches!(command, FUTEX_WAIT_BITSET | FUTEX_LOCK_PI2 | FUTEX_WAIT_REQUEUE_PI) {
+        return Err(Errno::ENOSYS.into());
+    }
+    let uses_other = matches!(command, FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP);
+    let uses_bitset = matches!(command, FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET);
+    if address % 4 != 0 || uses_other && other % 4 != 0 || uses_bitset && value3 == 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let futex = Futex { local, memory, address };
+    let timeout = |clock| Timeout::read(&memory, timeout_address, clock);
+    let deadline = || timeout(if realtime { timeout::REALTIME } else { timeout::MONOTONIC });
+    let value2 = timeout_address as u32;
+    match command {
+        FUTEX_WAIT => futex.wait(value, timeout(timeout::RELATIVE)?, FUTEX_BITSET_MATCH_ANY),
+        FUTEX_WAIT_BITSET => futex.wait(value, deadline()?, value3),
+        FUTEX_WAKE => Ok(futex.wake(value, FUTEX_BITSET_MATCH_ANY)),
+        FUTEX_WAKE_BITSET => Ok(futex.wake(value, value3)),
+        FUTEX_REQUEUE => futex.requeue(value, other, value2, None),
+        FUTEX_CMP_REQUEUE => futex.requeue(value, other, value2, Some(value3)),
+        FUTEX_WAKE_OP => futex.wake_op(value, other, value2, value3),
+        FUTEX_LOCK_PI => pi_futex::lock(&futex, Some(timeout(timeout::REALTIME)?)),
+        FUTEX_LOCK_PI2 => pi_futex::lock(&futex, Some(deadline()?)),
+        FUTEX_TRYLOCK_PI => pi_futex::lock(&futex, None),
+        FUTEX_UNLOCK_PI => pi_futex::unlock(&futex),
+        _ => Err(Failure::Unsupported {
+            errno: Errno::ENOSYS,
+            what: format!("futex operation {command}"),
+        }),
+    }
+}
+
+/// Linux wakes one thread even when asked for none.
+fn at_least_one(count: u32) -> usize {
+    (count as i32).max(1) as usize
+}
+
+impl Futex<'_> {
+    fn wait(&self, expected: u32, timeout: Timeout, bitset: u32) -> Result<u64, Failure> {
+        let queues = QUEUES.lock();
+        if self.memory.load_word(self.address)? != expected {
+            return Err(Errno::EAGAIN.into());
+        }
+        match self.sleep(queues, timeout, bitset) {
+            Wakeup::Woken => Ok(0),
+            Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
+            Wakeup::Interrupted if timeout.is_set() => Err(Errno::EINTR.into()),
+            Wakeup::Interrupted => Err(Interruption::Restartable.into()),
+        }
+    }
+
+    /// Joins the queue and waits. A wake-up that races with a timeout or a signal wins.
+    pub fn sleep(&self, mut queues: Guard<Queues>, timeout: Timeout, bitset: u32) -> Wakeup {
+        let thread = current();
+        wait::prepare();
+        queues.add(self.address, Waiter { thread, bitset });
+        drop(queues);
+        let wakeup = wait::wait(timeout, || signals::ends_wait(self.local, self.memory));
+        if wakeup == Wakeup::Woken {
+            return wakeup;
+        }
+        let mut queues = QUEUES.lock();
+        let Some(&address) = queues.address_of.get(&thread.index) else { return Wakeup::Woken };
+        queues.take(address, 1, |waiter| waiter.thread.is_current());
+        wakeup
+    }
+
+    fn wake(&self, count: u32, bitset: u32) -> u64 {
+        let mut queues = QUEUES.lock();
+        let woken = queues.wake(self.address, at_least_one(count), bitset);
+        send(queues, woken)
+    }
+
+    fn requeue(
+        &self,
+        wake: u32,
+        to: u64,
+        count: u32,
+        expected: Option<u32>,
+    ) -> Result<u64, Failure> {
+        if (wake as i32) < 0 || (count as i32) < 0 {
+            return Err(Errno::EINVAL.into());
+        }
+        let mut queues = QUEUES.lock();
+        if expected.is_some() && Some(self.memory.load_word(self.address)?) != expected {
+            return Err(Errno::EAGAIN.into());
+        }
+        let woken = queues.wake(self.address, wake as usize, FUTEX_BITSET_MATCH_ANY);
+        let moved = queues.take(self.address, count as usize, |_| true);
+        let moved = moved.into_iter().map(|waiter| queues.add(to, waiter)).count();
+        Ok(send(queues, woken) + moved as u64)
+    }
+
+    fn wake_op(&self, count: u32, other: u64, other_count: u32, code: u32) -> Result<u64, Failure> {
+        let signed_field = |shift: u32| (code << (20 - shift)) as i32 >> 20;
+        let mut operand = signed_field(12) as u32;
+        if code >> 28 & FUTEX_OP_OPARG_SHIFT != 0 {
+            operand = 1 << (operand & 31);
+        }
+        let change: fn(u32, u32) -> u32 = match code >> 28 & 7 {
+            FUTEX_OP_SET => |_, operand| operand,
+            FUTEX_OP_ADD => u32::wrapping_add,
+            FUTEX_OP_OR => |old, operand| old | operand,
+            FUTEX_OP_ANDN => |old, operand| old & !operand,
+            FUTEX_OP_XOR => |old, operand| old ^ operand,
+            _ => return Err(Errno::ENOSYS.into()),
+        };
+        let mut queues = QUEUES.lock();
+        let old = self.memory.update_word(other, |old| Some(change(old, operand)))?;
+        let order = (old as i32).cmp(&signed_field(0));
+        let wakes_other = match code >> 24 & 15 {
+            FUTEX_OP_CMP_EQ => order.is_eq(),
+            FUTEX_OP_CMP_NE => order.is_ne(),
+            FUTEX_OP_CMP_LT => order.is_lt(),
+            FUTEX_OP_CMP_LE => order.is_le(),
+            FUTEX_OP_CMP_GT => order.is_gt(),
+            FUTEX_OP_CMP_GE => order.is_ge(),
+            _ => return Err(Errno::ENOSYS.into()),
+        };
+        let mut woken = queues.wake(self.address, at_least_one(count), FUTEX_BITSET_MATCH_ANY);
+        if wakes_other {
+            woken.extend(queues.wake(other, at_least_one(other_count), FUTEX_BITSET_MATCH_ANY));
+        }
+        Ok(send(queues, woken))
+    }
+}

@@ -1,0 +1,165 @@
+//! The translator's files: the measured ones, its memory map, the program, and its logs. Their
+//! descriptors exist only here, so the program can neither see nor close them.
+
+use super::{MEMORY, image, relay};
+use crate::arch::lock::Mutex;
+use crate::calls::link::{OWN, own_call};
+use crate::files::InnerFile;
+use crate::files::hidden::HiddenFile;
+use crate::memory::calls::Mapped;
+use crate::memory::view::Measured;
+use crate::{host, launch, memory, signals};
+use alloc::collections::BTreeMap;
+use alloc::{sync::Arc, vec, vec::Vec};
+use core::mem::offset_of;
+use linux_raw_sys::general::*;
+use ratel_core::proc_path::{self, OwnFile};
+use ratel_core::snapshot::Snapshot;
+use ratel_syscalls::{Call, Errno, ProgramMemory};
+use spin::Once;
+
+/// Above any descriptor of the host's.
+pub const FIRST_DESCRIPTOR: i32 = 1 << 24;
+
+/// The most that one of its reads or writes moves.
+const MAX_TRANSFER: u64 = 1 << 18;
+
+enum File {
+    Inner(InnerFile),
+    Measured(InnerFile, Arc<Measured>),
+    Program(HiddenFile),
+    Log(HiddenFile),
+}
+
+static OPEN: Mutex<BTreeMap<i32, Arc<File>>> = Mutex::new(BTreeMap::new());
+static LOG_DIRECTORY: Once<Vec<u8>> = Once::new();
+
+pub fn allow_logs(directory: Vec<u8>) {
+    LOG_DIRECTORY.call_once(|| directory);
+}
+
+pub fn is_loading_program() -> bool {
+    OPEN.lock().values().any(|file| matches!(**file, File::Program(_)))
+}
+
+fn find(fd: u64) -> Result<Arc<File>, Errno> {
+    OPEN.lock().get(&(fd as i32)).cloned().ok_or(Errno::EBADF)
+}
+
+fn add(file: Arc<File>) -> u64 {
+    let mut open = OPEN.lock();
+    let fd = (FIRST_DESCRIPTOR..).find(|fd| !open.contains_key(fd)).expect("a number is free");
+    open.insert(fd, file);
+    fd as u64
+}
+
+pub fn mappable(fd: u64) -> Result<Mapped, Errno> {
+    match &*find(fd)? {
+        File::Measured(_, file) => Ok(Mapped::Measured(file.clone())),
+        File::Program(file) => Ok(Mapped::HostFile(file.descriptor())),
+        _ => Err(Errno::ENODEV),
+    }
+}
+
+pub fn call(call: &Call) -> Result<u64, Errno> {
+    let [first, second, third, fourth, ..] = call.args;
+    let path = |address| MEMORY.read_c_string(address, PATH_MAX as usize - 1);
+    match call.number as u32 {
+        __NR_open => open(&path(first)?, second as u32, third),
+        __NR_openat => open(&path(second)?, third as u32, fourth),
+        __NR_stat => {
+            let file = open_file(&path(first)?, O_PATH, 0)?;
+            on_file(&file, &Call { number: __NR_fstat.into(), ..*call })
+        }
+        __NR_mkdir => match path(first)? {
+            mut path if is_log(&path) => own_call(__NR_mkdir, &[OWN, second], &mut path),
+            _ => Err(Errno::EACCES),
+        },
+        __NR_close => {
+            let closed = OPEN.lock().remove(&(first as i32));
+            closed.map(|_| 0).ok_or(Errno::EBADF)
+        }
+        __NR_dup => find(first).map(add),
+        __NR_fcntl => match second as u32 {
+            F_DUPFD | F_DUPFD_CLOEXEC => find(first).map(add),
+            F_GETFD | F_SETFD => find(first).map(|_| 0),
+            _ => Err(Errno::EINVAL),
+        },
+        __NR_write if matches!(first, 1 | 2) => {
+            let mut text = vec![0; third.min(MAX_TRANSFER) as usize];
+            MEMORY.read(second, &mut text)?;
+            host::log(&text);
+            Ok(text.len() as u64)
+        }
+        // For `-msgbox_mask`, which waits for a key.
+        __NR_read if first == 0 => transfer(call, 0),
+        __NR_read | __NR_write | __NR_lseek | __NR_fstat => on_file(&*find(first)?, call),
+        _ => Err(Errno::ENOSYS),
+    }
+}
+
+fn is_log(path: &[u8]) -> bool {
+    let rest = LOG_DIRECTORY.get().and_then(|directory| path.strip_prefix(&directory[..]));
+    rest.is_some_and(|rest| {
+        matches!(rest, [] | [b'/', ..])
+            && rest.split(|byte| *byte == b'/').all(|name| name != b"..")
+    })
+}
+
+fn open(path: &[u8], flags: u32, mode: u64) -> Result<u64, Errno> {
+    open_file(path, flags, mode).map(|file| add(Arc::new(file)))
+}
+
+fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
+    if let Some(file) = image::measured_file(path) {
+        Ok(File::Measured(InnerFile::Bytes(Snapshot::new(file.bytes)), file))
+    } else if proc_path::own_file(path, signals::is_own_id) == Some(OwnFile::Maps) {
+        Ok(File::Inner(InnerFile::Bytes(Snapshot::new(memory::lock().translator_listing()))))
+    } else if launch::is_program_file(path) {
+        HiddenFile::open(path, O_RDONLY, 0).map(File::Program)
+    } else if is_log(path) {
+        HiddenFile::open(path, flags, mode).map(File::Log)
+    } else {
+        InnerFile::device(path).map(File::Inner).ok_or(Errno::ENOENT)
+    }
+}
+
+fn on_file(file: &File, call: &Call) -> Result<u64, Errno> {
+    let number = call.number as u32;
+    match file {
+        File::Inner(inner) | File::Measured(inner, _) if number == __NR_fstat => {
+            let mut words = [0u64; size_of::<stat>() / 8];
+            words[offset_of!(stat, st_mode) / 8] = (S_IFREG | 0o444).into();
+            if let InnerFile::Bytes(bytes) = inner {
+                words[offset_of!(stat, st_size) / 8] = bytes.size();
+            }
+            MEMORY.write_value(call.args[1], &words).map(|()| 0)
+        }
+        File::Inner(inner) | File::Measured(inner, _) => {
+            inner.call(MEMORY, call).unwrap_or(Err(Errno::EBADF))
+        }
+        File::Program(file) | File::Log(file) => {
+            let mut on_host = *call;
+            on_host.args[0] = file.descriptor() as u64;
+            match number {
+                __NR_fstat => relay(&on_host, 1, size_of::<stat>(), false),
+                __NR_lseek => own_call(number, &on_host.args[..3], &mut []),
+                _ => transfer(call, file.descriptor()),
+            }
+        }
+    }
+}
+
+/// `read` or `write`, on a descriptor of the host's.
+fn transfer(call: &Call, fd: i32) -> Result<u64, Errno> {
+    let [_, address, count, ..] = call.args;
+    let (number, mut buffer) = (call.number as u32, vec![0; count.min(MAX_TRANSFER) as usize]);
+    if number == __NR_write {
+        MEMORY.read(address, &mut buffer)?;
+    }
+    let done = own_call(number, &[fd as u64, OWN, buffer.len() as u64], &mut buffer)?;
+    if number == __NR_read {
+        MEMORY.write(address, &buffer[..done as usize])?;
+    }
+    Ok(done)
+}

@@ -1,0 +1,199 @@
+//! The small Linux that the translator sees. Its housekeeping is answered inside, without an exit.
+
+mod files;
+pub mod image;
+
+pub use files::{FIRST_DESCRIPTOR, allow_logs};
+
+use crate::arch::{cpu, image as measured};
+use crate::calls::{self, link};
+use crate::memory::calls::{self as memory_calls, Mapped};
+use crate::memory::{self, GuestMemory};
+use crate::signals::translator as signals;
+use crate::threads::{self, Local, lifecycle};
+use crate::{enclave, host, instructions, launch, report};
+use alloc::string::String;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
+use linux_raw_sys::general::*;
+use ratel_abi::gate::{self, verdict};
+use ratel_abi::ocall::Op;
+use ratel_core::memory::{Area, Backing};
+use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
+
+const MEMORY: GuestMemory = GuestMemory::Translator;
+const ARCH_SET_GS: u64 = 0x1001;
+const ARCH_SET_FS: u64 = 0x1002;
+const ARCH_GET_FS: u64 = 0x1003;
+const ARCH_GET_GS: u64 = 0x1004;
+
+/// The start and end of the monitors' code, which the translator loads where it likes.
+static MONITORS_CODE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+static PROFILING: AtomicBool = AtomicBool::new(false);
+
+pub fn holds_code_at(address: u64) -> bool {
+    let [start, end] = &MONITORS_CODE;
+    enclave::config().translator_image.range().contains(&address)
+        || (start.load(Relaxed)..end.load(Relaxed)).contains(&address)
+}
+
+pub fn is_profiling() -> bool {
+    PROFILING.load(Relaxed)
+}
+
+pub fn call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
+    let outcome = match row(call.number).map(|row| row.action) {
+        None => private_call(local, call).map_err(Failure::from),
+        Some(Action::Emulate(kind)) => emulated_call(local, kind, call.args),
+        Some(_) => other_call(call).map_err(Failure::from),
+    };
+    outcome.map_err(|failure| match failure {
+        Failure::Errno(errno) | Failure::Unsupported { errno, .. } => errno,
+        Failure::Interrupted(_) => Errno::EINTR,
+        Failure::HostLied(lie) => host::lied(lie),
+    })
+}
+
+fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
+    let [first, second, third, ..] = call.args;
+    match call.number {
+        gate::PROGRAM_CALL => {
+            let [number, args @ ..]: [u64; 7] = MEMORY.read_value(first)?;
+            let answer = calls::announce(local, &Call { number, args });
+            if let Some(result) = answer {
+                let at = core::mem::offset_of!(gate::ProgramCall, result) as u64;
+                MEMORY.write_value(first + at, &result)?;
+            }
+            let traced = if report::is_tracing() { verdict::WANTS_RESULT } else { 0 };
+            return Ok(traced | answer.map_or(0, |_| verdict::ANSWERED));
+        }
+        gate::PROGRAM_RESULT => report::trace_call(local, Some(first as i64)),
+        gate::CPUID => {
+            MEMORY.write_value(third, &instructions::cpuid(first as u32, second as u32))?
+        }
+        gate::TIMESTAMP => {
+            let (counter, aux) = instructions::timestamp();
+            if first != 0 {
+                MEMORY.write_value(first, &aux)?;
+            }
+            return Ok(counter);
+        }
+        gate::GETENV => {
+            return Ok(match &MEMORY.read_c_string(first, 256).unwrap_or_default()[..] {
+                b"DYNAMORIO_OPTIONS" => measured::config().translator_options.start,
+                b"DYNAMORIO_EXE_PATH" => launch::executable_path_for_translator(),
+                _ => 0,
+            });
+        }
+        gate::UNSUPPORTED => {
+            let what = String::from_utf8_lossy(&MEMORY.read_c_string(first, 256)?).into();
+            report::count_unsupported(what, None);
+        }
+        gate::THREAD_READY => signals::thread_ready(local, first),
+        gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
+        gate::SIGNALS_DRAINED => signals::recall_summons(local),
+        _ => return Err(Errno::ENOSYS),
+    }
+    Ok(0)
+}
+
+fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u64, Failure> {
+    use Emulated::*;
+    let [first, second, third, fourth, fifth, _] = args;
+    match kind {
+        gettid => Ok(threads::current().tid() as u64),
+        getpid => Ok(lifecycle::pid() as u64),
+        mmap => {
+            let anonymous = fourth & u64::from(MAP_ANONYMOUS) != 0;
+            let mapped = if anonymous { Mapped::Nothing } else { files::mappable(fifth)? };
+            // It loads the program by reserving the whole image first, with the file open.
+            let for_program = third == 0 && files::is_loading_program();
+            let area = if for_program { Area::Program } else { Area::Translator };
+            memory_calls::mmap(MEMORY, area, mapped, args)
+        }
+        mprotect => {
+            memory_calls::mprotect(MEMORY, first, second, third)?;
+            if third & u64::from(PROT_EXEC) != 0 {
+                note_monitors_code(first);
+            }
+            Ok(0)
+        }
+        brk if first == 0 => Ok(memory::lock().set_heap_end(0)),
+        munmap => memory_calls::munmap(MEMORY, first, second),
+        mremap => memory_calls::mremap(MEMORY, args),
+        futex => threads::futex::futex(local, MEMORY, args),
+        clone => lifecycle::clone(local, MEMORY, args),
+        arch_prctl => Ok(segment_base(local, first, second)?),
+        exit | exit_group if !lifecycle::has_begun_exit() => {
+            host::abort(format_args!("DynamoRIO could not go on"))
+        }
+        exit => lifecycle::exit_thread(local, first),
+        exit_group => lifecycle::exit_with_code(first),
+        rt_sigaction | rt_sigprocmask | rt_sigreturn | sigaltstack | kill | tkill | tgkill
+        | rt_sigqueueinfo | rt_tgsigqueueinfo => Ok(signals::call(local, kind, args)?),
+        _ => Err(Errno::ENOSYS.into()),
+    }
+}
+
+fn note_monitors_code(address: u64) {
+    let memory = memory::lock();
+    if let Some((range, region)) = memory.region(address)
+        && let Backing::PrivateCopy(source) = &region.backing
+        && memory.area_of(range) == Some(Area::Translator)
+        && source.file.identity().path == ratel_abi::config::MONITORS_PATH.as_bytes()
+    {
+        MONITORS_CODE[0].store(range.start, Relaxed);
+        MONITORS_CODE[1].store(range.end, Relaxed);
+    }
+}
+
+fn segment_base(local: &mut Local, code: u64, address: u64) -> Result<u64, Errno> {
+    let gs_base = &threads::current().gs_base;
+    match code {
+        ARCH_SET_GS | ARCH_SET_FS if address >= 1 << 47 => return Err(Errno::EPERM),
+        ARCH_SET_GS => {
+            gs_base.store(address, Relaxed);
+            cpu::set_gs_base(address);
+        }
+        ARCH_SET_FS => local.fs_base = address,
+        ARCH_GET_GS => MEMORY.write_value(address, &gs_base.load(Relaxed))?,
+        ARCH_GET_FS => MEMORY.write_value(address, &local.fs_base)?,
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+fn other_call(call: &Call) -> Result<u64, Errno> {
+    let [first, second, ..] = call.args;
+    match call.number as u32 {
+        __NR_sched_yield => Ok(host::request(Op::Yield, &[]).min(0) as u64),
+        __NR_getppid => link::own_call(__NR_getppid, &[], &mut []),
+        __NR_gettimeofday => relay(call, 0, size_of::<timeval>(), false),
+        __NR_uname => relay(call, 0, 6 * 65, false),
+        __NR_nanosleep => relay(call, 0, size_of::<timespec>(), true),
+        // The program's timers are the host's. The translator has this one to itself.
+        __NR_setitimer if first == ITIMER_VIRTUAL.into() => {
+            let [seconds, microseconds]: [u64; 2] = MEMORY.read_value(second)?;
+            let interval = (seconds * 1_000_000 + microseconds) * 1000;
+            PROFILING.store(interval != 0, Relaxed);
+            host::try_request(Op::SetProfileTimer, &[interval]).map(|_| 0)
+        }
+        __NR_getitimer => MEMORY.write_value(second, &[0u64; 4]).map(|()| 0),
+        _ => files::call(call),
+    }
+}
+
+/// Has the host make a call whose argument `at` points to `size` bytes, and whose later ones are
+/// dropped. The bytes go out if `sends`, and otherwise come in.
+fn relay(call: &Call, at: usize, size: usize, sends: bool) -> Result<u64, Errno> {
+    let (mut args, mut buffer) = (call.args, alloc::vec![0; size]);
+    if sends {
+        MEMORY.read(args[at], &mut buffer)?;
+    }
+    args[at] = link::OWN;
+    let result = link::own_call(call.number as u32, &args[..=at], &mut buffer)?;
+    if !sends {
+        MEMORY.write(call.args[at], &buffer)?;
+    }
+    Ok(result)
+}
