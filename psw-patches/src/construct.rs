@@ -19,7 +19,10 @@ pub fn enclave(platform: &Platform, image: &Image, hidden: &Hidden) -> io::Resul
         baseaddr: 0,
         ssaframesize: tcs_slot::SSA_FRAME_PAGES,
         miscselect: sigstruct.miscselect,
-        attributes: Attributes { flags: sigstruct.attributes.flags, xfrm: platform.xfrm & WANTED_XFRM },
+        attributes: Attributes {
+            flags: sigstruct.attributes.flags,
+            xfrm: platform.xfrm & WANTED_XFRM,
+        },
         ..Secs::default()
     };
     let mut enclave = Enclave::create(platform, &secs)?;
@@ -33,8 +36,10 @@ pub fn enclave(platform: &Platform, image: &Image, hidden: &Hidden) -> io::Resul
     enclave.init(sigstruct)?;
 
     // Where pages come on demand, only the EPCM limits access to them.
-    enclave.map(config.program.start..config.runtime_heap.end, PROT_READ | PROT_WRITE | PROT_EXEC)?;
-    for segment in image.segments.iter().filter(|segment| segment.offset >= config.runtime_heap.end) {
+    enclave
+        .map(config.program.start..config.runtime_heap.end, PROT_READ | PROT_WRITE | PROT_EXEC)?;
+    for segment in image.segments.iter().filter(|segment| segment.offset >= config.runtime_heap.end)
+    {
         let rights = match segment.secinfo_flags {
             secinfo::TCS => secinfo::R | secinfo::W,
             flags => flags & (secinfo::R | secinfo::W | secinfo::X),

@@ -71,7 +71,8 @@ impl Hidden {
     /// Writes lines to stderr, each marked as Ratel's.
     pub fn say(&self, text: &str) {
         let indent = |line: &str| if line.starts_with("help: ") { "  " } else { "" };
-        let lines: String = text.lines().map(|line| format!("ratel: {}{line}\n", indent(line))).collect();
+        let lines: String =
+            text.lines().map(|line| format!("ratel: {}{line}\n", indent(line))).collect();
         // There is nowhere else to complain.
         let _ = self.stderr.as_ref().map(|mut stderr| stderr.write_all(lines.as_bytes()));
     }

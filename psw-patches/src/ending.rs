@@ -28,7 +28,10 @@ pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
     if wait_status != 0 {
         for call in &report.unsupported {
             if let Some(reason) = &call.reason {
-                host.hidden.say(&format!("the program failed after Ratel refused {}: {reason}", call.name));
+                host.hidden.say(&format!(
+                    "the program failed after Ratel refused {}: {reason}",
+                    call.name
+                ));
             }
         }
     }

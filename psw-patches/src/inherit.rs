@@ -7,10 +7,15 @@ use rustix::process::{self, Resource};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
 
-pub fn start_message(launch: Launch, mut descriptors: Vec<RawFd>, descriptor_limit: RawFd) -> Start {
+pub fn start_message(
+    launch: Launch,
+    mut descriptors: Vec<RawFd>,
+    descriptor_limit: RawFd,
+) -> Start {
     descriptors.retain(|fd| *fd < descriptor_limit);
     let memory = rustix::system::sysinfo();
-    let overcommits = std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode == b"1\n");
+    let overcommits =
+        std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode == b"1\n");
     let total_memory = (memory.totalram + memory.totalswap) * u64::from(memory.mem_unit);
     Start {
         program: launch.program.into_os_string().into_vec(),

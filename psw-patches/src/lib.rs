@@ -71,20 +71,24 @@ struct Host {
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
 pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
-    let inherited = descriptors::open_now()
-        .map_err(failed("list the open descriptors", "mount /proc"))?;
-    let hidden = Hidden::reserve()
-        .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
+    let inherited =
+        descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
+    let hidden =
+        Hidden::reserve().map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
     let stats = launch.stats.as_ref().map(|path| {
         let what = format!("write statistics to {}", path.display());
-        File::create(path).and_then(|file| hidden.hide(file)).map_err(failed(what, "choose another file for --stats"))
+        File::create(path)
+            .and_then(|file| hidden.hide(file))
+            .map_err(failed(what, "choose another file for --stats"))
     });
     let stats = stats.transpose()?;
     let start = inherit::start_message(launch, inherited, hidden.limit());
 
     const SPACE: &str = "lift `ulimit -v`, and set vm.overcommit_memory to 0 or 1";
-    let enclave = construct::enclave(platform, &image, &hidden)
-        .map_err(failed("build the enclave", "try a smaller --size, lift `ulimit -v`, and see `ratel info`"))?;
+    let enclave = construct::enclave(platform, &image, &hidden).map_err(failed(
+        "build the enclave",
+        "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
+    ))?;
     let window = Window::reserve(image.config.enclave_size)
         .map_err(failed("reserve address space for shared memory", SPACE))?;
     let area = Area::new().map_err(failed("reserve a parameter buffer", SPACE))?;

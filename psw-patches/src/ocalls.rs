@@ -27,6 +27,8 @@ pub fn serve(host: &'static Host, thread: &HostThread, area: &mut Area) -> Contr
     let op = Op::from_number(area.get(area::OP));
     relay::apply_mask(area);
     let outcome = match op {
+        #[cfg(feature = "test-hooks")]
+        _ if crate::hostile::shirks(op) => Outcome::of(Ok(0)),
         Some(Op::ExitThread) => return ControlFlow::Break(()),
         Some(op @ (Op::Syscall | Op::WholeSyscall)) => system_call(area, args, op == Op::Syscall),
         Some(Op::WaitSignal) => relay::wait_for(area, args[0], args[1] as i64),
@@ -36,7 +38,7 @@ pub fn serve(host: &'static Host, thread: &HostThread, area: &mut Area) -> Contr
     area.set(area::RESULT, outcome.result as u64);
     area.set(area::STATUS, outcome.status);
     #[cfg(feature = "test-hooks")]
-    crate::hostile::after_ocall(host, thread, area, op, args);
+    crate::hostile::after_ocall(host, area, op, args);
     ControlFlow::Continue(())
 }
 
@@ -50,9 +52,17 @@ fn system_call(area: &mut Area, [number, args @ ..]: [u64; 7], interruptible: bo
     outcome
 }
 
-fn service(host: &'static Host, thread: &HostThread, area: &mut Area, op: Op, args: [u64; 7]) -> io::Result<u64> {
+fn service(
+    host: &'static Host,
+    thread: &HostThread,
+    area: &mut Area,
+    op: Op,
+    args: [u64; 7],
+) -> io::Result<u64> {
     let [first, second, third, fourth, fifth, ..] = args;
-    let text = |area: &mut Area, length| Ok::<_, io::Error>(String::from_utf8_lossy(area.service(length)?).into_owned());
+    let text = |area: &mut Area, length| {
+        Ok::<_, io::Error>(String::from_utf8_lossy(area.service(length)?).into_owned())
+    };
     match op {
         Op::Exit => {
             let report = area.call_buffer().get(..second as usize).and_then(messages::decode);
@@ -66,9 +76,13 @@ fn service(host: &'static Host, thread: &HostThread, area: &mut Area, op: Op, ar
         }
         Op::Timestamp => area.leave(call::timestamp().as_bytes()),
 
-        Op::Protect if first >= host.config.enclave_size => host.window.protect(first, second, third)?,
+        Op::Protect if first >= host.config.enclave_size => {
+            host.window.protect(first, second, third)?
+        }
         Op::Protect => host.enclave.protect(in_enclave(host, first, second)?, third as i32)?,
-        Op::Restrict => host.enclave.restrict_permissions(in_enclave(host, first, second)?, third)?,
+        Op::Restrict => {
+            host.enclave.restrict_permissions(in_enclave(host, first, second)?, third)?
+        }
         Op::Retype => {
             let range = in_enclave(host, first, second)?;
             host.enclave.modify_types(range.clone(), third)?;
@@ -94,13 +108,21 @@ fn service(host: &'static Host, thread: &HostThread, area: &mut Area, op: Op, ar
             views::describe(first as RawFd, area.service(area::SERVICE_SIZE)?)?;
             return Ok(host.views.add(view));
         }
-        Op::ReadView => return host.views.with(first, |view| view.read(second, area.service(third)?)),
-        Op::WriteView => return host.views.with(first, |view| view.write(second, area.service(third)?)),
+        Op::ReadView => {
+            return host.views.with(first, |view| view.read(second, area.service(third)?));
+        }
+        Op::WriteView => {
+            return host.views.with(first, |view| view.write(second, area.service(third)?));
+        }
         Op::SyncView => return host.views.with(first, View::sync),
         Op::CloseView => host.views.close(first),
         Op::OpenHidden => {
             let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;
-            let file = rustix::fs::open(&*area.service(first)?, flags, Mode::from_bits_retain(third as u32))?;
+            let file = rustix::fs::open(
+                &*area.service(first)?,
+                flags,
+                Mode::from_bits_retain(third as u32),
+            )?;
             return Ok(host.hidden.hide(file)?.into_raw_fd() as u64);
         }
 
@@ -119,7 +141,9 @@ fn service(host: &'static Host, thread: &HostThread, area: &mut Area, op: Op, ar
             area.leave(extent.as_bytes());
             return Ok(tid as u64);
         }
-        Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::ExitThread => unreachable!("served by the caller"),
+        Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::ExitThread => {
+            unreachable!("served by the caller")
+        }
     }
     Ok(0)
 }
@@ -138,7 +162,8 @@ fn sleep(thread: &HostThread, area: &Area, clock: u64, nanoseconds: i64) -> io::
         }
         _ => Some(nanoseconds),
     };
-    let outcome = call::sleep(&thread.event, deadline, clock == timeout::REALTIME, area.attention());
+    let outcome =
+        call::sleep(&thread.event, deadline, clock == timeout::REALTIME, area.attention());
     if thread.event.swap(0, SeqCst) == 0 && outcome.result == -i64::from(libc::ETIMEDOUT) {
         return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
     }

@@ -43,13 +43,21 @@ impl TcsPool {
             state.holders.push_back((tcs, thread.clone()));
             return tcs;
         }
-        let waiter = Arc::new(Waiter { thread: thread.clone(), parked: thread::current(), tcs: AtomicU64::new(0) });
+        let waiter = Arc::new(Waiter {
+            thread: thread.clone(),
+            parked: thread::current(),
+            tcs: AtomicU64::new(0),
+        });
         state.waiters.push_back(waiter.clone());
         loop {
             // Only the first in line keeps time.
             let is_first = state.waiters.front().is_some_and(|first| Arc::ptr_eq(first, &waiter));
             drop(state);
-            if is_first { thread::park_timeout(TIME_SLICE) } else { thread::park() }
+            if is_first {
+                thread::park_timeout(TIME_SLICE)
+            } else {
+                thread::park()
+            }
             state = self.lock();
             match waiter.tcs.load(SeqCst) {
                 0 if is_first => {

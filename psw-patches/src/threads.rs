@@ -85,7 +85,8 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
         }
         serve(host, &own, area);
     };
-    let handle = relay::with_all_blocked(|| thread::Builder::new().stack_size(STACK_SIZE).spawn(main))?;
+    let handle =
+        relay::with_all_blocked(|| thread::Builder::new().stack_size(STACK_SIZE).spawn(main))?;
     thread.tid.store(call::id_of(&handle), SeqCst);
     Ok((thread.tid.load(SeqCst), extent))
 }
@@ -114,6 +115,8 @@ fn visit(host: &Host, thread: &Arc<HostThread>, registers: [u64; 5]) -> [u64; 5]
         let hint = match outcome {
             Exit::Exited(registers) => {
                 host.tcs_pool.give(tcs);
+                #[cfg(feature = "test-hooks")]
+                crate::hostile::look_at_registers(host, registers);
                 return registers;
             }
             Exit::Interrupted if thread.must_yield.swap(false, SeqCst) => entry::HINT_YIELD,
@@ -145,10 +148,14 @@ fn enter(host: &Host, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
     let counter = match outcome {
         Exit::Exited(_) => &host.counters.exits,
         Exit::Exception { .. } | Exit::Interrupted => &host.counters.aex,
-        Exit::EntryFault { vector, .. } => ending::abort(host, RATEL_FAILED, &format!(
-            "cannot enter the enclave: exception {vector}\n\
+        Exit::EntryFault { vector, .. } => ending::abort(
+            host,
+            RATEL_FAILED,
+            &format!(
+                "cannot enter the enclave: exception {vector}\n\
              help: a suspended machine loses its enclaves; run the program again"
-        )),
+            ),
+        ),
     };
     counter.fetch_add(1, Relaxed);
     outcome

@@ -26,8 +26,16 @@ impl Table {
         handle
     }
 
-    pub fn with(&self, handle: u64, action: impl FnOnce(&mut View) -> io::Result<u64>) -> io::Result<u64> {
-        action(self.lock().get_mut(&handle).ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))?)
+    pub fn with(
+        &self,
+        handle: u64,
+        action: impl FnOnce(&mut View) -> io::Result<u64>,
+    ) -> io::Result<u64> {
+        action(
+            self.lock()
+                .get_mut(&handle)
+                .ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))?,
+        )
     }
 
     pub fn close(&self, handle: u64) {

@@ -101,7 +101,13 @@ pub(super) fn timespec(nanoseconds: i64) -> libc::timespec {
     libc::timespec { tv_sec: nanoseconds / 1_000_000_000, tv_nsec: nanoseconds % 1_000_000_000 }
 }
 
-fn futex(word: &AtomicU32, operation: i32, value: u64, deadline: Option<i64>, attention: Option<&AtomicU64>) -> Outcome {
+fn futex(
+    word: &AtomicU32,
+    operation: i32,
+    value: u64,
+    deadline: Option<i64>,
+    attention: Option<&AtomicU64>,
+) -> Outcome {
     let deadline = deadline.map(timespec);
     let deadline = deadline.as_ref().map_or(ptr::null(), ptr::from_ref) as u64;
     let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as u64;
@@ -111,7 +117,12 @@ fn futex(word: &AtomicU32, operation: i32, value: u64, deadline: Option<i64>, at
 }
 
 /// Sleeps while `event` is 0.
-pub fn sleep(event: &AtomicU32, deadline: Option<i64>, realtime: bool, attention: &AtomicU64) -> Outcome {
+pub fn sleep(
+    event: &AtomicU32,
+    deadline: Option<i64>,
+    realtime: bool,
+    attention: &AtomicU64,
+) -> Outcome {
     let clock = if realtime { libc::FUTEX_CLOCK_REALTIME } else { 0 };
     futex(event, libc::FUTEX_WAIT_BITSET | clock, 0, deadline, Some(attention))
 }

@@ -18,7 +18,14 @@ fn check(result: impl Into<i64>) -> io::Result<u64> {
 
 /// # Safety
 /// With MAP_FIXED, whatever is at `address` must be the caller's to replace.
-unsafe fn mmap(address: u64, size: u64, prot: i32, flags: i32, fd: i32, offset: u64) -> io::Result<u64> {
+unsafe fn mmap(
+    address: u64,
+    size: u64,
+    prot: i32,
+    flags: i32,
+    fd: i32,
+    offset: u64,
+) -> io::Result<u64> {
     // SAFETY: the caller vouches for a fixed address; otherwise the kernel picks a free one.
     check(unsafe { libc::mmap(address as _, size as usize, prot, flags, fd, offset as i64) } as i64)
 }

@@ -20,8 +20,15 @@ const INTERRUPT: u64 = u64::from_be_bytes(*b"Ratel:in");
 const PROFILE_TICK: u64 = u64::from_be_bytes(*b"Ratel:pt");
 
 /// These do nothing by default, or stop the process. The kernel does that without the enclave.
-const NOT_FATAL: [i32; 7] =
-    [libc::SIGCHLD, libc::SIGCONT, libc::SIGURG, libc::SIGWINCH, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+const NOT_FATAL: [i32; 7] = [
+    libc::SIGCHLD,
+    libc::SIGCONT,
+    libc::SIGURG,
+    libc::SIGWINCH,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+];
 
 /// `siginfo_t` in words: the number, the code, the sender, the value.
 type Info = [u64; area::SIGINFO_SIZE as usize / 8];
@@ -69,7 +76,10 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     if !is_interrupt && backlog(header) < area::MAILBOX_SLOTS {
         let posted = word(header, area::POSTED).load(SeqCst);
         let slot = area::MAILBOX + posted % area::MAILBOX_SLOTS * area::SIGINFO_SIZE;
-        (slot..).step_by(8).zip(info).for_each(|(offset, value)| word(header, offset).store(value, SeqCst));
+        (slot..)
+            .step_by(8)
+            .zip(info)
+            .for_each(|(offset, value)| word(header, offset).store(value, SeqCst));
         word(header, area::POSTED).store(posted + 1, SeqCst);
     }
     if backlog(header) >= area::MAILBOX_SLOTS / 2 {
@@ -108,7 +118,8 @@ pub fn blocked_now() -> u64 {
 }
 
 pub fn ignored_now() -> u64 {
-    let is_ignored = |signal: &i32| swap_action(*signal, None).is_ok_and(|old| old[0] == SIG_IGN as u64);
+    let is_ignored =
+        |signal: &i32| swap_action(*signal, None).is_ok_and(|old| old[0] == SIG_IGN as u64);
     (1..=64).filter(is_ignored).map(bit).sum()
 }
 
@@ -133,7 +144,9 @@ pub fn detach() {
 
 pub fn apply_mask(area: &Area) {
     let wanted = area.get(area::BLOCKED) & blockable();
-    if wanted != APPLIED.with(|applied| applied.load(SeqCst)) && backlog(area.header()) < area::MAILBOX_SLOTS / 2 {
+    if wanted != APPLIED.with(|applied| applied.load(SeqCst))
+        && backlog(area.header()) < area::MAILBOX_SLOTS / 2
+    {
         set_mask(wanted);
     }
 }
@@ -152,16 +165,24 @@ pub fn catch_fatal_signals(platform: &Platform, ignored: u64) -> io::Result<()> 
             || NOT_FATAL.contains(signal)
             || ignored & blockable() & bit(*signal) != 0
     };
-    (1..=64).filter(|signal| !left_alone(signal)).try_for_each(|signal| signals::install(platform, signal, on_signal))
+    (1..=64)
+        .filter(|signal| !left_alone(signal))
+        .try_for_each(|signal| signals::install(platform, signal, on_signal))
 }
 
 /// `flags` are those that tell the kernel what to do about children.
-pub fn set_disposition(platform: &Platform, signal: i32, wanted: u64, flags: u64) -> io::Result<()> {
+pub fn set_disposition(
+    platform: &Platform,
+    signal: i32,
+    wanted: u64,
+    flags: u64,
+) -> io::Result<()> {
     let mut action = match wanted {
         _ if FAULT_SIGNALS.contains(&signal) => return Ok(()),
         disposition::DEFAULT => [SIG_DFL as u64, 0, 0, 0],
         disposition::IGNORE => [SIG_IGN as u64, 0, 0, 0],
-        _ => signals::install(platform, signal, on_signal).and_then(|()| swap_action(signal, None))?,
+        _ => signals::install(platform, signal, on_signal)
+            .and_then(|()| swap_action(signal, None))?,
     };
     action[1] |= flags & (libc::SA_NOCLDSTOP | libc::SA_NOCLDWAIT) as u64;
     swap_action(signal, Some(&action)).map(drop)
@@ -215,7 +236,8 @@ pub fn set_profile_timer(nanoseconds: i64) -> io::Result<()> {
     };
     let (timer, times) = (*TIMER.get_or_init(create), [call::timespec(nanoseconds); 2]);
     // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
-    check(unsafe { libc::syscall(libc::SYS_timer_settime, timer, 0, &raw const times, 0usize) }).map(drop)
+    check(unsafe { libc::syscall(libc::SYS_timer_settime, timer, 0, &raw const times, 0usize) })
+        .map(drop)
 }
 
 pub fn die_of(signal: i32) {

@@ -51,7 +51,7 @@ extern "C" fn main(local: &mut Local) {
     {
         translator::allow_logs(directory);
     }
-    signals::translator::map_detour().expect("the translator's area is empty");
+    signals::translator::map_detour();
     local.context = launch::launch(start);
     signals::attend(local);
 }

@@ -29,8 +29,9 @@ const HWCAP2_FSGSBASE: u64 = 2;
 const FRAME_OVERHEAD: u64 = 944;
 
 struct Running {
-    /// The path by which the translator opens the ELF file, ending in NUL.
+    /// The path by which the translator opens the ELF file, and where it finds that path.
     path: Vec<u8>,
+    path_address: u64,
     real_path: Vec<u8>,
     interpreter: Option<Vec<u8>>,
     stack_top: u64,
@@ -47,12 +48,12 @@ pub fn executable_path() -> &'static [u8] {
 }
 
 pub fn executable_path_for_translator() -> u64 {
-    running().path.as_ptr() as u64
+    running().path_address
 }
 
 pub fn is_program_file(path: &[u8]) -> bool {
     let Running { path: own, real_path, interpreter, .. } = running();
-    path == &own[..own.len() - 1] || path == real_path || interpreter.as_deref() == Some(path)
+    path == own || path == real_path || interpreter.as_deref() == Some(path)
 }
 
 pub fn grow_stack(limit: u64) {
@@ -113,7 +114,8 @@ pub fn launch(start: Start) -> Context {
     let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut name);
 
     RUNNING.call_once(|| Running {
-        path: [&program.path[..], &[0]].concat(),
+        path_address: translator::image::share(&program.path, Prot::READ),
+        path: program.path,
         real_path: program.real_path,
         interpreter: program.elf.interpreter,
         stack_top,

@@ -7,7 +7,7 @@
 use super::calls::{exchange_action, exchange_mask, exchange_stack};
 use super::send::Sending;
 use super::{Boundary, STATE, set_mask};
-use crate::memory::{self, GuestMemory};
+use crate::memory::GuestMemory;
 use crate::threads::lifecycle::{exit_by_signal, pid};
 use crate::threads::{self, Local as Thread};
 use crate::{enclave, faults, host};
@@ -16,10 +16,9 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{SA_NODEFER, SI_KERNEL, SIGVTALRM};
 use ratel_abi::gate;
 use ratel_core::context::Registers;
-use ratel_core::memory::{Area, Backing, Placement, Prot, Region, Request};
+use ratel_core::memory::Prot;
 use ratel_core::signal::{DefaultAction, SigInfo, Signal};
 use ratel_core::signal_frame::{self, AlternateStack, Delivery, Trap, UserContext};
-use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Emulated, Errno, ProgramMemory};
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
@@ -46,15 +45,8 @@ impl Local {
     }
 }
 
-pub fn map_detour() -> Result<(), Errno> {
-    let request =
-        Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
-    let page = memory::lock().place(request)?;
-    memory::lock()
-        .map(page.clone(), Region { prot: Prot::READ_WRITE, backing: Backing::Zeros(None) });
-    MEMORY.write(page.start, &DETOUR_CODE)?;
-    DETOUR.store(page.start, Relaxed);
-    memory::lock().protect(page, Prot::READ | Prot::EXEC)
+pub fn map_detour() {
+    DETOUR.store(crate::translator::image::share(&DETOUR_CODE, Prot::READ | Prot::EXEC), Relaxed);
 }
 
 fn signal(number: u64) -> Signal {
