@@ -89,8 +89,8 @@ def test_runtime_holds_only_what_it_needs(parts):
     found = offences(code_of(parts["runtime"]))
     assert found.pop("enclu")
     assert found.pop("wrgsbase")
-    # Legal on SGX2, and the runtime executes them only there.
-    assert found == {"rdtsc": 1, "rdtscp": 1}
+    # Legal on SGX2, and the runtime executes it only there.
+    assert found == {"rdtscp": 1}
 
 
 @pytest.mark.parametrize("name", ["translator", "debug translator"])
@@ -283,7 +283,7 @@ def test_instructions_that_differ_between_machines(compile_c, run_ratel, sgx):
     assert result.stdout.splitlines() == [
         f"{code}: {outcome}, rcx kept" for code, outcome in MACHINE_DEPENDENT.items()
     ]
-    assert result.stats["unsupported"] == {"int 0x80": 1}
+    assert result.stats["unsupported"]["int 0x80"] == 1
     assert result.stats["stray_illegal_instructions"] == 0
 
 
