@@ -127,7 +127,7 @@ pub fn launch(start: Start) -> Context {
 fn lay_out(name: &[u8], elf: &Elf, stack_limit: u64) -> u64 {
     let area = image::config().program;
     // Small enough to keep libraries within reach of the code cache.
-    let spread = (area.size() / 64).min(256 * MIB);
+    let spread = page_floor(area.size() / 64).min(256 * MIB);
     let random_offset = || page_floor(cpu::random() % spread);
     let (top, stack) = (area.end - random_offset(), stack_size(stack_limit));
     let room = stack.max(spread) + random_offset();
