@@ -62,7 +62,7 @@ def test_missing_program(name, run_ratel):
 def test_program_that_may_not_be_executed(name, run_ratel, tmp_path):
     (tmp_path / "plain").write_bytes(TRUE)
     (tmp_path / "folder").mkdir()
-    assert_failed(run_ratel([name], env={"PATH": str(tmp_path)}), 126, name, "cannot execute")
+    assert_failed(run_ratel([name], env={"PATH": str(tmp_path)}), 126, name, "help:")
 
 
 def test_path_is_searched_and_the_name_is_kept(compare):

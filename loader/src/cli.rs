@@ -91,6 +91,7 @@ pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, F
     if arguments.get(1).is_some_and(|command| command == "run") {
         let rest = arguments.split_off(2);
         arguments.extend(take_profiler_flags(rest, &mut profiler)?);
+        profiler.check_conflicts()?;
     }
     match CommandLine::try_parse_from(arguments).map(|line| line.command) {
         Ok(Command::Run(options)) => Ok(Command::Run(RunOptions { profiler, ..options })),

@@ -28,7 +28,7 @@ pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Result<PathBuf
     }
     Err(match denied {
         Some(path) => Failure::new(
-            format_args!("cannot execute {}: permission denied", path.display()),
+            format_args!("cannot run {}: permission denied", path.display()),
             "it must be a regular file that you may execute (chmod +x), in a directory that you may search",
         )
         .with_status(CANNOT_EXECUTE),

@@ -72,13 +72,20 @@ impl ProfilerFlags {
             _ => Some(kind.read(name, next_word())?),
         };
         self.0.push((name, value));
-        if self.has("-tracedump_text") && self.has("-tracedump_binary") {
-            return Err(Failure::new(
-                "-tracedump_text and -tracedump_binary exclude each other",
-                "choose one",
-            ));
-        }
         Ok(())
+    }
+
+    /// DynamoRIO would give up on these pairs, or drop one flag, without saying which.
+    pub fn check_conflicts(&self) -> Result<(), Failure> {
+        let last = |wanted| self.0.iter().rposition(|(name, _)| *name == wanted);
+        let pair = if self.has("-tracedump_text") && self.has("-tracedump_binary") {
+            "-tracedump_text and -tracedump_binary"
+        } else if self.has("-thread_private") && last("-opt_memory") > last("-enable_full_api") {
+            "-thread_private and -opt_memory"
+        } else {
+            return Ok(());
+        };
+        Err(Failure::new(format_args!("{pair} exclude each other"), "choose one"))
     }
 
     pub fn needs_debug_build(&self) -> bool {
@@ -220,6 +227,7 @@ mod tests {
     fn logging_picks_the_debug_build_and_a_directory() {
         for (line, debug, directory) in [
             ("-disable_traces", false, None),
+            ("-opt_memory -enable_full_api -thread_private", false, None),
             ("-logdir here", false, None),
             ("-debug", true, None),
             ("-loglevel 0", true, None),
@@ -243,6 +251,7 @@ mod tests {
             ("-stack_size 13K ls", "a multiple of 4K"),
             ("-cache_bb_max 4G ls", "below 4G"),
             ("-tracedump_text -tracedump_binary ls", "exclude each other"),
+            ("-enable_full_api -opt_memory -thread_private ls", "exclude each other"),
             ("-client_lib x ls", "unknown profiler flag -client_lib"),
         ] {
             let failure = parse_run(line).err().expect(line);
