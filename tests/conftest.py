@@ -91,6 +91,7 @@ def compile_c(tmp_path_factory):
             source.write_text(text)
         program = directory / source.stem
         if not program.exists():
+            compiler = "g++" if source.suffix == ".cc" else compiler
             command = [compiler, *C_FLAGS, "-I", harness.PROGRAMS, source, "-o", program, *flags]
             result = harness.execute(command, os.environ)
             assert result.status == 0, result.stderr

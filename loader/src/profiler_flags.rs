@@ -100,6 +100,14 @@ impl ProfilerFlags {
         (logs || dumps).then(|| Path::new(self.value("-logdir").unwrap_or(DEFAULT_LOG_DIRECTORY)))
     }
 
+    /// Whether DynamoRIO must run its own exit: to write files, check its heap, or stop threads.
+    pub fn act_at_exit(&self) -> bool {
+        self.log_directory().is_some()
+            || self.needs_debug_build()
+            || self.has("-synch_at_exit")
+            || self.has("-multi_thread_exit")
+    }
+
     /// All but `-debug`, which only picks a build, and `-logdir`, which must be made absolute.
     pub fn options(&self) -> Vec<String> {
         let implied_level = self.has("-logmask") && !self.has("-loglevel");

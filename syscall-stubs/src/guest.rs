@@ -109,6 +109,8 @@ pub trait Guest: ProgramMemory {
     fn copy_in(&mut self, address: u64, offset: u64, len: u64) -> Result<(), Errno>;
     /// The OCALL. Returns the raw, unchecked result.
     fn call_host(&mut self, request: &Call) -> Result<i64, Interruption>;
+    /// The same, for a call that no signal may keep from running.
+    fn call_host_to_end(&mut self, request: &Call) -> i64;
 
     /// Reads a path argument once and maps it to the host's name for the file, without a NUL.
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno>;
@@ -119,7 +121,7 @@ pub trait Guest: ProgramMemory {
     fn opened(&mut self, fd: i32, copy_of: Option<i32>) -> Result<(), Lie>;
     /// Records that `fd`, open or not, became a copy of another descriptor.
     fn replaced(&mut self, fd: i32, copy_of: i32);
-    /// Forgets descriptors that the call is about to close. No signal may then keep it from running.
+    /// Forgets descriptors that the call is about to close.
     fn closing(&mut self, fds: RangeInclusive<i32>);
     /// Ratel's own descriptors sit at or above this.
     fn descriptor_limit(&self) -> i32;
@@ -127,6 +129,6 @@ pub trait Guest: ProgramMemory {
     /// Lends the process's one [`Watches`], which starts as `Watches::new()`.
     fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R;
 
-    /// Uses `mask` as the signal mask until the call ends. EINTR if a signal is already due.
-    fn wait_mask(&mut self, mask: u64) -> Result<(), Errno>;
+    /// Uses `mask` as the signal mask until the call ends.
+    fn wait_mask(&mut self, mask: u64);
 }

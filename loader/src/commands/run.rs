@@ -78,6 +78,9 @@ fn build_image(
     if log_directory.is_some() {
         flags |= flags::TRANSLATOR_LOGS;
     }
+    if options.profiler.act_at_exit() {
+        flags |= flags::TRANSLATOR_EXIT;
+    }
     let (disabled_defences, monitor_arguments) =
         if cfg!(feature = "test-hooks") { defences_to_disable()? } else { (0, "") };
 

@@ -75,6 +75,8 @@ pub mod flags {
     pub const DIAGNOSTICS: u32 = 2;
     /// DynamoRIO may write log files on the host.
     pub const TRANSLATOR_LOGS: u32 = 4;
+    /// DynamoRIO has work to do when the program exits. Otherwise the process ends at once.
+    pub const TRANSLATOR_EXIT: u32 = 8;
 }
 
 /// Defences that a test build can turn off, to show that the attack then succeeds.

@@ -12,7 +12,7 @@ mod structures;
 use crate::shape::{Arg, Buffer, Direction, Layout, Measure, Signature, Unknown};
 use crate::watches::{Interest, Target};
 use crate::wire::{FAULT, FIRST_OFFSET, PAGE_SIZE};
-use crate::{Action, Call, Errno, Failure, Guest, Lie, Row, layouts, row};
+use crate::{Action, Call, Errno, Failure, Guest, Interruption, Lie, Row, layouts, row};
 use alloc::{format, vec::Vec};
 use linux_raw_sys::general::AT_FDCWD;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -106,9 +106,18 @@ impl<'a, G: Guest> Stage<'a, G> {
             pending[at] = self.stage(at, arg)?;
         }
         self.spare_own_descriptors(signature.returns);
-        self.release_descriptors(signature.returns);
 
-        let reply = self.guest.call_host(&self.request);
+        let mut reply = match self.release_descriptors(signature.returns) {
+            true => Ok(self.guest.call_host_to_end(&self.request)),
+            false => self.guest.call_host(&self.request),
+        };
+        let is_mask = |arg: &Arg| matches!(arg, Arg::WaitMask | Arg::WaitMaskPair);
+        if reply == Err(Interruption::NotBegun)
+            && let Some(at) = signature.args.iter().position(is_mask)
+            && self.call.args[at] != 0
+        {
+            reply = Ok(self.look_once(at, signature.args[at - 1])?);
+        }
         if let Pending::Watch(target, interest) = pending[3] {
             self.guest.with_watches(|watches| watches.settle(target, interest, reply == Ok(0)));
         }

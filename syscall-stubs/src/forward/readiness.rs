@@ -1,6 +1,7 @@
 //! `poll`, `select` and `epoll`: the host may report only what the program asked about.
 
 use super::{Pending, Slot, Stage, require};
+use crate::shape::Arg;
 use crate::watches::Interest;
 use crate::{Errno, Failure, Guest};
 use core::mem::offset_of;
@@ -31,9 +32,18 @@ impl<G: Guest> Stage<'_, G> {
     pub(super) fn wait_under(&mut self, mask_address: u64, size: u64) -> Result<(), Errno> {
         match (mask_address, size) {
             (0, _) => Ok(()),
-            (_, 8) => self.guest.wait_mask(self.guest.read_value(mask_address)?),
+            (_, 8) => self.guest.read_value(mask_address).map(|mask| self.guest.wait_mask(mask)),
             _ => Err(Errno::EINVAL),
         }
+    }
+
+    /// A signal is due, perhaps only under the call's own mask. Linux then lets a descriptor that
+    /// is ready win, so this looks without waiting. The timeout comes just before the mask.
+    pub(super) fn look_once(&mut self, mask_at: usize, timeout: Arg) -> Result<i64, Errno> {
+        let mut request = self.request;
+        request.args[mask_at - 1] = if let Arg::Int = timeout { 0 } else { self.send(&[0u64; 2])? };
+        let reply = self.guest.call_host_to_end(&request);
+        Ok(if reply == 0 { Errno::EINTR.to_result() } else { reply })
     }
 
     pub(super) fn stage_poll(&mut self, at: usize) -> Result<Pending, Failure> {

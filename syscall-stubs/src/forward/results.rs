@@ -30,17 +30,18 @@ impl<G: Guest> Stage<'_, G> {
     }
 
     /// Comes before the call, since another thread may be given the numbers before the reply is
-    /// back. Linux releases them even when it reports an error.
-    pub(super) fn release_descriptors(&mut self, returns: Returns) {
+    /// back. Linux releases them even when it reports an error. True if the call must now be made.
+    pub(super) fn release_descriptors(&mut self, returns: Returns) -> bool {
         let [first, last, flags, ..] = self.request.args;
         let last = match returns {
             Returns::ClosedFd => first,
             Returns::ClosedRange if flags & !CLOSE_RANGE_UNSHARE == 0 => last,
-            _ => return,
+            _ => return false,
         };
         if first <= last && first < self.guest.descriptor_limit() as u64 {
             self.guest.closing(first as i32..=last as i32);
         }
+        true
     }
 
     pub(super) fn screen(&mut self, returns: Returns, reply: i64) -> Result<Outcome, Lie> {

@@ -196,6 +196,14 @@ impl Guest for Mock {
         (self.host)(request, &mut self.buffer)
     }
 
+    fn call_host_to_end(&mut self, request: &Call) -> i64 {
+        loop {
+            if let Ok(reply) = self.call_host(request) {
+                return reply;
+            }
+        }
+    }
+
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
         self.read_c_string(address, 4095)
     }
@@ -225,8 +233,7 @@ impl Guest for Mock {
         action(&mut self.watches)
     }
 
-    fn wait_mask(&mut self, mask: u64) -> Result<(), Errno> {
+    fn wait_mask(&mut self, mask: u64) {
         self.mask = Some(mask);
-        Ok(())
     }
 }

@@ -32,8 +32,6 @@ pub struct Link<'a> {
     area: Area,
     /// A path that has been read already, and its address: what was checked is what is used.
     known_path: Option<(u64, Vec<u8>)>,
-    /// No signal may keep the call from running.
-    must_run: bool,
 }
 
 impl<'a> Link<'a> {
@@ -42,7 +40,7 @@ impl<'a> Link<'a> {
     }
 
     fn new(caller: Caller<'a>) -> Self {
-        Self { caller, area: Area::current(), known_path: None, must_run: false }
+        Self { caller, area: Area::current(), known_path: None }
     }
 
     /// Makes `path` what the call finds at `address`.
@@ -139,6 +137,11 @@ impl ProgramMemory for Link<'_> {
     }
 }
 
+fn words(call: &Call) -> [u64; 7] {
+    let [first, second, third, fourth, fifth, sixth] = call.args;
+    [call.number, first, second, third, fourth, fifth, sixth]
+}
+
 impl Guest for Link<'_> {
     fn capacity(&self) -> u64 {
         self.area.call_buffer_size()
@@ -181,13 +184,11 @@ impl Guest for Link<'_> {
     }
 
     fn call_host(&mut self, request: &Call) -> Result<i64, Interruption> {
-        let mut args = [request.number; 7];
-        args[1..].copy_from_slice(&request.args);
-        let (Caller::Program(local), false) = (&self.caller, self.must_run) else {
-            return Ok(host::request(Op::WholeSyscall, &args));
+        let Caller::Program(local) = &self.caller else {
+            return Ok(self.call_host_to_end(request));
         };
         loop {
-            let outcome = host::wait(Op::Syscall, &args);
+            let outcome = host::wait(Op::Syscall, &words(request));
             if outcome != Err(Interruption::NotBegun) {
                 return outcome;
             }
@@ -198,6 +199,10 @@ impl Guest for Link<'_> {
                 return outcome;
             }
         }
+    }
+
+    fn call_host_to_end(&mut self, request: &Call) -> i64 {
+        host::request(Op::WholeSyscall, &words(request))
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
@@ -227,7 +232,6 @@ impl Guest for Link<'_> {
     }
 
     fn closing(&mut self, fds: RangeInclusive<i32>) {
-        self.must_run = true;
         files::table().remove(fds);
     }
 
@@ -235,15 +239,10 @@ impl Guest for Link<'_> {
         files::descriptor_limit()
     }
 
-    fn wait_mask(&mut self, mask: u64) -> Result<(), Errno> {
+    fn wait_mask(&mut self, mask: u64) {
         if let Caller::Program(local) = &mut self.caller {
             signals::calls::wait_under(local, mask);
-            if signals::ends_wait(local, GuestMemory::Program) {
-                threads::current().attention.store(true, SeqCst);
-                return Err(Errno::EINTR);
-            }
         }
-        Ok(())
     }
 
     fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R {

@@ -29,7 +29,7 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
     local.announced = Some(*call);
     if matches!(call.number as u32, __NR_exit | __NR_exit_group) {
         report::trace_call(local, None);
-        lifecycle::begin_exit(call.number as u32 == __NR_exit);
+        lifecycle::begin_exit(call.number as u32 == __NR_exit, call.args[0]);
     }
     screen(call).err().map(|failure| errno_of(failure, call).to_result())
 }

@@ -91,8 +91,11 @@ pub extern "C" fn attend(local: &mut Local) {
 /// The way back when `local.context` is exactly the program's state.
 pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     let thread = threads::current();
-    if let Boundary::Fault(info, trap) = boundary {
-        force(local, info, trap);
+    match boundary {
+        Boundary::Fault(info, trap) => force(local, info, trap),
+        // Only a wait that a signal has ended lets that signal in under its own mask.
+        Boundary::Clean => restore_mask(local),
+        Boundary::Interrupted { .. } => {}
     }
     let was_called = thread.attention.swap(false, SeqCst) | translator::end_summons(local);
     while was_called && poll() {
@@ -122,11 +125,15 @@ pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     if let Boundary::Interrupted { number, .. } = boundary {
         rewind(local, number);
     }
-    if let Some(mask) = local.signals.saved_mask.take() {
-        set_mask(mask);
-    }
+    restore_mask(local);
     if was_called && translator::is_due(local) {
         thread.attention.store(true, SeqCst);
+    }
+}
+
+fn restore_mask(local: &mut Local) {
+    if let Some(mask) = local.signals.saved_mask.take() {
+        set_mask(mask);
     }
 }
 

@@ -4,11 +4,12 @@ use super::{Local, current, futex, robust, tcs};
 use crate::arch::task::Unstarted;
 use crate::host::{self, Area};
 use crate::memory::{self, GuestMemory};
-use crate::{report, signals};
+use crate::{enclave, report, signals};
 use alloc::format;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use linux_raw_sys::general::*;
+use ratel_abi::config::flags;
 use ratel_abi::ocall::{Op, area};
 use ratel_core::signal::Signal;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -97,10 +98,13 @@ pub fn clone(parent: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64,
 }
 
 /// The program has asked to end this thread, or all of them.
-pub fn begin_exit(only_this_thread: bool) {
+pub fn begin_exit(only_this_thread: bool, code: u64) {
     EXIT_BEGUN.store(true, Relaxed);
     if only_this_thread {
         signals::retire_thread();
+    } else if !enclave::has(flags::TRANSLATOR_EXIT) {
+        // The translator would first stop every other thread, which is slow and can wait for ever.
+        exit_with_code(code);
     }
 }
 

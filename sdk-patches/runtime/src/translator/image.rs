@@ -7,7 +7,9 @@ use crate::{enclave, memory};
 use alloc::{sync::Arc, vec};
 use ratel_abi::config::{MONITORS_PATH, TRANSLATOR_PATH};
 use ratel_core::executable::{self, Executable};
-use ratel_core::memory::{Area, Backing, FileIdentity, FileRef, Placement, Prot, Region, Request, page_floor};
+use ratel_core::memory::{
+    Area, Backing, FileIdentity, FileRef, Placement, Prot, Region, Request, page_floor,
+};
 use ratel_core::snapshot::read_at;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::ProgramMemory;
@@ -22,7 +24,8 @@ pub(super) fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
 
 /// Puts up to a page of bytes in the translator's area, and gives their address.
 pub fn share(bytes: &[u8], prot: Prot) -> u64 {
-    let request = Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
+    let request =
+        Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
     let page = memory::lock().place(request).expect("the area is nearly empty at the start");
     let zeros = Region { prot: Prot::READ_WRITE, backing: Backing::Zeros(None) };
     memory::lock().map(page.clone(), zeros);
