@@ -215,7 +215,7 @@ impl Device for Simulator {
             threads: BTreeMap::new(),
             threads_inside: 0,
             transitions: Transitions::default(),
-            injector: Injector::new(self.model.options.aex_seed),
+            injector: Injector::new(&self.model.options),
             measurement: Measurement::new(secs.ssaframesize, secs.size),
         }));
         Ok(())

@@ -6,6 +6,7 @@ use crate::Unavailable;
 
 const VARIABLE: &str = "RATEL_SIM";
 const WORDS: &str = "garbage, flaky-ioctls, dirty-entry, step, aex=SEED, aex-signal=NUMBER, \
+                     aex-focus=BYTES, aex-trace, entry-stack=ADDRESS, \
                      no-pkeys, no-cpuid-faulting, no-sgx2, no-exinfo, no-aex-notify, no-pkru, \
                      noexec-dev";
 
@@ -24,6 +25,12 @@ pub struct SimOptions {
     pub aex_seed: Option<u64>,
     /// A signal that the thread gets with each such AEX.
     pub aex_signal: Option<i32>,
+    /// Such AEXs strike only this near the entry point, and so far more often there.
+    pub aex_focus: Option<u64>,
+    /// Each is reported on stderr, with its distance from the entry point.
+    pub aex_trace: bool,
+    /// EENTER hands over this address in RBP, and the word below it in RSP.
+    pub entry_stack: Option<u64>,
     pub no_pkeys: bool,
     pub no_cpuid_faulting: bool,
     pub no_sgx2: bool,
@@ -50,16 +57,17 @@ impl FromStr for SimOptions {
     fn from_str(list: &str) -> Result<Self, String> {
         let mut options = Self::default();
         for word in list.split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            let number =
+                |text: &str| text.parse().map_err(|_| format!("`{word}` needs a whole number"));
             match word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value))) {
                 ("garbage", None) => options.garbage = true,
                 ("flaky-ioctls", None) => options.flaky_ioctls = true,
                 ("dirty-entry", None) => options.dirty_entry = true,
                 ("step", None) => options.step = true,
-                ("aex", Some(seed)) => {
-                    let seed =
-                        seed.parse().map_err(|_| format!("`{word}` needs a whole number"))?;
-                    options.aex_seed = Some(seed);
-                }
+                ("aex", Some(seed)) => options.aex_seed = Some(number(seed)?),
+                ("aex-focus", Some(bytes)) => options.aex_focus = Some(number(bytes)?),
+                ("aex-trace", None) => options.aex_trace = true,
+                ("entry-stack", Some(address)) => options.entry_stack = Some(number(address)?),
                 ("aex-signal", Some(signal)) => {
                     let signal = signal.parse().ok().filter(|signal| (1..=64).contains(signal));
                     options.aex_signal = Some(signal.ok_or(format!("`{word}` needs 1 to 64"))?);
@@ -74,8 +82,10 @@ impl FromStr for SimOptions {
                 _ => return Err(format!("`{word}` is not a simulator mode")),
             }
         }
-        if options.aex_signal.is_some() && options.aex_seed.is_none() {
-            return Err("`aex-signal` needs `aex=SEED`".to_owned());
+        let refines_aex =
+            options.aex_signal.is_some() || options.aex_focus.is_some() || options.aex_trace;
+        if refines_aex && options.aex_seed.is_none() {
+            return Err("`aex-signal`, `aex-focus` and `aex-trace` each need `aex=SEED`".to_owned());
         }
         Ok(options)
     }

@@ -85,7 +85,7 @@ impl Visit<'_> {
             .map(|offset| state.base().wrapping_add(offset));
         require(addresses.into_iter().all(is_canonical))?;
 
-        let rbp = self.session.switch.entry_rbp;
+        let rbp = self.entry_rbp();
         let (cpu, key) = self.session.parts();
         let ursp = frame.gprsgx + offset_of!(GprSgx, ursp) as u64;
         state.epc.write(key, ursp, [rbp - 8, rbp].as_bytes());
@@ -184,9 +184,13 @@ impl Visit<'_> {
         state.threads_inside -= 1;
     }
 
+    fn entry_rbp(&self) -> u64 {
+        self.model.options.entry_stack.map_or(self.session.switch.entry_rbp, |rbp| rbp.max(8))
+    }
+
     /// The vDSO finds its arguments and its return address through RSP and RBP.
     pub(super) fn check_host_stack(&self, exit: &str, rsp: u64, rbp: u64) {
-        let expected = self.session.switch.entry_rbp;
+        let expected = self.entry_rbp();
         if (rsp, rbp) != (expected - 8, expected) {
             stop(format_args!(
                 "{exit} leaves RSP {rsp:#x} and RBP {rbp:#x}, not those that this thread entered \

@@ -125,7 +125,7 @@ impl Visit<'_> {
         }
         loop {
             let stepping = self.model.options.step || self.countdown.is_some();
-            let mut event = if stepping { self.before_step(&state) } else { Event::None };
+            let mut event = if stepping { self.before_step(&mut state) } else { Event::None };
             if let Event::None = event {
                 let pushes_flags = stepping && self.instruction(&state) == Kind::PushFlags;
                 self.generation = state.epc.generation;
@@ -195,11 +195,12 @@ impl Visit<'_> {
     }
 
     /// Checks the next instruction before it runs, and counts it towards an injected AEX.
-    fn before_step(&mut self, state: &State) -> Event {
-        if self.countdown == Some(0) {
-            return self.inject();
+    fn before_step(&mut self, state: &mut State) -> Event {
+        let distance = self.distance_from_entry(state);
+        if self.countdown.is_some_and(|steps| state.injector.strikes(steps, distance)) {
+            return self.inject(state);
         }
-        self.countdown = self.countdown.map(|steps| steps - 1);
+        self.countdown = self.countdown.and_then(|steps| steps.checked_sub(1));
         if !state.epc.contains(self.session.parts().0.rip) {
             Event::Exception(Fault::GENERAL_PROTECTION)
         } else if self.instruction(state) == Kind::Illegal {
@@ -209,7 +210,14 @@ impl Visit<'_> {
         }
     }
 
-    fn inject(&self) -> Event {
+    fn distance_from_entry(&mut self, state: &State) -> u64 {
+        self.session.parts().0.rip.wrapping_sub(state.base().wrapping_add(self.tcs.oentry))
+    }
+
+    fn inject(&mut self, state: &State) -> Event {
+        if self.model.options.aex_trace {
+            eprintln!("ratel: simulator: AEX at entry{:+}", self.distance_from_entry(state) as i64);
+        }
         if let Some(signal) = self.model.options.aex_signal {
             signals::raise(signal);
         }
@@ -272,7 +280,7 @@ impl Visit<'_> {
             leaf::EEXIT => {
                 require(is_canonical(cpu.gprs[RBX]))?;
                 let injected = state.injector.strikes_at_exit();
-                return Ok(if injected { self.inject() } else { Event::Exit });
+                return Ok(if injected { self.inject(state) } else { Event::Exit });
             }
             leaf::EREPORT => leaf.ereport()?,
             leaf::EGETKEY => leaf.egetkey()?,
