@@ -23,7 +23,7 @@ pub fn hint(honest: u64) -> u64 {
 pub fn shirks(op: Option<Op>) -> bool {
     match op {
         Some(Op::Restrict) => does("keep-rights"),
-        Some(Op::Sleep) => does("wrong-wakes") && turn() % 2 == 0,
+        Some(Op::Sleep) => does("wrong-wakes") && turn().is_multiple_of(2),
         _ => false,
     }
 }

@@ -243,6 +243,8 @@ syscalls! {
         233 epoll_ctl(Fd, Named(&EPOLL), Fd, Watch) => Zero, Anywhere
             [EBADF EEXIST ELOOP ENOENT ENOSPC];
         232 epoll_wait(Fd, EVENTS, Int, Int) => Count, OwnThread [EBADF EINTR].note(EPOLL_NOTE);
+        441 epoll_pwait2(Fd, EVENTS, Int, In(&TIMESPEC), WaitMask, Size) => Count, OwnThread
+            [EBADF EINTR];
         281 epoll_pwait(Fd, EVENTS, Int, Int, WaitMask, Size) => Count, OwnThread [EBADF EINTR]
             .note(EPOLL_NOTE);
 
@@ -384,18 +386,22 @@ syscalls! {
 
     emulated {
         // Memory
-        9 mmap(Hex, Size, Named(&PROT), Named(&MAP), Int, Hex) => Address, AddressSpace;
+        9 mmap(Hex, Size, Named(&PROT), Named(&MAP), Int, Hex) => Address, AddressSpace
+            .note("no huge pages; public memory is never executable, nor fixed inside the enclave");
         11 munmap(Hex, Size) => Zero, AddressSpace;
         10 mprotect(Hex, Size, Named(&PROT)) => Zero, AddressSpace;
-        25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace;
+        25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace
+            .note("MREMAP_DONTUNMAP and an old size of 0 get EINVAL");
         12 brk(Hex) => Address, AddressSpace;
-        28 madvise(Hex, Size, Named(&ADVICE)) => Zero, AddressSpace;
+        28 madvise(Hex, Size, Named(&ADVICE)) => Zero, AddressSpace
+            .note("MADV_REMOVE, MADV_COLLAPSE and the guard advice get EINVAL");
         26 msync(Hex, Size, Named(&SYNC)) => Zero, AddressSpace;
         27 mincore(Hex, Size, Hex) => Zero, AddressSpace;
         149 mlock(Hex, Size) => Zero, AddressSpace;
         325 mlock2(Hex, Size, FLAGS) => Zero, AddressSpace;
         150 munlock(Hex, Size) => Zero, AddressSpace;
-        151 mlockall(FLAGS) => Zero, AddressSpace;
+        151 mlockall(FLAGS) => Zero, AddressSpace
+            .note("pages still come in on first touch; SGX never swaps them out in the clear");
         152 munlockall() => Zero, AddressSpace;
 
         // Signals
@@ -422,19 +428,22 @@ syscalls! {
         // The thread and its process
         56 clone(Hex, Hex, Hex, Hex, Hex) => PID, OwnThread
             .note("threads only: a new process gets ENOSYS");
-        202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex);
+        202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex)
+            .note("within this process only; no priority is raised; PI requeueing gets ENOSYS");
         218 set_tid_address(Hex) => PID, OwnThread;
         273 set_robust_list(Hex, Size) => Zero, OwnThread;
         274 get_robust_list(Int, Out(&LONG), Out(&LONG)) => Zero, OwnThread;
         39 getpid() => PID, Anywhere;
         186 gettid() => PID, Anywhere;
-        158 arch_prctl(Named(&ARCH), Hex) => Zero, OwnThread.shaped_by(variants::arch_prctl);
+        158 arch_prctl(Named(&ARCH), Hex) => Zero, OwnThread.shaped_by(variants::arch_prctl)
+            .note("the FS and GS bases only; other codes get EINVAL");
         60 exit(Int) => Zero, OwnThread;
         231 exit_group(Int) => Zero, OwnThread;
         318 getrandom(Buffer(FromHost, shape::Buffer::bytes(1, Content::Packet)), Size,
             Named(&RANDOM)) => Count, Anywhere.note("the bytes come from RDRAND");
         97 getrlimit(Named(&RESOURCE), Out(&RLIMIT)) => Zero, OwnThread;
-        160 setrlimit(Named(&RESOURCE), In(&RLIMIT)) => Zero, OwnThread;
+        160 setrlimit(Named(&RESOURCE), In(&RLIMIT)) => Zero, OwnThread
+            .note("RLIMIT_DATA cannot fall, nor the hard RLIMIT_NOFILE and RLIMIT_AS rise");
         302 prlimit64(Int, Named(&RESOURCE), In(&RLIMIT), Out(&RLIMIT)) => Zero, OwnThread [ESRCH]
             .assisted();
         436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted();
@@ -464,8 +473,6 @@ syscalls! {
         210 io_cancel() => ENOSYS(AIO);
         333 io_pgetevents() => ENOSYS(AIO);
         278 vmsplice() => ENOSYS("the pipe would hold on to pages that Ratel reuses; use writev");
-        441 epoll_pwait2()
-            => ENOSYS("the translator does not know its signal mask; use epoll_pwait");
         449 futex_waitv() => ENOSYS(FUTEX2);
         454 futex_wake() => ENOSYS(FUTEX2);
         455 futex_wait() => ENOSYS(FUTEX2);

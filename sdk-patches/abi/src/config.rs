@@ -87,14 +87,20 @@ pub mod defence {
     pub const FAULT_CHECK: u32 = 8;
     pub const PROGRAM_POINTERS: u32 = 0x10;
     pub const CPUID_CHECK: u32 = 0x20;
+    pub const HANDLER_STACK: u32 = 0x40;
+    pub const SIGNAL_CHECK: u32 = 0x80;
+    pub const WAKE_CHECK: u32 = 0x100;
 
-    pub const NAMES: [(&str, u32); 6] = [
+    pub const NAMES: [(&str, u32); 9] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
         ("fault-check", FAULT_CHECK),
         ("program-pointers", PROGRAM_POINTERS),
         ("cpuid-check", CPUID_CHECK),
+        ("handler-stack", HANDLER_STACK),
+        ("signal-check", SIGNAL_CHECK),
+        ("wake-check", WAKE_CHECK),
     ];
 }
 

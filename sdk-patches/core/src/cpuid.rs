@@ -74,18 +74,22 @@ pub fn sanitize(leaf: u32, subleaf: u32, host: Answer, features: Features) -> Op
             ebx &= !(bits([2, 14])
                 | unless(avx, bits([5]))
                 | unless(avx512, bits([16, 17, 21, 26, 27, 28, 30, 31])));
-            // Protection keys, shadow stacks and launch control; VAES and VPCLMULQDQ; AVX-512.
-            ecx &= !(bits([3, 4, 7, 30])
+            // Protection keys, shadow stacks, Key Locker and launch control; VAES and VPCLMULQDQ;
+            // AVX-512.
+            ecx &= !(bits([3, 4, 7, 23, 30])
                 | unless(avx, bits([9, 10]))
                 | unless(avx512, bits([1, 6, 11, 12, 14])));
-            // User interrupts, branch tracking and AMX; AVX-512.
-            edx &= !(bits([5, 20, 22, 24, 25]) | unless(avx512, bits([2, 3, 8, 23])));
+            // User interrupts, branch tracking and AMX; the parts of AVX-512 that the translator
+            // cannot decode.
+            edx &= !(bits([5, 20, 22, 24, 25]) | bits([2, 3, 8, 23]));
         }
+        // Of these, the translator knows only AVX-VNNI, AVX-512's BF16 and the fast strings.
         (7, 1) => {
-            // AMX, and AVX10 and APX, which the translator cannot decode.
-            eax &= !(bits([21]) | unless(avx, bits([4, 23])) | unless(avx512, bits([5])));
-            edx &= !bits([8, 19, 21]);
+            eax &= bits([4, 5, 10, 11, 12]) & !(unless(avx, bits([4])) | unless(avx512, bits([5])));
+            (ebx, ecx, edx) = (0, 0, 0);
         }
+        // Nor does it know CLZERO and RDPRU.
+        (0x8000_0008, _) => ebx &= !bits([0, 4]),
         (XSAVE_LEAF, _) => return xsave_layout(subleaf, host, features),
         (0x12 | 0x1d | 0x1e | 0x24, _) => return Some([0; 4]),
         _ => {}

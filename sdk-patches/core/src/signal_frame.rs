@@ -246,3 +246,88 @@ pub fn pop(
     context.registers.rflags = context.registers.rflags & RESTORED_FLAGS | 0x202;
     Ok(saved.mask)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::context::XSAVE_MASK;
+    use crate::signal::Signal;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use std::cell::RefCell;
+
+    const STACK_SIZE: usize = 8192;
+
+    /// Memory from address 0 up.
+    struct Stack(RefCell<Vec<u8>>);
+
+    impl ProgramMemory for Stack {
+        fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
+            let whole = crate::snapshot::read_at(&self.0.borrow(), address, into) == into.len();
+            if whole { Ok(()) } else { Err(Errno::EFAULT) }
+        }
+
+        fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno> {
+            self.read(address, &mut from.to_vec())?;
+            self.0.borrow_mut()[address as usize..][..from.len()].copy_from_slice(from);
+            Ok(())
+        }
+
+        fn readable(&self, _: u64, _: u64) -> u64 {
+            unreachable!()
+        }
+
+        fn writable(&self, _: u64, _: u64) -> u64 {
+            unreachable!()
+        }
+    }
+
+    /// Runs a handler that makes `edits` to its stack, and returns from it.
+    fn round_trip(context: &mut Context, xfrm: u64, edits: &[(usize, u8)]) -> Result<u64, Errno> {
+        let (memory, mut stack) =
+            (Stack(RefCell::new(vec![0; STACK_SIZE])), AlternateStack::default());
+        let (info, action) = (SigInfo::fault(Signal::SEGV, 1, 2), SigAction::DEFAULT);
+        let delivery =
+            Delivery { info: &info, trap: Trap::default(), action: &action, mask: 5, xfrm };
+        push(&memory, context, &mut stack, &delivery)?;
+        assert_eq!(context.registers.rsp % 16, 8);
+        context.registers.rsp += 8;
+        for (offset, byte) in edits {
+            memory.0.borrow_mut()[context.registers.rsp as usize + offset] = *byte;
+        }
+        pop(&memory, context, &mut stack, xfrm)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_frame_gives_back_what_was_saved(values: [u64; 18], rsp in 4000..8000u64, fill: u8) {
+            let mut context = Context::starting_at(0, 0);
+            context.registers = Registers { rsp, rflags: 0x203, ..zerocopy::transmute!(values) };
+            context.extended.wide.fill(fill);
+            let before = context.clone();
+            prop_assert_eq!(round_trip(&mut context, XSAVE_MASK, &[]), Ok(5));
+            prop_assert_eq!(context.registers, before.registers);
+            prop_assert_eq!(context.extended.wide, before.extended.wide);
+        }
+
+        #[test]
+        fn no_forged_frame_can_fault_xrstor_or_reach_past_xfrm(
+            edits in prop::collection::vec((0..1200usize, any::<u8>()), 0..60),
+        ) {
+            let mut context = Context::starting_at(0, 6000);
+            if round_trip(&mut context, 7, &edits).is_ok() {
+                let state = &context.extended;
+                prop_assert!(state.components & !7 == 0 && state.mxcsr >> 16 == 0);
+                prop_assert_eq!(state.reserved, [0; 7]);
+                prop_assert_eq!(context.registers.rflags & !RESTORED_FLAGS, 0x202);
+            }
+        }
+    }
+
+    #[test]
+    fn a_stack_that_is_too_small_is_an_error() {
+        assert_eq!(round_trip(&mut Context::starting_at(0, 900), 7, &[]), Err(Errno::EFAULT));
+    }
+}

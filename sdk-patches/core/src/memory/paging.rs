@@ -12,7 +12,7 @@ const MIN_BATCH: u64 = 64 << 10;
 const MAX_BATCH: u64 = 4 << 20;
 
 /// File contents move in pieces of this size.
-pub(super) const STAGING_SIZE: u64 = 256 << 10;
+const STAGING_SIZE: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Page {

@@ -32,6 +32,13 @@ impl<P: Pager> Memory<P> {
             return Err(Errno::EFAULT);
         }
         self.check_limit(new_size.saturating_sub(size(&old)))?;
+        if let Some(source) = region.backing.written_back_to() {
+            let (identity, first) = (source.file.identity(), source.offset_of(old.start));
+            let gained = first + size(&kept)..first.saturating_add(new_size);
+            if self.would_alias(identity.key(), gained, identity.writable, &(0..0)) {
+                return Err(Errno::ENOMEM);
+            }
+        }
 
         let grown = old.start..old.start.checked_add(new_size).ok_or(Errno::ENOMEM)?;
         if !fixed && self.area_of(&grown) == Some(area) && self.is_free(&(old.end..grown.end)) {

@@ -68,6 +68,7 @@ global_asm!(
     DISABLED_DEFENCES = const offset_of!(Config, disabled_defences),
     ENTRY_HYGIENE = const defence::ENTRY_HYGIENE,
     EXIT_HYGIENE = const defence::EXIT_HYGIENE,
+    HANDLER_STACK = const defence::HANDLER_STACK,
     tasks = sym TASKS,
     started = sym STARTED,
     stopped = sym STOPPED,

@@ -91,12 +91,12 @@ _start:
     cmp byte ptr [rip + {stopped}], 0
     jne .Lrefuse
     test rax, rax
-    jnz .Lprimary
+    jnz ratel_primary
 
     mov fs:[{HOST_RIP}], rcx
     mov fs:[{HOST_RSP}], rsp
     mov fs:[{HOST_RBP}], rbp
-    lea r10, [rip + .Lgate]
+    lea r10, [rip + ratel_gate]
     mov fs:[{GATE}], r10
     cmp rdi, {START}
     je .Lboot
@@ -151,10 +151,12 @@ _start:
     jmp .Lexit_without_thread
 
 // The primary handler has its own stack, and never looks at the interrupted one.
-.Lprimary:
-    mov r10, rsp
+ratel_primary:
+    mov r11, rsp
+    and rsp, -16
+    unless_defended {HANDLER_STACK}, 2f
     lea rsp, [rbx + {HANDLER_STACK_TOP}]
-    push r10
+2:  push r11
     push rbp
     push rcx
     push rcx
@@ -217,7 +219,7 @@ ratel_park:
     enclu
 
 // The guest's call: RCX is where it goes on, and R11 is free.
-.Lgate:
+ratel_gate:
     mov r11, fs:[{TASK}]
     guest_registers save_register
     save_register rsp, .LRSP

@@ -130,7 +130,7 @@ fn lay_out(name: &[u8], elf: &Elf, stack_limit: u64) -> u64 {
     let spread = page_floor(area.size() / 64).min(256 * MIB);
     let random_offset = || page_floor(cpu::random() % spread);
     let (top, stack) = (area.end - random_offset(), stack_size(stack_limit));
-    let room = stack.max(spread) + random_offset();
+    let room = stack.max((4 * spread).min(256 * MIB)) + random_offset();
 
     let image_end = if elf.position_independent {
         area.start + (elf.extent.end - elf.extent.start)

@@ -33,7 +33,7 @@ fn unsupported(errno: Errno, what: impl Into<String>) -> Failure {
 
 /// The pages that an address and a length name. `too_long` is for a range past user space.
 fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
-    if address % PAGE_SIZE != 0 {
+    if !address.is_multiple_of(PAGE_SIZE) {
         return Err(Errno::EINVAL);
     }
     let end = page_ceil(length).and_then(|size| address.checked_add(size));
@@ -68,7 +68,10 @@ pub fn mmap(
         MAP_SHARED | MAP_SHARED_VALIDATE => true,
         _ => return Err(Errno::EINVAL.into()),
     };
-    if length == 0 || offset % PAGE_SIZE != 0 || fixed && address % PAGE_SIZE != 0 {
+    if length == 0
+        || !offset.is_multiple_of(PAGE_SIZE)
+        || fixed && !address.is_multiple_of(PAGE_SIZE)
+    {
         return Err(Errno::EINVAL.into());
     }
     let size = size(&pages(0, length, Errno::ENOMEM)?);

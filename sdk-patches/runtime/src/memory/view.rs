@@ -64,7 +64,7 @@ impl File for View {
     fn read(&self, offset: u64, into: &mut [u8]) -> usize {
         // An I/O error gives SIGBUS, as the end of the file does.
         let filled = self.request(Op::ReadView, offset, into.len()).unwrap_or(0);
-        if filled > into.len() as u64 || filled % PAGE_SIZE != 0 {
+        if filled > into.len() as u64 || !filled.is_multiple_of(PAGE_SIZE) {
             host::lied("the length of a mapped file's pages");
         }
         Area::current().get(area::SERVICE, &mut into[..filled as usize]);

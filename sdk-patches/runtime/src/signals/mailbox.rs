@@ -2,10 +2,11 @@
 
 use super::{STATE, send, translator};
 use crate::host::{self, Area};
-use crate::threads;
+use crate::{enclave, threads};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 use linux_raw_sys::general::{SI_TKILL, SI_USER};
+use ratel_abi::config::defence;
 use ratel_abi::ocall::{Op, area};
 use ratel_core::signal::{SYNCHRONOUS, SigInfo, Signal, UNBLOCKABLE};
 use zerocopy::IntoBytes;
@@ -47,6 +48,7 @@ pub(super) fn empty() {
 pub(super) fn screen(info: SigInfo) -> SigInfo {
     match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
         None => host::lied("a signal that cannot be caught"),
+        Some(_) if !enclave::defends(defence::SIGNAL_CHECK) => info,
         Some(signal) if signal.bit() & SYNCHRONOUS != 0 && info.code > 0 => {
             SigInfo::sent(signal, SI_USER as i32, 0, 0)
         }

@@ -94,7 +94,10 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
     }
     let uses_other = matches!(command, FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP);
     let uses_bitset = matches!(command, FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET);
-    if address % 4 != 0 || uses_other && other % 4 != 0 || uses_bitset && value3 == 0 {
+    if !address.is_multiple_of(4)
+        || uses_other && !other.is_multiple_of(4)
+        || uses_bitset && value3 == 0
+    {
         return Err(Errno::EINVAL.into());
     }
     let futex = Futex { local, memory, address };

@@ -33,7 +33,7 @@ fn walk(head: u64, tid: u32) -> Result<(), Errno> {
 
 fn release(entry: u64, word_offset: u64, tid: u32) -> Result<(), Errno> {
     let address = (entry & !PI_ENTRY).wrapping_add(word_offset);
-    if address % 4 != 0 {
+    if !address.is_multiple_of(4) {
         return Err(Errno::EINVAL);
     }
     let owned = |word: u32| word & FUTEX_TID_MASK == tid;

@@ -2,9 +2,10 @@
 //! at any time, but only `wait_state`, which is inside, says that the thread was woken.
 
 use super::{Thread, current};
-use crate::host;
+use crate::{enclave, host};
 use core::hint::spin_loop;
 use core::sync::atomic::Ordering::SeqCst;
+use ratel_abi::config::defence;
 use ratel_abi::ocall::{Op, timeout};
 use ratel_syscalls::{Errno, ProgramMemory};
 
@@ -80,6 +81,7 @@ pub fn wait(mut timeout: Timeout, mut interrupted: impl FnMut() -> bool) -> Wake
             Ok(result) if result == Errno::ETIMEDOUT.to_result() && timeout.is_set() => {
                 break Wakeup::TimedOut;
             }
+            Ok(_) if !enclave::defends(defence::WAKE_CHECK) => break Wakeup::Woken,
             Ok(deadline) if timeout.clock == timeout::RELATIVE => {
                 timeout = Timeout { clock: timeout::MONOTONIC, nanoseconds: deadline };
             }
