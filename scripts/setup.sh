@@ -25,12 +25,16 @@ provided() {
         binutils) has strip ;;
         busybox-static) has busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;
         ca-certificates) [[ -d /etc/ssl/certs ]] ;;
+        default-jdk-headless) has javac ;;
+        golang-go) has go ;;
         libc6-dev) [[ -f /usr/include/stdio.h ]] ;;
         libssl-dev) [[ -f /usr/include/openssl/ssl.h ]] ;;
         musl-tools) has musl-gcc ;;
+        nodejs) has node ;;
         python3) [[ -x /usr/bin/python3 ]] ;;
         python3-venv) python3 -c 'import ensurepip' &>/dev/null ;;
         time) [[ -x /usr/bin/time ]] ;;
+        xz-utils) has xz ;;
         *) has "$1" ;;
     esac
 }

@@ -7,6 +7,8 @@ compare(argv, options=(), files={}, status=0, **how)
     CPU. A test that uses it runs once for each SGX version. Returns Ratel's result.
 run_ratel(argv, options=(), test_build=False, **how)
     `ratel run --stats ... OPTIONS argv`, in the test's `tmp_path`.
+start_ratel(argv, options=(), **how)
+    The same in the background, as a `Popen` with pipes. It is killed when the test ends.
 run(argv, **how)
     Any command, in the test's `tmp_path`.
 compile_c(source, *flags, compiler="gcc")
@@ -30,6 +32,7 @@ import json
 import os
 import resource
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -119,6 +122,38 @@ def run_ratel(request, run, tmp_path_factory):
         return result
 
     return run_ratel
+
+
+@pytest.fixture
+def start_ratel(ratel, environment, tmp_path):
+    started = []
+
+    def start_ratel(argv, options=(), **how):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        env = {name: value for name, value in environment.items() if value is not None}
+        command = [str(word) for word in [ratel, "run", *options, *argv]]
+        started.append(subprocess.Popen(command, env=env, cwd=tmp_path, **(pipes | how)))
+        return started[-1]
+
+    yield start_ratel
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program on the caller's PATH, which is longer than that of the tests' runs."""
+    return lambda name: shutil.which(name) or pytest.fail(f"{name} is missing: run scripts/test")
+
+
+@pytest.fixture(scope="session")
+def runtime_symbols(ratel_test_build, tmp_path_factory):
+    """The addresses in the test build's runtime, by name."""
+    runtime = tmp_path_factory.mktemp("runtime") / "runtime"
+    runtime.write_bytes(harness.embedded_files(ratel_test_build)["runtime"])
+    listing = harness.execute(["nm", "--defined-only", runtime], os.environ).stdout
+    return {line.split()[2]: int(line.split()[0], 16) for line in listing.splitlines()}
 
 
 @pytest.fixture

@@ -2,13 +2,17 @@
 
 import hashlib
 import os
+import re
 import stat
+import struct
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
+WORKLOADS = ROOT / "tests" / "workloads"
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 
 # A broken runtime usually hangs. This is far above what any test needs on a busy machine.
@@ -34,6 +38,13 @@ def execute(argv, env, stdin=b"", **options):
         **(defaults | source | options),
     )
     return Result(done.returncode, as_text(done.stdout), as_text(done.stderr))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
 
 
 def as_bytes(data):
@@ -71,3 +82,19 @@ def describe(path):
     if path.is_file() and os.access(path, os.R_OK):
         return (*description, status.st_size, hashlib.sha256(path.read_bytes()).hexdigest())
     return description
+
+
+def embedded_files(ratel):
+    """The ELF files that the command embeds, by name."""
+    command = ratel.read_bytes()
+    found = {}
+    for match in list(re.finditer(rb"\x7fELF\x02\x01\x01\0{9}[\2\3]\0>\0", command))[1:]:
+        sections, count = struct.unpack_from("<Q12xH", command, match.start() + 40)
+        elf = command[match.start() : match.start() + sections + 64 * count]
+        if b"DynamoRIO" in elf and b"dr_register_bb_event" in elf:
+            name = "debug translator" if b"Exit from system call" in elf else "translator"
+        else:
+            name = "monitors" if b"dr_client_main" in elf else "runtime"
+        assert name not in found
+        found[name] = elf
+    return found

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from iced_x86 import Decoder, FlowControl, Mnemonic, OpKind, RegisterExt
 
-from harness import PROGRAMS
+from harness import PROGRAMS, embedded_files
 
 PAGE = 4096
 MNEMONICS = {value: name.lower() for name, value in vars(Mnemonic).items() if name.isupper()}
@@ -64,19 +64,7 @@ def code_of(elf):
 
 @pytest.fixture(scope="module")
 def parts(ratel):
-    """The ELF files that the command embeds, by name."""
-    command = ratel.read_bytes()
-    found = {}
-    for match in list(re.finditer(rb"\x7fELF\x02\x01\x01\0{9}[\2\3]\0>\0", command))[1:]:
-        sections, count = struct.unpack_from("<Q12xH", command, match.start() + 40)
-        elf = command[match.start() : match.start() + sections + 64 * count]
-        if b"DynamoRIO" in elf and b"dr_register_bb_event" in elf:
-            name = "debug translator" if b"Exit from system call" in elf else "translator"
-        else:
-            name = "monitors" if b"dr_client_main" in elf else "runtime"
-        assert name not in found
-        found[name] = elf
-    return found
+    return embedded_files(ratel)
 
 
 @pytest.mark.parametrize("name", ["translator", "debug translator", "monitors"])

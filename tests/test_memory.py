@@ -1,0 +1,99 @@
+"""The memory manager, beyond what the programs in programs/ compare with Linux."""
+
+import pytest
+
+from harness import PROGRAMS
+
+PRIVATE = ["--shared-memory", "private"]
+HEADERS = """
+    #include <fcntl.h>
+    #include <stdlib.h>
+    #include <sys/mman.h>
+    #include <unistd.h>
+    #include "report.h"
+    #define ANONYMOUS(size) mmap(0, size, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+"""
+
+
+@pytest.mark.parametrize("source", sorted(PROGRAMS.glob("memory_*.c")), ids=lambda path: path.stem)
+def test_private_mode_on_an_awkward_machine(source, compile_c, compare):
+    awkward = {"RATEL_SIM": "garbage,flaky-ioctls,dirty-entry"}
+    compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=awkward)
+
+
+def test_address_space_costs_nothing_until_it_is_touched(compile_c, run_ratel):
+    program = compile_c(
+        HEADERS
+        + """
+        int main(void) {
+            char *space = ANONYMOUS(500L << 30);
+            for (long gib = 0; gib < 500; gib += 5) space[gib << 30] = 1;
+            char *freed = ANONYMOUS(200 << 20);
+            memset(freed, 1, 200 << 20);
+            return munmap(freed, 200 << 20);
+        }"""
+    )
+    stats = run_ratel([program]).stats
+    assert stats["pages_accepted"] > (200 << 20) // 4096
+    assert stats["committed_bytes"] < 32 << 20
+    assert stats["aex"] < 400, "pages come in batches"
+
+
+def test_a_mapped_file_is_read_only_where_it_is_touched(compile_c, run_ratel, tmp_path):
+    with open(tmp_path / "sparse", "wb") as sparse:
+        sparse.seek(40 << 30)
+        sparse.write(b"*")
+    body = """return ((char *)mmap(0, 41L << 30, 1, MAP_PRIVATE, open("sparse", 0), 0))[40L << 30];"""
+    result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")])
+    assert result.status == ord("*")
+    assert result.stats["committed_bytes"] < 32 << 20
+
+
+def test_addresses_differ_from_run_to_run(compile_c, run_ratel, sgx):
+    body = """printf("%p %p %p", (void *)main, (void *)&argc, malloc(1)); return !argv;"""
+    program = compile_c(f"{HEADERS} int main(int argc, char **argv) {{ {body} }}")
+    runs = [run_ratel([program], sgx).stdout.split() for _ in range(3)]
+    assert [len(set(addresses)) > 1 for addresses in zip(*runs, strict=True)] == [True] * 3
+
+
+def test_the_translators_housekeeping_needs_no_exit(run_ratel, sgx):
+    # DynamoRIO alone makes over 6,000 calls as it starts.
+    assert run_ratel(["/bin/true"], sgx).stats["ocalls"] < 250
+
+
+def test_public_memory_is_shared_with_other_processes(compile_c, start_ratel, sgx, tmp_path):
+    (tmp_path / "file").write_bytes(b"..")
+    program = compile_c(
+        HEADERS
+        + """
+        int main(void) {
+            volatile char *shared = mmap(0, 2, 3, MAP_SHARED, open("file", O_RDWR), 0);
+            shared[0] = 'a';
+            puts("written"), fflush(stdout);
+            while (shared[1] == '.') continue;
+            return shared[1];
+        }"""
+    )
+    process = start_ratel([program], sgx)
+    process.stdout.readline()
+    with open(tmp_path / "file", "r+b", buffering=0) as file:
+        assert file.read(1) == b"a"
+        file.write(b"b")
+    assert process.wait(60) == ord("b")
+
+
+@pytest.mark.parametrize(
+    ("options", "prot", "errno", "phrase"),
+    [
+        (PRIVATE, "PROT_WRITE", "EBUSY", "try --shared-memory public"),
+        ([], "PROT_EXEC", "EPERM", "executable public memory"),
+    ],
+)
+def test_sharing_that_cannot_work_is_refused(options, prot, errno, phrase, compile_c, run_ratel):
+    body = f"""
+        int fd = memfd_create("twice", 0);
+        mmap(0, 4096, PROT_WRITE, MAP_SHARED, fd, ftruncate(fd, 4096));
+        return SHOW(mmap(0, 4096, {prot}, MAP_SHARED, fd, 0)) == -1;"""
+    result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")], options)
+    assert result.stdout.endswith(f"= {errno}\n")
+    assert phrase in result.stderr
