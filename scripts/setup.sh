@@ -21,6 +21,8 @@ has() {
 
 # Whether this machine has what a Debian package provides, from whatever source.
 provided() {
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed* ]] &&
+        return
     case $1 in
         binutils) has strip ;;
         busybox-static) has busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;

@@ -25,6 +25,9 @@ environment
 `how` is `stdin` (text, bytes, or a descriptor), `env` (variables to add; None removes one), and any
 other argument of `subprocess.run`. A result has `status` (negative for a signal), `stdout`,
 `stderr` (both text), and after a run under Ratel `stats`, which is None if none were written.
+
+A test marked `@pytest.mark.full` runs only under `--full`. `packages/` lists the Debian packages
+that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 """
 
 import hashlib
@@ -40,6 +43,16 @@ import pytest
 import harness
 
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 def pytest_configure():
