@@ -29,6 +29,12 @@ impl HostThread {
         call::wake(&self.event);
     }
 
+    fn wait_for_wake(&self) {
+        while self.event.swap(0, SeqCst) == 0 {
+            call::sleep_through_signals(&self.event);
+        }
+    }
+
     pub fn interrupt(&self) {
         relay::interrupt(self.tid.load(SeqCst));
     }
@@ -80,9 +86,7 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
     let (extent, own) = (area.extent(), thread.clone());
     let main = move || {
         relay::attach(&area, blocked);
-        while own.event.swap(0, SeqCst) == 0 {
-            call::sleep_through_signals(&own.event);
-        }
+        own.wait_for_wake();
         serve(host, &own, area);
     };
     let handle =
@@ -96,8 +100,11 @@ fn serve(host: &'static Host, thread: &Arc<HostThread>, mut area: Area) {
     loop {
         match visit(host, thread, [thread.index, 0, 0, 0, 0]) {
             [exit::OCALL, ..] => host.counters.ocalls.fetch_add(1, Relaxed),
-            // Another thread has stopped the enclave, and is ending the process.
-            [exit::REFUSED, ..] => wait_for_the_end(),
+            // It was woken before it was ready, or another thread is ending the process.
+            [exit::REFUSED, ..] => {
+                thread.wait_for_wake();
+                continue;
+            }
             [_, pc, ..] => stopped(host, pc),
         };
         if ocalls::serve(host, thread, &mut area).is_break() {
