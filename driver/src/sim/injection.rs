@@ -7,6 +7,9 @@ use crate::SimOptions;
 /// An AEX comes at most this many instructions, as a power of two, after it was planned.
 const REACH_LOG2: u32 = 10;
 
+/// With a focus, this many instructions are stepped: enough to get from one call to the next.
+const FOCUSED_REACH: u32 = 4096;
+
 /// With a focus, one instruction in this many has an AEX.
 const FOCUSED_ODDS: u32 = 48;
 
@@ -25,7 +28,7 @@ impl Injector {
     pub fn plan(&mut self) -> Option<u32> {
         let random = self.random.as_mut()?;
         if self.focus.is_some() {
-            return Some(1 << REACH_LOG2);
+            return Some(FOCUSED_REACH);
         }
         let reach = 1 << random.u32(0..=REACH_LOG2);
         random.bool().then(|| random.u32(0..reach))
