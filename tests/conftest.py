@@ -47,6 +47,11 @@ C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--no-missing-features",
+        action="store_true",
+        help="fail, not skip, a program of the compatibility table that this machine cannot run",
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,1 @@
+"""A table of Debian's programs, each run natively and under Ratel. `programs.txt` is the table."""

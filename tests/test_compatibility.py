@@ -1,0 +1,186 @@
+"""Debian's programs behave under Ratel as they do natively. `compatibility/` has the table."""
+
+import dataclasses
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import harness
+from compatibility import inputs, page
+from compatibility.runner import PATH, Runner, Unavailable
+from compatibility.table import CASES, EXCEPTIONS
+
+BY_PROGRAM = {case.program: case for case in CASES}
+
+# Each profiler flag, with a value and with the flags that it needs to have an effect.
+PROFILER_FLAGS = {
+    "-logdir": "-tracedump_text",
+    "-loglevel": "-loglevel 1",
+    "-logmask": "-logmask 0x8",
+    "-tracedump_text": "-tracedump_text",
+    "-tracedump_binary": "-tracedump_binary",
+    "-tracedump_origins": "-tracedump_origins",
+    "-syntax_intel": "-syntax_intel -tracedump_text",
+    "-prof_pcs": "-prof_pcs",
+    "-disable_traces": "-disable_traces",
+    "-max_bb_instrs": "-max_bb_instrs 4",
+    "-max_trace_bbs": "-max_trace_bbs 3",
+    "-thread_private": "-thread_private",
+    "-cache_bb_max": "-cache_bb_max 64K -thread_private",
+    "-cache_trace_max": "-cache_trace_max 32K -thread_private",
+    "-opt_memory": "-opt_memory",
+    "-enable_full_api": "-opt_memory -enable_full_api",
+    "-stack_size": "-stack_size 1M",
+    "-signal_stack_size": "-signal_stack_size 64K",
+    "-reachable_heap": "-reachable_heap",
+    "-synch_at_exit": "-synch_at_exit",
+    "-multi_thread_exit": "-multi_thread_exit",
+    "-debug": "-debug",
+    "-ignore_assert_list": "-ignore_assert_list * -debug",
+    "-stderr_mask": "-stderr_mask 0",
+    "-msgbox_mask": "-msgbox_mask 0xc",
+    "-pause_on_error": "-pause_on_error",
+}
+# Among them are programs with threads, children, an exec, timers and a fatal signal.
+PROFILED_PROGRAMS = [
+    *["bc", "bzip2", "cat", "cp", "dash", "date", "dd", "diff", "env", "find", "grep", "gzip"],
+    *["ls", "mawk", "objdump", "pigz", "ps", "sed", "sha256sum", "sort", "tar", "timeout"],
+    *["xargs", "yes"],
+]
+
+
+class BrokenLine(Exception):
+    """Not an AssertionError, so that it also fails a program that is listed as an exception."""
+
+
+@pytest.fixture(scope="session")
+def files(compile_c):
+    return inputs.FILES | {
+        "hello": compile_c(inputs.HELLO, "-g").read_bytes(),
+        "hello.o": compile_c(inputs.HELLO, "-c").read_bytes(),
+    }
+
+
+@pytest.fixture
+def runner(run, tmp_path, files):
+    return Runner(run, tmp_path, files)
+
+
+@pytest.fixture
+def natively(runner, pytestconfig):
+    def natively(case):
+        try:
+            outcome = runner.natively(case)
+        except Unavailable as reason:
+            if pytestconfig.getoption("--no-missing-features"):
+                raise
+            pytest.skip(str(reason).strip())
+        as_listed = len(outcome.statuses) == len(case.statuses) and all(
+            listed in (None, status)
+            for listed, status in zip(case.statuses, outcome.statuses, strict=True)
+        )
+        if outcome.line_status != 0 or not as_listed:
+            raise BrokenLine(outcome.line_status, outcome.statuses, outcome.stderr, outcome.stdout)
+        return outcome
+
+    return natively
+
+
+def assert_same(case, native, inside, stats):
+    for field in dataclasses.fields(native):
+        assert getattr(inside, field.name) == getattr(native, field.name), field.name
+    assert [each["stray_illegal_instructions"] for each in stats] == [0] * len(case.statuses)
+
+
+def expecting_its_result(case):
+    cause = EXCEPTIONS.get(case.program)
+    marks = [pytest.mark.xfail(reason=cause, raises=AssertionError)] if cause else []
+    return pytest.param(case, id=case.program, marks=marks)
+
+
+@pytest.mark.parametrize("case", [expecting_its_result(case) for case in CASES])
+@pytest.mark.parametrize(
+    "version", [pytest.param("2", id="sgx2"), pytest.param("1", id="sgx1", marks=pytest.mark.full)]
+)
+def test_program(case, version, natively, runner, ratel):
+    native = natively(case)
+    assert_same(case, native, *runner.under_ratel(case, ratel, ["--sgx", version]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("program", PROFILED_PROGRAMS)
+@pytest.mark.parametrize("flag", PROFILER_FLAGS)
+def test_profiler_flag(flag, program, natively, runner, ratel, tmp_path):
+    case, logs = BY_PROGRAM[program], tmp_path / "logs"
+    options = PROFILER_FLAGS[flag].split()
+    writes_logs = re.search("-log|-tracedump|-prof", PROFILER_FLAGS[flag])
+    if writes_logs:
+        options += ["-logdir", logs]
+
+    native = natively(case)
+    inside, stats = runner.under_ratel(case, ratel, options)
+    inside.stderr = inside.stderr.replace(f"ratel: DynamoRIO's logs go to {logs}\n", "")
+    assert_same(case, native, inside, stats)
+    if writes_logs:
+        assert any(logs.glob("*/*"))
+        shutil.rmtree(logs)
+
+
+# The table itself.
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("program", [program for program in BY_PROGRAM if program != "true"])
+def test_the_line_is_repeatable_and_notices_a_program_that_does_nothing(program, natively, runner):
+    case = BY_PROGRAM[program]
+    native = natively(case)
+    assert natively(case) == native
+    assert runner.launch(case, "true") != native
+
+
+def executable(program):
+    return Path(shutil.which(program, path=PATH) or pytest.fail(f"{program} is missing")).resolve()
+
+
+def executables_of(package, run):
+    listing = run(["dpkg", "--listfiles", package]).stdout
+    return {Path(path).resolve() for path in re.findall(r"^(?:/usr)?/s?bin/.+", listing, re.M)}
+
+
+def test_the_programs_are_many_and_distinct():
+    first_with = {}
+    for case in CASES:
+        contents = hashlib.sha256(executable(case.program).read_bytes()).digest()
+        assert first_with.setdefault(contents, case) is case
+    assert len(first_with) >= 285
+
+
+def test_all_of_coreutils_is_there(run):
+    listed = {executable(case.program) for case in CASES if case.package == "coreutils"}
+    assert listed == executables_of("coreutils", run)
+
+
+def test_each_program_stands_under_its_package_and_that_is_installed_for_the_tests(run):
+    wanted = (harness.ROOT / "tests/packages/default.txt").read_text().splitlines()
+    for package in {case.package for case in CASES}:
+        listed = {executable(case.program) for case in CASES if case.package == package}
+        assert listed <= executables_of(package, run), package
+        assert package in wanted
+
+
+def test_at_most_one_program_in_a_hundred_is_an_exception():
+    assert EXCEPTIONS.keys() <= BY_PROGRAM.keys()
+    assert 100 * len(EXCEPTIONS) <= len(CASES)
+
+
+def test_every_documented_profiler_flag_is_tried():
+    section = (harness.ROOT / "docs/running.md").read_text().split("## Profiler flags")[1]
+    first_column = "".join(re.findall(r"^\| `-[^|]*", section, re.MULTILINE))
+    assert sorted(re.findall(r"`(-\w+)", first_column)) == sorted(PROFILER_FLAGS)
+
+
+def test_the_page_is_current():
+    assert page.PAGE.read_text() == page.current_page(), "run scripts/test --compatibility"
