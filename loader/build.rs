@@ -11,6 +11,14 @@ use std::{env, io};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "enclave";
 
+/// These crates would run CPUID to choose a backend. Every SGX processor has AES-NI.
+const WITHOUT_CPUID: [&str; 4] = [
+    "-Ctarget-feature=+aes",
+    r#"--cfg=aes_backend="soft""#,
+    r#"--cfg=sha2_backend="soft""#,
+    r#"--cfg=curve25519_dalek_backend="serial""#,
+];
+
 /// What the two parts are made of, from the root of the workspace.
 const SOURCES: [&str; 6] = [
     "Cargo.lock",
@@ -66,7 +74,7 @@ fn cargo(workspace: &Path, target_directory: &Path) -> Command {
     // the user's flags nor on where the sources lie, which panic messages would record.
     let flags = [(workspace.to_owned(), "/ratel"), (path_from("CARGO_HOME"), "/cargo")]
         .map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display()));
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", WITHOUT_CPUID.join("\x1f") + "\x1f" + &flags.join("\x1f"));
     cargo
 }
 

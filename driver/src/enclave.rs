@@ -170,6 +170,14 @@ impl Enclave {
         self.device.move_descriptor(to)
     }
 
+    /// For a forked child, which has this value but not the enclave, and must never use or drop it.
+    pub fn leave_to_parent(&self) {
+        if let Some(descriptor) = self.descriptor() {
+            // SAFETY: the device that owns the descriptor is never used or dropped after this.
+            unsafe { libc::close(descriptor) };
+        }
+    }
+
     /// The transitions so far. Only the simulator can count them.
     pub fn transitions(&self) -> Option<Transitions> {
         self.device.transitions()

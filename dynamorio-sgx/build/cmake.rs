@@ -52,6 +52,7 @@ pub fn c_flags() -> String {
         ("THREAD_READY", gate::THREAD_READY),
         ("PROGRAM_STATE", gate::PROGRAM_STATE),
         ("SIGNALS_DRAINED", gate::SIGNALS_DRAINED),
+        ("CHANGES_THREADS", gate::CHANGES_THREADS),
     ];
     let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
     format!("-g2 {}", definitions.join(" "))

@@ -1,11 +1,12 @@
 //! Ratel's own descriptors, which sit above every number that the program can get.
 
+use crate::lock;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::Mutex;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard};
 
 const RESERVED: u64 = 128;
 
@@ -16,10 +17,29 @@ const HIGHEST_LIMIT: u64 = 1 << 20;
 
 pub struct Hidden {
     limit: RawFd,
-    /// Stays what it was, whatever the program does with descriptor 2.
-    stderr: Option<File>,
-    /// Held while the soft limit is lifted.
+    /// Held while the soft limit is lifted, and a number of the program's may be in use.
     lifting: Mutex<()>,
+    messages: Mutex<Messages>,
+}
+
+enum Messages {
+    /// Stays what it was, whatever the program does with descriptor 2.
+    FirstStderr(File),
+    /// For a child: a copy would keep a pipe open after a daemon had let go of it.
+    CurrentStderr,
+    Nowhere,
+}
+
+/// Keeps other threads out of [`Hidden`] across a `fork`.
+pub struct Frozen<'a> {
+    _lifting: MutexGuard<'a, ()>,
+    messages: MutexGuard<'a, Messages>,
+}
+
+impl Frozen<'_> {
+    pub fn let_go_of_stderr(&mut self) {
+        *self.messages = Messages::CurrentStderr;
+    }
 }
 
 pub fn open_now() -> io::Result<Vec<RawFd>> {
@@ -38,11 +58,15 @@ impl Hidden {
         let [soft, hard] = [limits.current, limits.maximum].map(|limit| limit.unwrap_or(u64::MAX));
         let limit = (hard - RESERVED.min(hard / 4)).min(soft.clamp(USUAL_LIMIT, HIGHEST_LIMIT));
         setrlimit(Resource::Nofile, Rlimit { current: Some(soft.min(limit)), ..limits })?;
-        let mut hidden = Self { limit: limit as RawFd, stderr: None, lifting: Mutex::new(()) };
-        hidden.stderr = match hidden.hide(io::stderr()) {
-            Err(error) if error.raw_os_error() == Some(Errno::BADF.raw_os_error()) => None,
-            outcome => Some(outcome?),
-        };
+        let messages = Mutex::new(Messages::Nowhere);
+        let hidden = Self { limit: limit as RawFd, lifting: Mutex::new(()), messages };
+        match hidden.open(|| Ok([io::stderr()])) {
+            Err(error) if error.raw_os_error() == Some(Errno::BADF.raw_os_error()) => {}
+            outcome => {
+                let [stderr] = outcome?;
+                *lock(&hidden.messages) = Messages::FirstStderr(stderr.into());
+            }
+        }
         Ok(hidden)
     }
 
@@ -50,22 +74,35 @@ impl Hidden {
         self.limit
     }
 
-    pub fn hide(&self, fd: impl AsFd) -> io::Result<File> {
-        self.lifted(|| Ok(fcntl_dupfd_cloexec(fd, self.limit)?.into()))
+    /// Moves what `open` opens out of the program's sight. It may use numbers past its limit.
+    pub fn open<F: AsFd, const N: usize>(
+        &self,
+        open: impl FnOnce() -> io::Result<[F; N]>,
+    ) -> io::Result<[OwnedFd; N]> {
+        self.lifted(|| {
+            let copies = open()?.map(|fd| fcntl_dupfd_cloexec(fd, self.limit));
+            let copies: Vec<OwnedFd> = copies.into_iter().collect::<Result<_, _>>()?;
+            Ok(copies.try_into().expect("each has a copy"))
+        })
     }
 
     pub fn with_free_number(&self, take: impl FnOnce(RawFd) -> io::Result<()>) -> io::Result<()> {
-        let number = self.hide(File::open("/")?)?.as_raw_fd();
+        let number = self.open(|| Ok([File::open("/")?]))?[0].as_raw_fd();
         self.lifted(|| take(number))
     }
 
-    fn lifted<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _lifting = self.lifting.lock().expect("a panic ends the process");
+    /// For what needs descriptors only for a moment, even if the program has none left.
+    pub fn lifted<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _lifting = lock(&self.lifting);
         let limits = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits })?;
         let outcome = action();
         setrlimit(Resource::Nofile, limits)?;
         outcome
+    }
+
+    pub fn freeze(&self) -> Frozen<'_> {
+        Frozen { _lifting: lock(&self.lifting), messages: lock(&self.messages) }
     }
 
     /// Writes lines to stderr, each marked as Ratel's.
@@ -74,6 +111,10 @@ impl Hidden {
         let lines: String =
             text.lines().map(|line| format!("ratel: {}{line}\n", indent(line))).collect();
         // There is nowhere else to complain.
-        let _ = self.stderr.as_ref().map(|mut stderr| stderr.write_all(lines.as_bytes()));
+        let _ = match &mut *lock(&self.messages) {
+            Messages::FirstStderr(stderr) => stderr.write_all(lines.as_bytes()),
+            Messages::CurrentStderr => io::stderr().write_all(lines.as_bytes()),
+            Messages::Nowhere => Ok(()),
+        };
     }
 }

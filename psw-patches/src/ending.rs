@@ -1,18 +1,19 @@
 //! The end of a run: statistics, a word on refused calls, and the program's own status.
 
-use crate::Host;
 use crate::os::{call, relay};
+use crate::{Host, lock};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Report;
 use serde_json::{Map, Value, json};
+use std::fs::File;
 use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const STATS_VERSION: u32 = 1;
 
-/// Taken for good by the first thread that ends the process.
-static ENDING: Mutex<()> = Mutex::new(());
+/// Where the statistics go. The first thread that ends the process takes the lock for good.
+pub static ENDING: Mutex<Option<File>> = Mutex::new(None);
 
 #[derive(Default)]
 pub struct Counters {
@@ -24,7 +25,7 @@ pub struct Counters {
 }
 
 pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
-    let _ending = ENDING.lock();
+    let stats = lock(&ENDING);
     if wait_status != 0 {
         for call in &report.unsupported {
             if let Some(reason) = &call.reason {
@@ -35,7 +36,7 @@ pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
             }
         }
     }
-    if let Some(mut file) = host.stats.as_ref()
+    if let Some(mut file) = stats.as_ref()
         && let Err(error) = file.write_all(format!("{:#}\n", statistics(host, report)).as_bytes())
     {
         host.hidden.say(&format!("cannot write the statistics: {error}"));
@@ -61,9 +62,9 @@ fn statistics(host: &Host, report: &Report) -> Value {
     json!({
         "version": STATS_VERSION,
         "backend": host.platform.backend.to_string(),
-        "mrenclave": hex::encode(host.mrenclave),
+        "mrenclave": hex::encode(host.image.sigstruct.enclavehash),
         "enclave_base": 0,
-        "enclave_size": host.config.enclave_size,
+        "enclave_size": host.image.config.enclave_size,
         "committed_bytes": report.committed_bytes,
         "ocalls": host.counters.ocalls.load(Relaxed),
         "exits": host.counters.exits.load(Relaxed),

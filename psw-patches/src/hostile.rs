@@ -1,11 +1,16 @@
 //! A host that misbehaves in the ways listed in `RATEL_TEST_HOST`. Only a test build has it.
 
-use crate::Host;
+use crate::image::Image;
 use crate::os::area::Area;
+use crate::threads::HostThread;
+use crate::{Host, lock};
 use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit};
 use ratel_driver::{Exit, Leaf};
-use std::sync::LazyLock;
+use std::fs::File;
+use std::io::Write;
+use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex};
 use zerocopy::IntoBytes;
 
 static MISDEEDS: LazyLock<String> =
@@ -20,12 +25,64 @@ pub fn hint(honest: u64) -> u64 {
 }
 
 /// Whether to claim success without serving the request.
-pub fn shirks(op: Option<Op>) -> bool {
+pub fn shirks(
+    host: &Host,
+    thread: &HostThread,
+    area: &mut Area,
+    op: Option<Op>,
+    args: [u64; 7],
+) -> bool {
     match op {
+        Some(Op::Send) => area.service(args[0]).is_ok_and(|record| tamper(host, thread, record)),
+        Some(Op::HangUp) => {
+            *lock(&EARLIER_TRANSFER) = mem::take(&mut lock(&TRANSFER));
+            false
+        }
         Some(Op::Restrict) => does("keep-rights"),
         Some(Op::Sleep) => does("wrong-wakes") && turn().is_multiple_of(2),
         _ => false,
     }
+}
+
+/// The value of a misdeed that is written `name=value`.
+fn setting(name: &str) -> Option<&'static str> {
+    MISDEEDS.split(',').find_map(|misdeed| misdeed.strip_prefix(name)?.strip_prefix('='))
+}
+
+pub fn image_for_child(honest: &Image) -> &Image {
+    honest.impostor.as_deref().filter(|_| does("other-enclave")).unwrap_or(honest)
+}
+
+/// The records that this process has sent to its newest child, and to the one before.
+static TRANSFER: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+static EARLIER_TRANSFER: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+/// Says whether it has dealt with a record. The misdeeds name one by its position.
+fn tamper(host: &Host, thread: &HostThread, record: &mut [u8]) -> bool {
+    let (mut sent, is_parent) = (lock(&TRANSFER), thread.child.load(Relaxed) != 0);
+    let position = sent.len();
+    let is_at = |misdeed, position: usize| setting(misdeed) == Some(&position.to_string());
+    sent.push(record.to_vec());
+    if let Some(path) = setting("wiretap") {
+        let tap = || File::options().append(true).create(true).open(path)?.write_all(record);
+        host.hidden.lifted(tap).expect("the test names a file that can be written");
+    }
+    if is_at(if is_parent { "alter" } else { "alter-answer" }, position) {
+        record[record.len() / 2] ^= 1;
+    }
+    let earlier = lock(&EARLIER_TRANSFER);
+    let is_replayed = setting("replay-from")
+        .is_some_and(|from| from.parse().is_ok_and(|from: usize| from <= position));
+    let instead: &[&[u8]] = match earlier.get(position) {
+        _ if !is_parent => return false,
+        Some(old) if is_replayed => &[old],
+        _ if is_at("repeat", position) => &[record, record],
+        _ if is_at("drop", position) || is_at("swap", position) => &[],
+        _ if position > 0 && is_at("swap", position - 1) => &[record, &sent[position - 1]],
+        _ => return false,
+    };
+    instead.iter().for_each(|record| _ = thread.channel.send(record));
+    true
 }
 
 fn turn() -> u64 {
@@ -54,8 +111,8 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
         }
         (_, Some(libc::SYS_getppid)) if does("forged-signals") => {
             // A page fault at address 8, and the translator's own suspend signal.
-            post(area, [libc::SIGSEGV as u64, 1, 8]);
-            post(area, [libc::SIGILL as u64, u64::from(libc::SI_QUEUE as u32), 0]);
+            area.post([libc::SIGSEGV as u64, 1, 8]);
+            area.post([libc::SIGILL as u64, u64::from(libc::SI_QUEUE as u32), 0]);
         }
         (_, Some(libc::SYS_getppid)) if does("stray-entries") => enter_out_of_turn(host, area),
         (Some(Op::ReadView), _) if does("long-page-in") => area.set(area::RESULT, result + args[2]),
@@ -71,20 +128,12 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
     }
 }
 
-fn post(area: &Area, info: [u64; 3]) {
-    let posted = area.get(area::POSTED);
-    let slot = area::MAILBOX + posted % area::MAILBOX_SLOTS * area::SIGINFO_SIZE;
-    (slot..).step_by(8).zip(info).for_each(|(offset, word)| area.set(offset, word));
-    area.set(area::POSTED, posted + 1);
-    area.set(area::ATTENTION, 1);
-}
-
 /// A second start, a thread that was never made, and one past the table.
 fn enter_out_of_turn(host: &Host, area: &Area) {
     let [address, size] = area.extent();
     for first in [entry::START, 1, MAX_THREADS as u64] {
         let outcome = host.enclave.enter(
-            host.config.tcs_slots.start,
+            host.image.config.tcs_slots.start,
             Leaf::Enter,
             [first, address, size, 1, 0],
         );

@@ -10,6 +10,9 @@ pub struct Image {
     /// In the order in which they were measured.
     pub segments: Vec<Segment>,
     pub sigstruct: Sigstruct,
+    /// Another enclave, which a hostile host offers in the place of a child's.
+    #[cfg(feature = "test-hooks")]
+    pub impostor: Option<Box<Image>>,
 }
 
 /// A run of pages with the same SECINFO.

@@ -2,6 +2,7 @@
 //! signals to it. All `unsafe` code is in [`os`].
 #![deny(unsafe_code)]
 
+mod children;
 mod construct;
 mod descriptors;
 mod ending;
@@ -9,6 +10,7 @@ mod ending;
 mod hostile;
 pub mod image;
 mod inherit;
+mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
@@ -20,14 +22,14 @@ use descriptors::Hidden;
 use ending::Counters;
 use image::Image;
 use os::{area::Area, relay, window::Window};
-use ratel_abi::config::Config;
-use ratel_abi::messages;
 use ratel_driver::{Enclave, Platform};
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
+use std::ops::Deref;
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard};
 use tcs_pool::TcsPool;
 
 /// What to run, and what to say about it. None of this is measured.
@@ -53,19 +55,53 @@ fn failed(what: impl Into<String>, help: &'static str) -> impl FnOnce(io::Error)
     move |cause| Error { what: what.into(), cause, help }
 }
 
-/// What all host threads share. It lasts as long as the process.
-struct Host {
+const SPACE: &str = "lift `ulimit -v`, and set vm.overcommit_memory to 0 or 1";
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
+}
+
+/// The part of the host that a forked child keeps.
+struct Lineage {
     platform: Platform,
-    enclave: Enclave,
-    config: Config,
-    mrenclave: [u8; 32],
+    image: Image,
     window: Window,
-    tcs_pool: TcsPool,
-    threads: threads::Table,
     views: views::Table,
     hidden: Hidden,
-    stats: Option<File>,
+    is_traced: bool,
+}
+
+/// What all host threads share. It lasts as long as the process.
+struct Host {
+    lineage: &'static Lineage,
+    enclave: Enclave,
+    tcs_pool: TcsPool,
+    threads: threads::Table,
     counters: Counters,
+}
+
+impl Deref for Host {
+    type Target = Lineage;
+
+    fn deref(&self) -> &Lineage {
+        self.lineage
+    }
+}
+
+fn build(platform: &Platform, image: &Image, hidden: &Hidden) -> Result<(Enclave, Area), Error> {
+    let enclave = construct::enclave(platform, image, hidden).map_err(failed(
+        "build the enclave",
+        "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
+    ))?;
+    Ok((enclave, Area::new().map_err(failed("reserve a parameter buffer", SPACE))?))
+}
+
+impl Host {
+    fn new(lineage: &'static Lineage, enclave: Enclave) -> &'static Self {
+        let tcs_pool = TcsPool::new(&lineage.image.config);
+        let (threads, counters) = Default::default();
+        Box::leak(Box::new(Self { lineage, enclave, tcs_pool, threads, counters }))
+    }
 }
 
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
@@ -75,40 +111,28 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden =
         Hidden::reserve().map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
-    let stats = launch.stats.as_ref().map(|path| {
+    if let Some(path) = &launch.stats {
         let what = format!("write statistics to {}", path.display());
-        File::create(path)
-            .and_then(|file| hidden.hide(file))
-            .map_err(failed(what, "choose another file for --stats"))
-    });
-    let stats = stats.transpose()?;
-    let start = inherit::start_message(launch, inherited, hidden.limit());
+        let [file] = (hidden.open(|| Ok([File::create(path)?])))
+            .map_err(failed(what, "choose another file for --stats"))?;
+        *lock(&ending::ENDING) = Some(file.into());
+    }
+    let first = inherit::first_process(launch, inherited, hidden.limit());
 
-    const SPACE: &str = "lift `ulimit -v`, and set vm.overcommit_memory to 0 or 1";
-    let enclave = construct::enclave(platform, &image, &hidden).map_err(failed(
-        "build the enclave",
-        "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
-    ))?;
+    let (enclave, area) = build(platform, &image, &hidden)?;
     let window = Window::reserve(image.config.enclave_size)
         .map_err(failed("reserve address space for shared memory", SPACE))?;
-    let area = Area::new().map_err(failed("reserve a parameter buffer", SPACE))?;
-    let host = Box::leak(Box::new(Host {
+    let lineage = Box::leak(Box::new(Lineage {
         platform: platform.clone(),
-        enclave,
-        config: image.config,
-        mrenclave: image.sigstruct.enclavehash,
+        image,
         window,
-        tcs_pool: TcsPool::new(&image.config),
-        threads: threads::Table::default(),
         views: views::Table::default(),
         hidden,
-        stats,
-        counters: Counters::default(),
+        is_traced: first.settings.trace_calls,
     }));
-    drop(image);
 
-    relay::attach(&area, start.blocked_signals);
-    relay::catch_fatal_signals(platform, start.ignored_signals)
+    relay::attach(&area, first.blocked_signals);
+    relay::catch_fatal_signals(platform, first.ignored_signals)
         .map_err(failed("install signal handlers", "see `ratel info`"))?;
-    threads::run_first(host, area, &messages::encode(&start))
+    threads::run_first(Host::new(lineage, enclave), area, first)
 }

@@ -1,8 +1,9 @@
 //! Serves one OCALL. It takes offsets and ranges from the enclave, and checks each.
 
+use crate::children::{self, Birth, Forked};
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
-use crate::os::{relay, view::View};
+use crate::os::{process, relay, view::View};
 use crate::threads::{self, HostThread};
 use crate::{Host, ending, views};
 use ratel_abi::messages;
@@ -12,34 +13,71 @@ use ratel_syscalls::Call;
 use rustix::fs::{Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
 use std::io;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 use zerocopy::IntoBytes;
 
 fn invalid() -> io::Error {
     io::Error::from_raw_os_error(libc::EINVAL)
 }
 
-/// Breaks when the thread has ended.
-pub fn serve(host: &'static Host, thread: &HostThread, area: &mut Area) -> ControlFlow<()> {
+/// What a host thread does after an OCALL.
+pub enum Step {
+    Continue,
+    End,
+    BecomeLeader,
+    /// Its requests come through this area for now.
+    Lend(Area),
+    Reclaim,
+    /// It is now the only thread of a new process, which does not have the area.
+    Born(Birth),
+}
+
+pub fn serve(
+    host: &'static Host,
+    thread: &HostThread,
+    area: &mut Area,
+    longest_sleep: Option<Duration>,
+) -> Step {
     let args: [u64; 7] = std::array::from_fn(|index| area.get(area::ARGS + 8 * index as u64));
-    let op = Op::from_number(area.get(area::OP));
-    relay::apply_mask(area);
+    let (op, mut step) = (Op::from_number(area.get(area::OP)), Step::Continue);
     let outcome = match op {
         #[cfg(feature = "test-hooks")]
-        _ if crate::hostile::shirks(op) => Outcome::of(Ok(0)),
-        Some(Op::ExitThread) => return ControlFlow::Break(()),
+        _ if crate::hostile::shirks(host, thread, area, op, args) => Outcome::of(Ok(0)),
+        Some(Op::ExitThread) => return Step::End,
+        Some(Op::BecomeLeader) => return Step::BecomeLeader,
+        Some(Op::Fork) => {
+            let kept = area.descriptors(args[1]).map(|kept| kept.to_vec());
+            match kept.and_then(|kept| children::fork(host, thread, args[0] == 1, &kept)) {
+                Ok(Forked::Child(birth)) => return Step::Born(birth),
+                Ok(Forked::Parent { child, lent }) => {
+                    if let Some(lent) = lent {
+                        area.leave(lent.extent().as_bytes());
+                        step = Step::Lend(lent);
+                    } else {
+                        relay::apply_mask(area);
+                    }
+                    Outcome::of(Ok(child.as_raw_pid() as u64))
+                }
+                Err(error) => {
+                    relay::apply_mask(area);
+                    Outcome::of(Err(error))
+                }
+            }
+        }
         Some(op @ (Op::Syscall | Op::WholeSyscall)) => system_call(area, args, op == Op::Syscall),
         Some(Op::WaitSignal) => relay::wait_for(area, args[0], args[1] as i64),
+        Some(Op::PublicFutex) => host.window.futex(args, area.attention()),
+        Some(Op::Sleep) => Outcome::of(sleep(thread, area, args[0], args[1] as i64, longest_sleep)),
         Some(op) => Outcome::of(service(host, thread, area, op, args)),
         None => Outcome::of(Err(io::Error::from_raw_os_error(libc::ENOSYS))),
     };
-    area.set(area::RESULT, outcome.result as u64);
-    area.set(area::STATUS, outcome.status);
+    outcome.leave_in(area);
     #[cfg(feature = "test-hooks")]
     crate::hostile::after_ocall(host, area, op, args);
-    ControlFlow::Continue(())
+    step
 }
 
 fn system_call(area: &mut Area, [number, args @ ..]: [u64; 7], interruptible: bool) -> Outcome {
@@ -76,7 +114,7 @@ fn service(
         }
         Op::Timestamp => area.leave(call::timestamp().as_bytes()),
 
-        Op::Protect if first >= host.config.enclave_size => {
+        Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?
         }
         Op::Protect => host.enclave.protect(in_enclave(host, first, second)?, third as i32)?,
@@ -102,9 +140,17 @@ fn service(
         Op::UnmapPublic => host.window.unmap(first, second)?,
         Op::MovePublic => host.window.remap(first, second, third, fourth)?,
         Op::SyncPublic => host.window.sync(first, second, third)?,
+        Op::AttachPublic => host.window.attach(first, second, third as i32, fourth)?,
 
         Op::OpenView => {
             let view = View::open(first as RawFd, second, third, fourth as i32, fifth != 0)?;
+            if fifth != 0 {
+                views::check_unshared(
+                    &host.hidden,
+                    first as RawFd,
+                    second..second.saturating_add(third),
+                )?;
+            }
             views::describe(first as RawFd, area.service(area::SERVICE_SIZE)?)?;
             return Ok(host.views.add(view));
         }
@@ -118,13 +164,14 @@ fn service(
         Op::CloseView => host.views.close(first),
         Op::OpenHidden => {
             let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;
-            let file = rustix::fs::open(
-                &*area.service(first)?,
-                flags,
-                Mode::from_bits_retain(third as u32),
-            )?;
-            return Ok(host.hidden.hide(file)?.into_raw_fd() as u64);
+            let (path, mode) = (&*area.service(first)?, Mode::from_bits_retain(third as u32));
+            let [file] = host.hidden.open(|| Ok([rustix::fs::open(path, flags, mode)?]))?;
+            return Ok(file.into_raw_fd() as u64);
         }
+        Op::CheckExecutable if process::is_being_written(first as RawFd) => {
+            return Err(io::Error::from_raw_os_error(libc::ETXTBSY));
+        }
+        Op::CheckExecutable => views::describe(first as RawFd, area.service(area::SERVICE_SIZE)?)?,
 
         Op::SetDisposition => relay::set_disposition(&host.platform, first as i32, second, third)?,
         Op::SyncSignals => {}
@@ -132,7 +179,6 @@ fn service(
         Op::PendingSignals => return Ok(relay::pending_now()),
         Op::SetProfileTimer => relay::set_profile_timer(first as i64)?,
 
-        Op::Sleep => return sleep(thread, area, first, second as i64),
         Op::Wake => host.threads.get(first)?.wake(),
         Op::Yield => std::thread::yield_now(),
         Op::Interrupt => host.threads.get(first)?.interrupt(),
@@ -141,30 +187,58 @@ fn service(
             area.leave(extent.as_bytes());
             return Ok(tid as u64);
         }
-        Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::ExitThread => {
-            unreachable!("served by the caller")
+
+        Op::Send => thread.channel.send(area.service(first)?)?,
+        Op::Receive => return Ok(thread.channel.receive(area.service(area::SERVICE_SIZE)?)? as u64),
+        Op::HangUp => children::hang_up(thread, first == 1),
+        Op::CloseOnExec => {
+            for fd in area.descriptors(first)? {
+                if !process::close_on_exec(*fd, host.hidden.limit()) {
+                    *fd = -1;
+                }
+            }
         }
+        Op::ForgetProgram => {
+            process::delete_timers();
+            relay::forget_profile_timer();
+            process::settle_credentials()?;
+        }
+        // The caller serves these, where they have a meaning.
+        Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::PublicFutex | Op::Sleep => {
+            return Err(invalid());
+        }
+        Op::ExitThread | Op::BecomeLeader | Op::Fork | Op::EndLoan => return Err(invalid()),
     }
     Ok(0)
 }
 
 fn in_enclave(host: &Host, start: u64, size: u64) -> io::Result<Range<u64>> {
-    let end = start.checked_add(size).filter(|end| *end <= host.config.enclave_size);
+    let end = start.checked_add(size).filter(|end| *end <= host.image.config.enclave_size);
     Ok(start..end.ok_or_else(invalid)?)
 }
 
-fn sleep(thread: &HostThread, area: &Area, clock: u64, nanoseconds: i64) -> io::Result<u64> {
+fn sleep(
+    thread: &HostThread,
+    area: &Area,
+    clock: u64,
+    nanoseconds: i64,
+    longest: Option<Duration>,
+) -> io::Result<u64> {
+    let realtime = clock == timeout::REALTIME;
+    let from_now = |nanoseconds: i64| {
+        let now = clock_gettime(if realtime { ClockId::Realtime } else { ClockId::Monotonic });
+        nanoseconds.saturating_add(now.tv_sec * 1_000_000_000 + now.tv_nsec)
+    };
     let deadline = match clock {
         timeout::NONE => None,
-        timeout::RELATIVE => {
-            let now = clock_gettime(ClockId::Monotonic);
-            Some(nanoseconds.saturating_add(now.tv_sec * 1_000_000_000 + now.tv_nsec))
-        }
+        timeout::RELATIVE => Some(from_now(nanoseconds)),
         _ => Some(nanoseconds),
     };
-    let outcome =
-        call::sleep(&thread.event, deadline, clock == timeout::REALTIME, area.attention());
-    if thread.event.swap(0, SeqCst) == 0 && outcome.result == -i64::from(libc::ETIMEDOUT) {
+    let end =
+        longest.map(|time| from_now(time.as_nanos() as i64)).into_iter().chain(deadline).min();
+    let outcome = call::sleep(&thread.event, end, realtime, area.attention());
+    let timed_out = outcome.result == -i64::from(libc::ETIMEDOUT) && end == deadline;
+    if thread.event.swap(0, SeqCst) == 0 && timed_out {
         return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));
     }
     Ok(deadline.unwrap_or(0) as u64)

@@ -34,7 +34,7 @@ impl TcsPool {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("a panic ends the process")
+        crate::lock(&self.0)
     }
 
     pub fn take(&self, thread: &Arc<HostThread>) -> u64 {

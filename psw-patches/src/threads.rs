@@ -1,16 +1,17 @@
 //! One host thread for each of the enclave's: it enters, serves the OCALL, and enters again.
 
-use crate::os::area::Area;
-use crate::os::{call, relay};
-use crate::{Host, ending, ocalls};
+use crate::ocalls::{self, Step};
+use crate::os::{area::Area, call, channel::Channel, relay};
+use crate::{Host, children, ending, lending, lock};
 use ratel_abi::exit_status::RATEL_FAILED;
+use ratel_abi::messages::{self, FirstProcess, Start};
 use ratel_abi::ocall::{INTERFACE_VERSION, MAX_THREADS, area, entry, exit};
 use ratel_driver::{Exit, Leaf};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
-use std::sync::{Arc, RwLock};
-use std::{io, thread};
+use std::sync::{Arc, Condvar, Mutex};
+use std::{io, mem, thread};
 
 const STACK_SIZE: usize = 256 << 10;
 
@@ -21,6 +22,9 @@ pub struct HostThread {
     /// 1 after a wake-up that the thread has not yet taken.
     pub event: AtomicU32,
     must_yield: AtomicBool,
+    /// To its parent or its newest child, while the one hands over to the other.
+    pub channel: Channel,
+    pub child: AtomicI32,
 }
 
 impl HostThread {
@@ -45,36 +49,58 @@ impl HostThread {
     }
 }
 
-/// The newest host thread for each index.
+type Handover = (Arc<HostThread>, Area);
+
 #[derive(Default)]
-pub struct Table(RwLock<HashMap<u64, Arc<HostThread>>>);
+pub struct Table {
+    /// The newest host thread for each index.
+    newest: Mutex<HashMap<u64, Arc<HostThread>>>,
+    /// A thread that is to go on as the process's first.
+    next_leader: Mutex<Option<Handover>>,
+    has_next_leader: Condvar,
+}
 
 impl Table {
     fn add(&self, index: u64) -> Arc<HostThread> {
         let thread = Arc::new(HostThread { index, ..HostThread::default() });
-        self.0.write().expect("a panic ends the process").insert(index, thread.clone());
+        lock(&self.newest).insert(index, thread.clone());
         thread
     }
 
     pub fn get(&self, index: u64) -> io::Result<Arc<HostThread>> {
-        let thread = self.0.read().expect("a panic ends the process").get(&index).cloned();
+        let thread = lock(&self.newest).get(&index).cloned();
         thread.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+    }
+
+    pub fn all(&self) -> Vec<Arc<HostThread>> {
+        lock(&self.newest).values().cloned().collect()
+    }
+
+    fn wait_for_next_leader(&self) -> Handover {
+        let next = self.has_next_leader.wait_while(lock(&self.next_leader), |next| next.is_none());
+        next.expect("a panic ends the process").take().expect("the wait is over")
     }
 }
 
-pub fn run_first(host: &'static Host, mut area: Area, start_message: &[u8]) -> ! {
-    let thread = host.threads.add(0);
-    thread.tid.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
-    area.call_buffer()[..start_message.len()].copy_from_slice(start_message);
-    area.set(area::RESULT, start_message.len() as u64);
+pub fn run_first(host: &'static Host, mut area: Area, first: FirstProcess) -> ! {
+    let thread = start(host, &mut area, Some(first));
+    run(host, thread, area, true);
+    unreachable!("the first thread stays")
+}
+
+/// Makes the enclave's first entry, and gives the thread that it has made.
+fn start(host: &'static Host, area: &mut Area, first: Option<FirstProcess>) -> Arc<HostThread> {
+    let (thread, pid) = (host.threads.add(0), std::process::id() as i32);
+    thread.tid.store(pid, SeqCst);
+    let message = messages::encode(&Start { pid, first });
+    area.call_buffer()[..message.len()].copy_from_slice(&message);
+    area.set(area::RESULT, message.len() as u64);
     let [address, size] = area.extent();
     let registers = [entry::START, address, size, INTERFACE_VERSION, 0];
     if visit(host, &thread, registers)[0] != exit::HANDLED {
         ending::abort(host, RATEL_FAILED, "the enclave refused to start");
     }
-    serve(host, &thread, area);
-    // The process is named after this thread, so it stays until the last one ends.
-    wait_for_the_end()
+    thread
 }
 
 /// Gives the new thread's id, and its area's address and size.
@@ -87,7 +113,7 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
     let main = move || {
         relay::attach(&area, blocked);
         own.wait_for_wake();
-        serve(host, &own, area);
+        run(host, own, area, false);
     };
     let handle =
         relay::with_all_blocked(|| thread::Builder::new().stack_size(STACK_SIZE).spawn(main))?;
@@ -95,8 +121,37 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
     Ok((thread.tid.load(SeqCst), extent))
 }
 
-/// Returns when the enclave's thread has ended.
-fn serve(host: &'static Host, thread: &Arc<HostThread>, mut area: Area) {
+/// The life of a host thread. The process is named after its leader, so that one never returns.
+fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut is_leader: bool) {
+    loop {
+        let step = serve(host, &thread, &mut area);
+        relay::detach();
+        match step {
+            Step::Born(birth) => {
+                mem::forget(area);
+                let channel;
+                (host, area, channel) = children::grow_up(host, birth);
+                (thread, is_leader) = (start(host, &mut area, None), true);
+                thread.channel.connect(channel);
+            }
+            Step::BecomeLeader if !is_leader => {
+                *lock(&host.threads.next_leader) = Some((thread, area));
+                return host.threads.has_next_leader.notify_one();
+            }
+            _ if is_leader => {
+                drop(area);
+                (thread, area) = host.threads.wait_for_next_leader();
+                thread.tid.store(std::process::id() as i32, SeqCst);
+                relay::attach(&area, area.get(area::BLOCKED));
+            }
+            _ => return,
+        }
+    }
+}
+
+/// Returns when the enclave's thread is no longer this host thread's to run.
+fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step {
+    let (mut lent, mut is_lent) = (None, false);
     loop {
         match visit(host, thread, [thread.index, 0, 0, 0, 0]) {
             [exit::OCALL, ..] => host.counters.ocalls.fetch_add(1, Relaxed),
@@ -107,8 +162,20 @@ fn serve(host: &'static Host, thread: &Arc<HostThread>, mut area: Area) {
             }
             [_, pc, ..] => stopped(host, pc),
         };
-        if ocalls::serve(host, thread, &mut area).is_break() {
-            return relay::detach();
+        // The enclave looks at a lent area once more after the loan has ended.
+        lent.take_if(|_| !is_lent);
+        let step = match &mut lent {
+            Some(lent) => lending::serve(host, thread, lent),
+            None => {
+                relay::apply_mask(area);
+                ocalls::serve(host, thread, area, None)
+            }
+        };
+        match step {
+            Step::Continue => {}
+            Step::Lend(area) => (lent, is_lent) = (Some(area), true),
+            Step::Reclaim => is_lent = false,
+            step => return step,
         }
     }
 }
@@ -171,11 +238,4 @@ fn enter(host: &Host, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
 fn stopped(host: &Host, pc: u64) -> ! {
     let place = if pc == 0 { String::new() } else { format!(" at offset {pc:#x} of its runtime") };
     ending::abort(host, RATEL_FAILED, &format!("the enclave stopped after a fault{place}"))
-}
-
-fn wait_for_the_end() -> ! {
-    relay::detach();
-    loop {
-        thread::park();
-    }
 }

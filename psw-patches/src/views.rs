@@ -1,8 +1,11 @@
 //! The files behind the enclave's mappings.
 
+use crate::descriptors::Hidden;
 use crate::os::{call, view::View};
 use std::collections::HashMap;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,8 +19,8 @@ pub struct Table {
 }
 
 impl Table {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, View>> {
-        self.open.lock().expect("a panic ends the process")
+    pub fn lock(&self) -> MutexGuard<'_, HashMap<u64, View>> {
+        crate::lock(&self.open)
     }
 
     pub fn add(&self, view: View) -> u64 {
@@ -43,10 +46,37 @@ impl Table {
     }
 }
 
+/// EBUSY if another process has a shared mapping of these bytes, and one of the two can write. A
+/// copy inside an enclave could not agree with it. Processes of other users cannot be seen.
+pub fn check_unshared(hidden: &Hidden, fd: RawFd, offsets: Range<u64>) -> io::Result<()> {
+    let (device, inode, writable) = call::identify(fd)?;
+    let file = format!("{:02x}:{:02x} {inode} ", libc::major(device), libc::minor(device));
+    let conflicts = |line: &str| {
+        let mut fields = line.splitn(4, ' ');
+        let ((start, end), rights) = (fields.next()?.split_once('-')?, fields.next()?);
+        let [start, end, offset] =
+            [start, end, fields.next()?].map(|n| u64::from_str_radix(n, 16).ok());
+        let overlaps = offset? < offsets.end && offsets.start < offset? + (end? - start?);
+        let may_write = writable || rights.contains('w');
+        Some(fields.next()?.starts_with(&file) && rights.ends_with('s') && may_write && overlaps)
+    };
+    let others = hidden.lifted(|| {
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut pids = names.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
+        Ok(pids.any(|pid| {
+            let maps = File::open(format!("/proc/{pid}/maps")).into_iter().map(BufReader::new);
+            let mut lines = maps.flat_map(|maps| maps.split(b'\n').map_while(Result::ok));
+            pid != std::process::id()
+                && lines.any(|line| conflicts(&String::from_utf8_lossy(&line)) == Some(true))
+        }))
+    })?;
+    if others { Err(io::Error::from_raw_os_error(libc::EBUSY)) } else { Ok(()) }
+}
+
 /// Leaves what the enclave's map records about a file.
 pub fn describe(fd: RawFd, into: &mut [u8]) -> io::Result<()> {
     let (device, inode, writable) = call::identify(fd)?;
-    let path = std::fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap_or_default();
+    let path = fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap_or_default();
     let path = path.as_os_str().as_bytes();
     let record = [[device, inode, writable.into(), path.len() as u64].as_bytes(), path].concat();
     into[..record.len()].copy_from_slice(&record);

@@ -191,3 +191,7 @@ pub const SEMID: Layout =
     Layout { prepare: |b| clear(b, &[(0, 4), (12, 20), (24, 104)]), ..plain("semid_ds", 104) };
 pub const MSGINFO: Layout = plain("msginfo", 32);
 pub const SEMINFO: Layout = plain("seminfo", 40);
+pub const SHMID: Layout =
+    Layout { prepare: |b| clear(b, &[(0, 4), (12, 20), (24, 112)]), ..plain("shmid_ds", 112) };
+pub const SHM_LIMITS: Layout = plain("shminfo", 72);
+pub const SHM_USAGE: Layout = plain("shm_info", 48);

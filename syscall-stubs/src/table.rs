@@ -62,8 +62,8 @@ const OPTION_NOTE: &str = "options that hold pointers or descriptors (netfilter,
 const TRUNC_NOTE: &str = "on TCP, MSG_TRUNC leaves unspecified bytes in the buffer";
 const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
 
-const ONE_PROCESS: &str = "Ratel runs one process, and one program in it";
-const SHARED_MEMORY: &str = "System V shared memory needs more than one process; Ratel runs one";
+const EXEC_NOTE: &str = "the file must be readable; set-user-ID bits and file capabilities have no \
+    effect";
 const RING: &str = "requests in the ring would bypass every check";
 const AIO: &str =
     "the kernel would use the program's buffers after the call, and cannot reach them";
@@ -347,7 +347,9 @@ syscalls! {
         252 ioprio_get(Int, Int) => NUMBER, OwnThread [ESRCH];
         324 membarrier(Int, FLAGS, Int) => NUMBER, AddressSpace [EINVAL];
 
-        // Message queues and semaphores
+        // Message queues, semaphores and shared memory
+        29 shmget(Int, Size, Mode) => NUMBER, OwnThread;
+        31 shmctl(Int, Int) => NUMBER, OwnThread.shaped_by(variants::shmctl);
         68 msgget(Int, Mode) => NUMBER, OwnThread;
         69 msgsnd(Int, array(ToHost, 2, 1, Reject(i32::MAX as u32), Content::Queued), Size, FLAGS)
             => Zero, OwnThread;
@@ -403,6 +405,9 @@ syscalls! {
         151 mlockall(FLAGS) => Zero, AddressSpace
             .note("pages still come in on first touch; SGX never swaps them out in the clear");
         152 munlockall() => Zero, AddressSpace;
+        30 shmat(Int, Hex, FLAGS) => Address, AddressSpace
+            .note("needs public shared memory; the segment is never executable");
+        67 shmdt(Hex) => Zero, AddressSpace;
 
         // Signals
         13 rt_sigaction(SIG, In(&SIGACTION), Out(&SIGACTION), Size) => Zero, OwnThread;
@@ -427,9 +432,15 @@ syscalls! {
 
         // The thread and its process
         56 clone(Hex, Hex, Hex, Hex, Hex) => PID, OwnThread
-            .note("threads only: a new process gets ENOSYS");
+            .note("a thread, or a child as from fork or vfork; other flags, such as those for \
+                namespaces, get EINVAL");
+        57 fork() => PID, OwnThread;
+        58 vfork() => PID, OwnThread
+            .note("until it execs, the child can neither map a file nor start a thread or child");
+        59 execve(Path, Hex, Hex) => Zero, OwnThread.note(EXEC_NOTE);
+        322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => Zero, OwnThread.note(EXEC_NOTE);
         202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex)
-            .note("within this process only; no priority is raised; PI requeueing gets ENOSYS");
+            .note("outside public memory, no priority is raised and PI requeueing gets ENOSYS");
         218 set_tid_address(Hex) => PID, OwnThread;
         273 set_robust_list(Hex, Size) => Zero, OwnThread;
         274 get_robust_list(Int, Out(&LONG), Out(&LONG)) => Zero, OwnThread;
@@ -450,16 +461,8 @@ syscalls! {
     }
 
     refused {
-        435 clone3(Hex, Size) => ENOSYS(ONE_PROCESS).routine();
-        57 fork() => ENOSYS(ONE_PROCESS);
-        58 vfork() => ENOSYS(ONE_PROCESS);
-        59 execve(Path, Hex, Hex) => ENOSYS(ONE_PROCESS);
-        322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => ENOSYS(ONE_PROCESS);
+        435 clone3(Hex, Size) => ENOSYS("clone does all that Ratel supports").routine();
         334 rseq(Hex, Uint, FLAGS, FLAGS) => ENOSYS(OTHER_MEMORY).routine();
-        29 shmget(Int, Size, Mode) => ENOSYS(SHARED_MEMORY);
-        30 shmat(Int, Hex, FLAGS) => ENOSYS(SHARED_MEMORY);
-        31 shmctl(Int, Int, Hex) => ENOSYS(SHARED_MEMORY);
-        67 shmdt(Hex) => ENOSYS(SHARED_MEMORY);
         219 restart_syscall() => ENOSYS("only the kernel itself makes this call");
         335 uretprobe() => ENOSYS("only the kernel's probe trampoline makes this call");
 

@@ -243,6 +243,22 @@ pub fn msgctl(base: Signature, args: &[u64; 6]) -> Refined {
     }
 }
 
+pub fn shmctl(base: Signature, args: &[u64; 6]) -> Refined {
+    const SHM_LOCK: u32 = 11;
+    const SHM_UNLOCK: u32 = 12;
+    const SHM_STAT: u32 = 13;
+    const SHM_INFO: u32 = 14;
+    const SHM_STAT_ANY: u32 = 15;
+    match args[1] as u32 {
+        IPC_RMID | SHM_LOCK | SHM_UNLOCK => Ok(base),
+        IPC_SET => Ok(base.with(2, &[In(&SHMID)])),
+        IPC_STAT | SHM_STAT | SHM_STAT_ANY => Ok(base.with(2, &[Out(&SHMID)])),
+        IPC_INFO => Ok(base.with(2, &[Out(&SHM_LIMITS)])),
+        SHM_INFO => Ok(base.with(2, &[Out(&SHM_USAGE)])),
+        command => unknown(Errno::EINVAL, command),
+    }
+}
+
 pub fn semctl(base: Signature, args: &[u64; 6]) -> Refined {
     const GETPID: u32 = 11;
     const GETVAL: u32 = 12;

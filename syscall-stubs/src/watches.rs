@@ -3,11 +3,12 @@
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use linux_raw_sys::general::{EPOLLERR, EPOLLHUP};
+use serde::{Deserialize, Serialize};
 
 /// An epoll descriptor and one that it watches.
 pub(crate) type Target = (i32, i32);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Interest {
     pub data: u64,
     pub events: u32,
@@ -15,7 +16,7 @@ pub(crate) struct Interest {
 
 /// A watch outlives `close`, as it does in Linux while a copy of the descriptor is open. It ends
 /// when it is deleted or its pair of numbers is used again.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Watches {
     current: BTreeMap<Target, Interest>,
     /// Also those that the host is being told of: another thread may see their events at once.

@@ -86,9 +86,15 @@ impl Model {
     }
 }
 
-fn requirements() -> [Finding; 2] {
+fn requirements() -> [Finding; 3] {
     [
         Finding::new("xsave", "XSAVE (required)", xcr0() != 0, "use a CPU from 2012 or later"),
+        Finding::new(
+            "aes",
+            "AES-NI (required)",
+            is_x86_feature_detected!("aes"),
+            "use a CPU that has it, and let a virtual machine see it",
+        ),
         Finding::new(
             "fsgsbase",
             "the FSGSBASE instructions (required)",

@@ -84,7 +84,7 @@ fn build_image(
     let (disabled_defences, monitor_arguments) =
         if cfg!(feature = "test-hooks") { defences_to_disable()? } else { (0, "") };
 
-    let enclave = Enclave::assemble(&Settings {
+    let settings = Settings {
         version: options.sgx,
         size,
         tcs_count: options.tcs.unwrap_or(default_tcs),
@@ -93,10 +93,26 @@ fn build_image(
         monitor_arguments,
         profiler: &options.profiler,
         log_directory,
-    })?;
+    };
     let key = debug_key::load_or_create(debug_key::path().as_deref())?;
-    let sigstruct = key.sign_debug_enclave(enclave.measure(), options.sgx);
-    Ok(Image { config: enclave.config, segments: enclave.segments, sigstruct })
+    let sign = |settings: &Settings| {
+        let enclave = Enclave::assemble(settings)?;
+        Ok(Image {
+            sigstruct: key.sign_debug_enclave(enclave.measure(), options.sgx),
+            config: enclave.config,
+            segments: enclave.segments,
+            #[cfg(feature = "test-hooks")]
+            impostor: None,
+        })
+    };
+    #[cfg(feature = "test-hooks")]
+    if env::var("RATEL_TEST_HOST").is_ok_and(|misdeeds| misdeeds.contains("other-enclave")) {
+        // It trusts any parent, and one unused bit makes sure that its measurement differs.
+        let disabled_defences = disabled_defences | defence::PEER_CHECK | 1 << 31;
+        let impostor = Some(Box::new(sign(&Settings { disabled_defences, ..settings })?));
+        return Ok(Image { impostor, ..sign(&settings)? });
+    }
+    sign(&settings)
 }
 
 /// For a test build: the runtime's bits, and the monitors' arguments.

@@ -1,11 +1,13 @@
 //! A thread's area: the host memory through which its OCALLs pass.
 
 use super::mmap;
-use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE};
+use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use ratel_abi::ocall::area;
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use zerocopy::FromBytes;
 
 /// Room for the largest transfer that Linux makes in one call. Only the pages used cost memory.
 const SIZE: u64 = (2 << 30) + (64 << 20);
@@ -19,7 +21,22 @@ pub struct Area {
 
 impl Area {
     pub fn new() -> io::Result<Self> {
-        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        Self::map(MAP_PRIVATE).inspect(Self::keep_from_children)
+    }
+
+    /// One that the next child shares.
+    pub fn shared() -> io::Result<Self> {
+        Self::map(MAP_SHARED)
+    }
+
+    /// A child must forget its copy of this value, rather than drop it.
+    pub fn keep_from_children(&self) {
+        // SAFETY: the mapping is this value's own, and stays as it is in this process.
+        unsafe { libc::madvise(self.start as _, SIZE as usize, libc::MADV_DONTFORK) };
+    }
+
+    fn map(sharing: i32) -> io::Result<Self> {
+        let flags = sharing | MAP_ANONYMOUS | MAP_NORESERVE;
         // SAFETY: the kernel picks the address.
         unsafe { mmap(0, SIZE, PROT_READ | PROT_WRITE, flags, -1, 0) }.map(|start| Self { start })
     }
@@ -43,6 +60,17 @@ impl Area {
 
     pub fn attention(&self) -> &AtomicU64 {
         &self.header()[area::ATTENTION as usize / 8]
+    }
+
+    /// Puts a signal in the mailbox, given the first words of its `siginfo_t`.
+    pub fn post(&self, info: [u64; 3]) {
+        super::relay::post(self.header(), &info);
+    }
+
+    /// The list of `count` descriptors in the call buffer.
+    pub fn descriptors(&mut self, count: u64) -> io::Result<&mut [RawFd]> {
+        let list = <[RawFd]>::mut_from_prefix_with_elems(self.call_buffer(), count as usize);
+        Ok(list.map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?.0)
     }
 
     fn buffers(&mut self) -> &mut [u8] {

@@ -1,7 +1,7 @@
 //! System calls by number, which a signal can cut short without a race.
 
-use super::check;
-use ratel_abi::ocall::status;
+use super::{area::Area, check};
+use ratel_abi::ocall::{area, status};
 use ratel_syscalls::host::Resolved;
 use std::arch::global_asm;
 use std::ffi::CStr;
@@ -22,6 +22,11 @@ impl Outcome {
     pub fn of(result: io::Result<u64>) -> Self {
         let errno = |error: io::Error| -i64::from(error.raw_os_error().unwrap_or(libc::EIO));
         Self { result: result.map_or_else(errno, |value| value as i64), status: status::DONE }
+    }
+
+    pub fn leave_in(self, area: &Area) {
+        area.set(area::RESULT, self.result as u64);
+        area.set(area::STATUS, self.status);
     }
 }
 

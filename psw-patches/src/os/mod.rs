@@ -2,6 +2,8 @@
 
 pub mod area;
 pub mod call;
+pub mod channel;
+pub mod process;
 pub mod relay;
 pub mod view;
 pub mod window;

@@ -8,9 +8,8 @@ use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition};
 use ratel_driver::signals::{self, AfterSignal};
 use ratel_driver::{FAULT_SIGNALS, Platform};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64};
 use std::{io, mem, ptr};
 
 /// Ratel's own signal between host threads. It is never blocked, and its value tells it from one
@@ -60,6 +59,18 @@ fn backlog(header: &Header) -> u64 {
     word(header, area::POSTED).load(SeqCst).wrapping_sub(word(header, area::TAKEN).load(SeqCst))
 }
 
+pub(super) fn post(header: &Header, info: &[u64]) {
+    if backlog(header) < area::MAILBOX_SLOTS {
+        let posted = word(header, area::POSTED).load(SeqCst);
+        let slot = area::MAILBOX + posted % area::MAILBOX_SLOTS * area::SIGINFO_SIZE;
+        for (offset, value) in (slot..).step_by(8).zip(info) {
+            word(header, offset).store(*value, SeqCst);
+        }
+        word(header, area::POSTED).store(posted + 1, SeqCst);
+    }
+    word(header, area::ATTENTION).store(1, SeqCst);
+}
+
 fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSignal {
     // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
     let Some(header) = (unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }) else {
@@ -73,14 +84,8 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     if is_own(PROFILE_TICK) {
         info = Info::default();
     }
-    if !is_interrupt && backlog(header) < area::MAILBOX_SLOTS {
-        let posted = word(header, area::POSTED).load(SeqCst);
-        let slot = area::MAILBOX + posted % area::MAILBOX_SLOTS * area::SIGINFO_SIZE;
-        (slot..)
-            .step_by(8)
-            .zip(info)
-            .for_each(|(offset, value)| word(header, offset).store(value, SeqCst));
-        word(header, area::POSTED).store(posted + 1, SeqCst);
+    if !is_interrupt {
+        post(header, &info);
     }
     if backlog(header) >= area::MAILBOX_SLOTS / 2 {
         // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
@@ -133,12 +138,22 @@ pub fn pending_now() -> u64 {
 /// Makes `area` this thread's mailbox. It must outlive the next [`detach`].
 pub fn attach(area: &Area, blocked: u64) {
     area.set(area::BLOCKED, blocked);
-    HEADER.with(|header| header.store(ptr::from_ref(area.header()).cast_mut(), SeqCst));
+    attach_as_it_is(area);
     set_mask(blocked);
 }
 
-pub fn detach() {
+/// The same, without a change to the mask.
+pub fn attach_as_it_is(area: &Area) {
+    HEADER.with(|header| header.store(ptr::from_ref(area.header()).cast_mut(), SeqCst));
+}
+
+/// Has the kernel hold every signal, until [`apply_mask`].
+pub fn hold_signals() {
     set_mask(u64::MAX);
+}
+
+pub fn detach() {
+    hold_signals();
     HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));
 }
 
@@ -224,17 +239,23 @@ pub fn wait_for(area: &mut Area, set: u64, nanoseconds: i64) -> Outcome {
     outcome
 }
 
+static PROFILE_TIMER: AtomicI32 = AtomicI32::new(-1);
+
+/// For when the process has lost its timers.
+pub fn forget_profile_timer() {
+    PROFILE_TIMER.store(-1, SeqCst);
+}
+
 pub fn set_profile_timer(nanoseconds: i64) -> io::Result<()> {
-    static TIMER: OnceLock<i32> = OnceLock::new();
-    let create = || {
+    if PROFILE_TIMER.load(SeqCst) < 0 {
         // `struct sigevent`: the value, the signal with SIGEV_SIGNAL, and padding.
         let (event, mut timer) = ([PROFILE_TICK, OWN_SIGNAL as u64, 0, 0, 0, 0, 0, 0], -1);
         let clock = libc::CLOCK_PROCESS_CPUTIME_ID;
         // SAFETY: the pointers are to locals of the right size. A failure leaves `timer` invalid.
         unsafe { libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut timer) };
-        timer
-    };
-    let (timer, times) = (*TIMER.get_or_init(create), [call::timespec(nanoseconds); 2]);
+        PROFILE_TIMER.store(timer, SeqCst);
+    }
+    let (timer, times) = (PROFILE_TIMER.load(SeqCst), [call::timespec(nanoseconds); 2]);
     // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
     check(unsafe { libc::syscall(libc::SYS_timer_settime, timer, 0, &raw const times, 0usize) })
         .map(drop)

@@ -1,14 +1,17 @@
 //! The public window: the addresses just above the enclave, where shared mappings go. The host
 //! keeps it reserved, so nothing of its own is ever there.
 
+use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
 
 const RESERVED: i32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
+#[derive(Clone)]
 pub struct Window(Range<u64>);
 
 impl Window {
@@ -35,6 +38,40 @@ impl Window {
         let flags = MAP_SHARED | MAP_FIXED | if fd < 0 { MAP_ANONYMOUS } else { 0 };
         // SAFETY: the range is in the window.
         unsafe { mmap(start, size, Self::rights(prot), flags, fd, offset) }.map(drop)
+    }
+
+    /// `size` must be the segment's.
+    pub fn attach(&self, start: u64, size: u64, segment: i32, flags: u64) -> io::Result<()> {
+        self.holds(start, size)?;
+        // SAFETY: the kernel picks the first address, and only `size` bytes move into the window.
+        unsafe {
+            let at = libc::shmat(segment, std::ptr::null(), flags as i32 & libc::SHM_RDONLY);
+            let (at, size) = (check(at as i64)?, size as usize);
+            let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            let moved = check(libc::mremap(at as _, size, size, fixed, start) as i64);
+            moved.inspect_err(|_| _ = libc::shmdt(at as _)).map(drop)
+        }
+    }
+
+    /// See `Op::PublicFutex`.
+    pub fn futex(&self, [args @ .., is_timed]: [u64; 7], attention: &AtomicU64) -> Outcome {
+        let [word, operation, value, fourth, other, last] = args;
+        let checked =
+            self.holds(word, 4).and(if other == 0 { Ok(()) } else { self.holds(other, 4) });
+        if let Err(error) = checked {
+            return Outcome::of(Err(error));
+        }
+        let limit = call::timespec(fourth as i64);
+        // A count has 32 bits, so taken as a pointer it is in the enclave or the window.
+        let fourth = if is_timed == 1 { &raw const limit as u64 } else { u64::from(fourth as u32) };
+        let may_wait = operation != libc::FUTEX_WAKE as u64;
+        let args = [word, operation, value, fourth, other, last];
+        // SAFETY: the call changes only words in the window, and `limit` outlives it.
+        unsafe { call::make(libc::SYS_futex, args, Some(attention).filter(|_| may_wait)) }
+    }
+
+    pub fn clear(&self) -> io::Result<()> {
+        self.unmap(self.0.start, self.0.end - self.0.start)
     }
 
     pub fn unmap(&self, start: u64, size: u64) -> io::Result<()> {

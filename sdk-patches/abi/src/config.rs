@@ -90,8 +90,10 @@ pub mod defence {
     pub const HANDLER_STACK: u32 = 0x40;
     pub const SIGNAL_CHECK: u32 = 0x80;
     pub const WAKE_CHECK: u32 = 0x100;
+    pub const PEER_CHECK: u32 = 0x200;
+    pub const CHANNEL_CIPHER: u32 = 0x400;
 
-    pub const NAMES: [(&str, u32); 9] = [
+    pub const NAMES: [(&str, u32); 11] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -101,6 +103,8 @@ pub mod defence {
         ("handler-stack", HANDLER_STACK),
         ("signal-check", SIGNAL_CHECK),
         ("wake-check", WAKE_CHECK),
+        ("peer-check", PEER_CHECK),
+        ("channel-cipher", CHANNEL_CIPHER),
     ];
 }
 

@@ -45,6 +45,10 @@ pub const SIGNALS_DRAINED: u64 = BASE + 8;
 /// The call through which a redirected program brings all its registers to the runtime.
 pub const TAKE_SIGNALS: u64 = BASE + 9;
 
+/// Nonzero if the `clone` or exit last announced begins or ends a thread that the translator knows
+/// of. It takes no part in those that begin or end a child process.
+pub const CHANGES_THREADS: u64 = BASE + 10;
+
 /// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
 pub const SUMMONS: u64 = 23;
 

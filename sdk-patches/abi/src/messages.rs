@@ -4,22 +4,30 @@
 use alloc::{string::String, vec::Vec};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-/// What a process inherits. It is not measured, so the runtime takes it on no trust.
+/// What an enclave is told as it starts. It is not measured, so the runtime takes it on no trust.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Start {
+    pub pid: i32,
+    /// `None` in a child process, which hears the rest from its parent's enclave.
+    pub first: Option<FirstProcess>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FirstProcess {
     pub program: Vec<u8>,
     pub arguments: Vec<Vec<u8>>,
     pub environment: Vec<Vec<u8>>,
     pub descriptors: Vec<i32>,
     /// Ratel's own descriptors are at or above this.
     pub descriptor_limit: i32,
-    pub pid: i32,
-    /// Real and effective user, then real and effective group.
-    pub ids: [u32; 4],
     pub blocked_signals: u64,
     pub ignored_signals: u64,
-    /// RLIMIT_STACK's soft limit.
-    pub stack_limit: u64,
+    pub settings: Settings,
+}
+
+/// What holds for every process of a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
     /// Linux refuses a single writable mapping larger than this.
     pub commit_limit: u64,
     pub trace_calls: bool,

@@ -139,9 +139,15 @@ pub enum Op {
     MovePublic = 22,
     /// `(start, size, MS_*)`
     SyncPublic = 23,
+    /// `(start, size, System V segment, SHM_RDONLY)`
+    AttachPublic = 24,
+    /// The six arguments of `futex`, on words in the public window. With a seventh of 1, the fourth
+    /// is a timeout in nanoseconds. A signal cuts it short.
+    PublicFutex = 25,
 
     /// `(descriptor, offset, size, PROT_*, shared)`: a handle that keeps a file open for a
     /// mapping. Leaves device, inode, whether it may be written, the path's length and the path.
+    /// A shared one gets EBUSY if it could disagree with another process's mapping.
     OpenView = 30,
     /// `(handle, file offset, size)`: how many bytes it left, in whole pages.
     ReadView = 31,
@@ -154,6 +160,8 @@ pub enum Op {
 
     /// `(length of path, flags, mode)`: a descriptor above the program's limit.
     OpenHidden = 40,
+    /// `(descriptor)`: ETXTBSY if `execve` would give that. Leaves what [`Op::OpenView`] does.
+    CheckExecutable = 41,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,
@@ -182,10 +190,40 @@ pub enum Op {
     Spawn = 64,
     /// Ends this host thread. Never returns.
     ExitThread = 65,
+    /// Moves this thread to the process's first host thread, once that has nothing to run.
+    BecomeLeader = 66,
+
+    /// `(lend, count)`: a child process with a channel to this thread, which keeps only the `count`
+    /// descriptors listed, as rising `i32`s, in the call buffer. Gives its id. It starts an enclave
+    /// of its own: at once, or if `lend` is 1, after [`Op::EndLoan`]. Until then this thread uses
+    /// the area whose address and size are left, and the child serves what [`Op::is_the_childs`].
+    Fork = 70,
+    /// The thread goes back to its own area.
+    EndLoan = 71,
+    /// `(length)`: sends bytes over the channel, as one record.
+    Send = 72,
+    /// Leaves the next record, and gives its length.
+    Receive = 73,
+    /// `(kill)`: closes the channel. If `kill` is 1, the child is also killed and waited for.
+    HangUp = 74,
+    /// `(count)`: closes those of the listed descriptors that are marked close-on-exec, and puts -1
+    /// in the place of the others. The list is as for [`Op::Fork`].
+    CloseOnExec = 75,
+    /// Does to timers and credentials what `execve` does.
+    ForgetProgram = 76,
 }
 
 impl Op {
     pub fn from_number(number: u64) -> Option<Self> {
         Self::try_read_from_bytes(&number.to_ne_bytes()).ok()
+    }
+
+    /// Whether it concerns the process, rather than the address space or its threads. A `vfork`
+    /// child has its own of the one, and borrows the other.
+    pub fn is_the_childs(self) -> bool {
+        use Op::*;
+        matches!(self, Syscall | WholeSyscall | Exit | OpenHidden | CheckExecutable)
+            || matches!(self, SetDisposition | SyncSignals | Raise | PendingSignals | WaitSignal)
+            || matches!(self, CloseOnExec | ForgetProgram)
     }
 }

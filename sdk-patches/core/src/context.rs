@@ -1,6 +1,7 @@
 //! The registers of a thread that is not running.
 
 use ratel_sgx_arch::xfrm;
+use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// Every component that an enclave of ours can have. XSAVE ignores those outside XFRM.
@@ -71,10 +72,12 @@ impl ExtendedState {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Context {
+    #[serde(with = "crate::plain")]
     pub extended: ExtendedState,
+    #[serde(with = "crate::plain")]
     pub registers: Registers,
 }
 

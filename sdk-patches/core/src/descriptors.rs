@@ -3,7 +3,9 @@
 
 use alloc::collections::BTreeMap;
 use core::ops::RangeInclusive;
+use serde::{Deserialize, Serialize};
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Descriptors<F> {
     limit: i32,
     open: BTreeMap<i32, Option<F>>,
@@ -20,6 +22,11 @@ impl<F: Clone> Descriptors<F> {
 
     pub fn is_open(&self, fd: i32) -> bool {
         self.open.contains_key(&fd)
+    }
+
+    /// In rising order.
+    pub fn numbers(&self) -> impl Iterator<Item = i32> {
+        self.open.keys().copied()
     }
 
     pub fn inner_file(&self, fd: i32) -> Option<F> {

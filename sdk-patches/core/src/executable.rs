@@ -5,6 +5,7 @@ use core::ops::Range;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::{LittleEndian as LE, pod};
 use ratel_sgx_arch::PAGE_SIZE;
+use serde::{Deserialize, Serialize};
 
 /// Linux reads this much of a `#!` line.
 const HEAD_SIZE: usize = 256;
@@ -52,7 +53,7 @@ pub enum Executable {
     Elf(Elf),
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Elf {
     pub position_independent: bool,
     pub entry: u64,
@@ -63,7 +64,7 @@ pub struct Elf {
     pub executable_stack: bool,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     pub address: u64,
     pub memory_size: u64,

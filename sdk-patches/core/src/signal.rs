@@ -2,6 +2,7 @@
 
 use alloc::collections::VecDeque;
 use linux_raw_sys::general as linux;
+use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const FIRST_REAL_TIME: u32 = 32;
@@ -71,7 +72,9 @@ pub const SYNCHRONOUS: u64 = Signal::ILL.bit()
     | Signal::SYS.bit();
 
 /// `siginfo_t`
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, Serialize, Deserialize,
+)]
 #[repr(C)]
 pub struct SigInfo {
     pub number: u32,
@@ -127,7 +130,7 @@ impl SigAction {
 }
 
 /// The signals that wait for a thread or a process.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct PendingSignals {
     queue: VecDeque<SigInfo>,
     set: u64,

@@ -4,10 +4,27 @@ use alloc::borrow::Cow;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use linux_raw_sys::general::{SEEK_CUR, SEEK_END, SEEK_SET};
 use ratel_syscalls::{Errno, ProgramMemory};
+use serde::{Deserialize, Serialize};
 
+#[derive(Serialize, Deserialize)]
 pub struct Snapshot {
     bytes: Cow<'static, [u8]>,
+    #[serde(with = "Position")]
     position: AtomicU64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "AtomicU64")]
+struct Position(#[serde(getter = "load")] u64);
+
+fn load(position: &AtomicU64) -> u64 {
+    position.load(Relaxed)
+}
+
+impl From<Position> for AtomicU64 {
+    fn from(position: Position) -> Self {
+        Self::new(position.0)
+    }
 }
 
 impl Snapshot {

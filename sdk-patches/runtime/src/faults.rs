@@ -1,7 +1,7 @@
 //! What an AEX of the guest turns into: a page brought in, an emulated instruction, or a signal.
 
 use crate::arch::raw::{self, Source};
-use crate::memory::{self, GuestMemory};
+use crate::memory::{self, is_public};
 use crate::threads::{self, Local};
 use crate::{enclave, host, instructions, signals};
 use core::ops::Range;
@@ -107,10 +107,6 @@ fn exception(local: &Local, vector: u8) -> Verdict {
     Verdict::Signal(exception::signal_for(vector, &local.context), trap)
 }
 
-fn is_public(address: u64) -> bool {
-    GuestMemory::Program.area_at(address) == Area::Public
-}
-
 fn touch(range: Range<u64>, access: Access) -> Verdict {
     let mut memory = memory::lock();
     let was_ready = memory.is_ready(&range, access);
@@ -125,6 +121,10 @@ fn touch(range: Range<u64>, access: Access) -> Verdict {
         Violation::Unmapped => (Signal::SEGV, SEGV_MAPERR),
         Violation::Forbidden => (Signal::SEGV, SEGV_ACCERR),
         Violation::BeyondFile => (Signal::BUS, BUS_ADRERR),
+        Violation::Withheld => {
+            memory::explain_withheld();
+            (Signal::BUS, BUS_ADRERR)
+        }
     };
     let is_present = memory.accessible(&(address..address.saturating_add(1)), Access::Read) != 0;
     let error_code = page_fault::USER

@@ -20,6 +20,7 @@ mod host;
 mod instructions;
 mod launch;
 mod memory;
+mod process;
 mod report;
 mod signals;
 mod start;

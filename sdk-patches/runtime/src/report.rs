@@ -3,12 +3,12 @@
 use crate::arch::lock::Mutex;
 use crate::arch::{enclu, heap};
 use crate::memory::{self, GuestMemory};
-use crate::threads::{self, Local, lifecycle};
-use crate::{enclave, host};
+use crate::threads::Local;
+use crate::{enclave, host, process};
 use alloc::collections::BTreeMap;
 use alloc::{format, string::String, vec::Vec};
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64};
 use ratel_abi::messages::{self, Report, Unsupported};
 use ratel_core::signal::SigInfo;
 use ratel_syscalls::{Action, Row, rows, trace};
@@ -19,10 +19,11 @@ const MAX_UNSUPPORTED_NAMES: usize = 256;
 static CALLS: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
 static UNSUPPORTED: Mutex<BTreeMap<String, (u64, Option<&str>)>> = Mutex::new(BTreeMap::new());
 static STRAYS: AtomicU64 = AtomicU64::new(0);
-static TRACING: AtomicBool = AtomicBool::new(false);
 
 pub fn count_call(number: u64) {
-    CALLS.get(number as usize).map(|count| count.fetch_add(1, Relaxed));
+    if !process::vfork::is_child() {
+        CALLS.get(number as usize).map(|count| count.fetch_add(1, Relaxed));
+    }
 }
 
 pub fn count_stray_instruction() {
@@ -41,12 +42,8 @@ pub fn count_unsupported(what: String, row: Option<&'static Row>) {
     unsupported.entry(if has_room { what } else { "others".into() }).or_insert((0, reason)).0 += 1;
 }
 
-pub fn start_tracing() {
-    TRACING.store(true, Relaxed);
-}
-
 pub fn is_tracing() -> bool {
-    TRACING.load(Relaxed)
+    process::settings().trace_calls
 }
 
 /// Traces the call last announced, once. It has no result if it does not return or was cut short.
@@ -63,9 +60,12 @@ pub fn trace_signal(info: &SigInfo) {
 }
 
 fn trace_line(line: &str) {
-    let tid = threads::current().tid();
-    let line =
-        if tid == lifecycle::pid() { format!("{line}\n") } else { format!("[{tid}] {line}\n") };
+    let tid = process::tid();
+    let line = if process::is_first() && tid == process::pid() {
+        format!("{line}\n")
+    } else {
+        format!("[{tid}] {line}\n")
+    };
     host::log(line.as_bytes());
 }
 

@@ -2,13 +2,12 @@
 
 use crate::arch::{entry, task::Unstarted};
 use crate::host::{self, Area};
-use crate::threads::{self, Local, lifecycle};
-use crate::{enclave, files, launch, memory, report, signals, translator};
+use crate::launch::{self, Program, Target};
+use crate::threads::{self, Local};
+use crate::{enclave, files, process, signals};
 use alloc::vec;
-use core::sync::atomic::Ordering::Relaxed;
-use linux_raw_sys::general::FUTEX_TID_MASK;
 use ratel_abi::config::{CONFIG_VERSION, flags};
-use ratel_abi::messages::{self, Start};
+use ratel_abi::messages::{self, FirstProcess, Settings, Start};
 use ratel_abi::ocall::{INTERFACE_VERSION, area};
 use ratel_core::context::{Context, XSAVE_MASK};
 use ratel_core::signal::UNBLOCKABLE;
@@ -28,32 +27,40 @@ pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64) {
 }
 
 extern "C" fn main(local: &mut Local) {
-    let mut start = read_start_message();
+    let start = read_start_message();
     if enclave::xfrm() & !XSAVE_MASK != 0 {
         host::lied("it built the enclave with state components that the runtime does not save");
     }
-    if !(1..=FUTEX_TID_MASK as i32).contains(&start.pid) {
-        host::lied("a process id out of range");
+    let pid = process::checked_id(start.pid as u64);
+    process::own().set_pid(pid);
+    let blocked = start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals);
+    threads::current().bind(pid, Area::current(), blocked & !UNBLOCKABLE);
+    match start.first {
+        Some(first) => local.context = launch_first(first),
+        None => process::handover::take(local),
     }
-    let thread = threads::current();
-    lifecycle::set_pid(start.pid);
-    thread.bind(start.pid, Area::current(), start.blocked_signals & !UNBLOCKABLE);
-    signals::add_thread(thread);
-    signals::inherit(start.ignored_signals);
-    files::inherit(&start.descriptors, start.descriptor_limit);
-    memory::calls::COMMIT_LIMIT.store(start.commit_limit, Relaxed);
-
-    if start.trace_calls && enclave::allows_diagnostics() {
-        report::start_tracing();
-    }
-    if let Some(directory) =
-        start.log_directory.take().filter(|_| enclave::has(flags::TRANSLATOR_LOGS))
-    {
-        translator::allow_logs(directory);
-    }
-    signals::translator::map_detour();
-    local.context = launch::launch(start);
     signals::attend(local);
+}
+
+fn launch_first(first: FirstProcess) -> Context {
+    process::begin_first(Settings {
+        trace_calls: first.settings.trace_calls && enclave::allows_diagnostics(),
+        log_directory: first
+            .settings
+            .log_directory
+            .filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
+        ..first.settings
+    });
+    signals::add_thread(threads::current());
+    signals::inherit(first.ignored_signals);
+    files::inherit(&first.descriptors, first.descriptor_limit);
+
+    let target = Target::named(first.program);
+    let mut program =
+        Program::find(&target).unwrap_or_else(|refusal| refusal.explain(&target.name));
+    program.add_arguments(first.arguments);
+    program.environment = first.environment;
+    launch::launch(program)
 }
 
 fn read_start_message() -> Start {
@@ -66,7 +73,8 @@ fn read_start_message() -> Start {
     area.get(area::CALL, &mut bytes);
     let start: Option<Start> = messages::decode(&bytes);
     let is_well_formed = |start: &Start| {
-        let mut strings = start.arguments.iter().chain(&start.environment).chain([&start.program]);
+        let Some(first) = &start.first else { return true };
+        let mut strings = first.arguments.iter().chain(&first.environment).chain([&first.program]);
         strings.all(|string| !string.contains(&0))
     };
     start.filter(is_well_formed).unwrap_or_else(|| host::lied("a malformed start message"))

@@ -19,7 +19,7 @@ impl<P: Pager> Memory<P> {
 
     /// The translator picks addresses from gaps, so what it may not use is listed as taken.
     pub fn translator_listing(&self) -> Vec<u8> {
-        let taken = Region { prot: Prot::NONE, backing: Backing::Zeros(None) };
+        let taken = Region::new(Prot::NONE, Backing::Zeros(None));
         let public = self.bounds(Area::Public);
         let mut text = Vec::new();
         self.list(Area::Program, &mut text);

@@ -70,10 +70,18 @@ impl<P: Pager> Memory<P> {
         }
     }
 
+    /// Unmaps everything, for `execve`.
+    pub fn clear(&mut self) {
+        for area in [Area::Program, Area::Translator, Area::Public] {
+            self.unmap(area, 0..u64::MAX);
+        }
+        self.has_shared_copies = false;
+    }
+
     /// As on Linux, the part before a hole or a refusal is changed.
     pub fn protect(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {
         let mut next = range.start;
-        for (piece, mut region) in self.regions_in(&range) {
+        for (piece, region) in self.regions_in(&range) {
             if piece.start != next {
                 break;
             }
@@ -90,7 +98,7 @@ impl<P: Pager> Memory<P> {
                 self.pager.protect_public(piece.clone(), prot)?;
             }
             self.write_back(&piece);
-            region.prot = prot;
+            let region = region.with_prot(prot);
             self.regions.insert(piece.clone(), region.clone());
             self.apply_rights(&piece, &region);
             next = piece.end;
@@ -114,7 +122,7 @@ impl<P: Pager> Memory<P> {
     pub fn map_stack(&mut self, top: u64, stack_size: u64, room: u64, prot: Prot) {
         self.mapping_ceiling = top - room.max(stack_size) - STACK_GAP;
         let backing = Backing::Zeros(Some(Label::Stack));
-        self.map(top - stack_size..top, Region { prot, backing });
+        self.map(top - stack_size..top, Region::new(prot, backing));
     }
 
     /// Extends the stack below `top` after RLIMIT_STACK has risen, as far as there is room.
@@ -146,7 +154,7 @@ impl<P: Pager> Memory<P> {
                 return self.heap.end;
             }
             let backing = Backing::Zeros(Some(Label::Heap));
-            self.map(old_top..top, Region { prot: Prot::READ_WRITE, backing });
+            self.map(old_top..top, Region::new(Prot::READ_WRITE, backing));
         } else {
             self.unmap(Area::Program, top..old_top);
         }

@@ -3,6 +3,7 @@
 //! The map ([`Region`]s) is what Linux would keep. Pages follow it lazily on SGX2 and at once on
 //! SGX1, through a [`Pager`] that does the work on the hardware.
 
+mod forking;
 mod listing;
 mod mapping;
 mod paging;
@@ -12,9 +13,10 @@ mod shared;
 #[cfg(test)]
 mod tests;
 
+pub use forking::Outline;
 pub use mapping::{Placement, Request};
 pub use paging::{Access, Violation};
-pub use region::{Backing, File, FileIdentity, FileRef, Label, Prot, Region};
+pub use region::{Backing, File, FileIdentity, FileRef, Label, Marks, Prot, Region};
 pub use remap::Destination;
 
 use alloc::vec::Vec;

@@ -41,6 +41,8 @@ pub enum Violation {
     Forbidden,
     /// The page lies past the end of the mapped file.
     BeyondFile,
+    /// See [`Backing::Withheld`].
+    Withheld,
 }
 
 impl Region {
@@ -74,9 +76,13 @@ impl<P: Pager> Memory<P> {
             if !region.allows(access) {
                 return Err((address, Violation::Forbidden));
             }
-            if let Backing::Public(_) = region.backing {
-                address = mapped.end;
-                continue;
+            match region.backing {
+                Backing::Withheld => return Err((address, Violation::Withheld)),
+                Backing::Public(_) => {
+                    address = mapped.end;
+                    continue;
+                }
+                _ => {}
             }
             match self.pages.get_key_value(&address) {
                 Some((run, page)) if page.current => {
@@ -130,8 +136,8 @@ impl<P: Pager> Memory<P> {
         // so show the program zeros in place of a file.
         if self.in_translator(&range) || !self.grows_on_demand() {
             for (piece, region) in self.regions_in(&range) {
-                let is_public = matches!(region.backing, Backing::Public(_));
-                if !region.prot.is_empty() && !is_public {
+                let has_pages = !matches!(region.backing, Backing::Public(_) | Backing::Withheld);
+                if !region.prot.is_empty() && has_pages {
                     self.fill(&piece, &region);
                 }
             }

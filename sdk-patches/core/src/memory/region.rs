@@ -2,14 +2,24 @@
 
 use alloc::{sync::Arc, vec::Vec};
 use ratel_syscalls::Errno;
+use serde::{Deserialize, Serialize};
 
 bitflags::bitflags! {
     /// The values of both PROT_* and SECINFO's rights.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Prot: u64 {
         const READ = 1;
         const WRITE = 2;
         const EXEC = 4;
+    }
+
+    /// What decides a mapping's fate in a forked child.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    pub struct Marks: u8 {
+        /// A private copy of a file that is or was writable, so that the file cannot stand in.
+        const CHANGED = 1;
+        const DONT_FORK = 2;
+        const WIPE_ON_FORK = 4;
     }
 }
 
@@ -18,7 +28,7 @@ impl Prot {
     pub const READ_WRITE: Self = Self::READ.union(Self::WRITE);
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct FileIdentity {
     pub device: u64,
     pub inode: u64,
@@ -36,6 +46,10 @@ impl FileIdentity {
 /// A file behind a mapping. Offsets and lengths are whole pages.
 pub trait File: Send + Sync {
     fn identity(&self) -> &FileIdentity;
+    /// The host's name for it, if it has one, which a forked child can use too.
+    fn handle(&self) -> Option<u64> {
+        None
+    }
     /// Fills `into` up to the page that holds the end of the file, and says how far that was.
     fn read(&self, offset: u64, into: &mut [u8]) -> usize;
     /// Never makes the file longer.
@@ -68,33 +82,47 @@ impl PartialEq for FileRef {
 
 impl Eq for FileRef {}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Label {
     Heap,
     Stack,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub enum Backing {
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backing<F = FileRef> {
     Zeros(Option<Label>),
-    PrivateCopy(FileRef),
+    PrivateCopy(F),
     /// A shared mapping in private mode: a copy whose changed pages are written back.
-    SharedCopy(Option<FileRef>),
+    SharedCopy(Option<F>),
     /// A shared mapping in host memory.
-    Public(Option<FileRef>),
+    Public(Option<F>),
+    /// A parent's shared copy, in its child. The two could not agree, so every access faults.
+    Withheld,
+}
+
+impl<F> Backing<F> {
+    pub(super) fn map_file<G>(&self, change: impl FnOnce(&F) -> G) -> Backing<G> {
+        match self {
+            Self::Zeros(label) => Backing::Zeros(*label),
+            Self::PrivateCopy(file) => Backing::PrivateCopy(change(file)),
+            Self::SharedCopy(file) => Backing::SharedCopy(file.as_ref().map(change)),
+            Self::Public(file) => Backing::Public(file.as_ref().map(change)),
+            Self::Withheld => Backing::Withheld,
+        }
+    }
 }
 
 impl Backing {
     pub fn file(&self) -> Option<&FileRef> {
         match self {
-            Self::Zeros(_) => None,
+            Self::Zeros(_) | Self::Withheld => None,
             Self::PrivateCopy(file) => Some(file),
             Self::SharedCopy(file) | Self::Public(file) => file.as_ref(),
         }
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::SharedCopy(_) | Self::Public(_))
+        matches!(self, Self::SharedCopy(_) | Self::Public(_) | Self::Withheld)
     }
 
     pub(super) fn written_back_to(&self) -> Option<&FileRef> {
@@ -106,18 +134,26 @@ impl Backing {
 
     /// The same backing, for a mapping that moves from one address to another.
     pub(super) fn moved(&self, from: u64, to: u64) -> Self {
-        let moved = |old: &FileRef| FileRef::new(old.file.clone(), old.offset_of(from), to);
-        match self {
-            Self::Zeros(label) => Self::Zeros(*label),
-            Self::PrivateCopy(file) => Self::PrivateCopy(moved(file)),
-            Self::SharedCopy(file) => Self::SharedCopy(file.as_ref().map(moved)),
-            Self::Public(file) => Self::Public(file.as_ref().map(moved)),
-        }
+        self.map_file(|old| FileRef::new(old.file.clone(), old.offset_of(from), to))
     }
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub struct Region {
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region<F = FileRef> {
     pub prot: Prot,
-    pub backing: Backing,
+    pub backing: Backing<F>,
+    pub(super) marks: Marks,
+}
+
+impl Region {
+    pub fn new(prot: Prot, backing: Backing) -> Self {
+        Self { prot, backing, marks: Marks::empty() }.with_prot(prot)
+    }
+
+    pub(super) fn with_prot(mut self, prot: Prot) -> Self {
+        if prot.contains(Prot::WRITE) && matches!(self.backing, Backing::PrivateCopy(_)) {
+            self.marks |= Marks::CHANGED;
+        }
+        Self { prot, ..self }
+    }
 }

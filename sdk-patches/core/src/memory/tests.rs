@@ -162,7 +162,7 @@ impl Trial {
                     (true, false) => Backing::PrivateCopy(source),
                     (false, _) => Backing::Zeros(None),
                 };
-                self.memory.map(range.clone(), Region { prot, backing });
+                self.memory.map(range.clone(), Region::new(prot, backing));
                 for (index, page) in pages() {
                     let source =
                         from_file.then_some((self.files.len(), file_page + index as u64, shared));
@@ -287,7 +287,7 @@ proptest! {
 fn the_translator_widens_its_pages_but_never_narrows_them() {
     let mut memory = new_memory(2);
     let page = memory.config.code_cache.range();
-    memory.map(page.clone(), Region { prot: Prot::NONE, backing: Backing::Zeros(None) });
+    memory.map(page.clone(), Region::new(Prot::NONE, Backing::Zeros(None)));
     assert!(!memory.pager.pages.contains_key(&page.start));
     for (prot, rights) in
         [(Prot::READ, Prot::READ_WRITE), (Prot::all(), Prot::all()), (Prot::NONE, Prot::all())]

@@ -62,27 +62,59 @@ fn on_each_page(leaf: u32, pages: Range<u64>, flags: u64, source: u64) -> Result
     if reached == pages.end { Ok(()) } else { Err(Refused) }
 }
 
-/// The XFRM that the host chose, which the measurement does not cover.
-pub fn own_xfrm() -> u64 {
-    #[repr(C, align(512))]
-    struct Operand([u64; 64]);
-    const XFRM_WORD: usize = 7;
+pub const REPORT_SIZE: usize = 432;
 
-    // Zeros serve as both the TARGETINFO and the report data.
-    let zeros = Operand([0; 64]);
-    let mut report = Operand([0; 64]);
-    // SAFETY: EREPORT writes 432 bytes to `report`; all operands are aligned and in the enclave.
+/// Large and aligned enough for any operand of EREPORT and EGETKEY.
+#[repr(C, align(512))]
+struct Operand([u8; 512]);
+
+impl Operand {
+    fn new(bytes: &[u8]) -> Self {
+        let mut operand = Self([0; 512]);
+        operand.0[..bytes.len()].copy_from_slice(bytes);
+        operand
+    }
+
+    fn first<const N: usize>(&self) -> [u8; N] {
+        *self.0.first_chunk().expect("no result is larger than its operand")
+    }
+}
+
+/// Runs a leaf with its operands in RBX, RCX and RDX, and gives RAX.
+fn on_operands(leaf: u32, [first, second, third]: &mut [Operand; 3]) -> u32 {
+    let status;
+    // SAFETY: EREPORT and EGETKEY write only within their operands, which are aligned, borrowed
+    // mutably and in the enclave.
     unsafe {
         asm!(
             "xchg rbx, r10",
             "enclu",
             "xchg rbx, r10",
-            inout("eax") leaf::EREPORT => _,
-            in("r10") &raw const zeros,
-            in("rcx") &raw const zeros,
-            in("rdx") &raw mut report,
+            inout("eax") leaf => status,
+            in("r10") first,
+            in("rcx") second,
+            in("rdx") third,
             options(nostack),
         );
     }
-    report.0[XFRM_WORD]
+    status
+}
+
+/// A REPORT that the enclave named by the TARGETINFO can verify. Short operands end in zeros.
+pub fn report(target: &[u8], data: &[u8]) -> [u8; REPORT_SIZE] {
+    let mut operands = [target, data, &[]].map(Operand::new);
+    on_operands(leaf::EREPORT, &mut operands);
+    operands[2].first()
+}
+
+/// The key that a KEYREQUEST names.
+pub fn key(request: &[u8]) -> Option<[u8; 16]> {
+    let mut operands = [request, &[], &[]].map(Operand::new);
+    (on_operands(leaf::EGETKEY, &mut operands) == 0).then(|| operands[1].first())
+}
+
+/// The XFRM that the host chose, which the measurement does not cover.
+pub fn own_xfrm() -> u64 {
+    const XFRM_WORD: usize = 7;
+    u64::from_le_bytes(report(&[], &[]).as_chunks().0[XFRM_WORD])
 }

@@ -113,3 +113,10 @@ pub(super) fn current_task() -> Option<&'static Task> {
 pub fn current() -> Option<&'static Thread> {
     current_task().map(|task| &task.thread)
 }
+
+/// The threads that are running, parked or being set up.
+pub fn alive() -> impl Iterator<Item = &'static Thread> {
+    // SAFETY: the table holds only null and leaked tasks.
+    let tasks = TASKS.iter().map_while(|slot| unsafe { slot.load(Acquire).as_ref() });
+    tasks.filter(|task| task.state.load(Acquire) != state::DEAD).map(|task| &task.thread)
+}

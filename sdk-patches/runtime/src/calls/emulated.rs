@@ -5,6 +5,8 @@ use super::link::Link;
 use crate::files;
 use crate::memory::calls::{self as memory_calls, Mapped};
 use crate::memory::{self, GuestMemory};
+use crate::process::fork::{self as forking, Request};
+use crate::process::{self, exec};
 use crate::signals::{self, calls as signal_calls};
 use crate::threads::{self, Local, lifecycle};
 use alloc::format;
@@ -26,7 +28,12 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
     match kind {
         mmap => {
             let anonymous = fourth & u64::from(MAP_ANONYMOUS) != 0;
-            let mapped = if anonymous { Mapped::Nothing } else { files::mappable(fifth as i32)? };
+            let mapped = if anonymous {
+                Mapped::Nothing
+            } else {
+                process::vfork::refuse_in_child(Errno::ENODEV, "mmap of a file")?;
+                files::mappable(fifth as i32)?
+            };
             memory_calls::mmap(MEMORY, Area::Program, mapped, args)
         }
         munmap => memory_calls::munmap(MEMORY, first, second),
@@ -44,6 +51,8 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
             Err(Errno::EINVAL.into())
         }
         mlockall | munlockall => Ok(0),
+        shmat => memory::segments::attach(first, second, third),
+        shmdt => Ok(memory::segments::detach(first)?),
 
         rt_sigaction => Ok(signal_calls::rt_sigaction(args)?),
         rt_sigprocmask => Ok(signal_calls::rt_sigprocmask(args)?),
@@ -61,13 +70,21 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
             signals::send::send(&mut Link::for_program(local), kind, call)
         }
 
-        clone => lifecycle::clone(local, MEMORY, args),
+        clone if local.changes_threads => lifecycle::clone(local, MEMORY, args),
+        clone => forking::clone(local, Request::new(args)),
+        fork => forking::clone(local, Request::with_flags(0)),
+        vfork => forking::clone(local, Request::with_flags(forking::VFORK_FLAGS)),
+        execve => exec::execute(local, [AT_FDCWD as u64, first, second, third, 0, 0]),
+        execveat => exec::execute(local, args),
+        exit | exit_group if process::vfork::is_child() => {
+            Ok(process::vfork::exit(local, (first & 0xff) << 8))
+        }
         exit => lifecycle::exit_thread(local, first),
         exit_group => lifecycle::exit_with_code(first),
         futex => threads::futex::futex(local, MEMORY, args),
         set_tid_address => {
             local.clear_tid_address = first;
-            Ok(thread.tid() as u64)
+            Ok(process::tid() as u64)
         }
         set_robust_list if second != ROBUST_LIST_HEAD_SIZE => Err(Errno::EINVAL.into()),
         set_robust_list => {
@@ -84,8 +101,8 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
             MEMORY.write_value(third, &ROBUST_LIST_HEAD_SIZE)?;
             Ok(MEMORY.write_value(second, &head).map(|()| 0)?)
         }
-        getpid => Ok(lifecycle::pid() as u64),
-        gettid => Ok(thread.tid() as u64),
+        getpid => Ok(process::pid() as u64),
+        gettid => Ok(process::tid() as u64),
 
         getrandom => {
             let (flags, exclusive) = (third as u32, GRND_RANDOM | GRND_INSECURE);

@@ -3,12 +3,11 @@
 use crate::files;
 use crate::host::{self, Area};
 use crate::memory::GuestMemory;
-use crate::signals;
 use crate::threads::{self, Local};
+use crate::{process, signals};
 use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::ops::{Range, RangeInclusive};
-use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{__NR_getuid, PATH_MAX};
 use ratel_abi::ocall::{Op, area};
@@ -18,8 +17,7 @@ use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemo
 /// The address at which [`own_call`]'s buffer seems to be.
 pub const OWN: u64 = 0x1000;
 
-const UNKNOWN_UID: u32 = u32::MAX;
-static REAL_UID: AtomicU32 = AtomicU32::new(UNKNOWN_UID);
+pub const UNKNOWN_UID: u32 = u32::MAX;
 
 enum Caller<'a> {
     Program(&'a mut Local),
@@ -32,15 +30,21 @@ pub struct Link<'a> {
     area: Area,
     /// A path that has been read already, and its address: what was checked is what is used.
     known_path: Option<(u64, Vec<u8>)>,
+    is_interruptible: bool,
 }
 
 impl<'a> Link<'a> {
     pub fn for_program(local: &'a mut Local) -> Self {
+        Self { is_interruptible: true, ..Self::to_the_end(local) }
+    }
+
+    /// For a step in a call of the program's that is past the point where it could start over.
+    pub fn to_the_end(local: &'a mut Local) -> Self {
         Self::new(Caller::Program(local))
     }
 
     fn new(caller: Caller<'a>) -> Self {
-        Self { caller, area: Area::current(), known_path: None }
+        Self { caller, area: Area::current(), known_path: None, is_interruptible: false }
     }
 
     /// Makes `path` what the call finds at `address`.
@@ -71,14 +75,15 @@ pub fn own_call(number: u32, args: &[u64], buffer: &mut [u8]) -> Result<u64, Err
 
 /// For the signals that the program sends to itself.
 pub fn real_uid() -> u32 {
-    if REAL_UID.load(Relaxed) == UNKNOWN_UID {
-        REAL_UID.store(own_call(__NR_getuid, &[], &mut []).unwrap_or(0) as u32, Relaxed);
+    let known = &process::current().real_uid;
+    if known.load(Relaxed) == UNKNOWN_UID {
+        known.store(own_call(__NR_getuid, &[], &mut []).unwrap_or(0) as u32, Relaxed);
     }
-    REAL_UID.load(Relaxed)
+    known.load(Relaxed)
 }
 
 pub fn forget_real_uid() {
-    REAL_UID.store(UNKNOWN_UID, Relaxed);
+    process::current().real_uid.store(UNKNOWN_UID, Relaxed);
 }
 
 /// The part of an own call's buffer of `size` bytes that a range names.
@@ -184,7 +189,7 @@ impl Guest for Link<'_> {
     }
 
     fn call_host(&mut self, request: &Call) -> Result<i64, Interruption> {
-        let Caller::Program(local) = &self.caller else {
+        let (Caller::Program(local), true) = (&self.caller, self.is_interruptible) else {
             return Ok(self.call_host_to_end(request));
         };
         loop {
@@ -246,6 +251,6 @@ impl Guest for Link<'_> {
     }
 
     fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R {
-        action(&mut files::WATCHES.lock())
+        action(&mut process::current().watches.lock())
     }
 }

@@ -1,11 +1,12 @@
 //! The program's calls: each is forwarded, emulated or refused, as its row says.
 
 mod emulated;
-mod limits;
+pub mod limits;
 pub mod link;
 
 use crate::memory::GuestMemory;
 use crate::memory::calls::touches_system;
+use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
 use crate::{files, host, report};
@@ -29,7 +30,12 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
     local.announced = Some(*call);
     if matches!(call.number as u32, __NR_exit | __NR_exit_group) {
         report::trace_call(local, None);
-        lifecycle::begin_exit(call.number as u32 == __NR_exit, call.args[0]);
+        local.changes_threads = !vfork::is_child();
+        if local.changes_threads {
+            lifecycle::begin_exit(call.number as u32 == __NR_exit, call.args[0]);
+        }
+    } else if call.number == __NR_clone.into() {
+        local.changes_threads = call.args[0] & u64::from(CLONE_THREAD) != 0;
     }
     screen(call).err().map(|failure| errno_of(failure, call).to_result())
 }
@@ -55,7 +61,7 @@ fn screen(call: &Call) -> Result<(), Failure> {
             // The translator writes the answer itself, so the page must be in and writable.
             Ok(GuestMemory::Program.write_value(second, &0u64)?)
         }
-        __NR_clone => lifecycle::check_clone_flags(first),
+        __NR_clone => lifecycle::is_for_thread(first).map(drop),
         _ => match row(call.number).map(|row| row.action) {
             Some(Action::Forward | Action::Emulate(_)) => Ok(()),
             _ => Err(refusal(call)),
@@ -93,13 +99,18 @@ pub fn make(local: &mut Local, call: &Call) {
         return finish(local, result);
     };
     // For the length of the call, the context is exactly the program's.
-    let gate_return = replace(&mut local.context.registers.rip, pc);
+    local.gate_return = replace(&mut local.context.registers.rip, pc);
     local.context.registers.rcx = pc;
+    world::rest();
     let detour = (call.number == gate::TAKE_SIGNALS).then(|| handover::end_detour(local));
     let boundary = detour.flatten().unwrap_or_else(|| make_interruptible(local, call));
     signals::return_to_program(local, boundary);
-    let pc = replace(&mut local.context.registers.rip, gate_return);
-    handover::set_program_pc(local, pc);
+    world::go_on(local);
+    // After `execve`, the context is that in which the translator starts.
+    if local.gate_return != 0 {
+        let pc = replace(&mut local.context.registers.rip, local.gate_return);
+        handover::set_program_pc(local, pc);
+    }
 }
 
 fn make_interruptible(local: &mut Local, call: &Call) -> Boundary {

@@ -7,6 +7,7 @@ use core::mem::offset_of;
 use linux_raw_sys::general::{__NR_close, __NR_fstat, __NR_pread64, stat};
 use ratel_abi::ocall::{Op, area};
 use ratel_syscalls::Errno;
+use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 /// The parts of a `struct stat` that the runtime looks at.
@@ -28,6 +29,7 @@ pub fn status(fd: i32) -> Result<Status, Errno> {
     })
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct HiddenFile(i32);
 
 impl HiddenFile {

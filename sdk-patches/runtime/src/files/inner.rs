@@ -5,11 +5,13 @@ use crate::memory::GuestMemory;
 use linux_raw_sys::general::*;
 use ratel_core::snapshot::Snapshot;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
+use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 /// Linux's MAX_RW_COUNT.
 const MAX_TRANSFER: u64 = 0x7fff_f000;
 
+#[derive(Serialize, Deserialize)]
 pub enum InnerFile {
     Bytes(Snapshot),
     Random,

@@ -7,25 +7,22 @@ mod inner;
 
 pub use inner::{InnerFile, fill_with_random};
 
-use crate::arch::lock::{Guard, Mutex};
+use crate::arch::lock::Guard;
 use crate::calls::link::{self, Link};
 use crate::memory::calls::Mapped;
 use crate::memory::{self, GuestMemory};
-use crate::{host, launch, signals};
+use crate::{host, launch, process, signals};
 use alloc::sync::Arc;
 use linux_raw_sys::general::*;
 use ratel_core::descriptors::Descriptors;
 use ratel_core::proc_path::{self, OwnFile};
 use ratel_core::snapshot::Snapshot;
-use ratel_syscalls::{Call, Errno, Failure, Guest, ProgramMemory, Row, Watches};
+use ratel_syscalls::{Call, Errno, Failure, Guest, ProgramMemory, Row};
 
-type Table = Descriptors<Arc<InnerFile>>;
-
-static TABLE: Mutex<Table> = Mutex::new(Descriptors::new(0));
-pub static WATCHES: Mutex<Watches> = Mutex::new(Watches::new());
+pub type Table = Descriptors<Arc<InnerFile>>;
 
 pub fn table() -> Guard<'static, Table> {
-    TABLE.lock()
+    process::current().descriptors.lock()
 }
 
 pub fn descriptor_limit() -> i32 {
@@ -75,7 +72,7 @@ fn open(link: &mut Link, row: &Row, call: &Call, address: u64, flags: u32) -> Re
     // The host's file of that name holds the descriptor's place.
     let inner_file = match proc_path::own_file(&path, signals::is_own_id) {
         Some(OwnFile::Executable) if flags & O_NOFOLLOW == 0 => {
-            path = launch::executable_path().into();
+            path = launch::host_path_of_executable();
             None
         }
         Some(OwnFile::Maps) => {
@@ -105,7 +102,7 @@ fn read_link(
         link.pin_path(address, path);
         return ratel_syscalls::forward(link, call);
     }
-    let target = launch::executable_path();
+    let target = &launch::running().real_path;
     let target = &target[..target.len().min(size as u32 as usize)];
     link.write(out, target)?;
     Ok(target.len() as u64)

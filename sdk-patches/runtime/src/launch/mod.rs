@@ -2,22 +2,28 @@
 
 mod resolve;
 
+pub use resolve::{Program, Target};
+
+use crate::arch::lock::Mutex;
 use crate::arch::{cpu, image};
+use crate::calls::limits;
 use crate::calls::link::{OWN, own_call};
+use crate::files::hidden::HiddenFile;
 use crate::memory::{self, GuestMemory};
-use crate::{enclave, host, instructions, translator};
-use alloc::vec::Vec;
+use crate::{enclave, host, instructions, signals, translator};
+use alloc::{format, sync::Arc, vec::Vec};
 use linux_raw_sys::auxvec::*;
-use linux_raw_sys::general::__NR_prctl;
+use linux_raw_sys::general::{
+    __NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_lseek, __NR_prctl, O_RDONLY,
+};
 use linux_raw_sys::prctl::PR_SET_NAME;
-use ratel_abi::messages::Start;
 use ratel_core::context::{Context, ExtendedState};
 use ratel_core::executable::Elf;
 use ratel_core::initial_stack::{self, Contents};
 use ratel_core::memory::{Prot, page_floor};
 use ratel_sgx_arch::PAGE_SIZE;
-use ratel_syscalls::ProgramMemory;
-use spin::Once;
+use ratel_syscalls::{Errno, ProgramMemory};
+use serde::{Deserialize, Serialize};
 use zerocopy::transmute;
 
 const MIB: u64 = 1 << 20;
@@ -28,36 +34,57 @@ const HWCAP2_FSGSBASE: u64 = 2;
 /// A signal frame, besides its XSAVE image.
 const FRAME_OVERHEAD: u64 = 944;
 
-struct Running {
-    /// The path by which the translator opens the ELF file, and where it finds that path.
-    path: Vec<u8>,
-    path_address: u64,
-    real_path: Vec<u8>,
+/// The translator's MAXIMUM_PATH, less the NUL.
+const MAX_PATH_LENGTH: usize = 511;
+
+/// The program that the enclave holds.
+#[derive(Serialize, Deserialize)]
+pub struct Running {
+    pub file: Arc<HiddenFile>,
+    pub real_path: Vec<u8>,
     interpreter: Option<Vec<u8>>,
+    /// Where the translator finds its name for the file.
+    pub path_address: u64,
     stack_top: u64,
 }
 
-static RUNNING: Once<Running> = Once::new();
+static RUNNING: Mutex<Option<Arc<Running>>> = Mutex::new(None);
 
-fn running() -> &'static Running {
-    RUNNING.get().expect("nothing asks before the launch")
+pub fn running() -> Arc<Running> {
+    RUNNING.lock().clone().expect("nothing asks before the launch")
 }
 
-pub fn executable_path() -> &'static [u8] {
-    &running().real_path
+pub fn set_running(running: Arc<Running>) {
+    let _old = RUNNING.lock().replace(running);
 }
 
-pub fn executable_path_for_translator() -> u64 {
-    running().path_address
+pub fn descriptor() -> i32 {
+    running().file.descriptor()
 }
 
-pub fn is_program_file(path: &[u8]) -> bool {
-    let Running { path: own, real_path, interpreter, .. } = running();
-    path == own || path == real_path || interpreter.as_deref() == Some(path)
+/// It leads to the file even if that has been deleted, as `/proc/self/exe` does.
+pub fn host_path_of_executable() -> Vec<u8> {
+    format!("/proc/thread-self/fd/{}", descriptor()).into()
+}
+
+fn name_for_translator(path: &[u8]) -> &[u8] {
+    &path[..path.len().min(MAX_PATH_LENGTH)]
+}
+
+/// The only files of the host's that the translator may read.
+pub fn open_for_translator(path: &[u8]) -> Option<Result<Arc<HiddenFile>, Errno>> {
+    let Running { file, real_path, interpreter, .. } = &*running();
+    if path == name_for_translator(real_path) {
+        let rewound = own_call(__NR_lseek, &[file.descriptor() as u64, 0, 0], &mut []);
+        return Some(rewound.map(|_| file.clone()));
+    }
+    (interpreter.as_deref() == Some(path))
+        .then(|| HiddenFile::open(path, O_RDONLY, 0).map(Arc::new))
 }
 
 pub fn grow_stack(limit: u64) {
-    memory::lock().grow_stack(running().stack_top, stack_size(limit));
+    let top = running().stack_top;
+    memory::lock().grow_stack(top, stack_size(limit));
 }
 
 fn stack_size(limit: u64) -> u64 {
@@ -67,11 +94,13 @@ fn stack_size(limit: u64) -> u64 {
 }
 
 /// Gives the context in which the translator starts.
-pub fn launch(start: Start) -> Context {
-    let program = resolve::resolve(&start.program, start.arguments);
-    let stack_top = lay_out(&start.program, &program.elf, start.stack_limit);
+pub fn launch(mut program: Program) -> Context {
+    let stack_top = lay_out(&program.name, &program.elf, limits::stack_limit());
+    signals::translator::map_detour();
 
-    let [uid, effective_uid, gid, effective_gid] = start.ids.map(u64::from);
+    let [uid, effective_uid, gid, effective_gid] =
+        [__NR_getuid, __NR_geteuid, __NR_getgid, __NR_getegid]
+            .map(|call| own_call(call, &[], &mut []).expect("these calls never fail"));
     let auxiliary = [
         (AT_MINSIGSTKSZ, ExtendedState::size(enclave::xfrm()) as u64 + FRAME_OVERHEAD),
         (AT_HWCAP, instructions::cpuid(1, 0)[3].into()),
@@ -83,7 +112,7 @@ pub fn launch(start: Start) -> Context {
         (AT_EUID, effective_uid),
         (AT_GID, gid),
         (AT_EGID, effective_gid),
-        (AT_SECURE, 0),
+        (AT_SECURE, (uid != effective_uid || gid != effective_gid).into()),
         // The translator fills these in when it has loaded the program.
         (AT_PHDR, 0),
         (AT_PHENT, 0),
@@ -93,8 +122,8 @@ pub fn launch(start: Start) -> Context {
     ];
     let contents = Contents {
         arguments: &program.arguments,
-        environment: &start.environment,
-        executable: &start.program,
+        environment: &program.environment,
+        executable: &program.name,
         random: transmute!([cpu::random(), cpu::random()]),
         auxiliary: &auxiliary,
     };
@@ -107,19 +136,17 @@ pub fn launch(start: Start) -> Context {
         ));
     }
 
-    let mut name: Vec<u8> =
-        start.program.rsplit(|byte| *byte == b'/').next().unwrap_or_default().into();
-    name.resize(name.len().max(16), 0);
+    program.title.resize(program.title.len().max(16), 0);
     // The name only helps `ps`; the program runs as well without it.
-    let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut name);
+    let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut program.title);
 
-    RUNNING.call_once(|| Running {
-        path_address: translator::image::share(&program.path, Prot::READ),
-        path: program.path,
+    set_running(Arc::new(Running {
+        path_address: translator::image::share(name_for_translator(&program.real_path), Prot::READ),
+        file: Arc::new(program.file),
         real_path: program.real_path,
         interpreter: program.elf.interpreter,
         stack_top,
-    });
+    }));
     Context::starting_at(translator::image::load(), stack_pointer)
 }
 

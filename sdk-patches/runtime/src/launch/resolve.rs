@@ -3,27 +3,54 @@
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::memory::view;
-use crate::{enclave, host};
+use crate::{enclave, host, signals};
 use alloc::{format, string::String, vec::Vec};
-use linux_raw_sys::general::{__NR_access, O_NONBLOCK, O_RDONLY, S_IFDIR, S_IFMT, S_IFREG, X_OK};
+use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
 use ratel_core::executable::{self, Elf, Executable, Unfit};
-use ratel_core::memory::Prot;
-use ratel_sgx_arch::PAGE_SIZE;
-use ratel_syscalls::Errno;
+use ratel_core::proc_path::{self, OwnFile};
+use ratel_syscalls::{Errno, Failure};
+use serde::{Deserialize, Serialize};
 
 /// As on Linux.
 const MAX_SCRIPT_DEPTH: usize = 5;
 
-/// The translator's MAXIMUM_PATH, less the NUL.
-const MAX_PATH_LENGTH: usize = 511;
-
-pub struct Program {
+/// A file to execute.
+pub struct Target {
+    /// What the new program is told that it was.
+    pub name: Vec<u8>,
+    /// Where the host finds it.
     pub path: Vec<u8>,
-    /// Absolute, and without links.
-    pub real_path: Vec<u8>,
-    pub arguments: Vec<Vec<u8>>,
-    pub elf: Elf,
+    /// Whether a symbolic link at the end is followed.
+    pub follow: bool,
+    /// False if the name goes through a descriptor that closes, so that an interpreter cannot use it.
+    pub name_lasts: bool,
+    /// The name is that of a descriptor alone.
+    pub is_nameless: bool,
+}
+
+impl Target {
+    pub fn named(name: Vec<u8>) -> Self {
+        Self { path: name.clone(), name, follow: true, name_lasts: true, is_nameless: false }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Program {
+    /// The [`Target`]'s name, and what `ps` shows.
+    pub(super) name: Vec<u8>,
+    pub(super) title: Vec<u8>,
+    /// The ELF file, and its absolute path without links.
+    pub(super) file: HiddenFile,
+    pub(super) real_path: Vec<u8>,
+    pub(super) elf: Elf,
+    pub(super) arguments: Vec<Vec<u8>>,
+    pub environment: Vec<Vec<u8>>,
+}
+
+pub struct Refusal {
+    interpreter: Option<Vec<u8>>,
+    problem: Problem,
 }
 
 enum Problem {
@@ -31,62 +58,115 @@ enum Problem {
     NotAFile { is_directory: bool },
     Unreadable,
     Unfit(Unfit),
-    PathTooLong,
+    UnfitLoader(Unfit),
     TooDeep,
 }
 
-pub fn resolve(name: &[u8], mut arguments: Vec<Vec<u8>>) -> Program {
-    let mut path = Vec::from(name);
-    for depth in 0..=MAX_SCRIPT_DEPTH {
-        let interpreter = (depth > 0).then_some(&path[..]);
-        let (executable, real_path) =
-            examine(&path).unwrap_or_else(|problem| refuse(name, interpreter, problem));
-        match executable {
-            Executable::Script { interpreter, argument } => {
-                let first = [interpreter.clone()].into_iter().chain(argument).chain([path]);
-                arguments.splice(..arguments.len().min(1), first);
-                path = interpreter;
-            }
-            Executable::Elf(elf) => {
-                if let Some(loader) = &elf.interpreter {
-                    match examine(loader) {
-                        Ok((Executable::Elf(_), _)) => {}
-                        Ok(_) => refuse(name, Some(loader), Problem::Unfit(Unfit::NotAProgram)),
-                        Err(problem) => refuse(name, Some(loader), problem),
-                    }
+impl Program {
+    pub fn find(target: &Target) -> Result<Self, Refusal> {
+        let (mut arguments, mut interpreter) = (Vec::new(), None::<Vec<u8>>);
+        for _ in 0..=MAX_SCRIPT_DEPTH {
+            let path = interpreter.as_ref().unwrap_or(&target.path);
+            let (executable, file, real_path) =
+                examine(path, target.follow || interpreter.is_some())
+                    .map_err(|problem| Refusal { interpreter: interpreter.clone(), problem })?;
+            match executable {
+                Executable::Script { .. } if !target.name_lasts => {
+                    return Err(Refusal { interpreter, problem: Problem::Os(Errno::ENOENT) });
                 }
-                return Program { path, real_path, arguments, elf };
+                Executable::Script { interpreter: next, argument } => {
+                    let script = interpreter.replace(next.clone()).unwrap_or(target.name.clone());
+                    let first = [next].into_iter().chain(argument).chain([script]);
+                    arguments.splice(..arguments.len().min(1), first);
+                }
+                Executable::Elf(elf) => {
+                    elf.interpreter.as_deref().map_or(Ok(()), check_loader)?;
+                    let titled = if target.is_nameless { &real_path } else { &target.name };
+                    let title = titled.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+                    let (name, title, environment) =
+                        (target.name.clone(), title.into(), Vec::new());
+                    return Ok(Self { name, title, file, real_path, elf, arguments, environment });
+                }
             }
         }
+        Err(Refusal { interpreter: None, problem: Problem::TooDeep })
     }
-    refuse(name, None, Problem::TooDeep)
+
+    /// Those of a `#!` line take the place of the first. Linux gives every program at least one.
+    pub fn add_arguments(&mut self, arguments: Vec<Vec<u8>>) {
+        let replaced = usize::from(!self.arguments.is_empty());
+        self.arguments.extend(arguments.into_iter().skip(replaced));
+        self.arguments.resize(self.arguments.len().max(1), Vec::new());
+    }
+
+    /// For when the descriptor is another process's.
+    pub fn leave_file_open(self) {
+        core::mem::forget(self.file);
+    }
 }
 
-fn examine(path: &[u8]) -> Result<(Executable, Vec<u8>), Problem> {
-    own_call(__NR_access, &[OWN, X_OK.into()], &mut Vec::from(path)).map_err(Problem::Os)?;
+fn check_loader(path: &[u8]) -> Result<(), Refusal> {
+    let problem = match examine(path, true) {
+        Ok((Executable::Elf(_), ..)) => return Ok(()),
+        Ok(_) => Problem::UnfitLoader(Unfit::NotAProgram),
+        Err(Problem::Unfit(unfit)) => Problem::UnfitLoader(unfit),
+        Err(problem) => problem,
+    };
+    Err(Refusal { interpreter: Some(path.into()), problem })
+}
+
+fn examine(path: &[u8], follow: bool) -> Result<(Executable, HiddenFile, Vec<u8>), Problem> {
+    let mut on_host = match proc_path::own_file(path, signals::is_own_id) {
+        Some(OwnFile::Executable) => super::host_path_of_executable(),
+        _ => path.into(),
+    };
+    let args = [AT_FDCWD as u64, OWN, X_OK.into(), AT_EACCESS.into()];
+    own_call(__NR_faccessat2, &args, &mut on_host).map_err(Problem::Os)?;
     // A FIFO must not make this wait.
-    let file = HiddenFile::open(path, O_RDONLY | O_NONBLOCK, 0).map_err(|errno| match errno {
+    let flags = O_RDONLY | O_NONBLOCK | if follow { 0 } else { O_NOFOLLOW };
+    let file = HiddenFile::open(&on_host, flags, 0).map_err(|errno| match errno {
         Errno::EACCES => Problem::Unreadable,
+        Errno::ENXIO => Problem::NotAFile { is_directory: false },
         other => Problem::Os(other),
     })?;
     let status = hidden::status(file.descriptor()).map_err(Problem::Os)?;
     if status.mode & S_IFMT != S_IFREG {
         return Err(Problem::NotAFile { is_directory: status.mode & S_IFMT == S_IFDIR });
     }
+    let real_path = view::check_executable(file.descriptor()).map_err(Problem::Os)?.path;
     let read = |offset, into: &mut [u8]| file.read_at(offset, into).unwrap_or(0);
     let executable = executable::identify(status.size, read).map_err(Problem::Unfit)?;
-    if matches!(executable, Executable::Elf(_)) && path.len() > MAX_PATH_LENGTH {
-        return Err(Problem::PathTooLong);
-    }
-    let view =
-        view::open(file.descriptor(), 0, PAGE_SIZE, Prot::READ, false).map_err(Problem::Os)?;
-    Ok((executable, view.map_or_else(Vec::new, |view| view.identity().path.clone())))
+    // Without /proc the host cannot tell the real path.
+    Ok((executable, file, if real_path.is_empty() { path.into() } else { real_path }))
 }
 
 fn shown(path: &[u8]) -> String {
     let escaped =
         |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
     String::from_utf8_lossy(path).chars().map(escaped).collect()
+}
+
+impl Refusal {
+    /// The result of `execve`.
+    pub fn failure(self) -> Failure {
+        let unsupported = |errno, what: &str| Failure::Unsupported { errno, what: what.into() };
+        match self.problem {
+            Problem::Os(errno) => errno.into(),
+            Problem::NotAFile { .. } => Errno::EACCES.into(),
+            Problem::Unreadable => unsupported(Errno::EACCES, "execve of an unreadable file"),
+            Problem::Unfit(Unfit::ThirtyTwoBit) => {
+                unsupported(Errno::ENOEXEC, "execve of a 32-bit program")
+            }
+            Problem::Unfit(_) => Errno::ENOEXEC.into(),
+            Problem::UnfitLoader(_) => Errno::ELIBBAD.into(),
+            Problem::TooDeep => Errno::ELOOP.into(),
+        }
+    }
+
+    /// For the first program, which has no caller to return to.
+    pub fn explain(self, name: &[u8]) -> ! {
+        refuse(name, self.interpreter.as_deref(), self.problem)
+    }
 }
 
 fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
@@ -105,6 +185,9 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
             "permission denied".into(),
             "make it executable with chmod +x, on a mount without noexec",
         ),
+        Problem::Os(Errno::ETXTBSY) => {
+            ("it is open for writing".into(), "wait until whatever writes it has closed it")
+        }
         Problem::Os(errno) => (errno.name().unwrap_or("an unknown error").into(), "check the path"),
         Problem::NotAFile { is_directory: true } => ("it is a directory".into(), "name a program"),
         Problem::NotAFile { .. } => ("it is not a regular file".into(), "name a program"),
@@ -112,10 +195,7 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
             "it cannot be read, so it cannot be translated".into(),
             "make it readable with chmod +r",
         ),
-        Problem::Unfit(unfit) => (format!("{unfit}"), unfit.remedy()),
-        Problem::PathTooLong => {
-            (format!("its path is longer than {MAX_PATH_LENGTH} bytes"), "run it by a shorter one")
-        }
+        Problem::Unfit(unfit) | Problem::UnfitLoader(unfit) => (format!("{unfit}"), unfit.remedy()),
         Problem::TooDeep => {
             ("its #! lines nest too deeply".into(), "name a real program in the #! line")
         }

@@ -5,7 +5,7 @@ use crate::arch::raw::{self, Source, Target};
 use crate::enclave;
 use core::ops::Range;
 use ratel_abi::config::defence;
-use ratel_core::memory::{Access, Area};
+use ratel_core::memory::{Access, Area, Violation};
 use ratel_syscalls::{Errno, ProgramMemory};
 
 /// Another thread can close a page between the check and the copy, to write it back.
@@ -55,7 +55,12 @@ impl GuestMemory {
             return Err(Errno::EFAULT);
         }
         for _ in 0..ATTEMPTS {
-            lock().prepare(buffer.clone(), access).map_err(|_| Errno::EFAULT)?;
+            if let Err((_, violation)) = lock().prepare(buffer.clone(), access) {
+                if violation == Violation::Withheld {
+                    super::explain_withheld();
+                }
+                return Err(Errno::EFAULT);
+            }
             if let Ok(value) = copy() {
                 return Ok(value);
             }

@@ -1,24 +1,20 @@
 //! The memory calls, for the program and for the translator.
 
 use super::{GuestMemory, lock, view};
-use crate::{enclave, host};
+use crate::{enclave, host, process};
 use alloc::{format, string::String, sync::Arc, vec::Vec};
 use core::ops::Range;
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
 use ratel_abi::ocall::Op;
 use ratel_core::memory::{
-    Access, Area, Backing, Destination, File, FileRef, Placement, Prot, Region, Request, page_ceil,
-    page_floor, size,
+    Access, Area, Backing, Destination, File, FileRef, Marks, Placement, Prot, Region, Request,
+    page_ceil, page_floor, size,
 };
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
 const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
-
-/// The host's memory and swap. Linux refuses any one writable mapping that is larger.
-pub static COMMIT_LIMIT: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// What the descriptor of an `mmap` stands for.
 pub enum Mapped {
@@ -27,7 +23,7 @@ pub enum Mapped {
     Measured(Arc<dyn File>),
 }
 
-fn unsupported(errno: Errno, what: impl Into<String>) -> Failure {
+pub(super) fn unsupported(errno: Errno, what: impl Into<String>) -> Failure {
     Failure::Unsupported { errno, what: what.into() }
 }
 
@@ -81,7 +77,7 @@ pub fn mmap(
     }
     let is_charged = prot.contains(Prot::WRITE) && !shared && flags & MAP_NORESERVE == 0;
     // There are no huge pages to be had, as on a machine that has reserved none.
-    if flags & MAP_HUGETLB != 0 || is_charged && size > COMMIT_LIMIT.load(Relaxed) {
+    if flags & MAP_HUGETLB != 0 || is_charged && size > process::settings().commit_limit {
         return Err(Errno::ENOMEM.into());
     }
     if fixed && address < enclave::config().program.start {
@@ -143,7 +139,7 @@ pub fn mmap(
             }
         },
     };
-    memory.map(range.clone(), Region { prot, backing });
+    memory.map(range.clone(), Region::new(prot, backing));
     if flags & MAP_POPULATE != 0 {
         // As on Linux, what cannot be brought in is left to fault.
         let _ = memory.prepare(range.clone(), Access::Read);
@@ -221,6 +217,7 @@ pub fn madvise(
     let range = pages(address, length, Errno::EINVAL)?;
     let populate = |access| lock().prepare(range.clone(), access).map_err(|_| Errno::EFAULT);
     let mapped = check_mapped(caller, &range);
+    let mark = |mark, on| mapped.and_then(|()| lock().mark(range.clone(), mark, on));
     match advice as u32 {
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE if !touches_system(address, length) => {
             lock().discard(range);
@@ -230,9 +227,12 @@ pub fn madvise(
         // Linux, too, may ignore these.
         MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT => {}
         MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE | MADV_UNMERGEABLE => {}
-        // An enclave is never dumped, and there is no fork to inherit anything.
-        MADV_DONTDUMP | MADV_DODUMP | MADV_DONTFORK | MADV_DOFORK => {}
-        MADV_WIPEONFORK | MADV_KEEPONFORK => {}
+        // An enclave is never dumped.
+        MADV_DONTDUMP | MADV_DODUMP => {}
+        MADV_DONTFORK => mark(Marks::DONT_FORK, true)?,
+        MADV_DOFORK => mark(Marks::DONT_FORK, false)?,
+        MADV_WIPEONFORK => mark(Marks::WIPE_ON_FORK, true)?,
+        MADV_KEEPONFORK => mark(Marks::WIPE_ON_FORK, false)?,
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => return Err(Errno::ENOMEM.into()),
         MADV_REMOVE | MADV_COLLAPSE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => {
             return Err(unsupported(Errno::EINVAL, format!("madvise advice {advice}")));

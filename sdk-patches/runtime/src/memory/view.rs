@@ -1,11 +1,12 @@
 //! The files behind mappings.
 
 use crate::host::{self, Area};
+use crate::translator;
 use alloc::{sync::Arc, vec};
 use ratel_abi::ocall::{Op, area};
 use ratel_core::memory::{File, FileIdentity, Prot};
 use ratel_sgx_arch::PAGE_SIZE;
-use ratel_syscalls::Errno;
+use ratel_syscalls::{Errno, Failure};
 
 const PATH_MAX: u64 = 4096;
 
@@ -24,16 +25,38 @@ pub fn open(
     size: u64,
     prot: Prot,
     shared: bool,
-) -> Result<Option<Arc<dyn File>>, Errno> {
+) -> Result<Option<Arc<dyn File>>, Failure> {
     let args = [fd as u64, offset, size, prot.bits(), shared.into()];
-    let handle = Some(host::try_request(Op::OpenView, &args)?);
+    let handle = match host::try_request(Op::OpenView, &args) {
+        Err(Errno::EBUSY) if shared => {
+            let what = "a shared mapping that another process has too (try --shared-memory public)";
+            return Err(super::calls::unsupported(Errno::EBUSY, what));
+        }
+        outcome => Some(outcome?),
+    };
     let view = View { handle, identity: identity_left_by_host() };
     Ok((view.identity.path != b"/dev/zero").then(|| Arc::new(view) as Arc<dyn File>))
 }
 
 /// The file that the host has just mapped in the public window.
 pub fn just_mapped_in_public() -> Arc<dyn File> {
-    Arc::new(View { handle: None, identity: identity_left_by_host() })
+    public(identity_left_by_host())
+}
+
+pub(super) fn public(identity: FileIdentity) -> Arc<dyn File> {
+    Arc::new(View { handle: None, identity })
+}
+
+/// A file that the parent had mapped.
+pub fn inherited(identity: FileIdentity, handle: Option<u64>) -> Arc<dyn File> {
+    match translator::image::measured_file(&identity.path) {
+        Some(measured) => measured,
+        None => Arc::new(View { handle, identity }),
+    }
+}
+
+pub fn check_executable(fd: i32) -> Result<FileIdentity, Errno> {
+    host::try_request(Op::CheckExecutable, &[fd as u64]).map(|_| identity_left_by_host())
 }
 
 fn identity_left_by_host() -> FileIdentity {
@@ -59,6 +82,10 @@ impl View {
 impl File for View {
     fn identity(&self) -> &FileIdentity {
         &self.identity
+    }
+
+    fn handle(&self) -> Option<u64> {
+        self.handle
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> usize {

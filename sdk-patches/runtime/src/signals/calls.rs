@@ -1,7 +1,7 @@
 //! The program's calls that change or wait on its signal state.
 
 use super::deliver::force_segmentation_fault;
-use super::{STATE, ends_wait, mailbox, set_mask};
+use super::{ends_wait, mailbox, set_mask, state};
 use crate::enclave;
 use crate::host::{self, Area};
 use crate::memory::GuestMemory;
@@ -103,7 +103,7 @@ pub(super) fn exchange_stack(
 
 pub fn rt_sigaction(args: [u64; 6]) -> Result<u64, Errno> {
     exchange_action(MEMORY, args, |signal, new| {
-        let mut state = STATE.lock();
+        let mut state = state();
         let old = state.actions[signal.index()];
         new.inspect(|new| state.set_action(signal, *new));
         old
@@ -136,7 +136,7 @@ pub fn rt_sigpending(address: u64, size: u64) -> Result<u64, Errno> {
     thread.publish_mask();
     let outside = host::request(Op::PendingSignals, &[]) as u64;
     mailbox::empty();
-    let mut state = STATE.lock();
+    let mut state = state();
     let pending = (outside | state.me().pending.set() | state.shared.set()) & thread.mask();
     drop(state);
     MEMORY.write(address, &pending.to_ne_bytes()[..size as usize])?;
@@ -166,9 +166,9 @@ pub fn rt_sigtimedwait(
 ) -> Result<u64, Errno> {
     let set = read_set(MEMORY, set, set_size)?;
     let limit = Timeout::read(&MEMORY, limit, timeout::RELATIVE)?;
-    STATE.lock().me().waiting_for = set;
+    state().me().waiting_for = set;
     let outcome = wait_for(local, set, limit);
-    STATE.lock().me().waiting_for = 0;
+    state().me().waiting_for = 0;
     // Whatever else arrived meanwhile is still to be delivered.
     threads::current().attention.store(true, SeqCst);
     let info = outcome?;
@@ -182,7 +182,7 @@ fn wait_for(local: &Local, set: u64, limit: Timeout) -> Result<SigInfo, Errno> {
     loop {
         threads::current().attention.store(false, SeqCst);
         mailbox::empty();
-        let mut state = STATE.lock();
+        let mut state = state();
         if let Some(info) = state.me().pending.take(set).or_else(|| state.shared.take(set)) {
             return Ok(info);
         }
@@ -207,7 +207,7 @@ fn wait_for(local: &Local, set: u64, limit: Timeout) -> Result<SigInfo, Errno> {
 /// Notes the signals that a `signalfd` is about to read.
 pub fn watch_by_descriptor(address: u64, size: u64) -> Result<(), Errno> {
     let set = read_set(MEMORY, address, size)?;
-    STATE.lock().read_by_descriptor |= set;
+    state().read_by_descriptor |= set;
     mailbox::hand_back_for_descriptors();
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! What happens on the way back to the guest: signals are taken, and interrupted calls restarted.
 
-use super::{STATE, mailbox, set_mask, translator};
+use super::{mailbox, set_mask, state, translator};
 use crate::memory::GuestMemory;
+use crate::process::{vfork, world};
 use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local};
 use crate::{enclave, host, report};
@@ -43,6 +44,7 @@ impl Boundary {
 
 /// Does what needs no help from the translator. Says whether a handler of the program's is due.
 fn poll() -> bool {
+    world::end_if_told();
     let thread = threads::current();
     if thread.must_yield.swap(false, SeqCst) {
         host::request(Op::Yield, &[]);
@@ -54,13 +56,17 @@ fn poll() -> bool {
     mailbox::empty();
     mailbox::hand_back_for_descriptors();
     loop {
-        let mut state = STATE.lock();
+        let mut state = state();
         let due = (state.me().pending.set() | state.shared.set()) & !thread.mask();
         let defaults =
             Signal::all().filter(|signal| signal.bit() & due != 0).filter_map(|signal| {
                 Some((signal, state.actions[signal.index()].without_handler(signal)?))
             });
         let Some((signal, action)) = { defaults }.next() else { return due != 0 };
+        if action == DefaultAction::Terminate && vfork::is_child() {
+            // The parent can go on only where the program's registers are at hand.
+            return true;
+        }
         let info =
             state.me().pending.take(signal.bit()).or_else(|| state.shared.take(signal.bit()));
         drop(state);
@@ -81,6 +87,9 @@ pub fn ends_wait(local: &Local, caller: GuestMemory) -> bool {
 /// The way back to the guest when the program's state is not at hand.
 pub extern "C" fn attend(local: &mut Local) {
     while threads::current().attention.swap(false, SeqCst) {
+        if !crate::translator::holds_code_at(local.context.registers.rip) {
+            world::go_on(local);
+        }
         if poll() {
             translator::summon(local);
         }
@@ -99,11 +108,17 @@ pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     }
     let was_called = thread.attention.swap(false, SeqCst) | translator::end_summons(local);
     while was_called && poll() {
-        let mut state = STATE.lock();
+        let mut state = state();
         let open = !thread.mask();
         let info = state.me().pending.take(open).or_else(|| state.shared.take(open));
         let Some(info) = info else { continue };
         let action = state.actions[info.signal().index()];
+        if action.without_handler(info.signal()) == Some(DefaultAction::Terminate) {
+            drop(state);
+            die(local, info.signal());
+            boundary = Boundary::Clean;
+            continue;
+        }
         if action.without_handler(info.signal()).is_some() {
             // Another thread has just changed the action.
             state.me().pending.push(info);
@@ -142,17 +157,25 @@ fn rewind(local: &mut Local, number: u64) {
     (registers.rax, registers.rip) = (number, registers.rip.wrapping_sub(SYSCALL_LENGTH));
 }
 
+/// Returns only in the parent of a `vfork` child.
+fn die(local: &mut Local, signal: Signal) {
+    if !vfork::is_child() {
+        exit_by_signal(signal);
+    }
+    vfork::exit(local, signal.number().into());
+}
+
 /// A fault cannot wait: it kills the program unless a handler can run now.
 fn force(local: &mut Local, info: SigInfo, trap: Trap) {
     let signal = info.signal();
-    let action = STATE.lock().actions[signal.index()];
+    let action = state().actions[signal.index()];
     if action.without_handler(signal).is_some() || threads::current().mask() & signal.bit() != 0 {
         report::trace_signal(&info);
-        exit_by_signal(signal);
+        return die(local, signal);
     }
     match run_handler(local, &info, trap, &action) {
         Ok(()) => {}
-        Err(_) if signal == Signal::SEGV => exit_by_signal(signal),
+        Err(_) if signal == Signal::SEGV => die(local, signal),
         Err(_) => force_segmentation_fault(local),
     }
 }
@@ -171,9 +194,7 @@ fn run_handler(
     let (signal, mask) = (info.signal(), threads::current().mask());
     report::trace_signal(info);
     if action.has(SA_RESETHAND) {
-        STATE
-            .lock()
-            .set_action(signal, SigAction { handler: SigAction::DEFAULT.handler, ..*action });
+        state().set_action(signal, SigAction { handler: SigAction::DEFAULT.handler, ..*action });
     }
     if !action.has(SA_RESTORER) {
         return Err(Errno::EFAULT);

@@ -1,7 +1,8 @@
 //! Signals from and to the host's kernel.
 
-use super::{STATE, send, translator};
+use super::{send, state, translator};
 use crate::host::{self, Area};
+use crate::process::vfork;
 use crate::{enclave, threads};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
@@ -12,7 +13,7 @@ use ratel_core::signal::{SYNCHRONOUS, SigInfo, Signal, UNBLOCKABLE};
 use zerocopy::IntoBytes;
 
 /// Makes pending every signal that the host has left for this thread.
-pub(super) fn empty() {
+pub fn empty() {
     let (thread, area) = (threads::current(), Area::current());
     area.set_word(area::ATTENTION, 0);
     fence(SeqCst);
@@ -47,6 +48,8 @@ pub(super) fn empty() {
 /// Checks a signal from the host. One that claims to be a fault is shown as merely sent.
 pub(super) fn screen(info: SigInfo) -> SigInfo {
     match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
+        // The news that the child's host process is gone.
+        None if info.number == Signal::KILL.number() && vfork::is_child() => info,
         None => host::lied("a signal that cannot be caught"),
         Some(_) if !enclave::defends(defence::SIGNAL_CHECK) => info,
         Some(signal) if signal.bit() & SYNCHRONOUS != 0 && info.code > 0 => {
@@ -66,7 +69,7 @@ pub(super) fn raise(info: &SigInfo, to_this_thread: bool) {
 /// Moves the blocked signals that a `signalfd` reads to where it can see them.
 pub(super) fn hand_back_for_descriptors() {
     loop {
-        let mut state = STATE.lock();
+        let mut state = state();
         let wanted = state.read_by_descriptor & threads::current().mask() & !SYNCHRONOUS;
         let own = state.me().pending.take(wanted).map(|info| (info, true));
         let Some((info, is_own)) =

@@ -1,16 +1,17 @@
 //! `kill` and its relatives. A signal for this process never leaves the enclave.
 
-use super::{STATE, is_own_id};
+use super::{is_own_id, state};
 use crate::calls::link::{self, Link};
 use crate::memory::GuestMemory;
-use crate::threads::{self, lifecycle::pid};
+use crate::process::{pid, vfork};
+use crate::threads;
 use linux_raw_sys::general::{SI_TKILL, SI_USER, SIGCONT};
 use ratel_core::signal::{DefaultAction, SigInfo, Signal};
 use ratel_syscalls::{Call, Emulated, Errno, Failure, ProgramMemory};
 
 /// Makes a signal pending for a thread or for the process, and calls a thread that can take it.
 pub(super) fn post(info: SigInfo, tid: Option<i32>) -> Result<(), Errno> {
-    let (signal, mut state) = (info.signal(), STATE.lock());
+    let (signal, mut state) = (info.signal(), state());
     let ignored =
         state.actions[signal.index()].without_handler(signal) == Some(DefaultAction::Ignore);
     let for_descriptor = state.read_by_descriptor & signal.bit() != 0;
@@ -75,6 +76,10 @@ impl Sending {
 
 pub fn send(link: &mut Link, kind: Emulated, call: &Call) -> Result<u64, Failure> {
     let sending = Sending::decode(kind, call.args);
+    if vfork::is_child() {
+        // Its host process has just the one thread, and the id that the program knows.
+        return ratel_syscalls::forward(link, call);
+    }
     if sending.is_for_this_process && sending.tid.is_some_and(|tid| tid > 0 && !is_own_id(tid)) {
         return Err(Errno::ESRCH.into());
     }

@@ -6,20 +6,23 @@
 
 use super::calls::{exchange_action, exchange_mask, exchange_stack};
 use super::send::Sending;
-use super::{Boundary, STATE, set_mask};
+use super::{Boundary, State, set_mask};
+use crate::arch::lock::Guard;
 use crate::memory::GuestMemory;
-use crate::threads::lifecycle::{exit_by_signal, pid};
+use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local as Thread};
-use crate::{enclave, faults, host};
+use crate::{enclave, faults, host, process};
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{SA_NODEFER, SI_KERNEL, SIGVTALRM};
 use ratel_abi::gate;
 use ratel_core::context::Registers;
 use ratel_core::memory::Prot;
-use ratel_core::signal::{DefaultAction, SigInfo, Signal};
+use ratel_core::plain;
+use ratel_core::signal::{DefaultAction, PendingSignals, SigAction, SigInfo, Signal};
 use ratel_core::signal_frame::{self, AlternateStack, Delivery, Trap, UserContext};
 use ratel_syscalls::{Emulated, Errno, ProgramMemory};
+use serde::{Deserialize, Serialize};
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
 
@@ -45,6 +48,48 @@ impl Local {
     }
 }
 
+/// What a forked child's translator keeps.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Heritage {
+    mask: u64,
+    #[serde(with = "plain")]
+    stack: AlternateStack,
+    pc_address: u64,
+    #[serde(with = "plain")]
+    actions: [SigAction; 64],
+    detour: u64,
+}
+
+impl Heritage {
+    pub fn of(&Local { mask, stack, pc_address, .. }: &Local) -> Self {
+        let (actions, detour) = (state().translator_actions, DETOUR.load(Relaxed));
+        Self { mask, stack, pc_address, actions, detour }
+    }
+
+    pub fn take_over(self) -> Local {
+        state().translator_actions = self.actions;
+        DETOUR.store(self.detour, Relaxed);
+        Local {
+            mask: self.mask,
+            stack: self.stack,
+            pc_address: self.pc_address,
+            ..Local::default()
+        }
+    }
+}
+
+/// The translator knows nothing of `vfork` children.
+fn state() -> Guard<'static, State> {
+    process::own().signals.lock()
+}
+
+/// For `execve`.
+pub fn forget() {
+    let mut state = state();
+    state.translator_actions = [SigAction::DEFAULT; 64];
+    state.me().translator_pending = PendingSignals::new();
+}
+
 pub fn map_detour() {
     DETOUR.store(crate::translator::image::share(&DETOUR_CODE, Prot::READ | Prot::EXEC), Relaxed);
 }
@@ -54,13 +99,18 @@ fn signal(number: u64) -> Signal {
 }
 
 fn post_to_self(signal: Signal) {
-    STATE.lock().me().translator_pending.push(SigInfo::sent(signal, SI_KERNEL as i32, pid(), 0));
+    state().me().translator_pending.push(SigInfo::sent(
+        signal,
+        SI_KERNEL as i32,
+        process::own().pid(),
+        0,
+    ));
     threads::current().attention.store(true, SeqCst);
 }
 
 pub(super) fn profile_tick() {
     let tick = signal(SIGVTALRM.into());
-    if crate::translator::is_profiling() && STATE.lock().me().takes_signals {
+    if crate::translator::is_profiling() && state().me().takes_signals {
         post_to_self(tick);
     }
 }
@@ -85,13 +135,13 @@ pub fn recall_summons(thread: &mut Thread) {
     }
 }
 
-pub(super) fn is_due(thread: &Thread) -> bool {
-    STATE.lock().me().translator_pending.set() & !thread.signals.translator.mask != 0
+pub fn is_due(thread: &Thread) -> bool {
+    state().me().translator_pending.set() & !thread.signals.translator.mask != 0
 }
 
 pub(super) fn deliver_due(thread: &mut Thread) {
     loop {
-        let due = STATE.lock().me().translator_pending.take(!thread.signals.translator.mask);
+        let due = state().me().translator_pending.take(!thread.signals.translator.mask);
         let Some(info) = due else { return };
         deliver(thread, &info, Trap::default());
     }
@@ -106,7 +156,7 @@ pub fn deliver_fault(thread: &mut Thread, info: &SigInfo, trap: Trap) {
 
 fn deliver(thread: &mut Thread, info: &SigInfo, trap: Trap) {
     let (signal, local) = (info.signal(), &mut thread.signals.translator);
-    let action = STATE.lock().translator_actions[signal.index()];
+    let action = state().translator_actions[signal.index()];
     match action.without_handler(signal) {
         Some(DefaultAction::Terminate) => exit_by_signal(signal),
         Some(_) => return,
@@ -178,7 +228,7 @@ pub fn call(thread: &mut Thread, kind: Emulated, args: [u64; 6]) -> Result<u64, 
     let old_mask = local.mask;
     let result = match kind {
         Emulated::rt_sigaction => exchange_action(MEMORY, args, |signal, new| {
-            let action = &mut STATE.lock().translator_actions[signal.index()];
+            let action = &mut state().translator_actions[signal.index()];
             core::mem::replace(action, new.unwrap_or(*action))
         }),
         Emulated::rt_sigprocmask => exchange_mask(MEMORY, args, old_mask, |mask| local.mask = mask),
@@ -206,9 +256,8 @@ fn send(sending: Sending) -> Result<u64, Errno> {
     }
     let info = signal.map(|signal| sending.describe(signal, MEMORY, 0)).transpose()?;
     let tid = sending.tid.unwrap_or(threads::current().tid());
-    let mut state = STATE.lock();
-    let member = state.threads.get_mut(&tid).filter(|_| sending.is_for_this_process);
-    let member = member.ok_or(Errno::ESRCH)?;
+    let mut state = state();
+    let member = state.threads.get_mut(&tid).ok_or(Errno::ESRCH)?;
     let (target, queued) =
         (member.thread, info.is_some_and(|info| member.translator_pending.push(info)));
     drop(state);

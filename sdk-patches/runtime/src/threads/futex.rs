@@ -2,9 +2,9 @@
 //! sleeps and which is to be woken.
 
 use super::wait::{self, Granted, Timeout, Wakeup};
-use super::{Local, Thread, current, pi_futex};
+use super::{Local, Thread, current, pi_futex, public_futex};
 use crate::arch::lock::{Guard, Mutex};
-use crate::memory::GuestMemory;
+use crate::memory::{self, GuestMemory};
 use crate::signals;
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::{format, vec::Vec};
@@ -23,10 +23,11 @@ pub(super) struct Queues {
     address_of: BTreeMap<usize, u64>,
 }
 
-pub(super) static QUEUES: Mutex<Queues> =
-    Mutex::new(Queues { by_address: BTreeMap::new(), address_of: BTreeMap::new() });
+pub(super) static QUEUES: Mutex<Queues> = Mutex::new(Queues::EMPTY);
 
 impl Queues {
+    const EMPTY: Self = Self { by_address: BTreeMap::new(), address_of: BTreeMap::new() };
+
     fn add(&mut self, address: u64, waiter: Waiter) {
         self.address_of.insert(waiter.thread.index, address);
         self.by_address.entry(address).or_default().push_back(waiter);
@@ -71,7 +72,15 @@ pub(super) fn send(queues: Guard<Queues>, woken: Vec<Granted>) -> u64 {
     woken.into_iter().map(Granted::send).count() as u64
 }
 
+/// For `execve`, which has ended the threads that waited.
+pub fn forget_waiters() {
+    *QUEUES.lock() = Queues::EMPTY;
+}
+
 pub fn wake_one(address: u64) {
+    if memory::is_public(address) {
+        public_futex::wake_one(address);
+    }
     let mut queues = QUEUES.lock();
     let woken = queues.wake(address, 1, FUTEX_BITSET_MATCH_ANY);
     send(queues, woken);
@@ -99,6 +108,9 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
         || uses_bitset && value3 == 0
     {
         return Err(Errno::EINVAL.into());
+    }
+    if operation & FUTEX_PRIVATE_FLAG == 0 && memory::is_public(address) {
+        return public_futex::futex(command, args);
     }
     let futex = Futex { local, memory, address };
     let timeout = |clock| Timeout::read(&memory, timeout_address, clock);

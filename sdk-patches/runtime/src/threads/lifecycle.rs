@@ -1,13 +1,14 @@
 //! How threads and the process begin and end.
 
 use super::{Local, current, futex, robust, tcs};
-use crate::arch::task::Unstarted;
+use crate::arch::{cpu, task::Unstarted};
 use crate::host::{self, Area};
 use crate::memory::{self, GuestMemory};
+use crate::process::{self, vfork, world};
 use crate::{enclave, report, signals};
 use alloc::format;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
 use ratel_abi::ocall::{Op, area};
@@ -26,36 +27,29 @@ const OPTIONAL_FLAGS: u32 = CLONE_SYSVSEM
     | CLONE_UNTRACED
     | CSIGNAL;
 
-static PID: AtomicI32 = AtomicI32::new(0);
 static EXIT_BEGUN: AtomicBool = AtomicBool::new(false);
 static LIVE_THREADS: AtomicUsize = AtomicUsize::new(1);
 
-pub fn pid() -> i32 {
-    PID.load(Relaxed)
-}
-
-pub fn set_pid(pid: i32) {
-    PID.store(pid, Relaxed);
-}
-
-/// Refuses a `clone` that asks for anything but a thread.
-pub fn check_clone_flags(flags: u64) -> Result<(), Failure> {
+/// Whether a `clone` asks for a thread. It refuses one that is not like those of a thread library.
+pub fn is_for_thread(flags: u64) -> Result<bool, Failure> {
     let flags = flags as u32;
     let lacks = |flag, needed| flags & flag != 0 && flags & needed == 0;
     if lacks(CLONE_THREAD, CLONE_SIGHAND) || lacks(CLONE_SIGHAND, CLONE_VM) {
         Err(Errno::EINVAL.into())
     } else if flags & CLONE_THREAD == 0 {
-        Err(Failure::Unsupported { errno: Errno::ENOSYS, what: "clone of a process".into() })
+        Ok(false)
     } else if flags & !OPTIONAL_FLAGS != THREAD_FLAGS {
         Err(Failure::Unsupported { errno: Errno::EINVAL, what: format!("clone flags {flags:#x}") })
     } else {
-        Ok(())
+        vfork::refuse_in_child(Errno::EAGAIN, "a new thread").map(|()| true)
     }
 }
 
 pub fn clone(parent: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, Failure> {
     let [flags, stack, parent_tid_address, child_tid_address, tls, _] = args;
-    check_clone_flags(flags)?;
+    if !is_for_thread(flags)? {
+        return Err(Errno::EINVAL.into());
+    }
     let has = |flag: u32| flags & u64::from(flag) != 0;
 
     let mut local = Local::new(parent.context.clone());
@@ -76,9 +70,7 @@ pub fn clone(parent: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64,
     };
     let [start, size] = Area::current().value(area::SERVICE);
     let area = Area::new(start, size).unwrap_or_else(|| host::lied("a thread's area"));
-    // A lock's word has room for only so large an owner.
-    let tid = i32::try_from(tid).ok().filter(|tid| (1..=FUTEX_TID_MASK as i32).contains(tid));
-    let tid = tid.unwrap_or_else(|| host::lied("a thread id out of range"));
+    let tid = process::checked_id(tid);
     thread.bind(tid, area, current().mask());
     thread.gs_base.store(current().gs_base.load(Relaxed), Relaxed);
     signals::add_thread(thread);
@@ -118,11 +110,42 @@ pub fn exit_thread(local: &Local, code: u64) -> ! {
     }
     signals::remove_thread();
     robust::release_all(current());
+    clear_tid(local);
+    host::last_request(Op::ExitThread, &[])
+}
+
+pub fn clear_tid(local: &Local) {
     let address = local.clear_tid_address;
     if address != 0 && GuestMemory::Program.write_value(address, &0u32).is_ok() {
         futex::wake_one(address);
     }
+}
+
+/// Ends this thread without the translator, because another is replacing or ending the process.
+pub fn vanish() -> ! {
+    if vfork::is_child() {
+        vfork::reclaim();
+        host::request(Op::HangUp, &[0]);
+    }
+    signals::retire_thread();
+    signals::remove_thread();
+    robust::release_all(current());
+    LIVE_THREADS.fetch_sub(1, SeqCst);
     host::last_request(Op::ExitThread, &[])
+}
+
+/// Makes the last thread like the first of a new process, for `execve`.
+pub fn begin_anew() {
+    let (thread, pid) = (current(), process::pid());
+    robust::release_all(thread);
+    thread.robust_list.store(0, Relaxed);
+    thread.gs_base.store(0, Relaxed);
+    cpu::set_gs_base(0);
+    EXIT_BEGUN.store(false, Relaxed);
+    if thread.tid() != pid {
+        host::request(Op::BecomeLeader, &[]);
+        signals::rename_thread(pid);
+    }
 }
 
 pub fn exit_with_code(code: u64) -> ! {
@@ -134,6 +157,10 @@ pub fn exit_by_signal(signal: Signal) -> ! {
 }
 
 fn exit_process(wait_status: u64) -> ! {
+    vfork::reclaim();
+    // Other processes may be waiting for these locks, which must not pass on while still in use.
+    let _alone = world::others().any(robust::holds_any).then(world::end_others);
+    robust::release_all(current());
     memory::lock().write_back_file(None);
     let report = report::finish();
     let area = Area::current();

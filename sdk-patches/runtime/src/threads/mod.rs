@@ -3,6 +3,7 @@
 pub mod futex;
 pub mod lifecycle;
 mod pi_futex;
+mod public_futex;
 mod robust;
 mod tcs;
 pub mod wait;
@@ -10,7 +11,9 @@ pub mod wait;
 use crate::arch::task;
 use crate::faults::Interrupt;
 use crate::host::{self, Area};
+use crate::process::vfork;
 use crate::signals::LocalSignals;
+use alloc::boxed::Box;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64};
 use ratel_abi::ocall::{Op, area};
@@ -28,6 +31,12 @@ pub struct Local {
     pub clear_tid_address: u64,
     /// The program's call that the translator announced, until it has been recorded.
     pub announced: Option<Call>,
+    /// The answer to [`ratel_abi::gate::CHANGES_THREADS`].
+    pub changes_threads: bool,
+    /// Where the translator goes on, while `context` has the program's pc.
+    pub gate_return: u64,
+    /// The parent, while the thread is lent to a child.
+    pub suspended: Option<Box<vfork::Suspended>>,
 }
 
 impl Local {
@@ -39,6 +48,9 @@ impl Local {
             fs_base: 0,
             clear_tid_address: 0,
             announced: None,
+            changes_threads: false,
+            gate_return: 0,
+            suspended: None,
         }
     }
 }
@@ -61,6 +73,10 @@ pub struct Thread {
     pub mail_taken: AtomicU64,
     pub robust_list: AtomicU64,
     wait_state: AtomicU8,
+    /// See [`crate::process::world`].
+    pub at_rest: AtomicBool,
+    pub must_end: AtomicBool,
+    pub loan: vfork::Loan,
 }
 
 impl Thread {
@@ -89,6 +105,8 @@ impl Thread {
         self.host_mask.store(mask, Relaxed);
         self.mail_taken.store(0, Relaxed);
         self.robust_list.store(0, Relaxed);
+        self.at_rest.store(false, SeqCst);
+        self.must_end.store(false, SeqCst);
     }
 
     /// Has the host apply the program's mask at this thread's next OCALL.

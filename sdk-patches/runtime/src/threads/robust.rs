@@ -1,7 +1,7 @@
 //! Robust lists: the locks that a thread holds when it dies are marked and passed on.
 
 use super::{Thread, futex, pi_futex};
-use crate::memory::GuestMemory;
+use crate::memory::{self, GuestMemory};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 use ratel_syscalls::{Errno, ProgramMemory};
@@ -14,6 +14,11 @@ const PI_ENTRY: u64 = 1;
 pub(super) fn release_all(thread: &Thread) {
     // As on Linux, a list that cannot be read is left as it is.
     let _ = walk(thread.robust_list.load(Relaxed), thread.tid() as u32);
+}
+
+pub(super) fn holds_any(thread: &Thread) -> bool {
+    let head = thread.robust_list.load(Relaxed);
+    MEMORY.read_value(head).is_ok_and(|first: u64| first != head)
 }
 
 fn walk(head: u64, tid: u32) -> Result<(), Errno> {
@@ -37,7 +42,8 @@ fn release(entry: u64, word_offset: u64, tid: u32) -> Result<(), Errno> {
         return Err(Errno::EINVAL);
     }
     let owned = |word: u32| word & FUTEX_TID_MASK == tid;
-    if entry & PI_ENTRY != 0 {
+    // In public memory, the kernel passes such a lock on when the host thread ends.
+    if entry & PI_ENTRY != 0 && !memory::is_public(address) {
         let queues = futex::QUEUES.lock();
         if owned(MEMORY.load_word(address)?) {
             pi_futex::hand_over(queues, MEMORY, address, FUTEX_OWNER_DIED)?;

@@ -8,7 +8,7 @@ use crate::files::InnerFile;
 use crate::files::hidden::HiddenFile;
 use crate::memory::calls::Mapped;
 use crate::memory::view::Measured;
-use crate::{host, launch, memory, signals};
+use crate::{host, launch, memory, process, signals};
 use alloc::collections::BTreeMap;
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::mem::offset_of;
@@ -16,7 +16,6 @@ use linux_raw_sys::general::*;
 use ratel_core::proc_path::{self, OwnFile};
 use ratel_core::snapshot::Snapshot;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
-use spin::Once;
 
 /// Above any descriptor of the host's.
 pub const FIRST_DESCRIPTOR: i32 = 1 << 24;
@@ -27,15 +26,24 @@ const MAX_TRANSFER: u64 = 1 << 18;
 enum File {
     Inner(InnerFile),
     Measured(InnerFile, Arc<Measured>),
-    Program(HiddenFile),
-    Log(HiddenFile),
+    Program(Arc<HiddenFile>),
+    Log(Arc<HiddenFile>),
 }
 
 static OPEN: Mutex<BTreeMap<i32, Arc<File>>> = Mutex::new(BTreeMap::new());
-static LOG_DIRECTORY: Once<Vec<u8>> = Once::new();
 
-pub fn allow_logs(directory: Vec<u8>) {
-    LOG_DIRECTORY.call_once(|| directory);
+/// The open logs, by the translator's descriptor. No other file stays open while the program runs.
+pub fn logs() -> Vec<(i32, Arc<HiddenFile>)> {
+    let log = |(fd, file): (&i32, &Arc<File>)| match &**file {
+        File::Log(log) => Some((*fd, log.clone())),
+        _ => None,
+    };
+    OPEN.lock().iter().filter_map(log).collect()
+}
+
+/// Closes all files but these.
+pub fn keep_only(logs: Vec<(i32, Arc<HiddenFile>)>) {
+    *OPEN.lock() = logs.into_iter().map(|(fd, log)| (fd, Arc::new(File::Log(log)))).collect();
 }
 
 pub fn is_loading_program() -> bool {
@@ -99,7 +107,10 @@ pub fn call(call: &Call) -> Result<u64, Errno> {
 }
 
 fn is_log(path: &[u8]) -> bool {
-    let rest = LOG_DIRECTORY.get().and_then(|directory| path.strip_prefix(&directory[..]));
+    let rest = process::settings()
+        .log_directory
+        .as_ref()
+        .and_then(|directory| path.strip_prefix(&directory[..]));
     rest.is_some_and(|rest| {
         matches!(rest, [] | [b'/', ..])
             && rest.split(|byte| *byte == b'/').all(|name| name != b"..")
@@ -115,10 +126,10 @@ fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
         Ok(File::Measured(InnerFile::Bytes(Snapshot::new(file.bytes)), file))
     } else if proc_path::own_file(path, signals::is_own_id) == Some(OwnFile::Maps) {
         Ok(File::Inner(InnerFile::Bytes(Snapshot::new(memory::lock().translator_listing()))))
-    } else if launch::is_program_file(path) {
-        HiddenFile::open(path, O_RDONLY, 0).map(File::Program)
+    } else if let Some(file) = launch::open_for_translator(path) {
+        file.map(File::Program)
     } else if is_log(path) {
-        HiddenFile::open(path, flags, mode).map(File::Log)
+        HiddenFile::open(path, flags, mode).map(Arc::new).map(File::Log)
     } else {
         InnerFile::device(path).map(File::Inner).ok_or(Errno::ENOENT)
     }

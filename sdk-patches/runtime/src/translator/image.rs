@@ -14,7 +14,7 @@ use ratel_core::snapshot::read_at;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::ProgramMemory;
 
-pub(super) fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
+pub fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
     let files =
         [(TRANSLATOR_PATH, image::translator_file()), (MONITORS_PATH, image::monitors_file())];
     let (inode, (_, bytes)) = (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
@@ -27,7 +27,7 @@ pub fn share(bytes: &[u8], prot: Prot) -> u64 {
     let request =
         Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
     let page = memory::lock().place(request).expect("the area is nearly empty at the start");
-    let zeros = Region { prot: Prot::READ_WRITE, backing: Backing::Zeros(None) };
+    let zeros = Region::new(Prot::READ_WRITE, Backing::Zeros(None));
     memory::lock().map(page.clone(), zeros);
     let shared = MEMORY.write(page.start, bytes);
     shared.and_then(|()| memory::lock().protect(page.clone(), prot)).expect("the page is mapped");
@@ -54,13 +54,13 @@ pub fn load() -> u64 {
         prot.set(Prot::EXEC, segment.executable);
 
         let source = FileRef::new(file.clone(), page_floor(segment.offset), start);
-        memory::lock().map(start..file_end, Region { prot, backing: Backing::PrivateCopy(source) });
+        memory::lock().map(start..file_end, Region::new(prot, Backing::PrivateCopy(source)));
         if segment.memory_size > segment.file_size {
             let zeros = vec![0; (file_end - data_end) as usize];
             MEMORY.write(data_end, &zeros).expect("a segment with zeros is writable");
         }
         if end > file_end {
-            memory::lock().map(file_end..end, Region { prot, backing: Backing::Zeros(None) });
+            memory::lock().map(file_end..end, Region::new(prot, Backing::Zeros(None)));
         }
     }
     place(elf.entry)

@@ -3,16 +3,17 @@
 mod files;
 pub mod image;
 
-pub use files::{FIRST_DESCRIPTOR, allow_logs};
+pub use files::FIRST_DESCRIPTOR;
 
 use crate::arch::{cpu, image as measured};
 use crate::calls::{self, link};
+use crate::files::hidden::HiddenFile;
 use crate::memory::calls::{self as memory_calls, Mapped};
 use crate::memory::{self, GuestMemory};
 use crate::signals::translator as signals;
 use crate::threads::{self, Local, lifecycle};
-use crate::{enclave, host, instructions, launch, report};
-use alloc::string::String;
+use crate::{enclave, host, instructions, launch, process, report};
+use alloc::{string::String, sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 use linux_raw_sys::general::*;
@@ -20,6 +21,7 @@ use ratel_abi::gate::{self, verdict};
 use ratel_abi::ocall::Op;
 use ratel_core::memory::{Area, Backing};
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
+use serde::{Deserialize, Serialize};
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
 const ARCH_SET_GS: u64 = 0x1001;
@@ -30,6 +32,38 @@ const ARCH_GET_GS: u64 = 0x1004;
 /// The start and end of the monitors' code, which the translator loads where it likes.
 static MONITORS_CODE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 static PROFILING: AtomicBool = AtomicBool::new(false);
+
+/// What a forked child needs besides the translator's memory.
+#[derive(Serialize, Deserialize)]
+pub struct Heritage {
+    monitors_code: [u64; 2],
+    logs: Vec<(i32, Arc<HiddenFile>)>,
+}
+
+impl Heritage {
+    pub fn now() -> Self {
+        let monitors_code = MONITORS_CODE.each_ref().map(|edge| edge.load(Relaxed));
+        Self { monitors_code, logs: files::logs() }
+    }
+
+    pub fn take_over(self) {
+        (MONITORS_CODE.iter().zip(self.monitors_code))
+            .for_each(|(edge, at)| edge.store(at, Relaxed));
+        files::keep_only(self.logs);
+    }
+}
+
+/// For `execve`.
+pub fn forget() {
+    Heritage { monitors_code: [0; 2], logs: Vec::new() }.take_over();
+    PROFILING.store(false, Relaxed);
+    signals::forget();
+}
+
+/// The host's descriptors.
+pub fn log_descriptors() -> Vec<i32> {
+    files::logs().iter().map(|(_, log)| log.descriptor()).collect()
+}
 
 pub fn holds_code_at(address: u64) -> bool {
     let [start, end] = &MONITORS_CODE;
@@ -81,7 +115,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         gate::GETENV => {
             return Ok(match &MEMORY.read_c_string(first, 256).unwrap_or_default()[..] {
                 b"DYNAMORIO_OPTIONS" => measured::config().translator_options.start,
-                b"DYNAMORIO_EXE_PATH" => launch::executable_path_for_translator(),
+                b"DYNAMORIO_EXE_PATH" => launch::running().path_address,
                 _ => 0,
             });
         }
@@ -89,6 +123,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
             let what = String::from_utf8_lossy(&MEMORY.read_c_string(first, 256)?).into();
             report::count_unsupported(what, None);
         }
+        gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::THREAD_READY => signals::thread_ready(local, first),
         gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
         gate::SIGNALS_DRAINED => signals::recall_summons(local),
@@ -102,7 +137,7 @@ fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u6
     let [first, second, third, fourth, fifth, _] = args;
     match kind {
         gettid => Ok(threads::current().tid() as u64),
-        getpid => Ok(lifecycle::pid() as u64),
+        getpid => Ok(process::own().pid() as u64),
         mmap => {
             let anonymous = fourth & u64::from(MAP_ANONYMOUS) != 0;
             let mapped = if anonymous { Mapped::Nothing } else { files::mappable(fifth)? };

@@ -1,0 +1,79 @@
+//! Child processes. The host forks itself, which passes on descriptors, credentials and public
+//! memory, but no enclave: the child builds its own.
+
+use crate::os::area::Area;
+use crate::os::{call, process, relay};
+use crate::threads::HostThread;
+use crate::{Host, ending, lending, lock};
+use ratel_abi::exit_status::RATEL_FAILED;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// What a new child starts with.
+pub struct Birth {
+    channel: OwnedFd,
+    /// The area through which it borrows its parent's thread.
+    borrowed: Option<Area>,
+}
+
+pub enum Forked {
+    Parent { child: Pid, lent: Option<Area> },
+    Child(Birth),
+}
+
+pub fn fork(host: &Host, thread: &HostThread, lend: bool, kept: &[RawFd]) -> io::Result<Forked> {
+    // One at a time, so that no other child inherits this one's channel or area.
+    let mut stats = lock(&ending::ENDING);
+    let [ours, theirs] = host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from))?;
+    let area = lend.then(Area::shared).transpose()?;
+    let (_views, threads, mut hidden) =
+        (host.views.lock(), host.threads.all(), host.hidden.freeze());
+    // The next OCALL lets them in again.
+    relay::hold_signals();
+    let Some(child) = process::fork()? else {
+        relay::detach();
+        relay::forget_profile_timer();
+        *stats = None;
+        if !host.is_traced {
+            hidden.let_go_of_stderr();
+        }
+        threads.iter().for_each(|thread| thread.channel.close());
+        host.enclave.leave_to_parent();
+        // Another thread may just have opened one that the enclave has not heard of.
+        process::close_all_but(kept, host.hidden.limit());
+        return Ok(Forked::Child(Birth { channel: theirs, borrowed: area }));
+    };
+    thread.channel.connect(ours);
+    thread.child.store(child.as_raw_pid(), SeqCst);
+    Ok(Forked::Parent { child, lent: area.inspect(Area::keep_from_children) })
+}
+
+pub fn hang_up(thread: &HostThread, kill: bool) {
+    if let Some(child) = Pid::from_raw(thread.child.swap(0, SeqCst)).filter(|_| kill) {
+        // It may be gone already.
+        let _ = kill_process(child, Signal::KILL);
+        let _ = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
+    }
+    thread.channel.close();
+}
+
+/// Gives the child's own host, its first area, and its channel.
+pub fn grow_up(parent: &'static Host, birth: Birth) -> (&'static Host, Area, OwnedFd) {
+    let channel = match birth.borrowed {
+        Some(area) => lending::borrow(parent, birth.channel, area),
+        None => birth.channel,
+    };
+    let image = &parent.image;
+    #[cfg(feature = "test-hooks")]
+    let image = crate::hostile::image_for_child(image);
+    let (enclave, area) =
+        crate::build(&parent.platform, image, &parent.hidden).unwrap_or_else(|error| {
+            parent.hidden.say(&error.to_string());
+            call::exit(RATEL_FAILED)
+        });
+    relay::attach(&area, u64::MAX);
+    (Host::new(parent.lineage, enclave), area, channel)
+}
