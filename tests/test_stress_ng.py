@@ -15,8 +15,8 @@ from outside_suites import PASSED, judge, passing
 from workplace import workplaces
 
 SECONDS = 60
-# These end only at the timeout, so theirs is short.
-ENDLESS = {"sem": 5, "yield": 5}
+# These may go on until the timeout, even natively, so theirs is short.
+ENDLESS = {"sem": 5, "sigio": 5, "yield": 5}
 
 # Each is a stressor, its number of operations, and its options without their `--STRESSOR-`.
 GROUPS = {

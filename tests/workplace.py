@@ -19,7 +19,7 @@ import harness
 INPUTS = harness.ROOT / "tests" / "jobs"
 PYTHON = "/usr/bin/python3"
 
-# Only SGX2 runs by default: an SGX1 enclave is built whole, so each fork costs far more.
+# Only SGX2 runs by default, to halve the time.
 on_each_sgx = pytest.mark.parametrize(
     "sgx",
     [
