@@ -4,12 +4,23 @@ import sys
 
 PASSED = "passed"
 
+PUBLIC_CODE = "PROT_EXEC is refused on a shared mapping, because the host could change the code"
+SHARED_SPACE = "clone refuses a process that shares its parent's memory, unless the parent waits"
+
+# The cases of all suites that fail under Ratel, each with its cause.
+EXCEPTIONS = {
+    "test.test_mmap.MmapTests.test_access_parameter": PUBLIC_CODE,
+    "mmap 4 bytes=1M file mprotect": PUBLIC_CODE,
+    "sigpipe 10": SHARED_SPACE,
+    "vm-rw 4 bytes=1M": f"{SHARED_SPACE}; and process_vm_readv is refused",
+}
+
 
 def passing(outcomes):
     return [case for case, outcome in outcomes.items() if outcome == PASSED]
 
 
-def judge(title, native, inside, exceptions, at_least, capsys):
+def judge(title, native, inside, at_least, capsys):
     """Outcomes map a case to PASSED, or to what happened instead.
 
     Of the cases that pass natively, all but the exceptions must pass inside, and those must fail.
@@ -24,6 +35,6 @@ def judge(title, native, inside, exceptions, at_least, capsys):
             file=sys.stderr,
         )
     for case, outcome in failed.items():
-        print(f"--- {case}: {exceptions.get(case, 'not a known exception')}\n{outcome}")
-    assert sorted(failed) == sorted(exceptions.keys() & expected)
+        print(f"--- {case}: {EXCEPTIONS.get(case, 'not a known exception')}\n{outcome}")
+    assert sorted(failed) == sorted(EXCEPTIONS.keys() & expected)
     assert len(expected) >= at_least, {c: o for c, o in native.items() if o != PASSED}

@@ -7,7 +7,7 @@ import time
 import pytest
 
 import harness
-from outside_suites import PASSED, judge, passing
+from outside_suites import EXCEPTIONS, PASSED, judge, passing
 from workplace import PYTHON, workplaces
 
 # The fewest cases that pass natively. More do where the kernel has IPv6, UDP-Lite and the like.
@@ -25,9 +25,6 @@ MODULES = {
     "threading": 185,
     "time": 50,
 }
-
-# Cases that fail under Ratel, each with its cause.
-EXCEPTIONS = {}
 
 NEVER_RUN = [
     # These may ask a name server.
@@ -88,8 +85,9 @@ def test_module(name, ratel, environment, capsys):
             native = run_cases(place, module, list_cases(place, module))
         with places.under_ratel() as place:
             inside = run_cases(place, module, passing(native))
-    judge(f"CPython {name}", native, inside, EXCEPTIONS, MODULES[name], capsys)
+    judge(f"CPython {name}", native, inside, MODULES[name], capsys)
 
 
-def test_exceptions_are_within_one_percent():
+def test_99_percent_of_all_suites_must_pass():
+    """Only the exceptions may fail, and CPython's alone are at least this many cases."""
     assert len(EXCEPTIONS) <= sum(MODULES.values()) / 100

@@ -1,7 +1,7 @@
 """stress-ng's stressors, verifying: one that passes natively must pass under Ratel.
 
 Left out are those that exhaust memory or pids, sweep /dev, /proc or /sys, or act on the whole
-machine, and those of interfaces that Ratel refuses (`ratel syscalls`): io_uring, ptrace and others.
+machine, and those of whole interfaces that Ratel refuses, such as io_uring and ptrace.
 `zombie` is left out too: on a busy machine it fails natively, by a race with its own children.
 """
 
@@ -15,8 +15,8 @@ from outside_suites import PASSED, judge, passing
 from workplace import workplaces
 
 SECONDS = 60
-# These may go on until the timeout, even natively, so theirs is short.
-ENDLESS = {"sem": 5, "sigio": 5, "yield": 5}
+# These may go on until the timeout, the first three even natively, so theirs is short.
+ENDLESS = {"sem": 5, "sigio": 5, "yield": 5, "sigpipe": 5}
 
 # Each is a stressor, its number of operations, and its options without their `--STRESSOR-`.
 GROUPS = {
@@ -33,6 +33,7 @@ GROUPS = {
         misaligned 2
         mlock 20
         mmap 4 bytes=1M
+        mmap 4 bytes=1M file
         mmap 4 bytes=1M file mprotect
         mmapaddr 100
         mmapfixed 5
@@ -148,9 +149,6 @@ GROUPS = {
     """,
 }
 
-# Stressors that fail under Ratel, each with its cause.
-EXCEPTIONS = {}
-
 
 def cases(group):
     return [line.strip() for line in GROUPS[group].strip().splitlines()]
@@ -195,8 +193,4 @@ def test_stressors(group, ratel, environment, capsys):
         with places.under_ratel() as place:
             inside = stress_each(place, passing(native))
     # A few depend on the kernel and the file system.
-    judge(f"stress-ng {group}", native, inside, EXCEPTIONS, 0.9 * len(native), capsys)
-
-
-def test_exceptions_are_within_one_percent():
-    assert len(EXCEPTIONS) <= 0.9 * sum(len(cases(group)) for group in GROUPS) / 100
+    judge(f"stress-ng {group}", native, inside, 0.9 * len(native), capsys)
