@@ -53,6 +53,7 @@ pub fn c_flags() -> String {
         ("PROGRAM_STATE", gate::PROGRAM_STATE),
         ("SIGNALS_DRAINED", gate::SIGNALS_DRAINED),
         ("CHANGES_THREADS", gate::CHANGES_THREADS),
+        ("CHANGED_MEMORY", gate::CHANGED_MEMORY),
     ];
     let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
     format!("-g2 {}", definitions.join(" "))

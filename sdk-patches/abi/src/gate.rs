@@ -49,6 +49,11 @@ pub const TAKE_SIGNALS: u64 = BASE + 9;
 /// of. It takes no part in those that begin or end a child process.
 pub const CHANGES_THREADS: u64 = BASE + 10;
 
+/// `(range: *mut [u64; 2])`: the next range whose code or rights have changed without the
+/// translator. Returns 0 if there is none. The runtime says that there are some by setting the
+/// byte after the word of [`THREAD_READY`].
+pub const CHANGED_MEMORY: u64 = BASE + 11;
+
 /// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
 pub const SUMMONS: u64 = 23;
 

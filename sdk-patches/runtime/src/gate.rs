@@ -16,6 +16,7 @@ pub extern "C" fn on_call(local: &mut Local) {
         local.context.registers.rax = result.unwrap_or_else(|errno| errno.to_result() as u64);
     } else {
         calls::make(local, &call);
+        translator::changes::announce(local);
     }
     signals::attend(local);
 }

@@ -111,6 +111,9 @@ impl<P: Pager> Memory<P> {
     pub fn discard(&mut self, range: Range<u64>) {
         for (piece, region) in self.regions_in(&range) {
             if !matches!(region.backing, Backing::Public(_) | Backing::SharedCopy(None)) {
+                if region.prot.contains(Prot::EXEC) {
+                    self.pager.retranslate(piece.clone());
+                }
                 self.write_back(&piece);
                 self.release(&piece);
                 self.settle(piece);

@@ -3,6 +3,7 @@
 //! The map ([`Region`]s) is what Linux would keep. Pages follow it lazily on SGX2 and at once on
 //! SGX1, through a [`Pager`] that does the work on the hardware.
 
+mod code;
 mod forking;
 mod listing;
 mod mapping;
@@ -38,6 +39,8 @@ pub trait Pager {
     fn store(&mut self, range: Range<u64>, contents: Option<&[u8]>);
     /// Reads present, readable pages.
     fn load(&mut self, address: u64, into: &mut [u8]);
+    /// Has the translator forget what it knows of these pages.
+    fn retranslate(&mut self, range: Range<u64>);
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno>;
     fn unmap_public(&mut self, range: Range<u64>);

@@ -61,7 +61,9 @@ impl<P: Pager> Memory<P> {
         let mut end = range.start;
         while end < range.end {
             match self.regions.get_key_value(&end) {
-                Some((mapped, region)) if region.allows(access) => end = mapped.end,
+                Some((mapped, region)) if region.allows(access) || region.is_watched() => {
+                    end = mapped.end
+                }
                 _ => break,
             }
         }

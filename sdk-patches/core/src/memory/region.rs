@@ -13,13 +13,14 @@ bitflags::bitflags! {
         const EXEC = 4;
     }
 
-    /// What decides a mapping's fate in a forked child.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
     pub struct Marks: u8 {
         /// A private copy of a file that is or was writable, so that the file cannot stand in.
         const CHANGED = 1;
         const DONT_FORK = 2;
         const WIPE_ON_FORK = 4;
+        /// The program may write it, but the translator has taken that right out of `prot`.
+        const WATCHED = 8;
     }
 }
 
@@ -154,6 +155,15 @@ impl Region {
         if prot.contains(Prot::WRITE) && matches!(self.backing, Backing::PrivateCopy(_)) {
             self.marks |= Marks::CHANGED;
         }
-        Self { prot, ..self }
+        Self { prot, marks: self.marks - Marks::WATCHED, ..self }
+    }
+
+    pub fn is_watched(&self) -> bool {
+        self.marks.contains(Marks::WATCHED)
+    }
+
+    /// The rights as the program knows them.
+    pub fn granted(&self) -> Prot {
+        if self.is_watched() { self.prot | Prot::WRITE } else { self.prot }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps shared copies of a file coherent with the file. A page is dirty while it is writable.
 
-use super::{Backing, Memory, Pager, Prot, intersect, page_floor, pieces, size};
+use super::{Backing, Memory, Pager, Prot, intersect, page_ceil, page_floor, pieces, size};
 use alloc::vec::Vec;
 use core::ops::Range;
 use ratel_sgx_arch::PAGE_SIZE;
@@ -47,6 +47,17 @@ impl<P: Pager> Memory<P> {
         for copy in self.copies_of(file, offsets) {
             self.discard(copy);
         }
+    }
+
+    /// A file has been cut to `length`. As on Linux, even written private pages past that are lost.
+    pub fn truncate_file(&mut self, file: FileKey, length: u64) {
+        let lost = self.regions.iter().filter_map(|(range, region)| {
+            let Backing::PrivateCopy(source) = &region.backing else { return None };
+            let kept = page_ceil(length)?.saturating_sub(source.offset_of(range.start));
+            let is_cut = source.file.identity().key() == file && kept < size(range);
+            is_cut.then(|| range.start + kept..range.end)
+        });
+        Vec::from_iter(lost).into_iter().for_each(|range| self.discard(range));
     }
 
     /// Whether a new shared copy of these bytes could disagree with one that exists: a page

@@ -58,6 +58,8 @@ impl Pager for StrictPager {
         }
     }
 
+    fn retranslate(&mut self, _: Range<u64>) {}
+
     fn protect_public(&mut self, _: Range<u64>, _: Prot) -> Result<(), Errno> {
         unreachable!()
     }
@@ -138,6 +140,7 @@ enum Step {
     Remap { new_pages: u64 },
     Read,
     Write(u8),
+    Fork,
 }
 
 struct Trial {
@@ -186,7 +189,29 @@ impl Trial {
             Step::Remap { new_pages } => self.remap(range, new_pages),
             Step::Read => self.touch(range.start, None),
             Step::Write(byte) => self.touch(range.start, Some(byte)),
+            Step::Fork => self.go_on_as_child(),
         }
+    }
+
+    fn go_on_as_child(&mut self) {
+        // The child could not use these.
+        for (page, _) in self.model.extract_if(.., |_, it| matches!(it.source, Some((.., true)))) {
+            self.memory.unmap(Area::Program, page..page + PAGE_SIZE);
+        }
+        let (outline, mut child) =
+            (self.memory.outline(), new_memory(self.memory.config.sgx_version));
+        child.begin_copy(&outline, |identity, _| self.files[identity.inode as usize].0.clone());
+        let rights_before = self.memory.pager.pages.clone();
+        let copied = self.memory.copy_out(&outline, |address, page| {
+            assert!(
+                self.model[&address].written.is_some() || self.model[&address].source.is_some()
+            );
+            child.copy_in(address, page);
+            Ok::<(), ()>(())
+        });
+        assert_eq!((copied, &self.memory.pager.pages), (Ok(()), &rights_before));
+        child.finish_copy(&outline);
+        self.memory = child;
     }
 
     fn remap(&mut self, old: Range<u64>, new_pages: u64) {
@@ -252,6 +277,7 @@ fn any_step() -> impl Strategy<Value = (Step, u64, u64, u64)> {
         1 => Just(Step::Unmap),
         2 => Just(Step::Protect),
         1 => Just(Step::Discard),
+        1 => Just(Step::Fork),
         2 => (1..12u64).prop_map(|new_pages| Step::Remap { new_pages }),
         3 => Just(Step::Read),
         6 => (100..200u8).prop_map(Step::Write),

@@ -5,10 +5,11 @@ pub mod limits;
 pub mod link;
 
 use crate::memory::GuestMemory;
-use crate::memory::calls::touches_system;
+use crate::memory::calls::{pages, touches_system};
 use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
+use crate::translator::changes;
 use crate::{files, host, report};
 use alloc::format;
 use core::mem::replace;
@@ -51,8 +52,14 @@ fn screen(call: &Call) -> Result<(), Failure> {
         __NR_mmap if has(MAP_FIXED | MAP_FIXED_NOREPLACE) => {
             unless(touches_system(first, second), Errno::ENOMEM)
         }
-        __NR_munmap => unless(touches_system(first, second), Errno::EINVAL),
-        __NR_mprotect => unless(touches_system(first, second), Errno::ENOMEM),
+        __NR_munmap => {
+            let is_malformed = second == 0 || pages(first, second, Errno::EINVAL).is_err();
+            unless(is_malformed || touches_system(first, second), Errno::EINVAL)
+        }
+        __NR_mprotect => {
+            pages(first, second, Errno::ENOMEM)?;
+            unless(touches_system(first, second), Errno::ENOMEM)
+        }
         __NR_mremap => {
             unless(touches_system(first, second), Errno::EFAULT)?;
             unless(has(MREMAP_FIXED) && touches_system(fifth, third), Errno::ENOMEM)
@@ -140,7 +147,9 @@ fn finish(local: &mut Local, result: Result<u64, Errno>) {
 fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
     match row(call.number).map(|row| (row, row.action)) {
         Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call),
-        Some((_, Action::Emulate(kind))) => emulated::call(local, kind, call),
+        Some((_, Action::Emulate(kind))) => {
+            changes::around(call, || emulated::call(local, kind, call))
+        }
         _ => Err(refusal(call)),
     }
 }

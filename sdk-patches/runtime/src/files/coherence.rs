@@ -1,13 +1,13 @@
-//! With private shared memory, keeps the process's own reads and writes of a file coherent with
-//! its mappings of it: changed pages go out before a call, and changed bytes come in after it.
+//! Keeps the process's own calls on a file coherent with its copies of it. With private shared
+//! memory, changed pages go out before a call, and changed bytes come in after it.
 
-use super::hidden;
+use super::hidden::{self, HiddenFile};
 use crate::calls::link::{Link, own_call};
 use crate::{enclave, memory};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
-use ratel_syscalls::{Call, Failure, Row};
+use ratel_syscalls::{Call, Failure, Guest, Row};
 
 /// What a call does to the contents of the files that it names.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +38,27 @@ fn effect(call: &Call) -> Option<Effect> {
 }
 
 pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {
+    let result = forward_past_shared_copies(link, row, call)?;
+    let truncated = match call.number as u32 {
+        __NR_ftruncate => Some(hidden::status(call.args[0] as i32)),
+        __NR_truncate => {
+            let file = link.path(call.args[0]).and_then(|path| HiddenFile::open(&path, O_PATH, 0));
+            Some(file.and_then(|file| hidden::status(file.descriptor())))
+        }
+        __NR_open | __NR_openat | __NR_creat if effect(call).is_some() => {
+            Some(hidden::status(result as i32))
+        }
+        _ => None,
+    };
+    if let Some(Ok(file)) = truncated
+        && file.mode & S_IFMT == S_IFREG
+    {
+        memory::lock().truncate_file((file.device, file.inode), file.size);
+    }
+    Ok(result)
+}
+
+fn forward_past_shared_copies(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {
     let may_matter =
         || !enclave::has(flags::PUBLIC_SHARED_MEMORY) && memory::lock().may_have_shared_copies();
     let Some(effect) = effect(call).filter(|_| may_matter()) else {

@@ -55,11 +55,15 @@ impl GuestMemory {
             return Err(Errno::EFAULT);
         }
         for _ in 0..ATTEMPTS {
-            if let Err((_, violation)) = lock().prepare(buffer.clone(), access) {
-                if violation == Violation::Withheld {
+            let prepared = lock().prepare(buffer.clone(), access);
+            match prepared {
+                Ok(()) => {}
+                Err((_, Violation::Forbidden)) if lock().stop_watching(buffer.clone()) => continue,
+                Err((_, Violation::Withheld)) => {
                     super::explain_withheld();
+                    return Err(Errno::EFAULT);
                 }
-                return Err(Errno::EFAULT);
+                Err(_) => return Err(Errno::EFAULT),
             }
             if let Ok(value) = copy() {
                 return Ok(value);

@@ -28,7 +28,7 @@ pub(super) fn unsupported(errno: Errno, what: impl Into<String>) -> Failure {
 }
 
 /// The pages that an address and a length name. `too_long` is for a range past user space.
-fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
+pub fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
     if !address.is_multiple_of(PAGE_SIZE) {
         return Err(Errno::EINVAL);
     }

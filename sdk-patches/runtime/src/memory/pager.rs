@@ -2,7 +2,7 @@
 
 use crate::arch::enclu::{self, Refused};
 use crate::arch::raw::{self, Source, Target};
-use crate::{enclave, host};
+use crate::{enclave, host, translator};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::{MS_ASYNC, MS_SYNC};
@@ -94,6 +94,10 @@ impl Pager for EnclavePager {
     fn load(&mut self, address: u64, into: &mut [u8]) {
         let pages = Source::foreign(address, into.len() as u64);
         copied(raw::copy(into.into(), pages));
+    }
+
+    fn retranslate(&mut self, range: Range<u64>) {
+        translator::changes::note(range);
     }
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {

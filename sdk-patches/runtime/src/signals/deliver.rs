@@ -87,7 +87,8 @@ pub fn ends_wait(local: &Local, caller: GuestMemory) -> bool {
 /// The way back to the guest when the program's state is not at hand.
 pub extern "C" fn attend(local: &mut Local) {
     while threads::current().attention.swap(false, SeqCst) {
-        if !crate::translator::holds_code_at(local.context.registers.rip) {
+        let pc = local.context.registers.rip;
+        if translator::is_ready(local) && !crate::translator::holds_code_at(pc) {
             world::go_on(local);
         }
         if poll() {

@@ -178,9 +178,18 @@ pub fn thread_ready(thread: &mut Thread, pc_address: u64) {
     set_mask(threads::current().mask());
 }
 
+pub(super) fn is_ready(thread: &Thread) -> bool {
+    thread.signals.translator.pc_address != 0
+}
+
 /// Where the program goes on after its current call, if the runtime may change that.
 pub fn program_pc(thread: &Thread) -> Option<u64> {
     MEMORY.read_value(thread.signals.translator.pc_address).ok().filter(|pc| *pc != 0)
+}
+
+/// See [`gate::CHANGED_MEMORY`].
+pub fn flag_address(thread: &Thread) -> u64 {
+    thread.signals.translator.pc_address + 8
 }
 
 pub fn set_program_pc(thread: &Thread, pc: u64) {

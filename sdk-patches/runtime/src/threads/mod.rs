@@ -8,12 +8,13 @@ mod robust;
 mod tcs;
 pub mod wait;
 
-use crate::arch::task;
+use crate::arch::{lock::Mutex, task};
 use crate::faults::Interrupt;
 use crate::host::{self, Area};
 use crate::process::vfork;
 use crate::signals::LocalSignals;
-use alloc::boxed::Box;
+use alloc::{boxed::Box, vec::Vec};
+use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64};
 use ratel_abi::ocall::{Op, area};
@@ -77,6 +78,8 @@ pub struct Thread {
     pub at_rest: AtomicBool,
     pub must_end: AtomicBool,
     pub loan: vfork::Loan,
+    /// See [`crate::translator::changes`].
+    pub changed_memory: Mutex<Vec<Range<u64>>>,
 }
 
 impl Thread {

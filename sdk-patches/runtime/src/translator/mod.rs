@@ -1,5 +1,6 @@
 //! The small Linux that the translator sees. Its housekeeping is answered inside, without an exit.
 
+pub mod changes;
 mod files;
 pub mod image;
 
@@ -57,6 +58,7 @@ impl Heritage {
 pub fn forget() {
     Heritage { monitors_code: [0; 2], logs: Vec::new() }.take_over();
     PROFILING.store(false, Relaxed);
+    threads::current().changed_memory.lock().clear();
     signals::forget();
 }
 
@@ -124,6 +126,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
             report::count_unsupported(what, None);
         }
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
+        gate::CHANGED_MEMORY => return changes::next(first),
         gate::THREAD_READY => signals::thread_ready(local, first),
         gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
         gate::SIGNALS_DRAINED => signals::recall_summons(local),
@@ -146,6 +149,7 @@ fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u6
             let area = if for_program { Area::Program } else { Area::Translator };
             memory_calls::mmap(MEMORY, area, mapped, args)
         }
+        mprotect if !files::is_loading_program() && changes::watch(first, second, third) => Ok(0),
         mprotect => {
             memory_calls::mprotect(MEMORY, first, second, third)?;
             if third & u64::from(PROT_EXEC) != 0 {
