@@ -43,7 +43,9 @@ def test_a_mapped_file_is_read_only_where_it_is_touched(compile_c, run_ratel, tm
     with open(tmp_path / "sparse", "wb") as sparse:
         sparse.seek(40 << 30)
         sparse.write(b"*")
-    body = """return ((char *)mmap(0, 41L << 30, 1, MAP_PRIVATE, open("sparse", 0), 0))[40L << 30];"""
+    body = (
+        """return ((char *)mmap(0, 41L << 30, 1, MAP_PRIVATE, open("sparse", 0), 0))[40L << 30];"""
+    )
     result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")])
     assert result.status == ord("*")
     assert result.stats["committed_bytes"] < 32 << 20

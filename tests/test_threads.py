@@ -194,7 +194,10 @@ def test_memcached(sgx, start_ratel):
     def client(number):
         generator = random.Random(number)
         values = {b"%d:%d" % (number, key): generator.randbytes(key * 7) for key in range(300)}
-        with socket.create_connection(address, 60) as connection, connection.makefile("rwb") as link:
+        with (
+            socket.create_connection(address, 60) as connection,
+            connection.makefile("rwb") as link,
+        ):
             for key, value in values.items():
                 link.write(b"set %s 0 0 %d\r\n%s\r\n" % (key, len(value), value))
                 link.flush()

@@ -39,7 +39,7 @@ pub fn shirks(
             false
         }
         Some(Op::Restrict) => does("keep-rights"),
-        Some(Op::Sleep) => does("wrong-wakes") && turn().is_multiple_of(2),
+        Some(Op::Sleep) => does("wrong-wakes") && SLEEPS.fetch_add(1, Relaxed).is_multiple_of(2),
         _ => false,
     }
 }
@@ -85,10 +85,7 @@ fn tamper(host: &Host, thread: &HostThread, record: &mut [u8]) -> bool {
     true
 }
 
-fn turn() -> u64 {
-    static TURN: AtomicU64 = AtomicU64::new(0);
-    TURN.fetch_add(1, Relaxed)
-}
+static SLEEPS: AtomicU64 = AtomicU64::new(0);
 
 /// The registers of an EEXIT that carry no result.
 pub fn look_at_registers(host: &Host, [_, _, unused @ ..]: [u64; 5]) {
@@ -119,8 +116,8 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
         (Some(Op::Cpuid), _) if args[..2] == [0xd, 0] && does("small-xsave") => {
             area.leave([7u32, 64, 64, 0].as_bytes());
         }
-        (Some(Op::Wake | Op::Sleep), _) if does("wrong-wakes") => {
-            for index in [args[0], turn() % 16] {
+        (Some(Op::Wake), _) if does("wrong-wakes") => {
+            for index in [args[0], SLEEPS.load(Relaxed) % 16] {
                 host.threads.get(index).inspect(|thread| thread.wake()).ok();
             }
         }

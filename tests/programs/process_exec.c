@@ -59,6 +59,11 @@ static void *change_and_execute(void *unused)
     return unused;
 }
 
+static void *outlive(void *leader)
+{
+    return change_and_execute((void *)join((pthread_t)leader));
+}
+
 static void *stay(void *spins)
 {
     for (;;)
@@ -78,7 +83,8 @@ int main(int argc, char **argv)
     IN_VFORK(change_and_execute(NULL));
     IN_FORK(start(stay, 0), start(stay, 1), change_and_execute(NULL));
     IN_FORK(start(stay, 1), start(change_and_execute, 0), stay(NULL));
-    IN_FORK(start(change_and_execute, 0), pthread_exit(NULL));
+    self = argv[0];
+    IN_FORK(start(outlive, pthread_self()), pthread_exit(NULL));
     IN_FORK(execv(self, (char *[]){NULL}));
     return 0;
 }

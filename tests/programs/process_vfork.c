@@ -27,8 +27,8 @@ static void spawn(const char *path, const char *script)
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSID);
     char *arguments[] = {"sh", "-c", (char *)script, NULL}, *variables[] = {"A=b", NULL};
-    if (!SHOW(posix_spawn(&child, path, &actions, &attributes, arguments, variables)))
-        SHOW(ending_of(child));
+    int error = posix_spawn(&child, path, &actions, &attributes, arguments, variables);
+    SHOW(error ?: ending_of(child));
 }
 
 int main(void)
