@@ -68,14 +68,39 @@ def resident_mebibytes(command: Command) -> Sample:
     return Sample(int(done.stderr.split()[-1]) / 1024, done.stdout)
 
 
+def own_microseconds(command: Command) -> Sample:
+    """For a program that times one operation itself, and says so on stderr."""
+    done = execute(command)
+    return Sample(float(done.stderr), done.stdout)
+
+
+def compiled(name: str, directory: Path) -> str:
+    program = str(directory / name)
+    execute(["gcc", "-O2", "-pthread", str(BENCH / "workloads" / f"{name}.c"), "-o", program])
+    return program
+
+
 def write_text_sample(path: Path) -> None:
     generator = random.Random(1)
     words = [generator.randbytes(generator.randint(1, 5)).hex() for _ in range(20_000)]
     path.write_text(" ".join(generator.choices(words, k=6_000_000)))
 
 
-def all_rows(text_sample: Path) -> list[Row]:
-    workloads = BENCH / "workloads"
+def all_rows(directory: Path) -> list[Row]:
+    workloads, text_sample = BENCH / "workloads", directory / "words"
+    write_text_sample(text_sample)
+    threads, processes = compiled("threads", directory), compiled("processes", directory)
+    operations = {
+        "Create and join a thread": [threads, "create", "3000"],
+        "Raise and handle a signal": [threads, "signal", "100000"],
+        "Contended mutex, 2 threads": [threads, "mutex", "2"],
+        "Contended mutex, 16 threads": [threads, "mutex", "16"],
+        "Fork and wait": [processes, "fork", "0", "0"],
+        "Fork and wait, 100 GiB reserved": [processes, "fork", "0", "102400"],
+        "Fork and wait, 10 MiB touched": [processes, "fork", "10", "0"],
+        "Fork and wait, 100 MiB touched": [processes, "fork", "100", "0"],
+        "Spawn `/bin/true` and wait": [processes, "spawn", "0", "0"],
+    }
     queries = (workloads / "queries.sql").read_text()
     return [
         Row("bzip2", "s", ["bzip2", "--stdout", str(text_sample)], seconds),
@@ -84,6 +109,7 @@ def all_rows(text_sample: Path) -> list[Row]:
         Row("SQLite, in memory", "s", ["sqlite3", ":memory:", queries], seconds),
         Row("`/bin/true`, start to exit", "ms", ["/bin/true"], milliseconds, START_ROUNDS_FACTOR),
         Row("`/bin/true`, peak resident", "MiB", ["/bin/true"], resident_mebibytes),
+        *(Row(name, "µs", command, own_microseconds) for name, command in operations.items()),
     ]
 
 
@@ -100,7 +126,7 @@ def compare(row: Row, launchers: list[Command], rounds: int) -> str:
     ratios = [ours / theirs for theirs, ours in zip(values[1], values[2], strict=True)]
     cells = [
         row.name,
-        *(f"{value:.{2 if value < 10 else 1}f} {row.unit}" for value in (native, dynamorio, ratel)),
+        *(f"{float(f'{value:.3g}'):,g} {row.unit}" for value in (native, dynamorio, ratel)),
         f"{ratel / native:.2f}",
         f"{ratel / dynamorio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
     ]
@@ -122,7 +148,12 @@ def main() -> None:
     parser.add_argument("--binaries", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=5, help="runs of each workload (default: 5)")
     parser.add_argument("--write", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument(
+        "--only", default="", metavar="WORD", help="the rows with this in their name"
+    )
     arguments = parser.parse_args()
+    if arguments.only and arguments.write:
+        parser.error("--write needs every row; leave out --only")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
@@ -144,9 +175,10 @@ def main() -> None:
         "|---|--:|--:|--:|--:|--:|",
     ]
     print("\n".join(lines), flush=True)
-    with tempfile.NamedTemporaryFile() as text_sample:
-        write_text_sample(Path(text_sample.name))
-        for row in all_rows(Path(text_sample.name)):
+    with tempfile.TemporaryDirectory() as directory:
+        for row in all_rows(Path(directory)):
+            if arguments.only.lower() not in row.name.lower():
+                continue
             lines.append(compare(row, launchers, arguments.rounds))
             print(lines[-1], flush=True)
 
