@@ -95,7 +95,8 @@ def test_a_pointer_into_the_translator_gives_efault(attack):
     source = """
         int main(void) {
             int ends[2], readable = pipe(ends);
-            for (char *page = (char *)((long)ends & -4096) + (1 << 17); page < (char *)(1 << 28); page += 4096)
+            char *page = (char *)((long)ends & -4096) + (1 << 17);
+            for (; page < (char *)(1 << 28); page += 4096)
                 readable += write(ends[1], page, 1) == 1 && read(ends[0], ends + 1, 0) == 0;
             return readable != 0;
         }"""
@@ -159,7 +160,8 @@ def test_the_host_cannot_grant_a_lock(attack, run, compile_c):
     source = """
         int word;
         void *take(void *unused) {
-            return syscall(SYS_futex, &word, FUTEX_LOCK_PI_PRIVATE, 0, NULL) ? unused : (_exit(1), unused);
+            if (syscall(SYS_futex, &word, FUTEX_LOCK_PI_PRIVATE, 0, NULL) == 0) _exit(1);
+            return unused;
         }
         int main(void) {
             word = gettid();

@@ -41,7 +41,7 @@ def attack(program, run_ratel):
 SECRET = bytes(range(64, 96))
 WITH_DATA = """
     static char data[8 << 20];
-    for (unsigned long i = 0; i < sizeof data; i++) data[i] = 64 + (i + !getpid()) % 32;
+    for (unsigned long i = !getpid(); i < sizeof data; i++) data[i] = 64 + i % 32;
     #define CHANGED (memcmp(data, data + 32, sizeof data - 32) != 0)
 """
 FORK = WITH_DATA + "IN_FORK(_exit(CHANGED)); SHOW(wait(NULL))"

@@ -120,7 +120,8 @@ def test_a_burst_of_real_time_signals_arrives_whole_and_in_order(compile_c, star
             out_of_order += !signal || !context || info->si_int != next++;
         }
         int main(void) {
-            sigaction(SIGRTMIN, &(struct sigaction){.sa_sigaction = take, .sa_flags = SA_SIGINFO}, 0);
+            struct sigaction action = {.sa_sigaction = take, .sa_flags = SA_SIGINFO};
+            sigaction(SIGRTMIN, &action, NULL);
             puts("ready"), fflush(stdout);
             while (next < 2000) continue;
             return out_of_order != 0;

@@ -71,11 +71,14 @@ fn tamper(host: &Host, thread: &HostThread, record: &mut [u8]) -> bool {
         record[record.len() / 2] ^= 1;
     }
     let earlier = lock(&EARLIER_TRANSFER);
-    let is_replayed = setting("replay-from")
-        .is_some_and(|from| from.parse().is_ok_and(|from: usize| from <= position));
-    let instead: &[&[u8]] = match earlier.get(position) {
+    let replayed_from = setting("replay-from").and_then(|from| from.parse().ok());
+    let replayed_from = replayed_from.filter(|_| !earlier.is_empty());
+    let instead: &[&[u8]] = match replayed_from {
         _ if !is_parent => return false,
-        Some(old) if is_replayed => &[old],
+        Some(from) if from == position => {
+            &Vec::from_iter(earlier[from..].iter().map(Vec::as_slice))
+        }
+        Some(from) if from < position => &[],
         _ if is_at("repeat", position) => &[record, record],
         _ if is_at("drop", position) || is_at("swap", position) => &[],
         _ if position > 0 && is_at("swap", position - 1) => &[record, &sent[position - 1]],
