@@ -22,7 +22,7 @@ impl Measurement {
     pub fn add_page(&mut self, offset: u64, secinfo_flags: u64, contents: Option<&[u8; 4096]>) {
         let is_tcs = secinfo_flags & PAGE_TYPE == secinfo::TCS;
         let flags = if is_tcs { secinfo::TCS } else { secinfo_flags };
-        self.record(b"EADD\0\0\0\0", offset, flags);
+        self.0.update(record(b"EADD\0\0\0\0", offset, flags));
         match contents {
             Some(tcs) if is_tcs => self.extend(offset, &as_added(tcs)),
             Some(page) => self.extend(offset, page),
@@ -35,19 +35,23 @@ impl Measurement {
     }
 
     fn extend(&mut self, offset: u64, page: &[u8; 4096]) {
-        for (index, chunk) in page.chunks(EEXTEND_CHUNK).enumerate() {
-            self.record(b"EEXTEND\0", offset + (index * EEXTEND_CHUNK) as u64, 0);
-            self.0.update(chunk);
+        // The hash is faster on one long run than on many short ones.
+        let mut run = [[0; 64 + EEXTEND_CHUNK]; 4096 / EEXTEND_CHUNK];
+        for (index, (part, chunk)) in run.iter_mut().zip(page.chunks(EEXTEND_CHUNK)).enumerate() {
+            let offset = offset + (index * EEXTEND_CHUNK) as u64;
+            part[..64].copy_from_slice(&record(b"EEXTEND\0", offset, 0));
+            part[64..].copy_from_slice(chunk);
         }
+        self.0.update(run.as_flattened());
     }
+}
 
-    fn record(&mut self, tag: &[u8; 8], offset: u64, flags: u64) {
-        let mut record = [0; 64];
-        record[..8].copy_from_slice(tag);
-        record[8..16].copy_from_slice(&offset.to_le_bytes());
-        record[16..24].copy_from_slice(&flags.to_le_bytes());
-        self.0.update(record);
-    }
+fn record(tag: &[u8; 8], offset: u64, flags: u64) -> [u8; 64] {
+    let mut record = [0; 64];
+    record[..8].copy_from_slice(tag);
+    record[8..16].copy_from_slice(&offset.to_le_bytes());
+    record[16..24].copy_from_slice(&flags.to_le_bytes());
+    record
 }
 
 /// A TCS as EADD leaves it: without STATE, DBGOPTIN, CSSA and AEP.

@@ -190,6 +190,7 @@ impl Epc {
     /// Writes whatever the pages' rights are.
     pub fn write(&self, _key: &OpenKey, address: u64, bytes: &[u8]) {
         self.with_access(address, bytes.len(), W, || {
+            self.populate(address..address + bytes.len() as u64);
             // SAFETY: `with_access` made the target writable, and the key is open.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as _, bytes.len()) }
         });
@@ -200,6 +201,7 @@ impl Epc {
     pub fn copy(&self, key: &OpenKey, target: &Range<u64>, source: u64, alone: bool) {
         if alone {
             return self.with_access(target.start, length(target), W, || {
+                self.populate(target.clone());
                 self.with_access(source, length(target), R, || {
                     // SAFETY: `with_access` opened both ranges, and the key is open.
                     unsafe { ptr::copy(source as *const u8, target.start as _, length(target)) }
@@ -218,6 +220,14 @@ impl Epc {
         let mappable = self.elrange.mappable();
         let range = range.start.max(mappable.start)..range.end.min(mappable.end);
         self.elrange.advise(&range, libc::MADV_DONTNEED).unwrap_or_else(|it| mapping_failed(&it));
+    }
+
+    /// One call is cheaper than a fault for each page that is about to be written.
+    fn populate(&self, range: Range<u64>) {
+        if range.end - range.start >= 4 * PAGE_SIZE {
+            // Linux has this from 5.14 on.
+            let _ = self.elrange.advise(&range, libc::MADV_POPULATE_WRITE);
+        }
     }
 
     /// Runs `action` with the range accessible, unless it starts where nothing can be mapped.
