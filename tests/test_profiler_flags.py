@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from harness import PROGRAMS, WORKLOADS
+
 # A hot loop of many blocks, so that there are traces to look at.
 HOT = r"""
 #include <stdio.h>
@@ -90,6 +92,18 @@ def test_the_program_is_unaffected(flags, compare):
 @pytest.mark.parametrize("flag", ["-synch_at_exit", "-multi_thread_exit"])
 def test_flags_that_need_threads_to_show_reach_dynamorio(flag, logs):
     assert flag in re.search("Initial options = (.*)", logs(f"-loglevel 1 {flag}", "*"))[1]
+
+
+@pytest.mark.parametrize("flag", ["-synch_at_exit", "-multi_thread_exit", "-debug"])
+@pytest.mark.parametrize("name", ["thread_exit_group", "process_exec"])
+def test_dynamorios_own_exit_copes_with_threads(name, flag, compile_c, compare):
+    compare([compile_c(PROGRAMS / f"{name}.c")], [flag])
+
+
+def test_a_failed_clone_is_not_waited_for(compile_c, run_ratel):
+    command = [compile_c(WORKLOADS / "many_threads.c"), "live", 5000]
+    result = run_ratel(command, ["--size", "256M", "-synch_at_exit"])
+    assert (result.status, "EAGAIN" in result.stdout) == (0, True)
 
 
 # Logs and dumps.
