@@ -2,6 +2,7 @@
 can do to a handover, and what private shared memory cannot give."""
 
 import re
+import resource
 import signal
 
 import pytest
@@ -166,6 +167,19 @@ def test_a_long_line_of_descendants(program, run_ratel):
         for (int i = 0; i < 150; i++) if (fork()) _exit(0);
         SHOW(dup(0))"""
     assert run_ratel([program(body)]).stdout == "dup(0) = 3\n"
+
+
+def test_more_threads_vfork_at_once_than_ratel_has_descriptors(compile_c, run_ratel):
+    program = compile_c(
+        HEADERS
+        + """
+        void *have_child(void *unused) {
+            return unused = (void *)(long)ending_of(START_CHILD(vfork, usleep(300000)));
+        }
+        int main(void) { return run_together(40, have_child) != 0; }"""
+    )
+    few = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))}
+    assert run_ratel([program], **few).status == 0
 
 
 def test_fork_fails_as_on_linux_at_the_limit_of_processes(compile_c, compare):

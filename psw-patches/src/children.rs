@@ -27,7 +27,12 @@ pub enum Forked {
 pub fn fork(host: &Host, thread: &HostThread, lend: bool, kept: &[RawFd]) -> io::Result<Forked> {
     // One at a time, so that no other child inherits this one's channel or area.
     let mut stats = lock(&ending::ENDING);
-    let [ours, theirs] = host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from))?;
+    let [ours, theirs] = match host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from)) {
+        Err(_) if host.threads.all().iter().any(|other| other.channel.is_open()) => {
+            return Err(io::Error::from_raw_os_error(libc::EBUSY));
+        }
+        outcome => outcome?,
+    };
     let area = lend.then(Area::shared).transpose()?;
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());

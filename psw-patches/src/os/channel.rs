@@ -29,6 +29,10 @@ impl Channel {
         (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
+    pub fn is_open(&self) -> bool {
+        self.0.load(SeqCst) >= 0
+    }
+
     pub fn close(&self) {
         self.take();
     }

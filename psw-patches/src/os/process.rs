@@ -61,8 +61,9 @@ pub fn delete_timers() {
 /// Linux, it cannot give back a capability that has been dropped.
 pub fn settle_credentials() -> io::Result<()> {
     let (user, group) = (process::geteuid(), process::getegid());
-    thread::set_thread_res_gid(None, group, group)?;
-    thread::set_thread_res_uid(None, user, user)?;
+    // These fail only for an id that the user namespace does not map, which cannot be used anyway.
+    let _ = thread::set_thread_res_gid(None, group, group);
+    let _ = thread::set_thread_res_uid(None, user, user);
     // This is refused if the setting is locked.
     let _ = thread::set_keep_capabilities(false);
 

@@ -197,6 +197,7 @@ pub enum Op {
     /// descriptors listed, as rising `i32`s, in the call buffer. Gives its id. It starts an enclave
     /// of its own: at once, or if `lend` is 1, after [`Op::EndLoan`]. Until then this thread uses
     /// the area whose address and size are left, and the child serves what [`Op::is_the_childs`].
+    /// Gives EBUSY while other threads' channels take all the descriptors that the host has.
     Fork = 70,
     /// The thread goes back to its own area.
     EndLoan = 71,

@@ -18,7 +18,7 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use linux_raw_sys::general::FUTEX_TID_MASK;
 use ratel_abi::messages::Settings;
 use ratel_abi::ocall::{Op, area};
-use ratel_syscalls::{Errno, Watches};
+use ratel_syscalls::{Errno, Failure, Interruption, Watches};
 use serde::{Deserialize, Serialize};
 use spin::Once;
 use zerocopy::IntoBytes;
@@ -133,7 +133,7 @@ impl Process {
 
     /// Has the host make a child, and gives its id. With `lend`, that is called before any other
     /// OCALL.
-    fn fork_on_host(&self, lend: Option<fn()>) -> Result<(Heritage, i32), Errno> {
+    fn fork_on_host(&self, lend: Option<fn()>) -> Result<(Heritage, i32), Failure> {
         let (heritage, outcome) = self.bequeath(|heritage| {
             let count = list_for_host(&Vec::from_iter(heritage.descriptors.numbers()));
             let pid = host::try_request(Op::Fork, &[lend.is_some().into(), count])?;
@@ -142,8 +142,12 @@ impl Process {
         });
         match outcome {
             Ok(pid) => Ok((heritage, checked_id(pid))),
-            Err(Errno::ENOMEM) => Err(Errno::ENOMEM),
-            Err(_) => Err(Errno::EAGAIN),
+            Err(Errno::EBUSY) => {
+                world::nap(world::LONG_NAP);
+                Err(Interruption::NotBegun.into())
+            }
+            Err(Errno::ENOMEM) => Err(Errno::ENOMEM.into()),
+            Err(_) => Err(Errno::EAGAIN.into()),
         }
     }
 

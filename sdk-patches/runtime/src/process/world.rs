@@ -20,8 +20,8 @@ const STOPPED: u8 = 2;
 static PHASE: AtomicU8 = AtomicU8::new(RUNNING);
 
 /// How long, in nanoseconds, the claimant and the others sleep before they look again.
-const CLAIMANT_NAP: u64 = 50_000;
-const OTHERS_NAP: u64 = 1_000_000;
+const SHORT_NAP: u64 = 50_000;
+pub(super) const LONG_NAP: u64 = 1_000_000;
 
 /// The others go on when this is dropped.
 pub struct Alone(());
@@ -42,7 +42,7 @@ pub fn others() -> impl Iterator<Item = &'static Thread> {
     task::alive().filter(|thread| !thread.is_current())
 }
 
-fn nap(nanoseconds: u64) {
+pub(super) fn nap(nanoseconds: u64) {
     signals::empty_mailbox();
     host::request(Op::Sleep, &[timeout::RELATIVE, nanoseconds]);
 }
@@ -61,7 +61,7 @@ pub fn stop_others(local: &Local) -> Result<Alone, Interruption> {
             return Err(Interruption::NotBegun);
         }
         moving().for_each(Thread::interrupt);
-        nap(CLAIMANT_NAP);
+        nap(SHORT_NAP);
     }
 }
 
@@ -71,7 +71,7 @@ pub fn end_others() -> Result<Alone, Interruption> {
         for thread in others().filter(|thread| !thread.must_end.swap(true, SeqCst)) {
             thread.interrupt();
         }
-        nap(CLAIMANT_NAP);
+        nap(SHORT_NAP);
     }
     Ok(alone)
 }
@@ -99,6 +99,6 @@ pub fn go_on(local: &Local) {
         }
         rest();
         end_if_told();
-        nap(OTHERS_NAP);
+        nap(LONG_NAP);
     }
 }
