@@ -12,7 +12,7 @@ EXCEPTIONS = {
     "test.test_mmap.MmapTests.test_access_parameter": PUBLIC_CODE,
     "mmap 4 bytes=1M file mprotect": PUBLIC_CODE,
     "sigpipe 10": SHARED_SPACE,
-    "vm-rw 4 bytes=1M": f"{SHARED_SPACE}; and process_vm_readv is refused",
+    "vm-rw 4 bytes=1M": SHARED_SPACE,
 }
 
 

@@ -1,13 +1,63 @@
-"""Linux is the oracle: each program in programs/ must behave under Ratel as it does natively."""
+"""Linux is the oracle: each program in programs/ must behave under Ratel as it does natively.
+Together they must make every call that Ratel forwards or emulates."""
+
+import json
+import os
 
 import pytest
 
 from harness import PROGRAMS
 
+SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
+# On a kernel that lacks their calls, these have nothing to be compared with. See newer.h.
+WITH_NEWER_CALLS = [source for source in SOURCES if "exists(" in source.read_text()]
 
-@pytest.mark.parametrize(
-    "source", sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")]), ids=lambda path: path.stem
-)
-def test_matches_linux(source, compile_c, compare):
+
+def each(sources):
+    return pytest.mark.parametrize("source", sources, ids=lambda path: path.stem)
+
+
+@pytest.fixture(scope="session")
+def measured(tmp_path_factory):
+    """The statistics of each program that has been compared, so that it need not run again."""
+    session = tmp_path_factory.getbasetemp()
+    # The workers of one parallel session have one parent directory.
+    directory = (session.parent if "PYTEST_XDIST_WORKER" in os.environ else session) / "calls"
+    directory.mkdir(exist_ok=True)
+    return directory
+
+
+@each(SOURCES)
+def test_matches_linux(source, compile_c, compare, measured):
     result = compare([compile_c(source)])
     assert result.stdout, "the program printed nothing to compare"
+    draft = measured / f"draft-{os.getpid()}"
+    draft.write_text(json.dumps(result.stats))
+    draft.replace(measured / source.name)
+
+
+@each(WITH_NEWER_CALLS)
+def test_emulated_calls_exist_on_any_kernel(source, compile_c, run_ratel):
+    result = run_ratel([compile_c(source)], env={"EVERY_CALL_EXISTS": "1"})
+    assert (result.status, result.stdout) == (0, "as expected\n")
+
+
+def test_memory_calls_with_private_shared_memory(compile_c, compare):
+    compare([compile_c(PROGRAMS / "calls_memory.c"), "private"], ["--shared-memory", "private"])
+
+
+def test_every_call_that_works_is_made(measured, compile_c, run, run_ratel, ratel, tmp_path):
+    def stats_of(source):
+        if (measured / source.name).exists():
+            return json.loads((measured / source.name).read_text())
+        directory = tmp_path / source.name
+        directory.mkdir()
+        result = run_ratel([compile_c(source)], cwd=directory)
+        assert result.status == 0, source.name
+        return result.stats
+
+    rows = json.loads(run([ratel, "syscalls", "--json"]).stdout)
+    working = {row["name"] for row in rows if row["status"] != "refused"}
+    made = {name for source in SOURCES for name in stats_of(source)["syscalls"]}
+    assert sorted(working - made) == [], "no program's first process makes these calls"
+    assert len(working) >= 300

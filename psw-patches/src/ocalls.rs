@@ -8,7 +8,7 @@ use crate::threads::{self, HostThread};
 use crate::{Host, ending, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area, status, timeout};
-use ratel_sgx_arch::secinfo;
+use ratel_sgx_arch::{PAGE_SIZE, secinfo};
 use ratel_syscalls::Call;
 use rustix::fs::{Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
@@ -85,8 +85,14 @@ fn system_call(area: &mut Area, [number, args @ ..]: [u64; 7], interruptible: bo
         Ok(resolved) => resolved,
         Err(errno) => return Outcome { result: errno.to_result(), status: status::DONE },
     };
+    let extent = resolved.extent();
+    area.shrink_towards(extent);
     let outcome = call::make_resolved(&resolved, interruptible.then(|| area.attention()));
     resolved.finish(area.call_buffer());
+    if number == libc::SYS_vmsplice as u64 && outcome.result > 0 {
+        // The pipe holds these very pages, which the next call must not write.
+        area.give_up(0..extent);
+    }
     outcome
 }
 
@@ -140,6 +146,8 @@ fn service(
         Op::UnmapPublic => host.window.unmap(first, second)?,
         Op::MovePublic => host.window.remap(first, second, third, fourth)?,
         Op::SyncPublic => host.window.sync(first, second, third)?,
+        Op::PunchPublic => host.window.punch(first, second)?,
+        Op::ProbePublic => host.window.probe(first, area.service(second / PAGE_SIZE)?)?,
         Op::AttachPublic => host.window.attach(first, second, third as i32, fourth)?,
 
         Op::OpenView => {
@@ -161,6 +169,11 @@ fn service(
             return host.views.with(first, |view| view.write(second, area.service(third)?));
         }
         Op::SyncView => return host.views.with(first, View::sync),
+        Op::PunchView => return host.views.with(first, |view| view.punch(second, third)),
+        Op::ProbeView => {
+            let pages = area.service(third / PAGE_SIZE)?;
+            return host.views.with(first, |view| view.probe(second, pages));
+        }
         Op::CloseView => host.views.close(first),
         Op::OpenHidden => {
             let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;

@@ -4,11 +4,11 @@
 //! or a length for Linux is copied out of it, checked, and given to Linux as that copy.
 
 use crate::layouts::SIGEVENT;
-use crate::shape::Arg;
-use crate::wire::{FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece};
+use crate::shape::{Arg, Content, Tailed};
+use crate::wire::{Attribute, FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece};
 use crate::{Call, Errno, row};
 use alloc::vec::Vec;
-use core::mem::offset_of;
+use core::{cell::Cell, mem::offset_of};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A call that Linux can be given. Its pointers lead into the buffer, into this value, or to page
@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub struct Resolved {
     call: Call,
     copies: Vec<Copied>,
+    extent: u64,
 }
 
 /// A structure or an array of them, as Linux sees it.
@@ -27,6 +28,10 @@ struct Copied {
     results: &'static [(usize, usize)],
 }
 
+/// Linux keeps a set in one allocation below 2 GiB, with 64 bytes for each semaphore.
+const LARGEST_SEMAPHORE_ARRAY: u64 = 2 * ((2 << 30) / 64);
+
+const WHOLE_WORD: &[(usize, usize)] = &[(0, 8)];
 const LENGTH: &[(usize, usize)] = &[(0, 4)];
 const HEADER_RESULTS: &[(usize, usize)] = &[
     (offset_of!(Header, name_len), 4),
@@ -39,6 +44,11 @@ impl Resolved {
     /// The call to make, while this value lives and the buffer stays where it is.
     pub fn call(&self) -> Call {
         self.call
+    }
+
+    /// The call uses nothing of the buffer from this offset on.
+    pub fn extent(&self) -> u64 {
+        self.extent
     }
 
     /// After the call, puts what Linux wrote in the copies back into the same buffer.
@@ -61,7 +71,7 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
     let shapes = row.signature(request).map_err(|unknown| unknown.errno)?.args;
     let numbers: [u64; 6] = core::array::from_fn(|at| shapes[at].number(request.args[at]));
     let base = buffer.as_mut_ptr().expose_provenance() as u64;
-    let mut resolver = Resolver { buffer, base, copies: Vec::new() };
+    let mut resolver = Resolver { buffer, base, copies: Vec::new(), extent: Cell::new(0) };
 
     let mut args = numbers;
     for (at, shape) in shapes.into_iter().enumerate() {
@@ -76,6 +86,9 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
             }
             Arg::OutIfAny(_) | Arg::OutIfInterrupted(_) | Arg::Updated(_) => {
                 resolver.pointer(offset, PAGE_SIZE)?
+            }
+            Arg::Buffer(_, array) if array.content == Content::Semaphores => {
+                resolver.pointer(offset, LARGEST_SEMAPHORE_ARRAY)?
             }
             Arg::Buffer(_, array) => {
                 resolver.pointer(offset, array.size(numbers[usize::from(array.count)]))?
@@ -100,6 +113,14 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
                 return Err(Errno::EINVAL);
             }
             Arg::Filter => resolver.list(offset, u16::MAX.into(), 8, &[])?,
+            Arg::Attribute(_) if numbers[at + 1] != size_of::<Attribute>() as u64 => {
+                return Err(Errno::EINVAL);
+            }
+            Arg::Attribute(_) => resolver.copy(offset, 1, &[], |this, it: &mut Attribute| {
+                it.value = this.pointer(it.value, it.size.into())?;
+                Ok(())
+            })?,
+            Arg::Tailed(kind) => resolver.tailed(offset, kind)?,
             Arg::SignalEvent => {
                 resolver.copy(offset, 1, &[], |_, event: &mut [u8; SIGEVENT.size]| {
                     if (SIGEVENT.prepare)(event) { Ok(()) } else { Err(Errno::EINVAL) }
@@ -107,12 +128,14 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
             }
         };
     }
-    Ok(Resolved { call: Call { number: request.number, args }, copies: resolver.copies })
+    let call = Call { number: request.number, args };
+    Ok(Resolved { call, copies: resolver.copies, extent: resolver.extent.get() })
 }
 
 struct Resolver<'a> {
     buffer: &'a [u8],
     base: u64,
+    extent: Cell<u64>,
     copies: Vec<Copied>,
 }
 
@@ -120,7 +143,10 @@ impl Resolver<'_> {
     fn pointer(&self, offset: u64, len: u64) -> Result<u64, Errno> {
         match offset {
             ..FIRST_OFFSET => Ok(offset),
-            _ if offset.saturating_add(len) <= self.buffer.len() as u64 => Ok(self.base + offset),
+            _ if offset.saturating_add(len) <= self.buffer.len() as u64 => {
+                self.extent.set(self.extent.get().max(offset + len));
+                Ok(self.base + offset)
+            }
             _ => Err(Errno::EFAULT),
         }
     }
@@ -150,6 +176,23 @@ impl Resolver<'_> {
         }
         let pointer = words.as_mut_ptr().expose_provenance() as u64;
         self.copies.push(Copied { offset, words, stride, results });
+        Ok(pointer)
+    }
+
+    fn tailed(&mut self, offset: u64, kind: Tailed) -> Result<u64, Errno> {
+        if offset < FIRST_OFFSET {
+            return Ok(offset);
+        }
+        self.pointer(offset, kind.header_size() as u64)?;
+        let header = self.buffer[offset as usize..][..kind.header_size()].to_vec();
+        let size = kind.size(kind.count(&header))?.next_multiple_of(8);
+        self.pointer(offset, size as u64)?;
+        let offset = offset as usize;
+        let mut words = alloc::vec![0_u64; size / 8];
+        words.as_mut_bytes().copy_from_slice(&self.buffer[offset..][..size]);
+        words.as_mut_bytes()[..header.len()].copy_from_slice(&header);
+        let pointer = words.as_mut_ptr().expose_provenance() as u64;
+        self.copies.push(Copied { offset, words, stride: 8, results: WHOLE_WORD });
         Ok(pointer)
     }
 

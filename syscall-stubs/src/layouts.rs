@@ -33,6 +33,7 @@ const NANO: u64 = 1_000_000_000;
 const MICRO: u64 = 1_000_000;
 
 pub const BYTE: Layout = Layout { fields: &[("", 0, 1)], ..plain("char", 1) };
+pub const SHORT: Layout = Layout { fields: &[("", 0, 2)], ..plain("short", 2) };
 pub const INT: Layout = Layout { fields: &[("", 0, 4)], ..plain("int", 4) };
 pub const LONG: Layout = Layout { fields: &[("", 0, 8)], ..plain("long", 8) };
 pub const NATURAL: Layout = Layout { possible: |b| field::<i32>(b, 0) >= 0, ..INT };
@@ -92,6 +93,34 @@ pub const CACHESTAT_RANGE: Layout = plain("cachestat_range", size_of::<linux::ca
 pub const CACHESTAT: Layout = plain("cachestat", size_of::<linux::cachestat>());
 pub const FSXATTR: Layout = Layout { prepare: |b| clear(b, &[(20, 28)]), ..plain("fsxattr", 28) };
 pub const CLONE_RANGE: Layout = Layout { role: Role::StartsWithFd, ..plain("clone_range", 32) };
+pub const BYTE_RANGE: Layout = plain("u64[2]", 16);
+pub const TRIM_RANGE: Layout = plain("fstrim_range", 24);
+pub const FS_LABEL: Layout = Layout { possible: |b| b.contains(&0), ..plain("label", 256) };
+pub const FS_UUID: Layout = Layout { possible: |b| b[0] <= 16, ..plain("fsuuid2", 17) };
+pub const GEOMETRY: Layout = plain("hd_geometry", 16);
+pub const LOOP_INFO: Layout = plain("loop_info64", 232);
+pub const RTC_TIME: Layout = plain("rtc_time", 36);
+
+/// A mount's id, which Linux gives even with EOVERFLOW. It goes out as an id that no mount has.
+const fn mount_id(size: usize) -> Layout {
+    Layout {
+        prepare: |b| {
+            b.fill(0xff);
+            true
+        },
+        ..plain("mount id", size)
+    }
+}
+pub const MOUNT_ID: Layout = mount_id(4);
+pub const UNIQUE_MOUNT_ID: Layout = mount_id(8);
+/// Newer kernels take a descriptor after the size.
+pub const MOUNT_REQUEST: Layout = Layout {
+    prepare: |b| match field::<[u32; 2]>(b, 0) {
+        [24, 0] => clear(b, &[(24, 32)]),
+        start => start == [32, 0],
+    },
+    ..plain("mnt_id_req", 32)
+};
 
 /// Linux reads `l_pid` only for the locks of an open file description.
 pub const FLOCK: Layout = Layout { prepare: |b| clear(b, &[(4, 8), (24, 32)]), ..OFD_FLOCK };
@@ -106,6 +135,7 @@ pub const OWNER: Layout = plain("f_owner_ex", size_of::<linux::f_owner_ex>());
 pub const TERMIOS: Layout = plain("termios", size_of::<linux::termios>());
 pub const TERMIOS2: Layout = plain("termios2", size_of::<linux::termios2>());
 pub const TERMIO: Layout = Layout { prepare: |b| clear(b, &[(17, 18)]), ..plain("termio", 18) };
+pub const LINE_COUNTS: Layout = plain("serial_icounter_struct", 80);
 pub const WINSIZE: Layout =
     Layout { fields: &[("ws_row", 0, 2), ("ws_col", 2, 2)], ..plain("winsize", 8) };
 
@@ -145,6 +175,10 @@ pub const CHILD_INFO: Layout = Layout {
     possible: |b| matches!(field(b, 0), 0 | linux::SIGCHLD) && field::<i32>(b, 16) >= 0,
     ..plain("siginfo", 28)
 };
+/// `struct pidfd_info` in one of its sizes. Linux reads only the mask at its start.
+pub const fn process_info<const SIZE: usize>() -> Layout {
+    Layout { prepare: |b| clear(b, &[(8, SIZE)]), ..plain("pidfd_info", SIZE) }
+}
 pub const SCHED_ATTR: Layout = Layout {
     prepare: |b| match field::<u32>(b, 0) {
         0 | 48 => clear(b, &[(48, 56)]),

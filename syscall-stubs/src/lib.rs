@@ -13,6 +13,7 @@ mod errno;
 mod forward;
 mod guest;
 pub mod host;
+mod ioctls;
 mod layouts;
 mod names;
 mod pointers;
@@ -28,7 +29,7 @@ pub use errno::Errno;
 pub use forward::forward;
 pub use guest::{Failure, Guest, Interruption, Lie, ProgramMemory};
 pub use pointers::check_pointers;
-pub use row::{Action, Place, Row, row, rows};
+pub use row::{Action, Place, Row, is_routine, row, rows};
 pub use table::Emulated;
 pub use watches::Watches;
 

@@ -2,7 +2,7 @@
 
 use crate::layouts::SIGEVENT;
 use crate::shape::{Arg, Content, Direction, Direction::*, Limit};
-use crate::wire::{Header, List, Piece};
+use crate::wire::{Attribute, Header, List, Piece};
 use crate::{Call, Errno, ProgramMemory, row};
 use linux_raw_sys::general::{EPOLL_CTL_DEL, PATH_MAX, epoll_event, pollfd};
 
@@ -57,6 +57,8 @@ pub fn check_pointers(memory: &impl ProgramMemory, call: &Call) -> Result<(), Er
             },
             Arg::SignalEvent => (ToHost, SIGEVENT.size as u64),
             Arg::Filter => (ToHost, size_of::<List>() as u64),
+            Arg::Attribute(_) => (ToHost, size_of::<Attribute>() as u64),
+            Arg::Tailed(kind) => (FromHost, kind.header_size() as u64),
             Arg::Interfaces => (FromHost, size_of::<List>() as u64),
         };
         let usable = match direction {

@@ -184,3 +184,12 @@ pub fn row(number: u64) -> Option<&'static Row> {
 pub fn rows() -> &'static [Row] {
     &ROWS
 }
+
+/// Whether healthy programs try this call and do without it, so that its refusal explains nothing.
+pub fn is_routine(call: &Call) -> bool {
+    use linux_raw_sys::{general::__NR_prctl, prctl::PR_SET_VMA};
+    // Many kernels are built without names for mappings.
+    let names_a_mapping = call.number == __NR_prctl.into() && call.args[0] as u32 == PR_SET_VMA;
+    let action = row(call.number).map(|row| row.action);
+    names_a_mapping || matches!(action, Some(Action::Refuse { routine: true, .. }))
+}

@@ -1,6 +1,7 @@
 //! The words in which the table describes arguments and results.
 
-use crate::{Errno, names::Names, wire::MAX_RW_COUNT};
+use crate::wire::{MAX_RW_COUNT, field};
+use crate::{Errno, names::Names};
 
 /// The shape of one argument. A `u8` is the position of the argument that holds a count or length.
 #[derive(Clone, Copy)]
@@ -18,7 +19,7 @@ pub enum Arg {
     Fd,
     /// A descriptor or AT_FDCWD, which Linux ignores beside an absolute path.
     DirFd,
-    /// The number that `dup2` gives to its copy.
+    /// A number that a program's descriptor may have, such as the one `dup2` gives to its copy.
     TargetFd,
 
     Path,
@@ -65,6 +66,57 @@ pub enum Arg {
     Interfaces,
     /// `struct sock_fprog`.
     Filter,
+    /// `struct xattr_args`. Its size follows it.
+    Attribute(Direction),
+    Tailed(Tailed),
+}
+
+/// A header that says how many elements follow it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tailed {
+    /// `struct file_handle`
+    Handle,
+    /// `struct fiemap`
+    Extents,
+    /// `struct file_dedupe_range`
+    Duplicates,
+}
+
+impl Tailed {
+    pub const fn header_size(self) -> usize {
+        match self {
+            Self::Handle => 8,
+            Self::Extents => 32,
+            Self::Duplicates => 24,
+        }
+    }
+
+    pub fn count(self, header: &[u8]) -> usize {
+        match self {
+            Self::Handle => field::<u32>(header, 0) as usize,
+            Self::Extents => field::<u32>(header, 24) as usize,
+            Self::Duplicates => field::<u16>(header, 16).into(),
+        }
+    }
+
+    /// The largest count. Linux has none for extents, but callers ask again until the last one.
+    pub const fn most(self) -> usize {
+        match self {
+            Self::Handle => 128,
+            Self::Extents => 1 << 18,
+            Self::Duplicates => 127,
+        }
+    }
+
+    /// The size with `count` elements, if there may be so many.
+    pub fn size(self, count: usize) -> Result<usize, Errno> {
+        let (unit, too_many) = match self {
+            Self::Handle => (1, Errno::EINVAL),
+            Self::Extents => (56, Errno::EINVAL),
+            Self::Duplicates => (32, Errno::ENOMEM),
+        };
+        if count <= self.most() { Ok(self.header_size() + count * unit) } else { Err(too_many) }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -131,6 +183,13 @@ pub enum Content {
     /// Directory entries, with the name at this offset.
     Entries(u8),
     EpollEvents,
+    /// The result is the size of the whole value, which is written only if it fits.
+    IfRoom,
+    CStringIfRoom,
+    /// `struct statmount`, which starts with its size.
+    Mount,
+    /// The values of a whole set of semaphores, whatever the count says.
+    Semaphores,
 }
 
 impl Buffer {
@@ -151,6 +210,8 @@ pub enum Measure {
     Written,
     /// The length that comes back may be what the whole value needs.
     Needed,
+    /// A fresh descriptor.
+    Descriptor,
 }
 
 /// What a successful call may return.

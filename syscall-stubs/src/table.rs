@@ -9,18 +9,24 @@ use crate::names::*;
 use crate::row::{Action, Place, Row, syscalls};
 use crate::shape::{self, Arg, Arg::*, Content, Direction, Direction::*, Limit, Limit::*};
 use crate::shape::{Measure, Returns, Returns::*};
-use crate::{Errno, variants};
+use crate::{Errno, ioctls, variants};
 use linux_raw_sys::general::{__NR_preadv, __NR_pwritev, __NR_readv, __NR_writev};
 
 pub const NUMBER: Returns = Between(0, i32::MAX as i64);
 const PID: Returns = Between(0, 1 << 22);
 const ID: Returns = Between(0, u32::MAX as i64);
 
-const fn array(direction: Direction, count: u8, unit: u8, limit: Limit, content: Content) -> Arg {
+pub const fn array(
+    direction: Direction,
+    count: u8,
+    unit: u8,
+    limit: Limit,
+    content: Content,
+) -> Arg {
     Buffer(direction, shape::Buffer { count, unit, limit, content })
 }
 
-const fn sends(count: u8, most: u32) -> Arg {
+pub const fn sends(count: u8, most: u32) -> Arg {
     array(ToHost, count, 1, Reject(most), Content::Plain)
 }
 
@@ -58,31 +64,26 @@ const SEM_OPS: Arg = array(ToHost, 2, 6, Reject(1 << 20), Content::Plain);
 
 const EPOLL_NOTE: &str = "only events that this process registered are reported";
 const OPTION_NOTE: &str = "options that hold pointers or descriptors (netfilter, eBPF, rings, \
-    zero-copy, source filter lists), and unknown ones, get ENOPROTOOPT";
+    zero-copy, reading a filter), and unknown ones, get ENOPROTOOPT";
 const TRUNC_NOTE: &str = "on TCP, MSG_TRUNC leaves unspecified bytes in the buffer";
 const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
 
 const EXEC_NOTE: &str = "the file must be readable; set-user-ID bits and file capabilities have no \
     effect";
+const KEY_NOTE: &str = "the host's kernel holds the keys, in the clear";
+const OWN_PROCESS: &str = "on the caller's own process; another gets EPERM";
 const RING: &str = "requests in the ring would bypass every check";
-const AIO: &str =
-    "the kernel would use the program's buffers after the call, and cannot reach them";
 const KEYS: &str = "Ratel keeps the protection keys for itself";
 const SEGMENTS: &str = "an enclave cannot load segments of its own";
 const OTHER_MEMORY: &str = "the kernel cannot reach a program's memory inside an enclave";
 const NUMA: &str = "the kernel does not place or move enclave pages on request";
-const FUTEX2: &str = "futex words stay inside the enclave; use futex";
 const KERNEL: &str = "an enclave has no business changing the host's kernel";
 const PORTS: &str = "port I/O is illegal inside an enclave";
-const KEYRING: &str =
-    "the keyring's structures are not described, and its keys would be the host's";
-const MOUNT_API: &str = "its structures are not described; use mount and /proc/self/mountinfo";
+const MOUNT_API: &str = "a tree that is mounted nowhere has no paths to check; use mount";
 const QUOTA: &str = "its structures vary by file system and are not described";
-const HANDLES: &str = "a file handle would bypass the checks on paths";
 const FANOTIFY: &str = "its events carry descriptors that Ratel could not check; use inotify";
 const LANDLOCK: &str = "the rules would bind Ratel's host runtime too";
 const LSM: &str = "its structures are not described; use /proc/self/attr";
-const XATTR_AT: &str = "its structures are not described; use the older xattr calls";
 const OBSOLETE: &str = "obsolete";
 const ABSENT: &str = "Linux does not implement it";
 
@@ -136,9 +137,9 @@ syscalls! {
         319 memfd_create(Text(250), FLAGS) => FreshFd, OwnThread;
         72 fcntl(Fd, Named(&variants::FCNTL)) => Zero, OwnThread.shaped_by(variants::fcntl)
             .note("unknown commands get EINVAL");
-        16 ioctl(Fd, Named(&variants::IOCTL)) => Zero, OwnThread.shaped_by(variants::ioctl)
-            .note("the common requests for terminals, files, block devices and interfaces; \
-                others get ENOTTY");
+        16 ioctl(Fd, Named(&ioctls::IOCTL)) => Zero, OwnThread.shaped_by(ioctls::ioctl)
+            .note("the common requests for terminals, files, block devices, pidfds and \
+                interfaces; SIOCETHTOOL gets EOPNOTSUPP, and others ENOTTY");
 
         // Names and attributes of files
         4 stat(Path, Out(&STAT)) => Zero, OwnThread;
@@ -198,6 +199,15 @@ syscalls! {
         197 removexattr(Path, XATTR_NAME) => Zero, OwnThread;
         198 lremovexattr(Path, XATTR_NAME) => Zero, OwnThread;
         199 fremovexattr(Fd, XATTR_NAME) => Zero, OwnThread;
+        463 setxattrat(DirFd, Path, Named(&AT), XATTR_NAME, Attribute(ToHost), Size)
+            => Zero, OwnThread;
+        464 getxattrat(DirFd, Path, Named(&AT), XATTR_NAME, Attribute(FromHost), Size)
+            => Count, OwnThread;
+        465 listxattrat(DirFd, Path, Named(&AT),
+            array(FromHost, 4, 1, Clamp(1 << 16), Content::Strings), Size) => Count, OwnThread;
+        466 removexattrat(DirFd, Path, Named(&AT), XATTR_NAME) => Zero, OwnThread;
+        303 name_to_handle_at(DirFd, Path, Tailed(shape::Tailed::Handle), Updated(&MOUNT_ID),
+            Named(&AT)) => Zero, OwnThread.shaped_by(variants::name_to_handle_at);
         468 file_getattr(DirFd, Path, array(FromHost, 3, 1, Reject(4096), Content::Whole), Size,
             Named(&AT)) => Zero, OwnThread;
         469 file_setattr(DirFd, Path, sends(3, 4096), Size, Named(&AT)) => Zero, OwnThread;
@@ -315,12 +325,14 @@ syscalls! {
         434 pidfd_open(Int, FLAGS) => FreshFd, OwnThread [EMFILE ENFILE ENODEV ENOENT ESRCH];
         424 pidfd_send_signal(Fd, SIG, In(&SIGINFO), FLAGS) => Zero, OwnThread [EAGAIN EBADF ESRCH];
         448 process_mrelease(Fd, FLAGS) => Zero, OwnThread [EAGAIN EBADF EINTR ESRCH];
+        312 kcmp(Int, Int, Int) => Between(0, 3), OwnThread [EBADF ESRCH].shaped_by(variants::kcmp)
+            .note("KCMP_VM and KCMP_EPOLL_TFD get EINVAL");
         98 getrusage(Int, Out(&RUSAGE)) => Zero, OwnThread [EINVAL]
             .note("the figures include Ratel's own work");
         157 prctl(Named(&PRCTL)) => Zero, OwnThread.shaped_by(variants::prctl)
             .note("options that would break the enclave or its host (such as PR_SET_MM, \
-                PR_SET_TSC, PR_SET_SECCOMP, PR_SET_SYSCALL_USER_DISPATCH), and unknown ones, \
-                get EINVAL");
+                PR_SET_TSC, PR_SET_SECCOMP, PR_SET_SYSCALL_USER_DISPATCH), PR_SET_VMA and \
+                unknown ones get EINVAL");
         135 personality(FLAGS) => ID, OwnThread [EINVAL].shaped_by(variants::personality)
             .note("only PER_LINUX32, UNAME26 and ADDR_NO_RANDOMIZE can be set");
         272 unshare(Hex) => Zero, OwnThread;
@@ -359,8 +371,6 @@ syscalls! {
         64 semget(Int, Int, Mode) => NUMBER, OwnThread;
         65 semop(Int, SEM_OPS, Uint) => Zero, OwnThread;
         220 semtimedop(Int, SEM_OPS, Uint, In(&TIMESPEC)) => Zero, OwnThread;
-        66 semctl(Int, Int, Int) => NUMBER, OwnThread.shaped_by(variants::semctl)
-            .note("GETALL and SETALL get EINVAL: only the host knows the size of their array");
         240 mq_open(PATH_TEXT, Named(&OPEN), Mode, In(&MQ_LIMITS)) => FreshFd, OwnThread
             .shaped_by(variants::mq_open);
         241 mq_unlink(PATH_TEXT) => Zero, OwnThread;
@@ -369,6 +379,16 @@ syscalls! {
             => Count, OwnThread;
         244 mq_notify(Fd, SignalEvent) => Zero, OwnThread.note("SIGEV_THREAD gets EINVAL");
         245 mq_getsetattr(Fd, In(&MQ_FLAGS), Out(&MQ_FLAGS)) => Zero, Anywhere [EBADF];
+
+        // Keys
+        248 add_key(Text(32), Text(4096), sends(3, (1 << 20) - 1), Size, Int) => NUMBER, OwnThread
+            .note(KEY_NOTE);
+        249 request_key(Text(32), Text(4096), Unused, Int) => NUMBER, OwnThread
+            .shaped_by(variants::request_key)
+            .note("a request with information for the kernel's helper gets ENOKEY");
+        250 keyctl(Int) => Zero, OwnThread.shaped_by(variants::keyctl)
+            .note("the commands that manage and read keys; others get EOPNOTSUPP. The thread's \
+                and the process's keyrings outlast execve");
 
         // The machine
         99 sysinfo(Out(&SYSINFO)) => Zero, Anywhere [EINVAL];
@@ -380,6 +400,10 @@ syscalls! {
         165 mount(PATH_TEXT, Path, PATH_TEXT, Hex, PATH_TEXT) => Zero, OwnThread
             .note("the options must be a string");
         166 umount2(Path, FLAGS) => Zero, OwnThread;
+        457 statmount(In(&MOUNT_REQUEST), array(FromHost, 2, 1, Clamp(1 << 20), Content::Mount),
+            Size, FLAGS) => Zero, OwnThread.note("a request that holds a descriptor gets EINVAL");
+        458 listmount(In(&MOUNT_REQUEST), array(FromHost, 2, 8, Reject(1_000_000), Content::Plain),
+            Size, FLAGS) => Count, OwnThread;
         167 swapon(Path, FLAGS) => Zero, OwnThread;
         168 swapoff(Path) => Zero, OwnThread;
         163 acct(Path) => Zero, OwnThread;
@@ -393,10 +417,10 @@ syscalls! {
         11 munmap(Hex, Size) => Zero, AddressSpace;
         10 mprotect(Hex, Size, Named(&PROT)) => Zero, AddressSpace;
         25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace
-            .note("MREMAP_DONTUNMAP and an old size of 0 get EINVAL");
+            .note("only public memory can be shared at two addresses; otherwise that gets EINVAL");
         12 brk(Hex) => Address, AddressSpace;
         28 madvise(Hex, Size, Named(&ADVICE)) => Zero, AddressSpace
-            .note("MADV_REMOVE, MADV_COLLAPSE and the guard advice get EINVAL");
+            .note("MADV_COLLAPSE and the guard advice get EINVAL");
         26 msync(Hex, Size, Named(&SYNC)) => Zero, AddressSpace;
         27 mincore(Hex, Size, Hex) => Zero, AddressSpace;
         149 mlock(Hex, Size) => Zero, AddressSpace;
@@ -408,6 +432,27 @@ syscalls! {
         30 shmat(Int, Hex, FLAGS) => Address, AddressSpace
             .note("needs public shared memory; the segment is never executable");
         67 shmdt(Hex) => Zero, AddressSpace;
+        310 process_vm_readv(Int, Vector(FromHost, 2), Size, Hex, Size, Hex) => Count, AddressSpace
+            .note(OWN_PROCESS);
+        311 process_vm_writev(Int, Vector(ToHost, 2), Size, Hex, Size, Hex) => Count, AddressSpace
+            .note(OWN_PROCESS);
+        440 process_madvise(Int, Hex, Size, Named(&ADVICE), FLAGS) => Count, AddressSpace
+            .note(OWN_PROCESS);
+
+        // Input and output
+        278 vmsplice(Fd, Vector(ToHost, 2), Size, FLAGS) => Count, OwnThread.assisted()
+            .note("the pipe gets a copy of the pages");
+        206 io_setup(Uint, InOut(&LONG)) => Zero, AddressSpace;
+        207 io_destroy(Hex) => Zero, AddressSpace;
+        209 io_submit(Hex, Long, Hex) => Count, OwnThread
+            .note("each request is done before the call returns; IOCB_CMD_POLL gets EINVAL");
+        210 io_cancel(Hex, Hex, Hex) => Zero, Anywhere
+            .note("no request is ever pending, so it gets EINVAL");
+        208 io_getevents(Hex, Long, Long, Hex, In(&TIMESPEC)) => Count, OwnThread;
+        333 io_pgetevents(Hex, Long, Long, Hex, In(&TIMESPEC), WaitMaskPair) => Count, OwnThread;
+        438 pidfd_getfd(Fd, Int, FLAGS) => FreshFd, OwnThread.note(OWN_PROCESS);
+        66 semctl(Int, Int, Int) => NUMBER, OwnThread.shaped_by(variants::semctl).assisted()
+            .note("SETALL needs the right to read the set too");
 
         // Signals
         13 rt_sigaction(SIG, In(&SIGACTION), Out(&SIGACTION), Size) => Zero, OwnThread;
@@ -440,7 +485,12 @@ syscalls! {
         59 execve(Path, Hex, Hex) => Zero, OwnThread.note(EXEC_NOTE);
         322 execveat(DirFd, Path, Hex, Hex, Named(&AT)) => Zero, OwnThread.note(EXEC_NOTE);
         202 futex(Hex, Named(&FUTEX), Uint) => NUMBER, OwnThread.shaped_by(variants::futex)
-            .note("outside public memory, no priority is raised and PI requeueing gets ENOSYS");
+            .note("outside public memory, no priority is raised");
+        454 futex_wake(Hex, Hex, Int, FLAGS) => NUMBER, OwnThread;
+        455 futex_wait(Hex, Size, Hex, FLAGS, In(&TIMESPEC), Named(&CLOCK)) => Zero, OwnThread;
+        456 futex_requeue(Hex, FLAGS, Int, Int) => NUMBER, OwnThread;
+        449 futex_waitv(Hex, Uint, FLAGS, In(&TIMESPEC), Named(&CLOCK)) => NUMBER, OwnThread
+            .note("a word that processes share gets ENOSYS, unless it is the only one");
         218 set_tid_address(Hex) => PID, OwnThread;
         273 set_robust_list(Hex, Size) => Zero, OwnThread;
         274 get_robust_list(Int, Out(&LONG), Out(&LONG)) => Zero, OwnThread;
@@ -454,7 +504,7 @@ syscalls! {
             Named(&RANDOM)) => Count, Anywhere.note("the bytes come from RDRAND");
         97 getrlimit(Named(&RESOURCE), Out(&RLIMIT)) => Zero, OwnThread;
         160 setrlimit(Named(&RESOURCE), In(&RLIMIT)) => Zero, OwnThread
-            .note("RLIMIT_DATA cannot fall, nor the hard RLIMIT_NOFILE and RLIMIT_AS rise");
+            .note("the hard RLIMIT_NOFILE cannot rise above what it was at the start");
         302 prlimit64(Int, Named(&RESOURCE), In(&RLIMIT), Out(&RLIMIT)) => Zero, OwnThread [ESRCH]
             .assisted();
         436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted();
@@ -469,22 +519,8 @@ syscalls! {
         425 io_uring_setup() => ENOSYS(RING);
         426 io_uring_enter() => ENOSYS(RING);
         427 io_uring_register() => ENOSYS(RING);
-        206 io_setup() => ENOSYS(AIO);
-        207 io_destroy() => ENOSYS(AIO);
-        208 io_getevents() => ENOSYS(AIO);
-        209 io_submit() => ENOSYS(AIO);
-        210 io_cancel() => ENOSYS(AIO);
-        333 io_pgetevents() => ENOSYS(AIO);
-        278 vmsplice() => ENOSYS("the pipe would hold on to pages that Ratel reuses; use writev");
-        449 futex_waitv() => ENOSYS(FUTEX2);
-        454 futex_wake() => ENOSYS(FUTEX2);
-        455 futex_wait() => ENOSYS(FUTEX2);
-        456 futex_requeue() => ENOSYS(FUTEX2);
 
         101 ptrace() => EPERM("a tracer cannot see or control a program inside an enclave");
-        310 process_vm_readv() => ENOSYS(OTHER_MEMORY);
-        311 process_vm_writev() => ENOSYS(OTHER_MEMORY);
-        440 process_madvise() => ENOSYS(OTHER_MEMORY);
         323 userfaultfd() => ENOSYS(OTHER_MEMORY);
         216 remap_file_pages() => ENOSYS(OTHER_MEMORY);
         447 memfd_secret() => ENOSYS("its pages would lie outside the enclave");
@@ -511,15 +547,9 @@ syscalls! {
         446 landlock_restrict_self() => ENOSYS(LANDLOCK);
         321 bpf() => ENOSYS("its requests are full of pointers, and its programs run unchecked");
         298 perf_event_open() => ENOSYS("the counters do not see inside an enclave");
-        312 kcmp() => ENOSYS("it would compare the host runtime's resources");
-        438 pidfd_getfd() => ENOSYS("it could take one of Ratel's own descriptors");
         300 fanotify_init() => ENOSYS(FANOTIFY);
         301 fanotify_mark() => ENOSYS(FANOTIFY);
-        303 name_to_handle_at() => EOPNOTSUPP(HANDLES);
-        304 open_by_handle_at() => EPERM(HANDLES);
-        248 add_key() => ENOSYS(KEYRING);
-        249 request_key() => ENOSYS(KEYRING);
-        250 keyctl() => ENOSYS(KEYRING);
+        304 open_by_handle_at() => EPERM("a file handle would bypass the checks on paths");
         179 quotactl() => ENOSYS(QUOTA);
         443 quotactl_fd() => ENOSYS(QUOTA);
         428 open_tree() => ENOSYS(MOUNT_API);
@@ -529,16 +559,10 @@ syscalls! {
         432 fsmount() => ENOSYS(MOUNT_API);
         433 fspick() => ENOSYS(MOUNT_API);
         442 mount_setattr() => ENOSYS(MOUNT_API);
-        457 statmount() => ENOSYS(MOUNT_API);
-        458 listmount() => ENOSYS(MOUNT_API);
         467 open_tree_attr() => ENOSYS(MOUNT_API);
         459 lsm_get_self_attr() => ENOSYS(LSM);
         460 lsm_set_self_attr() => ENOSYS(LSM);
         461 lsm_list_modules() => ENOSYS(LSM);
-        463 setxattrat() => ENOSYS(XATTR_AT);
-        464 getxattrat() => ENOSYS(XATTR_AT);
-        465 listxattrat() => ENOSYS(XATTR_AT);
-        466 removexattrat() => ENOSYS(XATTR_AT);
 
         169 reboot() => EPERM(KERNEL);
         175 init_module() => EPERM(KERNEL);

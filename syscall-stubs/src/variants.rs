@@ -3,35 +3,37 @@
 use crate::Errno;
 use crate::layouts::*;
 use crate::names::{self, Names};
-use crate::shape::{Arg::*, Measure, Returns::*, Signature, Unknown};
-use crate::table::{NUMBER, receives};
-use linux_raw_sys::{general::*, net::*, prctl::*};
+use crate::shape::{Arg::*, Content, Direction::*, Limit::*, Measure, Returns::*};
+use crate::shape::{Signature, Unknown};
+use crate::table::{NUMBER, array, receives, sends};
+use linux_raw_sys::{general, general::*, net::*, prctl::*};
 
-type Refined = Result<Signature, Unknown>;
+pub type Refined = Result<Signature, Unknown>;
 
-fn unknown(errno: Errno, command: u32) -> Refined {
+pub fn unknown(errno: Errno, command: u32) -> Refined {
     Err(Unknown { errno, level: None, command })
 }
 
 /// Declares a call whose second argument is a command that shapes the third, and their names.
 macro_rules! commands {
-    ($call:ident, $names:ident, $errno:ident, $module:ident:
+    ($call:ident, $names:ident, $otherwise:expr, $module:ident:
      $($($command:ident)+ => $arg:expr, $returns:expr;)*) => {
         pub const $names: Names =
-            names::values(&[$($((linux_raw_sys::$module::$command, stringify!($command)),)+)*]);
+            names::values(&[$($(($module::$command, stringify!($command)),)+)*]);
 
         pub fn $call(base: Signature, args: &[u64; 6]) -> Refined {
             match args[1] as u32 {
-                $($(linux_raw_sys::$module::$command)|+ => {
+                $($($module::$command)|+ => {
                     Ok(base.with(2, &[$arg]).returning($returns))
                 })*
-                command => unknown(Errno::$errno, command),
+                command => unknown($otherwise(command), command),
             }
         }
     };
 }
+pub(crate) use commands;
 
-commands! { fcntl, FCNTL, EINVAL, general:
+commands! { fcntl, FCNTL, |_| Errno::EINVAL, general:
     F_DUPFD F_DUPFD_CLOEXEC => Uint, CopiedFd;
     F_DUPFD_QUERY => Fd, Between(0, 1);
     F_GETFD F_CREATED_QUERY => Unused, Between(0, 1);
@@ -48,56 +50,6 @@ commands! { fcntl, FCNTL, EINVAL, general:
     F_SETOWN_EX => In(&OWNER), Zero;
     F_GET_RW_HINT => Out(&LONG), Zero;
     F_SET_RW_HINT => In(&LONG), Zero;
-}
-
-commands! { ioctl, IOCTL, ENOTTY, ioctl:
-    // Any descriptor
-    FIOCLEX FIONCLEX => Unused, Zero;
-    FIONBIO FIOASYNC => In(&INT), Zero;
-    FIONREAD TIOCOUTQ FIGETBSZ => Out(&INT), Zero;
-    // Terminals
-    TCGETS => Out(&TERMIOS), Zero;
-    TCSETS TCSETSW TCSETSF => In(&TERMIOS), Zero;
-    TCGETS2 => Out(&TERMIOS2), Zero;
-    TCSETS2 TCSETSW2 TCSETSF2 => In(&TERMIOS2), Zero;
-    TCGETA => Out(&TERMIO), Zero;
-    TCSETA TCSETAW TCSETAF => In(&TERMIO), Zero;
-    TIOCGWINSZ => Out(&WINSIZE), Zero;
-    TIOCSWINSZ => In(&WINSIZE), Zero;
-    TIOCEXCL TIOCNXCL TIOCNOTTY TIOCSBRK TIOCCBRK TIOCCONS TIOCVHANGUP => Unused, Zero;
-    TCSBRK TCSBRKP TCXONC TCFLSH TIOCSCTTY TIOCSIG TIOCMIWAIT => Int, Zero;
-    TIOCGPGRP TIOCGSID TIOCGPTN TIOCGETD => Out(&NATURAL), Zero;
-    TIOCMGET TIOCGSOFTCAR TIOCGDEV TIOCGEXCL TIOCGPKT TIOCGPTLCK KDGKBMODE => Out(&INT), Zero;
-    TIOCSPGRP TIOCSETD TIOCMSET TIOCMBIS TIOCMBIC TIOCSSOFTCAR TIOCPKT TIOCSPTLCK => In(&INT), Zero;
-    TIOCSTI => In(&BYTE), Zero;
-    KDGKBTYPE => Out(&BYTE), Zero;
-    TIOCGPTPEER => Named(&names::OPEN), FreshFd;
-    // Files
-    FICLONE => Fd, Zero;
-    FICLONERANGE => In(&CLONE_RANGE), Zero;
-    FIOQSIZE => Out(&LONG), Zero;
-    FS_IOC_GETFLAGS FS_IOC_GETVERSION => Out(&INT), Zero;
-    FS_IOC_SETFLAGS FS_IOC_SETVERSION => In(&INT), Zero;
-    FS_IOC_FSGETXATTR => Out(&FSXATTR), Zero;
-    FS_IOC_FSSETXATTR => In(&FSXATTR), Zero;
-    // Devices and namespaces
-    BLKGETSIZE BLKGETSIZE64 BLKRAGET BLKGETDISKSEQ => Out(&LONG), Zero;
-    BLKROGET BLKSSZGET BLKPBSZGET BLKBSZGET BLKIOMIN BLKIOOPT BLKALIGNOFF => Out(&INT), Zero;
-    BLKFLSBUF => Unused, Zero;
-    RNDGETENTCNT NS_GET_OWNER_UID => Out(&INT), Zero;
-    NS_GET_USERNS NS_GET_PARENT => Unused, FreshFd;
-    NS_GET_NSTYPE => Unused, NUMBER;
-    // Sockets
-    SIOCATMARK FIOGETOWN SIOCGPGRP => Out(&INT), Zero;
-    FIOSETOWN SIOCSPGRP => In(&INT), Zero;
-    SIOCGSTAMP => Out(&TIMEVAL), Zero;
-    SIOCGIFCONF => Interfaces, Zero;
-    SIOCGIFNAME => InOut(&IFREQ_INDEX), Zero;
-    SIOCGIFINDEX SIOCGIFFLAGS SIOCGIFADDR SIOCGIFDSTADDR SIOCGIFBRDADDR SIOCGIFNETMASK SIOCGIFMETRIC
-        SIOCGIFMTU SIOCGIFHWADDR SIOCGIFMAP SIOCGIFTXQLEN => InOut(&IFREQ_NAME), Zero;
-    SIOCSIFFLAGS => In(&IFREQ_SHORT), Zero;
-    SIOCSIFMTU SIOCSIFTXQLEN => In(&IFREQ_INT), Zero;
-    SIOCSIFADDR SIOCSIFDSTADDR SIOCSIFBRDADDR SIOCSIFNETMASK => In(&IFREQ_ADDRESS), Zero;
 }
 
 pub fn prctl(base: Signature, args: &[u64; 6]) -> Refined {
@@ -118,12 +70,19 @@ pub fn prctl(base: Signature, args: &[u64; 6]) -> Refined {
         | PR_SET_SECUREBITS
         | PR_CAPBSET_DROP
         | PR_SET_TIMERSLACK
+        | PR_SET_TIMING
+        | PR_SET_PTRACER
         | PR_SET_CHILD_SUBREAPER => base.with(1, &[Size]),
+        PR_TASK_PERF_EVENTS_DISABLE | PR_TASK_PERF_EVENTS_ENABLE => base,
+        PR_SET_IO_FLUSHER => strict,
         PR_SET_NO_NEW_PRIVS | PR_SET_THP_DISABLE | PR_SET_SPECULATION_CTRL | PR_MCE_KILL => strict,
         PR_GET_NO_NEW_PRIVS
         | PR_GET_THP_DISABLE
         | PR_GET_SPECULATION_CTRL
         | PR_MCE_KILL_GET
+        | PR_GET_IO_FLUSHER
+        | PR_GET_MDWE
+        | PR_GET_MEMORY_MERGE
         | PR_CAP_AMBIENT => strict.returning(NUMBER),
         option => return unknown(Errno::EINVAL, option),
     })
@@ -135,7 +94,7 @@ fn is_plain_option(level: u32, option: u32) -> bool {
         SOL_SOCKET => match option {
             SO_ATTACH_FILTER | SO_ATTACH_REUSEPORT_CBPF | SO_ATTACH_BPF => false,
             SO_ATTACH_REUSEPORT_EBPF | SO_ZEROCOPY | SO_PEERPIDFD => false,
-            _ => option <= SO_PASSPIDFD || option == SO_PASSRIGHTS,
+            _ => option <= SO_PASSPIDFD || matches!(option, SO_RCVPRIORITY..=SO_INQ),
         },
         SOL_IP | SOL_IPV6 if option == SO_ORIGINAL_DST => true,
         SOL_IP => option <= IP_PROTOCOL && !matches!(option, IP_MSFILTER | MCAST_MSFILTER),
@@ -144,13 +103,22 @@ fn is_plain_option(level: u32, option: u32) -> bool {
             option <= IPV6_FREEBIND
                 && !matches!(option, 64 | 65 | MCAST_MSFILTER | IPV6_FLOWLABEL_MGR)
         }
+        SOL_TCP if (TCP_IS_MPTCP..=TCP_DELACK_MAX_US).contains(&option) => true,
         SOL_TCP => option <= TCP_TX_DELAY && option != TCP_ZEROCOPY_RECEIVE,
-        // The three below have no constants. UDP_CORK, then UDP_ENCAP to UDP_GRO.
+        // Those below have no constants. UDP_CORK, then UDP_ENCAP to UDP_GRO.
         SOL_UDP => matches!(option, 1 | 100..=104),
         // All but the rings of NETLINK_RX_RING and NETLINK_TX_RING.
         SOL_NETLINK => matches!(option, 1..=5 | 8..=12),
-        // Memberships, PACKET_STATISTICS and PACKET_AUXDATA.
-        SOL_PACKET => matches!(option, 1 | 2 | 6 | 8),
+        // Memberships, statistics, and the switches that have nothing to do with rings.
+        SOL_PACKET => matches!(option, 1 | 2 | 6 | 8 | 9 | 15 | 17 | 20 | 23),
+        // The checksum's coverage.
+        SOL_UDPLITE => matches!(option, 10 | 11),
+        // The keys of both directions, and two switches.
+        SOL_TLS => matches!(option, 1..=4),
+        // ALG_SET_KEY and ALG_SET_AEAD_AUTHSIZE.
+        SOL_ALG => matches!(option, 1 | 5),
+        // MPTCP_INFO
+        SOL_MPTCP => option == 1,
         // The ICMP type filters.
         SOL_RAW | SOL_ICMPV6 => option == 1,
         _ => false,
@@ -167,6 +135,8 @@ fn socket_option(base: Signature, level: u32, option: u32) -> Refined {
 pub fn setsockopt(base: Signature, args: &[u64; 6]) -> Refined {
     match (args[1] as u32, args[2] as u32) {
         (SOL_SOCKET, SO_ATTACH_FILTER | SO_ATTACH_REUSEPORT_CBPF) => Ok(base.with(3, &[Filter])),
+        // Only in reading these does Linux go past the length that it is given.
+        (SOL_IP, IP_MSFILTER | MCAST_MSFILTER) | (SOL_IPV6, MCAST_MSFILTER) => Ok(base),
         (level, option) => socket_option(base, level, option),
     }
 }
@@ -177,6 +147,7 @@ pub fn getsockopt(base: Signature, args: &[u64; 6]) -> Refined {
         (SOL_SOCKET, SO_PEERSEC | SO_PEERGROUPS)
         | (SOL_TCP, TCP_SAVED_SYN)
         | (SOL_NETLINK, NETLINK_LIST_MEMBERSHIPS) => Ok(base.with(3, &[Measured(Measure::Needed)])),
+        (SOL_SOCKET, SO_PEERPIDFD) => Ok(base.with(3, &[Measured(Measure::Descriptor)])),
         (level, option) => socket_option(base, level, option),
     }
 }
@@ -225,6 +196,63 @@ pub fn syslog(base: Signature, args: &[u64; 6]) -> Refined {
     }
 }
 
+pub fn name_to_handle_at(base: Signature, args: &[u64; 6]) -> Refined {
+    let is_unique = args[4] as u32 & AT_HANDLE_MNT_ID_UNIQUE != 0;
+    Ok(if is_unique { base.with(3, &[Updated(&UNIQUE_MOUNT_ID)]) } else { base })
+}
+
+pub fn kcmp(base: Signature, args: &[u64; 6]) -> Refined {
+    const FILE: u32 = 0;
+    const ADDRESS_SPACE: u32 = 1;
+    const EPOLL_TARGET: u32 = 7;
+    match args[2] as u32 {
+        FILE => Ok(base.with(3, &[TargetFd, TargetFd])),
+        kind @ (ADDRESS_SPACE | EPOLL_TARGET..) => unknown(Errno::EINVAL, kind),
+        _ => Ok(base),
+    }
+}
+
+pub fn request_key(base: Signature, args: &[u64; 6]) -> Refined {
+    // Given anything to pass to it, the kernel would start a helper outside the enclave.
+    if args[2] == 0 { Ok(base) } else { unknown(Errno::ENOKEY, 1) }
+}
+
+pub fn keyctl(base: Signature, args: &[u64; 6]) -> Refined {
+    const GET_KEYRING_ID: u32 = 0;
+    const JOIN_SESSION_KEYRING: u32 = 1;
+    const UPDATE: u32 = 2;
+    const REVOKE: u32 = 3;
+    const CHOWN: u32 = 4;
+    const SETPERM: u32 = 5;
+    const DESCRIBE: u32 = 6;
+    const CLEAR: u32 = 7;
+    const LINK: u32 = 8;
+    const UNLINK: u32 = 9;
+    const SEARCH: u32 = 10;
+    const READ: u32 = 11;
+    const SET_REQKEY_KEYRING: u32 = 14;
+    const SET_TIMEOUT: u32 = 15;
+    const INVALIDATE: u32 = 21;
+    const GET_PERSISTENT: u32 = 22;
+    const MOVE: u32 = 30;
+    let value = |content| [Int, array(FromHost, 3, 1, Clamp(1 << 24), content), Size];
+    let numbered = base.returning(NUMBER);
+    Ok(match args[0] as u32 {
+        GET_KEYRING_ID | GET_PERSISTENT => numbered.with(1, &[Int; 2]),
+        JOIN_SESSION_KEYRING => numbered.with(1, &[Text(4096)]),
+        SEARCH => numbered.with(1, &[Int, Text(32), Text(4096), Int]),
+        SET_REQKEY_KEYRING => numbered.with(1, &[Int]),
+        UPDATE => base.with(1, &[Int, sends(3, 4096), Size]),
+        REVOKE | CLEAR | INVALIDATE => base.with(1, &[Int]),
+        SETPERM | LINK | UNLINK | SET_TIMEOUT => base.with(1, &[Int; 2]),
+        CHOWN => base.with(1, &[Int; 3]),
+        MOVE => base.with(1, &[Int; 4]),
+        DESCRIBE => base.with(1, &value(Content::CStringIfRoom)).returning(Count),
+        READ => base.with(1, &value(Content::IfRoom)).returning(Count),
+        command => return unknown(Errno::EOPNOTSUPP, command),
+    })
+}
+
 const IPC_RMID: u32 = 0;
 const IPC_SET: u32 = 1;
 const IPC_STAT: u32 = 2;
@@ -259,7 +287,10 @@ pub fn shmctl(base: Signature, args: &[u64; 6]) -> Refined {
     }
 }
 
+/// For GETALL and SETALL, the runtime adds the size of the set as a fifth argument.
 pub fn semctl(base: Signature, args: &[u64; 6]) -> Refined {
+    const GETALL: u32 = 13;
+    const SETALL: u32 = 17;
     const GETPID: u32 = 11;
     const GETVAL: u32 = 12;
     const GETNCNT: u32 = 14;
@@ -268,7 +299,10 @@ pub fn semctl(base: Signature, args: &[u64; 6]) -> Refined {
     const SEM_STAT: u32 = 18;
     const SEM_INFO: u32 = 19;
     const SEM_STAT_ANY: u32 = 20;
+    let values = |direction| [array(direction, 4, 2, Reject(1 << 25), Content::Semaphores), Uint];
     match args[2] as u32 {
+        GETALL => Ok(base.with(3, &values(FromHost)).returning(Zero)),
+        SETALL => Ok(base.with(3, &values(ToHost)).returning(Zero)),
         IPC_RMID | GETPID | GETVAL | GETNCNT | GETZCNT => Ok(base),
         SETVAL => Ok(base.with(3, &[Int])),
         IPC_SET => Ok(base.with(3, &[In(&SEMID)])),

@@ -30,6 +30,15 @@ pub struct List {
     pub start: u64,
 }
 
+/// `struct xattr_args`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Attribute {
+    pub value: u64,
+    pub size: u32,
+    pub flags: u32,
+}
+
 /// `struct mmsghdr`, which is `struct msghdr` and one more word.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -1,9 +1,13 @@
 // Users, groups, capabilities, scheduling and the process's own settings.
 #include "report.h"
+#include <grp.h>
 #include <linux/capability.h>
+#include <linux/ioprio.h>
+#include <linux/membarrier.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/fsuid.h>
+#include <sys/personality.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -24,6 +28,12 @@ static void credentials(void)
     SHOW(getresgid(&real, &effective, &saved));
     CHECK(real == getgid() && effective == getegid());
     SHOW(setregid(-1, effective));
+    SHOW(setresgid(-1, effective, -1));
+    SHOW(setgid(effective));
+    CHECK((gid_t)setfsgid(-1) == effective);
+    SHOW(setreuid(-1, geteuid()));
+    SHOW(setgroups(2, (gid_t[]){getegid(), 4242}));
+    CHECK(getgroups(2, groups) == 2 && groups[0] + groups[1] == getegid() + 4242);
     CHECK(getgroups(0, NULL) == getgroups(65536, groups));
     SHOW(syscall(SYS_getgroups, -1, groups));
 
@@ -44,6 +54,8 @@ static void process(void)
     struct rusage usage;
     CHECK(getpid() == gettid() && getppid() != getpid());
     CHECK(getpgid(0) == getpgrp() && getsid(0) == getsid(getpid()));
+    CHECK(setsid() == getpid() && getsid(0) == getpid());
+    SHOW(setsid());
     SHOW(kill(getpid(), 0));
     int self = SHOW(syscall(SYS_pidfd_open, getpid(), 0));
     SHOW(syscall(SYS_pidfd_send_signal, self, 0, NULL, 0));
@@ -62,12 +74,30 @@ static void process(void)
     SHOW(prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L));
     SHOW(prctl(PR_GET_NO_NEW_PRIVS, 0L, 0L, 0L, 0L));
     SHOW(prctl(PR_CAPBSET_READ, 1000L));
+    SHOW(prctl(PR_SET_PTRACER, 0L, 0L, 0L, 0L));
+    SHOW(prctl(PR_SET_TIMING, PR_TIMING_STATISTICAL, 0L, 0L, 0L));
+    SHOW(prctl(PR_GET_IO_FLUSHER, 0L, 0L, 0L, 0L));
+
+    struct utsname system;
+    SHOW(personality(PER_LINUX32));
+    SHOW(uname(&system));
+    puts(system.machine);
+    SHOW(personality(PER_LINUX));
+
+    void **head = NULL;
+    size_t size = 0;
+    SHOW(syscall(SYS_get_robust_list, 0, &head, &size));
+    CHECK(size == 24 && *head == head);
+    SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED + 1, 0, 0));
+    SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0));
+    SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0));
 }
 
 static void scheduling(void)
 {
     cpu_set_t allowed;
     struct sched_param parameters;
+    struct timespec slice = {9, 0};
     unsigned cpu, attributes[14];
     SHOW(sched_getaffinity(0, sizeof allowed, &allowed));
     SHOW(CPU_COUNT(&allowed));
@@ -79,6 +109,13 @@ static void scheduling(void)
     SHOW(sched_getparam(0, &parameters));
     SHOW(sched_setparam(0, &parameters));
     SHOW(sched_get_priority_max(SCHED_FIFO));
+    SHOW(sched_get_priority_min(SCHED_FIFO));
+    SHOW(sched_rr_get_interval(0, &slice));
+    CHECK(slice.tv_sec == 0);
+    SHOW(sched_setscheduler(0, SCHED_BATCH, &parameters));
+    SHOW(sched_getscheduler(0));
+    SHOW(syscall(SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, IOPRIO_PRIO_VALUE(IOPRIO_CLASS_BE, 6)));
+    SHOW(syscall(SYS_ioprio_get, IOPRIO_WHO_PROCESS, 0));
     SHOW(setpriority(PRIO_PROCESS, 0, 19));
     SHOW(getpriority(PRIO_PROCESS, 0));
     SHOW(syscall(SYS_sched_getattr, 0, attributes, sizeof attributes, 0));

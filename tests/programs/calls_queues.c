@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/msg.h>
 #include <sys/sem.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static void system_v_queue(void)
@@ -36,12 +37,19 @@ static void semaphores(void)
     int set = semget(IPC_PRIVATE, 2, 0600);
     SHOW(semtimedop(set, steps, 2, &(struct timespec){0, 1000000}));
     SHOW(semctl(set, 1, SETVAL, 5));
-    SHOW(semop(set, steps, 2));
+    SHOW(syscall(SYS_semop, set, steps, 2L));
     SHOW(semctl(set, 0, GETVAL));
     SHOW(semctl(set, 1, GETVAL));
     SHOW(semctl(set, 0, IPC_STAT, &status));
     SHOW(status.sem_nsems);
+    unsigned short values[] = {9, 9, 9};
+    SHOW(semctl(set, 0, SETALL, (unsigned short[]){3, 40000}));
+    SHOW(semctl(set, 0, SETALL, (unsigned short[]){3, 4}));
+    SHOW(semctl(set, 0, GETALL, values));
+    printf("%d %d %d\n", values[0], values[1], values[2]);
+    SHOW(semctl(set, 0, GETALL, NULL));
     SHOW(semctl(set, 0, IPC_RMID));
+    SHOW(semctl(set, 0, GETALL, values));
 }
 
 static void posix_queue(void)

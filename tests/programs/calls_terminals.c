@@ -48,6 +48,10 @@ int main(void)
     SHOW(ioctl(slave, TIOCEXCL));
     SHOW(ioctl(slave, TIOCGEXCL, &number));
     SHOW(number);
+    memset(&modes, 1, sizeof modes);
+    SHOW(ioctl(slave, TIOCGLCKTRMIOS, &modes));
+    SHOW(modes.c_lflag);
+    SHOW(ioctl(slave, TIOCSLCKTRMIOS, &modes));
     SHOW(tcgetpgrp(slave));
     SHOW(tcgetpgrp(master));
     SHOW(tcgetattr(open(".", O_RDONLY), &modes));

@@ -3,7 +3,9 @@
 use super::mmap;
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use ratel_abi::ocall::area;
+use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -12,11 +14,21 @@ use zerocopy::FromBytes;
 /// Room for the largest transfer that Linux makes in one call. Only the pages used cost memory.
 const SIZE: u64 = (2 << 30) + (64 << 20);
 
+/// How much of the call buffer is never given back, and how many smaller calls in a row show that
+/// the rest is no longer needed. A loop of large transfers has a few small calls between them.
+const KEPT: u64 = 1 << 20;
+const PATIENCE: u32 = 16;
+
 /// The words before the service buffer, which the signal handler uses too.
 pub(super) type Header = [AtomicU64; area::SERVICE as usize / 8];
 
 pub struct Area {
     start: u64,
+    is_shared: bool,
+    /// How far the call buffer may hold memory, and how far the latest smaller calls have used it.
+    used: u64,
+    used_lately: u64,
+    smaller_calls: u32,
 }
 
 impl Area {
@@ -38,7 +50,9 @@ impl Area {
     fn map(sharing: i32) -> io::Result<Self> {
         let flags = sharing | MAP_ANONYMOUS | MAP_NORESERVE;
         // SAFETY: the kernel picks the address.
-        unsafe { mmap(0, SIZE, PROT_READ | PROT_WRITE, flags, -1, 0) }.map(|start| Self { start })
+        let start = unsafe { mmap(0, SIZE, PROT_READ | PROT_WRITE, flags, -1, 0) }?;
+        let is_shared = sharing == MAP_SHARED;
+        Ok(Self { start, is_shared, used: KEPT, used_lately: KEPT, smaller_calls: 0 })
     }
 
     pub fn extent(&self) -> [u64; 2] {
@@ -93,6 +107,30 @@ impl Area {
 
     pub fn call_buffer(&mut self) -> &mut [u8] {
         &mut self.buffers()[area::SERVICE_SIZE as usize..]
+    }
+
+    /// Notes how much of the call buffer a call is about to use, and frees what calls no longer do.
+    pub fn shrink_towards(&mut self, extent: u64) {
+        self.used = self.used.max(extent);
+        self.used_lately = self.used_lately.max(extent);
+        self.smaller_calls += 1;
+        if self.used_lately < self.used / 2 {
+            if self.smaller_calls < PATIENCE {
+                return;
+            }
+            self.give_up(self.used_lately..self.used);
+            self.used = self.used_lately;
+        }
+        (self.used_lately, self.smaller_calls) = (KEPT, 0);
+    }
+
+    /// Lets go of the call buffer's pages that start in this range. Zeros take their place.
+    pub fn give_up(&mut self, range: Range<u64>) {
+        let [start, end] = [range.start, range.end].map(|at| at.next_multiple_of(PAGE_SIZE));
+        let advice = if self.is_shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
+        let pages = &mut self.call_buffer()[start as usize..end as usize];
+        // SAFETY: the pages stay mapped, and nothing else borrows them.
+        unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), advice) };
     }
 }
 

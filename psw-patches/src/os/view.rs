@@ -63,6 +63,28 @@ impl View {
         check(unsafe { libc::msync(self.address as _, self.size as usize, libc::MS_SYNC) })
     }
 
+    pub fn punch(&mut self, offset: u64, size: u64) -> io::Result<u64> {
+        let start = self.reach(offset, size)?;
+        // SAFETY: the range is within the view, to which no reference exists.
+        check(unsafe { libc::madvise(start as _, size as usize, libc::MADV_REMOVE) })
+    }
+
+    /// Gives a byte for each page from `offset` on, which says whether it is in the page cache.
+    pub fn probe(&mut self, offset: u64, pages: &mut [u8]) -> io::Result<u64> {
+        let size = pages.len() * PAGE_SIZE as usize;
+        let start = self.reach(offset, size as u64)?;
+        // SAFETY: `pages` has a byte for each page of the range.
+        check(unsafe { libc::mincore(start as _, size, pages.as_mut_ptr()) })
+    }
+
+    /// The address of these bytes of the file, once the view holds them all.
+    fn reach(&mut self, offset: u64, size: u64) -> io::Result<u64> {
+        let start = offset.checked_sub(self.offset).filter(|start| start | size < 1 << 47);
+        let start = start.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))?;
+        self.grow_to(start + size)?;
+        Ok(self.address + start)
+    }
+
     fn drop_pages(&self, offset: u64, size: u64) {
         let start = self.address + (offset - self.offset);
         // SAFETY: the range is within the view, to which no reference exists.
@@ -71,11 +93,9 @@ impl View {
 
     /// Stops at the first page past the end of the file.
     fn transfer(&mut self, transfer: Transfer, offset: u64, buffer: &mut [u8]) -> io::Result<u64> {
-        let start = offset.checked_sub(self.offset).filter(|start| *start < 1 << 47);
-        let start = start.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))?;
-        self.grow_to(start + buffer.len() as u64)?;
+        let start = self.reach(offset, buffer.len() as u64)?;
         let local = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let remote = iovec { iov_base: (self.address + start) as _, iov_len: buffer.len() };
+        let remote = iovec { iov_base: start as _, iov_len: buffer.len() };
         // SAFETY: one side is `buffer`, and the other lies within the view.
         match check(unsafe { transfer(libc::gettid(), &local, 1, &remote, 1, 0) } as i64) {
             Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Ok(0),

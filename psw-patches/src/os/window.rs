@@ -4,6 +4,7 @@
 use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
+use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
@@ -97,6 +98,20 @@ impl Window {
             let fixed = anywhere | libc::MREMAP_FIXED;
             check(libc::mremap(copy as _, new_size, new_size, fixed, new_start) as i64).map(drop)
         }
+    }
+
+    pub fn punch(&self, start: u64, size: u64) -> io::Result<()> {
+        self.holds(start, size)?;
+        // SAFETY: the range is in the window.
+        check(unsafe { libc::madvise(start as _, size as usize, libc::MADV_REMOVE) }).map(drop)
+    }
+
+    /// Gives a byte for each page from `start` on, which says whether it is in memory.
+    pub fn probe(&self, start: u64, pages: &mut [u8]) -> io::Result<()> {
+        let size = pages.len() * PAGE_SIZE as usize;
+        self.holds(start, size as u64)?;
+        // SAFETY: `pages` has a byte for each page of the range.
+        check(unsafe { libc::mincore(start as _, size, pages.as_mut_ptr()) }).map(drop)
     }
 
     pub fn sync(&self, start: u64, size: u64, flags: u64) -> io::Result<()> {

@@ -144,6 +144,10 @@ pub enum Op {
     /// The six arguments of `futex`, on words in the public window. With a seventh of 1, the fourth
     /// is a timeout in nanoseconds. A signal cuts it short.
     PublicFutex = 25,
+    /// `(start, size)`: MADV_REMOVE.
+    PunchPublic = 26,
+    /// `(start, size)`: leaves what `mincore` gives.
+    ProbePublic = 27,
 
     /// `(descriptor, offset, size, PROT_*, shared)`: a handle that keeps a file open for a
     /// mapping. Leaves device, inode, whether it may be written, the path's length and the path.
@@ -157,6 +161,10 @@ pub enum Op {
     SyncView = 33,
     /// `(handle)`
     CloseView = 34,
+    /// `(handle, file offset, size)`: MADV_REMOVE.
+    PunchView = 35,
+    /// `(handle, file offset, size)`: leaves what `mincore` gives.
+    ProbeView = 36,
 
     /// `(length of path, flags, mode)`: a descriptor above the program's limit.
     OpenHidden = 40,

@@ -11,7 +11,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use ratel_abi::messages::{self, Report, Unsupported};
 use ratel_core::signal::SigInfo;
-use ratel_syscalls::{Action, Row, rows, trace};
+use ratel_syscalls::{Action, Call, is_routine, row, rows, trace};
 
 /// A program that tries ever new things must not fill the runtime's heap with their names.
 const MAX_UNSUPPORTED_NAMES: usize = 256;
@@ -30,10 +30,9 @@ pub fn count_stray_instruction() {
     STRAYS.fetch_add(1, Relaxed);
 }
 
-/// `row` is that of the call, if it has one.
-pub fn count_unsupported(what: String, row: Option<&'static Row>) {
-    let reason = match row.map(|row| (row.action, row.note)) {
-        Some((Action::Refuse { routine: true, .. }, _)) => None,
+pub fn count_unsupported(what: String, call: Option<&Call>) {
+    let reason = match call.and_then(|call| row(call.number)).map(|row| (row.action, row.note)) {
+        _ if call.is_some_and(is_routine) => None,
         Some((Action::Refuse { .. }, note)) => Some(note),
         _ => Some("Ratel does not support it"),
     };

@@ -112,6 +112,7 @@ impl<G: Guest> Stage<'_, G> {
         }
         self.most = match buffer.content {
             Content::Queryable | Content::Strings if count == 0 => i32::MAX as u64,
+            Content::IfRoom | Content::CStringIfRoom => i32::MAX as u64,
             Content::Packet if self.request.args[count_at + 1] as u32 & MSG_TRUNC != 0 => {
                 MAX_RW_COUNT
             }
@@ -137,12 +138,16 @@ impl<G: Guest> Stage<'_, G> {
         let len = buffer.size(count).min(slot.len);
         match buffer.content {
             Content::EpollEvents => return self.collect_events(slot, count),
-            Content::Whole => self.guest.copy_in(slot.address, slot.offset, slot.len)?,
-            Content::CString if len == 0 => {
-                return Err(Lie::new("an empty working directory").into());
+            Content::Whole | Content::Semaphores => {
+                self.guest.copy_in(slot.address, slot.offset, slot.len)?
+            }
+            Content::Mount => self.collect_mount(slot)?,
+            Content::IfRoom | Content::CStringIfRoom if count > slot.len => {}
+            Content::CString | Content::CStringIfRoom if len == 0 => {
+                return Err(Lie::new("a string without its end").into());
             }
             _ if len == 0 => {}
-            Content::CString | Content::Strings | Content::Entries(_) => {
+            Content::CString | Content::CStringIfRoom | Content::Strings | Content::Entries(_) => {
                 let mut bytes = self.fetch_array(slot.offset, len);
                 match buffer.content {
                     Content::Entries(name_at) => check_entries(&mut bytes, name_at.into())?,

@@ -4,12 +4,14 @@
 
 mod buffers;
 mod control;
+mod mounts;
 mod readiness;
 mod results;
 mod sockets;
 mod structures;
+mod tailed;
 
-use crate::shape::{Arg, Buffer, Direction, Layout, Measure, Signature, Unknown};
+use crate::shape::{Arg, Buffer, Direction, Layout, Measure, Signature, Tailed, Unknown};
 use crate::watches::{Interest, Target};
 use crate::wire::{FAULT, FIRST_OFFSET, PAGE_SIZE};
 use crate::{Action, Call, Errno, Failure, Guest, Interruption, Lie, Row, layouts, row};
@@ -66,10 +68,20 @@ enum Pending {
     Nothing,
     Structure(Slot, Arg),
     Updated(Slot, &'static Layout, [u8; 16]),
-    Interfaces { list: Slot, entries: Slot },
+    Interfaces {
+        list: Slot,
+        entries: Slot,
+    },
     Buffer(Slot, Buffer),
+    /// With what the program had there that the host was told of.
+    Tailed(Slot, Tailed, Vec<u8>),
     Pieces(Vec<Slot>),
-    Measured { value: Slot, length: Slot, offered: u32, measure: Measure },
+    Measured {
+        value: Slot,
+        length: Slot,
+        offered: u32,
+        measure: Measure,
+    },
     Message(Direction, sockets::Message),
     Messages(Direction, Vec<sockets::Message>),
     PollFds(Slot, Vec<readiness::PollFd>),
@@ -150,6 +162,8 @@ impl<'a, G: Guest> Stage<'a, G> {
             }
             Arg::SignalEvent => return self.stage_input(at, arg, &layouts::SIGEVENT),
             Arg::Interfaces => return self.stage_interfaces(at),
+            Arg::Attribute(direction) => return self.stage_attribute(at, direction),
+            Arg::Tailed(kind) => return self.stage_tailed(at, kind),
             Arg::Filter => self.stage_filter(at)?,
             Arg::Buffer(direction, buffer) => return self.stage_buffer(at, direction, buffer),
             Arg::Vector(direction, count) => return self.stage_vector(at, direction, count.into()),
@@ -182,6 +196,9 @@ impl<'a, G: Guest> Stage<'a, G> {
             }
             (&Pending::Buffer(slot, buffer), Ok(count)) => {
                 return self.collect_buffer(slot, buffer, count).map(Ok);
+            }
+            (Pending::Tailed(slot, kind, sent), _) => {
+                self.collect_tailed(*slot, *kind, sent, outcome)?
             }
             (Pending::Pieces(pieces), Ok(count)) => self.scatter(pieces, count)?,
             (&Pending::Measured { value, length, offered, measure }, _) => {

@@ -77,6 +77,10 @@ impl<G: Guest> Stage<'_, G> {
         }
         let most = if measure == Measure::SocketAddress { MAX_ADDRESS } else { MAX_ANCILLARY };
         let offered = self.guest.read_value::<i32>(length_address)?.clamp(-1, most as i32);
+        // Linux would open the descriptor, and tell only a part of its number.
+        if measure == Measure::Descriptor && offered < 4 {
+            return Err(Errno::EINVAL.into());
+        }
         self.guest.put(length.offset, offered.as_bytes());
         // Linux minds a bad page only if it writes that far.
         let value = match u64::try_from(offered) {
@@ -105,6 +109,11 @@ impl<G: Guest> Stage<'_, G> {
         let written = value.len.min(len.into());
         if measure == Measure::SocketAddress {
             self.collect_address(value, len)?;
+        } else if measure == Measure::Descriptor {
+            require(len == 4 && value.is_staged(), "a descriptor of a wrong size")?;
+            let fd: i32 = self.fetch(value.offset);
+            self.guest.opened(fd, None)?;
+            self.guest.write_value(value.address, &fd)?;
         } else if outcome.is_ok() && written != 0 {
             self.guest.copy_in(value.address, value.offset, written)?;
         }

@@ -1,9 +1,9 @@
-//! Structures of fixed size, and the two that point to a list.
+//! Structures of fixed size, and the three that point to an array.
 
 use super::{Outcome, Pending, Slot, Stage, require, unsupported};
 use crate::layouts::{IFREQ_NAME, MAX_SIZE};
-use crate::shape::{Arg, Direction, Layout, Role};
-use crate::wire::{List, field};
+use crate::shape::{Arg, Buffer, Content, Direction, Layout, Role};
+use crate::wire::{Attribute, List, PAGE_SIZE, field};
 use crate::{Errno, Failure, Guest};
 
 const IMPOSSIBLE: &str = "a structure with a value that is out of range";
@@ -107,6 +107,34 @@ impl<G: Guest> Stage<'_, G> {
         let code = self.stage_bytes(Direction::ToHost, filter.start, count * INSTRUCTION_SIZE)?;
         self.request.args[at] = self.send(&List { count, start: code.offset })?;
         Ok(())
+    }
+
+    pub(super) fn stage_attribute(
+        &mut self,
+        at: usize,
+        direction: Direction,
+    ) -> Result<Pending, Failure> {
+        const KNOWN_SIZE: u64 = size_of::<Attribute>() as u64;
+        const LONGEST_VALUE: u32 = 1 << 16;
+        let bytes = match self.request.args[at + 1] {
+            ..KNOWN_SIZE => return Err(Errno::EINVAL.into()),
+            size @ ..=PAGE_SIZE => self.read_array::<u8>(self.call.args[at], size)?,
+            _ => return Err(Errno::E2BIG.into()),
+        };
+        let asked: Attribute = field(&bytes, 0);
+        let is_too_long = direction == Direction::ToHost && asked.size > LONGEST_VALUE;
+        if is_too_long || bytes[KNOWN_SIZE as usize..].iter().any(|byte| *byte != 0) {
+            return Err(Errno::E2BIG.into());
+        }
+        let size = asked.size.min(LONGEST_VALUE);
+        let value = self.stage_bytes(direction, asked.value, size.into())?;
+        self.request.args[at] = self.send(&Attribute { value: value.offset, size, ..asked })?;
+        self.request.args[at + 1] = KNOWN_SIZE;
+        self.most = if size == 0 { i32::MAX as u64 } else { value.len };
+        Ok(match direction {
+            Direction::ToHost => Pending::Nothing,
+            Direction::FromHost => Pending::Buffer(value, Buffer::bytes(0, Content::Queryable)),
+        })
     }
 
     pub(super) fn stage_interfaces(&mut self, at: usize) -> Result<Pending, Failure> {

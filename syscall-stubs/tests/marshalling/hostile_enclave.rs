@@ -1,7 +1,6 @@
 //! Requests that the enclave half would never make. None of them is given to Linux.
 
-use crate::mock::*;
-use libc::*;
+use crate::mock::{numbers::*, *};
 use proptest::prelude::*;
 use ratel_syscalls::{Call, Errno, host, rows};
 
@@ -57,6 +56,12 @@ const CASES: &[Case] = &[
     (SYS_ioctl, &[(1, SIOCGIFCONF)], |a| {
         pieces(a[2], 1).iter().map(|it| [it[1], int(it[0])]).collect()
     }),
+    (SYS_getxattrat, &[(5, 16)], |a| {
+        pieces(a[4], 1).iter().map(|it| [it[0], int(it[1])]).collect()
+    }),
+    (SYS_vmsplice, &[], |a| pieces(a[1], a[2])),
+    (SYS_listmount, &[], |a| vec![[a[1], a[2].saturating_mul(8)]]),
+    (SYS_keyctl, &[(0, KEYCTL_READ as u64)], |a| vec![[a[2], a[3]]]),
     (SYS_setsockopt, &[(1, 1), (2, SO_ATTACH_FILTER as u64), (4, 16)], |a| {
         pieces(a[3], 1).iter().map(|it| [it[1], (it[0] & 0xffff) * 8]).collect()
     }),
@@ -111,11 +116,25 @@ fn the_host_refuses_hidden_pointers_itself() {
     poke(&mut buffer, 16, [0, 0, 0, SIGEV_THREAD]);
     for (request, errno) in [
         (call!(SYS_mq_notify, 3, 16), Errno::EINVAL),
-        (call!(SYS_ioctl, 3, SIOCETHTOOL, 16), Errno::ENOTTY),
+        (call!(SYS_ioctl, 3, SIOCETHTOOL, 16), Errno::EOPNOTSUPP),
+        (call!(SYS_semctl, 1, 0, GETALL, 16, 1), Errno::EFAULT),
+        (call!(SYS_setxattrat, 3, 0, 0, 0, 16, 24), Errno::EINVAL),
         (call!(SYS_prctl, PR_SET_SECCOMP, 2, 16), Errno::EINVAL),
         (call!(SYS_setsockopt, 3, SOL_SOCKET, SO_ATTACH_FILTER, 16, 32), Errno::EINVAL),
         (call!(SYS_mprotect, 0, 4096, 7), Errno::ENOSYS),
     ] {
         assert_eq!(host::resolve(&request, &mut buffer).err(), Some(errno));
     }
+}
+
+#[test]
+fn the_count_in_a_header_is_read_once() {
+    let mut buffer = vec![0; SIZE as usize];
+    let request = call!(SYS_ioctl, 3, FS_IOC_FIEMAP, 16);
+    poke(&mut buffer, 16 + 24, 2);
+    let resolved = host::resolve(&request, &mut buffer).unwrap();
+    poke(&mut buffer, 16 + 24, 1000);
+    assert_eq!(follow::<u32>(resolved.call().args[2], 6), Some(2));
+    assert_eq!(resolved.extent(), 16 + 32 + 2 * 56);
+    assert_eq!(host::resolve(&request, &mut buffer).err(), Some(Errno::EFAULT));
 }

@@ -98,6 +98,55 @@ fn what_the_host_writes_is_screened() {
 }
 
 #[test]
+fn counts_and_offsets_within_a_reply_are_screened() {
+    let check = |setup: &[u32], call, at, result, truth: &[u32], lie: &[u32]| {
+        tells_apart(
+            answered(setup, call, at, truth.as_bytes(), result),
+            answered(setup, call, at, lie.as_bytes(), result),
+        );
+    };
+    let (handle, overflow) = (call!(SYS_name_to_handle_at, 3, B, A, B), -i64::from(EOVERFLOW));
+    check(&[8], handle, 2, 0, &[8], &[9]);
+    check(&[8], handle, 2, overflow, &[128], &[129]);
+    let extents = call!(SYS_ioctl, 3, FS_IOC_FIEMAP, A);
+    check(&[0, 0, 0, 0, 0, 0, 2], extents, 2, 0, &[0, 0, 0, 0, 0, 2], &[0, 0, 0, 0, 0, 3]);
+    let shared = |bytes, status| [&[0; 10][..], &[bytes, 0, status]].concat();
+    for lie in [shared(10, 0), shared(9, 2)] {
+        let share = call!(SYS_ioctl, 3, FIDEDUPERANGE, A);
+        check(&[0, 0, 9, 0, 1, 0, 4], share, 2, 0, &shared(9, 0), &lie);
+    }
+    check(&[], call!(SYS_keyctl, KEYCTL_DESCRIBE, 1, B, 9), 2, 4, &[0x61], &[0x6161_6161]);
+    check(&[4], call!(SYS_getsockopt, 3, SOL_SOCKET, SO_PEERPIDFD, B, A), 3, 0, &[5], &[4]);
+
+    // Four bytes of strings, "a" and "b", follow the fixed part.
+    let mount = |changes: &[(usize, u32)]| {
+        let mut words = [0; 129];
+        (words[0], words[128]) = (516, 0x62_0061);
+        changes.iter().for_each(|&(at, value)| words[at / 4] = value);
+        words
+    };
+    for lie in [(0, 601), (0, 511), (108, 4), (128, 3), (512, 0x6200_0061)] {
+        let truth = mount(&[(108, 2), (128, 2)]);
+        check(&[24], call!(SYS_statmount, A, B, 600), 1, 0, &truth, &mount(&[lie]));
+    }
+}
+
+#[test]
+fn each_target_of_a_shared_range_gets_its_own_outcome() {
+    let mut mock = Mock::with_host(|request, buffer| {
+        let targets = request.args[2] + 24;
+        assert_eq!([0, 32].map(|at| peek::<i64>(buffer, targets + at)), [4, -1]);
+        poke(buffer, targets + 16, 9_u64);
+        poke(buffer, targets + 32 + 24, -EBADF);
+        Ok(0)
+    });
+    mock.set(A, &[0, 9, 2, 4, 0, 7, 7, LIMIT.into(), 0, 7, 7_i64]);
+    mock.ok(call!(SYS_ioctl, 3, FIDEDUPERANGE, A));
+    let failed = u64::from(-EBADF as u32);
+    assert_eq!(mock.value::<[u64; 8]>(A + 24), [4, 0, 9, 0, LIMIT as u64, 0, 0, failed]);
+}
+
+#[test]
 fn control_messages_are_screened() {
     let receive = |len: u64, control: [i32; 5]| {
         let mut mock = Mock::with_host(move |request, buffer| {
@@ -135,10 +184,9 @@ fn epoll_returns_only_what_is_registered() {
 }
 
 #[test]
-fn descriptors_close_only_when_the_host_has_begun() {
-    let mut mock = Mock::with_host(|_, _| Err(Interruption::NotBegun));
-    assert_eq!(mock.run(call!(SYS_close, 3)), Err(Failure::Interrupted(Interruption::NotBegun)));
-    mock.host = Box::new(|_, _| Ok(-i64::from(EIO)));
+fn a_close_goes_on_to_its_end_and_always_frees_the_number() {
+    let mut replies = [Err(Interruption::NotBegun), Ok(-i64::from(EIO))].into_iter();
+    let mut mock = Mock::with_host(move |_, _| replies.next().unwrap());
     assert_eq!(mock.errno(call!(SYS_close, 3)), Errno::EIO);
     assert_eq!(mock.open, [4].into());
 
@@ -151,7 +199,8 @@ fn descriptors_close_only_when_the_host_has_begun() {
 
 /// A register or a word of memory that is often meaningful.
 fn word() -> impl Strategy<Value = u64> {
-    const COMMANDS: [u64; 5] = [TCGETS, TIOCSWINSZ, SIOCGIFCONF, FICLONERANGE, 1 << 31];
+    const COMMANDS: [u64; 7] =
+        [TCGETS, TIOCSWINSZ, SIOCGIFCONF, FICLONERANGE, FS_IOC_FIEMAP, FIDEDUPERANGE, 1 << 31];
     const EDGES: [u64; 4] = [READ_ONLY - 4, END - 4, u64::MAX, u64::MAX - 9];
     any::<u64>().prop_map(|random| match (random % 12, random / 12) {
         (0..3, rest) => rest % 6,
@@ -175,7 +224,10 @@ proptest! {
         result in prop_oneof![word().prop_map(|word| word as i64), -140..0_i64],
     ) {
         let mut mock = Mock::with_host(move |request, buffer| {
-            assert!(host::resolve(request, buffer).is_ok(), "{request:x?}");
+            // The host wants more room for a set of semaphores than this buffer has.
+            let is_for_set = request.number == SYS_semctl as u64
+                && [GETALL, SETALL].contains(&(request.args[2] as i32));
+            assert!(is_for_set || host::resolve(request, buffer).is_ok(), "{request:x?}");
             changes.iter().for_each(|&(index, value)| poke(buffer, 8 * index, value));
             Ok(result)
         });

@@ -18,13 +18,30 @@ pub const LIMIT: i32 = 1000;
 pub const STALE: u8 = 0xa5;
 const CAPACITY: usize = 1 << 16;
 
+pub const FS_IOC_FIEMAP: u64 = linux_raw_sys::ioctl::FS_IOC_FIEMAP as u64;
+pub const FIDEDUPERANGE: u64 = linux_raw_sys::ioctl::FIDEDUPERANGE as u64;
+
+/// Those of libc, and some that are newer than it.
+#[allow(non_upper_case_globals)]
+pub mod numbers {
+    pub use libc::*;
+    use linux_raw_sys::general::{
+        __NR_getxattrat, __NR_listmount, __NR_setxattrat, __NR_statmount,
+    };
+
+    pub const SYS_statmount: i64 = __NR_statmount as i64;
+    pub const SYS_listmount: i64 = __NR_listmount as i64;
+    pub const SYS_setxattrat: i64 = __NR_setxattrat as i64;
+    pub const SYS_getxattrat: i64 = __NR_getxattrat as i64;
+}
+
 /// `call!(SYS_read, fd, address, 10)`
 macro_rules! call {
     ($number:ident $(, $arg:expr)*) => {{
         let given: &[u64] = &[$(i128::try_from($arg).unwrap() as u64),*];
         let mut args = [0; 6];
         args[..given.len()].copy_from_slice(given);
-        ratel_syscalls::Call { number: libc::$number as u64, args }
+        ratel_syscalls::Call { number: $crate::mock::numbers::$number as u64, args }
     }};
 }
 

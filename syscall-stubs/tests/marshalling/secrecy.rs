@@ -72,6 +72,32 @@ const CASES: &[Case] = &[
         (call!(SYS_ioctl, 3, SIOCGIFCONF, A), ranges(&[(A, 4), (B, 80)]))
     },
     |mock, _| {
+        mock.set(A, &[0, 0, 9, 0, 0]);
+        mock.set(A + 24, &2);
+        (call!(SYS_ioctl, 3, FS_IOC_FIEMAP, A), ranges(&[(A + 16, 8), (A + 32, 112)]))
+    },
+    |mock, _| {
+        mock.set(A, &[0_u64, 9, 1, 4, 0]);
+        mock.set(A + 52, &0);
+        (call!(SYS_ioctl, 3, FIDEDUPERANGE, A), ranges(&[(A + 40, 12)]))
+    },
+    |mock, _| {
+        mock.set(A, &12);
+        mock.set(B, b"\0");
+        (call!(SYS_name_to_handle_at, 3, B, A, C), ranges(&[(A, 20), (C, 4)]))
+    },
+    |mock, _| {
+        mock.set(A, &[C, 7]);
+        mock.set(B, b"\0");
+        (call!(SYS_getxattrat, 3, B, 0, B, A, 16), ranges(&[(C, 7)]))
+    },
+    |mock, _| {
+        mock.set(A, &[24_u64, 1, 1]);
+        (call!(SYS_statmount, A, B, 520), ranges(&[(B, 520)]))
+    },
+    |_, junk| (call!(SYS_keyctl, KEYCTL_READ, 1, A, 9, junk), ranges(&[(A, 9)])),
+    |_, junk| (call!(SYS_semctl, 1, 0, GETALL, A, 3, junk), ranges(&[(A, 6)])),
+    |mock, _| {
         mock.set(A, &1_u16);
         mock.set(A + 8, &B);
         mock.set(B, &6_u64);

@@ -44,7 +44,8 @@ fn only_assisted_emulations_reach_the_host() {
     let assisted = rows().iter().filter(|row| row.status() == "emulated" && row.reaches_host());
     assert_eq!(
         assisted.map(|row| row.name).collect::<Vec<_>>().join(" "),
-        "kill rt_sigqueueinfo tkill tgkill rt_tgsigqueueinfo prlimit64 close_range"
+        "kill semctl rt_sigqueueinfo tkill tgkill vmsplice signalfd signalfd4 rt_tgsigqueueinfo \
+         prlimit64 close_range"
     );
 }
 
@@ -55,7 +56,10 @@ fn an_unknown_shape_is_named_and_never_sent() {
     let rds_message = mock.place(&[16_u32, 0, 276, 1]);
     let message = mock.place(&[0, 0, 0, 0, rds_message, 16, 0]);
     for (call, errno, what) in [
-        (call!(SYS_ioctl, 3, 0x8946, START), Errno::ENOTTY, "ioctl 0x8946"),
+        (call!(SYS_ioctl, 3, 0x8946, START), Errno::EOPNOTSUPP, "ioctl 0x8946"),
+        (call!(SYS_ioctl, 3, 0x8947, START), Errno::ENOTTY, "ioctl 0x8947"),
+        (call!(SYS_keyctl, 23, START), Errno::EOPNOTSUPP, "keyctl 0x17"),
+        (call!(SYS_request_key, START, START, START), Errno::ENOKEY, "request_key 0x1"),
         (call!(SYS_fcntl, 3, 999, START), Errno::EINVAL, "fcntl 0x3e7"),
         (call!(SYS_prctl, libc::PR_SET_MM), Errno::EINVAL, "prctl 0x23"),
         (call!(SYS_setsockopt, 3, 1, 60, START, 4), Errno::ENOPROTOOPT, "setsockopt 1:60"),
@@ -66,6 +70,7 @@ fn an_unknown_shape_is_named_and_never_sent() {
         assert_eq!(mock.run(call), Err(Failure::Unsupported { errno, what: what.into() }));
     }
     assert_eq!(mock.errno(call!(SYS_ioctl, 9, 0x8946)), Errno::EBADF);
+    assert_eq!(mock.errno(call!(SYS_kcmp, 1, 1, 0, 3, LIMIT)), Errno::EBADF);
     assert!(mock.requests.is_empty());
 }
 

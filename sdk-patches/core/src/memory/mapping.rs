@@ -91,6 +91,7 @@ impl<P: Pager> Memory<P> {
             {
                 return Err(Errno::EACCES);
             }
+            self.check_data_limit(&piece, &region.clone().with_prot(prot))?;
             if let Backing::Public(_) = region.backing {
                 if prot.contains(Prot::EXEC) {
                     return Err(Errno::EACCES);
@@ -119,6 +120,13 @@ impl<P: Pager> Memory<P> {
                 self.settle(piece);
             }
         }
+    }
+
+    /// Makes zeros of shared memory that has no file, for MADV_REMOVE.
+    pub fn erase(&mut self, range: Range<u64>) {
+        self.pager.retranslate(range.clone());
+        self.release(&range);
+        self.settle(range);
     }
 
     /// Maps the first thread's stack below `top`, and keeps `room` bytes for it to grow into.
@@ -151,13 +159,14 @@ impl<P: Pager> Memory<P> {
             return self.heap.end;
         }
         if top > old_top {
+            let more = Region::new(Prot::READ_WRITE, Backing::Zeros(Some(Label::Heap)));
             if !self.is_free(&(old_top..top + PAGE_SIZE))
                 || self.check_limit(top - old_top).is_err()
+                || self.check_data_limit(&(old_top..top), &more).is_err()
             {
                 return self.heap.end;
             }
-            let backing = Backing::Zeros(Some(Label::Heap));
-            self.map(old_top..top, Region::new(Prot::READ_WRITE, backing));
+            self.map(old_top..top, more);
         } else {
             self.unmap(Area::Program, top..old_top);
         }
@@ -172,6 +181,25 @@ impl<P: Pager> Memory<P> {
     pub(super) fn check_limit(&self, more: u64) -> Result<(), Errno> {
         let fits = self.mapped_bytes.saturating_add(more) <= self.address_space_limit;
         if fits { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    /// ENOMEM if `region` at `range`, in place of what is there, would exceed RLIMIT_DATA.
+    pub fn check_data_limit(&self, range: &Range<u64>, region: &Region) -> Result<(), Errno> {
+        if self.data_limit == u64::MAX || self.area_of(range) != Some(Area::Program) {
+            return Ok(());
+        }
+        self.check_more_data(size(range) - self.data_bytes(range), region)
+    }
+
+    pub(super) fn check_more_data(&self, more: u64, like: &Region) -> Result<(), Errno> {
+        let is_limited = self.data_limit != u64::MAX && more != 0 && is_data(like);
+        let total = || self.data_bytes(&self.bounds(Area::Program)).saturating_add(more);
+        if is_limited && total() > self.data_limit { Err(Errno::ENOMEM) } else { Ok(()) }
+    }
+
+    fn data_bytes(&self, range: &Range<u64>) -> u64 {
+        let data = self.regions.overlapping(range).filter(|(_, region)| is_data(region));
+        data.map(|(piece, _)| size(&intersect(piece, range))).sum()
     }
 
     pub(super) fn highest_gap(&self, area: Area, wanted: u64, end: u64) -> Option<Range<u64>> {
@@ -206,4 +234,10 @@ impl<P: Pager> Memory<P> {
         self.regions.remove(range.clone());
         self.free.insert(range.clone());
     }
+}
+
+/// Whether RLIMIT_DATA counts it.
+fn is_data(region: &Region) -> bool {
+    let is_stack = region.backing == Backing::Zeros(Some(Label::Stack));
+    region.granted().contains(Prot::WRITE) && !region.backing.is_shared() && !is_stack
 }

@@ -72,6 +72,8 @@ pub struct Memory<P> {
     /// The size of the program's mappings, and RLIMIT_AS.
     mapped_bytes: u64,
     pub address_space_limit: u64,
+    /// RLIMIT_DATA
+    pub data_limit: u64,
     has_shared_copies: bool,
     staging: Vec<u8>,
 }
@@ -88,6 +90,7 @@ impl<P: Pager> Memory<P> {
             heap: 0..0,
             mapped_bytes: 0,
             address_space_limit: u64::MAX,
+            data_limit: u64::MAX,
             has_shared_copies: false,
             staging: Vec::new(),
         };

@@ -32,6 +32,9 @@ impl<P: Pager> Memory<P> {
             return Err(Errno::EFAULT);
         }
         self.check_limit(new_size.saturating_sub(size(&old)))?;
+        if area == Area::Program {
+            self.check_more_data(new_size.saturating_sub(size(&old)), &region)?;
+        }
         if let Some(source) = region.backing.written_back_to() {
             let (identity, first) = (source.file.identity(), source.offset_of(old.start));
             let gained = first + size(&kept)..first.saturating_add(new_size);
@@ -48,6 +51,41 @@ impl<P: Pager> Memory<P> {
             self.map(old.end..grown.end, region);
             return Ok(old.start);
         }
+        let new = self.copy_mapping(&old, &region, area, new_size, destination)?;
+        self.unmap(area, old);
+        Ok(new)
+    }
+
+    /// Like a move, but the old mapping stays, without its private pages. An empty `old` only
+    /// says where in a public mapping the new one starts. A shared copy cannot be at two addresses.
+    pub fn remap_keeping(
+        &mut self,
+        old: Range<u64>,
+        new_size: u64,
+        destination: Destination,
+    ) -> Result<u64, Errno> {
+        let (mapped, region) = self.region(old.start).ok_or(Errno::EFAULT)?;
+        let (mapped, region) = (mapped.clone(), region.clone());
+        let area = self.area_of(&mapped).filter(|_| old.end <= mapped.end).ok_or(Errno::EFAULT)?;
+        if area != Area::Public && (old.is_empty() || region.backing.is_shared()) {
+            return Err(Errno::EINVAL);
+        }
+        self.check_limit(new_size)?;
+        self.check_more_data(new_size, &region)?;
+        let new = self.copy_mapping(&old, &region, area, new_size, destination)?;
+        self.discard(old);
+        Ok(new)
+    }
+
+    fn copy_mapping(
+        &mut self,
+        old: &Range<u64>,
+        region: &Region,
+        area: Area,
+        new_size: u64,
+        destination: Destination,
+    ) -> Result<u64, Errno> {
+        let kept = old.start..old.start + size(old).min(new_size);
         let new = match destination {
             Destination::InPlace => return Err(Errno::ENOMEM),
             Destination::At(start) => self.place(Request {
@@ -62,7 +100,7 @@ impl<P: Pager> Memory<P> {
                 .map(|gap| gap.start..gap.start + new_size)
                 .ok_or(Errno::ENOMEM)?,
         };
-        if !intersect(&new, &old).is_empty() {
+        if !intersect(&new, old).is_empty() {
             return Err(Errno::EINVAL);
         }
         if area == Area::Public {
@@ -70,11 +108,11 @@ impl<P: Pager> Memory<P> {
         }
         self.write_back(&kept);
         self.forget(&new);
-        let moved = Region { backing: region.backing.moved(old.start, new.start), ..region };
+        let moved =
+            Region { backing: region.backing.moved(old.start, new.start), ..region.clone() };
         self.record(new.clone(), moved.clone());
         self.copy_pages(&kept, new.start, self.clean_rights(&new, &moved));
         self.settle(new.clone());
-        self.unmap(area, old);
         Ok(new.start)
     }
 

@@ -1,14 +1,14 @@
 //! The calls that the runtime answers for the program.
 
-use super::limits;
 use super::link::Link;
+use super::{aio, limits, own_process, pipes, semaphores};
 use crate::files;
 use crate::memory::calls::{self as memory_calls, Mapped};
 use crate::memory::{self, GuestMemory};
 use crate::process::fork::{self as forking, Request};
 use crate::process::{self, exec};
 use crate::signals::{self, calls as signal_calls};
-use crate::threads::{self, Local, lifecycle};
+use crate::threads::{self, Local, futex2, lifecycle};
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -53,6 +53,19 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
         mlockall | munlockall => Ok(0),
         shmat => memory::segments::attach(first, second, third),
         shmdt => Ok(memory::segments::detach(first)?),
+        process_vm_readv => own_process::copy_memory(args, own_process::Way::FromRemote),
+        process_vm_writev => own_process::copy_memory(args, own_process::Way::ToRemote),
+        process_madvise => own_process::advise(args),
+
+        vmsplice => pipes::vmsplice(local, args),
+        io_setup => aio::set_up(first as u32, second),
+        io_destroy => aio::destroy(first),
+        io_submit => aio::submit(local, first, second as i64, third),
+        io_cancel => Err(aio::cancel(second).into()),
+        io_getevents => Ok(aio::get_events(local, args)?),
+        io_pgetevents => Ok(aio::get_events_under_mask(local, args)?),
+        pidfd_getfd => own_process::copy_descriptor(local, args),
+        semctl => semaphores::control(local, call),
 
         rt_sigaction => Ok(signal_calls::rt_sigaction(args)?),
         rt_sigprocmask => Ok(signal_calls::rt_sigprocmask(args)?),
@@ -82,6 +95,10 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
         exit => lifecycle::exit_thread(local, first),
         exit_group => lifecycle::exit_with_code(first),
         futex => threads::futex::futex(local, MEMORY, args),
+        futex_wake => futex2::wake(local, args),
+        futex_wait => futex2::wait(local, args),
+        futex_requeue => futex2::requeue(local, args),
+        futex_waitv => futex2::wait_for_any(local, args),
         set_tid_address => {
             local.clear_tid_address = first;
             Ok(process::tid() as u64)

@@ -3,7 +3,7 @@
 use super::link::{self, OWN};
 use crate::memory::{self, GuestMemory};
 use crate::{files, launch, process};
-use linux_raw_sys::general::{__NR_prlimit64, RLIMIT_AS, RLIMIT_DATA, RLIMIT_NOFILE, RLIMIT_STACK};
+use linux_raw_sys::general::*;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -25,16 +25,20 @@ struct Limit {
 pub struct Kept {
     descriptors_hard: u64,
     address_space: Option<Limit>,
+    data: Option<Limit>,
 }
 
 impl Kept {
-    pub const NOTHING: Self = Self { descriptors_hard: u64::MAX, address_space: None };
+    pub const NOTHING: Self = Self { descriptors_hard: u64::MAX, address_space: None, data: None };
 }
 
-/// A `vfork` child's limit holds once it has an address space of its own.
+/// A `vfork` child's limits hold once it has an address space of its own.
 pub fn apply_to_memory() {
-    let limit = process::own().limits.lock().address_space;
-    memory::lock().address_space_limit = limit.map_or(u64::MAX, |limit| limit.soft);
+    let Kept { address_space, data, .. } = process::own().limits.lock().clone();
+    let mut memory = memory::lock();
+    memory.address_space_limit = address_space.map_or(u64::MAX, |limit| limit.soft);
+    // Linux lets mappings go up to the hard limit if the soft one is 0.
+    memory.data_limit = data.map_or(u64::MAX, |it| if it.soft == 0 { it.hard } else { it.soft });
 }
 
 pub fn stack_limit() -> u64 {
@@ -55,23 +59,30 @@ pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64
             Limit { soft: on_host.soft.min(hard), hard }
         }
         RLIMIT_AS => kept.address_space.unwrap_or(on_host),
+        RLIMIT_DATA => kept.data.unwrap_or(on_host),
         _ => on_host,
     };
     match (resource, new.filter(|new| *new != old)) {
         (_, None) => {}
-        (RLIMIT_NOFILE | RLIMIT_AS, Some(new)) if new.hard > old.hard => {
+        (RLIMIT_NOFILE | RLIMIT_AS | RLIMIT_DATA, Some(new))
+            if new.hard > old.hard && !may_raise_limits() =>
+        {
+            return Err(Errno::EPERM.into());
+        }
+        // As above fs.nr_open on Linux.
+        (RLIMIT_NOFILE, Some(new)) if new.hard > files::descriptor_limit() as u64 => {
             return Err(Errno::EPERM.into());
         }
         (RLIMIT_NOFILE, Some(new)) => {
             host_limit(resource, Some(Limit { soft: new.soft, hard: on_host.hard }))?;
             kept.descriptors_hard = new.hard;
         }
-        (RLIMIT_AS, Some(new)) => kept.address_space = Some(new),
-        (RLIMIT_DATA, Some(new)) if new.soft < old.soft => {
-            return Err(Failure::Unsupported {
-                errno: Errno::EPERM,
-                what: "lowering RLIMIT_DATA".into(),
-            });
+        (RLIMIT_AS | RLIMIT_DATA, Some(new)) => {
+            let wider =
+                Limit { soft: on_host.soft.max(new.soft), hard: on_host.hard.max(new.hard) };
+            host_limit(resource, Some(wider))?;
+            *(if resource == RLIMIT_AS { &mut kept.address_space } else { &mut kept.data }) =
+                Some(new);
         }
         (_, Some(new)) => {
             host_limit(resource, Some(new))?;
@@ -79,7 +90,7 @@ pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64
     }
     drop(kept);
     match (resource, new) {
-        (RLIMIT_AS, Some(_)) => apply_to_memory(),
+        (RLIMIT_AS | RLIMIT_DATA, Some(_)) => apply_to_memory(),
         (RLIMIT_STACK, Some(new)) => launch::grow_stack(new.soft),
         _ => {}
     }
@@ -87,6 +98,16 @@ pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64
         MEMORY.write_value(old_address, &old)?;
     }
     Ok(0)
+}
+
+/// Only trying tells: CAP_SYS_RESOURCE in a user namespace is not enough.
+fn may_raise_limits() -> bool {
+    let try_raising = |resource| {
+        let old = host_limit(resource, None).ok()?;
+        let raised = host_limit(resource, Some(Limit { hard: old.hard.checked_add(1)?, ..old }));
+        Some(raised.and_then(|_| host_limit(resource, Some(old))).is_ok())
+    };
+    [RLIMIT_NICE, RLIMIT_RTPRIO, RLIMIT_MSGQUEUE].into_iter().find_map(try_raising) == Some(true)
 }
 
 fn host_limit(resource: u32, new: Option<Limit>) -> Result<Limit, Errno> {

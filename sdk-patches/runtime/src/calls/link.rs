@@ -60,10 +60,7 @@ impl<'a> Link<'a> {
 /// Makes a host call for Ratel itself, to its end. Its pointers are [`OWN`] plus an offset into
 /// `buffer`.
 pub fn own_call(number: u32, args: &[u64], buffer: &mut [u8]) -> Result<u64, Errno> {
-    let call = Call {
-        number: number.into(),
-        args: core::array::from_fn(|at| args.get(at).copied().unwrap_or(0)),
-    };
+    let call = super::call_of(number, args);
     let caller = Caller::Runtime(RefCell::new(buffer));
     match ratel_syscalls::forward(&mut Link::new(caller), &call) {
         Ok(value) => Ok(value),

@@ -1,8 +1,12 @@
 //! The program's calls: each is forwarded, emulated or refused, as its row says.
 
+pub mod aio;
 mod emulated;
 pub mod limits;
 pub mod link;
+mod own_process;
+mod pipes;
+mod semaphores;
 
 use crate::memory::GuestMemory;
 use crate::memory::calls::{pages, touches_system};
@@ -91,7 +95,7 @@ fn errno_of(failure: Failure, call: &Call) -> Errno {
     match failure {
         Failure::Errno(errno) => errno,
         Failure::Unsupported { errno, what } => {
-            report::count_unsupported(what, row(call.number));
+            report::count_unsupported(what, Some(call));
             errno
         }
         Failure::Interrupted(_) => Errno::EINTR,
@@ -142,6 +146,14 @@ fn finish(local: &mut Local, result: Result<u64, Errno>) {
     let result = result.map_or_else(Errno::to_result, |value| value as i64);
     local.context.registers.rax = result as u64;
     report::trace_call(local, Some(result));
+}
+
+/// A call by its number and its first arguments.
+fn call_of(number: u32, args: &[u64]) -> Call {
+    Call {
+        number: number.into(),
+        args: core::array::from_fn(|at| args.get(at).copied().unwrap_or(0)),
+    }
 }
 
 fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {

@@ -2,14 +2,14 @@
 
 use super::{GuestMemory, lock, view};
 use crate::{enclave, host, process};
-use alloc::{format, string::String, sync::Arc, vec::Vec};
+use alloc::{format, string::String, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
-use ratel_abi::ocall::Op;
+use ratel_abi::ocall::{Op, area};
 use ratel_core::memory::{
     Access, Area, Backing, Destination, File, FileRef, Marks, Placement, Prot, Region, Request,
-    page_ceil, page_floor, size,
+    intersect, page_ceil, page_floor, size,
 };
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -139,7 +139,9 @@ pub fn mmap(
             }
         },
     };
-    memory.map(range.clone(), Region::new(prot, backing));
+    let region = Region::new(prot, backing);
+    memory.check_data_limit(&range, &region)?;
+    memory.map(range.clone(), region);
     if flags & MAP_POPULATE != 0 {
         // As on Linux, what cannot be brought in is left to fault.
         let _ = memory.prepare(range.clone(), Access::Read);
@@ -184,28 +186,33 @@ pub fn mremap(caller: GuestMemory, args: [u64; 6]) -> Result<u64, Failure> {
     let [address, old_length, new_length, flags, new_address, _] = args;
     let old = pages(address, old_length, Errno::EINVAL)?;
     let new_size = size(&pages(0, new_length, Errno::EINVAL)?);
-    let destination = match flags as u32 {
+    let keeps_old = flags as u32 & MREMAP_DONTUNMAP != 0;
+    if keeps_old && (flags as u32 & MREMAP_MAYMOVE == 0 || size(&old) != new_size) {
+        return Err(Errno::EINVAL.into());
+    }
+    let destination = match flags as u32 & !MREMAP_DONTUNMAP {
         0 => Destination::InPlace,
         MREMAP_MAYMOVE => Destination::Anywhere,
         flags if flags == MREMAP_MAYMOVE | MREMAP_FIXED => {
             Destination::At(pages(new_address, new_length, Errno::EINVAL)?.start)
-        }
-        flags if flags & MREMAP_DONTUNMAP != 0 => {
-            return Err(unsupported(Errno::EINVAL, "mremap with MREMAP_DONTUNMAP"));
         }
         _ => return Err(Errno::EINVAL.into()),
     };
     if new_size == 0 {
         return Err(Errno::EINVAL.into());
     }
-    if old.is_empty() {
-        return Err(unsupported(Errno::EINVAL, "mremap that duplicates a mapping"));
-    }
     let mut memory = lock();
     if memory.area_of(&old) != Some(caller.area_at(address)) {
         return Err(Errno::EFAULT.into());
     }
-    Ok(memory.remap(old, new_size, destination)?)
+    if !keeps_old && !old.is_empty() {
+        return Ok(memory.remap(old, new_size, destination)?);
+    }
+    if memory.region(address).is_some_and(|(_, it)| matches!(it.backing, Backing::SharedCopy(_))) {
+        let what = "mremap that duplicates shared memory (try --shared-memory public)";
+        return Err(unsupported(Errno::EINVAL, what));
+    }
+    Ok(memory.remap_keeping(old, new_size, destination)?)
 }
 
 pub fn madvise(
@@ -234,12 +241,39 @@ pub fn madvise(
         MADV_WIPEONFORK => mark(Marks::WIPE_ON_FORK, true)?,
         MADV_KEEPONFORK => mark(Marks::WIPE_ON_FORK, false)?,
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => return Err(Errno::ENOMEM.into()),
-        MADV_REMOVE | MADV_COLLAPSE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => {
+        MADV_REMOVE => mapped.and_then(|()| punch(range))?,
+        MADV_COLLAPSE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => {
             return Err(unsupported(Errno::EINVAL, format!("madvise advice {advice}")));
         }
         _ => return Err(Errno::EINVAL.into()),
     }
     Ok(mapped.map(|()| 0)?)
+}
+
+/// MADV_REMOVE: a hole in what is behind a shared mapping.
+fn punch(mut range: Range<u64>) -> Result<(), Errno> {
+    let mut memory = lock();
+    while !range.is_empty() {
+        let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
+        let piece = intersect(mapped, &range);
+        range.start = piece.end;
+        match region.backing.clone() {
+            Backing::Zeros(_) => return Err(Errno::EINVAL),
+            Backing::PrivateCopy(_) | Backing::Withheld => return Err(Errno::EACCES),
+            Backing::Public(_) => {
+                host::try_request(Op::PunchPublic, &[piece.start, size(&piece)])?;
+            }
+            Backing::SharedCopy(None) => memory.erase(piece),
+            Backing::SharedCopy(Some(source)) => {
+                let handle = source.file.handle().ok_or(Errno::EACCES)?;
+                let offset = source.offset_of(piece.start);
+                memory.sync(piece.clone(), false, false)?;
+                host::try_request(Op::PunchView, &[handle, offset, size(&piece)])?;
+                memory.discard(piece);
+            }
+        }
+    }
+    Ok(())
 }
 
 pub fn msync(caller: GuestMemory, address: u64, length: u64, flags: u64) -> Result<u64, Failure> {
@@ -257,15 +291,34 @@ pub fn msync(caller: GuestMemory, address: u64, length: u64, flags: u64) -> Resu
 pub fn mincore(caller: GuestMemory, address: u64, length: u64, out: u64) -> Result<u64, Failure> {
     let range = pages(address, length, Errno::ENOMEM)?;
     check_mapped(caller, &range)?;
-    for start in range.clone().step_by((PAGE_SIZE * PAGE_SIZE) as usize) {
-        let pages = (start..range.end).step_by(PAGE_SIZE as usize).take(PAGE_SIZE as usize);
-        let memory = lock();
-        let is_in = |page| caller.area_at(page) == Area::Public || memory.is_current(page);
-        let resident: Vec<u8> = pages.map(|page| is_in(page).into()).collect();
-        drop(memory);
-        caller.write(out.wrapping_add((start - address) / PAGE_SIZE), &resident)?;
+    let mut next = range.start;
+    while next < range.end {
+        let resident = residency(next..range.end.min(next + PAGE_SIZE * PAGE_SIZE))?;
+        caller.write(out.wrapping_add((next - address) / PAGE_SIZE), &resident)?;
+        next += resident.len() as u64 * PAGE_SIZE;
     }
     Ok(0)
+}
+
+/// For each page of the first mapping in `range`, whether the enclave or the host has it in memory.
+fn residency(range: Range<u64>) -> Result<Vec<u8>, Errno> {
+    let memory = lock();
+    let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
+    let (start, len) = (range.start, size(&intersect(mapped, &range)));
+    let view = region.backing.file().and_then(|it| Some((it.file.handle()?, it.offset_of(start))));
+    let probe = match (&region.backing, view) {
+        (Backing::Public(_), _) => Some((Op::ProbePublic, [start, len, 0])),
+        (_, view) => view.map(|(handle, offset)| (Op::ProbeView, [handle, offset, len])),
+    };
+    let mut resident = vec![0; (len / PAGE_SIZE) as usize];
+    if let Some((op, args)) = probe {
+        host::try_request(op, &args).map_err(|_| Errno::EAGAIN)?;
+        host::Area::current().get(area::SERVICE, &mut resident);
+    }
+    for (is_in, page) in resident.iter_mut().zip(range.step_by(PAGE_SIZE as usize)) {
+        *is_in = *is_in & 1 | u8::from(memory.is_current(page));
+    }
+    Ok(resident)
 }
 
 /// The enclave's pages are never swapped out in the clear, so to lock them is to bring them in.

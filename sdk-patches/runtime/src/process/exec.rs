@@ -2,8 +2,8 @@
 
 use super::handover::{self, Handover, Work};
 use super::{current, list_for_host, vfork, world};
-use crate::calls::limits;
 use crate::calls::link::own_call;
+use crate::calls::{aio, limits};
 use crate::host::{self, Area};
 use crate::launch::{self, Program, Target};
 use crate::memory::{self, GuestMemory};
@@ -109,6 +109,7 @@ fn replace(local: &mut Local, program: Program) -> Result<u64, Failure> {
     lifecycle::begin_anew();
     forget_program(local);
     futex::forget_waiters();
+    aio::forget_contexts();
     translator::forget();
     memory::lock().clear();
     *local = Local::new(launch::launch(program));

@@ -15,12 +15,30 @@ use ratel_syscalls::{Errno, Failure, Interruption};
 pub(super) struct Waiter {
     pub thread: &'static Thread,
     bitset: u32,
+    /// Which of its thread's words this is, for `futex_waitv`.
+    position: usize,
+    /// The lock that it is to be moved to, for FUTEX_WAIT_REQUEUE_PI.
+    pub awaited_lock: Option<u64>,
+}
+
+impl Waiter {
+    pub fn new(bitset: u32) -> Self {
+        Self { thread: current(), bitset, position: 0, awaited_lock: None }
+    }
+
+    pub fn for_lock(address: u64) -> Self {
+        Self { awaited_lock: Some(address), ..Self::new(FUTEX_BITSET_MATCH_ANY) }
+    }
+
+    fn key(&self) -> (usize, usize) {
+        (self.thread.index, self.position)
+    }
 }
 
 pub(super) struct Queues {
     by_address: BTreeMap<u64, VecDeque<Waiter>>,
-    /// Where each waiting thread is queued, by its index. A requeue changes that.
-    address_of: BTreeMap<usize, u64>,
+    /// Where each waiter is queued, by its key. A requeue changes that.
+    address_of: BTreeMap<(usize, usize), u64>,
 }
 
 pub(super) static QUEUES: Mutex<Queues> = Mutex::new(Queues::EMPTY);
@@ -28,13 +46,13 @@ pub(super) static QUEUES: Mutex<Queues> = Mutex::new(Queues::EMPTY);
 impl Queues {
     const EMPTY: Self = Self { by_address: BTreeMap::new(), address_of: BTreeMap::new() };
 
-    fn add(&mut self, address: u64, waiter: Waiter) {
-        self.address_of.insert(waiter.thread.index, address);
+    pub fn add(&mut self, address: u64, waiter: Waiter) {
+        self.address_of.insert(waiter.key(), address);
         self.by_address.entry(address).or_default().push_back(waiter);
     }
 
     /// Takes out the first `count` waiters at `address` that are `wanted`.
-    fn take(
+    pub fn take(
         &mut self,
         address: u64,
         count: usize,
@@ -44,7 +62,7 @@ impl Queues {
         let (mut taken, mut index) = (Vec::new(), 0);
         while taken.len() < count && index < queue.len() {
             if wanted(&queue[index]) {
-                self.address_of.remove(&queue[index].thread.index);
+                self.address_of.remove(&queue[index].key());
                 taken.extend(queue.remove(index));
             } else {
                 index += 1;
@@ -54,6 +72,20 @@ impl Queues {
             self.by_address.remove(&address);
         }
         taken
+    }
+
+    /// Takes out one of this thread's waiters. False if a wake-up has done so.
+    fn leave(&mut self, position: usize) -> bool {
+        let key = (current().index, position);
+        let Some(&address) = self.address_of.get(&key) else { return false };
+        self.take(address, 1, |waiter| waiter.key() == key);
+        true
+    }
+
+    /// Only FUTEX_CMP_REQUEUE_PI may end a wait for a lock.
+    fn check_plain(&self, address: u64) -> Result<(), Errno> {
+        let awaits_lock = self.first(address).is_some_and(|first| first.awaited_lock.is_some());
+        if awaits_lock { Err(Errno::EINVAL) } else { Ok(()) }
     }
 
     pub fn first(&self, address: u64) -> Option<&Waiter> {
@@ -86,6 +118,52 @@ pub fn wake_one(address: u64) {
     send(queues, woken);
 }
 
+/// Waits for [`wake_all`] on a queue of the runtime's own, if `must_wait` still holds.
+pub fn wait_if(
+    local: &Local,
+    queue: u64,
+    timeout: Timeout,
+    must_wait: impl FnOnce() -> bool,
+) -> Wakeup {
+    let queues = QUEUES.lock();
+    let futex = Futex { local, memory: GuestMemory::Program, address: queue };
+    let waiter = Waiter::new(FUTEX_BITSET_MATCH_ANY);
+    if must_wait() { futex.sleep(queues, timeout, waiter) } else { Wakeup::Woken }
+}
+
+pub fn wake_all(queue: u64) {
+    let mut queues = QUEUES.lock();
+    let woken = queues.wake(queue, usize::MAX, FUTEX_BITSET_MATCH_ANY);
+    send(queues, woken);
+}
+
+/// Waits on several words, each with the value that it must have. Gives the position of one that
+/// was woken.
+pub(super) fn wait_on_all(
+    local: &Local,
+    words: &[(u64, u32)],
+    timeout: Timeout,
+) -> Result<u64, Failure> {
+    let (mut queues, memory) = (QUEUES.lock(), GuestMemory::Program);
+    for &(address, expected) in words {
+        if memory.load_word(address)? != expected {
+            return Err(Errno::EAGAIN.into());
+        }
+    }
+    wait::prepare();
+    for (position, &(address, _)) in words.iter().enumerate() {
+        queues.add(address, Waiter { position, ..Waiter::new(FUTEX_BITSET_MATCH_ANY) });
+    }
+    drop(queues);
+    let wakeup = wait::wait(timeout, || signals::ends_wait(local, memory));
+    let mut queues = QUEUES.lock();
+    match (0..words.len()).filter(|position| !queues.leave(*position)).max() {
+        Some(position) => Ok(position as u64),
+        None if wakeup == Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
+        None => Err(Interruption::Restartable.into()),
+    }
+}
+
 /// One call of `futex`.
 pub(super) struct Futex<'a> {
     pub local: &'a Local,
@@ -101,7 +179,8 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
     if realtime && !matches!(command, FUTEX_WAIT_BITSET | FUTEX_LOCK_PI2 | FUTEX_WAIT_REQUEUE_PI) {
         return Err(Errno::ENOSYS.into());
     }
-    let uses_other = matches!(command, FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP);
+    let uses_other = matches!(command, FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP)
+        || matches!(command, FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI);
     let uses_bitset = matches!(command, FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET);
     if !address.is_multiple_of(4)
         || uses_other && !other.is_multiple_of(4)
@@ -119,8 +198,8 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
     match command {
         FUTEX_WAIT => futex.wait(value, timeout(timeout::RELATIVE)?, FUTEX_BITSET_MATCH_ANY),
         FUTEX_WAIT_BITSET => futex.wait(value, deadline()?, value3),
-        FUTEX_WAKE => Ok(futex.wake(value, FUTEX_BITSET_MATCH_ANY)),
-        FUTEX_WAKE_BITSET => Ok(futex.wake(value, value3)),
+        FUTEX_WAKE => futex.wake(value, FUTEX_BITSET_MATCH_ANY),
+        FUTEX_WAKE_BITSET => futex.wake(value, value3),
         FUTEX_REQUEUE => futex.requeue(value, other, value2, None),
         FUTEX_CMP_REQUEUE => futex.requeue(value, other, value2, Some(value3)),
         FUTEX_WAKE_OP => futex.wake_op(value, other, value2, value3),
@@ -128,6 +207,8 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
         FUTEX_LOCK_PI2 => pi_futex::lock(&futex, Some(deadline()?)),
         FUTEX_TRYLOCK_PI => pi_futex::lock(&futex, None),
         FUTEX_UNLOCK_PI => pi_futex::unlock(&futex),
+        FUTEX_WAIT_REQUEUE_PI => pi_futex::wait_for_requeue(&futex, value, deadline()?, other),
+        FUTEX_CMP_REQUEUE_PI => pi_futex::requeue(&futex, value, other, value2, value3),
         _ => Err(Failure::Unsupported {
             errno: Errno::ENOSYS,
             what: format!("futex operation {command}"),
@@ -146,7 +227,7 @@ impl Futex<'_> {
         if self.memory.load_word(self.address)? != expected {
             return Err(Errno::EAGAIN.into());
         }
-        match self.sleep(queues, timeout, bitset) {
+        match self.sleep(queues, timeout, Waiter::new(bitset)) {
             Wakeup::Woken => Ok(0),
             Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
             Wakeup::Interrupted if timeout.is_set() => Err(Errno::EINTR.into()),
@@ -155,25 +236,19 @@ impl Futex<'_> {
     }
 
     /// Joins the queue and waits. A wake-up that races with a timeout or a signal wins.
-    pub fn sleep(&self, mut queues: Guard<Queues>, timeout: Timeout, bitset: u32) -> Wakeup {
-        let thread = current();
+    pub fn sleep(&self, mut queues: Guard<Queues>, timeout: Timeout, waiter: Waiter) -> Wakeup {
         wait::prepare();
-        queues.add(self.address, Waiter { thread, bitset });
+        queues.add(self.address, waiter);
         drop(queues);
         let wakeup = wait::wait(timeout, || signals::ends_wait(self.local, self.memory));
-        if wakeup == Wakeup::Woken {
-            return wakeup;
-        }
-        let mut queues = QUEUES.lock();
-        let Some(&address) = queues.address_of.get(&thread.index) else { return Wakeup::Woken };
-        queues.take(address, 1, |waiter| waiter.thread.is_current());
-        wakeup
+        if wakeup != Wakeup::Woken && QUEUES.lock().leave(0) { wakeup } else { Wakeup::Woken }
     }
 
-    fn wake(&self, count: u32, bitset: u32) -> u64 {
+    fn wake(&self, count: u32, bitset: u32) -> Result<u64, Failure> {
         let mut queues = QUEUES.lock();
+        queues.check_plain(self.address)?;
         let woken = queues.wake(self.address, at_least_one(count), bitset);
-        send(queues, woken)
+        Ok(send(queues, woken))
     }
 
     fn requeue(
@@ -190,6 +265,7 @@ impl Futex<'_> {
         if expected.is_some() && Some(self.memory.load_word(self.address)?) != expected {
             return Err(Errno::EAGAIN.into());
         }
+        queues.check_plain(self.address)?;
         let woken = queues.wake(self.address, wake as usize, FUTEX_BITSET_MATCH_ANY);
         let moved = queues.take(self.address, count as usize, |_| true);
         let moved = moved.into_iter().map(|waiter| queues.add(to, waiter)).count();

@@ -1,6 +1,7 @@
 //! Threads. A thread belongs to no TCS: it parks at each OCALL and resumes on any.
 
 pub mod futex;
+pub mod futex2;
 pub mod lifecycle;
 mod pi_futex;
 mod public_futex;

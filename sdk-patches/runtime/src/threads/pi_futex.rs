@@ -2,11 +2,12 @@
 //! waiter. No priority is raised, since the host schedules as it likes.
 
 use super::current;
-use super::futex::{Futex, QUEUES, Queues, send};
-use super::wait::{Timeout, Wakeup};
+use super::futex::{Futex, QUEUES, Queues, Waiter, send};
+use super::wait::{self, Timeout, Wakeup};
 use crate::arch::lock::Guard;
 use crate::memory::GuestMemory;
 use crate::signals;
+use alloc::vec::Vec;
 use linux_raw_sys::general::{
     FUTEX_BITSET_MATCH_ANY, FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS,
 };
@@ -27,7 +28,7 @@ pub(super) fn lock(futex: &Futex, timeout: Option<Timeout>) -> Result<u64, Failu
         owner if !signals::is_own_id(owner as i32) => return Err(Errno::ESRCH.into()),
         _ => {}
     }
-    match futex.sleep(queues, timeout.ok_or(Errno::EAGAIN)?, FUTEX_BITSET_MATCH_ANY) {
+    match futex.sleep(queues, timeout.ok_or(Errno::EAGAIN)?, Waiter::new(FUTEX_BITSET_MATCH_ANY)) {
         Wakeup::Woken => Ok(0),
         Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
         // Linux restarts this call after any handler.
@@ -41,6 +42,68 @@ pub(super) fn unlock(futex: &Futex) -> Result<u64, Failure> {
         return Err(Errno::EPERM.into());
     }
     Ok(hand_over(queues, futex.memory, futex.address, 0).map(|()| 0)?)
+}
+
+/// Waits on a plain word, until [`requeue`] and perhaps an unlock have made `lock` this thread's.
+pub(super) fn wait_for_requeue(
+    futex: &Futex,
+    expected: u32,
+    timeout: Timeout,
+    lock: u64,
+) -> Result<u64, Failure> {
+    if lock == futex.address {
+        return Err(Errno::EINVAL.into());
+    }
+    let queues = QUEUES.lock();
+    if futex.memory.load_word(futex.address)? != expected {
+        return Err(Errno::EAGAIN.into());
+    }
+    let wakeup = futex.sleep(queues, timeout, Waiter::for_lock(lock));
+    let owns = futex.memory.load_word(lock)? & FUTEX_TID_MASK == current().tid() as u32;
+    match wakeup {
+        Wakeup::Woken if owns => Ok(0),
+        Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
+        // To start over could miss a requeue that has happened, so the caller looks for itself.
+        Wakeup::Woken | Wakeup::Interrupted => Err(Errno::EAGAIN.into()),
+    }
+}
+
+/// Moves one waiter and `more` to `lock`. The first gets it at once if it is free.
+pub(super) fn requeue(
+    futex: &Futex,
+    wake: u32,
+    lock: u64,
+    more: u32,
+    expected: u32,
+) -> Result<u64, Failure> {
+    if wake != 1 || (more as i32) < 0 || lock == futex.address {
+        return Err(Errno::EINVAL.into());
+    }
+    let mut queues = QUEUES.lock();
+    if futex.memory.load_word(futex.address)? != expected {
+        return Err(Errno::EAGAIN.into());
+    }
+    let Some(first) = queues.first(futex.address) else { return Ok(0) };
+    let (tid, is_for_lock) =
+        (first.thread.tid() as u32, |it: &Waiter| it.awaited_lock == Some(lock));
+    if !is_for_lock(first) {
+        return Err(Errno::EINVAL.into());
+    }
+    let old = futex.memory.update_word(lock, |old| match old & FUTEX_TID_MASK {
+        0 => Some(old & FUTEX_OWNER_DIED | tid | if more == 0 { 0 } else { FUTEX_WAITERS }),
+        owner if owner == tid => None,
+        _ => Some(old | FUTEX_WAITERS),
+    })?;
+    if old & FUTEX_TID_MASK == tid {
+        return Err(Errno::EDEADLK.into());
+    }
+    let mut moved = queues.take(futex.address, more as usize + 1, is_for_lock);
+    let count = moved.len() as u64;
+    let owners = moved.drain(..usize::from(old & FUTEX_TID_MASK == 0));
+    let woken = Vec::from_iter(owners.map(|owner| wait::grant(owner.thread)));
+    moved.into_iter().for_each(|waiter| queues.add(lock, waiter));
+    send(queues, woken);
+    Ok(count)
 }
 
 /// Gives the lock to its first waiter, or frees it, with `flags` set in the word.
