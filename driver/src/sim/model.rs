@@ -90,10 +90,10 @@ fn requirements() -> [Finding; 3] {
     [
         Finding::new("xsave", "XSAVE (required)", xcr0() != 0, "use a CPU from 2012 or later"),
         Finding::new(
-            "aes",
-            "AES-NI (required)",
-            is_x86_feature_detected!("aes"),
-            "use a CPU that has it, and let a virtual machine see it",
+            "aes-rdrand",
+            "AES-NI and RDRAND (required)",
+            is_x86_feature_detected!("aes") && is_x86_feature_detected!("rdrand"),
+            "use a CPU that has them, and let a virtual machine see them",
         ),
         Finding::new(
             "fsgsbase",
