@@ -1,6 +1,6 @@
 //! A read-only file whose bytes are inside the enclave.
 
-use alloc::borrow::Cow;
+use alloc::{borrow::Cow, vec::Vec};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use linux_raw_sys::general::{SEEK_CUR, SEEK_END, SEEK_SET};
 use ratel_syscalls::{Errno, ProgramMemory};
@@ -34,6 +34,15 @@ impl Snapshot {
 
     pub fn size(&self) -> u64 {
         self.bytes.len() as u64
+    }
+
+    pub fn position(&self) -> u64 {
+        self.position.load(Relaxed)
+    }
+
+    /// Other bytes, at the same position.
+    pub fn renewed(&self, bytes: Vec<u8>) -> Self {
+        Self { bytes: bytes.into(), position: self.position().into() }
     }
 
     /// `pread`, or `read` without an offset.

@@ -76,6 +76,7 @@ impl<P: Pager> Memory<P> {
             self.unmap(area, 0..u64::MAX);
         }
         self.has_shared_copies = false;
+        self.tally = Default::default();
     }
 
     /// As on Linux, the part before a hole or a refusal is changed.
@@ -237,7 +238,7 @@ impl<P: Pager> Memory<P> {
 }
 
 /// Whether RLIMIT_DATA counts it.
-fn is_data(region: &Region) -> bool {
+pub(super) fn is_data(region: &Region) -> bool {
     let is_stack = region.backing == Backing::Zeros(Some(Label::Stack));
     region.granted().contains(Prot::WRITE) && !region.backing.is_shared() && !is_stack
 }

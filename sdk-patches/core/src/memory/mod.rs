@@ -13,12 +13,14 @@ mod remap;
 mod shared;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 pub use forking::Outline;
 pub use mapping::{Placement, Request};
 pub use paging::{Access, Violation};
 pub use region::{Backing, File, FileIdentity, FileRef, Label, Marks, Prot, Region};
 pub use remap::Destination;
+pub use usage::{Resident, Usage};
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -74,6 +76,7 @@ pub struct Memory<P> {
     pub address_space_limit: u64,
     /// RLIMIT_DATA
     pub data_limit: u64,
+    tally: usage::Tally,
     has_shared_copies: bool,
     staging: Vec<u8>,
 }
@@ -91,6 +94,7 @@ impl<P: Pager> Memory<P> {
             mapped_bytes: 0,
             address_space_limit: u64::MAX,
             data_limit: u64::MAX,
+            tally: usage::Tally::default(),
             has_shared_copies: false,
             staging: Vec::new(),
         };

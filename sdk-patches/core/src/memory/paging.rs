@@ -189,6 +189,7 @@ impl<P: Pager> Memory<P> {
         if range.is_empty() {
             return;
         }
+        self.count_arrival(&range);
         let part = |of: &Range<u64>| {
             contents.map(|all| &all[(of.start - range.start) as usize..][..size(of) as usize])
         };
@@ -208,6 +209,7 @@ impl<P: Pager> Memory<P> {
 
     /// Ends the contents of `range`. The program's pages go back on SGX2; others await reuse.
     pub(super) fn release(&mut self, range: &Range<u64>) {
+        self.count_departure(range);
         let runs = pieces(&self.pages, range);
         if self.grows_on_demand() && !self.in_translator(range) {
             for run in joined(runs.into_iter().map(|(run, _)| run)) {

@@ -295,6 +295,14 @@ proptest! {
             let range = BASE + first * PAGE_SIZE..BASE + PAGES.min(first + count) * PAGE_SIZE;
             trial.take(step, range, Prot::from_bits_truncate(prot));
             prop_assert_eq!(trial.memory.mapped_bytes, trial.model.len() as u64 * PAGE_SIZE);
+            let (usage, listing) = (trial.memory.usage(), trial.memory.detailed_listing().unwrap());
+            let sum_of = |key| -> u64 {
+                let values = str::from_utf8(&listing).unwrap().lines().filter_map(|line| line.strip_prefix(key));
+                values.map(|value| value.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10).sum()
+            };
+            prop_assert_eq!((sum_of("Size:"), sum_of("Rss:")), (usage.mapped, usage.resident.total()));
+            prop_assert!(usage.resident.total() <= usage.peak_resident);
+            prop_assert!(usage.peak_resident <= usage.peak_mapped);
         }
         let all = trial.memory.bounds(Area::Program);
         each_page(all.clone()).for_each(|(_, page)| trial.touch(page, None));

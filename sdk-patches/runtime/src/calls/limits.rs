@@ -30,6 +30,18 @@ pub struct Kept {
 
 impl Kept {
     pub const NOTHING: Self = Self { descriptors_hard: u64::MAX, address_space: None, data: None };
+
+    fn shown(&self, resource: u32, on_host: Limit) -> Limit {
+        match resource {
+            RLIMIT_NOFILE => {
+                let hard = self.descriptors_hard.min(files::descriptor_limit() as u64);
+                Limit { soft: on_host.soft.min(hard), hard }
+            }
+            RLIMIT_AS => self.address_space.unwrap_or(on_host),
+            RLIMIT_DATA => self.data.unwrap_or(on_host),
+            _ => on_host,
+        }
+    }
 }
 
 /// A `vfork` child's limits hold once it has an address space of its own.
@@ -45,6 +57,13 @@ pub fn stack_limit() -> u64 {
     host_limit(RLIMIT_STACK, None).map_or(u64::MAX, |limit| limit.soft)
 }
 
+/// What `getrlimit` gives.
+pub fn soft_and_hard(resource: u32) -> Result<[u64; 2], Errno> {
+    let kept = process::current().limits.lock();
+    let Limit { soft, hard } = kept.shown(resource, host_limit(resource, None)?);
+    Ok([soft, hard])
+}
+
 /// `prlimit64` on this process. Either address may be null.
 pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64, Failure> {
     let new = (new_address != 0).then(|| MEMORY.read_value::<Limit>(new_address)).transpose()?;
@@ -53,15 +72,7 @@ pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64
     }
     let mut kept = process::current().limits.lock();
     let on_host = host_limit(resource, None)?;
-    let old = match resource {
-        RLIMIT_NOFILE => {
-            let hard = kept.descriptors_hard.min(files::descriptor_limit() as u64);
-            Limit { soft: on_host.soft.min(hard), hard }
-        }
-        RLIMIT_AS => kept.address_space.unwrap_or(on_host),
-        RLIMIT_DATA => kept.data.unwrap_or(on_host),
-        _ => on_host,
-    };
+    let old = kept.shown(resource, on_host);
     match (resource, new.filter(|new| *new != old)) {
         (_, None) => {}
         (RLIMIT_NOFILE | RLIMIT_AS | RLIMIT_DATA, Some(new))

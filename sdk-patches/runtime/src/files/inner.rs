@@ -1,5 +1,7 @@
 //! Files whose contents come from inside the enclave.
 
+use super::directories;
+use super::own_text::OwnText;
 use crate::arch::cpu;
 use crate::memory::GuestMemory;
 use linux_raw_sys::general::*;
@@ -15,26 +17,51 @@ const MAX_TRANSFER: u64 = 0x7fff_f000;
 pub enum InnerFile {
     Bytes(Snapshot),
     Random,
+    Own(OwnText),
+    /// The directory `/proc/self/map_files`.
+    MappedFiles,
 }
 
 impl InnerFile {
     /// The host must not choose the program's random numbers.
     pub fn device(path: &[u8]) -> Option<Self> {
-        matches!(path, b"/dev/urandom" | b"/dev/random").then_some(Self::Random)
+        path.strip_prefix(b"/dev/").is_some_and(Self::is_device_name).then_some(Self::Random)
+    }
+
+    pub fn is_device_name(name: &[u8]) -> bool {
+        matches!(name, b"urandom" | b"random")
+    }
+
+    /// `None` if the host's is right.
+    pub fn position(&self) -> Option<u64> {
+        match self {
+            Self::Bytes(bytes) => Some(bytes.position()),
+            Self::Own(text) => Some(text.position()),
+            Self::Random | Self::MappedFiles => None,
+        }
     }
 
     /// `None` for a call that does not involve the contents.
     pub fn call(&self, memory: GuestMemory, call: &Call) -> Option<Result<u64, Errno>> {
-        let [_, second, third, fourth, ..] = call.args;
+        let [first, second, third, fourth, ..] = call.args;
+        let fd = first as i32;
         Some(match (call.number as u32, self) {
-            (__NR_read, _) => self.read(memory, second, third, None),
-            (__NR_pread64, _) => self.read(memory, second, third, Some(fourth)),
-            (__NR_readv, _) => self.read_pieces(memory, second, third, None),
-            (__NR_preadv, _) => self.read_pieces(memory, second, third, Some(fourth)),
-            (__NR_preadv2, _) => {
-                self.read_pieces(memory, second, third, Some(fourth).filter(|at| *at != u64::MAX))
-            }
+            (__NR_read, _) => self.read(memory, fd, second, third, None),
+            (__NR_pread64, _) => self.read(memory, fd, second, third, Some(fourth)),
+            (__NR_readv, _) => self.read_pieces(memory, fd, second, third, None),
+            (__NR_preadv, _) => self.read_pieces(memory, fd, second, third, Some(fourth)),
+            (__NR_preadv2, _) => self.read_pieces(
+                memory,
+                fd,
+                second,
+                third,
+                Some(fourth).filter(|at| *at != u64::MAX),
+            ),
             (__NR_lseek, Self::Bytes(bytes)) => bytes.seek(second, third),
+            (__NR_lseek, Self::Own(text)) => text.seek(second, third),
+            (__NR_getdents | __NR_getdents64, Self::MappedFiles) => {
+                directories::list_mapped_files(call)
+            }
             // Programs fall back to `read`.
             (__NR_sendfile | __NR_splice | __NR_copy_file_range, _) => Err(Errno::EINVAL),
             _ => return None,
@@ -44,6 +71,7 @@ impl InnerFile {
     fn read(
         &self,
         memory: GuestMemory,
+        fd: i32,
         address: u64,
         count: u64,
         offset: Option<u64>,
@@ -51,12 +79,15 @@ impl InnerFile {
         match self {
             Self::Bytes(bytes) => bytes.read(&memory, address, count, offset),
             Self::Random => fill_with_random(memory, address, count),
+            Self::Own(text) => text.read(fd, address, count, offset),
+            Self::MappedFiles => Err(Errno::EISDIR),
         }
     }
 
     fn read_pieces(
         &self,
         memory: GuestMemory,
+        fd: i32,
         list: u64,
         pieces: u64,
         offset: Option<u64>,
@@ -67,7 +98,13 @@ impl InnerFile {
         let mut total = 0;
         for index in 0..pieces {
             let [address, count] = memory.read_value(list.wrapping_add(index * 16))?;
-            match self.read(memory, address, count, offset.map(|start| start + total)) {
+            match self.read(
+                memory,
+                fd,
+                address,
+                count,
+                offset.map(|start| start.saturating_add(total)),
+            ) {
                 Ok(done) if done == count => total += done,
                 Err(errno) if total == 0 => return Err(errno),
                 outcome => return Ok(total + outcome.unwrap_or(0)),

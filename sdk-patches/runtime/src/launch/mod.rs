@@ -8,10 +8,11 @@ use crate::arch::lock::Mutex;
 use crate::arch::{cpu, image};
 use crate::calls::limits;
 use crate::calls::link::{OWN, own_call};
-use crate::files::hidden::HiddenFile;
+use crate::files::hidden::{self, HiddenFile};
 use crate::memory::{self, GuestMemory};
 use crate::{enclave, host, instructions, signals, translator};
-use alloc::{format, sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec, vec::Vec};
+use core::ops::Range;
 use linux_raw_sys::auxvec::*;
 use linux_raw_sys::general::{
     __NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_lseek, __NR_prctl, O_RDONLY,
@@ -19,12 +20,12 @@ use linux_raw_sys::general::{
 use linux_raw_sys::prctl::PR_SET_NAME;
 use ratel_core::context::{Context, ExtendedState};
 use ratel_core::executable::Elf;
-use ratel_core::initial_stack::{self, Contents};
+use ratel_core::initial_stack::{self, Contents, Layout};
 use ratel_core::memory::{Prot, page_floor};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, ProgramMemory};
 use serde::{Deserialize, Serialize};
-use zerocopy::transmute;
+use zerocopy::{IntoBytes, transmute};
 
 const MIB: u64 = 1 << 20;
 /// The stack of a program whose RLIMIT_STACK is unlimited, or merely vast.
@@ -33,12 +34,15 @@ const SMALLEST_STACK: u64 = 128 << 10;
 const HWCAP2_FSGSBASE: u64 = 2;
 /// A signal frame, besides its XSAVE image.
 const FRAME_OVERHEAD: u64 = 944;
+/// The used part of a `struct rseq`, and its alignment.
+const RSEQ_FEATURE_SIZE: u64 = 28;
+const RSEQ_ALIGN: u64 = 32;
 
 /// The translator's MAXIMUM_PATH, less the NUL.
 const MAX_PATH_LENGTH: usize = 511;
 
 /// The program that the enclave holds.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Running {
     pub file: Arc<HiddenFile>,
     pub real_path: Vec<u8>,
@@ -46,6 +50,24 @@ pub struct Running {
     /// Where the translator finds its name for the file.
     pub path_address: u64,
     stack_top: u64,
+    pub stack: Layout,
+    /// Keys and values. Empty until the translator has loaded the program.
+    pub auxiliary: Vec<[u64; 2]>,
+    // At their link addresses.
+    entry: u64,
+    code: Range<u64>,
+    data: Range<u64>,
+}
+
+impl Running {
+    /// Where they were loaded.
+    pub fn code_and_data(&self) -> (Range<u64>, Range<u64>) {
+        let entry = self.auxiliary.iter().find(|[key, _]| *key == AT_ENTRY.into());
+        let shift = entry.map_or(0, |[_, loaded]| loaded.wrapping_sub(self.entry));
+        let loaded =
+            |part: &Range<u64>| part.start.wrapping_add(shift)..part.end.wrapping_add(shift);
+        (loaded(&self.code), loaded(&self.data))
+    }
 }
 
 static RUNNING: Mutex<Option<Arc<Running>>> = Mutex::new(None);
@@ -63,8 +85,20 @@ pub fn descriptor() -> i32 {
 }
 
 /// It leads to the file even if that has been deleted, as `/proc/self/exe` does.
-pub fn host_path_of_executable() -> Vec<u8> {
-    format!("/proc/thread-self/fd/{}", descriptor()).into()
+pub fn host_path_of_executable() -> Option<Vec<u8>> {
+    let running = RUNNING.lock().clone()?;
+    Some(hidden::link_to(running.file.descriptor()))
+}
+
+/// Keeps the vector as the translator has completed it, before the program can change it.
+pub fn keep_auxiliary_vector() {
+    let running = running();
+    if running.auxiliary.is_empty() {
+        let Range { start, end } = running.stack.auxiliary;
+        let mut auxiliary = vec![[0; 2]; (end - start) as usize / size_of::<[u64; 2]>()];
+        GuestMemory::Program.read(start, auxiliary.as_mut_bytes()).expect("it is on the stack");
+        set_running(Arc::new(Running { auxiliary, ..Running::clone(&running) }));
+    }
 }
 
 fn name_for_translator(path: &[u8]) -> &[u8] {
@@ -101,24 +135,29 @@ pub fn launch(mut program: Program) -> Context {
     let [uid, effective_uid, gid, effective_gid] =
         [__NR_getuid, __NR_geteuid, __NR_getgid, __NR_getegid]
             .map(|call| own_call(call, &[], &mut []).expect("these calls never fail"));
+    // In Linux's order. The translator fills in what describes the program when it has loaded it.
     let auxiliary = [
         (AT_MINSIGSTKSZ, ExtendedState::size(enclave::xfrm()) as u64 + FRAME_OVERHEAD),
         (AT_HWCAP, instructions::cpuid(1, 0)[3].into()),
-        (AT_HWCAP2, HWCAP2_FSGSBASE),
         (AT_PAGESZ, PAGE_SIZE),
         (AT_CLKTCK, 100),
+        (AT_PHDR, 0),
+        (AT_PHENT, 0),
+        (AT_PHNUM, 0),
+        (AT_BASE, 0),
         (AT_FLAGS, 0),
+        (AT_ENTRY, 0),
         (AT_UID, uid),
         (AT_EUID, effective_uid),
         (AT_GID, gid),
         (AT_EGID, effective_gid),
         (AT_SECURE, (uid != effective_uid || gid != effective_gid).into()),
-        // The translator fills these in when it has loaded the program.
-        (AT_PHDR, 0),
-        (AT_PHENT, 0),
-        (AT_PHNUM, 0),
-        (AT_BASE, 0),
-        (AT_ENTRY, 0),
+        (AT_RANDOM, 0),
+        (AT_HWCAP2, HWCAP2_FSGSBASE),
+        (AT_EXECFN, 0),
+        (AT_PLATFORM, 0),
+        (AT_RSEQ_FEATURE_SIZE, RSEQ_FEATURE_SIZE),
+        (AT_RSEQ_ALIGN, RSEQ_ALIGN),
     ];
     let contents = Contents {
         arguments: &program.arguments,
@@ -127,9 +166,9 @@ pub fn launch(mut program: Program) -> Context {
         random: transmute!([cpu::random(), cpu::random()]),
         auxiliary: &auxiliary,
     };
-    let stack = initial_stack::build(stack_top, &contents);
-    let stack_pointer = stack_top - stack.len() as u64;
-    if GuestMemory::Program.write(stack_pointer, &stack).is_err() {
+    let (bytes, stack) = initial_stack::build(stack_top, &contents);
+    let stack_pointer = stack.pointer;
+    if GuestMemory::Program.write(stack_pointer, &bytes).is_err() {
         host::abort(format_args!(
             "the arguments and environment do not fit on the program's stack\n\
              help: raise `ulimit -s`, or --size"
@@ -140,14 +179,30 @@ pub fn launch(mut program: Program) -> Context {
     // The name only helps `ps`; the program runs as well without it.
     let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut program.title);
 
+    let (code, data) = code_and_data(&program.elf);
     set_running(Arc::new(Running {
         path_address: translator::image::share(name_for_translator(&program.real_path), Prot::READ),
         file: Arc::new(program.file),
         real_path: program.real_path,
         interpreter: program.elf.interpreter,
         stack_top,
+        stack,
+        auxiliary: Vec::new(),
+        entry: program.elf.entry,
+        code,
+        data,
     }));
     Context::starting_at(translator::image::load(), stack_pointer)
+}
+
+/// As Linux reckons them: the executable segments, and the last one, without their zeros.
+fn code_and_data(elf: &Elf) -> (Range<u64>, Range<u64>) {
+    let parts = |only_code: bool| {
+        let segments = elf.segments.iter().filter(move |segment| segment.executable || !only_code);
+        segments.map(|segment| segment.address..segment.address + segment.file_size)
+    };
+    let code = parts(true).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+    (code.unwrap_or_default(), parts(false).max_by_key(|part| part.start).unwrap_or_default())
 }
 
 /// Places the stack, the mappings and the heap at random, and gives the top of the stack.

@@ -3,12 +3,11 @@
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::memory::view;
-use crate::{enclave, host, signals};
+use crate::{enclave, files, host};
 use alloc::{format, string::String, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
 use ratel_core::executable::{self, Elf, Executable, Unfit};
-use ratel_core::proc_path::{self, OwnFile};
 use ratel_syscalls::{Errno, Failure};
 use serde::{Deserialize, Serialize};
 
@@ -116,10 +115,8 @@ fn check_loader(path: &[u8]) -> Result<(), Refusal> {
 }
 
 fn examine(path: &[u8], follow: bool) -> Result<(Executable, HiddenFile, Vec<u8>), Problem> {
-    let mut on_host = match proc_path::own_file(path, signals::is_own_id) {
-        Some(OwnFile::Executable) => super::host_path_of_executable(),
-        _ => path.into(),
-    };
+    let redirected = files::redirect_through_links(AT_FDCWD, path).map_err(Problem::Os)?;
+    let mut on_host = redirected.unwrap_or_else(|| path.into());
     let args = [AT_FDCWD as u64, OWN, X_OK.into(), AT_EACCESS.into()];
     own_call(__NR_faccessat2, &args, &mut on_host).map_err(Problem::Os)?;
     // A FIFO must not make this wait.

@@ -23,6 +23,7 @@ use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::{SA_NOCLDSTOP, SA_NOCLDWAIT};
 use ratel_abi::ocall::{Op, disposition};
 use ratel_core::plain;
+use ratel_core::proc_text::SignalSets;
 use ratel_core::signal::{DefaultAction, PendingSignals, SigAction, Signal, UNBLOCKABLE};
 use ratel_core::signal_frame::AlternateStack;
 use serde::{Deserialize, Serialize};
@@ -238,6 +239,31 @@ pub fn is_own_id(id: i32) -> bool {
 
 pub fn thread_with_id(tid: i32) -> Option<&'static Thread> {
     state().threads.get(&tid).map(|member| member.thread)
+}
+
+/// As on Linux, the first thread counts even after it has ended.
+pub fn thread_count() -> usize {
+    let state = state();
+    let first_is_gone = !state.threads.contains_key(&process::pid()) && !process::vfork::is_child();
+    state.threads.len() + usize::from(first_is_gone)
+}
+
+/// Without the signals that the host's kernel holds.
+pub fn sets_of(tid: i32) -> SignalSets {
+    let tid = if tid == process::tid() { threads::current().tid() } else { tid };
+    let state = state();
+    let mut sets = SignalSets { shared_pending: state.shared.set(), ..SignalSets::default() };
+    if let Some(member) = state.threads.get(&tid) {
+        (sets.pending, sets.blocked) = (member.pending.set(), member.thread.mask());
+    }
+    for signal in Signal::all() {
+        match state.actions[signal.index()].handler {
+            handler if handler == SigAction::DEFAULT.handler => {}
+            handler if handler == SigAction::IGNORE.handler => sets.ignored |= signal.bit(),
+            _ => sets.caught |= signal.bit(),
+        }
+    }
+    sets
 }
 
 /// Changes the program's mask for this thread.

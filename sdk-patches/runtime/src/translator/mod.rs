@@ -127,7 +127,10 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         }
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::CHANGED_MEMORY => return changes::next(first),
-        gate::THREAD_READY => signals::thread_ready(local, first),
+        gate::THREAD_READY => {
+            launch::keep_auxiliary_vector();
+            signals::thread_ready(local, first);
+        }
         gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
         gate::SIGNALS_DRAINED => signals::recall_summons(local),
         _ => return Err(Errno::ENOSYS),
