@@ -17,6 +17,7 @@ int main(int argc, char **argv, char **environment)
         CHECK(load("/proc/self/cmdline") == (long)strlen(argv[0]) + 1 && !strcmp(text, argv[0]));
         char *arguments[] = {"first", "", "third", NULL}, *variables[] = {"A=1", "BC=23", NULL};
         IN_VFORK(execve(argv[0], arguments, (char *[]){NULL}));
+        fflush(stdout);
         return execve(argv[0], arguments, variables);
     }
     show_all();

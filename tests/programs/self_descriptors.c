@@ -58,7 +58,8 @@ int main(int argc, char **argv)
     IN_FORK(look_from(limit.rlim_max); show_directory(FORMAT("/proc/%d/fd", getppid())));
 
     int file = open("data", O_RDWR | O_CREAT | O_CLOEXEC, 0600), own = open("/proc/self/maps", 0);
-    SHOW(pwrite(file, "ab", 2, 0) + pwrite(file, "cd", 2, 1 << 20) + pwrite(file, "ef", 2, 2 << 20));
+    SHOW(pwrite(file, "ab", 2, 0) + pwrite(file, "cd", 2, 1 << 20));
+    SHOW(pwrite(file, "ef", 2, 2 << 20));
     SHOW(read(own, text, 7) + lseek(file, 5, SEEK_SET));
     show_info(file);
     show_info(own);
@@ -82,5 +83,6 @@ int main(int argc, char **argv)
 
     IN_FORK(close_range(0, ~0U, 0); _exit(mapped[2 << 20] + open("data", O_RDONLY)));
     IN_FORK(close_range(0, ~0U, 0); execl("/bin/sh", "sh", "-c", "exit 7", NULL));
+    fflush(stdout);
     return execl("/proc/self/exe", argv[0], "list", NULL);
 }

@@ -34,5 +34,6 @@ int main(int argc, char **argv)
     SHOW(setrlimit(RLIMIT_AS, &(struct rlimit){1L << 32, 1L << 33}));
     SHOW(setrlimit(RLIMIT_CPU, &(struct rlimit){1000, 2000}));
     IN_FORK(SHOW(rows_that_agree()));
+    fflush(stdout);
     return execl(argv[0], argv[0], "again", NULL);
 }

@@ -38,7 +38,7 @@ static void sizes(void)
     CHECK(all == detailed && all == status("VmSize:"));
     CHECK(count_mappings("/proc/self/maps", "[stack]", &stack) == 1 && stack == status("VmStk:"));
     SHOW(status("VmExe:"));
-    SHOW(status("VmLib:") > 1000 && status("VmLib:") < 4000);
+    CHECK(status("VmLib:") > 1000 && status("VmLib:") < 4000);
     CHECK(load("/proc/self/statm") > 0 && strtoul(text, NULL, 10) * 4 == all);
     CHECK(load("/proc/self/stat") > 0 && field(23) == all * 1024);
     CHECK(field(26) < (unsigned long)sizes && field(27) == (unsigned long)etext);
@@ -49,7 +49,8 @@ static void sizes(void)
 
 static void growth(void)
 {
-    unsigned long size = status("VmSize:"), data = status("VmData:"), anonymous = status("RssAnon:");
+    unsigned long size = status("VmSize:"), data = status("VmData:");
+    unsigned long anonymous = status("RssAnon:");
     char *large = mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     memset(large, 1, LARGE);
     SHOW(status("VmSize:") - size);
@@ -71,9 +72,10 @@ static void one_file(void)
     start[0] = start[4096] = 1;
 
     load("/proc/self/smaps");
-    const char *keys[] = {"Size:", "Rss:", "Private_Dirty:", "Anonymous:", "Swap:", "VmFlags:"};
+    const char *keys[] = {"Size:", "Rss:", "Private_Dirty:", "Anonymous:", "Swap:"};
     for (size_t at = 0; at < sizeof keys / sizeof *keys; at++)
-        printf("%.21s\n", strstr(strstr(text, "/a file\n"), keys[at]) + (at < 5) * 6);
+        printf("%.27s\n", strstr(strstr(text, "/a file\n"), keys[at]));
+    printf("%.24s\n", strstr(strstr(text, "/a file\n"), "VmFlags:"));
     // A kernel without NUMA has no such file.
     if (load("/proc/self/numa_maps") > 0)
         CHECK(strstr(text, FORMAT("%08lx default file=", (unsigned long)start)) &&

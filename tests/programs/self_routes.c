@@ -68,7 +68,7 @@ static void calls(void)
     SHOW(readv(fd, (struct iovec[]){{head, 3}, {rest, 3}}, 2));
     CHECK(!memcmp(head, "Nam", 3) && !memcmp(rest, "e:\t", 3));
     SHOW(lseek(dup(fd), 1, SEEK_CUR));
-    show_text("next", read(fd, text, 5));
+    show_text("next", read(fd, text, 4));
     SHOW(lseek(fd, 0, SEEK_END));
     SHOW(lseek(fd, -1, SEEK_SET));
     SHOW(pread(fd, text, 1, -1));

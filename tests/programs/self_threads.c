@@ -12,7 +12,8 @@ static pid_t other;
 static void show(const char *what, const char *directory)
 {
     load(FORMAT("%s/status", directory));
-    printf("%s: %.*s, %lu threads,", what, (int)strcspn(text, "\n"), text, value_of("Threads:", 10));
+    printf("%s: %.*s,", what, (int)strcspn(text, "\n"), text);
+    printf(" %lu threads,", value_of("Threads:", 10));
     const char *keys[] = {"SigPnd:", "ShdPnd:", "SigBlk:", "SigIgn:", "SigCgt:"};
     for (int at = 0; at < 5; at++)
         printf(" %s%lx", keys[at], value_of(keys[at], 16));

@@ -244,7 +244,8 @@ mod tests {
         fn no_name_moves_a_field_of_stat(name in "[() \n0-9a-z]{0,15}") {
             let fields: String = (4..=52).map(|field| format!(" {field}")).collect();
             let own = text(stat(format!("1 ({name}) R{fields}\n").as_bytes(), &facts()));
-            let fields: Vec<_> = own.strip_prefix(&format!("1 ({name}) ")).unwrap().split(' ').collect();
+            let rest = own.strip_prefix(&format!("1 ({name}) ")).unwrap();
+            let fields: Vec<_> = rest.split(' ').collect();
             let picked = [3, 19, 20, 23, 26, 31, 32, 52].map(|field| fields[field - 3]);
             prop_assert_eq!(picked, ["R", "19", "3", "3145728", "8176", "3", "3", "52\n"]);
         }
@@ -255,7 +256,8 @@ mod tests {
             value in "[^\n]{0,30}",
             after: Vec<u8>,
         ) {
-            let host = [&before, format!("\nThreads:{value}\nSigPnd:{value}\n").as_bytes(), &after].concat();
+            let lines = format!("\nThreads:{value}\nSigPnd:{value}\n");
+            let host = [&before, lines.as_bytes(), &after].concat();
             let own = String::from_utf8_lossy(&status(&host, &facts())).into_owned();
             let (_, rest) = own.split_once("\nThreads:\t3\nSigPnd:\t").unwrap();
             let pending = u64::from_str_radix(&rest[..16], 16).unwrap();

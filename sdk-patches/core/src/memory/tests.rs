@@ -285,6 +285,11 @@ fn any_step() -> impl Strategy<Value = (Step, u64, u64, u64)> {
     (step, 0..PAGES, 1..10u64, prop_oneof![Just(3), 0..8u64])
 }
 
+fn sum_of(key: &str, listing: &str) -> u64 {
+    let values = listing.lines().filter_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
+    values.map(|kib| kib.trim().parse::<u64>().unwrap() << 10).sum()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..Default::default() })]
 
@@ -295,12 +300,10 @@ proptest! {
             let range = BASE + first * PAGE_SIZE..BASE + PAGES.min(first + count) * PAGE_SIZE;
             trial.take(step, range, Prot::from_bits_truncate(prot));
             prop_assert_eq!(trial.memory.mapped_bytes, trial.model.len() as u64 * PAGE_SIZE);
-            let (usage, listing) = (trial.memory.usage(), trial.memory.detailed_listing().unwrap());
-            let sum_of = |key| -> u64 {
-                let values = str::from_utf8(&listing).unwrap().lines().filter_map(|line| line.strip_prefix(key));
-                values.map(|value| value.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10).sum()
-            };
-            prop_assert_eq!((sum_of("Size:"), sum_of("Rss:")), (usage.mapped, usage.resident.total()));
+            let usage = trial.memory.usage();
+            let listing = String::from_utf8(trial.memory.detailed_listing().unwrap()).unwrap();
+            prop_assert_eq!(sum_of("Size:", &listing), usage.mapped);
+            prop_assert_eq!(sum_of("Rss:", &listing), usage.resident.total());
             prop_assert!(usage.resident.total() <= usage.peak_resident);
             prop_assert!(usage.peak_resident <= usage.peak_mapped);
         }
