@@ -32,10 +32,11 @@ impl PathArgument {
             __NR_openat | __NR_openat2 | __NR_faccessat | __NR_fchmodat | __NR_futimesat => {
                 (1, AtLink::Follow)
             }
-            __NR_statx => (1, by_flags(2)),
+            __NR_statx | __NR_getxattrat | __NR_setxattrat | __NR_listxattrat
+            | __NR_removexattrat => (1, by_flags(2)),
             __NR_newfstatat | __NR_faccessat2 | __NR_fchmodat2 | __NR_utimensat => (1, by_flags(3)),
             __NR_fchownat => (1, by_flags(4)),
-            __NR_linkat => (1, follow_if(has(4, AT_SYMLINK_FOLLOW))),
+            __NR_linkat | __NR_name_to_handle_at => (1, follow_if(has(4, AT_SYMLINK_FOLLOW))),
             __NR_readlink => (0, AtLink::Read),
             __NR_readlinkat => (1, AtLink::Read),
             _ => return None,
