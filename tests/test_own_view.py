@@ -116,3 +116,15 @@ def test_closing_every_descriptor_leaves_the_trace_and_the_statistics(compile_c,
 @pytest.mark.parametrize("flags", ["-static", "-no-pie"])
 def test_addresses_are_right_wherever_the_program_is_linked(compile_c, compare, flags):
     compare([compile_c(PROGRAMS / "self_memory.c", flags)])
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        "ps -o args= -p $$",
+        "cat /proc/$$/cmdline /proc/$$/environ",
+        "readlink /proc/$$/exe",
+    ],
+)
+def test_another_process_sees_the_program(look, compare):
+    assert compare(["sh", "-c", 'exec sh -c "$1; true" second', "first", look]).stdout

@@ -17,6 +17,7 @@ const HIGHEST_LIMIT: u64 = 1 << 20;
 
 pub struct Hidden {
     limit: RawFd,
+    has_program_slot: bool,
     /// Held while the soft limit is lifted, and a number of the program's may be in use.
     lifting: Mutex<()>,
     messages: Mutex<Messages>,
@@ -59,7 +60,14 @@ impl Hidden {
         let limit = (hard - RESERVED.min(hard / 4)).min(soft.clamp(USUAL_LIMIT, HIGHEST_LIMIT));
         setrlimit(Resource::Nofile, Rlimit { current: Some(soft.min(limit)), ..limits })?;
         let messages = Mutex::new(Messages::Nowhere);
-        let hidden = Self { limit: limit as RawFd, lifting: Mutex::new(()), messages };
+        let (limit, lifting) = (limit as RawFd, Mutex::new(()));
+        let mut hidden = Self { limit, has_program_slot: false, lifting, messages };
+        // The first number is for the program's file, where other processes can find it.
+        let [placeholder] = hidden.open(|| Ok([File::open("/")?]))?;
+        if placeholder.as_raw_fd() == hidden.limit {
+            hidden.has_program_slot = true;
+            std::mem::forget(placeholder);
+        }
         match hidden.open(|| Ok([io::stderr()])) {
             Err(error) if error.raw_os_error() == Some(Errno::BADF.raw_os_error()) => {}
             outcome => {
@@ -99,6 +107,11 @@ impl Hidden {
         let outcome = action();
         setrlimit(Resource::Nofile, limits)?;
         outcome
+    }
+
+    pub fn show_program_file(&self, fd: RawFd) -> io::Result<()> {
+        let copy = || crate::os::process::copy_descriptor(fd, self.limit);
+        if self.has_program_slot { self.lifted(copy) } else { Ok(()) }
     }
 
     pub fn freeze(&self) -> Frozen<'_> {

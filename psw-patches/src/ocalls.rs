@@ -3,7 +3,7 @@
 use crate::children::{self, Birth, Forked};
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
-use crate::os::{process, relay, view::View};
+use crate::os::{process, relay, title, view::View};
 use crate::threads::{self, HostThread};
 use crate::{Host, ending, views};
 use ratel_abi::messages;
@@ -215,6 +215,12 @@ fn service(
             process::delete_timers();
             relay::forget_profile_timer();
             process::settle_credentials()?;
+        }
+        Op::ShowProgram => {
+            let strings = area.call_buffer().get(..second.saturating_add(third) as usize);
+            let strings = strings.ok_or_else(invalid)?.to_vec();
+            host.hidden.show_program_file(first as RawFd)?;
+            host.hidden.lifted(|| title::show(strings, second))?;
         }
         // The caller serves these, where they have a meaning.
         Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::PublicFutex | Op::Sleep => {

@@ -5,6 +5,7 @@ pub mod call;
 pub mod channel;
 pub mod process;
 pub mod relay;
+pub mod title;
 pub mod view;
 pub mod window;
 

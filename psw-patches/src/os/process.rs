@@ -84,3 +84,9 @@ pub fn settle_credentials() -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Makes `target`, which the caller has set aside for this, a copy of `fd`.
+pub fn copy_descriptor(fd: RawFd, target: RawFd) -> io::Result<()> {
+    // SAFETY: the call takes no pointers, and no value in Ratel owns `target`.
+    check(unsafe { libc::dup3(fd, target, libc::O_CLOEXEC) }).map(drop)
+}

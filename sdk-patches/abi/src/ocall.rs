@@ -220,6 +220,10 @@ pub enum Op {
     CloseOnExec = 75,
     /// Does to timers and credentials what `execve` does.
     ForgetProgram = 76,
+    /// `(descriptor, length of the arguments, length of the environment)`: what other processes are
+    /// to see of the program. The strings are in the call buffer. The file is copied to the first
+    /// number above the program's.
+    ShowProgram = 77,
 }
 
 impl Op {

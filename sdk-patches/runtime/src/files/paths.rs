@@ -60,6 +60,9 @@ pub fn redirect(directory: i32, path: &[u8], at_link: AtLink) -> Result<Option<V
         OwnFile::Executable if at_link != AtLink::Stop && is_own(&entry) => {
             Ok(launch::host_path_of_executable())
         }
+        OwnFile::Executable if at_link != AtLink::Stop && is_ratels(&entry) => {
+            Ok(Some(format!("/proc/{}/fd/{}", entry.process, table().limit()).into()))
+        }
         OwnFile::MappedFile(start, end) if is_own(&entry) => {
             let target = mapped_file(start, end)?;
             // The host has no such link, so another stands in.

@@ -9,6 +9,7 @@ use crate::arch::{cpu, image};
 use crate::calls::limits;
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
+use crate::host::Area;
 use crate::memory::{self, GuestMemory};
 use crate::{enclave, host, instructions, signals, translator};
 use alloc::{sync::Arc, vec, vec::Vec};
@@ -18,6 +19,7 @@ use linux_raw_sys::general::{
     __NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_lseek, __NR_prctl, O_RDONLY,
 };
 use linux_raw_sys::prctl::PR_SET_NAME;
+use ratel_abi::ocall::{Op, area};
 use ratel_core::context::{Context, ExtendedState};
 use ratel_core::executable::Elf;
 use ratel_core::initial_stack::{self, Contents, Layout};
@@ -175,10 +177,7 @@ pub fn launch(mut program: Program) -> Context {
         ));
     }
 
-    program.title.resize(program.title.len().max(16), 0);
-    // The name only helps `ps`; the program runs as well without it.
-    let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut program.title);
-
+    show_to_others(&mut program);
     let (code, data) = code_and_data(&program.elf);
     set_running(Arc::new(Running {
         path_address: translator::image::share(name_for_translator(&program.real_path), Prot::READ),
@@ -203,6 +202,25 @@ fn code_and_data(elf: &Elf) -> (Range<u64>, Range<u64>) {
     };
     let code = parts(true).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
     (code.unwrap_or_default(), parts(false).max_by_key(|part| part.start).unwrap_or_default())
+}
+
+/// This only helps `ps` and the like; the program runs as well without it.
+fn show_to_others(program: &mut Program) {
+    program.title.resize(program.title.len().max(16), 0);
+    let _ = own_call(__NR_prctl, &[PR_SET_NAME.into(), OWN], &mut program.title);
+
+    let [arguments, environment] = [&program.arguments, &program.environment].map(|list| {
+        Vec::from_iter(list.iter().flat_map(|string| string.iter().copied().chain([0])))
+    });
+    let lengths = [arguments.len() as u64, environment.len() as u64];
+    let area = Area::current();
+    // Where the host may not see the program's calls, it may not see these either.
+    let is_shown =
+        enclave::allows_diagnostics() && lengths[0] + lengths[1] <= area.call_buffer_size();
+    if is_shown {
+        area.put(area::CALL, &[arguments, environment].concat());
+        host::request(Op::ShowProgram, &[program.file.descriptor() as u64, lengths[0], lengths[1]]);
+    }
 }
 
 /// Places the stack, the mappings and the heap at random, and gives the top of the stack.

@@ -71,7 +71,10 @@ fn target(directory: i32, path: Vec<u8>, flags: u32) -> Result<Target, Errno> {
 
 fn read_strings(list: u64, room: &mut u64) -> Result<Vec<Vec<u8>>, Errno> {
     let mut strings = Vec::new();
-    while list != 0 {
+    if list == 0 {
+        return Ok(strings);
+    }
+    loop {
         let address: u64 = MEMORY.read_value(list.wrapping_add(8 * strings.len() as u64))?;
         if address == 0 {
             break;

@@ -48,10 +48,10 @@ pub fn around<E>(call: &Call, make: impl FnOnce() -> Result<u64, E>) -> Result<u
         __NR_mprotect if third & u64::from(PROT_GROWSDOWN) != 0 => {
             let whole = memory::lock().region(address).map(|(whole, _)| whole.start);
             let start = whole.unwrap_or(address);
-            pages(start, length.saturating_add(address - start)).map(note);
+            pages(start, length.saturating_add(address - start)).into_iter().for_each(note);
             make()
         }
-        __NR_mprotect => make().inspect_err(|_| _ = pages(address, length).map(note)),
+        __NR_mprotect => make().inspect_err(|_| pages(address, length).into_iter().for_each(note)),
         _ => make(),
     }
 }
