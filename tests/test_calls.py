@@ -8,6 +8,8 @@ HEADERS = """
     #include <signal.h>
     #include <sys/mman.h>
     #include <sys/prctl.h>
+    #include <sys/sem.h>
+    #include <sys/stat.h>
     #include <sys/syscall.h>
     #include <sys/uio.h>
     #include "children.h"
@@ -32,6 +34,42 @@ def test_another_process_is_out_of_reach(compile_c, run_ratel):
     assert (result.status, re.findall(r"= (\w+)\n", result.stdout)) == (0, ["EPERM"] * 4)
     names = ["process_vm_readv", "process_vm_writev", "process_madvise", "pidfd_getfd"]
     assert {f"{name} on another process" for name in names} <= result.stats["unsupported"].keys()
+
+
+def test_the_host_does_not_decide_which_way_a_buffer_goes(compile_c, run_ratel):
+    source = """
+        int main(void) {
+            int ends[2];
+            struct iovec piece = {"out\\n", 4};
+            if (mkfifo("fifo", 0600) || pipe(ends) || close(ends[0]) || close(ends[1])) abort();
+            SHOW(vmsplice(open("fifo", O_RDONLY | O_NONBLOCK), &piece, 1, 0));
+            SHOW(vmsplice(open("fifo", O_WRONLY), &piece, 1, 0));
+            vmsplice(1, &piece, 1, 0);
+            return 0;
+        }"""
+    result = run_ratel([compile_c(HEADERS + source)])
+    assert (result.status, re.findall(r"= (\w+)\n", result.stdout)) == (0, ["ENOSYS"] * 2)
+    refusal = "vmsplice on a pipe whose direction only the host knows"
+    assert result.stats["unsupported"][refusal] == 2, "stdout is for writing"
+
+
+def test_the_host_does_not_decide_how_long_an_array_is(compile_c, run_ratel):
+    source = """
+        int main(void) {
+            unsigned short values[2];
+            key_t key = ftok(".", 1);
+            int flags = IPC_CREAT | IPC_EXCL | 0600;
+            if (ending_of(START_CHILD(fork, _exit(semget(key, 2, flags) < 0)))) abort();
+            SHOW(semctl(semget(key, 0, 0), 0, GETALL, values));
+            SHOW(semctl(semget(key, 2, 0), 0, GETALL, values));
+            SHOW(semctl(semget(key, 1, 0), 0, SETALL, values));
+            return semctl(semget(key, 0, 0), 0, IPC_RMID);
+        }"""
+    result = run_ratel([compile_c(HEADERS + source)])
+    assert (result.status, re.findall(r"= (\w+)\n", result.stdout)) == (
+        0,
+        ["EINVAL", "0", "EINVAL"],
+    )
 
 
 def test_naming_a_mapping_is_counted_but_not_blamed(compile_c, run_ratel):

@@ -441,7 +441,8 @@ syscalls! {
 
         // Input and output
         278 vmsplice(Fd, Vector(ToHost, 2), Size, FLAGS) => Count, OwnThread.assisted()
-            .note("the pipe gets a copy of the pages");
+            .note("the pipe gets a copy of the pages. One that is neither a standard stream nor \
+                from the program's own call of pipe gets ENOSYS");
         206 io_setup(Uint, InOut(&LONG)) => Zero, AddressSpace;
         207 io_destroy(Hex) => Zero, AddressSpace;
         209 io_submit(Hex, Long, Hex) => Count, OwnThread
@@ -452,7 +453,8 @@ syscalls! {
         333 io_pgetevents(Hex, Long, Long, Hex, In(&TIMESPEC), WaitMaskPair) => Count, OwnThread;
         438 pidfd_getfd(Fd, Int, FLAGS) => FreshFd, OwnThread.note(OWN_PROCESS);
         66 semctl(Int, Int, Int) => NUMBER, OwnThread.shaped_by(variants::semctl).assisted()
-            .note("SETALL needs the right to read the set too");
+            .note("GETALL and SETALL get EINVAL unless the program gave semget the size of the \
+                set, and need the right to read it");
 
         // Signals
         13 rt_sigaction(SIG, In(&SIGACTION), Out(&SIGACTION), Size) => Zero, OwnThread;

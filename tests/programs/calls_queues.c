@@ -1,5 +1,5 @@
 // System V queues and semaphores, and POSIX queues.
-#include "report.h"
+#include "children.h"
 #include <fcntl.h>
 #include <mqueue.h>
 #include <signal.h>
@@ -44,7 +44,7 @@ static void semaphores(void)
     SHOW(status.sem_nsems);
     unsigned short values[] = {9, 9, 9};
     SHOW(semctl(set, 0, SETALL, (unsigned short[]){3, 40000}));
-    SHOW(semctl(set, 0, SETALL, (unsigned short[]){3, 4}));
+    IN_FORK(SHOW(semctl(set, 0, SETALL, (unsigned short[]){3, 4})));
     SHOW(semctl(set, 0, GETALL, values));
     printf("%d %d %d\n", values[0], values[1], values[2]);
     SHOW(semctl(set, 0, GETALL, NULL));

@@ -1,4 +1,5 @@
 // Pages into a pipe and out of it.
+#include "children.h"
 #include "newer.h"
 #include <fcntl.h>
 #include <sys/uio.h>
@@ -14,7 +15,7 @@ static void splice_pages(void)
     EXPECT(vmsplice(ends[1], pieces, 2, 0), 8);
     // Later calls must not change what the pipe holds.
     EXPECT(write(null, much, 9999), 9999);
-    EXPECT(vmsplice(ends[1], &(struct iovec){"three", 5}, 1, SPLICE_F_MORE), 5);
+    IN_FORK(EXPECT(vmsplice(dup(ends[1]), &(struct iovec){"three", 5}, 1, SPLICE_F_MORE), 5));
     EXPECT(vmsplice(ends[0], &into, 1, 0), 13);
     EXPECT(strcmp(seen, "one two three"), 0);
 
@@ -36,7 +37,8 @@ static void splice_pages(void)
 int main(void)
 {
     // The host makes this call, so Ratel lacks it wherever Linux does.
-    if (SHOW(vmsplice(1, NULL, 0, 0)) == 0)
+    int ends[2];
+    if (pipe(ends) == 0 && SHOW(vmsplice(ends[1], &(struct iovec){"x", 1}, 1, 0)) == 1)
         splice_pages();
     return 0;
 }

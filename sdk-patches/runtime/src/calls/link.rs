@@ -1,5 +1,6 @@
 //! What the marshalling needs of the runtime, for the program's calls and for Ratel's own.
 
+use super::intent;
 use crate::files;
 use crate::host::{self, Area};
 use crate::memory::GuestMemory;
@@ -219,6 +220,7 @@ impl Guest for Link<'_> {
     }
 
     fn opened(&mut self, fd: i32, copy_of: Option<i32>) -> Result<(), Lie> {
+        intent::note_descriptor(fd, copy_of);
         let fresh = files::table().add(fd, copy_of);
         if fresh {
             Ok(())
@@ -228,6 +230,7 @@ impl Guest for Link<'_> {
     }
 
     fn replaced(&mut self, fd: i32, copy_of: i32) {
+        intent::note_descriptor(fd, Some(copy_of));
         let mut table = files::table();
         let inner_file = table.inner_file(copy_of);
         table.set(fd, inner_file);

@@ -2,6 +2,7 @@
 
 pub mod aio;
 mod emulated;
+pub mod intent;
 pub mod limits;
 pub mod link;
 mod own_process;
@@ -158,7 +159,8 @@ fn call_of(number: u32, args: &[u64]) -> Call {
 
 fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
     match row(call.number).map(|row| (row, row.action)) {
-        Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call),
+        Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call)
+            .inspect(|result| intent::note(call, *result)),
         Some((_, Action::Emulate(kind))) => {
             changes::around(call, || emulated::call(local, kind, call))
         }

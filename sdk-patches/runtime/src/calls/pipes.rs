@@ -1,5 +1,6 @@
 //! `vmsplice`, which reads or writes according to the end of the pipe that it is given.
 
+use super::intent::{self, End};
 use super::link::{Link, OWN, own_call};
 use super::{call_of, dispatch};
 use crate::files;
@@ -19,11 +20,17 @@ pub fn vmsplice(local: &mut Local, args: [u64; 6]) -> Result<u64, Failure> {
         return Err(Errno::EBADF.into());
     }
     let ask = |command: u32| own_call(__NR_fcntl, &[fd, command.into()], &mut []);
-    if ask(F_GETFL)? as u32 & O_ACCMODE != O_RDONLY {
-        return forward(&mut Link::for_program(local), &call_of(__NR_vmsplice, &args));
-    }
     // EBADF for anything but a pipe.
     ask(F_GETPIPE_SZ)?;
+    let end =
+        if ask(F_GETFL)? as u32 & O_ACCMODE == O_RDONLY { End::Reading } else { End::Writing };
+    if intent::pipe_end(fd as i32) != Some(end) {
+        let what = "vmsplice on a pipe whose direction only the host knows".into();
+        return Err(Failure::Unsupported { errno: Errno::ENOSYS, what });
+    }
+    if end == End::Writing {
+        return forward(&mut Link::for_program(local), &call_of(__NR_vmsplice, &args));
+    }
     let mut entry = [fd as u32, POLLIN];
     if flags as u32 & SPLICE_F_NONBLOCK != 0
         && count != 0

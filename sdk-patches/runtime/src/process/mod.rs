@@ -9,7 +9,7 @@ pub mod vfork;
 pub mod world;
 
 use crate::arch::lock::Mutex;
-use crate::calls::{limits, link};
+use crate::calls::{intent::Intent, limits, link};
 use crate::host::{self, Area};
 use crate::{files, signals, threads};
 use alloc::vec::Vec;
@@ -32,6 +32,7 @@ pub struct Process {
     pub descriptors: Mutex<files::Table>,
     pub watches: Mutex<Watches>,
     pub limits: Mutex<limits::Kept>,
+    pub intent: Mutex<Intent>,
 }
 
 /// What a child gets of that.
@@ -41,6 +42,7 @@ pub struct Heritage {
     descriptors: files::Table,
     watches: Watches,
     limits: limits::Kept,
+    intent: Intent,
 }
 
 static OWN: Process = Process::new();
@@ -106,6 +108,7 @@ impl Process {
             descriptors: Mutex::new(files::Table::new(0)),
             watches: Mutex::new(Watches::new()),
             limits: Mutex::new(limits::Kept::NOTHING),
+            intent: Mutex::new(Intent::NOTHING),
         }
     }
 
@@ -126,6 +129,7 @@ impl Process {
             descriptors: descriptors.clone(),
             watches: self.watches.lock().clone(),
             limits,
+            intent: self.intent.lock().clone(),
         };
         let outcome = action(&heritage);
         (heritage, outcome)
@@ -157,6 +161,7 @@ impl Process {
         *self.descriptors.lock() = heritage.descriptors;
         *self.watches.lock() = heritage.watches;
         *self.limits.lock() = heritage.limits;
+        *self.intent.lock() = heritage.intent;
         self.real_uid.store(link::UNKNOWN_UID, Relaxed);
     }
 }
