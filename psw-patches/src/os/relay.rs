@@ -71,13 +71,24 @@ pub(super) fn post(header: &Header, info: &[u64]) {
     word(header, area::ATTENTION).store(1, SeqCst);
 }
 
+fn block_all_after(context: &mut ucontext_t) {
+    // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
+    unsafe { ptr::write_unaligned((&raw mut context.uc_sigmask).cast(), blockable()) };
+    APPLIED.with(|applied| applied.store(blockable(), SeqCst));
+}
+
 fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSignal {
-    // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
-    let Some(header) = (unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }) else {
-        return AfterSignal::Resume;
-    };
     // SAFETY: the kernel fills all 128 bytes.
     let mut info: Info = unsafe { mem::transmute(*info) };
+    // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
+    let Some(header) = (unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }) else {
+        // The C library starts a thread with signal 32 unblocked, which the program's timers use.
+        if blockable() & bit(signal) != 0 {
+            block_all_after(context);
+            let _ = raise(zerocopy::IntoBytes::as_bytes(&info), true);
+        }
+        return AfterSignal::Resume;
+    };
     let is_own = |value| signal == OWN_SIGNAL && info[3] == value;
     // At RLIMIT_SIGPENDING the kernel drops the code, the sender and the value.
     let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
@@ -88,9 +99,7 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
         post(header, &info);
     }
     if backlog(header) >= area::MAILBOX_SLOTS / 2 {
-        // SAFETY: a `sigset_t` starts with the kernel's 64 bits.
-        unsafe { ptr::write_unaligned((&raw mut context.uc_sigmask).cast(), blockable()) };
-        APPLIED.with(|applied| applied.store(blockable(), SeqCst));
+        block_all_after(context);
     }
     word(header, area::ATTENTION).store(1, SeqCst);
     call::cut_short(&mut context.uc_mcontext.gregs[libc::REG_RIP as usize]);
