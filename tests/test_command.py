@@ -40,6 +40,9 @@ BAD_FILES = {
     "aarch64": (patched(18, b"\xb7\0"), 126, "foreign architecture"),
     "no-dynamic-loader": (NO_LOADER, 127, "ld-lost--x86-64.so.2"),
     "no-script-interpreter": (b"#!/no/such/shell\n", 127, "/no/such/shell"),
+    "crlf": (b"#!/bin/sh\r\necho\r\n", 127, "dos2unix"),
+    "cr": (b"#!/bin/sh\recho\r", 127, "mac2unix"),
+    "byte-order-mark": (b"\xef\xbb\xbf#!/bin/sh\n", 126, "byte order mark"),
 }
 
 

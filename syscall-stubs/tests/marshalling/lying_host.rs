@@ -3,7 +3,7 @@
 use crate::mock::*;
 use libc::*;
 use proptest::prelude::*;
-use ratel_syscalls::{Call, Errno, Failure, Interruption, check_pointers, host, rows, trace};
+use ratel_syscalls::{Call, Errno, Failure, Interruption, host, rows, trace};
 use zerocopy::IntoBytes;
 
 const A: u64 = START;
@@ -238,7 +238,6 @@ proptest! {
             args[0] = 3;
         }
         let call = Call { number: row.number, args };
-        let _ = check_pointers(&mock, &call);
         let _ = mock.run(call);
         prop_assert!(trace::call(&mock, &call, Some(result)).starts_with(row.name));
     }

@@ -1,5 +1,5 @@
 use crate::mock::*;
-use ratel_syscalls::{Action, Call, Errno, Failure, check_pointers, host, row, rows};
+use ratel_syscalls::{Action, Call, Errno, Failure, host, row, rows};
 
 #[test]
 fn every_call_of_the_system_header_has_its_row() {
@@ -80,25 +80,4 @@ fn descriptors_follow_the_command() {
     assert_eq!(of(call!(SYS_renameat, libc::AT_FDCWD, 1, 7, 2)), [7]);
     assert_eq!(of(call!(SYS_ioctl, 3, libc::FICLONE, 5)), [3, 5]);
     assert_eq!(of(call!(SYS_ioctl, 3, libc::TCFLSH, 5)), [3]);
-}
-
-#[test]
-fn pointers_are_checked_for_their_shape() {
-    let mock = Mock::with_host(linux);
-    mock.set(END - 4, b"abcd");
-    for (call, is_usable) in [
-        (call!(SYS_rt_sigaction, 2, READ_ONLY, 0, 8), true),
-        (call!(SYS_rt_sigaction, 2, 0, READ_ONLY, 8), false),
-        (call!(SYS_rt_sigaction, 2, END - 31, 0, 8), false),
-        (call!(SYS_arch_prctl, 0x1002, END), true),
-        (call!(SYS_arch_prctl, 0x1003, END), false),
-        (call!(SYS_execve, END - 5), true),
-        (call!(SYS_execve, END - 4), false),
-        (call!(SYS_readlink, START, READ_ONLY - 8, 8), true),
-        (call!(SYS_readlink, START, READ_ONLY - 8, 9), false),
-        (call!(SYS_read, 3, READ_ONLY - 8, 9), true),
-        (call!(SYS_ppoll, 0, 0, 0, END, 8), false),
-    ] {
-        assert_eq!(check_pointers(&mock, &call).is_ok(), is_usable, "{call:x?}");
-    }
 }

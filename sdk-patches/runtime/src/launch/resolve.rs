@@ -174,6 +174,9 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
                 Some([.., b'\r']) => {
                     "the script has Windows (CRLF) line endings: convert it with dos2unix"
                 }
+                Some(path) if path.contains(&b'\r') => {
+                    "the script's lines end in CR alone: convert it with mac2unix"
+                }
                 Some(_) => "install the interpreter, or correct its path",
                 None => "check the path",
             },
