@@ -43,6 +43,7 @@ pub fn serve(
 ) -> Step {
     let args: [u64; 7] = std::array::from_fn(|index| area.get(area::ARGS + 8 * index as u64));
     let (op, mut step) = (Op::from_number(area.get(area::OP)), Step::Continue);
+    area.set(area::BEGAN, now(ClockId::MonotonicCoarse) as u64);
     let outcome = match op {
         #[cfg(feature = "test-hooks")]
         _ if crate::hostile::shirks(host, thread, area, op, args) => Outcome::of(Ok(0)),
@@ -236,6 +237,11 @@ fn in_enclave(host: &Host, start: u64, size: u64) -> io::Result<Range<u64>> {
     Ok(start..end.ok_or_else(invalid)?)
 }
 
+fn now(clock: ClockId) -> i64 {
+    let now = clock_gettime(clock);
+    now.tv_sec * 1_000_000_000 + now.tv_nsec
+}
+
 fn sleep(
     thread: &HostThread,
     area: &Area,
@@ -244,10 +250,8 @@ fn sleep(
     longest: Option<Duration>,
 ) -> io::Result<u64> {
     let realtime = clock == timeout::REALTIME;
-    let from_now = |nanoseconds: i64| {
-        let now = clock_gettime(if realtime { ClockId::Realtime } else { ClockId::Monotonic });
-        nanoseconds.saturating_add(now.tv_sec * 1_000_000_000 + now.tv_nsec)
-    };
+    let measure = if realtime { ClockId::Realtime } else { ClockId::Monotonic };
+    let from_now = |nanoseconds: i64| nanoseconds.saturating_add(now(measure));
     let deadline = match clock {
         timeout::NONE => None,
         timeout::RELATIVE => Some(from_now(nanoseconds)),

@@ -52,6 +52,8 @@ pub mod area {
     pub const RESULT: u64 = 0x48;
     /// One of [`super::status`].
     pub const STATUS: u64 = 0x50;
+    /// When the host began to serve the OCALL, in nanoseconds on its coarse monotonic clock.
+    pub const BEGAN: u64 = 0x58;
 
     /// Signals that the host has put in the mailbox, and that the enclave has taken, ever.
     pub const POSTED: u64 = 0x80;

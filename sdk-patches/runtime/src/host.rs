@@ -116,6 +116,7 @@ pub fn wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
     }
     thread.publish_mask();
     let result = request(op, args);
+    thread.clock.note_wait(Area::current().word(area::BEGAN));
     let interruption = match Area::current().word(area::STATUS) {
         status::DONE => return Ok(result),
         status::NOT_BEGUN => Interruption::NotBegun,

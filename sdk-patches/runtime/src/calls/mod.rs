@@ -7,6 +7,7 @@ pub mod limits;
 pub mod link;
 mod own_process;
 mod pipes;
+pub mod restart;
 mod semaphores;
 
 use crate::memory::GuestMemory;
@@ -127,7 +128,7 @@ pub fn make(local: &mut Local, call: &Call) {
 
 fn make_interruptible(local: &mut Local, call: &Call) -> Boundary {
     handover::recall_summons(local);
-    let boundary = match dispatch(local, call) {
+    let boundary = match restart::with_time_left(local, call, dispatch) {
         Err(Failure::Interrupted(Interruption::NotBegun)) => Boundary::not_begun(call.number),
         Err(Failure::Interrupted(Interruption::Restartable)) => Boundary::restartable(call.number),
         // An interrupted `close` has closed the descriptor all the same.

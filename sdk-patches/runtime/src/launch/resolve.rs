@@ -171,7 +171,7 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
         Problem::Os(Errno::ENOENT) => (
             "no such file or directory".into(),
             match interpreter {
-                Some([.., b'\r']) => {
+                Some([name @ .., b'\r']) if !name.contains(&b'\r') => {
                     "the script has Windows (CRLF) line endings: convert it with dos2unix"
                 }
                 Some(path) if path.contains(&b'\r') => {

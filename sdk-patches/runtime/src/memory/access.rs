@@ -2,7 +2,7 @@
 
 use super::lock;
 use crate::arch::raw::{self, Source, Target};
-use crate::enclave;
+use crate::{enclave, threads};
 use core::ops::Range;
 use ratel_abi::config::defence;
 use ratel_core::memory::{Access, Area, Violation};
@@ -103,7 +103,9 @@ impl ProgramMemory for GuestMemory {
         }
         self.with_buffer(address, len, Access::Read, || {
             raw::copy((&mut *into).into(), Source::foreign(address, len))
-        })
+        })?;
+        threads::current().clock.correct(address, into);
+        Ok(())
     }
 
     fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno> {

@@ -140,6 +140,7 @@ pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     }
     if let Boundary::Interrupted { number, .. } = boundary {
         rewind(local, number);
+        local.is_rewound = true;
     }
     restore_mask(local);
     if was_called && translator::is_due(local) {

@@ -10,6 +10,7 @@ mod tcs;
 pub mod wait;
 
 use crate::arch::{lock::Mutex, task};
+use crate::calls::restart::CallClock;
 use crate::faults::Interrupt;
 use crate::host::{self, Area};
 use crate::process::vfork;
@@ -33,6 +34,9 @@ pub struct Local {
     pub clear_tid_address: u64,
     /// The program's call that the translator announced, until it has been recorded.
     pub announced: Option<Call>,
+    /// The last call that could wait, and whether it is to start over with no handler in between.
+    pub last_call: Option<Call>,
+    pub is_rewound: bool,
     /// The answer to [`ratel_abi::gate::CHANGES_THREADS`].
     pub changes_threads: bool,
     /// Where the translator goes on, while `context` has the program's pc.
@@ -50,6 +54,8 @@ impl Local {
             fs_base: 0,
             clear_tid_address: 0,
             announced: None,
+            last_call: None,
+            is_rewound: false,
             changes_threads: false,
             gate_return: 0,
             suspended: None,
@@ -79,6 +85,7 @@ pub struct Thread {
     pub at_rest: AtomicBool,
     pub must_end: AtomicBool,
     pub loan: vfork::Loan,
+    pub clock: CallClock,
     /// See [`crate::translator::changes`].
     pub changed_memory: Mutex<Vec<Range<u64>>>,
 }
