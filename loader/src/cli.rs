@@ -1,6 +1,7 @@
 //! The command line.
 
 use crate::failure::Failure;
+use crate::monitors;
 use crate::profiler_flags::{self, ProfilerFlags};
 use crate::size::Size;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -61,6 +62,18 @@ pub struct RunOptions {
     /// Where shared mappings live: in host memory, or in a copy that is written back
     #[arg(long, value_name = "MODE", default_value = "public")]
     pub shared_memory: SharedMemory,
+    /// What `wrpkru` or `exit-target` does about a violation [default: stop]
+    #[arg(long, value_name = "NAME=stop|log|off")]
+    pub monitor: Vec<monitors::Choice>,
+    /// Keep the program's loads and stores away from Ratel and the host
+    #[arg(long)]
+    pub isolate: bool,
+    /// Keep the enclave from the host's memory with protection keys, and check its exits
+    #[arg(long)]
+    pub confine: bool,
+    /// Put the enclave in a process of its own, with no files and no network
+    #[arg(long)]
+    pub jail: bool,
     /// Write the run's counters to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub stats: Option<PathBuf>,

@@ -24,7 +24,6 @@ pub struct Settings<'a> {
     pub tcs_count: u16,
     pub flags: u32,
     pub disabled_defences: u32,
-    pub monitor_arguments: &'a str,
     pub profiler: &'a ProfilerFlags,
     pub log_directory: Option<&'a Path>,
 }
@@ -44,19 +43,20 @@ impl Enclave {
             translator_image: translator_extent.end - translator_extent.start,
             translator_file: translator.len() as u64,
             monitors_file: parts::MONITORS.len() as u64,
+            clients: 0,
             runtime: runtime.extent().end,
+            flags: settings.flags,
             tcs_count: settings.tcs_count,
         };
         let layout = Layout::new(settings.version, settings.size, contents)?;
         let options = translator_options::compose(
             &layout,
-            settings.monitor_arguments,
+            &format!("{} {}", settings.flags, settings.disabled_defences),
             settings.profiler,
             settings.log_directory,
         )?;
 
         let mut config = layout.config;
-        config.flags = settings.flags;
         config.disabled_defences = settings.disabled_defences;
         config.translator_options.end = config.translator_options.start + options.len() as u64;
 
@@ -150,7 +150,6 @@ mod tests {
             tcs_count: 3,
             flags: 0,
             disabled_defences: 0,
-            monitor_arguments: "",
             profiler: &parse_run(&format!("{flags} ls")).unwrap().profiler,
             log_directory: None,
         })

@@ -26,13 +26,16 @@ pub struct Contents {
     pub translator_image: u64,
     pub translator_file: u64,
     pub monitors_file: u64,
+    pub clients: u64,
     pub runtime: u64,
     pub tcs_count: u16,
+    /// Those of the configuration.
+    pub flags: u32,
 }
 
 #[derive(Debug)]
 pub struct Layout {
-    /// Without flags, and with the option string at its greatest length.
+    /// With the option string at its greatest length.
     pub config: Config,
     /// The part of the translator's heap that DynamoRIO reserves in one piece.
     pub vmheap_size: u64,
@@ -42,6 +45,9 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(version: SgxVersion, size: u64, contents: Contents) -> Result<Self, Failure> {
+        if contents.flags & ratel_abi::config::flags::ISOLATE != 0 {
+            return Err(Failure::new("this build cannot isolate a program", "leave out --isolate"));
+        }
         Self::fit(version, size, contents).ok_or_else(|| {
             let mut sizes = (0..u64::BITS).map(|shift| 1 << shift);
             let minimum = sizes.find(|size| Self::fit(version, *size, contents).is_some());
@@ -68,6 +74,7 @@ impl Layout {
         let config_page = free.pages(PAGE_SIZE)?;
         let runtime = free.pages(contents.runtime)?;
         let translator_options = free.pages(translator_options::MAX_LENGTH as u64)?;
+        let clients = free.pages(contents.clients)?;
         let monitors_file = free.pages(contents.monitors_file)?;
         let translator_file = free.pages(contents.translator_file)?;
         let runtime_heap = free.area(runtime_heap_size)?;
@@ -81,6 +88,7 @@ impl Layout {
         let config = Config {
             version: CONFIG_VERSION,
             sgx_version: if version == SgxVersion::One { 1 } else { 2 },
+            flags: contents.flags,
             enclave_size: size,
             program: Span { start: LOWEST_ADDRESS, end: free.end },
             code_cache,
@@ -93,6 +101,7 @@ impl Layout {
             },
             translator_file,
             monitors_file,
+            clients,
             translator_options,
             tcs_slots,
             ..Config::default()
@@ -136,11 +145,12 @@ mod tests {
             translator_image in 1..8 * MIB,
             translator_file in 1..8 * MIB,
             monitors_file in 1..MIB,
+            clients in 0..MIB,
             runtime_pages in 1..512u64,
             tcs_count in prop_oneof![1..32u16, 1..=u16::MAX],
         ) -> Contents {
             let runtime = runtime_pages * PAGE_SIZE;
-            Contents { translator_image, translator_file, monitors_file, runtime, tcs_count }
+            Contents { translator_image, translator_file, monitors_file, clients, runtime, tcs_count, flags: 0 }
         }
     }
 
@@ -168,7 +178,8 @@ mod tests {
             let runtime = Span { start: runtime_base, end: runtime_base + contents.runtime };
             let config = Span { start: config_address, end: config_address + PAGE_SIZE };
             let rising = [
-                all_areas, c.translator_file, c.monitors_file, c.translator_options, runtime, config, c.tcs_slots,
+                all_areas, c.translator_file, c.monitors_file, c.clients, c.translator_options, runtime, config,
+                c.tcs_slots,
             ];
             prop_assert!(rising.windows(2).all(|pair| pair[0].end <= pair[1].start));
             prop_assert!(rising.iter().all(|span| span.start % PAGE_SIZE == 0));

@@ -10,6 +10,7 @@ mod enclave;
 mod failure;
 mod layout;
 mod lookup;
+mod monitors;
 mod parts;
 mod profiler_flags;
 mod signing;

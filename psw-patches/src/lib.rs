@@ -14,6 +14,7 @@ mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
+mod symbols;
 mod tcs_pool;
 mod threads;
 mod views;
@@ -38,6 +39,8 @@ pub struct Launch {
     pub program: PathBuf,
     pub arguments: Vec<OsString>,
     pub strace: bool,
+    pub confine: bool,
+    pub jail: bool,
     pub stats: Option<PathBuf>,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
@@ -107,6 +110,10 @@ impl Host {
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
 pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
+    if launch.confine || launch.jail {
+        let help = "leave out --confine and --jail";
+        return Err(failed("confine the enclave", help)(io::ErrorKind::Unsupported.into()));
+    }
     let inherited =
         descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden =

@@ -5,7 +5,7 @@ use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
 use crate::os::{process, relay, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, ending, views};
+use crate::{Host, ending, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area, status, timeout};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -115,6 +115,12 @@ fn service(
         }
         Op::Abort => ending::abort(host, first as u8, &text(area, second)?),
         Op::Log => host.hidden.say(&text(area, first)?),
+        Op::LogPlace => {
+            let both = area.service(first.saturating_add(second))?.to_vec();
+            let (text, path) = both.split_at(first as usize);
+            let place = symbols::describe(&host.hidden, path, third);
+            host.hidden.say(&(String::from_utf8_lossy(text).into_owned() + &place));
+        }
         Op::Cpuid => {
             let answer = std::arch::x86_64::__cpuid_count(first as u32, second as u32);
             area.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());

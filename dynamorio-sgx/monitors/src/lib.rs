@@ -10,7 +10,8 @@ mod emulate;
 mod gate;
 mod rewrite;
 
-use core::ffi::{c_char, c_int};
+use core::ffi::{CStr, c_char, c_int};
+use ratel_abi::config::defence;
 
 #[unsafe(no_mangle)]
 static _USES_DR_VERSION_: c_int = 1190;
@@ -20,11 +21,14 @@ static _USES_DR_VERSION_: c_int = 1190;
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c_char) {
     dr::register_call_events();
-    // SAFETY: DynamoRIO has split the client's arguments into `argc` strings, which it keeps.
-    let control_run = cfg!(feature = "test-hooks")
-        && (1..argc as usize)
-            .any(|i| unsafe { core::ffi::CStr::from_ptr(*argv.add(i)) } == c"no-rewrite");
-    if !control_run {
+    assert_eq!(argc, 3);
+    // The loader passes these two words of the configuration.
+    let [_flags, disabled_defences] = [1, 2].map(|index| {
+        // SAFETY: DynamoRIO has split the client's arguments into `argc` strings, which it keeps.
+        let digits = unsafe { CStr::from_ptr(*argv.add(index)) }.to_bytes();
+        digits.iter().fold(0, |number, digit| number * 10 + u32::from(digit - b'0'))
+    });
+    if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {
         dr::register_block_event();
     }
 }

@@ -5,7 +5,7 @@ use crate::cli::{RunOptions, SharedMemory};
 use crate::enclave::{Enclave, Settings};
 use crate::failure::{Failure, say};
 use crate::size::{GIB, Size, TIB};
-use crate::{debug_key, lookup};
+use crate::{debug_key, lookup, monitors};
 use ratel_abi::config::{defence, flags};
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::Launch;
@@ -44,6 +44,8 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         program,
         arguments: options.arguments,
         strace: options.strace,
+        confine: options.confine,
+        jail: options.jail,
         stats,
         log_directory,
     };
@@ -71,7 +73,10 @@ fn build_image(
         ));
     }
 
-    let mut flags = flags::DIAGNOSTICS;
+    let mut flags = flags::DIAGNOSTICS | monitors::flags(&options.monitor);
+    if options.isolate {
+        flags |= flags::ISOLATE;
+    }
     if options.shared_memory == SharedMemory::Public {
         flags |= flags::PUBLIC_SHARED_MEMORY;
     }
@@ -81,8 +86,7 @@ fn build_image(
     if options.profiler.act_at_exit() {
         flags |= flags::TRANSLATOR_EXIT;
     }
-    let (disabled_defences, monitor_arguments) =
-        if cfg!(feature = "test-hooks") { defences_to_disable()? } else { (0, "") };
+    let disabled_defences = if cfg!(feature = "test-hooks") { defences_to_disable()? } else { 0 };
 
     let settings = Settings {
         version: options.sgx,
@@ -90,7 +94,6 @@ fn build_image(
         tcs_count: options.tcs.unwrap_or(default_tcs),
         flags,
         disabled_defences,
-        monitor_arguments,
         profiler: &options.profiler,
         log_directory,
     };
@@ -115,25 +118,21 @@ fn build_image(
     sign(&settings)
 }
 
-/// For a test build: the runtime's bits, and the monitors' arguments.
-fn defences_to_disable() -> Result<(u32, &'static str), Failure> {
-    let (mut bits, mut monitor_arguments) = (0, "");
+/// For a test build.
+fn defences_to_disable() -> Result<u32, Failure> {
+    let mut bits = 0;
     for name in env::var("RATEL_TEST_DISABLE").unwrap_or_default().split_terminator(',') {
         match defence::NAMES.iter().find(|(known, _)| *known == name) {
             Some((_, bit)) => bits |= bit,
-            None if name == "rewrite" => monitor_arguments = "no-rewrite",
             None => {
                 return Err(Failure::new(
                     format_args!("unknown defence {name:?} in RATEL_TEST_DISABLE"),
-                    format_args!(
-                        "choose from {}, rewrite",
-                        defence::NAMES.map(|(name, _)| name).join(", ")
-                    ),
+                    format_args!("choose from {}", defence::NAMES.map(|(name, _)| name).join(", ")),
                 ));
             }
         }
     }
-    Ok((bits, monitor_arguments))
+    Ok(bits)
 }
 
 /// Absolute, because the program may change the working directory.

@@ -61,6 +61,8 @@ pub struct Config {
     // Measured, read-only bytes above the areas. Each starts on a page.
     pub translator_file: Span,
     pub monitors_file: Span,
+    /// The user's clients, and the extensions that they need. Often empty.
+    pub clients: Span,
     /// DynamoRIO's option string, ending in NUL.
     pub translator_options: Span,
 
@@ -77,6 +79,13 @@ pub mod flags {
     pub const TRANSLATOR_LOGS: u32 = 4;
     /// DynamoRIO has work to do when the program exits. Otherwise the process ends at once.
     pub const TRANSLATOR_EXIT: u32 = 8;
+    /// The program's loads and stores are kept to its own memory.
+    pub const ISOLATE: u32 = 0x10;
+    // A monitor with neither of its bits stops the program.
+    pub const WRPKRU_LOG: u32 = 0x20;
+    pub const WRPKRU_OFF: u32 = 0x40;
+    pub const EXIT_TARGET_LOG: u32 = 0x80;
+    pub const EXIT_TARGET_OFF: u32 = 0x100;
 }
 
 /// Defences that a test build can turn off, to show that the attack then succeeds.
@@ -92,8 +101,9 @@ pub mod defence {
     pub const WAKE_CHECK: u32 = 0x100;
     pub const PEER_CHECK: u32 = 0x200;
     pub const CHANNEL_CIPHER: u32 = 0x400;
+    pub const REWRITE: u32 = 0x800;
 
-    pub const NAMES: [(&str, u32); 11] = [
+    pub const NAMES: [(&str, u32); 12] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -105,6 +115,7 @@ pub mod defence {
         ("wake-check", WAKE_CHECK),
         ("peer-check", PEER_CHECK),
         ("channel-cipher", CHANNEL_CIPHER),
+        ("rewrite", REWRITE),
     ];
 }
 

@@ -54,6 +54,10 @@ pub const CHANGES_THREADS: u64 = BASE + 10;
 /// byte after the word of [`THREAD_READY`].
 pub const CHANGED_MEMORY: u64 = BASE + 11;
 
+/// `(monitor: *const c_char, what: *const c_char, pc, stops)`: the program's instruction at `pc`
+/// breaks a monitor's rule. If `stops` is nonzero, the process dies of SIGSYS.
+pub const VIOLATION: u64 = BASE + 12;
+
 /// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
 pub const SUMMONS: u64 = 23;
 

@@ -120,6 +120,9 @@ pub enum Op {
     Timestamp = 6,
     /// As [`Op::Syscall`], but no signal cuts it short.
     WholeSyscall = 7,
+    /// `(length of text, length of path, offset)`: a line for stderr, which the host ends with that
+    /// place in that file. The path follows the text.
+    LogPlace = 8,
 
     /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.
     Protect = 10,

@@ -20,6 +20,7 @@ mod host;
 mod instructions;
 mod launch;
 mod memory;
+mod monitors;
 mod process;
 mod report;
 mod signals;

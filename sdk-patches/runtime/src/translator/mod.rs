@@ -133,7 +133,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         }
         gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
         gate::SIGNALS_DRAINED => signals::recall_summons(local),
-        _ => return Err(Errno::ENOSYS),
+        _ => return crate::monitors::call(local, call),
     }
     Ok(0)
 }
