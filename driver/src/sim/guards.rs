@@ -119,7 +119,7 @@ impl OpenKey {
             unsafe { asm!("rdpkru", in("ecx") 0, out("eax") host_pkru, out("edx") _) };
         }
         let open = Self { host_pkru };
-        open.load(host_pkru);
+        open.reopen();
         open
     }
 
@@ -127,10 +127,15 @@ impl OpenKey {
         self.host_pkru
     }
 
-    /// Loads PKRU, but keeps open the enclave's key and key 0, which the simulator lives under.
-    pub fn load(&self, pkru: u32) {
-        write_pkru(pkru & !3 & !(3 << (2 * Support::get().key.unwrap_or(0))));
+    /// Loads the host's PKRU, with the enclave's key open too.
+    pub fn reopen(&self) {
+        write_pkru(self.host_pkru & !enclave_key_bits());
     }
+}
+
+/// The bits of PKRU that close enclave memory.
+pub fn enclave_key_bits() -> u32 {
+    Support::get().key.map_or(0, |key| 3 << (2 * key))
 }
 
 impl Drop for OpenKey {

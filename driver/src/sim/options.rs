@@ -6,7 +6,7 @@ use crate::Unavailable;
 
 const VARIABLE: &str = "RATEL_SIM";
 const WORDS: &str = "garbage, flaky-ioctls, dirty-entry, step, aex=SEED, aex-signal=NUMBER, \
-                     aex-focus=BYTES, aex-trace, entry-stack=ADDRESS, \
+                     aex-focus=BYTES, aex-trace, entry-stack=ADDRESS, wild-exits, \
                      no-pkeys, no-cpuid-faulting, no-sgx2, no-exinfo, no-aex-notify, no-pkru, \
                      noexec-dev";
 
@@ -31,6 +31,8 @@ pub struct SimOptions {
     pub aex_trace: bool,
     /// EENTER hands over this address in RBP, and the word below it in RSP.
     pub entry_stack: Option<u64>,
+    /// A wrong target or stack at an exit takes effect, and does not stop the process.
+    pub wild_exits: bool,
     pub no_pkeys: bool,
     pub no_cpuid_faulting: bool,
     pub no_sgx2: bool,
@@ -72,6 +74,7 @@ impl FromStr for SimOptions {
                     let signal = signal.parse().ok().filter(|signal| (1..=64).contains(signal));
                     options.aex_signal = Some(signal.ok_or(format!("`{word}` needs 1 to 64"))?);
                 }
+                ("wild-exits", None) => options.wild_exits = true,
                 ("no-pkeys", None) => options.no_pkeys = true,
                 ("no-cpuid-faulting", None) => options.no_cpuid_faulting = true,
                 ("no-sgx2", None) => options.no_sgx2 = true,

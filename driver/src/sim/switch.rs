@@ -17,12 +17,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{io, ptr, slice};
 
 use libc::{REG_EFL, REG_ERR, REG_RIP, REG_TRAPNO, siginfo_t};
-use ratel_sgx_arch::{leaf, vector};
+use ratel_sgx_arch::{PAGE_SIZE, leaf, vector};
 
 use super::fault::Fault;
-use super::guards::{self, OpenKey};
+use super::guards::{self, OpenKey, Support};
 use super::xsave::{self, ExtendedState};
 use crate::FAULT_SIGNALS;
+use crate::device::Run;
+use crate::mapping::Mapping;
 use crate::signals::{self, Action, Context, ENCLU};
 
 pub const RAX: usize = 0;
@@ -97,7 +99,14 @@ pub struct Switch {
     /// Owned by the caller of `run`, and during `run` by the handler that ends it.
     cpu: UnsafeCell<Cpu>,
     trap: Cell<Trap>,
-    selector: Cell<u8>,
+    /// A launch ends with this page as its stack. The last byte is the selector.
+    pad: Mapping,
+    selector: *mut u8,
+    /// What a launch sets the selector and PKRU to.
+    is_guarded: Cell<bool>,
+    pkru: Cell<u32>,
+    has_pkru: bool,
+    has_returned: Cell<bool>,
     host_rsp: Cell<u64>,
     host_fs: Cell<u64>,
     host_gs: Cell<u64>,
@@ -117,11 +126,12 @@ unsafe extern "C" {
     fn ratel_sim_signal();
     fn ratel_sim_sigreturn();
     fn ratel_sim_aep();
+    fn ratel_sim_returned();
 }
 
 global_asm!(
     ".pushsection .text",
-    ".irp name, run, launch, leave, signal, sigreturn, aep",
+    ".irp name, run, launch, leave, signal, sigreturn, aep, returned",
     ".globl ratel_sim_\\name",
     ".hidden ratel_sim_\\name",
     ".endr",
@@ -130,6 +140,8 @@ global_asm!(
     "push \\register",
     ".endr",
     "mov [rdi + {host_rsp}], rsp",
+    "mov rsi, [rdi + {selector}]",
+    "lea rsp, [rsi - 15]",
     "mov eax, ss",
     "push rax",
     "push qword ptr [rdi + {gprs} + 32]",
@@ -137,12 +149,16 @@ global_asm!(
     "mov eax, cs",
     "push rax",
     "push qword ptr [rdi + {rip}]",
+    ".irp offset, 16, 8, 0",
+    "push qword ptr [rdi + {gprs} + \\offset]",
+    ".endr",
     // A signal from here on ends the run by itself.
     "ratel_sim_launch:",
     "mov rax, [rdi + {interrupted}]",
     "cmp byte ptr [rax], 0",
     "jne ratel_sim_leave",
-    "mov byte ptr [rdi + {selector}], 1",
+    "mov al, [rdi + {is_guarded}]",
+    "mov [rsi], al",
     "mov rax, [rdi + {fs_base}]",
     "wrfsbase rax",
     "mov rax, [rdi + {gs_base}]",
@@ -150,16 +166,21 @@ global_asm!(
     "mov eax, [rdi + {components}]",
     "xor edx, edx",
     "xrstor64 [rdi + {extended}]",
-    "mov rax, [rdi + {gprs}]",
-    "mov rcx, [rdi + {gprs} + 8]",
-    "mov rdx, [rdi + {gprs} + 16]",
     "mov rbx, [rdi + {gprs} + 24]",
     "mov rbp, [rdi + {gprs} + 40]",
     "mov rsi, [rdi + {gprs} + 48]",
     ".irp number, 8, 9, 10, 11, 12, 13, 14, 15",
     "mov r\\number, [rdi + {gprs} + 8 * \\number]",
     ".endr",
+    "mov eax, [rdi + {pkru}]",
+    "xor ecx, ecx",
+    "cmp [rdi + {has_pkru}], cl",
     "mov rdi, [rdi + {gprs} + 56]",
+    "je 2f",
+    "wrpkru",
+    "2: pop rax",
+    "pop rcx",
+    "pop rdx",
     "iretq",
     "ratel_sim_leave:",
     "mov rsp, [rdi + {host_rsp}]",
@@ -179,7 +200,8 @@ global_asm!(
     "cmp [rax], r8",
     "jne {on_host_signal}",
     "mov rcx, [rax + 8]",
-    "cmp byte ptr [rcx + {selector}], 0",
+    "mov r10, [rcx + {selector}]",
+    "cmp byte ptr [r10], 0",
     "je {on_host_signal}",
     "rdfsbase r8",
     "rdgsbase r9",
@@ -187,15 +209,15 @@ global_asm!(
     "wrfsbase rax",
     "mov rax, [rcx + {host_gs}]",
     "wrgsbase rax",
-    "mov byte ptr [rcx + {selector}], 0",
-    "push rcx",
+    "mov byte ptr [r10], 0",
+    "push r10",
     "push r8",
     "push r9",
     "call {on_guarded_signal}",
     "pop r9",
     "pop r8",
-    "pop rcx",
-    "mov byte ptr [rcx + {selector}], 1",
+    "pop r10",
+    "mov byte ptr [r10], 1",
     "wrfsbase r8",
     "wrgsbase r9",
     "ret",
@@ -203,10 +225,29 @@ global_asm!(
     "mov rax, {rt_sigreturn}",
     "syscall",
     "ud2",
-    // Never run: these stand for the vDSO's ENCLU and the instruction after it.
+    // This stands for the vDSO's ENCLU and the way back from it. Only a wild exit runs it.
     "ratel_sim_aep:",
     "enclu",
-    "ud2",
+    "mov rbx, [rbp + 16]",
+    "mov dword ptr [rbx + {function}], {eexit}",
+    "pop rbx",
+    "leave",
+    "ret",
+    "ratel_sim_returned:",
+    "mov rax, [rsp + 8]",
+    "mov [rax + {gprs} + 16], rdx",
+    "mov [rax + {gprs} + 48], rsi",
+    "mov [rax + {gprs} + 56], rdi",
+    "mov [rax + {gprs} + 64], r8",
+    "mov [rax + {gprs} + 72], r9",
+    "mov byte ptr [rax + {has_returned}], 1",
+    "push 2",
+    "popfq",
+    "fninit",
+    "push 0x1f80",
+    "ldmxcsr [rsp]",
+    "mov rdi, rax",
+    "jmp ratel_sim_leave",
     ".popsection",
     extended = const offset_of!(Switch, cpu) + offset_of!(Cpu, extended),
     gprs = const offset_of!(Switch, cpu) + offset_of!(Cpu, gprs),
@@ -215,6 +256,12 @@ global_asm!(
     fs_base = const offset_of!(Switch, cpu) + offset_of!(Cpu, fs_base),
     gs_base = const offset_of!(Switch, cpu) + offset_of!(Cpu, gs_base),
     selector = const offset_of!(Switch, selector),
+    is_guarded = const offset_of!(Switch, is_guarded),
+    pkru = const offset_of!(Switch, pkru),
+    has_pkru = const offset_of!(Switch, has_pkru),
+    has_returned = const offset_of!(Switch, has_returned),
+    function = const offset_of!(Run, function),
+    eexit = const leaf::EEXIT,
     host_rsp = const offset_of!(Switch, host_rsp),
     host_fs = const offset_of!(Switch, host_fs),
     host_gs = const offset_of!(Switch, host_gs),
@@ -229,7 +276,7 @@ global_asm!(
     on_guarded_signal = sym on_guarded_signal,
 );
 
-fn aep() -> u64 {
+pub fn aep() -> u64 {
     ratel_sim_aep as *const () as u64
 }
 
@@ -276,25 +323,56 @@ impl<'a> Session<'a> {
 
     /// Runs enclave code until it traps. RIP and both bases must be canonical.
     pub fn run(&mut self) -> Trap {
-        let (cpu, key) = self.parts();
-        key.load(cpu.extended.pkru);
+        // The simulator lives under key 0.
+        let pkru = self.parts().0.extended.pkru & !3 & !guards::enclave_key_bits();
+        self.launch(true, pkru);
+        self.switch.trap.get()
+    }
+
+    /// Runs on with the enclave's registers, as host code. That comes back only by the way that the
+    /// vDSO would take, if at all.
+    pub fn run_wild(&mut self) {
+        static NEVER: AtomicBool = AtomicBool::new(false);
+        let (switch, mut run) = (self.switch, Run::default());
+        let returned = ratel_sim_returned as *const () as u64;
+        let frame = [0, returned, &raw mut run as u64, ptr::from_ref(switch) as u64];
+        // SAFETY: these are the top words of this thread's entry stack.
+        unsafe { (switch.entry_rbp as *mut [u64; 4]).write(frame) };
+        let cpu = self.parts().0;
+        (cpu.fs_base, cpu.gs_base) = (switch.host_fs.get(), switch.host_gs.get());
+        let pkru = cpu.extended.pkru & !3 | guards::enclave_key_bits();
+        switch.interrupted.set(&NEVER);
+        // A signal may abandon a launch.
+        while !switch.has_returned.take() {
+            self.launch(false, pkru);
+        }
+    }
+
+    fn launch(&mut self, is_guarded: bool, pkru: u32) {
+        self.switch.is_guarded.set(is_guarded);
+        self.switch.pkru.set(pkru);
         self.switch.trap.set(Trap::Signal);
         // SAFETY: the signal stack carries the label, so the next signal comes back here with the
         // host's FS, GS and callee-saved registers, and fresh floating-point state.
         unsafe { ratel_sim_run(ptr::from_ref(self.switch).cast()) };
-        self.key.load(self.key.host_pkru());
-        self.switch.trap.get()
+        self.key.reopen();
     }
 }
 
 impl Switch {
-    pub fn new(entry_rbp: u64) -> Self {
+    pub fn new(entry_rbp: u64) -> io::Result<Self> {
+        let pad = Mapping::new(PAGE_SIZE, libc::PROT_READ | libc::PROT_WRITE)?;
         let extended = ExtendedState::new();
         let cpu = Cpu { extended, gprs: [0; 16], rflags: 0, rip: 0, fs_base: 0, gs_base: 0 };
-        Self {
+        Ok(Self {
             cpu: UnsafeCell::new(cpu),
             trap: Cell::new(Trap::Signal),
-            selector: Cell::new(0),
+            selector: (pad.end() - 1) as *mut u8,
+            pad,
+            is_guarded: Cell::new(false),
+            pkru: Cell::new(0),
+            has_pkru: Support::get().pkru,
+            has_returned: Cell::new(false),
             host_rsp: Cell::new(0),
             host_fs: Cell::new(0),
             host_gs: Cell::new(0),
@@ -302,7 +380,7 @@ impl Switch {
             components: xsave::enabled() & xsave::REGISTERS,
             entry_rbp,
             inside: AtomicU64::new(0),
-        }
+        })
     }
 
     pub fn label(&self) -> StackLabel {
@@ -310,7 +388,7 @@ impl Switch {
     }
 
     pub fn selector(&self) -> *const u8 {
-        self.selector.as_ptr()
+        (self.pad.end() - 1) as *const u8
     }
 
     /// What the host sees after an AEX, if the thread is inside an enclave.

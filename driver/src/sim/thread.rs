@@ -39,7 +39,7 @@ struct Thread {
 impl Thread {
     fn new() -> io::Result<Self> {
         let entry_stack = Stack::new(ENTRY_STACK_SIZE)?;
-        let switch = Box::new(Switch::new(entry_stack.top() - 32));
+        let switch = Box::new(Switch::new(entry_stack.top() - 32)?);
         let (signal_stack, mut armed) = (Stack::new(SIGNAL_STACK_SIZE)?, Buffer::new(PAGE_SIZE)?);
         // SAFETY: both mappings are fresh, writable and page-aligned.
         unsafe {

@@ -7,6 +7,7 @@ mod signer;
 mod building;
 mod entry;
 mod exceptions;
+mod exits;
 mod growth;
 mod instructions;
 mod isolation;

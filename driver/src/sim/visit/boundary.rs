@@ -10,8 +10,8 @@ use super::{Outcome, Visit};
 use crate::sim::driver::State;
 use crate::sim::fault::{Fault, is_canonical, require};
 use crate::sim::model::{EXINFO_SIZE, GPRSGX_SIZE, MISC_EXINFO, attribute};
-use crate::sim::switch::{R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, exit_target, flag};
-use crate::sim::{stop, tcs, xsave};
+use crate::sim::switch::{R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, aep, exit_target, flag};
+use crate::sim::{tcs, xsave};
 
 const ARGUMENTS: [usize; 5] = [RDI, RSI, RDX, R8, R9];
 /// What the host leaves in the registers that carry no argument.
@@ -125,18 +125,26 @@ impl Visit<'_> {
     }
 
     pub(super) fn eexit(&mut self, state: &mut State) -> Outcome {
-        let gprs = self.session.parts().0.gprs;
-        if gprs[RBX] != exit_target() {
-            stop(format_args!(
-                "EEXIT goes to {:#x}, not to the address that EENTER gave in RCX; on hardware the \
-                 host would crash",
-                gprs[RBX]
-            ));
-        }
-        self.check_host_stack("EEXIT", gprs[RSP], gprs[RBP]);
+        let cpu = self.session.parts().0;
+        (cpu.rip, cpu.gprs[RCX]) = (cpu.gprs[RBX], aep());
         state.transitions.eexit += 1;
         self.free_tcs(state);
-        Outcome::Exit(ARGUMENTS.map(|register| gprs[register]))
+        Outcome::Exit
+    }
+
+    /// Loads the registers that an AEX leaves to the host.
+    pub(super) fn scrub(&mut self, frame: &GprSgx) {
+        let cpu = self.session.parts().0;
+        cpu.gprs = [0; 16];
+        (cpu.gprs[RAX], cpu.gprs[RBX]) = (leaf::ERESUME.into(), self.tcs_address);
+        (cpu.gprs[RSP], cpu.gprs[RBP]) = (frame.ursp, frame.urbp);
+        (cpu.rip, cpu.gprs[RCX]) = (aep(), aep());
+        cpu.rflags &= !(flag::ARITHMETIC | flag::RESUME);
+        cpu.extended.reset(xsave::enabled());
+    }
+
+    pub(super) fn arguments(&mut self) -> [u64; 5] {
+        ARGUMENTS.map(|register| self.session.parts().0.gprs[register])
     }
 
     pub(super) fn aex(&mut self, state: &mut State, fault: Option<Fault>) -> GprSgx {
@@ -184,18 +192,7 @@ impl Visit<'_> {
         state.threads_inside -= 1;
     }
 
-    fn entry_rbp(&self) -> u64 {
+    pub(super) fn entry_rbp(&self) -> u64 {
         self.model.options.entry_stack.map_or(self.session.switch.entry_rbp, |rbp| rbp.max(8))
-    }
-
-    /// The vDSO finds its arguments and its return address through RSP and RBP.
-    pub(super) fn check_host_stack(&self, exit: &str, rsp: u64, rbp: u64) {
-        let expected = self.entry_rbp();
-        if (rsp, rbp) != (expected - 8, expected) {
-            stop(format_args!(
-                "{exit} leaves RSP {rsp:#x} and RBP {rbp:#x}, not those that this thread entered \
-                 with; on hardware the host would crash"
-            ));
-        }
     }
 }

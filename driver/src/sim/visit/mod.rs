@@ -2,6 +2,7 @@
 //! that the host gets to see.
 
 mod boundary;
+mod vdso;
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -50,9 +51,9 @@ enum Event {
     Exception(Fault),
 }
 
-/// How the vDSO regains control.
+/// How the host regains control. Unless the leaf was refused, the session has its registers.
 enum Outcome {
-    Exit([u64; 5]),
+    Exit,
     Interrupted,
     Exception(Fault),
     /// The leaf faulted, with these registers.
@@ -88,10 +89,11 @@ pub fn enter(
         inside.store(tcs_address, SeqCst);
         let outcome = visit.run(state, process, function, *registers);
         inside.store(0, SeqCst);
+        let outcome = visit.return_to_vdso(outcome);
 
         let fault;
         (run.function, fault, *registers) = match outcome {
-            Outcome::Exit(results) => (leaf::EEXIT, None, results),
+            Outcome::Exit => (leaf::EEXIT, None, visit.arguments()),
             Outcome::Interrupted => (leaf::EEXIT, None, [0; 5]),
             Outcome::Exception(fault) => (leaf::ERESUME, Some(fault), [0; 5]),
             Outcome::Refused(function, fault, registers) => (function, Some(fault), registers),
@@ -143,13 +145,13 @@ impl Visit<'_> {
                 Event::Exit => return self.eexit(&mut state),
                 Event::Exception(fault) => {
                     let frame = self.aex(&mut state, Some(fault));
-                    self.check_host_stack("an AEX", frame.ursp, frame.urbp);
+                    self.scrub(&frame);
                     return Outcome::Exception(fault);
                 }
                 Event::Interrupt => {
                     let frame = self.aex(&mut state, None);
                     if self.interrupted.load(SeqCst) {
-                        self.check_host_stack("an AEX", frame.ursp, frame.urbp);
+                        self.scrub(&frame);
                         return Outcome::Interrupted;
                     }
                     if let Err(fault) = self.enclu_from_host(&mut state, leaf::ERESUME, [0; 5]) {
