@@ -245,13 +245,11 @@ def test_rewriting_under_other_options(source, options, compile_c, run, run_rate
 
 # Natively these depend on the CPU, the kernel's configuration or the hypervisor.
 MACHINE_DEPENDENT = {
-    "enclu": "SIGILL at +0",
     "getsec": "SIGILL at +0",
     "nop; vmcall": "SIGILL at +1",
     "vmmcall": "SIGILL at +0",
     "sysenter": "SIGILL at +0",
     "rdpkru": "SIGILL at +0",
-    "wrpkru": "SIGILL at +0",
     "sgdt (%%rdi); mov 2(%%rdi), %%rax": "rax 0xfffffffffffe0000",
     "sidt table(%%rip); mov 2(%%rdi), %%rax": "rax 0xffffffffffff0000",
     "mov %%rax, (%%rdi); sidt (%%rdi); movzwl (%%rdi), %%eax": "rax 0",

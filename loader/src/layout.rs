@@ -1,7 +1,7 @@
 //! Where everything lies in an enclave. From low to high:
 //!
 //! ```text
-//! program | code cache | DynamoRIO's image | its heap | runtime's heap
+//! program | gap | code cache | DynamoRIO's image | its heap | runtime's heap
 //!         | measured files | runtime | configuration | TCS slots
 //! ```
 
@@ -81,6 +81,8 @@ impl Layout {
         let translator_heap = free.area(vmheap_size + other_translator_mappings)?;
         let translator_image = free.area(contents.translator_image)?;
         let code_cache = free.area(code_cache_size)?;
+        // No instruction can run on from the program's last page into the code cache.
+        free.area(AREA_ALIGNMENT)?;
         if size < SMALLEST_SIZE || free.end < SMALLEST_PROGRAM_AREA {
             return None;
         }
@@ -166,7 +168,8 @@ mod tests {
 
             let areas = [c.program, c.code_cache, c.translator_image, c.translator_heap, c.runtime_heap];
             prop_assert_eq!(c.program.start, LOWEST_ADDRESS);
-            prop_assert!(areas.windows(2).all(|pair| pair[0].end == pair[1].start));
+            prop_assert!(c.program.end < c.code_cache.start);
+            prop_assert!(areas[1..].windows(2).all(|pair| pair[0].end == pair[1].start));
             prop_assert!(areas.iter().all(|area| area.size() > 0 && area.end % AREA_ALIGNMENT == 0));
             prop_assert!(c.translator_image.size() >= contents.translator_image);
             prop_assert!(c.translator_heap.size() >= vmheap_size + 4 * MIB);

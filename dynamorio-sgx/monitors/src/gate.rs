@@ -6,7 +6,8 @@ use ratel_abi::gate::{self, ProgramCall};
 
 /// # Safety
 /// The arguments are what `ratel_abi::gate` specifies for `number`.
-unsafe fn call(number: u64, args: [u64; 3]) -> u64 {
+unsafe fn call(number: u64, args: &[u64]) -> u64 {
+    let arg = |index| args.get(index).copied().unwrap_or(0);
     let result;
     // SAFETY: FS always points to the runtime's block, whose first word is the gate. That changes
     // only RAX, RCX, R11 and the memory that the caller names.
@@ -17,9 +18,10 @@ unsafe fn call(number: u64, args: [u64; 3]) -> u64 {
             "jmp 2b",
             "3:",
             inout("rax") number => result,
-            in("rdi") args[0],
-            in("rsi") args[1],
-            in("rdx") args[2],
+            in("rdi") arg(0),
+            in("rsi") arg(1),
+            in("rdx") arg(2),
+            in("r10") arg(3),
             out("rcx") _,
             out("r11") _,
             options(nostack),
@@ -32,28 +34,35 @@ unsafe fn call(number: u64, args: [u64; 3]) -> u64 {
 pub fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     let mut answer = [0; 4];
     // SAFETY: the runtime writes four words to `answer`.
-    unsafe { call(gate::CPUID, [leaf.into(), subleaf.into(), &raw mut answer as u64]) };
+    unsafe { call(gate::CPUID, &[leaf.into(), subleaf.into(), &raw mut answer as u64]) };
     answer
 }
 
 pub fn timestamp(aux: Option<&mut u32>) -> u64 {
     let aux = aux.map_or(0, |aux| &raw mut *aux as u64);
     // SAFETY: the runtime writes one word to `aux`, unless that is null.
-    unsafe { call(gate::TIMESTAMP, [aux, 0, 0]) }
+    unsafe { call(gate::TIMESTAMP, &[aux]) }
 }
 
 /// Returns bits of [`gate::verdict`].
 pub fn announce(program_call: &mut ProgramCall) -> u64 {
     // SAFETY: the runtime writes only within the borrowed structure.
-    unsafe { call(gate::PROGRAM_CALL, [&raw mut *program_call as u64, 0, 0]) }
+    unsafe { call(gate::PROGRAM_CALL, &[&raw mut *program_call as u64]) }
 }
 
 pub fn report_result(result: i64) {
     // SAFETY: the call takes no pointer.
-    unsafe { call(gate::PROGRAM_RESULT, [result as u64, 0, 0]) };
+    unsafe { call(gate::PROGRAM_RESULT, &[result as u64]) };
 }
 
 pub fn report_unsupported(name: &CStr) {
     // SAFETY: the runtime reads `name` up to its NUL.
-    unsafe { call(gate::UNSUPPORTED, [name.as_ptr() as u64, 0, 0]) };
+    unsafe { call(gate::UNSUPPORTED, &[name.as_ptr() as u64]) };
+}
+
+/// Does not return if it `stops` the program.
+pub fn report_violation(monitor: &CStr, what: &CStr, pc: u64, stops: bool) {
+    let args = [monitor.as_ptr() as u64, what.as_ptr() as u64, pc, stops.into()];
+    // SAFETY: the runtime reads both strings up to their NULs.
+    unsafe { call(gate::VIOLATION, &args) };
 }

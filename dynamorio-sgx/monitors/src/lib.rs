@@ -9,9 +9,18 @@ mod dr;
 mod emulate;
 mod gate;
 mod rewrite;
+mod watch;
 
 use core::ffi::{CStr, c_char, c_int};
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ratel_abi::config::defence;
+
+/// Those of the configuration.
+static FLAGS: AtomicU32 = AtomicU32::new(0);
+
+fn flags() -> u32 {
+    FLAGS.load(Relaxed)
+}
 
 #[unsafe(no_mangle)]
 static _USES_DR_VERSION_: c_int = 1190;
@@ -20,14 +29,16 @@ static _USES_DR_VERSION_: c_int = 1190;
 /// `argv` holds `argc` C strings.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c_char) {
+    dr::reserve_slots();
     dr::register_call_events();
     assert_eq!(argc, 3);
     // The loader passes these two words of the configuration.
-    let [_flags, disabled_defences] = [1, 2].map(|index| {
+    let [flags, disabled_defences] = [1, 2].map(|index| {
         // SAFETY: DynamoRIO has split the client's arguments into `argc` strings, which it keeps.
         let digits = unsafe { CStr::from_ptr(*argv.add(index)) }.to_bytes();
         digits.iter().fold(0, |number, digit| number * 10 + u32::from(digit - b'0'))
     });
+    FLAGS.store(flags, Relaxed);
     if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {
         dr::register_block_event();
     }

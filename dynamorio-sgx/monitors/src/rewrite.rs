@@ -5,8 +5,9 @@
 //! program's state.
 #![forbid(unsafe_code)]
 
-use crate::dr::{Block, Instruction, Operand, Register, Replacement, op};
+use crate::dr::{Block, Edit, Instruction, Operand, Register, op};
 use crate::emulate;
+use ratel_abi::config::Mode;
 
 // What Linux's emulation stores when UMIP keeps these registers from user code.
 const GDT_BASE: u64 = 0xffff_ffff_fffe_0000;
@@ -15,10 +16,10 @@ const LDT_SELECTOR: u32 = 0;
 const TSS_SELECTOR: u32 = 0x40;
 const CR0: u32 = 0x8005_0033;
 
-type Rule = fn(Instruction, &Replacement);
+type Rule = fn(Instruction, &Edit);
 
 pub fn block(block: Block) {
-    for instruction in block.instructions() {
+    for instruction in block.instructions().filter(|it| it.is_programs()) {
         if let Some(rule) = rule_for(instruction) {
             block.replace(instruction, rule);
         }
@@ -54,24 +55,24 @@ fn rule_for(instruction: Instruction) -> Option<Rule> {
         op::IN | op::INS | op::REP_INS | op::OUT | op::OUTS | op::REP_OUTS => protection_fault,
         op::RDPMC | op::SYSRET | op::SYSEXIT => protection_fault,
 
-        op::ENCLS | op::ENCLU | op::ENCLV | op::GETSEC | op::SYSENTER => undefined,
+        op::ENCLS | op::ENCLV | op::GETSEC | op::SYSENTER => undefined,
         op::VMCALL | op::VMMCALL | op::VMFUNC => undefined,
         // The runtime's CPUID hides protection keys.
-        op::RDPKRU | op::WRPKRU => undefined,
+        op::RDPKRU if Mode::of_wrpkru(crate::flags()) == Mode::Stop => undefined,
 
         _ => return None,
     })
 }
 
-fn protection_fault(_: Instruction, out: &Replacement) {
+fn protection_fault(_: Instruction, out: &Edit) {
     out.bare(op::HLT);
 }
 
-fn undefined(_: Instruction, out: &Replacement) {
+fn undefined(_: Instruction, out: &Edit) {
     out.bare(op::UD2);
 }
 
-fn interrupt(old: Instruction, out: &Replacement) {
+fn interrupt(old: Instruction, out: &Edit) {
     match old.bytes().last() {
         Some(3) => out.bare(op::INT3),
         // Linux opens the overflow vector to user code: SIGSEGV, but after the instruction.
@@ -81,36 +82,36 @@ fn interrupt(old: Instruction, out: &Replacement) {
     }
 }
 
-fn read_base(old: Instruction, out: &Replacement, segment: Register) {
+fn read_base(old: Instruction, out: &Edit, segment: Register) {
     out.load_base(register(old.destination(0)), segment);
 }
 
-fn write_base(old: Instruction, out: &Replacement, segment: Register) {
+fn write_base(old: Instruction, out: &Edit, segment: Register) {
     out.emulate_or_fault(old.source(0), emulate::write_base, segment);
 }
 
-fn move_to_segment(old: Instruction, out: &Replacement) {
+fn move_to_segment(old: Instruction, out: &Edit) {
     load_selector(out, old.destination(0), old.source(0).resized(2));
 }
 
-fn pop_segment(old: Instruction, out: &Replacement) {
+fn pop_segment(old: Instruction, out: &Edit) {
     load_selector(out, old.destination(0), Operand::memory(Register::RSP, 0, 2));
     let popped = if operand_size(old) == 2 { 2 } else { 8 };
     out.unary(op::LEA, Register::RSP.into(), Operand::memory(Register::RSP, popped, 0));
 }
 
-fn load_far_pointer(old: Instruction, out: &Replacement) {
+fn load_far_pointer(old: Instruction, out: &Edit) {
     let (offset, pointer) = (old.destination(0), old.source(0));
     let size = offset.size();
     load_selector(out, old.destination(1), pointer.displaced(size.into()).resized(2));
     out.unary(op::MOV_LOAD, offset, pointer.resized(size));
 }
 
-fn load_selector(out: &Replacement, segment: Operand, selector: Operand) {
+fn load_selector(out: &Edit, segment: Operand, selector: Operand) {
     out.emulate_or_fault(selector, emulate::load_selector, register(segment));
 }
 
-fn store_table_register(old: Instruction, out: &Replacement, base: u64) {
+fn store_table_register(old: Instruction, out: &Edit, base: u64) {
     let limit = 0;
     for (offset, size, value) in [(0, 2, limit), (2, 4, base as u32), (6, 4, (base >> 32) as u32)] {
         let field = old.destination(0).displaced(offset).resized(size);
@@ -118,7 +119,7 @@ fn store_table_register(old: Instruction, out: &Replacement, base: u64) {
     }
 }
 
-fn store_system_word(old: Instruction, out: &Replacement, value: u32) {
+fn store_system_word(old: Instruction, out: &Edit, value: u32) {
     // DynamoRIO decodes a register as 16 bits wide whatever the prefixes say.
     let target = old.destination(0);
     let size = if target.register().is_some() { operand_size(old).min(4) } else { 2 };

@@ -45,7 +45,8 @@ pub struct Config {
     pub disabled_defences: u32,
     pub enclave_size: u64,
 
-    // Page-aligned areas, adjacent and in rising order.
+    // Page-aligned areas, in rising order.
+    /// What lies between it and the code cache belongs to nobody. The other areas are adjacent.
     pub program: Span,
     /// DynamoRIO's `-vm_base` and `-vm_size`.
     pub code_cache: Span,
@@ -86,6 +87,32 @@ pub mod flags {
     pub const WRPKRU_OFF: u32 = 0x40;
     pub const EXIT_TARGET_LOG: u32 = 0x80;
     pub const EXIT_TARGET_OFF: u32 = 0x100;
+}
+
+/// What a monitor does about a violation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Stop,
+    Log,
+    Off,
+}
+
+impl Mode {
+    pub fn of_wrpkru(bits: u32) -> Self {
+        Self::of(bits & flags::WRPKRU_LOG, bits & flags::WRPKRU_OFF)
+    }
+
+    pub fn of_exit_target(bits: u32) -> Self {
+        Self::of(bits & flags::EXIT_TARGET_LOG, bits & flags::EXIT_TARGET_OFF)
+    }
+
+    fn of(log: u32, off: u32) -> Self {
+        match (log, off) {
+            (0, 0) => Self::Stop,
+            (_, 0) => Self::Log,
+            _ => Self::Off,
+        }
+    }
 }
 
 /// Defences that a test build can turn off, to show that the attack then succeeds.

@@ -55,8 +55,21 @@ pub const CHANGES_THREADS: u64 = BASE + 10;
 pub const CHANGED_MEMORY: u64 = BASE + 11;
 
 /// `(monitor: *const c_char, what: *const c_char, pc, stops)`: the program's instruction at `pc`
-/// breaks a monitor's rule. If `stops` is nonzero, the process dies of SIGSYS.
+/// breaks a monitor's rule. If `stops` is nonzero, the process dies of SIGSYS, and the call does
+/// not return. Otherwise the same report is made only once.
 pub const VIOLATION: u64 = BASE + 12;
+
+/// `(target, kind, block, rsp)`: the program is about to run code above its own area, after a
+/// [`transfer`] from the block that starts at `block`, or 0. Nonzero if it is to fault instead.
+pub const FOREIGN_TARGET: u64 = CHANGED_MEMORY + 2;
+
+pub mod transfer {
+    /// A direct branch, or none.
+    pub const OTHER: u64 = 0;
+    pub const RETURN: u64 = 1;
+    pub const INDIRECT_CALL: u64 = 2;
+    pub const INDIRECT_JUMP: u64 = 3;
+}
 
 /// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
 pub const SUMMONS: u64 = 23;

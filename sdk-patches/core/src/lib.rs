@@ -4,6 +4,7 @@
 
 extern crate alloc;
 
+pub mod branch;
 pub mod context;
 pub mod cpuid;
 pub mod descriptors;

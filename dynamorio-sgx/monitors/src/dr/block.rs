@@ -3,20 +3,10 @@
 //! DynamoRIO knows two kinds of instruction. The program's carry the pc at which a fault is shown,
 //! and have their FS, GS and RIP-relative operands adjusted. Meta instructions are emitted as is.
 
-use super::{Operand, Register, Thread, op, sys};
+use super::{Operand, Register, Slot, Thread, op, sys};
 use core::ffi::c_void;
 use core::ptr::NonNull;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use core::{iter, slice};
-
-/// The offset from the real GS of a word per thread. DynamoRIO's own slots serve its mangling.
-static SPILL_SLOT: AtomicU32 = AtomicU32::new(0);
-
-pub(super) fn reserve_spill_slot() {
-    let (mut segment, mut offset) = (Register::NONE, 0);
-    assert!(sys::dr_raw_tls_calloc(&mut segment, &mut offset, 1, 0));
-    SPILL_SLOT.store(offset, Relaxed);
-}
 
 /// `instr_t *`, valid during the block event until it is replaced.
 #[derive(Clone, Copy)]
@@ -26,6 +16,19 @@ pub struct Instruction(NonNull<c_void>);
 impl Instruction {
     pub fn opcode(self) -> i32 {
         sys::instr_get_opcode(self)
+    }
+
+    /// As opposed to a meta instruction.
+    pub fn is_programs(self) -> bool {
+        sys::instr_is_app(self)
+    }
+
+    pub fn pc(self) -> u64 {
+        sys::instr_get_app_pc(self) as u64
+    }
+
+    pub fn set_source(self, index: u32, operand: Operand) {
+        sys::instr_set_src(self, index, operand);
     }
 
     pub fn source(self, index: u32) -> Operand {
@@ -62,23 +65,34 @@ impl Block {
         iter::successors(sys::instrlist_first(self.list), |&current| sys::instr_get_next(current))
     }
 
-    pub fn replace(self, old: Instruction, build: fn(Instruction, &Replacement)) {
-        build(old, &Replacement { thread: self.thread, list: self.list, old });
+    pub fn before(self, old: Instruction) -> Edit {
+        Edit { thread: self.thread, list: self.list, old, next: Some(old) }
+    }
+
+    pub fn after(self, old: Instruction) -> Edit {
+        Edit { next: sys::instr_get_next(old), ..self.before(old) }
+    }
+
+    /// `build` must add one of the program's instructions at least, since DynamoRIO derives the
+    /// block's fall-through from the last one's pc.
+    pub fn replace(self, old: Instruction, build: impl FnOnce(Instruction, &Edit)) {
+        build(old, &self.before(old));
         sys::instrlist_remove(self.list, old);
         // SAFETY: `old` is in no list now, and `instructions` has moved past it.
         unsafe { sys::instr_destroy(self.thread, old) };
     }
 }
 
-/// Collects what stands in for one instruction. Each method adds at least one instruction with
-/// the old one's pc, since DynamoRIO derives the block's fall-through from the last such pc.
-pub struct Replacement {
+/// Adds instructions beside an old one. Those that are the program's get its pc.
+pub struct Edit {
     thread: Thread,
     list: sys::List,
     old: Instruction,
+    /// What they precede, unless they end the block.
+    next: Option<Instruction>,
 }
 
-impl Replacement {
+impl Edit {
     pub fn bare(&self, opcode: i32) {
         self.add(sys::instr_create_0dst_0src(self.thread, opcode));
     }
@@ -97,10 +111,22 @@ impl Replacement {
     pub fn load_base(&self, target: Register, segment: Register) {
         self.bare(op::NOP);
         let whole = target.resized(8);
-        assert!(sys::dr_insert_get_seg_base(self.thread, self.list, self.old, segment, whole));
+        self.meta_load_base(whole, segment);
         if target != whole {
-            self.meta_move(op::MOV_LOAD, target.into(), target.into());
+            self.meta(op::MOV_LOAD, target.into(), target.into());
         }
+    }
+
+    pub fn meta_load_base(&self, target: Register, segment: Register) {
+        assert!(sys::dr_insert_get_seg_base(self.thread, self.list, self.next, segment, target));
+    }
+
+    /// Calls `callee` with the old instruction's pc.
+    pub fn call_with_pc(&self, callee: extern "C" fn(u64)) {
+        let Self { thread, list, old, next } = *self;
+        let pc = Operand::wide_immediate(old.pc());
+        // SAFETY: the callee takes one word, and one operand follows the count.
+        unsafe { sys::dr_insert_clean_call(thread, list, next, callee as _, false, 1, pc) };
     }
 
     pub fn emulate(&self, callee: extern "C" fn()) {
@@ -108,7 +134,7 @@ impl Replacement {
         self.bare(op::NOP);
         // SAFETY: the callee takes no argument, and none is passed.
         unsafe {
-            sys::dr_insert_clean_call(self.thread, self.list, self.old, callee as _, false, 0)
+            sys::dr_insert_clean_call(self.thread, self.list, self.next, callee as _, false, 0)
         }
     }
 
@@ -120,34 +146,34 @@ impl Replacement {
         callee: extern "C" fn(Register),
         segment: Register,
     ) {
-        let Self { thread, list, old } = *self;
+        let Self { thread, list, next, .. } = *self;
         let rcx = Operand::from(Register::RCX);
-        let slot = sys::dr_raw_tls_opnd(thread, Register::GS, SPILL_SLOT.load(Relaxed));
+        let slot = Slot::Rcx.into();
         let accepted = sys::instr_create_0dst_0src(thread, op::LABEL);
 
-        self.meta_move(op::MOV_STORE, slot, rcx);
+        self.meta(op::MOV_STORE, slot, rcx);
         self.unary(op::MOV_LOAD, rcx.resized(value.size()), value);
         let argument = Operand::immediate(segment.0.into(), 4);
         // SAFETY: the callee takes one register's number, and one operand follows the count.
-        unsafe { sys::dr_insert_clean_call(thread, list, old, callee as _, false, 1, argument) };
+        unsafe { sys::dr_insert_clean_call(thread, list, next, callee as _, false, 1, argument) };
         let target = sys::opnd_create_instr(accepted);
         self.add_meta(sys::instr_create_0dst_2src(thread, op::JRCXZ, target, rcx));
-        self.meta_move(op::MOV_LOAD, rcx, slot);
+        self.meta(op::MOV_LOAD, rcx, slot);
         self.bare(op::HLT);
         self.add_meta(accepted);
-        self.meta_move(op::MOV_LOAD, rcx, slot);
+        self.meta(op::MOV_LOAD, rcx, slot);
     }
 
     fn add(&self, new: Instruction) {
         let pc = sys::instr_get_app_pc(self.old);
-        sys::instrlist_preinsert(self.list, self.old, sys::instr_set_translation(new, pc));
+        sys::instrlist_preinsert(self.list, self.next, sys::instr_set_translation(new, pc));
     }
 
     fn add_meta(&self, new: Instruction) {
-        sys::instrlist_meta_preinsert(self.list, self.old, new);
+        sys::instrlist_meta_preinsert(self.list, self.next, new);
     }
 
-    fn meta_move(&self, opcode: i32, destination: Operand, source: Operand) {
+    pub fn meta(&self, opcode: i32, destination: Operand, source: Operand) {
         self.add_meta(sys::instr_create_1dst_1src(self.thread, opcode, destination, source));
     }
 }

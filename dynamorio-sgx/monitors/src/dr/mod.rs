@@ -2,15 +2,17 @@
 
 mod block;
 mod operand;
+mod slot;
 mod sys;
 mod thread;
 
-pub use block::{Block, Instruction, Replacement};
+pub use block::{Block, Edit, Instruction};
 pub use operand::{Operand, Register};
-pub use sys::op;
+pub use slot::{Slot, reserve_slots};
+pub use sys::{Registers, op};
 pub use thread::Thread;
 
-use crate::{calls, rewrite};
+use crate::{calls, rewrite, watch};
 use core::ffi::{CStr, c_int};
 
 pub fn register_call_events() {
@@ -28,15 +30,31 @@ pub fn register_call_events() {
     sys::dr_register_post_syscall_event(after);
 }
 
+/// DynamoRIO calls events in the reverse order of their registration, so these follow every other
+/// client's.
 pub fn register_block_event() {
     extern "C" fn on_block(thread: Thread, _tag: usize, list: sys::List, _: bool, _: bool) -> u32 {
-        rewrite::block(Block::new(thread, list));
+        let block = Block::new(thread, list);
+        rewrite::block(block);
+        watch::instructions(block);
+        watch::state_loads(block);
         sys::DR_EMIT_DEFAULT
     }
-    // `Replacement::trap` leaves nothing to restore, but the debug build insists on the event.
-    extern "C" fn restore_state(_: Thread, _tag: usize, _context: usize, _: bool, _: bool) {}
-    sys::dr_register_restore_state_event(restore_state);
-    block::reserve_spill_slot();
+    extern "C" fn restore_state(thread: Thread, _: bool, state: &mut sys::RestoreState) -> bool {
+        if state.stopped_in_cache {
+            // SAFETY: DynamoRIO gives both contexts, and the raw pc is in a fragment, which an exit
+            // of at least this length ends.
+            let (code, registers) = unsafe {
+                (
+                    ((*state.raw).registers.rip as *const [u8; 4]).read(),
+                    &mut (*state.program).registers,
+                )
+            };
+            watch::restore_registers(thread, code, registers);
+        }
+        true
+    }
+    sys::dr_register_restore_state_ex_event(restore_state);
     sys::dr_register_bb_event(on_block);
 }
 

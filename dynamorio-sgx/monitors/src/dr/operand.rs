@@ -9,8 +9,9 @@ use super::sys;
 pub struct Register(pub(super) u16);
 
 impl Register {
-    pub(super) const NONE: Self = Self(0);
-    pub(super) const RCX: Self = Self(2);
+    pub const NONE: Self = Self(0);
+    pub const RAX: Self = Self(1);
+    pub const RCX: Self = Self(2);
     pub const RSP: Self = Self(5);
     const ES: Self = Self(149);
     pub const SS: Self = Self(151);
@@ -21,7 +22,7 @@ impl Register {
         (Self::ES.0..=Self::GS.0).contains(&self.0)
     }
 
-    pub(super) fn resized(self, bytes: u8) -> Self {
+    pub fn resized(self, bytes: u8) -> Self {
         sys::reg_resize_to_opsz(self, size_code(bytes))
     }
 }
@@ -44,10 +45,42 @@ impl Operand {
         sys::opnd_create_immed_int(signed, size_code(bytes))
     }
 
+    pub fn wide_immediate(value: u64) -> Self {
+        sys::opnd_create_immed_int(value as i64, size_code(8))
+    }
+
     /// With 0 bytes, the operand of an LEA.
     pub fn memory(base: Register, displacement: i32, bytes: u8) -> Self {
-        let size = if bytes == 0 { sys::OPSZ_LEA } else { size_code(bytes) };
-        sys::opnd_create_base_disp(base, Register::NONE, 0, displacement, size)
+        Self::indexed(Register::NONE, base, (Register::NONE, 0), displacement).resized(bytes)
+    }
+
+    /// The operand of an LEA, until it is resized.
+    pub fn indexed(
+        segment: Register,
+        base: Register,
+        (index, scale): (Register, u8),
+        displacement: i32,
+    ) -> Self {
+        sys::opnd_create_far_base_disp(
+            segment,
+            base,
+            index,
+            scale.into(),
+            displacement,
+            sys::OPSZ_LEA,
+        )
+    }
+
+    /// The same kind of memory, at the address in `base`.
+    pub fn moved_to(self, base: Register) -> Self {
+        let mut moved = Self::memory(base, 0, 0);
+        sys::opnd_set_size(&mut moved, sys::opnd_get_size(self));
+        moved
+    }
+
+    /// FS or GS, if this memory is relative to one of them.
+    pub fn segment(self) -> Option<Register> {
+        Some(sys::opnd_get_segment(self)).filter(|it| [Register::FS, Register::GS].contains(it))
     }
 
     pub fn register(self) -> Option<Register> {
@@ -83,5 +116,5 @@ impl Operand {
 }
 
 fn size_code(bytes: u8) -> u8 {
-    sys::opnd_size_from_bytes(bytes.into())
+    if bytes == 0 { sys::OPSZ_LEA } else { sys::opnd_size_from_bytes(bytes.into()) }
 }

@@ -1,4 +1,4 @@
-//! Declarations for DynamoRIO 11.90 on x86-64, with the three exports that the patches add.
+//! Declarations for DynamoRIO 11.90 on x86-64, with the exports that the patches add.
 //!
 //! A function is `safe` if it takes only values and the handles that DynamoRIO gave to the
 //! running event.
@@ -31,6 +31,7 @@ pub mod op {
     pub const LSS: i32 = 191;
     pub const LFS: i32 = 193;
     pub const LGS: i32 = 194;
+    pub const MOVZX: i32 = 195;
     pub const SLDT: i32 = 265;
     pub const STR: i32 = 266;
     pub const SGDT: i32 = 271;
@@ -45,6 +46,8 @@ pub mod op {
     pub const INT1: i32 = 609;
     pub const VMMCALL: i32 = 613;
     pub const RDTSCP: i32 = 620;
+    pub const XRSTOR: i32 = 634;
+    pub const XRSTOR64: i32 = 958;
     pub const RDFSBASE: i32 = 961;
     pub const RDGSBASE: i32 = 962;
     pub const WRFSBASE: i32 = 963;
@@ -73,7 +76,7 @@ pub struct MachineContext {
     pub size: usize,
     pub flags: u32,
     pub registers: Registers,
-    pub rest: MaybeUninit<[u8; 2240]>,
+    pub rest: MaybeUninit<[u8; 2160]>,
 }
 
 #[derive(Default)]
@@ -84,6 +87,17 @@ pub struct Registers {
     pub rdx: u64,
     pub rcx: u64,
     pub rax: u64,
+    r8_to_r15: [u64; 8],
+    rflags: u64,
+    pub rip: u64,
+}
+
+/// The start of `dr_restore_state_info_t`.
+#[repr(C)]
+pub struct RestoreState {
+    pub program: *mut MachineContext,
+    pub stopped_in_cache: bool,
+    pub raw: *const MachineContext,
 }
 
 unsafe extern "C" {
@@ -91,13 +105,14 @@ unsafe extern "C" {
     pub safe fn dr_register_pre_syscall_event(event: extern "C" fn(Thread, c_int) -> bool);
     pub safe fn dr_register_post_syscall_event(event: extern "C" fn(Thread, c_int));
     pub safe fn dr_register_bb_event(event: extern "C" fn(Thread, usize, List, bool, bool) -> u32);
-    pub safe fn dr_register_restore_state_event(_: extern "C" fn(Thread, usize, usize, bool, bool));
+    pub safe fn dr_register_restore_state_ex_event(
+        event: extern "C" fn(Thread, bool, &mut RestoreState) -> bool,
+    );
     pub safe fn dr_abort_with_code(status: c_int) -> !;
     pub fn dr_write_file(file: c_int, bytes: *const c_char, count: usize) -> isize;
 
     pub safe fn dr_get_current_drcontext() -> Thread;
-    pub safe fn dr_get_tls_field(thread: Thread) -> usize;
-    pub safe fn dr_set_tls_field(thread: Thread, value: usize);
+    pub safe fn dr_get_raw_tls_base(thread: Thread) -> *mut u64;
     pub safe fn dr_syscall_get_param(thread: Thread, index: c_int) -> u64;
     pub safe fn dr_syscall_get_result(thread: Thread) -> i64;
     pub safe fn dr_syscall_set_result(thread: Thread, result: i64);
@@ -109,11 +124,13 @@ unsafe extern "C" {
     pub safe fn dr_set_app_seg_selector(thread: Thread, segment: Register, selector: u16);
 
     pub safe fn instrlist_first(list: List) -> Option<Instruction>;
-    pub safe fn instrlist_preinsert(list: List, before: Instruction, new: Instruction);
-    pub safe fn instrlist_meta_preinsert(list: List, before: Instruction, new: Instruction);
+    pub safe fn instrlist_preinsert(list: List, before: Option<Instruction>, new: Instruction);
+    pub safe fn instrlist_meta_preinsert(list: List, before: Option<Instruction>, new: Instruction);
     pub safe fn instrlist_remove(list: List, instruction: Instruction);
     pub fn instr_destroy(thread: Thread, instruction: Instruction);
     pub safe fn instr_get_next(instruction: Instruction) -> Option<Instruction>;
+    pub safe fn instr_is_app(instruction: Instruction) -> bool;
+    pub safe fn instr_set_src(instruction: Instruction, index: u32, operand: Operand);
     pub safe fn instr_get_opcode(instruction: Instruction) -> c_int;
     pub safe fn instr_get_src(instruction: Instruction, index: u32) -> Operand;
     pub safe fn instr_get_dst(instruction: Instruction, index: u32) -> Operand;
@@ -126,18 +143,17 @@ unsafe extern "C" {
 
     pub safe fn dr_raw_tls_calloc(segment: &mut Register, at: &mut u32, n: u32, align: u32)
     -> bool;
-    pub safe fn dr_raw_tls_opnd(thread: Thread, segment: Register, offset: u32) -> Operand;
     pub safe fn dr_insert_get_seg_base(
         thread: Thread,
         list: List,
-        before: Instruction,
+        before: Option<Instruction>,
         segment: Register,
         target: Register,
     ) -> bool;
     pub fn dr_insert_clean_call(
         thread: Thread,
         list: List,
-        before: Instruction,
+        before: Option<Instruction>,
         callee: *const (),
         save_x87: bool,
         count: u32,
@@ -147,7 +163,14 @@ unsafe extern "C" {
     pub safe fn opnd_create_reg(register: Register) -> Operand;
     pub safe fn opnd_create_instr(target: Instruction) -> Operand;
     pub safe fn opnd_create_immed_int(value: i64, size: u8) -> Operand;
-    pub safe fn opnd_create_base_disp(_: Register, _: Register, _: i32, _: i32, _: u8) -> Operand;
+    pub safe fn opnd_create_far_base_disp(
+        segment: Register,
+        base: Register,
+        index: Register,
+        scale: i32,
+        displacement: i32,
+        size: u8,
+    ) -> Operand;
     pub safe fn opnd_create_far_rel_addr(segment: Register, address: u64, size: u8) -> Operand;
     pub safe fn opnd_is_reg(operand: Operand) -> bool;
     pub safe fn opnd_is_base_disp(operand: Operand) -> bool;

@@ -1,6 +1,6 @@
 //! The state of the program's thread, as DynamoRIO keeps it.
 
-use super::{Register, sys};
+use super::{Register, Slot, sys};
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
@@ -29,11 +29,11 @@ impl Thread {
 
     /// Whether the runtime waits for the result of the call under way.
     pub fn owes_result(self) -> bool {
-        sys::dr_get_tls_field(self) != 0
+        Slot::OwesResult.get(self) != 0
     }
 
     pub fn set_owes_result(self, owes: bool) {
-        sys::dr_set_tls_field(self, owes.into());
+        Slot::OwesResult.set(self, owes.into());
     }
 
     pub fn base(self, segment: Register) -> u64 {

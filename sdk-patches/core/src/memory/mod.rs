@@ -103,7 +103,7 @@ impl<P: Pager> Memory<P> {
         }
         let pool = config.static_pool.start..config.static_pool.end.min(config.runtime_heap.start);
         memory.pages.insert(pool, Page::stale(Prot::all()));
-        memory.close_stale(config.program.range());
+        memory.close_stale(config.program.start..config.code_cache.start);
         memory
     }
 

@@ -225,7 +225,8 @@ impl<P: Pager> Memory<P> {
 
     /// Makes the program fault on the pages of `range` that hold nothing of its own.
     pub(super) fn close_stale(&mut self, range: Range<u64>) {
-        for (run, page) in pieces(&self.pages, &intersect(&range, &self.config.program.range())) {
+        let below_translator = self.config.program.start..self.config.code_cache.start;
+        for (run, page) in pieces(&self.pages, &intersect(&range, &below_translator)) {
             if !page.current {
                 self.set_rights(&run, |_| Prot::NONE);
             }

@@ -22,6 +22,8 @@ pub(super) mod local {
     pub const HOST_RSP: u64 = 24;
     pub const HOST_RBP: u64 = 32;
     pub const GUEST_RIP: u64 = 40;
+    /// While the primary handler runs, where it has saved the host's RIP, RBP and RSP. Otherwise 0.
+    pub const HANDLER_FRAME: u64 = 48;
 }
 
 /// With every status flag already set, no operation's timing depends on whether it sets one.
@@ -40,6 +42,7 @@ global_asm!(
     HOST_RSP = const local::HOST_RSP,
     HOST_RBP = const local::HOST_RBP,
     GUEST_RIP = const local::GUEST_RIP,
+    HANDLER_FRAME = const local::HANDLER_FRAME,
     LOCAL = const offset_of!(Task, local),
     EXTENDED = const CONTEXT + offset_of!(Context, extended),
     REGISTERS = const CONTEXT + offset_of!(Context, registers),

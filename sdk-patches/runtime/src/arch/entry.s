@@ -160,12 +160,16 @@ ratel_primary:
     push rbp
     push rcx
     push rcx
+    mov fs:[{HANDLER_FRAME}], rsp
     entry_hygiene
     mov rsi, rdi
     mov rdi, rbx
     call {primary}
     mov rdi, rax
     mov rsi, rdx
+.Lexit_primary:
+    mov rsp, fs:[{HANDLER_FRAME}]
+    mov qword ptr fs:[{HANDLER_FRAME}], 0
     mov rbx, [rsp + 8]
     mov rbp, [rsp + 16]
     mov rsp, [rsp + 24]
@@ -177,10 +181,15 @@ ratel_exit_stopped:
 .Lexit_without_thread:
     xor esi, esi
     xor r11d, r11d
+    cmp qword ptr fs:[{HANDLER_FRAME}], 0
+    jne .Lexit_primary
     jmp .Lexit_thread
 
 // Saves the thread, and leaves it in the state in DIL.
 ratel_park:
+    // Only a panic brings the primary handler here. It must leave by its own entry, not the thread's.
+    cmp qword ptr fs:[{HANDLER_FRAME}], 0
+    jne ratel_exit_stopped
     push rbx
     push rbp
     push r12

@@ -33,6 +33,9 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
     if handover::is_on_detour(local) {
         return None;
     }
+    if call.number == gate::TAKE_SIGNALS {
+        return Some(Errno::ENOSYS.to_result());
+    }
     report::count_call(call.number);
     local.announced = Some(*call);
     if matches!(call.number as u32, __NR_exit | __NR_exit_group) {

@@ -114,6 +114,7 @@ fn replace(local: &mut Local, program: Program) -> Result<u64, Failure> {
     futex::forget_waiters();
     aio::forget_contexts();
     translator::forget();
+    crate::monitors::forget();
     memory::lock().clear();
     *local = Local::new(launch::launch(program));
     Ok(0)

@@ -120,9 +120,13 @@ pub fn sigaltstack(local: &mut Local, args: [u64; 6]) -> Result<u64, Errno> {
 
 /// Gives the restored RAX.
 pub fn rt_sigreturn(local: &mut Local) -> u64 {
+    let call = local.context.registers.rip.wrapping_sub(super::deliver::SYSCALL_LENGTH);
     let stack = &mut local.signals.stack;
     match signal_frame::pop(&MEMORY, &mut local.context, stack, enclave::xfrm()) {
-        Ok(mask) => set_mask(mask),
+        Ok(mask) => {
+            set_mask(mask);
+            crate::monitors::note_transfer(local, "`sigreturn`", call);
+        }
         Err(_) => force_segmentation_fault(local),
     }
     local.context.registers.rax

@@ -5,7 +5,8 @@ use crate::memory::GuestMemory;
 use crate::process::{vfork, world};
 use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local};
-use crate::{enclave, host, report};
+use crate::{enclave, host, monitors, report};
+use core::mem::take;
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_RESTORER, SI_KERNEL};
 use ratel_abi::ocall::Op;
@@ -13,7 +14,7 @@ use ratel_core::signal::{DefaultAction, SigAction, SigInfo, Signal};
 use ratel_core::signal_frame::{self, Delivery, Trap};
 use ratel_syscalls::Errno;
 
-const SYSCALL_LENGTH: u64 = 2;
+pub(super) const SYSCALL_LENGTH: u64 = 2;
 
 /// How the program came to a point where all its registers are known.
 pub enum Boundary {
@@ -102,6 +103,7 @@ pub extern "C" fn attend(local: &mut Local) {
 pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     let thread = threads::current();
     match boundary {
+        Boundary::Fault(..) if take(&mut local.monitors.is_stopped) => die(local, Signal::SYS),
         Boundary::Fault(info, trap) => force(local, info, trap),
         // Only a wait that a signal has ended lets that signal in under its own mask.
         Boundary::Clean => restore_mask(local),
@@ -203,8 +205,9 @@ fn run_handler(
     }
     let saved_mask = local.signals.saved_mask.take().unwrap_or(mask);
     let delivery = Delivery { info, trap, action, mask: saved_mask, xfrm: enclave::xfrm() };
-    let stack = &mut local.signals.stack;
+    let (stack, interrupted) = (&mut local.signals.stack, local.context.registers.rip);
     signal_frame::push(&GuestMemory::Program, &mut local.context, stack, &delivery)?;
+    monitors::note_transfer(local, "a signal's delivery", interrupted);
     set_mask(mask | action.mask | if action.has(SA_NODEFER) { 0 } else { signal.bit() });
     Ok(())
 }

@@ -26,9 +26,13 @@ use serde::{Deserialize, Serialize};
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
 
-/// The address of code that the program is redirected to: SYSCALL, then UD2.
+/// The address of code that the program is redirected to: it makes [`gate::TAKE_SIGNALS`]. A program
+/// that jumps there itself goes on to the UD2, which the exit-target monitor does not let it run.
 static DETOUR: AtomicU64 = AtomicU64::new(0);
-const DETOUR_CODE: [u8; 4] = [0x0f, 0x05, 0x0f, 0x0b];
+const DETOUR_CODE: [u8; 9] = {
+    let [a, b, c, d] = (gate::TAKE_SIGNALS as u32).to_le_bytes();
+    [0xb8, a, b, c, d, 0x0f, 0x05, 0x0f, 0x0b]
+};
 
 #[derive(Default)]
 pub(super) struct Local {
@@ -210,17 +214,23 @@ pub fn take_program_state(thread: &mut Thread, context: u64, info: u64) -> Resul
         return Ok(0);
     };
     thread.signals.translator.detour = Some((registers, boundary));
-    frame.set_registers(Registers {
-        rip: DETOUR.load(Relaxed),
-        rax: gate::TAKE_SIGNALS,
-        ..registers
-    });
+    frame.set_registers(Registers { rip: DETOUR.load(Relaxed), ..registers });
     MEMORY.write_value(context, &frame)?;
     Ok(1)
 }
 
 pub fn is_on_detour(thread: &Thread) -> bool {
     thread.signals.translator.detour.is_some()
+}
+
+/// Whether the runtime has sent the program to this address.
+pub fn is_detour_at(thread: &Thread, pc: u64) -> bool {
+    is_on_detour(thread) && pc.wrapping_sub(DETOUR.load(Relaxed)) < DETOUR_CODE.len() as u64
+}
+
+/// Makes the translator drop what it is doing, and come back with a fault of the program's.
+pub fn abandon_program() {
+    post_to_self(Signal::SYS);
 }
 
 /// Puts back the registers that the detour changed.

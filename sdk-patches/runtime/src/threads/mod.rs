@@ -13,6 +13,7 @@ use crate::arch::{lock::Mutex, task};
 use crate::calls::restart::CallClock;
 use crate::faults::Interrupt;
 use crate::host::{self, Area};
+use crate::monitors::LocalMonitors;
 use crate::process::vfork;
 use crate::signals::LocalSignals;
 use alloc::{boxed::Box, vec::Vec};
@@ -29,6 +30,7 @@ pub struct Local {
     pub context: Context,
     pub interrupt: Interrupt,
     pub signals: LocalSignals,
+    pub monitors: LocalMonitors,
     /// What the translator takes FS's base to be. The real one is the runtime's.
     pub fs_base: u64,
     pub clear_tid_address: u64,
@@ -51,6 +53,7 @@ impl Local {
             context,
             interrupt: Interrupt::Asynchronous,
             signals: LocalSignals::default(),
+            monitors: LocalMonitors::default(),
             fs_base: 0,
             clear_tid_address: 0,
             announced: None,

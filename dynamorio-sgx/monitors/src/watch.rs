@@ -1,0 +1,70 @@
+//! The monitors' rules on instructions. The runtime has the rule on the targets of jumps.
+#![forbid(unsafe_code)]
+
+use crate::dr::{Block, Operand, Register, Registers, Slot, Thread, op};
+use crate::{flags, gate};
+use ratel_abi::config::Mode;
+
+/// Reports WRPKRU and ENCLU at the moment they would run.
+pub fn instructions(block: Block) {
+    for instruction in block.instructions().filter(|it| it.is_programs()) {
+        let (mode, report): (_, extern "C" fn(u64)) = match instruction.opcode() {
+            op::WRPKRU => (Mode::of_wrpkru(flags()), report_wrpkru),
+            op::ENCLU => (Mode::of_exit_target(flags()), report_enclu),
+            _ => continue,
+        };
+        if mode != Mode::Off {
+            block.before(instruction).call_with_pc(report);
+        }
+        if mode == Mode::Stop {
+            block.replace(instruction, |_, out| out.bare(op::UD2));
+        }
+    }
+}
+
+extern "C" fn report_wrpkru(pc: u64) {
+    gate::report_violation(c"wrpkru", c"wrpkru", pc, Mode::of_wrpkru(flags()) == Mode::Stop);
+}
+
+extern "C" fn report_enclu(pc: u64) {
+    let stops = Mode::of_exit_target(flags()) == Mode::Stop;
+    gate::report_violation(c"exit-target", c"enclu", pc, stops);
+}
+
+/// Keeps XRSTOR to the components in AL, which are all that an enclave of ours can have. XFRM does
+/// that on hardware, but the simulator runs under the real XCR0.
+pub fn state_loads(block: Block) {
+    if Mode::of_wrpkru(flags()) == Mode::Off {
+        return;
+    }
+    let (rax, rcx) = (Register::RAX, Register::RCX);
+    let borrowed = [(Slot::Rax, rax), (Slot::Rcx, rcx)];
+    for instruction in block.instructions().filter(|it| it.is_programs()) {
+        if !matches!(instruction.opcode(), op::XRSTOR | op::XRSTOR64) {
+            continue;
+        }
+        let (before, image) = (block.before(instruction), instruction.source(0));
+        for (slot, register) in borrowed {
+            before.meta(op::MOV_STORE, slot.into(), register.into());
+        }
+        before.meta(op::LEA, rcx.into(), image.resized(0));
+        if let Some(segment) = image.segment() {
+            before.meta_load_base(rax, segment);
+            before.meta(op::LEA, rcx.into(), Operand::indexed(Register::NONE, rcx, (rax, 1), 0));
+        }
+        before.meta(op::MOVZX, rax.resized(4).into(), Operand::from(Slot::Rax).resized(1));
+        instruction.set_source(0, image.moved_to(rcx));
+        let after = block.after(instruction);
+        for (slot, register) in borrowed {
+            after.meta(op::MOV_LOAD, register.into(), slot.into());
+        }
+    }
+}
+
+/// For a thread that has stopped at `code` in the code cache.
+pub fn restore_registers(thread: Thread, code: [u8; 4], registers: &mut Registers) {
+    let is_xrstor_at_rcx = matches!(code, [0x0f, 0xae, 0x29, _] | [0x48, 0x0f, 0xae, 0x29]);
+    if is_xrstor_at_rcx && Mode::of_wrpkru(flags()) != Mode::Off {
+        (registers.rax, registers.rcx) = (Slot::Rax.get(thread), Slot::Rcx.get(thread));
+    }
+}

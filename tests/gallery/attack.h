@@ -1,0 +1,48 @@
+// What the hostile programs share. Each takes the name of one attack, and says "done" if it lives.
+#pragma once
+
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define PAGE 4096
+#define ANY_ACCESS (PROT_READ | PROT_WRITE | PROT_EXEC)
+
+struct attack {
+    const char *name;
+    void (*run)(void);
+};
+
+#define ATTACK(function) {#function, function}
+
+static inline int run_named(const char *name, const struct attack *attacks)
+{
+    setvbuf(stdout, NULL, _IONBF, 0);
+    while (attacks->name && strcmp(attacks->name, name) != 0)
+        attacks++;
+    if (!attacks->name)
+        return 2;
+    attacks->run();
+    puts("done");
+    return 0;
+}
+
+// The test looks at the process from outside, and answers with an address.
+static inline uintptr_t ask_for_address(void)
+{
+    uintptr_t address;
+    // "gallery!", which shows the test where the code cache is.
+    __asm__ volatile("movabs $0x217972656c6c6167, %%rax" : : : "rax");
+    puts("ready");
+    if (scanf("%lx", &address) != 1)
+        exit(2);
+    return address;
+}
+
+static inline char *new_pages(int count, int rights)
+{
+    return mmap(NULL, count * PAGE, rights, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
