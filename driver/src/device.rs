@@ -7,6 +7,8 @@ use std::os::fd::RawFd;
 use sgx_isa::{Secs, Sigstruct};
 
 use crate::Transitions;
+use crate::confine::keys::Key;
+use crate::confine::stub::{Landing, Request};
 
 /// Request numbers of the ioctls.
 pub mod request {
@@ -106,6 +108,11 @@ pub trait Device: Send + Sync {
     /// `__vdso_sgx_enter_enclave`. `registers` are RDI, RSI, RDX, R8 and R9, in and out. Returns 0
     /// for EEXIT and exceptions alike, or a negated errno.
     fn enter(&self, function: u32, registers: &mut [u64; 5], run: &mut Run) -> i32;
+
+    /// Prepares for confined entries, before anything is mapped. Mappings get `key`, if there is one.
+    fn confine(&mut self, key: Option<Key>) -> io::Result<()>;
+    /// ENCLU, through Ratel's own stub.
+    fn enter_confined(&self, request: &Request) -> Landing;
 
     fn descriptor(&self) -> Option<RawFd>;
     fn move_descriptor(&mut self, to: RawFd) -> io::Result<()>;

@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ratel_sgx_arch::{PAGE_SIZE, leaf};
+use ratel_sgx_arch::{PAGE_SIZE, leaf, xfrm};
 use sgx_isa::{Secs, Sigstruct};
 
+use crate::confine::Confined;
 use crate::device::{
     AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
 };
 use crate::mapping::{Buffer, Mapping};
-use crate::{Platform, Transitions, signals};
+use crate::{BadExit, Confinement, Platform, ThreadKey, Transitions, signals};
 
 /// Measured contents pass through an aligned buffer of this size.
 const STAGING_SIZE: u64 = 64 * PAGE_SIZE;
@@ -22,6 +23,17 @@ const STAGING_SIZE: u64 = 64 * PAGE_SIZE;
 pub enum Leaf {
     Enter,
     Resume,
+}
+
+impl Leaf {
+    /// The leaf's number, and the registers to run it with.
+    pub(crate) fn with(self, registers: [u64; 5]) -> (u32, [u64; 5]) {
+        match self {
+            Self::Enter => (leaf::EENTER, registers),
+            // An AEX zeroes R8, so this value comes back only if ERESUME itself faults.
+            Self::Resume => (leaf::ERESUME, [u64::MAX; 5]),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +48,30 @@ pub enum Exit {
     EntryFault { vector: u8, error_code: u16, address: u64 },
 }
 
+impl Exit {
+    /// An exception at the ENCLU, with `function` in EAX.
+    pub(crate) fn of_fault(
+        function: u32,
+        r8: u64,
+        vector: u8,
+        error_code: u16,
+        address: u64,
+    ) -> Self {
+        if function == leaf::ERESUME && r8 == 0 {
+            Self::Exception { vector, error_code, address }
+        } else {
+            Self::EntryFault { vector, error_code, address }
+        }
+    }
+}
+
 /// Ranges and TCS are addresses; only `add_pages` takes an offset from the base.
 pub struct Enclave {
     device: Box<dyn Device>,
     base: u64,
     /// The driver refuses concurrent ioctls.
     ioctls: Mutex<()>,
+    confined: Option<Confined>,
 }
 
 impl Enclave {
@@ -50,7 +80,25 @@ impl Enclave {
         let mut device = platform.open_device()?;
         let refused = "ECREATE refused the size, base, SSA frame size or attributes";
         device.create(secs).map_err(explain(libc::EIO, refused))?;
-        Ok(Self { device, base: secs.baseaddr, ioctls: Mutex::new(()) })
+        Ok(Self { device, base: secs.baseaddr, ioctls: Mutex::new(()), confined: None })
+    }
+
+    /// The same for an enclave that only [`enter_confined`](Self::enter_confined) can enter. This
+    /// catches the `FAULT_SIGNALS`, on either backend.
+    pub fn create_confined(
+        platform: &Platform,
+        secs: &Secs,
+        confinement: Confinement,
+    ) -> io::Result<Self> {
+        if secs.attributes.xfrm & xfrm::PKRU != 0 {
+            let refused = "an enclave whose XFRM has bit 9 cannot be confined, since XRSTOR or \
+                           ERESUME would load its own PKRU; sign it without that bit";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, refused));
+        }
+        let mut enclave = Self::create(platform, secs)?;
+        enclave.device.confine(confinement.common_key())?;
+        enclave.confined = Some(Confined::new(confinement)?);
+        Ok(enclave)
     }
 
     /// Adds `contents`, padded with zeros to `size` and measured, or else unmeasured pages.
@@ -141,11 +189,8 @@ impl Enclave {
     /// `registers` are RDI, RSI, RDX, R8 and R9. The enclave sees the same RSP and RBP at every
     /// entry by one thread, whatever the caller's depth. A signal handler must not call this.
     pub fn enter(&self, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
-        let (function, mut registers) = match leaf {
-            Leaf::Enter => (leaf::EENTER, registers),
-            // An AEX zeroes R8, so this value comes back only if ERESUME itself faults.
-            Leaf::Resume => (leaf::ERESUME, [u64::MAX; 5]),
-        };
+        assert!(self.confined.is_none(), "a confined enclave needs `enter_confined`");
+        let (function, mut registers) = leaf.with(registers);
         let mut run = Run::new(tcs);
         let (result, interrupted) =
             signals::interruptible(|| self.device.enter(function, &mut registers, &mut run));
@@ -155,9 +200,26 @@ impl Enclave {
         match run.function {
             leaf::EEXIT if interrupted => Exit::Interrupted,
             leaf::EEXIT => Exit::Exited(registers),
-            leaf::ERESUME if registers[3] == 0 => Exit::Exception { vector, error_code, address },
-            _ => Exit::EntryFault { vector, error_code, address },
+            function => Exit::of_fault(function, registers[3], vector, error_code, address),
         }
+    }
+
+    /// The key for a new thread of a confined enclave: a free one, or else the least used.
+    pub fn thread_key(&self) -> Option<ThreadKey> {
+        self.confined.as_ref().map(Confined::thread_key)
+    }
+
+    /// Like [`enter`](Self::enter), but the thread reaches only the enclave, what is published and
+    /// what `key` was granted, and its exit is checked. The RSP that it is given is not writable.
+    pub fn enter_confined(
+        &self,
+        key: &ThreadKey,
+        tcs: u64,
+        leaf: Leaf,
+        registers: [u64; 5],
+    ) -> Result<Exit, BadExit> {
+        let confined = self.confined.as_ref().expect("`create_confined` made the enclave");
+        confined.enter(key, tcs, leaf, registers, |request| self.device.enter_confined(request))
     }
 
     /// The descriptor of the device. The simulator holds none.

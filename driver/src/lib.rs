@@ -1,8 +1,9 @@
 //! The Linux SGX driver's interface, on hardware and on a strict simulator.
 //!
-//! [`Platform`], [`Enclave`] and [`signals`] are shared by both backends. They stand on
+//! [`Platform`], [`Enclave`], [`Confinement`] and [`signals`] are shared by both backends. They stand on
 //! [`device::Device`], which is shaped like the kernel's interface and implemented twice.
 
+mod confine;
 pub mod device;
 mod enclave;
 mod hardware;
@@ -13,6 +14,7 @@ mod processor;
 pub mod signals;
 mod sim;
 
+pub use confine::{BadExit, Confinement, ThreadKey};
 pub use enclave::{Enclave, Exit, Leaf};
 pub use hardware::{hardware_findings, hardware_present};
 pub use measurement::Measurement;

@@ -5,6 +5,7 @@ use std::{io, process, slice};
 
 use ratel_sgx_arch::PAGE_SIZE;
 
+use crate::confine::keys::{self, Key};
 use crate::device::{check, errno};
 
 /// Nothing is mapped below this address, the usual `vm.mmap_min_addr`.
@@ -136,9 +137,14 @@ impl Elrange {
     }
 
     pub fn protect(&self, range: &Range<u64>, prot: i32) -> io::Result<()> {
+        self.protect_under(None, range, prot)
+    }
+
+    /// Without a `key`, the range keeps the one that it has.
+    pub fn protect_under(&self, key: Option<Key>, range: &Range<u64>, prot: i32) -> io::Result<()> {
         self.admit(range)?;
         // SAFETY: `admit` proved the range part of the reservation.
-        check(unsafe { libc::mprotect(range.start as _, length(range), prot) })
+        unsafe { keys::assign(key, range, prot) }
     }
 
     pub fn advise(&self, range: &Range<u64>, advice: i32) -> io::Result<()> {
@@ -166,28 +172,18 @@ impl Elrange {
     }
 
     /// Puts `pages` in the place of `range` in one step, inaccessible and under `key`.
-    pub fn replace(&self, range: &Range<u64>, pages: Buffer, key: Option<i32>) -> io::Result<()> {
+    pub fn replace(&self, range: &Range<u64>, pages: Buffer, key: Option<Key>) -> io::Result<()> {
         self.admit(range)?;
         let (from, size) = (pages.0.start(), length(range));
         assert_eq!(length(&pages.0.range), size);
         // SAFETY: `pages` is owned and not borrowed, and `admit` proved the target ours.
         unsafe {
-            let protect = key.map_or(libc::SYS_mprotect, |_| libc::SYS_pkey_mprotect);
-            check(libc::syscall(protect, from, size, libc::PROT_NONE, key.unwrap_or(0)))?;
+            keys::assign(key, &pages.0.range, libc::PROT_NONE)?;
             let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
             check(libc::mremap(from as _, size, size, flags, range.start) as i64)?;
         }
         std::mem::forget(pages);
         self.keep_private(range)
-    }
-
-    /// Puts the whole reservation under a protection key, which `protect` then leaves in place.
-    pub fn assign_key(&self, key: i32) -> io::Result<()> {
-        let all = self.mappable();
-        // SAFETY: the range is the reservation.
-        check(unsafe {
-            libc::syscall(libc::SYS_pkey_mprotect, all.start, length(&all), libc::PROT_NONE, key)
-        })
     }
 }
 

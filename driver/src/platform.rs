@@ -39,7 +39,7 @@ pub enum SgxVersion {
     Two,
 }
 
-/// Why a backend cannot be used.
+/// Why a backend, or confinement, cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{what}\n  cause: {cause}\n  help: {help}")]
 pub struct Unavailable {
@@ -81,7 +81,7 @@ pub struct Platform {
     pub max_enclave_size: u64,
     /// The XSAVE components that both the CPU's SGX and XCR0 offer.
     pub xfrm: u64,
-    options: SimOptions,
+    pub(crate) options: SimOptions,
 }
 
 impl Platform {
@@ -100,6 +100,12 @@ impl Platform {
     pub fn simulated(version: SgxVersion, options: SimOptions) -> Result<Self, Unavailable> {
         let sim::Model { max_enclave_size, xfrm, .. } = sim::Model::new(version, options)?;
         Ok(Self { backend: Backend::Sim, version, max_enclave_size, xfrm, options })
+    }
+
+    #[cfg(test)]
+    pub(crate) fn pretend_hardware() -> Self {
+        let (backend, version, options) = (Backend::Sgx, SgxVersion::Two, SimOptions::default());
+        Self { backend, version, max_enclave_size: 0, xfrm: 0, options }
     }
 
     /// The interface below [`Enclave`](crate::Enclave).

@@ -20,6 +20,11 @@ pub fn xcr0() -> u64 {
     unsafe { _xgetbv(0) }
 }
 
+/// Whether the kernel has enabled RDPKRU and WRPKRU.
+pub fn has_protection_keys() -> bool {
+    xcr0() & ratel_sgx_arch::xfrm::PKRU != 0 && cpuid(7, 0).ecx & 1 << 4 != 0
+}
+
 pub fn auxiliary_value(key: libc::c_ulong) -> u64 {
     // SAFETY: `getauxval` takes any key and only reads.
     unsafe { libc::getauxval(key) }

@@ -1,18 +1,20 @@
 //! Host signal handlers that may interrupt an enclave.
 
-use std::arch::naked_asm;
+use std::arch::{asm, naked_asm};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{io, mem, ptr};
 
 use libc::{siginfo_t, ucontext_t};
-use ratel_sgx_arch::leaf;
+use ratel_sgx_arch::{PAGE_SIZE, leaf};
 
+use crate::confine::{keys, stub};
 use crate::device::{check, errno};
+use crate::mapping::Stack;
 use crate::{Backend, Platform, sim};
 
-/// The signals by which the simulator regains control. A thread that has entered an enclave, or was
-/// started by one that has, must never block or ignore them.
+/// The signals by which the simulator and confined entries regain control. A thread that has entered
+/// an enclave, or was started by one that has, must never block or ignore them.
 pub const FAULT_SIGNALS: [i32; 6] =
     [libc::SIGILL, libc::SIGTRAP, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV, libc::SIGSYS];
 
@@ -28,8 +30,11 @@ pub enum AfterSignal {
 /// the signal mask take effect; the context has no floating-point state.
 pub type Handler = fn(i32, &siginfo_t, &mut ucontext_t) -> AfterSignal;
 
+type Code = unsafe extern "C" fn();
+
 pub(crate) const ENCLU: [u8; 3] = [0x0f, 0x01, 0xd7];
 const SA_RESTORER: i32 = 0x0400_0000;
+const RED_ZONE: u64 = 128;
 
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
 
@@ -43,10 +48,91 @@ thread_local! {
 pub fn install(platform: &Platform, signal: i32, handler: Handler) -> io::Result<()> {
     let Some(slot) = HANDLERS.get(signal as usize) else { return errno(libc::EINVAL) };
     slot.store(handler as usize, SeqCst);
-    match platform.backend {
+    catch(platform.backend, signal)
+}
+
+pub(crate) fn catch(backend: Backend, signal: i32) -> io::Result<()> {
+    match backend {
         Backend::Sim => sim::catch_signal(signal),
-        Backend::Sgx => Action::new(hardware_entry, sigreturn, 0, !0).set(signal),
+        Backend::Sgx => route(signal, hardware_entry, sigreturn),
     }
+}
+
+/// The handlers of the fault signals block nothing, so they can leave without a system call.
+pub(crate) fn route(signal: i32, entry: Code, restorer: Code) -> io::Result<()> {
+    let (flags, mask) =
+        if FAULT_SIGNALS.contains(&signal) { (libc::SA_NODEFER, 0) } else { (0, !0) };
+    Action::new(entry, restorer, flags | libc::SA_ONSTACK, mask).set(signal)
+}
+
+/// Blocks what [`route`] has not.
+pub(crate) fn block_all(signal: i32, context: &mut Context) {
+    if FAULT_SIGNALS.contains(&signal) {
+        // Another handler may have changed the mask since the frame was made.
+        context.mask = swap_mask(!0);
+    }
+}
+
+/// Blocks every signal, and calls `relay` on a stack with room for the host's handler.
+pub(crate) fn with_room<T>(
+    relay: extern "C" fn(i32, &siginfo_t, &mut Context, Option<&T>),
+    signal: i32,
+    info: &siginfo_t,
+    context: &mut Context,
+    extra: Option<&T>,
+) {
+    block_all(signal, context);
+    let (bottom, size) = (context.stack.ss_sp as u64, context.stack.ss_size as u64);
+    let rsp = context.registers[libc::REG_RSP as usize] as u64;
+    if size == SignalStack::SIZE || size == 0 || (bottom..bottom + size).contains(&rsp) {
+        return relay(signal, info, context, extra);
+    }
+    // The thread has only the tiny signal stack that Rust gave it, so it has never been confined.
+    // SAFETY: the interrupted stack is free below its red zone, and with all signals blocked nothing
+    // reuses the signal stack. R12 survives the call.
+    unsafe {
+        asm!(
+            "xchg rsp, r12", "call {}", "mov rsp, r12", in(reg) relay, clobber_abi("C"),
+            inout("r12") (rsp - RED_ZONE) & !15 => _,
+            in("rdi") signal, in("rsi") info, in("rdx") context,
+            in("rcx") extra.map_or(ptr::null(), ptr::from_ref),
+        );
+    }
+}
+
+/// A thread's alternate stack, with a spare page above that no signal frame can reach.
+pub(crate) struct SignalStack(Stack);
+
+impl SignalStack {
+    /// An odd size, by which a handler knows the stack.
+    pub const SIZE: u64 = 0x4_1000;
+
+    pub fn new() -> io::Result<Self> {
+        Stack::new(Self::SIZE + PAGE_SIZE).map(Self)
+    }
+
+    pub fn spare_page(&self) -> u64 {
+        self.0.bottom() + Self::SIZE
+    }
+
+    /// The thread must [`uninstall`](Self::uninstall) the stack before it is dropped.
+    pub fn install(&self) -> io::Result<()> {
+        let (ss_sp, ss_size) = (self.0.bottom() as _, Self::SIZE as usize);
+        // SAFETY: the stack's owner takes it back before it is freed.
+        check(unsafe {
+            libc::sigaltstack(&libc::stack_t { ss_sp, ss_flags: 0, ss_size }, ptr::null_mut())
+        })
+    }
+
+    pub fn uninstall(&self) {
+        let none = libc::stack_t { ss_sp: ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
+        // SAFETY: this names no memory.
+        unsafe { libc::sigaltstack(&none, ptr::null_mut()) };
+    }
+}
+
+pub(crate) fn is_interrupted() -> bool {
+    INTERRUPTED.with(|interrupted| interrupted.load(SeqCst))
 }
 
 /// Runs an entry, and tells whether a handler cut it short.
@@ -143,12 +229,7 @@ pub(crate) struct Action {
 }
 
 impl Action {
-    pub fn new(
-        entry: unsafe extern "C" fn(),
-        restorer: unsafe extern "C" fn(),
-        flags: i32,
-        mask: u64,
-    ) -> Self {
+    pub fn new(entry: Code, restorer: Code, flags: i32, mask: u64) -> Self {
         let flags = (flags | libc::SA_SIGINFO | libc::SA_RESTART | SA_RESTORER) as u64;
         Self { handler: entry as usize, flags, restorer: restorer as usize, mask }
     }
@@ -162,13 +243,25 @@ impl Action {
 /// Clears RFLAGS.AC, which an AEX and signal delivery both leave as the enclave had it.
 #[unsafe(naked)]
 unsafe extern "C" fn hardware_entry() {
-    extern "C" fn on_signal(signal: i32, info: &siginfo_t, context: &mut Context) {
+    extern "C" fn relay(signal: i32, info: &siginfo_t, context: &mut Context, _: Option<&()>) {
         deliver(signal, info, &mut context.registers, &mut context.mask);
     }
-    naked_asm!("push 2", "popfq", "jmp {}", sym on_signal)
+    extern "C" fn on_signal(signal: i32, info: &siginfo_t, context: &mut Context) {
+        if !stub::intercept(signal, info, context) {
+            with_room(relay, signal, info, context, None);
+        }
+    }
+    naked_asm!(
+        "push 2",
+        "popfq",
+        keys::open_taken_keys!(),
+        "jmp {on_signal}",
+        on_signal = sym on_signal,
+        taken_bits = sym keys::TAKEN_BITS,
+    )
 }
 
 #[unsafe(naked)]
-unsafe extern "C" fn sigreturn() {
+pub(crate) unsafe extern "C" fn sigreturn() {
     naked_asm!("mov rax, {}", "syscall", const libc::SYS_rt_sigreturn)
 }

@@ -1,5 +1,6 @@
 //! The backend for `/dev/sgx_enclave`.
 
+mod confined;
 mod probe;
 mod vdso;
 
@@ -13,6 +14,8 @@ use sgx_isa::{Secs, Sigstruct};
 pub use probe::{hardware_findings, hardware_present, limits};
 
 use crate::Transitions;
+use crate::confine::keys::Key;
+use crate::confine::stub::{Landing, Request};
 use crate::device::{
     AddPages, Device, ModifyTypes, RemovePages, RestrictPermissions, Run, check, errno, request,
 };
@@ -27,6 +30,8 @@ pub struct Hardware {
     file: File,
     elrange: Option<Elrange>,
     vdso: vdso::Entry,
+    /// The protection key of a confined enclave's pages.
+    key: Option<Key>,
 }
 
 fn open_device() -> io::Result<File> {
@@ -48,7 +53,7 @@ fn remove_pages(file: &File, arguments: &mut RemovePages) -> io::Result<()> {
 impl Hardware {
     pub fn open() -> io::Result<Self> {
         let vdso = vdso::Entry::find().ok_or_else(|| io::Error::other("the vDSO lacks SGX"))?;
-        Ok(Self { file: open_device()?, elrange: None, vdso })
+        Ok(Self { file: open_device()?, elrange: None, vdso, key: None })
     }
 
     fn elrange(&self) -> io::Result<&Elrange> {
@@ -95,15 +100,25 @@ impl Device for Hardware {
     }
 
     fn mmap(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
-        self.elrange()?.map_device(&range, prot, self.file.as_raw_fd())
+        self.elrange()?.map_device(&range, prot, self.file.as_raw_fd())?;
+        self.key.map_or(Ok(()), |_| self.mprotect(range, prot))
     }
 
     fn mprotect(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
-        self.elrange()?.protect(&range, prot)
+        self.elrange()?.protect_under(self.key, &range, prot)
     }
 
     fn enter(&self, function: u32, registers: &mut [u64; 5], run: &mut Run) -> i32 {
         self.vdso.call(function, registers, run)
+    }
+
+    fn confine(&mut self, key: Option<Key>) -> io::Result<()> {
+        self.key = key;
+        confined::catch_faults()
+    }
+
+    fn enter_confined(&self, request: &Request) -> Landing {
+        confined::enter(request, None)
     }
 
     fn descriptor(&self) -> Option<RawFd> {

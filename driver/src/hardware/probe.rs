@@ -10,7 +10,7 @@ use std::path::Path;
 use super::{DEVICE, open_device, remove_pages, vdso};
 use crate::device::RemovePages;
 use crate::processor::{cpuid, has_fsgsbase, xcr0};
-use crate::{Finding, SgxVersion, Unavailable};
+use crate::{Finding, SgxVersion, Unavailable, confine};
 
 const SGX_LEAF: u32 = 0x12;
 /// An enclave at address 0 must leave room for the host in the 47-bit address space.
@@ -24,6 +24,7 @@ pub fn hardware_findings() -> Vec<Finding> {
     let device = open_device();
     let mut findings = basic_findings(&device);
     findings.extend(sgx2_findings(device.as_ref().ok()));
+    findings.push(confine::finding(false));
     findings
 }
 

@@ -20,6 +20,8 @@ use super::keys::Identity;
 use super::model::attribute;
 use super::tcs::Tcs;
 use super::{Model, Transitions, catch_signal, sigstruct, visit};
+use crate::confine::keys::Key;
+use crate::confine::stub::{Landing, Request};
 use crate::device::{
     AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
 };
@@ -37,6 +39,8 @@ pub struct State {
     pub threads_inside: u32,
     pub transitions: Transitions,
     pub injector: Injector,
+    /// The protection key that the host gives the enclave's pages.
+    pub host_key: Key,
     measurement: Measurement,
 }
 
@@ -216,6 +220,7 @@ impl Device for Simulator {
             threads_inside: 0,
             transitions: Transitions::default(),
             injector: Injector::new(&self.model.options),
+            host_key: Key::HOST,
             measurement: Measurement::new(secs.ssaframesize, secs.size),
         }));
         Ok(())
@@ -325,12 +330,23 @@ impl Device for Simulator {
                 if matches!(function, leaf::EENTER | leaf::ERESUME) && run.reserved == [0; 27] =>
             {
                 signals::INTERRUPTED.with(|interrupted| {
-                    visit::enter(&self.model, state, interrupted, function, registers, run);
+                    visit::call_vdso(&self.model, state, interrupted, function, registers, run);
                 });
                 0
             }
             _ => -EINVAL,
         }
+    }
+
+    fn confine(&mut self, key: Option<Key>) -> io::Result<()> {
+        self.state()?.host_key = key.unwrap_or(Key::HOST);
+        Ok(())
+    }
+
+    fn enter_confined(&self, request: &Request) -> Landing {
+        let state = self.state.as_ref().expect("`confine` has found the enclave");
+        signals::INTERRUPTED
+            .with(|interrupted| visit::run_stub(&self.model, state, interrupted, request))
     }
 
     fn descriptor(&self) -> Option<RawFd> {

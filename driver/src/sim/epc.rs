@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::fault::Fault;
 use super::guards::OpenKey;
 use super::stop;
+use crate::confine::keys::Key;
 use crate::mapping::{Buffer, Elrange, length};
 
 /// SECINFO's rights have the values of `PROT_READ`, `PROT_WRITE` and `PROT_EXEC`.
@@ -75,7 +76,7 @@ pub fn page_of(address: u64) -> Range<u64> {
 pub struct Epc {
     pub elrange: Elrange,
     pages: RangeMap<u64, Page>,
-    key: Option<i32>,
+    key: Option<Key>,
     /// Whether the driver answers a touch of an absent page with EAUG.
     pub can_grow: bool,
     /// How many pages it has added that way.
@@ -85,9 +86,9 @@ pub struct Epc {
 }
 
 impl Epc {
-    pub fn new(elrange: Elrange, key: Option<i32>) -> io::Result<Self> {
-        if let Some(key) = key {
-            elrange.assign_key(key)?;
+    pub fn new(elrange: Elrange, key: Option<Key>) -> io::Result<Self> {
+        if key.is_some() && !elrange.mappable().is_empty() {
+            elrange.protect_under(key, &elrange.mappable(), libc::PROT_NONE)?;
         }
         let pages = RangeMap::from_iter([(elrange.range().clone(), Page::default())]);
         let epc = Self { elrange, pages, key, can_grow: false, augmented: 0, generation: 0 };

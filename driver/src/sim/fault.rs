@@ -1,6 +1,9 @@
 //! Exceptions, as the simulated CPU raises them.
 
+use libc::{REG_ERR, REG_TRAPNO, siginfo_t};
 use ratel_sgx_arch::{EXITINFO_VALID, page_fault, secinfo, vector};
+
+use crate::signals::Context;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
@@ -12,6 +15,14 @@ pub struct Fault {
 impl Fault {
     pub const GENERAL_PROTECTION: Self = Self { vector: vector::GP, error_code: 0, address: 0 };
     pub const INVALID_OPCODE: Self = Self { vector: vector::UD, error_code: 0, address: 0 };
+
+    /// The exception behind a fault signal.
+    pub(crate) fn of_signal(info: &siginfo_t, context: &Context) -> Self {
+        let vector = context.registers[REG_TRAPNO as usize] as u8;
+        // SAFETY: the information of a fault signal has an address.
+        let address = if vector == vector::PF { unsafe { info.si_addr() as u64 } } else { 0 };
+        Self { vector, error_code: context.registers[REG_ERR as usize] as u32, address }
+    }
 
     /// `access` is one of the SECINFO rights; `cause` holds further bits of the error code.
     pub fn page(address: u64, access: u64, cause: u32) -> Self {

@@ -1,24 +1,22 @@
 //! The kernel's per-thread switches that make a thread as restricted as an enclave.
 
-use std::arch::asm;
 use std::arch::x86_64::{__cpuid_count, __rdtscp};
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use libc::{REG_RAX, REG_RBX, REG_RCX, REG_RDX, REG_RIP};
-use ratel_sgx_arch::xfrm;
 
-use crate::processor::xcr0;
+use crate::confine::keys::{self, Key};
+use crate::processor::has_protection_keys;
 use crate::signals::is_at;
 
 const ARCH_SET_CPUID: u64 = 0x1012;
 const PR_SET_SYSCALL_USER_DISPATCH: u64 = 59;
-const PKEY_DISABLE_ACCESS: u64 = 1;
 
 /// Which of the switches work here.
 pub struct Support {
     /// The one protection key of all simulated enclaves.
-    pub key: Option<i32>,
+    pub key: Option<Key>,
     pub pkru: bool,
     pub syscall_dispatch: bool,
     pub cpuid_faulting: bool,
@@ -29,18 +27,19 @@ impl Support {
     /// The probes turn each switch off, so they must run before any thread turns one on.
     pub fn get() -> &'static Self {
         static SUPPORT: OnceLock<Support> = OnceLock::new();
-        SUPPORT.get_or_init(|| {
-            // SAFETY: the call takes no pointers.
-            let key = unsafe { libc::syscall(libc::SYS_pkey_alloc, 0u64, PKEY_DISABLE_ACCESS) };
-            Self {
-                key: (key > 0).then_some(key as i32),
-                pkru: xcr0() & xfrm::PKRU != 0 && crate::processor::cpuid(7, 0).ecx & 1 << 4 != 0,
-                syscall_dispatch: stop_syscall_dispatch(),
-                cpuid_faulting: set_cpuid_faulting(false),
-                tsc_faulting: set_tsc_faulting(false),
-            }
+        SUPPORT.get_or_init(|| Self {
+            key: Key::allocate(),
+            pkru: has_protection_keys(),
+            syscall_dispatch: stop_syscall_dispatch(),
+            cpuid_faulting: set_cpuid_faulting(false),
+            tsc_faulting: set_tsc_faulting(false),
         })
     }
+}
+
+/// For before confinement takes all the keys that are left.
+pub fn take_enclave_key() {
+    Support::get();
 }
 
 pub fn set_cpuid_faulting(on: bool) -> bool {
@@ -113,11 +112,8 @@ pub struct OpenKey {
 
 impl OpenKey {
     pub fn new() -> Self {
-        let mut host_pkru = 0;
-        if Support::get().pkru {
-            // SAFETY: the kernel has enabled protection keys.
-            unsafe { asm!("rdpkru", in("ecx") 0, out("eax") host_pkru, out("edx") _) };
-        }
+        // SAFETY: the kernel has enabled protection keys.
+        let host_pkru = if Support::get().pkru { unsafe { keys::read_pkru() } } else { 0 };
         let open = Self { host_pkru };
         open.reopen();
         open
@@ -135,7 +131,7 @@ impl OpenKey {
 
 /// The bits of PKRU that close enclave memory.
 pub fn enclave_key_bits() -> u32 {
-    Support::get().key.map_or(0, |key| 3 << (2 * key))
+    Support::get().key.map_or(0, Key::bits)
 }
 
 impl Drop for OpenKey {
@@ -147,6 +143,6 @@ impl Drop for OpenKey {
 fn write_pkru(pkru: u32) {
     if Support::get().pkru {
         // SAFETY: the kernel has enabled protection keys, and callers leave key 0 open.
-        unsafe { asm!("wrpkru", in("eax") pkru, in("ecx") 0, in("edx") 0) };
+        unsafe { keys::write_pkru(pkru) };
     }
 }

@@ -22,6 +22,8 @@ use std::fmt;
 use std::io::Write;
 
 pub use driver::Simulator;
+pub use fault::Fault;
+pub use guards::take_enclave_key;
 pub use keys::SIMULATED_CPUSVN;
 pub use model::{Model, simulator_findings};
 pub use options::SimOptions;

@@ -5,6 +5,7 @@ use sgx_isa::Secs;
 
 use super::guards::Support;
 use super::{SimOptions, xsave};
+use crate::confine::{self, keys::Key};
 use crate::processor::{has_fsgsbase, xcr0};
 use crate::{Finding, SgxVersion, Unavailable};
 
@@ -60,7 +61,7 @@ impl Model {
     }
 
     /// The protection key for enclave pages.
-    pub fn key(&self) -> Option<i32> {
+    pub fn key(&self) -> Option<Key> {
         Support::get().key.filter(|_| !self.options.no_pkeys)
     }
 
@@ -104,7 +105,8 @@ fn requirements() -> [Finding; 3] {
     ]
 }
 
-/// The simulator's requirements, then the checks that it makes only where the machine can.
+/// The simulator's requirements, then the checks that it makes only where the machine can, then
+/// whether it can confine.
 pub fn simulator_findings() -> Vec<Finding> {
     // A bad RATEL_SIM is reported by `Platform::open`.
     let options = SimOptions::from_environment().unwrap_or_default();
@@ -143,6 +145,7 @@ pub fn simulator_findings() -> Vec<Finding> {
             false,
             "this check needs prctl(PR_SET_TSC), which a sandbox may forbid",
         ),
+        confine::finding(options.no_pkeys),
     ]);
     findings
 }

@@ -12,20 +12,21 @@ use std::arch::{asm, global_asm};
 use std::cell::{Cell, UnsafeCell};
 use std::mem::offset_of;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{io, ptr, slice};
 
-use libc::{REG_EFL, REG_ERR, REG_RIP, REG_TRAPNO, siginfo_t};
+use libc::{REG_EFL, REG_RIP, REG_TRAPNO, siginfo_t};
 use ratel_sgx_arch::{PAGE_SIZE, leaf, vector};
 
 use super::fault::Fault;
 use super::guards::{self, OpenKey, Support};
 use super::xsave::{self, ExtendedState};
-use crate::FAULT_SIGNALS;
+use crate::confine::keys::{self, Key, Keys};
+use crate::confine::stub;
 use crate::device::Run;
 use crate::mapping::Mapping;
-use crate::signals::{self, Action, Context, ENCLU};
+use crate::signals::{self, Context, ENCLU, SignalStack};
 
 pub const RAX: usize = 0;
 pub const RCX: usize = 1;
@@ -60,12 +61,10 @@ pub mod flag {
     pub const RESUMED: u64 = ARITHMETIC | DIRECTION | RESUME | ALIGNMENT_CHECK | 0x4000 | 0x20_0000;
 }
 
-/// The signal stack of a simulated thread has this size, and starts with a [`StackLabel`]. That is
-/// how a handler finds its thread while FS is the enclave's.
-pub const SIGNAL_STACK_SIZE: u64 = 0x4_1000;
-const RED_ZONE: u64 = 128;
 const STACK_MAGIC: u64 = u64::from_le_bytes(*b"RatelSim");
 
+/// This lies just above a simulated thread's signal stack. It is how a handler finds its thread
+/// while FS is the enclave's.
 #[repr(C)]
 pub struct StackLabel {
     magic: u64,
@@ -81,6 +80,35 @@ pub struct Cpu {
     pub rip: u64,
     pub fs_base: u64,
     pub gs_base: u64,
+}
+
+/// Lays out registers as a signal context does.
+pub fn as_context(gprs: &[u64; 16], rip: u64, rflags: u64) -> [i64; 23] {
+    let mut context = [0; 23];
+    let others = [(REG_RIP, rip), (REG_EFL, rflags)];
+    for (slot, value) in CONTEXT_SLOTS.into_iter().zip(*gprs).chain(others) {
+        context[slot as usize] = value as i64;
+    }
+    context
+}
+
+/// The host's registers at its ENCLU.
+#[derive(Clone, Copy, Default)]
+pub struct Caller {
+    pub gprs: [u64; 16],
+    /// TF, or 0.
+    pub trap_flag: u64,
+    pub pkru: u32,
+}
+
+impl Caller {
+    /// The general registers after an AEX, given URSP and URBP. RIP is the AEP, as RCX is.
+    pub fn after_aex(&self, rsp: u64, rbp: u64) -> [u64; 16] {
+        let mut gprs = [0; 16];
+        (gprs[RAX], gprs[RBX], gprs[RCX]) = (leaf::ERESUME.into(), self.gprs[RBX], self.gprs[RCX]);
+        (gprs[RSP], gprs[RBP]) = (rsp, rbp);
+        gprs
+    }
 }
 
 /// Why enclave code stopped.
@@ -99,11 +127,14 @@ pub struct Switch {
     /// Owned by the caller of `run`, and during `run` by the handler that ends it.
     cpu: UnsafeCell<Cpu>,
     trap: Cell<Trap>,
-    /// A launch ends with this page as its stack. The last byte is the selector.
+    /// A launch ends with this page as its stack, and its last byte is the selector. Both are read
+    /// under the enclave's PKRU, so once there is confinement, the page has its read-only key.
     pad: Mapping,
+    pad_key: Cell<Key>,
     selector: *mut u8,
-    /// What a launch sets the selector and PKRU to.
+    /// What a launch sets: the selector, the flags for its last instruction, and PKRU.
     is_guarded: Cell<bool>,
+    last_flags: Cell<u64>,
     pkru: Cell<u32>,
     has_pkru: bool,
     has_returned: Cell<bool>,
@@ -115,8 +146,10 @@ pub struct Switch {
     components: u64,
     /// The RBP that the host seems to enter with; RSP is 8 less, as in the vDSO.
     pub entry_rbp: u64,
-    /// The TCS while the thread counts as inside an enclave, emulation included; else 0.
-    pub inside: AtomicU64,
+    /// Changes only while the thread is not inside.
+    pub caller: Cell<Caller>,
+    /// Whether the thread counts as inside an enclave, emulation included.
+    pub inside: AtomicBool,
 }
 
 unsafe extern "C" {
@@ -149,6 +182,7 @@ global_asm!(
     "mov eax, cs",
     "push rax",
     "push qword ptr [rdi + {rip}]",
+    "push qword ptr [rdi + {last_flags}]",
     ".irp offset, 16, 8, 0",
     "push qword ptr [rdi + {gprs} + \\offset]",
     ".endr",
@@ -181,6 +215,8 @@ global_asm!(
     "2: pop rax",
     "pop rcx",
     "pop rdx",
+    // If this sets TF, the trap comes after IRETQ and before the instruction that it goes to.
+    "popfq",
     "iretq",
     "ratel_sim_leave:",
     "mov rsp, [rdi + {host_rsp}]",
@@ -192,17 +228,19 @@ global_asm!(
     "ratel_sim_signal:",
     "push 2",
     "popfq",
+    keys::open_taken_keys!(),
     "xor ecx, ecx",
     "cmp qword ptr [rdx + {stack_size}], {signal_stack_size}",
     "jne {on_host_signal}",
     "mov rax, [rdx + {stack_bottom}]",
+    "add rax, {signal_stack_size}",
     "movabs r8, {magic}",
     "cmp [rax], r8",
     "jne {on_host_signal}",
     "mov rcx, [rax + 8]",
     "mov r10, [rcx + {selector}]",
     "cmp byte ptr [r10], 0",
-    "je {on_host_signal}",
+    "je {on_unguarded_signal}",
     "rdfsbase r8",
     "rdgsbase r9",
     "mov rax, [rcx + {host_fs}]",
@@ -257,6 +295,7 @@ global_asm!(
     gs_base = const offset_of!(Switch, cpu) + offset_of!(Cpu, gs_base),
     selector = const offset_of!(Switch, selector),
     is_guarded = const offset_of!(Switch, is_guarded),
+    last_flags = const offset_of!(Switch, last_flags),
     pkru = const offset_of!(Switch, pkru),
     has_pkru = const offset_of!(Switch, has_pkru),
     has_returned = const offset_of!(Switch, has_returned),
@@ -269,9 +308,11 @@ global_asm!(
     components = const offset_of!(Switch, components),
     stack_bottom = const offset_of!(Context, stack.ss_sp),
     stack_size = const offset_of!(Context, stack.ss_size),
-    signal_stack_size = const SIGNAL_STACK_SIZE,
+    signal_stack_size = const SignalStack::SIZE,
     magic = const STACK_MAGIC,
     rt_sigreturn = const libc::SYS_rt_sigreturn,
+    taken_bits = sym keys::TAKEN_BITS,
+    on_unguarded_signal = sym on_unguarded_signal,
     on_host_signal = sym on_host_signal,
     on_guarded_signal = sym on_guarded_signal,
 );
@@ -292,9 +333,7 @@ pub fn sigreturn_code() -> Range<u64> {
 
 /// Routes `signal` through the simulator.
 pub fn catch_signal(signal: i32) -> io::Result<()> {
-    let (flags, mask) =
-        if FAULT_SIGNALS.contains(&signal) { (libc::SA_NODEFER, 0) } else { (0, !0) };
-    Action::new(ratel_sim_signal, ratel_sim_sigreturn, flags | libc::SA_ONSTACK, mask).set(signal)
+    signals::route(signal, ratel_sim_signal, ratel_sim_sigreturn)
 }
 
 /// A [`Switch`] in use by its thread.
@@ -321,36 +360,53 @@ impl<'a> Session<'a> {
         (unsafe { &mut *self.switch.cpu.get() }, &self.key)
     }
 
-    /// Runs enclave code until it traps. RIP and both bases must be canonical.
-    pub fn run(&mut self) -> Trap {
-        // The simulator lives under key 0.
-        let pkru = self.parts().0.extended.pkru & !3 & !guards::enclave_key_bits();
-        self.launch(true, pkru);
+    /// Runs enclave code until it traps. RIP and both bases must be canonical. The enclave's pages
+    /// have a key of the simulator's, which follows the `host_key` that they would have.
+    pub fn run(&mut self, host_key: Key) -> Trap {
+        let (pkru, own) = (self.parts().0.extended.pkru, guards::enclave_key_bits());
+        // Without confinement, the simulator's own pages share key 0 with the enclave's.
+        let pkru = if host_key == Key::HOST { pkru & !Key::HOST.bits() } else { pkru };
+        let rights = (pkru & host_key.bits()) >> host_key.bits().trailing_zeros();
+        self.launch(true, 0, pkru & !own | rights.wrapping_mul(own / 3));
         self.switch.trap.get()
     }
 
-    /// Runs on with the enclave's registers, as host code. That comes back only by the way that the
-    /// vDSO would take, if at all.
+    /// Goes on after an EEXIT that restores TF: the trap comes before the instruction at RIP.
+    pub fn trap_at_exit(&mut self) -> ! {
+        self.parts().0.rflags |= flag::TRAP;
+        loop {
+            self.launch_as_host(flag::TRAP);
+        }
+    }
+
+    /// Goes on after an exit with the registers as they are. That comes back only by the way that
+    /// the vDSO would take, if at all.
     pub fn run_wild(&mut self) {
-        static NEVER: AtomicBool = AtomicBool::new(false);
         let (switch, mut run) = (self.switch, Run::default());
         let returned = ratel_sim_returned as *const () as u64;
         let frame = [0, returned, &raw mut run as u64, ptr::from_ref(switch) as u64];
         // SAFETY: these are the top words of this thread's entry stack.
         unsafe { (switch.entry_rbp as *mut [u64; 4]).write(frame) };
-        let cpu = self.parts().0;
-        (cpu.fs_base, cpu.gs_base) = (switch.host_fs.get(), switch.host_gs.get());
-        let pkru = cpu.extended.pkru & !3 | guards::enclave_key_bits();
-        switch.interrupted.set(&NEVER);
-        // A signal may abandon a launch.
         while !switch.has_returned.take() {
-            self.launch(false, pkru);
+            self.launch_as_host(0);
         }
     }
 
-    fn launch(&mut self, is_guarded: bool, pkru: u32) {
+    /// This returns at once if a signal abandons the launch.
+    fn launch_as_host(&mut self, last_flags: u64) {
+        static NEVER: AtomicBool = AtomicBool::new(false);
+        let switch = self.switch;
+        let cpu = self.parts().0;
+        (cpu.fs_base, cpu.gs_base) = (switch.host_fs.get(), switch.host_gs.get());
+        let pkru = cpu.extended.pkru | guards::enclave_key_bits();
+        switch.interrupted.set(&NEVER);
+        self.launch(false, last_flags, pkru);
+    }
+
+    fn launch(&mut self, is_guarded: bool, last_flags: u64, pkru: u32) {
         self.switch.is_guarded.set(is_guarded);
-        self.switch.pkru.set(pkru);
+        self.switch.last_flags.set(last_flags);
+        self.switch.pkru.set(pkru & !self.switch.pad_key.get().access_bit());
         self.switch.trap.set(Trap::Signal);
         // SAFETY: the signal stack carries the label, so the next signal comes back here with the
         // host's FS, GS and callee-saved registers, and fresh floating-point state.
@@ -369,7 +425,9 @@ impl Switch {
             trap: Cell::new(Trap::Signal),
             selector: (pad.end() - 1) as *mut u8,
             pad,
+            pad_key: Cell::new(Key::HOST),
             is_guarded: Cell::new(false),
+            last_flags: Cell::new(0),
             pkru: Cell::new(0),
             has_pkru: Support::get().pkru,
             has_returned: Cell::new(false),
@@ -379,8 +437,20 @@ impl Switch {
             interrupted: Cell::new(ptr::null()),
             components: xsave::enabled() & xsave::REGISTERS,
             entry_rbp,
-            inside: AtomicU64::new(0),
+            caller: Cell::default(),
+            inside: AtomicBool::new(false),
         })
+    }
+
+    pub fn key_pad(&self) -> io::Result<()> {
+        let Some(key) = Keys::taken().map(|keys| keys.read_only) else { return Ok(()) };
+        if self.pad_key.replace(key) == key {
+            return Ok(());
+        }
+        keys::open_to_host();
+        let prot = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the key is open to this thread from now on, and to its handlers.
+        unsafe { keys::assign(Some(key), &(self.pad.start()..self.pad.end()), prot) }
     }
 
     pub fn label(&self) -> StackLabel {
@@ -393,20 +463,30 @@ impl Switch {
 
     /// What the host sees after an AEX, if the thread is inside an enclave.
     fn synthetic_context(&self) -> Option<[i64; 23]> {
-        let tcs = Some(self.inside.load(SeqCst)).filter(|&tcs| tcs != 0)?;
-        let mut registers = [0; 23];
-        for (slot, value) in [
-            (libc::REG_RAX, leaf::ERESUME.into()),
-            (libc::REG_RBX, tcs),
-            (libc::REG_RCX, aep()),
-            (libc::REG_RSP, self.entry_rbp - 8),
-            (libc::REG_RBP, self.entry_rbp),
-            (REG_RIP, aep()),
-            (REG_EFL, flag::ALWAYS),
-        ] {
-            registers[slot as usize] = value as i64;
-        }
-        Some(registers)
+        self.inside.load(SeqCst).then(|| {
+            let caller = self.caller.get();
+            let gprs = caller.after_aex(caller.gprs[RSP], caller.gprs[RBP]);
+            as_context(&gprs, gprs[RCX], flag::ALWAYS | caller.trap_flag)
+        })
+    }
+}
+
+fn is_launching(context: &Context) -> bool {
+    let launch = ratel_sim_launch as *const () as i64..ratel_sim_leave as *const () as i64;
+    launch.contains(&context.registers[REG_RIP as usize])
+}
+
+/// Handles a signal that found the selector clear.
+extern "C" fn on_unguarded_signal(
+    signal: i32,
+    info: &siginfo_t,
+    context: &mut Context,
+    switch: &Switch,
+) {
+    // TF is set one instruction before the exit is complete.
+    let is_early = is_launching(context) && !signals::is_fault(signal, info);
+    if is_early || !stub::intercept(signal, info, context) {
+        on_host_signal(signal, info, context, Some(switch));
     }
 }
 
@@ -417,26 +497,7 @@ extern "C" fn on_host_signal(
     context: &mut Context,
     switch: Option<&Switch>,
 ) {
-    if FAULT_SIGNALS.contains(&signal) {
-        // Nothing was blocked, so another handler may have changed the mask since the frame was made.
-        context.mask = signals::swap_mask(!0);
-    }
-    let bottom = context.stack.ss_sp as u64;
-    let signal_stack = bottom..bottom + context.stack.ss_size as u64;
-    let rsp = context.registers[libc::REG_RSP as usize] as u64;
-    if switch.is_some() || signal_stack.is_empty() || signal_stack.contains(&rsp) {
-        return relay(signal, info, context, switch);
-    }
-    // The thread has never entered an enclave, and is on the tiny signal stack that Rust gave it.
-    // SAFETY: the interrupted stack is free below its red zone, and with all signals blocked nothing
-    // reuses the signal stack. R12 survives the call.
-    unsafe {
-        asm!(
-            "xchg rsp, r12", "call {}", "mov rsp, r12", sym relay, clobber_abi("C"),
-            inout("r12") (rsp - RED_ZONE) & !15 => _,
-            in("rdi") signal, in("rsi") info, in("rdx") context, in("rcx") 0usize,
-        );
-    }
+    signals::with_room(relay, signal, info, context, switch);
 }
 
 extern "C" fn relay(signal: i32, info: &siginfo_t, context: &mut Context, switch: Option<&Switch>) {
@@ -451,10 +512,7 @@ extern "C" fn relay(signal: i32, info: &siginfo_t, context: &mut Context, switch
     signals::deliver(signal, info, registers, &mut context.mask);
 
     // A launch that is under way may have missed an interruption, so it is abandoned.
-    let launch = ratel_sim_launch as *const () as i64..ratel_sim_leave as *const () as i64;
-    if let Some(switch) = switch
-        && launch.contains(&context.registers[REG_RIP as usize])
-    {
+    if let Some(switch) = switch.filter(|_| is_launching(context)) {
         signals::swap_mask(context.mask);
         // SAFETY: `run` is in progress, and no frame that this abandons has anything to drop.
         unsafe { ratel_sim_leave(ptr::from_ref(switch).cast()) }
@@ -497,15 +555,9 @@ extern "C" fn on_guarded_signal(
 }
 
 fn decode_trap(signal: i32, info: &siginfo_t, context: &Context) -> Trap {
-    let vector = context.registers[REG_TRAPNO as usize] as u8;
-    let error_code = context.registers[REG_ERR as usize] as u32;
     match signal {
         libc::SIGSYS => Trap::Syscall,
         libc::SIGTRAP if info.si_code == libc::TRAP_TRACE => Trap::Step,
-        _ => {
-            // SAFETY: the information of a fault signal has an address.
-            let address = if vector == vector::PF { unsafe { info.si_addr() as u64 } } else { 0 };
-            Trap::Exception(Fault { vector, error_code, address })
-        }
+        _ => Trap::Exception(Fault::of_signal(info, context)),
     }
 }

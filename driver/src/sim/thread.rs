@@ -3,15 +3,16 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::AtomicBool;
-use std::{io, process, ptr};
+use std::{io, process};
 
 use ratel_sgx_arch::PAGE_SIZE;
 
 use super::guards::{self, Support};
-use super::switch::{self, SIGNAL_STACK_SIZE, Session, StackLabel, Switch};
+use super::switch::{self, Session, StackLabel, Switch};
 use super::{Model, stop};
 use crate::device::check;
 use crate::mapping::{Buffer, Stack};
+use crate::signals::SignalStack;
 
 /// The enclave may build on the host's stack, below the RSP that it was entered with.
 const ENTRY_STACK_SIZE: u64 = 256 << 10;
@@ -28,7 +29,7 @@ struct Faulting {
 
 struct Thread {
     switch: Box<Switch>,
-    signal_stack: Stack,
+    signal_stack: SignalStack,
     _entry_stack: Stack,
     /// Starts with 1 while dispatch is on. `fork` turns that off, and wipes this page.
     armed: Buffer,
@@ -40,10 +41,10 @@ impl Thread {
     fn new() -> io::Result<Self> {
         let entry_stack = Stack::new(ENTRY_STACK_SIZE)?;
         let switch = Box::new(Switch::new(entry_stack.top() - 32)?);
-        let (signal_stack, mut armed) = (Stack::new(SIGNAL_STACK_SIZE)?, Buffer::new(PAGE_SIZE)?);
+        let (signal_stack, mut armed) = (SignalStack::new()?, Buffer::new(PAGE_SIZE)?);
         // SAFETY: both mappings are fresh, writable and page-aligned.
         unsafe {
-            (signal_stack.bottom() as *mut StackLabel).write(switch.label());
+            (signal_stack.spare_page() as *mut StackLabel).write(switch.label());
             let page = armed.bytes();
             check(libc::madvise(page.as_mut_ptr().cast(), page.len(), libc::MADV_WIPEONFORK))?;
         }
@@ -60,11 +61,9 @@ impl Thread {
     fn arm(&mut self, model: &Model) -> io::Result<()> {
         let support = Support::get();
         if self.armed.bytes()[0] == 0 {
-            let (ss_sp, ss_size) = (self.signal_stack.bottom() as _, SIGNAL_STACK_SIZE as usize);
-            // SAFETY: `drop` takes back both the stack and the selector before they are freed.
+            self.signal_stack.install()?;
+            // SAFETY: `drop` takes back the selector before it is freed.
             unsafe {
-                let stack = libc::stack_t { ss_sp, ss_flags: 0, ss_size };
-                check(libc::sigaltstack(&stack, ptr::null_mut()))?;
                 if support.syscall_dispatch
                     && !guards::start_syscall_dispatch(
                         switch::sigreturn_code(),
@@ -90,9 +89,7 @@ impl Thread {
 impl Drop for Thread {
     fn drop(&mut self) {
         lift_guards();
-        let none = libc::stack_t { ss_sp: ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
-        // SAFETY: this names no memory.
-        unsafe { libc::sigaltstack(&none, ptr::null_mut()) };
+        self.signal_stack.uninstall();
     }
 }
 
@@ -103,14 +100,18 @@ fn lift_guards() {
 }
 
 /// Runs `action` with this thread ready for `model`, and tells it the process ID.
-pub fn with_session(model: &Model, interrupted: &AtomicBool, action: impl FnOnce(Session, u32)) {
+pub fn with_session<T>(
+    model: &Model,
+    interrupted: &AtomicBool,
+    action: impl FnOnce(Session, u32) -> T,
+) -> T {
     let failed = |error| -> ! { stop(format_args!("cannot prepare a thread: {error}")) };
     THREAD.with_borrow_mut(|thread| {
         let thread = thread.get_or_insert_with(|| Thread::new().unwrap_or_else(|it| failed(it)));
-        thread.arm(model).unwrap_or_else(|it| failed(it));
+        thread.arm(model).and_then(|()| thread.switch.key_pad()).unwrap_or_else(|it| failed(it));
         // SAFETY: `arm` installed the labelled stack, and the borrow excludes other sessions.
-        action(unsafe { Session::new(&thread.switch, interrupted) }, thread.process);
-    });
+        action(unsafe { Session::new(&thread.switch, interrupted) }, thread.process)
+    })
 }
 
 /// Lifts the simulator's restrictions from this thread until its next entry. Call it before `exec`:

@@ -6,7 +6,10 @@ use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
-use ratel_driver::{Enclave, Exit, Leaf, Measurement, Platform, SgxVersion, simulator_findings};
+use ratel_driver::{
+    BadExit, Confinement, Enclave, Exit, Leaf, Measurement, Platform, SgxVersion, ThreadKey,
+    simulator_findings,
+};
 use ratel_sgx_arch::secinfo::{PENDING, R, REG, TCS, W, X};
 use ratel_sgx_arch::{ExInfo, GprSgx, enclu_page_loop, leaf, vector};
 use sgx_isa::{Attributes, AttributesFlags, Miscselect, Secs, Sigstruct, Tcs};
@@ -71,6 +74,7 @@ pub struct Builder {
     pub body: &'static [u8],
     pub signer: u64,
     pub isvsvn: u16,
+    pub confinement: Option<Confinement>,
 }
 
 impl Builder {
@@ -96,7 +100,7 @@ impl Builder {
             ogsbasgx: STACK,
             ..Tcs::default()
         };
-        Self { platform, secs, tcs, body, signer: 0, isvsvn: 5 }
+        Self { platform, secs, tcs, body, signer: 0, isvsvn: 5, confinement: None }
     }
 
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
@@ -105,7 +109,11 @@ impl Builder {
     }
 
     pub fn add_pages(&self) -> (Guest, Measurement) {
-        let enclave = Enclave::create(&self.platform, &self.secs).unwrap();
+        let enclave = match self.confinement {
+            Some(confinement) => Enclave::create_confined(&self.platform, &self.secs, confinement),
+            None => Enclave::create(&self.platform, &self.secs),
+        };
+        let enclave = enclave.unwrap();
         let mut measurement = Measurement::new(self.secs.ssaframesize, self.secs.size);
         let mut code = entry_code().to_vec();
         code.resize((BODY - CODE) as usize, 0);
@@ -161,6 +169,16 @@ pub fn in_mode(modes: &str, body: &'static [u8]) -> Guest {
     Builder::new(SgxVersion::Two, modes, body).build()
 }
 
+pub fn platform(modes: &str) -> Platform {
+    Platform::simulated(SgxVersion::Two, modes.parse().unwrap()).unwrap()
+}
+
+/// A confined enclave. Where there are no protection keys, only its exits are checked.
+pub fn confined(modes: &str, body: &'static [u8]) -> Guest {
+    let confinement = Confinement::new(&platform(modes)).unwrap_or(Confinement::without_keys());
+    Builder::new(SgxVersion::Two, modes, body).with(|it| it.confinement = Some(confinement)).build()
+}
+
 pub struct Guest {
     pub enclave: Enclave,
     pub base: u64,
@@ -182,6 +200,18 @@ impl Guest {
 
     pub fn resume(&self) -> Exit {
         self.enclave.enter(self.base + FIRST_TCS, Leaf::Resume, [0; 5])
+    }
+
+    pub fn key(&self) -> ThreadKey {
+        self.enclave.thread_key().unwrap()
+    }
+
+    pub fn run_confined(&self, key: &ThreadKey, argument: u64) -> Result<Exit, BadExit> {
+        self.enclave.enter_confined(key, self.base + FIRST_TCS, Leaf::Enter, [argument, 0, 0, 0, 0])
+    }
+
+    pub fn resume_confined(&self, key: &ThreadKey) -> Result<Exit, BadExit> {
+        self.enclave.enter_confined(key, self.base + FIRST_TCS, Leaf::Resume, [0; 5])
     }
 
     /// Has the enclave copy bytes. After a fault, the TCS is unwound for the next call.

@@ -5,6 +5,7 @@ mod fixture;
 mod signer;
 
 mod building;
+mod confinement;
 mod entry;
 mod exceptions;
 mod exits;

@@ -3,19 +3,17 @@
 use std::mem::offset_of;
 
 use ratel_sgx_arch::secinfo::{R, TCS, W};
-use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE, leaf};
+use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE, leaf, xfrm};
 use zerocopy::IntoBytes;
 
 use super::{Outcome, Visit};
+use crate::signals::ENCLU;
 use crate::sim::driver::State;
 use crate::sim::fault::{Fault, is_canonical, require};
 use crate::sim::model::{EXINFO_SIZE, GPRSGX_SIZE, MISC_EXINFO, attribute};
-use crate::sim::switch::{R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, aep, exit_target, flag};
+use crate::sim::switch::{RAX, RBP, RBX, RCX, RSP, flag};
 use crate::sim::{tcs, xsave};
 
-const ARGUMENTS: [usize; 5] = [RDI, RSI, RDX, R8, R9];
-/// What the host leaves in the registers that carry no argument.
-const HOST_JUNK: u64 = 0xbad0_bad0_bad0_bad0;
 /// AEXNOTIFY, within the reserved word of GPRSGX.
 const NOTIFY_ON_RESUME: u32 = 1 << 24;
 
@@ -26,19 +24,13 @@ pub struct Frame {
 }
 
 impl Visit<'_> {
-    /// EENTER or ERESUME.
-    pub(super) fn enclu_from_host(
-        &mut self,
-        state: &mut State,
-        function: u32,
-        arguments: [u64; 5],
-    ) -> Result<(), Fault> {
+    /// EENTER or ERESUME, with the registers that the session has. A fault leaves them as they are.
+    pub(super) fn enclu_from_host(&mut self, state: &mut State) -> Result<(), Fault> {
         self.load_tcs(state)?;
-        self.session.parts().0.extended.pkru = self.session.key.host_pkru();
-        if function == leaf::EENTER {
-            self.eenter(state, arguments)?;
+        if self.session.parts().0.gprs[RAX] as u32 == leaf::EENTER {
+            self.eenter(state)?;
         } else {
-            self.eresume(state, arguments)?;
+            self.eresume(state)?;
         }
         self.tcs.state = 1;
         state.threads.insert(self.tcs_address, self.tcs);
@@ -78,24 +70,19 @@ impl Visit<'_> {
         Ok(frame)
     }
 
-    fn eenter(&mut self, state: &mut State, arguments: [u64; 5]) -> Result<(), Fault> {
+    fn eenter(&mut self, state: &mut State) -> Result<(), Fault> {
         require(self.tcs.cssa < self.tcs.nssa)?;
         let frame = self.check_frame(state, self.tcs.cssa)?;
         let addresses = [self.tcs.oentry, self.tcs.ofsbase, self.tcs.ogsbase]
             .map(|offset| state.base().wrapping_add(offset));
         require(addresses.into_iter().all(is_canonical))?;
 
-        let rbp = self.entry_rbp();
         let (cpu, key) = self.session.parts();
         let ursp = frame.gprsgx + offset_of!(GprSgx, ursp) as u64;
-        state.epc.write(key, ursp, [rbp - 8, rbp].as_bytes());
+        state.epc.write(key, ursp, [cpu.gprs[RSP], cpu.gprs[RBP]].as_bytes());
         [cpu.rip, cpu.fs_base, cpu.gs_base] = addresses;
-        cpu.gprs = [HOST_JUNK; 16];
-        for (register, value) in ARGUMENTS.into_iter().zip(arguments) {
-            cpu.gprs[register] = value;
-        }
-        (cpu.gprs[RAX], cpu.gprs[RBX]) = (self.tcs.cssa.into(), self.tcs_address);
-        (cpu.gprs[RCX], cpu.gprs[RSP], cpu.gprs[RBP]) = (exit_target(), rbp - 8, rbp);
+        // Both callers have their ENCLU as the AEP.
+        (cpu.gprs[RAX], cpu.gprs[RCX]) = (self.tcs.cssa.into(), cpu.gprs[RCX] + ENCLU.len() as u64);
         cpu.rflags = flag::ALWAYS;
         cpu.extended.reset(state.identity.xfrm);
         if self.model.options.dirty_entry {
@@ -105,13 +92,13 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn eresume(&mut self, state: &mut State, arguments: [u64; 5]) -> Result<(), Fault> {
+    fn eresume(&mut self, state: &mut State) -> Result<(), Fault> {
         require(self.tcs.cssa > 0)?;
         let frame = self.check_frame(state, self.tcs.cssa - 1)?;
         let (cpu, key) = self.session.parts();
         let saved: GprSgx = state.epc.read(key, frame.gprsgx);
         if self.tcs.flags & tcs::AEXNOTIFY != 0 && saved.reserved & NOTIFY_ON_RESUME != 0 {
-            return self.eenter(state, arguments);
+            return self.eenter(state);
         }
         require([saved.rip, saved.fs_base, saved.gs_base].into_iter().all(is_canonical))?;
         let (xfrm, mut image) = (state.identity.xfrm, [0; PAGE_SIZE as usize]);
@@ -125,34 +112,28 @@ impl Visit<'_> {
     }
 
     pub(super) fn eexit(&mut self, state: &mut State) -> Outcome {
+        let aep = self.session.switch.caller.get().gprs[RCX];
         let cpu = self.session.parts().0;
-        (cpu.rip, cpu.gprs[RCX]) = (cpu.gprs[RBX], aep());
+        (cpu.rip, cpu.gprs[RCX]) = (cpu.gprs[RBX], aep);
         state.transitions.eexit += 1;
         self.free_tcs(state);
         Outcome::Exit
     }
 
-    /// Loads the registers that an AEX leaves to the host.
-    pub(super) fn scrub(&mut self, frame: &GprSgx) {
-        let cpu = self.session.parts().0;
-        cpu.gprs = [0; 16];
-        (cpu.gprs[RAX], cpu.gprs[RBX]) = (leaf::ERESUME.into(), self.tcs_address);
-        (cpu.gprs[RSP], cpu.gprs[RBP]) = (frame.ursp, frame.urbp);
-        (cpu.rip, cpu.gprs[RCX]) = (aep(), aep());
-        cpu.rflags &= !(flag::ARITHMETIC | flag::RESUME);
-        cpu.extended.reset(xsave::enabled());
-    }
-
-    pub(super) fn arguments(&mut self) -> [u64; 5] {
-        ARGUMENTS.map(|register| self.session.parts().0.gprs[register])
-    }
-
-    pub(super) fn aex(&mut self, state: &mut State, fault: Option<Fault>) -> GprSgx {
+    pub(super) fn aex(&mut self, state: &mut State, fault: Option<Fault>) {
         let saved = self.save(state, fault);
+        let caller = self.session.switch.caller.get();
+        let cpu = self.session.parts().0;
+        cpu.gprs = caller.after_aex(saved.ursp, saved.urbp);
+        cpu.rip = cpu.gprs[RCX];
+        cpu.rflags &= !(flag::ARITHMETIC | flag::RESUME);
+        cpu.extended.reset(state.identity.xfrm);
+        if state.identity.xfrm & xfrm::PKRU != 0 {
+            cpu.extended.pkru = 0;
+        }
         self.tcs.cssa += 1;
         state.transitions.aex += 1;
         self.free_tcs(state);
-        saved
     }
 
     /// Writes frame CSSA.
@@ -190,9 +171,5 @@ impl Visit<'_> {
         self.tcs.state = 0;
         state.threads.insert(self.tcs_address, self.tcs);
         state.threads_inside -= 1;
-    }
-
-    pub(super) fn entry_rbp(&self) -> u64 {
-        self.model.options.entry_stack.map_or(self.session.switch.entry_rbp, |rbp| rbp.max(8))
     }
 }

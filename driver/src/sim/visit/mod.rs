@@ -1,7 +1,8 @@
-//! One call of the vDSO's entry function: EENTER or ERESUME, then traps until an EEXIT or an AEX
-//! that the host gets to see.
+//! One ENCLU by the host: EENTER or ERESUME, then traps until an EEXIT or an AEX that the host gets
+//! to see.
 
 mod boundary;
+mod stub;
 mod vdso;
 
 use std::sync::Mutex;
@@ -12,16 +13,18 @@ use ratel_sgx_arch::secinfo::{R, W, X};
 use ratel_sgx_arch::{leaf, vector};
 
 use super::driver::{State, lock};
-use super::epc::page_of;
 use super::fault::{Fault, is_canonical, require};
 use super::instructions::{self, Kind};
 use super::leaves::Leaf;
 use super::model::attribute;
-use super::switch::{RAX, RBX, RCX, RSP, Session, Trap, flag};
+use super::switch::{Caller, RAX, RBX, RCX, RSP, Session, Trap, flag};
 use super::tcs::Tcs;
-use super::{Model, stop, thread};
-use crate::device::Run;
+use super::{Model, stop};
+use crate::confine::keys::Key;
 use crate::signals;
+
+pub use stub::run_stub;
+pub use vdso::call_vdso;
 
 const EDECCSSA: u32 = 9;
 
@@ -51,13 +54,14 @@ enum Event {
     Exception(Fault),
 }
 
-/// How the host regains control. Unless the leaf was refused, the session has its registers.
+/// How the host regains control, with the registers that the session then has.
+#[derive(Clone, Copy)]
 enum Outcome {
     Exit,
     Interrupted,
     Exception(Fault),
-    /// The leaf faulted, with these registers.
-    Refused(u32, Fault, [u64; 5]),
+    /// The host's leaf faulted.
+    Refused(Fault),
 }
 
 struct Visit<'a> {
@@ -73,58 +77,36 @@ struct Visit<'a> {
     generation: u64,
 }
 
-pub fn enter(
-    model: &Model,
-    state: &Mutex<State>,
-    interrupted: &AtomicBool,
-    function: u32,
-    registers: &mut [u64; 5],
-    run: &mut Run,
-) {
-    thread::with_session(model, interrupted, |session, process| {
-        let inside = &session.switch.inside;
-        let (tcs_address, tcs) = (run.tcs, zerocopy::FromZeros::new_zeroed());
-        let mut visit =
-            Visit { model, session, interrupted, tcs_address, tcs, countdown: None, generation: 0 };
-        inside.store(tcs_address, SeqCst);
-        let outcome = visit.run(state, process, function, *registers);
-        inside.store(0, SeqCst);
-        let outcome = visit.return_to_vdso(outcome);
+impl<'a> Visit<'a> {
+    fn new(model: &'a Model, session: Session<'a>, interrupted: &'a AtomicBool) -> Self {
+        let tcs = zerocopy::FromZeros::new_zeroed();
+        Self { model, session, interrupted, tcs_address: 0, tcs, countdown: None, generation: 0 }
+    }
 
-        let fault;
-        (run.function, fault, *registers) = match outcome {
-            Outcome::Exit => (leaf::EEXIT, None, visit.arguments()),
-            Outcome::Interrupted => (leaf::EEXIT, None, [0; 5]),
-            Outcome::Exception(fault) => (leaf::ERESUME, Some(fault), [0; 5]),
-            Outcome::Refused(function, fault, registers) => (function, Some(fault), registers),
-        };
-        if let Some(Fault { vector, error_code, address }) = fault {
-            let address = page_of(address).start;
-            (run.exception_vector, run.exception_error_code) = (vector.into(), error_code as u16);
-            run.exception_addr = address;
-            registers[..3].copy_from_slice(&[vector.into(), error_code.into(), address]);
-        }
-    });
-}
+    fn run(&mut self, shared: &Mutex<State>, process: u32, caller: Caller) -> Outcome {
+        let switch = self.session.switch;
+        switch.caller.set(caller);
+        self.tcs_address = caller.gprs[RBX];
+        let cpu = self.session.parts().0;
+        (cpu.gprs, cpu.extended.pkru) = (caller.gprs, caller.pkru);
+        switch.inside.store(true, SeqCst);
+        let outcome = self.stay(shared, process);
+        switch.inside.store(false, SeqCst);
+        outcome
+    }
 
-impl Visit<'_> {
-    fn run(
-        &mut self,
-        shared: &Mutex<State>,
-        process: u32,
-        function: u32,
-        arguments: [u64; 5],
-    ) -> Outcome {
+    fn stay(&mut self, shared: &Mutex<State>, process: u32) -> Outcome {
         let mut state = lock(shared);
         let entered = if process == state.epc.elrange.process() {
-            self.enclu_from_host(&mut state, function, arguments)
+            self.enclu_from_host(&mut state)
         } else {
             // A forked child has no mapping of the enclave.
             Err(Fault::page(self.tcs_address, R, 0))
         };
         if let Err(fault) = entered {
-            return Outcome::Refused(function, fault, arguments);
+            return Outcome::Refused(fault);
         }
+        let host_key = state.host_key;
         loop {
             let stepping = self.model.options.step || self.countdown.is_some();
             let mut event = if stepping { self.before_step(&mut state) } else { Event::None };
@@ -132,7 +114,7 @@ impl Visit<'_> {
                 let pushes_flags = stepping && self.instruction(&state) == Kind::PushFlags;
                 self.generation = state.epc.generation;
                 drop(state);
-                let trap = self.run_code(stepping, pushes_flags);
+                let trap = self.run_code(host_key, stepping, pushes_flags);
                 state = lock(shared);
                 event = self.interpret(&mut state, trap);
             }
@@ -144,18 +126,17 @@ impl Visit<'_> {
                 Event::None => {}
                 Event::Exit => return self.eexit(&mut state),
                 Event::Exception(fault) => {
-                    let frame = self.aex(&mut state, Some(fault));
-                    self.scrub(&frame);
+                    self.aex(&mut state, Some(fault));
                     return Outcome::Exception(fault);
                 }
                 Event::Interrupt => {
-                    let frame = self.aex(&mut state, None);
+                    self.aex(&mut state, None);
                     if self.interrupted.load(SeqCst) {
-                        self.scrub(&frame);
                         return Outcome::Interrupted;
                     }
-                    if let Err(fault) = self.enclu_from_host(&mut state, leaf::ERESUME, [0; 5]) {
-                        return Outcome::Refused(leaf::ERESUME, fault, [0; 5]);
+                    // The AEP is the host's ENCLU, which resumes.
+                    if let Err(fault) = self.enclu_from_host(&mut state) {
+                        return Outcome::Refused(fault);
                     }
                 }
             }
@@ -164,17 +145,17 @@ impl Visit<'_> {
 
     /// Makes signals find host code from now on, unless one has asked for an interruption already.
     fn try_to_leave(&self) -> bool {
-        self.session.switch.inside.store(0, SeqCst);
+        self.session.switch.inside.store(false, SeqCst);
         let interrupted = self.interrupted.load(SeqCst);
         if interrupted {
-            self.session.switch.inside.store(self.tcs_address, SeqCst);
+            self.session.switch.inside.store(true, SeqCst);
         }
         !interrupted
     }
 
-    fn run_code(&mut self, stepping: bool, pushes_flags: bool) -> Trap {
+    fn run_code(&mut self, host_key: Key, stepping: bool, pushes_flags: bool) -> Trap {
         self.session.parts().0.rflags |= if stepping { flag::TRAP } else { 0 };
-        let trap = self.session.run();
+        let trap = self.session.run(host_key);
         let (cpu, _open_key) = self.session.parts();
         cpu.rflags &= !flag::TRAP;
         if pushes_flags && matches!(trap, Trap::Step) {
