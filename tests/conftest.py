@@ -7,7 +7,7 @@ compare(argv, options=(), files={}, status=0, **how)
     CPU. A test that uses it runs once for each SGX version. Returns Ratel's result.
 run_ratel(argv, options=(), test_build=False, **how)
     `ratel run --stats ... OPTIONS argv`, in the test's `tmp_path`.
-start_ratel(argv, options=(), **how)
+start_ratel(argv, options=(), test_build=False, **how)
     The same in the background, as a `Popen` with pipes. It is killed when the test ends.
 run(argv, **how)
     Any command, in the test's `tmp_path`.
@@ -15,6 +15,8 @@ compile_c(source, *flags, compiler="gcc")
     Compiles a file (a Path) or C text (a str), once for each session, and returns the executable.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
+require(options)
+    Skips the test if the options have `--confine`, and this machine cannot do that.
 ratel, ratel_test_build
     The paths of the normal build, and of the one with the Cargo feature `test-hooks`. The variables
     RATEL and RATEL_TEST_BUILD override them.
@@ -26,6 +28,7 @@ environment
 other argument of `subprocess.run`. A result has `status` (negative for a signal), `stdout`,
 `stderr` (both text), and after a run under Ratel `stats`, which is None if none were written.
 
+`--with-options=--jail` adds that to every run of those fixtures, and of the table of programs.
 A test marked `@pytest.mark.full` runs only under `--full`. `packages/` lists the Debian packages
 that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 """
@@ -47,6 +50,9 @@ C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption(
+        "--with-options", default="", metavar="OPTIONS", help="add these to every `ratel run`"
+    )
     parser.addoption(
         "--no-missing-features",
         action="store_true",
@@ -129,12 +135,17 @@ def run(environment, tmp_path):
     return run
 
 
+@pytest.fixture(scope="session")
+def added_options(pytestconfig):
+    return pytestconfig.getoption("--with-options").split()
+
+
 @pytest.fixture
-def run_ratel(request, run, tmp_path_factory):
+def run_ratel(request, run, tmp_path_factory, added_options):
     def run_ratel(argv, options=(), test_build=False, **how):
         command = request.getfixturevalue("ratel_test_build" if test_build else "ratel")
         stats = tmp_path_factory.mktemp("stats") / "stats.json"
-        result = run([command, "run", "--stats", stats, *options, *argv], **how)
+        result = run([command, "run", "--stats", stats, *added_options, *options, *argv], **how)
         if stats.exists() and stats.stat().st_size:
             result.stats = json.loads(stats.read_text())
         return result
@@ -143,13 +154,15 @@ def run_ratel(request, run, tmp_path_factory):
 
 
 @pytest.fixture
-def start_ratel(ratel, environment, tmp_path):
+def start_ratel(request, environment, tmp_path, added_options):
     started = []
 
-    def start_ratel(argv, options=(), **how):
+    def start_ratel(argv, options=(), test_build=False, env=None, **how):
+        ratel = request.getfixturevalue("ratel_test_build" if test_build else "ratel")
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        env = {name: value for name, value in environment.items() if value is not None}
-        command = [str(word) for word in [ratel, "run", *options, *argv]]
+        variables = (environment | (env or {})).items()
+        env = {name: value for name, value in variables if value is not None}
+        command = [str(word) for word in [ratel, "run", *added_options, *options, *argv]]
         started.append(subprocess.Popen(command, env=env, cwd=tmp_path, **(pipes | how)))
         return started[-1]
 
@@ -157,6 +170,22 @@ def start_ratel(ratel, environment, tmp_path):
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture(scope="session")
+def can_confine(ratel, environment):
+    result = harness.execute([ratel, "run", "--confine", "/bin/true"], environment)
+    assert result.status == 0 or "ratel: cannot confine" in result.stderr, result
+    return result.status == 0
+
+
+@pytest.fixture
+def require(request):
+    def require(options):
+        if "--confine" in options and not request.getfixturevalue("can_confine"):
+            pytest.skip("this machine cannot confine an enclave; see scripts/emulate")
+
+    return require
 
 
 @pytest.fixture(scope="session")

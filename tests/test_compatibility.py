@@ -105,9 +105,9 @@ def expecting_its_result(case):
 @pytest.mark.parametrize(
     "version", [pytest.param("2", id="sgx2"), pytest.param("1", id="sgx1", marks=pytest.mark.full)]
 )
-def test_program(case, version, natively, runner, ratel):
+def test_program(case, version, natively, runner, ratel, added_options):
     native = natively(case)
-    assert_same(case, native, *runner.under_ratel(case, ratel, ["--sgx", version]))
+    assert_same(case, native, *runner.under_ratel(case, ratel, ["--sgx", version, *added_options]))
 
 
 @pytest.mark.full

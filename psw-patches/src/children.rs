@@ -2,9 +2,9 @@
 //! memory, but no enclave: the child builds its own.
 
 use crate::os::area::Area;
-use crate::os::{call, process, relay};
+use crate::os::{call, process, relay, timers};
 use crate::threads::HostThread;
-use crate::{Host, ending, lending, lock};
+use crate::{Host, Role, ending, jail, lending, lock};
 use ratel_abi::exit_status::RATEL_FAILED;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use std::io;
@@ -33,23 +33,34 @@ pub fn fork(host: &Host, thread: &HostThread, lend: bool, kept: &[RawFd]) -> io:
         }
         outcome => outcome?,
     };
-    let area = lend.then(Area::shared).transpose()?;
+    let new_area = || match &host.role {
+        Role::Broker(broker) => broker.new_area(thread.index).inspect(Area::share_with_children),
+        _ => Area::shared(),
+    };
+    let area = lend.then(new_area).transpose()?;
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());
+    let mut guarded = host.guard.as_ref().map(|guard| (guard, guard.lock()));
     // The next OCALL lets them in again.
     relay::hold_signals();
     let Some(child) = process::fork()? else {
         relay::detach();
-        relay::forget_profile_timer();
+        timers::PROFILE.forget();
         *stats = None;
         if !host.is_traced {
             hidden.let_go_of_stderr();
         }
         threads.iter().for_each(|thread| thread.channel.close());
-        host.enclave.leave_to_parent();
+        match host.inside() {
+            Ok(inside) => inside.enclave.leave_to_parent(),
+            Err(_) => jail::leave_to_parent(),
+        }
+        if let Some((guard, table)) = &mut guarded {
+            guard.forget_users(table);
+        }
         // Another thread may just have opened one that the enclave has not heard of.
-        process::close_all_but(kept, host.hidden.limit());
-        return Ok(Forked::Child(Birth { channel: theirs, borrowed: area }));
+        process::close_all_but(kept, 0..host.hidden.limit());
+        return Ok(Forked::Child(Birth { channel: theirs, borrowed: area.map(Area::inherited) }));
     };
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
@@ -71,14 +82,9 @@ pub fn grow_up(parent: &'static Host, birth: Birth) -> (&'static Host, Area, Own
         Some(area) => lending::borrow(parent, birth.channel, area),
         None => birth.channel,
     };
-    let image = &parent.image;
-    #[cfg(feature = "test-hooks")]
-    let image = crate::hostile::image_for_child(image);
-    let (enclave, area) =
-        crate::build(&parent.platform, image, &parent.hidden).unwrap_or_else(|error| {
-            parent.hidden.say(&error.to_string());
-            call::exit(RATEL_FAILED)
-        });
-    relay::attach(&area, u64::MAX);
-    (Host::new(parent.lineage, enclave), area, channel)
+    let (host, area) = Host::begin(parent.lineage, None).unwrap_or_else(|error| {
+        parent.hidden.say(&error.to_string());
+        call::exit(RATEL_FAILED)
+    });
+    (host, area, channel)
 }

@@ -18,7 +18,7 @@ const HIGHEST_LIMIT: u64 = 1 << 20;
 pub struct Hidden {
     limit: RawFd,
     has_program_slot: bool,
-    /// Held while the soft limit is lifted, and a number of the program's may be in use.
+    /// Held while the soft limit is lifted, or a number of the program's may be in use.
     lifting: Mutex<()>,
     messages: Mutex<Messages>,
 }
@@ -107,6 +107,20 @@ impl Hidden {
         let outcome = action();
         setrlimit(Resource::Nofile, limits)?;
         outcome
+    }
+
+    /// Meanwhile no descriptor of Ratel's has one of the program's numbers.
+    pub fn hold_still(&self) -> MutexGuard<'_, ()> {
+        lock(&self.lifting)
+    }
+
+    /// Where [`Self::say`] writes, for a signal handler.
+    pub fn message_descriptor(&self) -> RawFd {
+        match &*lock(&self.messages) {
+            Messages::FirstStderr(stderr) => stderr.as_raw_fd(),
+            Messages::CurrentStderr => libc::STDERR_FILENO,
+            Messages::Nowhere => -1,
+        }
     }
 
     pub fn show_program_file(&self, fd: RawFd) -> io::Result<()> {

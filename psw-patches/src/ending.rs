@@ -1,6 +1,6 @@
 //! The end of a run: statistics, a word on refused calls, and the program's own status.
 
-use crate::os::{call, relay};
+use crate::os::{call, lifeline, relay};
 use crate::{Host, lock};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Report;
@@ -24,8 +24,15 @@ pub struct Counters {
     pub aex: AtomicU64,
 }
 
+impl Counters {
+    pub fn each(&self) -> [&AtomicU64; 3] {
+        [&self.ocalls, &self.exits, &self.aex]
+    }
+}
+
 pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
     let stats = lock(&ENDING);
+    lifeline::end_jail();
     if wait_status != 0 {
         for call in &report.unsupported {
             if let Some(reason) = &call.reason {
@@ -52,6 +59,7 @@ pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
 
 pub fn abort(host: &Host, status: u8, message: &str) -> ! {
     let _ending = ENDING.lock();
+    lifeline::end_jail();
     host.hidden.say(message);
     call::exit(status)
 }

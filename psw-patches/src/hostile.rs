@@ -2,10 +2,12 @@
 
 use crate::image::Image;
 use crate::os::area::Area;
+use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
 use crate::{Host, lock};
 use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit};
 use ratel_driver::{Exit, Leaf};
+use ratel_syscalls::Call;
 use std::fs::File;
 use std::io::Write;
 use std::mem;
@@ -132,7 +134,7 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
 fn enter_out_of_turn(host: &Host, area: &Area) {
     let [address, size] = area.extent();
     for first in [entry::START, 1, MAX_THREADS as u64] {
-        let outcome = host.enclave.enter(
+        let outcome = host.inside().expect("there is no jail").enclave.enter(
             host.image.config.tcs_slots.start,
             Leaf::Enter,
             [first, address, size, 1, 0],
@@ -140,4 +142,21 @@ fn enter_out_of_turn(host: &Host, area: &Area) {
         let refused = matches!(outcome, Exit::Exited([exit::REFUSED, ..]));
         host.hidden.say(if refused { "host: entry refused" } else { "host: entry accepted" });
     }
+}
+
+/// Between checking an `lseek` to the given offset and making it, waits for the enclave to change
+/// the request. If it `rereads`, it then makes the changed one.
+pub fn dawdles(area: &Area, checked: &Call) -> Option<Outcome> {
+    let offset: u64 = setting("dawdles")?.parse().ok()?;
+    if (checked.number, checked.args[1]) != (libc::SYS_lseek as u64, offset) {
+        return None;
+    }
+    area.set(area::STATUS, offset);
+    let request =
+        || Call { args: *area.request().1.last_chunk().expect("a number and six"), ..*checked };
+    while request() == *checked {
+        std::thread::yield_now();
+    }
+    let unchecked = ratel_syscalls::host::resolve(&request(), &mut []).ok()?;
+    does("rereads").then(|| call::make_resolved(&unchecked, None))
 }

@@ -13,7 +13,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 /// A signal for the child cannot end a sleep in the parent, so the enclave looks this often.
-const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+pub const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// The records on the channel.
 const SERVE: &[u8] = &[];

@@ -6,10 +6,13 @@ mod children;
 mod construct;
 mod descriptors;
 mod ending;
+mod guard;
 #[cfg(feature = "test-hooks")]
 mod hostile;
 pub mod image;
 mod inherit;
+mod inside;
+mod jail;
 mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
@@ -21,9 +24,13 @@ mod views;
 
 use descriptors::Hidden;
 use ending::Counters;
+use guard::Guard;
 use image::Image;
+use inside::Inside;
+use jail::Broker;
 use os::{area::Area, relay, window::Window};
-use ratel_driver::{Enclave, Platform};
+use ratel_abi::messages::{self, FirstProcess, Start};
+use ratel_driver::Platform;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
@@ -31,7 +38,6 @@ use std::io;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
-use tcs_pool::TcsPool;
 
 /// What to run, and what to say about it. None of this is measured.
 pub struct Launch {
@@ -58,10 +64,15 @@ fn failed(what: impl Into<String>, help: &'static str) -> impl FnOnce(io::Error)
     move |cause| Error { what: what.into(), cause, help }
 }
 
-const SPACE: &str = "lift `ulimit -v`, and set vm.overcommit_memory to 0 or 1";
+const SPACE: &str =
+    "try a smaller --size, lift `ulimit -v`, and set vm.overcommit_memory to 0 or 1";
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("a panic ends the process")
+}
+
+fn errno<T>(code: i32) -> io::Result<T> {
+    Err(io::Error::from_raw_os_error(code))
 }
 
 /// The part of the host that a forked child keeps.
@@ -70,17 +81,26 @@ struct Lineage {
     image: Image,
     window: Window,
     views: views::Table,
-    hidden: Hidden,
+    hidden: &'static Hidden,
+    /// Where nothing keeps the enclave from the host's memory, it would guard nothing.
+    guard: Option<Guard>,
+    is_jailed: bool,
     is_traced: bool,
 }
 
 /// What all host threads share. It lasts as long as the process.
 struct Host {
     lineage: &'static Lineage,
-    enclave: Enclave,
-    tcs_pool: TcsPool,
+    role: Role,
     threads: threads::Table,
     counters: Counters,
+}
+
+enum Role {
+    /// The process both runs the enclave and serves it.
+    Whole(Inside),
+    Jail(Inside),
+    Broker(Broker),
 }
 
 impl Deref for Host {
@@ -91,27 +111,58 @@ impl Deref for Host {
     }
 }
 
-fn build(platform: &Platform, image: &Image, hidden: &Hidden) -> Result<(Enclave, Area), Error> {
-    let enclave = construct::enclave(platform, image, hidden).map_err(failed(
-        "build the enclave",
-        "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
-    ))?;
-    Ok((enclave, Area::new().map_err(failed("reserve a parameter buffer", SPACE))?))
+impl Host {
+    fn new(lineage: &'static Lineage, role: Role) -> &'static Self {
+        let (threads, counters) = Default::default();
+        Box::leak(Box::new(Self { lineage, role, threads, counters }))
+    }
+
+    /// Gives this process an enclave, and the calling thread the first area. `first` is `None` in
+    /// a child.
+    fn begin(
+        lineage: &'static Lineage,
+        first: Option<FirstProcess>,
+    ) -> Result<(&'static Self, Area), Error> {
+        let start = Start { pid: std::process::id() as i32, first };
+        let (role, area) = if lineage.is_jailed {
+            jail::begin(lineage, &start)?
+        } else {
+            let role = Role::Whole(Inside::build(lineage, start.first.is_none())?);
+            let mut area = Area::new().map_err(failed("reserve a parameter buffer", SPACE))?;
+            leave_start_message(&mut area, &start);
+            (role, area)
+        };
+        relay::attach(&area, start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals));
+        if let Some(first) = &start.first {
+            relay::catch_fatal_signals(&lineage.platform, first.ignored_signals)
+                .map_err(failed("install signal handlers", "see `ratel info`"))?;
+        }
+        if let Role::Broker(broker) = &role {
+            broker.watch_jail(lineage.hidden).map_err(failed("watch the jail", jail::HELP))?;
+        }
+        Ok((Self::new(lineage, role), area))
+    }
+
+    /// A broker has none.
+    fn inside(&self) -> io::Result<&Inside> {
+        match &self.role {
+            Role::Whole(inside) | Role::Jail(inside) => Ok(inside),
+            Role::Broker(_) => errno(libc::EINVAL),
+        }
+    }
 }
 
-impl Host {
-    fn new(lineage: &'static Lineage, enclave: Enclave) -> &'static Self {
-        let tcs_pool = TcsPool::new(&lineage.image.config);
-        let (threads, counters) = Default::default();
-        Box::leak(Box::new(Self { lineage, enclave, tcs_pool, threads, counters }))
-    }
+fn leave_start_message(area: &mut Area, start: &Start) {
+    let message = messages::encode(start);
+    area.call_buffer()[..message.len()].copy_from_slice(&message);
+    area.set(ratel_abi::ocall::area::RESULT, message.len() as u64);
 }
 
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
 pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
-    if launch.confine || launch.jail {
-        let help = "leave out --confine and --jail";
+    if launch.confine {
+        let help = "leave out --confine";
         return Err(failed("confine the enclave", help)(io::ErrorKind::Unsupported.into()));
     }
     let inherited =
@@ -124,22 +175,22 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
             .map_err(failed(what, "choose another file for --stats"))?;
         *lock(&ending::ENDING) = Some(file.into());
     }
+    let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
     let first = inherit::first_process(launch, inherited, hidden.limit());
 
-    let (enclave, area) = build(platform, &image, &hidden)?;
     let window = Window::reserve(image.config.enclave_size)
-        .map_err(failed("reserve address space for shared memory", SPACE))?;
+        .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
+    let hidden = Box::leak(Box::new(hidden));
     let lineage = Box::leak(Box::new(Lineage {
         platform: platform.clone(),
         image,
         window,
         views: views::Table::default(),
         hidden,
+        guard: is_guarded.then(|| Guard::new(hidden)),
+        is_jailed,
         is_traced: first.settings.trace_calls,
     }));
-
-    relay::attach(&area, first.blocked_signals);
-    relay::catch_fatal_signals(platform, first.ignored_signals)
-        .map_err(failed("install signal handlers", "see `ratel info`"))?;
-    threads::run_first(Host::new(lineage, enclave), area, first)
+    let (host, area) = Host::begin(lineage, Some(first))?;
+    threads::run_first(host, area)
 }

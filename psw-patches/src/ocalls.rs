@@ -3,13 +3,13 @@
 use crate::children::{self, Birth, Forked};
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
-use crate::os::{process, relay, title, view::View};
+use crate::os::{process, relay, timers, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, ending, symbols, views};
+use crate::{Host, Role, ending, errno, jail, symbols, views};
 use ratel_abi::messages;
-use ratel_abi::ocall::{Op, area, status, timeout};
+use ratel_abi::ocall::{Op, area, timeout};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
-use ratel_syscalls::Call;
+use ratel_syscalls::{Call, Errno};
 use rustix::fs::{Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
 use std::io;
@@ -41,8 +41,7 @@ pub fn serve(
     area: &mut Area,
     longest_sleep: Option<Duration>,
 ) -> Step {
-    let args: [u64; 7] = std::array::from_fn(|index| area.get(area::ARGS + 8 * index as u64));
-    let (op, mut step) = (Op::from_number(area.get(area::OP)), Step::Continue);
+    let ((op, args), mut step) = (area.request(), Step::Continue);
     area.set(area::BEGAN, now(ClockId::MonotonicCoarse) as u64);
     let outcome = match op {
         #[cfg(feature = "test-hooks")]
@@ -68,7 +67,10 @@ pub fn serve(
                 }
             }
         }
-        Some(op @ (Op::Syscall | Op::WholeSyscall)) => system_call(area, args, op == Op::Syscall),
+        Some(op @ (Op::Syscall | Op::WholeSyscall)) => {
+            system_call(host, area, args, op == Op::Syscall)
+                .unwrap_or_else(|error| Outcome::of(Err(error)))
+        }
         Some(Op::WaitSignal) => relay::wait_for(area, args[0], args[1] as i64),
         Some(Op::PublicFutex) => host.window.futex(args, area.attention()),
         Some(Op::Sleep) => Outcome::of(sleep(thread, area, args[0], args[1] as i64, longest_sleep)),
@@ -81,20 +83,40 @@ pub fn serve(
     step
 }
 
-fn system_call(area: &mut Area, [number, args @ ..]: [u64; 7], interruptible: bool) -> Outcome {
-    let resolved = match ratel_syscalls::host::resolve(&Call { number, args }, area.call_buffer()) {
-        Ok(resolved) => resolved,
-        Err(errno) => return Outcome { result: errno.to_result(), status: status::DONE },
-    };
+fn system_call(
+    host: &Host,
+    area: &mut Area,
+    [number, args @ ..]: [u64; 7],
+    interruptible: bool,
+) -> io::Result<Outcome> {
+    let mut request = Call { number, args };
+    if let Role::Broker(broker) = &host.role {
+        broker.adjust(&mut request)?;
+    }
+    let resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
+        .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
     area.shrink_towards(extent);
-    let outcome = call::make_resolved(&resolved, interruptible.then(|| area.attention()));
+    let make = || {
+        #[cfg(feature = "test-hooks")]
+        if let Some(outcome) = crate::hostile::dawdles(area, &request) {
+            return outcome;
+        }
+        call::make_resolved(&resolved, interruptible.then(|| area.attention()))
+    };
+    let outcome = match &host.guard {
+        Some(guard) => guard.pass(&resolved, make)?,
+        None => make(),
+    };
+    if let (Role::Broker(broker), true) = (&host.role, outcome.has_succeeded()) {
+        broker.note(&request);
+    }
     resolved.finish(area.call_buffer());
     if number == libc::SYS_vmsplice as u64 && outcome.result > 0 {
         // The pipe holds these very pages, which the next call must not write.
         area.give_up(0..extent);
     }
-    outcome
+    Ok(outcome)
 }
 
 fn service(
@@ -106,11 +128,21 @@ fn service(
 ) -> io::Result<u64> {
     let [first, second, third, fourth, fifth, ..] = args;
     let text = |area: &mut Area, length| {
-        Ok::<_, io::Error>(String::from_utf8_lossy(area.service(length)?).into_owned())
+        let copy = area.service(length)?.to_vec();
+        Ok::<_, io::Error>(String::from_utf8_lossy(&copy).into_owned())
     };
+    let descriptor = match op {
+        Op::MapPublic => Some(fourth as RawFd).filter(|fd| *fd >= 0),
+        Op::OpenView | Op::CheckExecutable | Op::ShowProgram => Some(first as RawFd),
+        _ => None,
+    };
+    let _held =
+        host.guard.as_ref().zip(descriptor).map(|(guard, fd)| guard.hold(fd)).transpose()?;
+    let enclave = || host.inside().map(|inside| &inside.enclave);
     match op {
         Op::Exit => {
-            let report = area.call_buffer().get(..second as usize).and_then(messages::decode);
+            let report = area.call_buffer().get(..second as usize).map(<[u8]>::to_vec);
+            let report = report.and_then(|report| messages::decode(&report));
             ending::finish(host, first as i32, &report.unwrap_or_default())
         }
         Op::Abort => ending::abort(host, first as u8, &text(area, second)?),
@@ -118,7 +150,7 @@ fn service(
         Op::LogPlace => {
             let both = area.service(first.saturating_add(second))?.to_vec();
             let (text, path) = both.split_at(first as usize);
-            let place = symbols::describe(&host.hidden, path, third);
+            let place = symbols::describe(host.hidden, path, third);
             host.hidden.say(&(String::from_utf8_lossy(text).into_owned() + &place));
         }
         Op::Cpuid => {
@@ -130,22 +162,24 @@ fn service(
         Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?
         }
-        Op::Protect => host.enclave.protect(in_enclave(host, first, second)?, third as i32)?,
-        Op::Restrict => {
-            host.enclave.restrict_permissions(in_enclave(host, first, second)?, third)?
-        }
+        Op::Protect => enclave()?.protect(in_enclave(host, first, second)?, third as i32)?,
+        Op::Restrict => enclave()?.restrict_permissions(in_enclave(host, first, second)?, third)?,
         Op::Retype => {
             let range = in_enclave(host, first, second)?;
-            host.enclave.modify_types(range.clone(), third)?;
+            enclave()?.modify_types(range.clone(), third)?;
             if third == secinfo::TCS {
-                host.enclave.protect(range, libc::PROT_READ | libc::PROT_WRITE)?;
+                enclave()?.protect(range, libc::PROT_READ | libc::PROT_WRITE)?;
             }
         }
-        Op::Remove => host.enclave.remove_pages(in_enclave(host, first, second)?)?,
-        Op::AddTcs => host.tcs_pool.give(first),
+        Op::Remove => enclave()?.remove_pages(in_enclave(host, first, second)?)?,
+        Op::AddTcs => host.inside()?.tcs_pool.give(first),
 
         Op::MapPublic => {
-            host.window.map(first, second, third, fourth as RawFd, fifth)?;
+            let map = |fd| host.window.map(first, second, third, fd, fifth);
+            match &host.role {
+                Role::Broker(_) => jail::map_for_both(host.hidden, descriptor, second, map)?,
+                _ => map(fourth as RawFd)?,
+            }
             if fourth as RawFd >= 0 {
                 views::describe(fourth as RawFd, area.service(area::SERVICE_SIZE)?)?;
             }
@@ -155,13 +189,18 @@ fn service(
         Op::SyncPublic => host.window.sync(first, second, third)?,
         Op::PunchPublic => host.window.punch(first, second)?,
         Op::ProbePublic => host.window.probe(first, area.service(second / PAGE_SIZE)?)?,
-        Op::AttachPublic => host.window.attach(first, second, third as i32, fourth)?,
+        Op::AttachPublic if matches!(&host.role, Role::Broker(it) if it.has_other_segments()) => {
+            return Err(invalid());
+        }
+        Op::AttachPublic => host
+            .window
+            .attach([first, second, third, fourth], matches!(host.role, Role::Jail(_)))?,
 
         Op::OpenView => {
             let view = View::open(first as RawFd, second, third, fourth as i32, fifth != 0)?;
             if fifth != 0 {
                 views::check_unshared(
-                    &host.hidden,
+                    host.hidden,
                     first as RawFd,
                     second..second.saturating_add(third),
                 )?;
@@ -184,9 +223,12 @@ fn service(
         Op::CloseView => host.views.close(first),
         Op::OpenHidden => {
             let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;
-            let (path, mode) = (&*area.service(first)?, Mode::from_bits_retain(third as u32));
+            let (path, mode) =
+                (area.service(first)?.to_vec(), Mode::from_bits_retain(third as u32));
             let [file] = host.hidden.open(|| Ok([rustix::fs::open(path, flags, mode)?]))?;
-            return Ok(file.into_raw_fd() as u64);
+            let fd = file.into_raw_fd();
+            host.guard.as_ref().inspect(|guard| guard.lend(fd));
+            return Ok(fd as u64);
         }
         Op::CheckExecutable if process::is_being_written(first as RawFd) => {
             return Err(io::Error::from_raw_os_error(libc::ETXTBSY));
@@ -195,9 +237,9 @@ fn service(
 
         Op::SetDisposition => relay::set_disposition(&host.platform, first as i32, second, third)?,
         Op::SyncSignals => {}
-        Op::Raise => relay::raise(area.service(area::SIGINFO_SIZE)?, first != 0)?,
+        Op::Raise => relay::raise(&area.service(area::SIGINFO_SIZE)?.to_owned(), first != 0)?,
         Op::PendingSignals => return Ok(relay::pending_now()),
-        Op::SetProfileTimer => relay::set_profile_timer(first as i64)?,
+        Op::SetProfileTimer => timers::PROFILE.repeat_every(first as i64)?,
 
         Op::Wake => host.threads.get(first)?.wake(),
         Op::Yield => std::thread::yield_now(),
@@ -212,15 +254,20 @@ fn service(
         Op::Receive => return Ok(thread.channel.receive(area.service(area::SERVICE_SIZE)?)? as u64),
         Op::HangUp => children::hang_up(thread, first == 1),
         Op::CloseOnExec => {
-            for fd in area.descriptors(first)? {
-                if !process::close_on_exec(*fd, host.hidden.limit()) {
+            let mut list = area.descriptors(first)?.to_vec();
+            for fd in &mut list {
+                if *fd >= host.hidden.limit() || !process::closes_on_exec(*fd) {
                     *fd = -1;
+                    continue;
                 }
+                // As on Linux, it is gone even if closing fails.
+                let _ = host.guard.as_ref().map_or_else(|| process::close(*fd), |it| it.close(*fd));
             }
+            area.descriptors(first)?.copy_from_slice(&list);
         }
         Op::ForgetProgram => {
             process::delete_timers();
-            relay::forget_profile_timer();
+            timers::PROFILE.forget();
             process::settle_credentials()?;
         }
         Op::ShowProgram => {

@@ -1,14 +1,11 @@
-//! One host thread for each of the enclave's: it enters, serves the OCALL, and enters again.
+//! One host thread for each of the enclave's, which serves its OCALLs one after another.
 
 use crate::ocalls::{self, Step};
 use crate::os::{area::Area, call, channel::Channel, relay};
-use crate::{Host, children, ending, lending, lock};
-use ratel_abi::exit_status::RATEL_FAILED;
-use ratel_abi::messages::{self, FirstProcess, Start};
-use ratel_abi::ocall::{INTERFACE_VERSION, MAX_THREADS, area, entry, exit};
-use ratel_driver::{Exit, Leaf};
+use crate::{Host, Role, children, errno, lending, lock};
+use ratel_abi::ocall::{MAX_THREADS, area};
 use std::collections::HashMap;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
 use std::sync::{Arc, Condvar, Mutex};
 use std::{io, mem, thread};
@@ -17,30 +14,38 @@ const STACK_SIZE: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct HostThread {
-    index: u64,
+    pub index: u64,
     tid: AtomicI32,
+    /// In a jail: the id of the broker's thread that serves this one.
+    pub twin: AtomicI32,
+    /// In a broker: the jail's thread is waiting.
+    pub owes_answer: AtomicBool,
     /// 1 after a wake-up that the thread has not yet taken.
     pub event: AtomicU32,
-    must_yield: AtomicBool,
+    pub must_yield: AtomicBool,
     /// To its parent or its newest child, while the one hands over to the other.
     pub channel: Channel,
     pub child: AtomicI32,
 }
 
 impl HostThread {
+    pub fn tid(&self) -> i32 {
+        self.tid.load(SeqCst)
+    }
+
     pub fn wake(&self) {
         self.event.store(1, SeqCst);
         call::wake(&self.event);
     }
 
-    fn wait_for_wake(&self) {
+    pub fn wait_for_wake(&self) {
         while self.event.swap(0, SeqCst) == 0 {
             call::sleep_through_signals(&self.event);
         }
     }
 
     pub fn interrupt(&self) {
-        relay::interrupt(self.tid.load(SeqCst));
+        relay::interrupt(self.tid());
     }
 
     pub fn ask_to_yield(&self) {
@@ -67,6 +72,19 @@ impl Table {
         thread
     }
 
+    /// The new thread starts with its signals blocked.
+    pub fn start(
+        &self,
+        index: u64,
+        main: impl FnOnce(Arc<HostThread>) + Send + 'static,
+    ) -> io::Result<Arc<HostThread>> {
+        let thread = self.add(index);
+        let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), thread.clone());
+        let handle = relay::with_all_blocked(|| builder.spawn(|| main(own)))?;
+        thread.tid.store(call::id_of(&handle), SeqCst);
+        Ok(thread)
+    }
+
     pub fn get(&self, index: u64) -> io::Result<Arc<HostThread>> {
         let thread = lock(&self.newest).get(&index).cloned();
         thread.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
@@ -82,43 +100,35 @@ impl Table {
     }
 }
 
-pub fn run_first(host: &'static Host, mut area: Area, first: FirstProcess) -> ! {
-    let thread = start(host, &mut area, Some(first));
-    run(host, thread, area, true);
+pub fn run_first(host: &'static Host, area: Area) -> ! {
+    run(host, first_thread(host), area, true);
     unreachable!("the first thread stays")
 }
 
-/// Makes the enclave's first entry, and gives the thread that it has made.
-fn start(host: &'static Host, area: &mut Area, first: Option<FirstProcess>) -> Arc<HostThread> {
-    let (thread, pid) = (host.threads.add(0), std::process::id() as i32);
-    thread.tid.store(pid, SeqCst);
-    let message = messages::encode(&Start { pid, first });
-    area.call_buffer()[..message.len()].copy_from_slice(&message);
-    area.set(area::RESULT, message.len() as u64);
-    let [address, size] = area.extent();
-    let registers = [entry::START, address, size, INTERFACE_VERSION, 0];
-    if visit(host, &thread, registers)[0] != exit::HANDLED {
-        ending::abort(host, RATEL_FAILED, "the enclave refused to start");
-    }
+fn first_thread(host: &'static Host) -> Arc<HostThread> {
+    let thread = host.threads.add(0);
+    thread.tid.store(std::process::id() as i32, SeqCst);
     thread
 }
 
 /// Gives the new thread's id, and its area's address and size.
 pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, [u64; 2])> {
     if index >= MAX_THREADS as u64 {
-        return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+        return errno(libc::EAGAIN);
     }
-    let (thread, area) = (host.threads.add(index), Area::new()?);
-    let (extent, own) = (area.extent(), thread.clone());
-    let main = move || {
-        relay::attach(&area, blocked);
-        own.wait_for_wake();
-        run(host, own, area, false);
+    let area = match &host.role {
+        Role::Broker(broker) => broker.new_area(index)?,
+        _ => Area::new()?,
     };
-    let handle =
-        relay::with_all_blocked(|| thread::Builder::new().stack_size(STACK_SIZE).spawn(main))?;
-    thread.tid.store(call::id_of(&handle), SeqCst);
-    Ok((thread.tid.load(SeqCst), extent))
+    let extent = area.extent();
+    let thread = host.threads.start(index, move |thread| {
+        relay::attach(&area, blocked);
+        if let Role::Whole(_) = host.role {
+            thread.wait_for_wake();
+        }
+        run(host, thread, area, false);
+    })?;
+    Ok((thread.tid(), extent))
 }
 
 /// The life of a host thread. The process is named after its leader, so that one never returns.
@@ -131,7 +141,7 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
                 mem::forget(area);
                 let channel;
                 (host, area, channel) = children::grow_up(host, birth);
-                (thread, is_leader) = (start(host, &mut area, None), true);
+                (thread, is_leader) = (first_thread(host), true);
                 thread.channel.connect(channel);
             }
             Step::BecomeLeader if !is_leader => {
@@ -153,15 +163,11 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
 fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step {
     let (mut lent, mut is_lent) = (None, false);
     loop {
-        match visit(host, thread, [thread.index, 0, 0, 0, 0]) {
-            [exit::OCALL, ..] => host.counters.ocalls.fetch_add(1, Relaxed),
-            // It was woken before it was ready, or another thread is ending the process.
-            [exit::REFUSED, ..] => {
-                thread.wait_for_wake();
-                continue;
-            }
-            [_, pc, ..] => stopped(host, pc),
-        };
+        match &host.role {
+            Role::Whole(inside) | Role::Jail(inside) => inside.run_to_ocall(host, thread, area),
+            Role::Broker(broker) if broker.wait_for_ocall(host, thread, area, is_lent) => {}
+            Role::Broker(_) => return Step::End,
+        }
         // The enclave looks at a lent area once more after the loan has ended.
         lent.take_if(|_| !is_lent);
         let step = match &mut lent {
@@ -178,64 +184,4 @@ fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step
             step => return step,
         }
     }
-}
-
-/// Enters on any TCS, and stays until the thread itself leaves.
-fn visit(host: &Host, thread: &Arc<HostThread>, registers: [u64; 5]) -> [u64; 5] {
-    let tcs = host.tcs_pool.take(thread);
-    thread.must_yield.store(false, Relaxed);
-    let mut outcome = enter(host, tcs, Leaf::Enter, registers);
-    loop {
-        let hint = match outcome {
-            Exit::Exited(registers) => {
-                host.tcs_pool.give(tcs);
-                #[cfg(feature = "test-hooks")]
-                crate::hostile::look_at_registers(host, registers);
-                return registers;
-            }
-            Exit::Interrupted if thread.must_yield.swap(false, SeqCst) => entry::HINT_YIELD,
-            Exit::Interrupted => entry::HINT_SIGNAL,
-            _ => entry::HINT_FAULT,
-        };
-        #[cfg(feature = "test-hooks")]
-        let hint = crate::hostile::hint(hint);
-        run_primary_handler(host, tcs, hint);
-        outcome = enter(host, tcs, Leaf::Resume, [0; 5]);
-    }
-}
-
-fn run_primary_handler(host: &Host, tcs: u64, hint: u64) {
-    let mut outcome = enter(host, tcs, Leaf::Enter, [hint, 0, 0, 0, 0]);
-    // The handler can only be resumed. The thread will find the new signal when it looks for the old.
-    while outcome == Exit::Interrupted {
-        outcome = enter(host, tcs, Leaf::Resume, [0; 5]);
-    }
-    match outcome {
-        Exit::Exited([exit::HANDLED | exit::REFUSED, ..]) => {}
-        Exit::Exited([_, pc, ..]) => stopped(host, pc),
-        _ => stopped(host, 0),
-    }
-}
-
-fn enter(host: &Host, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
-    let outcome = host.enclave.enter(tcs, leaf, registers);
-    let counter = match outcome {
-        Exit::Exited(_) => &host.counters.exits,
-        Exit::Exception { .. } | Exit::Interrupted => &host.counters.aex,
-        Exit::EntryFault { vector, .. } => ending::abort(
-            host,
-            RATEL_FAILED,
-            &format!(
-                "cannot enter the enclave: exception {vector}\n\
-             help: a suspended machine loses its enclaves; run the program again"
-            ),
-        ),
-    };
-    counter.fetch_add(1, Relaxed);
-    outcome
-}
-
-fn stopped(host: &Host, pc: u64) -> ! {
-    let place = if pc == 0 { String::new() } else { format!(" at offset {pc:#x} of its runtime") };
-    ending::abort(host, RATEL_FAILED, &format!("the enclave stopped after a fault{place}"))
 }

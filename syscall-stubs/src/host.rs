@@ -1,14 +1,15 @@
 //! The host half: turns a request's offsets into pointers, trusting nothing in it.
 //!
-//! The enclave can change the parameter buffer at any time. So every structure that holds a pointer
-//! or a length for Linux is copied out of it, checked, and given to Linux as that copy.
+//! The enclave can change the parameter buffer at any time. So names, and structures that hold a
+//! pointer, a length or a descriptor, are copied out of it, checked, and given to Linux as that copy.
 
+use crate::forward::{DUPLICATE_SIZE, MAX_ANCILLARY, descriptors_sent};
 use crate::layouts::SIGEVENT;
-use crate::shape::{Arg, Content, Tailed};
-use crate::wire::{Attribute, FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece};
+use crate::shape::{Arg, Content, Direction, Role, Tailed};
+use crate::wire::{Attribute, FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece, field};
 use crate::{Call, Errno, row};
 use alloc::vec::Vec;
-use core::{cell::Cell, mem::offset_of};
+use core::{cell::Cell, hint::black_box, mem::offset_of};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A call that Linux can be given. Its pointers lead into the buffer, into this value, or to page
@@ -17,6 +18,15 @@ pub struct Resolved {
     call: Call,
     copies: Vec<Copied>,
     extent: u64,
+    descriptors: Vec<Descriptor>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Descriptor {
+    /// The call acts on its file.
+    Used(i32),
+    /// The call starts a path from it, or needs only its number.
+    Named(i32),
 }
 
 /// A structure or an array of them, as Linux sees it.
@@ -30,6 +40,8 @@ struct Copied {
 
 /// Linux keeps a set in one allocation below 2 GiB, with 64 bytes for each semaphore.
 const LARGEST_SEMAPHORE_ARRAY: u64 = 2 * ((2 << 30) / 64);
+
+const LONGEST_ADDRESS: u64 = 128;
 
 const WHOLE_WORD: &[(usize, usize)] = &[(0, 8)];
 const LENGTH: &[(usize, usize)] = &[(0, 4)];
@@ -49,6 +61,11 @@ impl Resolved {
     /// The call uses nothing of the buffer from this offset on.
     pub fn extent(&self) -> u64 {
         self.extent
+    }
+
+    /// Every descriptor that the call could read, write, copy or close, but for a range of them.
+    pub fn descriptors(&self) -> &[Descriptor] {
+        &self.descriptors
     }
 
     /// After the call, puts what Linux wrote in the copies back into the same buffer.
@@ -71,17 +88,27 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
     let shapes = row.signature(request).map_err(|unknown| unknown.errno)?.args;
     let numbers: [u64; 6] = core::array::from_fn(|at| shapes[at].number(request.args[at]));
     let base = buffer.as_mut_ptr().expose_provenance() as u64;
-    let mut resolver = Resolver { buffer, base, copies: Vec::new(), extent: Cell::new(0) };
+    let (copies, descriptors) = Default::default();
+    let mut resolver = Resolver { buffer, base, copies, descriptors, extent: Cell::new(0) };
 
     let mut args = numbers;
     for (at, shape) in shapes.into_iter().enumerate() {
         let offset = request.args[at];
         args[at] = match shape {
             Arg::Unused | Arg::Int | Arg::Uint | Arg::Long | Arg::Size | Arg::Hex => continue,
-            Arg::Mode | Arg::Named(_) | Arg::Fd | Arg::DirFd | Arg::TargetFd => continue,
-            Arg::FdCount | Arg::Length | Arg::WaitMask | Arg::WaitMaskPair => continue,
+            Arg::Mode | Arg::Named(_) | Arg::FdCount | Arg::Length => continue,
+            Arg::WaitMask | Arg::WaitMaskPair => continue,
+            Arg::Fd | Arg::DirFd | Arg::TargetFd => {
+                let kind = if let Arg::Fd = shape { Descriptor::Used } else { Descriptor::Named };
+                resolver.descriptors.push(kind(offset as i32));
+                continue;
+            }
+            Arg::Path | Arg::Text(_) => resolver.string(offset)?,
+            Arg::In(layout) if layout.role == Role::StartsWithFd => {
+                resolver.bytes(offset, layout.size as u64, |bytes| [field(bytes, 0)].into())?
+            }
             // Linux reads at most a page of these, whatever they say of their own size.
-            Arg::Path | Arg::Text(_) | Arg::In(_) | Arg::Out(_) | Arg::InOut(_) | Arg::Watch => {
+            Arg::In(_) | Arg::Out(_) | Arg::InOut(_) | Arg::Watch => {
                 resolver.pointer(offset, PAGE_SIZE)?
             }
             Arg::OutIfAny(_) | Arg::OutIfInterrupted(_) | Arg::Updated(_) => {
@@ -90,14 +117,17 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
             Arg::Buffer(_, array) if array.content == Content::Semaphores => {
                 resolver.pointer(offset, LARGEST_SEMAPHORE_ARRAY)?
             }
+            Arg::Buffer(_, array) if array.content == Content::SocketAddress => {
+                resolver.address(offset, numbers[usize::from(array.count)])?
+            }
             Arg::Buffer(_, array) => {
                 resolver.pointer(offset, array.size(numbers[usize::from(array.count)]))?
             }
             Arg::PollFds => resolver.pointer(offset, numbers[at + 1] * 8)?,
             Arg::FdSet => resolver.pointer(offset, numbers[0].div_ceil(64) * 8)?,
             Arg::Vector(_, count) => resolver.vector(offset, numbers[usize::from(count)])?,
-            Arg::Message(_) => resolver.headers(offset, 1)?,
-            Arg::Messages(_) => resolver.headers(offset, numbers[at + 1])?,
+            Arg::Message(direction) => resolver.headers(offset, 1, direction)?,
+            Arg::Messages(direction) => resolver.headers(offset, numbers[at + 1], direction)?,
             Arg::Measured(_) => {
                 // Without a length, only a pointer that leads nowhere is safe.
                 let mut len = u64::MAX;
@@ -129,7 +159,8 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
         };
     }
     let call = Call { number: request.number, args };
-    Ok(Resolved { call, copies: resolver.copies, extent: resolver.extent.get() })
+    let Resolver { copies, descriptors, extent, .. } = resolver;
+    Ok(Resolved { call, copies, descriptors, extent: extent.get() })
 }
 
 struct Resolver<'a> {
@@ -137,6 +168,7 @@ struct Resolver<'a> {
     base: u64,
     extent: Cell<u64>,
     copies: Vec<Copied>,
+    descriptors: Vec<Descriptor>,
 }
 
 impl Resolver<'_> {
@@ -170,13 +202,12 @@ impl Resolver<'_> {
         let offset = offset as usize;
         let mut words = alloc::vec![0_u64; count as usize * stride / 8];
         for (index, place) in words.as_mut_bytes().chunks_mut(stride).enumerate() {
-            let mut element: T = crate::wire::field(self.buffer, offset + index * stride);
+            // The compiler must not read the buffer again in place of this copy.
+            let mut element: T = black_box(field(self.buffer, offset + index * stride));
             fix(self, &mut element)?;
             place[..size_of::<T>()].copy_from_slice(element.as_bytes());
         }
-        let pointer = words.as_mut_ptr().expose_provenance() as u64;
-        self.copies.push(Copied { offset, words, stride, results });
-        Ok(pointer)
+        Ok(self.keep(Copied { offset, words, stride, results }))
     }
 
     fn tailed(&mut self, offset: u64, kind: Tailed) -> Result<u64, Errno> {
@@ -184,16 +215,67 @@ impl Resolver<'_> {
             return Ok(offset);
         }
         self.pointer(offset, kind.header_size() as u64)?;
-        let header = self.buffer[offset as usize..][..kind.header_size()].to_vec();
+        let header = black_box(self.buffer[offset as usize..][..kind.header_size()].to_vec());
         let size = kind.size(kind.count(&header))?.next_multiple_of(8);
         self.pointer(offset, size as u64)?;
         let offset = offset as usize;
         let mut words = alloc::vec![0_u64; size / 8];
         words.as_mut_bytes().copy_from_slice(&self.buffer[offset..][..size]);
         words.as_mut_bytes()[..header.len()].copy_from_slice(&header);
-        let pointer = words.as_mut_ptr().expose_provenance() as u64;
-        self.copies.push(Copied { offset, words, stride: 8, results: WHOLE_WORD });
-        Ok(pointer)
+        if kind == Tailed::Duplicates {
+            let targets = black_box(&words).as_bytes()[header.len()..].chunks(DUPLICATE_SIZE);
+            self.descriptors.extend(targets.map(|target| Descriptor::Named(field(target, 0))));
+        }
+        Ok(self.keep(Copied { offset, words, stride: 8, results: WHOLE_WORD }))
+    }
+
+    fn keep(&mut self, mut copy: Copied) -> u64 {
+        let pointer = copy.words.as_mut_ptr().expose_provenance() as u64;
+        self.copies.push(copy);
+        pointer
+    }
+
+    /// Points to a copy of `len` bytes, in which `descriptors` finds those that the call uses.
+    fn bytes(
+        &mut self,
+        offset: u64,
+        len: u64,
+        descriptors: impl FnOnce(&mut [u8]) -> Vec<i32>,
+    ) -> Result<u64, Errno> {
+        self.padded(offset, len, len, descriptors)
+    }
+
+    fn padded(
+        &mut self,
+        offset: u64,
+        len: u64,
+        padded_len: u64,
+        descriptors: impl FnOnce(&mut [u8]) -> Vec<i32>,
+    ) -> Result<u64, Errno> {
+        if self.pointer(offset, len)? < FIRST_OFFSET {
+            return Ok(offset);
+        }
+        let (offset, len) = (offset as usize, len as usize);
+        let mut words = alloc::vec![0_u64; padded_len as usize / 8 + 1];
+        words.as_mut_bytes()[..len].copy_from_slice(&self.buffer[offset..][..len]);
+        let found = descriptors(&mut black_box(&mut words).as_mut_bytes()[..len]);
+        self.descriptors.extend(found.into_iter().map(Descriptor::Used));
+        Ok(self.keep(Copied { offset, words, stride: usize::MAX, results: &[] }))
+    }
+
+    /// `mount` reads a whole page of its options, even past their end.
+    fn string(&mut self, offset: u64) -> Result<u64, Errno> {
+        if self.pointer(offset, PAGE_SIZE)? < FIRST_OFFSET {
+            return Ok(offset);
+        }
+        let page = &self.buffer[offset as usize..][..PAGE_SIZE as usize];
+        let len = page.iter().take_while(|byte| **byte != 0).count();
+        self.padded(offset, len as u64, PAGE_SIZE, |_| Vec::new())
+    }
+
+    /// Linux reads no more than the longest address.
+    fn address(&mut self, offset: u64, len: u64) -> Result<u64, Errno> {
+        self.bytes(offset, len.min(LONGEST_ADDRESS), |_| Vec::new())
     }
 
     fn vector(&mut self, offset: u64, count: u64) -> Result<u64, Errno> {
@@ -203,11 +285,20 @@ impl Resolver<'_> {
         })
     }
 
-    fn headers(&mut self, offset: u64, count: u64) -> Result<u64, Errno> {
+    fn headers(&mut self, offset: u64, count: u64, direction: Direction) -> Result<u64, Errno> {
         self.copy(offset, count, HEADER_RESULTS, |this, header: &mut Header| {
-            header.name = this.pointer(header.name, header.name_len.into())?;
             header.pieces = this.vector(header.pieces, header.piece_count)?;
-            header.control = this.pointer(header.control, header.control_len)?;
+            let (name, name_len) = (header.name, header.name_len.into());
+            (header.name, header.control) = match (direction, header.control_len) {
+                (Direction::FromHost, len) => {
+                    (this.pointer(name, name_len)?, this.pointer(header.control, len)?)
+                }
+                (_, len) if len > MAX_ANCILLARY.into() => return Err(Errno::ENOBUFS),
+                (_, len) => {
+                    let control = this.bytes(header.control, len, descriptors_sent)?;
+                    (this.address(name, name_len)?, control)
+                }
+            };
             Ok(())
         })
     }

@@ -1,8 +1,8 @@
 //! A thread's area: the host memory through which its OCALLs pass.
 
-use super::mmap;
+use super::{mmap, pool::Pool};
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
-use ratel_abi::ocall::area;
+use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use zerocopy::FromBytes;
 
 /// Room for the largest transfer that Linux makes in one call. Only the pages used cost memory.
-const SIZE: u64 = (2 << 30) + (64 << 20);
+pub(super) const SIZE: u64 = (2 << 30) + (64 << 20);
 
 /// How much of the call buffer is never given back, and how many smaller calls in a row show that
 /// the rest is no longer needed. A loop of large transfers has a few small calls between them.
@@ -24,35 +24,60 @@ pub(super) type Header = [AtomicU64; area::SERVICE as usize / 8];
 
 pub struct Area {
     start: u64,
-    is_shared: bool,
+    home: Home,
     /// How far the call buffer may hold memory, and how far the latest smaller calls have used it.
     used: u64,
     used_lately: u64,
     smaller_calls: u32,
 }
 
+#[derive(Clone, Copy)]
+enum Home {
+    Private,
+    Shared,
+    Pool(&'static Pool),
+    /// A jail's view of one that its broker has taken from the pool.
+    Brokers,
+}
+
 impl Area {
     pub fn new() -> io::Result<Self> {
-        Self::map(MAP_PRIVATE).inspect(Self::keep_from_children)
+        let start = reserve(SIZE, MAP_PRIVATE)?;
+        Ok(Self::at(start, Home::Private)).inspect(Self::keep_from_children)
     }
 
     /// One that the next child shares.
     pub fn shared() -> io::Result<Self> {
-        Self::map(MAP_SHARED)
+        Ok(Self::at(reserve(SIZE, MAP_SHARED)?, Home::Shared))
+    }
+
+    pub fn from_pool(pool: &'static Pool) -> io::Result<Self> {
+        Ok(Self::at(pool.take()?, Home::Pool(pool)))
+    }
+
+    /// In a jail: the area that the broker has named.
+    pub fn of_broker(pool: &Pool, start: u64) -> Self {
+        assert!(pool.has_area_at(start));
+        Self::at(start, Home::Brokers)
+    }
+
+    fn at(start: u64, home: Home) -> Self {
+        Self { start, home, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
     }
 
     /// A child must forget its copy of this value, rather than drop it.
     pub fn keep_from_children(&self) {
-        // SAFETY: the mapping is this value's own, and stays as it is in this process.
-        unsafe { libc::madvise(self.start as _, SIZE as usize, libc::MADV_DONTFORK) };
+        advise(self.start, SIZE, libc::MADV_DONTFORK);
     }
 
-    fn map(sharing: i32) -> io::Result<Self> {
-        let flags = sharing | MAP_ANONYMOUS | MAP_NORESERVE;
-        // SAFETY: the kernel picks the address.
-        let start = unsafe { mmap(0, SIZE, PROT_READ | PROT_WRITE, flags, -1, 0) }?;
-        let is_shared = sharing == MAP_SHARED;
-        Ok(Self { start, is_shared, used: KEPT, used_lately: KEPT, smaller_calls: 0 })
+    pub fn share_with_children(&self) {
+        advise(self.start, SIZE, libc::MADV_DOFORK);
+    }
+
+    /// In a child, which has this area but not the pool that it came from.
+    pub fn inherited(mut self) -> Self {
+        self.home = Home::Shared;
+        self
     }
 
     pub fn extent(&self) -> [u64; 2] {
@@ -72,6 +97,12 @@ impl Area {
         self.header()[offset as usize / 8].store(value, Release);
     }
 
+    /// A copy of the operation and its arguments.
+    pub fn request(&self) -> (Option<Op>, [u64; 7]) {
+        let args = std::array::from_fn(|index| self.get(area::ARGS + 8 * index as u64));
+        (Op::from_number(self.get(area::OP)), args)
+    }
+
     pub fn attention(&self) -> &AtomicU64 {
         &self.header()[area::ATTENTION as usize / 8]
     }
@@ -89,8 +120,8 @@ impl Area {
 
     fn buffers(&mut self) -> &mut [u8] {
         let start = (self.start + area::SERVICE) as *mut u8;
-        // SAFETY: the range is mapped, and apart from the header. The enclave's thread that owns
-        // it is parked while this host thread runs.
+        // SAFETY: the range is mapped, and apart from the header. An honest enclave leaves it
+        // alone meanwhile, and against a hostile one, whatever is checked is copied out first.
         unsafe { std::slice::from_raw_parts_mut(start, (SIZE - area::SERVICE) as usize) }
     }
 
@@ -127,7 +158,8 @@ impl Area {
     /// Lets go of the call buffer's pages that start in this range. Zeros take their place.
     pub fn give_up(&mut self, range: Range<u64>) {
         let [start, end] = [range.start, range.end].map(|at| at.next_multiple_of(PAGE_SIZE));
-        let advice = if self.is_shared { libc::MADV_REMOVE } else { libc::MADV_DONTNEED };
+        let is_private = matches!(self.home, Home::Private);
+        let advice = if is_private { libc::MADV_DONTNEED } else { libc::MADV_REMOVE };
         let pages = &mut self.call_buffer()[start as usize..end as usize];
         // SAFETY: the pages stay mapped, and nothing else borrows them.
         unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), advice) };
@@ -136,7 +168,22 @@ impl Area {
 
 impl Drop for Area {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this value's own, and nothing borrows from it any more.
-        unsafe { libc::munmap(self.start as _, SIZE as usize) };
+        match self.home {
+            Home::Pool(pool) => pool.give_back(self.start),
+            Home::Brokers => {}
+            // SAFETY: the mapping is this value's own, and nothing borrows from it any more.
+            _ => _ = unsafe { libc::munmap(self.start as _, SIZE as usize) },
+        }
     }
+}
+
+pub(super) fn reserve(size: u64, sharing: i32) -> io::Result<u64> {
+    let flags = sharing | MAP_ANONYMOUS | MAP_NORESERVE;
+    // SAFETY: the kernel picks the address.
+    unsafe { mmap(0, size, PROT_READ | PROT_WRITE, flags, -1, 0) }
+}
+
+pub(super) fn advise(start: u64, size: u64, advice: i32) {
+    // SAFETY: callers name their own mapping, and clear it only if nothing borrows from it.
+    unsafe { libc::madvise(start as _, size as usize, advice) };
 }

@@ -24,6 +24,10 @@ impl Outcome {
         Self { result: result.map_or_else(errno, |value| value as i64), status: status::DONE }
     }
 
+    pub fn has_succeeded(&self) -> bool {
+        self.status == status::DONE && self.result >= 0
+    }
+
     pub fn leave_in(self, area: &Area) {
         area.set(area::RESULT, self.result as u64);
         area.set(area::STATUS, self.status);

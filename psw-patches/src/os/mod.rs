@@ -3,9 +3,14 @@
 pub mod area;
 pub mod call;
 pub mod channel;
+pub mod door;
+pub mod lifeline;
+pub mod pool;
 pub mod process;
 pub mod relay;
+pub mod timers;
 pub mod title;
+pub mod twin;
 pub mod view;
 pub mod window;
 

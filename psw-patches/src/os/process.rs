@@ -4,6 +4,7 @@ use super::check;
 use rustix::process::{self, DumpableBehavior, Pid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 
 /// `None` in the child. The caller holds every lock that the child is going to use.
@@ -12,28 +13,55 @@ pub fn fork() -> io::Result<Option<Pid>> {
     check(unsafe { libc::fork() }).map(|pid| Pid::from_raw(pid as i32))
 }
 
-/// Closes the program's descriptors, which are below `limit`, except those in a rising list.
-pub fn close_all_but(kept: &[RawFd], limit: RawFd) {
-    let mut first = 0;
-    for next in kept.iter().copied().filter(|fd| (0..limit).contains(fd)).chain([limit]) {
+/// As [`fork`] for a process with one thread, but the child sends no signal when it ends, and
+/// `wait` sees it only with `__WCLONE`.
+pub fn fork_unseen() -> io::Result<Option<Pid>> {
+    // SAFETY: no other thread can hold a lock. The C library's record of the child's first thread
+    // keeps the parent's id, which matters only to robust and owner-checking locks.
+    let child = unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) };
+    check(child).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// Closes the descriptors in a range, except those in a rising list. No value may own one.
+pub fn close_all_but(kept: &[RawFd], range: Range<RawFd>) {
+    let mut first = range.start;
+    for next in kept.iter().copied().filter(|fd| range.contains(fd)).chain([range.end]) {
         if first < next {
-            // SAFETY: no value in Ratel owns a descriptor below the limit.
+            // SAFETY: the call takes no pointers.
             unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) };
         }
-        first = first.max(next + 1);
+        first = first.max(next.saturating_add(1));
     }
 }
 
-/// Says whether it closed the descriptor.
-pub fn close_on_exec(fd: RawFd, limit: RawFd) -> bool {
-    // SAFETY: as above, and F_GETFD takes no pointer.
-    unsafe {
-        let closes = fd < limit && libc::fcntl(fd, libc::F_GETFD) & libc::FD_CLOEXEC != 0;
-        if closes {
-            libc::close(fd);
-        }
-        closes
-    }
+/// For one of the enclave's descriptors.
+pub fn close(fd: RawFd) -> io::Result<()> {
+    // SAFETY: no value in Ratel owns it.
+    check(unsafe { libc::close(fd) }).map(drop)
+}
+
+pub fn closes_on_exec(fd: RawFd) -> bool {
+    // SAFETY: F_GETFD takes no pointer and changes nothing.
+    unsafe { libc::fcntl(fd, libc::F_GETFD) & libc::FD_CLOEXEC != 0 }
+}
+
+/// Whether offsets in the file are addresses, as in `/proc/PID/mem`. Linux lets only those be
+/// negative.
+pub fn reaches_memory(fd: RawFd) -> bool {
+    // SAFETY: the call takes no pointers, and any other file refuses it or ignores the offset.
+    unsafe { libc::lseek(fd, i64::MIN, libc::SEEK_SET) == i64::MIN }
+}
+
+/// EINVAL if the process has other threads.
+pub fn check_alone() -> io::Result<()> {
+    // SAFETY: with this flag the call changes nothing.
+    check(unsafe { libc::unshare(libc::CLONE_THREAD) }).map(drop)
+}
+
+/// For its other heaps, the C library opens files at moments of its own choosing.
+pub fn keep_to_one_heap() {
+    // SAFETY: this only sets a limit.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 }
 
 /// Whether `execve` would refuse the file because someone has it open for writing. Linux looks at

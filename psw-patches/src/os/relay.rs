@@ -3,20 +3,20 @@
 
 use super::area::{Area, Header};
 use super::call::{self, Outcome};
-use super::check;
+use super::timers::{PROFILE, PULSE};
+use super::{check, door, lifeline};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition};
 use ratel_driver::signals::{self, AfterSignal};
 use ratel_driver::{FAULT_SIGNALS, Platform};
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::{io, mem, ptr};
 
 /// Ratel's own signal between host threads. It is never blocked, and its value tells it from one
 /// that is meant for the program.
-const OWN_SIGNAL: i32 = libc::SIGSYS;
+pub(super) const OWN_SIGNAL: i32 = libc::SIGSYS;
 const INTERRUPT: u64 = u64::from_be_bytes(*b"Ratel:in");
-const PROFILE_TICK: u64 = u64::from_be_bytes(*b"Ratel:pt");
 
 /// These do nothing by default, or stop the process. The kernel does that without the enclave.
 const NOT_FATAL: [i32; 7] = [
@@ -28,6 +28,8 @@ const NOT_FATAL: [i32; 7] = [
     libc::SIGTTIN,
     libc::SIGTTOU,
 ];
+
+const CPU_SIGNALS: [i32; 3] = [libc::SIGXCPU, libc::SIGVTALRM, libc::SIGPROF];
 
 /// `siginfo_t` in words: the number, the code, the sender, the value.
 type Info = [u64; area::SIGINFO_SIZE as usize / 8];
@@ -80,8 +82,10 @@ fn block_all_after(context: &mut ucontext_t) {
 fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSignal {
     // SAFETY: the kernel fills all 128 bytes.
     let mut info: Info = unsafe { mem::transmute(*info) };
-    // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
-    let Some(header) = (unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }) else {
+    if signal == OWN_SIGNAL {
+        lifeline::follow_if_ended();
+    }
+    let Some(header) = attached_header() else {
         // The C library starts a thread with signal 32 unblocked, which the program's timers use.
         if blockable() & bit(signal) != 0 {
             block_all_after(context);
@@ -92,7 +96,7 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     let is_own = |value| signal == OWN_SIGNAL && info[3] == value;
     // At RLIMIT_SIGPENDING the kernel drops the code, the sender and the value.
     let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
-    if is_own(PROFILE_TICK) {
+    if is_own(PROFILE.value) {
         info = Info::default();
     }
     if !is_interrupt {
@@ -101,9 +105,61 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     if backlog(header) >= area::MAILBOX_SLOTS / 2 {
         block_all_after(context);
     }
+    let after = draw_attention(header, context);
+    door::ring(header);
+    after
+}
+
+/// A jail has no signals of the program's, but for those of its CPU time. The broker raises them.
+fn on_signal_in_jail(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSignal {
+    // SAFETY: the kernel fills all 128 bytes.
+    let info: Info = unsafe { mem::transmute(*info) };
+    let Some(header) = attached_header() else { return AfterSignal::Resume };
+    let news = match signal {
+        OWN_SIGNAL if info[3] == PROFILE.value => 1,
+        OWN_SIGNAL if info[3] == PULSE.value => 1 << OWN_SIGNAL,
+        _ if CPU_SIGNALS.contains(&signal) => 1 << signal,
+        _ => 0,
+    };
+    door::in_header(header).signals.fetch_or(news, SeqCst);
+    draw_attention(header, context)
+}
+
+/// For a signal handler, which is over before its thread can detach.
+fn attached_header() -> Option<&'static Header> {
+    // SAFETY: `attach` stored a header that stays mapped until `detach` takes it back.
+    unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }
+}
+
+fn draw_attention(header: &Header, context: &mut ucontext_t) -> AfterSignal {
     word(header, area::ATTENTION).store(1, SeqCst);
     call::cut_short(&mut context.uc_mcontext.gregs[libc::REG_RIP as usize]);
     AfterSignal::Interrupt
+}
+
+/// Leaves all other signals blocked.
+pub fn catch_signals_in_jail(platform: &Platform) -> io::Result<()> {
+    hold_signals();
+    let mut signals = FAULT_SIGNALS.into_iter().chain(CPU_SIGNALS);
+    signals.try_for_each(|signal| signals::install(platform, signal, on_signal_in_jail))
+}
+
+pub fn attach_in_jail(area: &Area) {
+    attach_as_it_is(area);
+    set_mask(!CPU_SIGNALS.into_iter().map(bit).sum::<u64>());
+}
+
+/// In the broker: raises those of [`door::Door::signals`] that a jail may ask for.
+pub fn raise_for_jail(area: &Area, signals: u64) {
+    if signals & 1 != 0 {
+        with_all_blocked(|| area.post([0; 3]));
+    }
+    for signal in CPU_SIGNALS.into_iter().filter(|signal| signals & 1 << signal != 0) {
+        let mut info = Info::default();
+        info[..2].copy_from_slice(&[signal as u64, libc::SI_KERNEL as u64]);
+        // It is lost if one is pending already, as on Linux.
+        let _ = raise(zerocopy::IntoBytes::as_bytes(&info), false);
+    }
 }
 
 /// The raw call, since libc's hides signals 32 and 33.
@@ -246,28 +302,6 @@ pub fn wait_for(area: &mut Area, set: u64, nanoseconds: i64) -> Outcome {
     let outcome = unsafe { call::make(libc::SYS_rt_sigtimedwait, args, Some(area.attention())) };
     area.leave(zerocopy::IntoBytes::as_bytes(&info));
     outcome
-}
-
-static PROFILE_TIMER: AtomicI32 = AtomicI32::new(-1);
-
-/// For when the process has lost its timers.
-pub fn forget_profile_timer() {
-    PROFILE_TIMER.store(-1, SeqCst);
-}
-
-pub fn set_profile_timer(nanoseconds: i64) -> io::Result<()> {
-    if PROFILE_TIMER.load(SeqCst) < 0 {
-        // `struct sigevent`: the value, the signal with SIGEV_SIGNAL, and padding.
-        let (event, mut timer) = ([PROFILE_TICK, OWN_SIGNAL as u64, 0, 0, 0, 0, 0, 0], -1);
-        let clock = libc::CLOCK_PROCESS_CPUTIME_ID;
-        // SAFETY: the pointers are to locals of the right size. A failure leaves `timer` invalid.
-        unsafe { libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut timer) };
-        PROFILE_TIMER.store(timer, SeqCst);
-    }
-    let (timer, times) = (PROFILE_TIMER.load(SeqCst), [call::timespec(nanoseconds); 2]);
-    // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
-    check(unsafe { libc::syscall(libc::SYS_timer_settime, timer, 0, &raw const times, 0usize) })
-        .map(drop)
 }
 
 pub fn die_of(signal: i32) {

@@ -41,15 +41,24 @@ impl Window {
         unsafe { mmap(start, size, Self::rights(prot), flags, fd, offset) }.map(drop)
     }
 
-    /// `size` must be the segment's.
-    pub fn attach(&self, start: u64, size: u64, segment: i32, flags: u64) -> io::Result<()> {
+    /// EINVAL unless `size` is the segment's. A jail, which may not ask, takes its broker's word.
+    pub fn attach(&self, [start, size, segment, flags]: [u64; 4], is_jail: bool) -> io::Result<()> {
         self.holds(start, size)?;
-        // SAFETY: the kernel picks the first address, and only `size` bytes move into the window.
+        let segment = segment as i32;
+        // SAFETY: the kernel picks the first address, and only the segment moves into the window:
+        // while it is attached, its id stands for no other.
         unsafe {
             let at = libc::shmat(segment, std::ptr::null(), flags as i32 & libc::SHM_RDONLY);
             let (at, size) = (check(at as i64)?, size as usize);
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            let fits = is_jail
+                || libc::shmctl(segment, libc::IPC_STAT, &mut status) == 0
+                    && status.shm_segsz.next_multiple_of(PAGE_SIZE as usize) == size;
             let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            let moved = check(libc::mremap(at as _, size, size, fixed, start) as i64);
+            let moved = match fits {
+                true => check(libc::mremap(at as _, size, size, fixed, start) as i64),
+                false => Err(io::Error::from_raw_os_error(libc::EINVAL)),
+            };
             moved.inspect_err(|_| _ = libc::shmdt(at as _)).map(drop)
         }
     }
@@ -96,7 +105,8 @@ impl Window {
         unsafe {
             let copy = check(libc::mremap(start as _, 0, new_size, anywhere) as i64)?;
             let fixed = anywhere | libc::MREMAP_FIXED;
-            check(libc::mremap(copy as _, new_size, new_size, fixed, new_start) as i64).map(drop)
+            let moved = check(libc::mremap(copy as _, new_size, new_size, fixed, new_start) as i64);
+            moved.inspect_err(|_| _ = libc::munmap(copy as _, new_size)).map(drop)
         }
     }
 

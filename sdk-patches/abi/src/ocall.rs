@@ -65,6 +65,8 @@ pub mod area {
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
     pub const SIGINFO_SIZE: u64 = 128;
+    /// From here to the service buffer, the host keeps words of its own.
+    pub const HOSTS: u64 = 0xc00;
 
     /// For every OCALL but the two that make system calls. It is apart from the call buffer because
     /// staging a call's arguments can page a file in.

@@ -3,6 +3,7 @@
 use super::{Slot, Stage, require, sockets::MAX_ANCILLARY, unsupported};
 use crate::wire::field;
 use crate::{Errno, Failure, Guest, Lie};
+use alloc::vec::Vec;
 use linux_raw_sys::net::*;
 
 const HEADER_SIZE: usize = size_of::<cmsghdr>();
@@ -31,6 +32,19 @@ fn walk(
 
 fn descriptors(data: &[u8]) -> impl Iterator<Item = i32> {
     data.chunks_exact(4).map(|fd| field(fd, 0))
+}
+
+/// The descriptors that sending these messages would pass on.
+pub fn descriptors_sent(bytes: &mut [u8]) -> Vec<i32> {
+    let mut sent = Vec::new();
+    // Linux, too, reads no further than a malformed message.
+    let _ = walk(bytes, Errno::EINVAL.into(), |level, kind, data| {
+        if (level, kind) == (SOL_SOCKET, SCM_RIGHTS) {
+            sent.extend(descriptors(data));
+        }
+        Ok(())
+    });
+    sent
 }
 
 impl<G: Guest> Stage<'_, G> {

@@ -11,6 +11,10 @@ mod sockets;
 mod structures;
 mod tailed;
 
+pub use control::descriptors_sent;
+pub use sockets::MAX_ANCILLARY;
+pub use tailed::DUPLICATE_SIZE;
+
 use crate::shape::{Arg, Buffer, Direction, Layout, Measure, Signature, Tailed, Unknown};
 use crate::watches::{Interest, Target};
 use crate::wire::{FAULT, FIRST_OFFSET, PAGE_SIZE};

@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 /// The size of `struct sockaddr_storage`.
 const MAX_ADDRESS: u32 = 128;
 /// More than any option's value or any message's control data holds.
-pub(super) const MAX_ANCILLARY: u32 = 1 << 20;
+pub const MAX_ANCILLARY: u32 = 1 << 20;
 
 pub(super) struct Message {
     header: Slot,

@@ -12,7 +12,7 @@ const EXTENT_ROOM: usize = 24;
 
 /// In `struct file_dedupe_range_info`: how many bytes are now shared, then a status.
 const DUPLICATE_RESULTS: usize = 16;
-const DUPLICATE_SIZE: usize = 32;
+pub const DUPLICATE_SIZE: usize = 32;
 const RANGE_DIFFERS: i32 = 1;
 
 const OVERFULL: &str = "more elements than there was room for";

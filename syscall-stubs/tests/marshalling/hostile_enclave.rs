@@ -2,7 +2,8 @@
 
 use crate::mock::{numbers::*, *};
 use proptest::prelude::*;
-use ratel_syscalls::{Call, Errno, host, rows};
+use ratel_syscalls::host::{self, Descriptor};
+use ratel_syscalls::{Call, Errno, rows};
 
 const SIZE: u64 = 2 * PAGE;
 
@@ -43,7 +44,7 @@ type Case = (i64, &'static [(usize, u64)], fn([u64; 6]) -> Vec<[u64; 2]>);
 
 const CASES: &[Case] = &[
     (SYS_read, &[], |a| vec![[a[1], a[2]]]),
-    (SYS_stat, &[], |a| vec![[a[0], 4096], [a[1], 144]]),
+    (SYS_stat, &[], |a| vec![[a[1], 144]]),
     (SYS_poll, &[], |a| vec![[a[0], int(a[1]) * 8]]),
     (SYS_select, &[], |a| vec![[a[2], int(a[0]).div_ceil(8)], [a[4], 16]]),
     (SYS_pselect6, &[], |a| vec![[a[5], u64::MAX]]),
@@ -51,7 +52,8 @@ const CASES: &[Case] = &[
     (SYS_msgrcv, &[], |a| vec![[a[1], a[2].saturating_add(8)]]),
     (SYS_writev, &[], |a| pieces(a[1], a[2])),
     (SYS_recvmsg, &[], |a| messages(a[1], 1)),
-    (SYS_sendmmsg, &[], |a| messages(a[1], a[2])),
+    (SYS_recvmmsg, &[], |a| messages(a[1], a[2])),
+    (SYS_sendmsg, &[], |a| follow(a[1], 0).map_or(vec![], |it: [u64; 4]| pieces(it[2], it[3]))),
     (SYS_accept, &[], |a| vec![[a[1], follow::<u32>(a[2], 0).map_or(u64::MAX, u64::from)]]),
     (SYS_ioctl, &[(1, SIOCGIFCONF)], |a| {
         pieces(a[2], 1).iter().map(|it| [it[1], int(it[0])]).collect()
@@ -137,4 +139,27 @@ fn the_count_in_a_header_is_read_once() {
     assert_eq!(follow::<u32>(resolved.call().args[2], 6), Some(2));
     assert_eq!(resolved.extent(), 16 + 32 + 2 * 56);
     assert_eq!(host::resolve(&request, &mut buffer).err(), Some(Errno::EFAULT));
+}
+
+#[test]
+fn names_and_descriptors_are_those_of_a_copy() {
+    let mut buffer = vec![0; SIZE as usize];
+    let name = u64::from_le_bytes(*b"/a/file\0");
+    poke(&mut buffer, 16, name);
+    let opening = host::resolve(&call!(SYS_openat, 7, 16), &mut buffer).unwrap();
+
+    // A header with the same bytes as its address, and with SCM_RIGHTS for 8 and 9.
+    poke(&mut buffer, 64, [16, 8, 0, 0, 128, 24, 0]);
+    poke(&mut buffer, 128, [24, 1 << 32 | 1, 9 << 32 | 8_u64]);
+    let sending = host::resolve(&call!(SYS_sendmsg, 3, 64), &mut buffer).unwrap();
+    let cloning = host::resolve(&call!(SYS_ioctl, 3, FICLONERANGE, 144), &mut buffer).unwrap();
+    buffer.fill(0x7f);
+
+    assert_eq!(opening.descriptors(), [Descriptor::Named(7)]);
+    assert_eq!(follow(opening.call().args[1], 0), Some(name));
+    assert_eq!(sending.descriptors(), [3, 8, 9].map(Descriptor::Used));
+    let header: [u64; 7] = follow(sending.call().args[1], 0).unwrap();
+    assert_eq!([follow(header[0], 0), follow(header[4], 2)], [Some(name), Some(9 << 32 | 8)]);
+    assert_eq!(cloning.descriptors(), [3, 8].map(Descriptor::Used));
+    assert_eq!(follow(cloning.call().args[2], 0), Some(8_u32));
 }

@@ -1,0 +1,149 @@
+//! Ties the lives of a broker and its jail together.
+//!
+//! Each holds one end of a socket, and the kernel signals it when the other end closes. Unlike
+//! `kill` and PR_SET_PDEATHSIG, that works after the broker has changed its user.
+
+use super::{call, check, process, relay};
+use ratel_abi::exit_status::RATEL_FAILED;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::Pid;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+
+const F_SETSIG: i32 = 10;
+
+/// In a jail: the number that a descriptor from the broker gets, and the socket that brings it.
+/// That is also the jail's stderr, which the broker reads once the jail has ended.
+pub const PASSED: RawFd = 1;
+pub const POST: RawFd = libc::STDERR_FILENO;
+const JAILS_END: RawFd = 0;
+
+/// In a broker. The first is 0 if there is no jail, or a thread is seeing to its end.
+static JAIL: AtomicI32 = AtomicI32::new(0);
+static LIFELINE: AtomicI32 = AtomicI32::new(-1);
+static BROKERS_POST: AtomicI32 = AtomicI32::new(-1);
+static MESSAGES: AtomicI32 = AtomicI32::new(-1);
+
+fn signal_at_hang_up(fd: RawFd, signal: i32) -> io::Result<()> {
+    // SAFETY: these commands take no pointers.
+    unsafe {
+        check(libc::fcntl(fd, F_SETSIG, signal))?;
+        check(libc::fcntl(fd, libc::F_SETOWN, libc::getpid()))?;
+        check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)).map(drop)
+    }
+}
+
+fn has_hung_up(fd: RawFd) -> bool {
+    let flags = libc::MSG_DONTWAIT | libc::MSG_PEEK;
+    // SAFETY: the pointer is to one live byte.
+    unsafe { libc::recv(fd, [0u8].as_mut_ptr().cast(), 1, flags) == 0 }
+}
+
+/// Makes these two the new jail's only descriptors. It must never drop a value that owns another.
+pub fn hang_from(lifeline: OwnedFd, post: OwnedFd) -> io::Result<()> {
+    for (socket, number) in [(lifeline, JAILS_END), (post, POST)] {
+        process::copy_descriptor(socket.as_raw_fd(), number)?;
+    }
+    process::close_all_but(&[JAILS_END, POST], 0..RawFd::MAX);
+    // The broker reads nothing while the jail lives.
+    // SAFETY: the command takes no pointer.
+    check(unsafe { libc::fcntl(POST, libc::F_SETFL, libc::O_NONBLOCK) })?;
+    signal_at_hang_up(JAILS_END, libc::SIGKILL)?;
+    if has_hung_up(JAILS_END) {
+        call::exit(RATEL_FAILED);
+    }
+    Ok(())
+}
+
+/// In the broker, once its signal handlers are there.
+pub fn watch(jail: Pid, lifeline: OwnedFd, post: OwnedFd, messages: RawFd) -> io::Result<()> {
+    LIFELINE.store(lifeline.into_raw_fd(), SeqCst);
+    BROKERS_POST.store(post.into_raw_fd(), SeqCst);
+    MESSAGES.store(messages, SeqCst);
+    JAIL.store(jail.as_raw_pid(), SeqCst);
+    signal_at_hang_up(LIFELINE.load(SeqCst), relay::OWN_SIGNAL)?;
+    follow_if_ended();
+    Ok(())
+}
+
+/// It never waits, since the jail need not read.
+pub fn send_to_jail(fd: RawFd) -> io::Result<()> {
+    // SAFETY: the post stays open in a broker, and the caller holds `fd`.
+    let [post, fd] =
+        [BROKERS_POST.load(SeqCst), fd].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+    let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [fd]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    Ok(sendmsg(post, &[IoSlice::new(&[0])], &mut control, flags).map(drop)?)
+}
+
+pub fn receive_from_broker() -> io::Result<OwnedFd> {
+    // SAFETY: the post stays open in a jail.
+    let post = unsafe { BorrowedFd::borrow_raw(POST) };
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(post, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::DONTWAIT)?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    file.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))
+}
+
+/// In a broker's forked child.
+pub fn leave_to_parent() {
+    JAIL.store(0, SeqCst);
+    for socket in [&LIFELINE, &BROKERS_POST] {
+        // It fails if there was no jail.
+        let _ = process::close(socket.swap(-1, SeqCst));
+    }
+}
+
+/// Ends the jail, if there is one, and gives its wait status. Its CPU time then counts as ours.
+pub fn end_jail() -> Option<i32> {
+    let (jail, mut status) = (Some(JAIL.swap(0, SeqCst)).filter(|jail| *jail != 0)?, 0);
+    // SAFETY: the only pointer is to a local.
+    unsafe {
+        libc::shutdown(LIFELINE.load(SeqCst), libc::SHUT_RDWR);
+        while libc::waitpid(jail, &mut status, libc::__WCLONE) == -1
+            && *libc::__errno_location() == libc::EINTR
+        {}
+    }
+    Some(status)
+}
+
+/// Ends the broker if its jail has ended. A signal handler may call this.
+pub(super) fn follow_if_ended() {
+    if JAIL.load(SeqCst) == 0 || !has_hung_up(LIFELINE.load(SeqCst)) {
+        return;
+    }
+    let Some(status) = end_jail() else { return };
+    let mut last_words = [0u8; 4096];
+    // SAFETY: the pointer and the length are the array's.
+    let length = unsafe {
+        libc::recv(
+            BROKERS_POST.load(SeqCst),
+            last_words.as_mut_ptr().cast(),
+            4096,
+            libc::MSG_DONTWAIT,
+        )
+    };
+    let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
+    let message: &[u8] = match signal {
+        Some(libc::SIGSYS) => b"ratel: the jail stopped the enclave at a forbidden system call\n",
+        // By the kernel for its memory or CPU time, or by a user: that is the program's end.
+        Some(libc::SIGKILL) => b"",
+        _ if length > 0 => &last_words[..length as usize],
+        _ => b"ratel: the enclave's process crashed\n",
+    };
+    // SAFETY: the pointer and the length are the slice's.
+    unsafe { libc::write(MESSAGES.load(SeqCst), message.as_ptr().cast(), message.len()) };
+    if let Some(signal @ (libc::SIGSYS | libc::SIGKILL)) = signal {
+        relay::die_of(signal);
+    }
+    call::exit(RATEL_FAILED)
+}
