@@ -111,6 +111,14 @@ def test_program(case, version, natively, runner, ratel, added_options):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("case", [expecting_its_result(case) for case in CASES])
+def test_program_under_every_defence(case, natively, runner, ratel, can_confine):
+    """Where the machine cannot confine, `test_jail.py` reports that as a skip."""
+    options = ["--jail", "--isolate", *["--confine"] * can_confine]
+    assert_same(case, natively(case), *runner.under_ratel(case, ratel, options))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("program", PROFILED_PROGRAMS)
 @pytest.mark.parametrize("flag", PROFILER_FLAGS)
 def test_profiler_flag(flag, program, natively, runner, ratel, tmp_path):

@@ -24,7 +24,13 @@ pub enum Forked {
     Child(Birth),
 }
 
-pub fn fork(host: &Host, thread: &HostThread, lend: bool, kept: &[RawFd]) -> io::Result<Forked> {
+/// `lender` is the thread's own area, if the child is to borrow the thread.
+pub fn fork(
+    host: &Host,
+    thread: &HostThread,
+    lender: Option<&Area>,
+    kept: &[RawFd],
+) -> io::Result<Forked> {
     // One at a time, so that no other child inherits this one's channel or area.
     let mut stats = lock(&ending::ENDING);
     let [ours, theirs] = match host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from)) {
@@ -33,11 +39,11 @@ pub fn fork(host: &Host, thread: &HostThread, lend: bool, kept: &[RawFd]) -> io:
         }
         outcome => outcome?,
     };
-    let new_area = || match &host.role {
+    let new_area = |own: &Area| match &host.role {
         Role::Broker(broker) => broker.new_area(thread.index).inspect(Area::share_with_children),
-        _ => Area::shared(),
+        _ => Area::shared()?.open_to(own.key().cloned()),
     };
-    let area = lend.then(new_area).transpose()?;
+    let area = lender.map(new_area).transpose()?;
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());
     let mut guarded = host.guard.as_ref().map(|guard| (guard, guard.lock()));

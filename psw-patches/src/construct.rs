@@ -1,10 +1,10 @@
 //! Builds an enclave from its image.
 
-use crate::descriptors::Hidden;
+use crate::Lineage;
 use crate::image::Image;
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use ratel_abi::config::tcs_slot;
-use ratel_driver::{Enclave, Platform};
+use ratel_driver::Enclave;
 use ratel_sgx_arch::{secinfo, xfrm};
 use sgx_isa::{Attributes, Secs};
 use std::io;
@@ -12,7 +12,8 @@ use std::io;
 /// The state components that the runtime saves. The host picks those that the CPU has.
 const WANTED_XFRM: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
 
-pub fn enclave(platform: &Platform, image: &Image, hidden: &Hidden) -> io::Result<Enclave> {
+pub fn enclave(lineage: &Lineage, image: &Image) -> io::Result<Enclave> {
+    let Lineage { platform, hidden, .. } = lineage;
     let (config, sigstruct) = (&image.config, &image.sigstruct);
     let secs = Secs {
         size: config.enclave_size,
@@ -25,7 +26,10 @@ pub fn enclave(platform: &Platform, image: &Image, hidden: &Hidden) -> io::Resul
         },
         ..Secs::default()
     };
-    let mut enclave = Enclave::create(platform, &secs)?;
+    let mut enclave = match lineage.confinement {
+        Some(confinement) => Enclave::create_confined(platform, &secs, confinement)?,
+        None => Enclave::create(platform, &secs)?,
+    };
     if enclave.descriptor().is_some() {
         hidden.with_free_number(|number| enclave.move_descriptor(number))?;
     }

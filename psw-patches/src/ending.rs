@@ -64,6 +64,13 @@ pub fn abort(host: &Host, status: u8, message: &str) -> ! {
     call::exit(status)
 }
 
+pub fn stop_for_violation(host: &Host, message: &str) -> ! {
+    let _ending = ENDING.lock();
+    host.hidden.say(message);
+    relay::die_of(libc::SIGSYS);
+    call::exit(128 + libc::SIGSYS as u8)
+}
+
 fn statistics(host: &Host, report: &Report) -> Value {
     let syscalls = report.syscalls.iter().map(|(name, count)| (name.clone(), json!(count)));
     let unsupported = report.unsupported.iter().map(|call| (call.name.clone(), json!(call.count)));

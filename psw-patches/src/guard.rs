@@ -57,7 +57,7 @@ impl Guard {
     pub fn new(hidden: &'static Hidden) -> Self {
         process::keep_to_one_heap();
         // The first reading of a clock looks for the vDSO, perhaps in a file.
-        rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
         Self { hidden, table: Mutex::default() }
     }
 

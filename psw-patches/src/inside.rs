@@ -27,8 +27,8 @@ impl Inside {
             true => "free some memory, or try a smaller --size",
             false => "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
         };
-        let enclave = construct::enclave(&lineage.platform, image, lineage.hidden)
-            .map_err(failed("build the enclave", help))?;
+        let enclave =
+            construct::enclave(lineage, image).map_err(failed("build the enclave", help))?;
         Ok(Self { enclave, tcs_pool: TcsPool::new(&image.config), has_started: false.into() })
     }
 
@@ -63,7 +63,7 @@ impl Inside {
     ) -> [u64; 5] {
         let tcs = self.tcs_pool.take(thread);
         thread.must_yield.store(false, Relaxed);
-        let mut outcome = self.enter(host, tcs, Leaf::Enter, registers);
+        let mut outcome = self.enter(host, area, tcs, Leaf::Enter, registers);
         loop {
             let hint = match outcome {
                 Exit::Exited(registers) => {
@@ -78,19 +78,19 @@ impl Inside {
             };
             #[cfg(feature = "test-hooks")]
             let hint = crate::hostile::hint(hint);
-            self.run_primary_handler(host, tcs, hint);
+            self.run_primary_handler(host, area, tcs, hint);
             if let Role::Jail(_) = host.role {
                 cell::report_in(thread, area);
             }
-            outcome = self.enter(host, tcs, Leaf::Resume, [0; 5]);
+            outcome = self.enter(host, area, tcs, Leaf::Resume, [0; 5]);
         }
     }
 
-    fn run_primary_handler(&self, host: &Host, tcs: u64, hint: u64) {
-        let mut outcome = self.enter(host, tcs, Leaf::Enter, [hint, 0, 0, 0, 0]);
+    fn run_primary_handler(&self, host: &Host, area: &Area, tcs: u64, hint: u64) {
+        let mut outcome = self.enter(host, area, tcs, Leaf::Enter, [hint, 0, 0, 0, 0]);
         // The handler can only be resumed. The thread will find the new signal when it looks for the old.
         while outcome == Exit::Interrupted {
-            outcome = self.enter(host, tcs, Leaf::Resume, [0; 5]);
+            outcome = self.enter(host, area, tcs, Leaf::Resume, [0; 5]);
         }
         match outcome {
             Exit::Exited([exit::HANDLED | exit::REFUSED, ..]) => {}
@@ -99,8 +99,18 @@ impl Inside {
         }
     }
 
-    fn enter(&self, host: &Host, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
-        let outcome = self.enclave.enter(tcs, leaf, registers);
+    fn enter(&self, host: &Host, area: &Area, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
+        let outcome = match area.key() {
+            None => self.enclave.enter(tcs, leaf, registers),
+            Some(key) => {
+                self.enclave.enter_confined(key, tcs, leaf, registers).unwrap_or_else(|bad| {
+                    ending::stop_for_violation(
+                        host,
+                        &format!("--confine stopped the enclave: {bad}"),
+                    )
+                })
+            }
+        };
         let counter = match outcome {
             Exit::Exited(_) => &host.counters.exits,
             Exit::Exception { .. } | Exit::Interrupted => &host.counters.aex,

@@ -30,7 +30,7 @@ use inside::Inside;
 use jail::Broker;
 use os::{area::Area, relay, window::Window};
 use ratel_abi::messages::{self, FirstProcess, Start};
-use ratel_driver::Platform;
+use ratel_driver::{Confinement, Platform};
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
@@ -53,15 +53,15 @@ pub struct Launch {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {what}: {cause}\n  help: {help}")]
-pub struct Error {
-    what: String,
-    cause: io::Error,
-    help: &'static str,
+pub enum Error {
+    #[error("cannot {what}: {cause}\n  help: {help}")]
+    Failed { what: String, cause: io::Error, help: &'static str },
+    #[error(transparent)]
+    Unavailable(#[from] ratel_driver::Unavailable),
 }
 
 fn failed(what: impl Into<String>, help: &'static str) -> impl FnOnce(io::Error) -> Error {
-    move |cause| Error { what: what.into(), cause, help }
+    move |cause| Error::Failed { what: what.into(), cause, help }
 }
 
 const SPACE: &str =
@@ -78,6 +78,7 @@ fn errno<T>(code: i32) -> io::Result<T> {
 /// The part of the host that a forked child keeps.
 struct Lineage {
     platform: Platform,
+    confinement: Option<Confinement>,
     image: Image,
     window: Window,
     views: views::Table,
@@ -127,10 +128,12 @@ impl Host {
         let (role, area) = if lineage.is_jailed {
             jail::begin(lineage, &start)?
         } else {
-            let role = Role::Whole(Inside::build(lineage, start.first.is_none())?);
-            let mut area = Area::new().map_err(failed("reserve a parameter buffer", SPACE))?;
+            let inside = Inside::build(lineage, start.first.is_none())?;
+            let mut area = Area::new()
+                .and_then(|area| area.open_to(inside.enclave.thread_key()))
+                .map_err(failed("reserve a parameter buffer", SPACE))?;
             leave_start_message(&mut area, &start);
-            (role, area)
+            (Role::Whole(inside), area)
         };
         relay::attach(&area, start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals));
         if let Some(first) = &start.first {
@@ -161,10 +164,7 @@ fn leave_start_message(area: &mut Area, start: &Start) {
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
 pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
-    if launch.confine {
-        let help = "leave out --confine";
-        return Err(failed("confine the enclave", help)(io::ErrorKind::Unsupported.into()));
-    }
+    let confinement = launch.confine.then(|| Confinement::new(platform)).transpose()?;
     let inherited =
         descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden =
@@ -178,11 +178,12 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
     let first = inherit::first_process(launch, inherited, hidden.limit());
 
-    let window = Window::reserve(image.config.enclave_size)
+    let window = Window::reserve(image.config.enclave_size, confinement)
         .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
     let hidden = Box::leak(Box::new(hidden));
     let lineage = Box::leak(Box::new(Lineage {
         platform: platform.clone(),
+        confinement,
         image,
         window,
         views: views::Table::default(),

@@ -50,7 +50,8 @@ pub fn serve(
         Some(Op::BecomeLeader) => return Step::BecomeLeader,
         Some(Op::Fork) => {
             let kept = area.descriptors(args[1]).map(|kept| kept.to_vec());
-            match kept.and_then(|kept| children::fork(host, thread, args[0] == 1, &kept)) {
+            let lender = Some(&*area).filter(|_| args[0] == 1);
+            match kept.and_then(|kept| children::fork(host, thread, lender, &kept)) {
                 Ok(Forked::Child(birth)) => return Step::Born(birth),
                 Ok(Forked::Parent { child, lent }) => {
                     if let Some(lent) = lent {

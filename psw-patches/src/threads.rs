@@ -118,7 +118,9 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
     }
     let area = match &host.role {
         Role::Broker(broker) => broker.new_area(index)?,
-        _ => Area::new()?,
+        Role::Whole(inside) | Role::Jail(inside) => {
+            Area::new()?.open_to(inside.enclave.thread_key())?
+        }
     };
     let extent = area.extent();
     let thread = host.threads.start(index, move |thread| {

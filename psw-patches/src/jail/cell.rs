@@ -8,7 +8,7 @@ use crate::os::call::{self, Outcome};
 use crate::os::door::{Bell, Door, Errand};
 use crate::os::{area::Area, lifeline, pool::Pool, relay, timers, title, twin};
 use crate::threads::HostThread;
-use crate::{Error, Host, Lineage, Role, failed, ocalls};
+use crate::{Error, Host, Lineage, Role, ending, failed, ocalls};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Start;
 use ratel_abi::ocall::{Op, area};
@@ -95,8 +95,12 @@ pub fn report_in(thread: &HostThread, area: &Area) {
 }
 
 impl Cell {
+    fn inside(self) -> &'static Inside {
+        self.host.inside().expect("a jail has an enclave")
+    }
+
     fn spawn(self, index: u64, twin: i32, area: u64) -> io::Result<Arc<HostThread>> {
-        let area = Area::of_broker(self.pool, area);
+        let area = Area::of_broker(self.pool, area).open_to(self.inside().enclave.thread_key())?;
         let main = move |thread: Arc<HostThread>| {
             relay::attach_in_jail(&area);
             thread.wait_for_wake();
@@ -106,10 +110,9 @@ impl Cell {
     }
 
     fn run(self, thread: &Arc<HostThread>, mut own: Area) {
-        let inside = self.host.inside().expect("a jail has an enclave");
         let (mut lent, mut is_lent, mut brokers_mask) = (None::<Area>, false, None);
         loop {
-            inside.run_to_ocall(self.host, thread, &own);
+            self.inside().run_to_ocall(self.host, thread, &own);
             // The enclave looks at a lent area once more after the loan has ended.
             lent.take_if(|_| !is_lent);
             let mask = (!is_lent).then(|| own.get(area::BLOCKED));
@@ -122,7 +125,10 @@ impl Cell {
                 ocalls::serve(self.host, thread, area, is_lent.then_some(LONGEST_SLEEP));
             } else if op == Some(Op::ExitThread) {
                 relay::detach();
-                return Door::of(&own).leave();
+                // The broker may hand the area out again at once.
+                let [start, _] = own.extent();
+                drop(own);
+                return self.leave(start);
             } else {
                 if op == Some(Op::Exit) {
                     let counters = Door::of(&own).counters.iter().zip(self.host.counters.each());
@@ -132,7 +138,18 @@ impl Cell {
                 let area = lent.as_mut().unwrap_or(&mut own);
                 match op.filter(|op| *op == Op::EndLoan || area.get(area::RESULT) as i64 >= 0) {
                     Some(Op::Fork) if args[0] == 1 => {
-                        (lent, is_lent) = (Some(Area::of_broker(self.pool, named_area(area))), true)
+                        let area = Area::of_broker(self.pool, named_area(area))
+                            .open_to(own.key().cloned());
+                        (lent, is_lent) = (
+                            Some(area.unwrap_or_else(|error| {
+                                ending::abort(
+                                    self.host,
+                                    RATEL_FAILED,
+                                    &format!("cannot open a child's area: {error}"),
+                                )
+                            })),
+                            true,
+                        );
                     }
                     Some(Op::EndLoan) => is_lent = false,
                     Some(op) if !(is_lent && op.is_the_childs()) => self.follow(thread, area, op),
@@ -141,6 +158,11 @@ impl Cell {
             }
             brokers_mask = mask.filter(|_| !is_lent);
         }
+    }
+
+    /// Ends the broker's thread that has this area.
+    fn leave(self, area: u64) {
+        Door::of(&Area::of_broker(self.pool, area)).leave();
     }
 
     /// Whether the broker has no part in a request.
@@ -168,8 +190,7 @@ impl Cell {
             }),
             Op::Spawn => {
                 let (twin, start) = (area.get(area::RESULT) as i32, named_area(area));
-                let dismiss = |_: &_| Door::of(&Area::of_broker(self.pool, start)).leave();
-                self.spawn(first, twin, start).inspect_err(dismiss).map(drop)
+                self.spawn(first, twin, start).inspect_err(|_| self.leave(start)).map(drop)
             }
             Op::BecomeLeader => return thread.twin.store(self.broker, SeqCst),
             Op::ForgetProgram => timers::PROFILE.repeat_every(0),

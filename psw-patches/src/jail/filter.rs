@@ -75,6 +75,8 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
         (SYS_prlimit64, &[0, RLIMIT_CPU as i32]),
         // Last words, for the broker to print.
         (SYS_write, &[POST]),
+        // Before it dies of a signal.
+        (SYS_prctl, &[PR_SET_DUMPABLE]),
         // The simulator's checks.
         (SYS_prctl, &[PR_SET_SYSCALL_USER_DISPATCH]),
         (SYS_prctl, &[PR_SET_TSC]),

@@ -3,6 +3,7 @@
 use super::{mmap, pool::Pool};
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use ratel_abi::ocall::{Op, area};
+use ratel_driver::ThreadKey;
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::ops::Range;
@@ -25,6 +26,8 @@ pub(super) type Header = [AtomicU64; area::SERVICE as usize / 8];
 pub struct Area {
     start: u64,
     home: Home,
+    /// Under confinement, only entries with this key reach the area.
+    key: Option<ThreadKey>,
     /// How far the call buffer may hold memory, and how far the latest smaller calls have used it.
     used: u64,
     used_lately: u64,
@@ -62,7 +65,21 @@ impl Area {
     }
 
     fn at(start: u64, home: Home) -> Self {
-        Self { start, home, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
+        Self { start, home, key: None, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
+    }
+
+    pub fn open_to(mut self, key: Option<ThreadKey>) -> io::Result<Self> {
+        self.key = key;
+        // SAFETY: the host trusts nothing in an area, and `drop` unmaps or revokes it.
+        self.key
+            .as_ref()
+            .map(|key| unsafe { key.grant(self.start..self.start + SIZE) })
+            .transpose()?;
+        Ok(self)
+    }
+
+    pub fn key(&self) -> Option<&ThreadKey> {
+        self.key.as_ref()
     }
 
     /// A child must forget its copy of this value, rather than drop it.
@@ -170,7 +187,12 @@ impl Drop for Area {
     fn drop(&mut self) {
         match self.home {
             Home::Pool(pool) => pool.give_back(self.start),
-            Home::Brokers => {}
+            Home::Brokers => {
+                let range = self.start..self.start + SIZE;
+                // SAFETY: `open_to` granted the range, and a pool stays mapped.
+                let revoked = self.key.as_ref().map(|key| unsafe { key.revoke(range) });
+                revoked.transpose().expect("that splits no mapping");
+            }
             // SAFETY: the mapping is this value's own, and nothing borrows from it any more.
             _ => _ = unsafe { libc::munmap(self.start as _, SIZE as usize) },
         }

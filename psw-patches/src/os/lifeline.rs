@@ -134,16 +134,17 @@ pub(super) fn follow_if_ended() {
     };
     let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
     let message: &[u8] = match signal {
+        _ if length > 0 => &last_words[..length as usize],
         Some(libc::SIGSYS) => b"ratel: the jail stopped the enclave at a forbidden system call\n",
         // By the kernel for its memory or CPU time, or by a user: that is the program's end.
         Some(libc::SIGKILL) => b"",
-        _ if length > 0 => &last_words[..length as usize],
         _ => b"ratel: the enclave's process crashed\n",
     };
     // SAFETY: the pointer and the length are the slice's.
     unsafe { libc::write(MESSAGES.load(SeqCst), message.as_ptr().cast(), message.len()) };
     if let Some(signal @ (libc::SIGSYS | libc::SIGKILL)) = signal {
         relay::die_of(signal);
+        call::exit(128 + signal as u8);
     }
     call::exit(RATEL_FAILED)
 }

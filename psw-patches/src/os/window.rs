@@ -4,6 +4,7 @@
 use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
+use ratel_driver::Confinement;
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::ops::Range;
@@ -13,14 +14,14 @@ use std::sync::atomic::AtomicU64;
 const RESERVED: i32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 #[derive(Clone)]
-pub struct Window(Range<u64>);
+pub struct Window(Range<u64>, Option<Confinement>);
 
 impl Window {
-    pub fn reserve(enclave_size: u64) -> io::Result<Self> {
+    pub fn reserve(enclave_size: u64, confinement: Option<Confinement>) -> io::Result<Self> {
         let flags = RESERVED | libc::MAP_FIXED_NOREPLACE;
         // SAFETY: this replaces nothing.
         unsafe { mmap(enclave_size, enclave_size, PROT_NONE, flags, -1, 0) }?;
-        Ok(Self(enclave_size..2 * enclave_size))
+        Ok(Self(enclave_size..2 * enclave_size, confinement))
     }
 
     fn holds(&self, start: u64, size: u64) -> io::Result<()> {
@@ -33,12 +34,20 @@ impl Window {
         prot as i32 & (libc::PROT_READ | libc::PROT_WRITE)
     }
 
+    /// Opens a new mapping to confined threads.
+    fn publish(&self, start: u64, size: u64, prot: i32) -> io::Result<()> {
+        // SAFETY: callers pass a mapping that they have just made for the window.
+        self.1
+            .map_or(Ok(()), |confinement| unsafe { confinement.publish(start..start + size, prot) })
+    }
+
     /// Anonymous if `fd` is negative.
     pub fn map(&self, start: u64, size: u64, prot: u64, fd: RawFd, offset: u64) -> io::Result<()> {
         self.holds(start, size)?;
         let flags = MAP_SHARED | MAP_FIXED | if fd < 0 { MAP_ANONYMOUS } else { 0 };
         // SAFETY: the range is in the window.
-        unsafe { mmap(start, size, Self::rights(prot), flags, fd, offset) }.map(drop)
+        unsafe { mmap(start, size, Self::rights(prot), flags, fd, offset) }?;
+        self.publish(start, size, Self::rights(prot))
     }
 
     /// EINVAL unless `size` is the segment's. A jail, which may not ask, takes its broker's word.
@@ -55,8 +64,11 @@ impl Window {
                 || libc::shmctl(segment, libc::IPC_STAT, &mut status) == 0
                     && status.shm_segsz.next_multiple_of(PAGE_SIZE as usize) == size;
             let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+            let write = if flags as i32 & libc::SHM_RDONLY == 0 { libc::PROT_WRITE } else { 0 };
             let moved = match fits {
-                true => check(libc::mremap(at as _, size, size, fixed, start) as i64),
+                true => self
+                    .publish(at, size as u64, libc::PROT_READ | write)
+                    .and_then(|()| check(libc::mremap(at as _, size, size, fixed, start) as i64)),
                 false => Err(io::Error::from_raw_os_error(libc::EINVAL)),
             };
             moved.inspect_err(|_| _ = libc::shmdt(at as _)).map(drop)
