@@ -87,7 +87,7 @@ pub(crate) fn with_room<T>(
     if size == SignalStack::SIZE || size == 0 || (bottom..bottom + size).contains(&rsp) {
         return relay(signal, info, context, extra);
     }
-    // The thread has only the tiny signal stack that Rust gave it, so it has never been confined.
+    // The thread has never entered an enclave, and is on the tiny signal stack that Rust gave it.
     // SAFETY: the interrupted stack is free below its red zone, and with all signals blocked nothing
     // reuses the signal stack. R12 survives the call.
     unsafe {

@@ -1,28 +1,13 @@
-//! What confined entry needs on hardware. The simulator has the same for its own sake.
+//! Confined entry on hardware.
 
 use std::io;
 
+use super::SIGNAL_STACK;
 use crate::confine::stub::{self, Emulation, Landing, Request};
-use crate::signals::{self, SignalStack};
-use crate::{Backend, FAULT_SIGNALS};
+use crate::{Backend, FAULT_SIGNALS, signals};
 
 #[cfg(test)]
 mod tests;
-
-struct Installed(SignalStack);
-
-impl Drop for Installed {
-    fn drop(&mut self) {
-        self.0.uninstall();
-    }
-}
-
-thread_local! {
-    static SIGNAL_STACK: Installed = {
-        let stack = SignalStack::new().and_then(|stack| stack.install().map(|()| stack));
-        Installed(stack.expect("no memory for a signal stack"))
-    };
-}
 
 /// Without the vDSO, exceptions arrive as signals.
 pub fn catch_faults() -> io::Result<()> {

@@ -20,11 +20,28 @@ use crate::device::{
     AddPages, Device, ModifyTypes, RemovePages, RestrictPermissions, Run, check, errno, request,
 };
 use crate::mapping::Elrange;
+use crate::signals::SignalStack;
 
 const DEVICE: &str = "/dev/sgx_enclave";
 const XFRM_AMX: u64 = 0x60000;
 const ARCH_REQ_XCOMP_PERM: u64 = 0x1023;
 const XFEATURE_TILE_DATA: u64 = 18;
+
+struct Installed(SignalStack);
+
+impl Drop for Installed {
+    fn drop(&mut self) {
+        self.0.uninstall();
+    }
+}
+
+thread_local! {
+    /// After an exit RSP is the enclave's choice, so no handler may run on it.
+    static SIGNAL_STACK: Installed = {
+        let stack = SignalStack::new().and_then(|stack| stack.install().map(|()| stack));
+        Installed(stack.expect("no memory for a signal stack"))
+    };
+}
 
 pub struct Hardware {
     file: File,
@@ -109,7 +126,7 @@ impl Device for Hardware {
     }
 
     fn enter(&self, function: u32, registers: &mut [u64; 5], run: &mut Run) -> i32 {
-        self.vdso.call(function, registers, run)
+        SIGNAL_STACK.with(|_| self.vdso.call(function, registers, run))
     }
 
     fn confine(&mut self, key: Option<Key>) -> io::Result<()> {

@@ -12,7 +12,7 @@ use crate::device::Run;
 use crate::mapping::Stack;
 use crate::processor::auxiliary_value;
 
-/// Signal handlers that interrupt the enclave run on the entry stack too.
+/// The enclave may build on the entry stack, below the RSP that it was entered with.
 const STACK_SIZE: u64 = 256 << 10;
 
 thread_local! {

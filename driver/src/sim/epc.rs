@@ -94,9 +94,15 @@ impl Epc {
         let epc = Self { elrange, pages, key, can_grow: false, augmented: 0, generation: 0 };
         // Linux joins neighbouring mappings only if they share the bookkeeping that their first
         // write creates. One write before the range is ever split gives all its parts the same.
-        let first = page_of(epc.elrange.mappable().start);
-        epc.write(&OpenKey::new(), first.start, &[0]);
-        epc.discard(&first);
+        // A limit on writable memory may forbid that, which only costs mappings.
+        let all = epc.elrange.mappable();
+        if epc.elrange.protect(&all, (R | W) as i32).is_ok() {
+            let _open_key = OpenKey::new();
+            // SAFETY: the byte is the enclave's, and has just been made writable.
+            unsafe { (all.start as *mut u8).write_volatile(0) };
+            epc.protect(&all, 0);
+            epc.discard(&all);
+        }
         Ok(epc)
     }
 

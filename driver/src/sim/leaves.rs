@@ -12,7 +12,7 @@ use super::driver::{State, is_write_only};
 use super::epc::{PAGE_TYPE, Page, RIGHTS};
 use super::fault::{Fault, require};
 use super::guards::OpenKey;
-use super::switch::{Cpu, R8, R9, RAX, RBX, RCX, RDX, flag};
+use super::registers::{Cpu, R8, R9, RAX, RBX, RCX, RDX, flag};
 use super::tcs::Tcs;
 use crate::signals::ENCLU;
 

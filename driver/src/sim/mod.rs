@@ -11,6 +11,7 @@ mod keys;
 mod leaves;
 mod model;
 mod options;
+mod registers;
 mod sigstruct;
 mod switch;
 mod tcs;

@@ -1,4 +1,4 @@
-//! What a confined enclave can reach. All but the refusals need protection keys.
+//! What a confined enclave can reach. Most of these tests need protection keys.
 
 use std::io::{Read, Write, pipe};
 use std::ops::Range;
@@ -263,6 +263,60 @@ fn a_forked_child_confines_an_enclave_of_its_own() {
             };
         }
         assert_eq!((status, window.word().load(SeqCst)), (0, 9));
+    }));
+}
+
+/// Kills the process at any other call by this thread.
+fn allow_only(calls: &[i64]) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
+    for &call in calls {
+        steps.extend([
+            step(BPF_JMP | BPF_JEQ, call as u32, 1),
+            step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+        ]);
+    }
+    steps.push(step(BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0));
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    // SAFETY: the filter is a local, which the kernel copies.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1u64, 0u64, 0u64, 0u64), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter), 0);
+    }
+}
+
+#[test]
+fn a_new_thread_needs_only_the_documented_calls() {
+    use libc::*;
+    const CONFINEMENT: [i64; 8] = [
+        SYS_pkey_mprotect,
+        SYS_rseq,
+        SYS_sigaltstack,
+        SYS_rt_sigprocmask,
+        SYS_rt_sigreturn,
+        SYS_mmap,
+        SYS_mprotect,
+        SYS_munmap,
+    ];
+    const SIMULATOR: [i64; 4] = [SYS_madvise, SYS_prctl, SYS_arch_prctl, SYS_getpid];
+    const THIS_TEST: [i64; 4] = [SYS_gettid, SYS_tgkill, SYS_futex, SYS_exit];
+    assert_finished(&in_own_process(|| {
+        signals::install(&platform(""), 48, |_, _, _| AfterSignal::Interrupt).unwrap();
+        let guest = confined("aex=1,aex-signal=48", writer());
+        let work = || {
+            allow_only(&[&CONFINEMENT[..], &SIMULATOR, &THIS_TEST].concat());
+            let key = guest.key();
+            let buffer = Page::of(&key);
+            for _ in 0..20 {
+                let mut exit = guest.run_confined(&key, buffer.0);
+                while exit == Ok(Exit::Interrupted) {
+                    exit = guest.resume_confined(&key);
+                }
+            }
+            buffer.word().load(SeqCst)
+        };
+        assert_eq!(std::thread::scope(|scope| scope.spawn(work).join().unwrap()), 27);
     }));
 }
 

@@ -109,7 +109,14 @@ fn no_other_byte_near_the_stub_is_a_way_out() {
 fn a_confined_exit_uses_no_forged_stack() {
     let guest = confined("wild-exits", forged_stack());
     let key = guest.key();
-    for stack in [forged_frame(), 0, 1 << 60] {
+    results(sgx2(code!("nop")).run(0));
+    // SAFETY: all zeros are a valid `stack_t`, and the call only fills it.
+    let signal_stack = unsafe {
+        let mut stack = std::mem::zeroed();
+        libc::sigaltstack(std::ptr::null(), &mut stack);
+        stack.ss_sp as u64 + stack.ss_size as u64 / 2
+    };
+    for stack in [forged_frame(), 0, 1 << 60, signal_stack] {
         assert_eq!(guest.run_confined(&key, stack), Err(BadExit::Stack { rsp: stack, rbp: stack }));
     }
     for body in [code!("inc r13"), code!("inc r14")] {

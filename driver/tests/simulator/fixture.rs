@@ -337,6 +337,10 @@ pub fn lacks(check: &str) -> bool {
     finding.remedy.inspect(|remedy| skip(remedy)).is_some()
 }
 
+pub fn is_emulated() -> bool {
+    std::fs::read_to_string("/proc/cpuinfo").unwrap().contains("QEMU TCG")
+}
+
 /// Runs `body`, a closure written in a test function, in a process of its own.
 pub fn in_own_process<F: FnOnce()>(body: F) -> Output {
     const MARKER: &str = "RATEL_TEST_CHILD";

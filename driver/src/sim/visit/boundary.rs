@@ -11,7 +11,7 @@ use crate::signals::ENCLU;
 use crate::sim::driver::State;
 use crate::sim::fault::{Fault, is_canonical, require};
 use crate::sim::model::{EXINFO_SIZE, GPRSGX_SIZE, MISC_EXINFO, attribute};
-use crate::sim::switch::{RAX, RBP, RBX, RCX, RSP, flag};
+use crate::sim::registers::{RAX, RBP, RBX, RCX, RSP, flag};
 use crate::sim::{tcs, xsave};
 
 /// AEXNOTIFY, within the reserved word of GPRSGX.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use super::{Outcome, Visit};
 use crate::confine::stub::{self, AtEnclu, Landing, Request};
 use crate::sim::driver::State;
-use crate::sim::switch::{Caller, RCX, as_context, flag};
+use crate::sim::registers::{Caller, RCX, as_context, flag};
 use crate::sim::{Model, stop, thread};
 
 pub fn run_stub(

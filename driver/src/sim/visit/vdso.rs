@@ -10,9 +10,8 @@ use crate::device::Run;
 use crate::sim::driver::State;
 use crate::sim::epc::page_of;
 use crate::sim::fault::Fault;
-use crate::sim::switch::{
-    Caller, R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP, aep, exit_target,
-};
+use crate::sim::registers::{Caller, R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};
+use crate::sim::switch::{aep, exit_target};
 use crate::sim::{Model, stop, thread};
 
 const ARGUMENTS: [usize; 5] = [RDI, RSI, RDX, R8, R9];
