@@ -35,6 +35,11 @@ fn main() -> io::Result<()> {
         println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
 
+    println!(
+        "cargo::rustc-env=CLIENT_PARTS={}",
+        path_from("DEP_RATEL_DYNAMORIO_CLIENTS").display()
+    );
+
     // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles and feature sets share one nested
     // build, and the lock keeps them from replacing a result before it is copied.
     let out = path_from("OUT_DIR");

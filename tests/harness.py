@@ -85,7 +85,7 @@ def describe(path):
 
 
 def embedded_files(ratel):
-    """The ELF files that the command embeds, by name."""
+    """The ELF files of a plain run that the command embeds, by name."""
     command = ratel.read_bytes()
     found = {}
     for match in list(re.finditer(rb"\x7fELF\x02\x01\x01\0{9}[\2\3]\0>\0", command))[1:]:
@@ -93,6 +93,8 @@ def embedded_files(ratel):
         elf = command[match.start() : match.start() + sections + 64 * count]
         if b"DynamoRIO" in elf and b"dr_register_bb_event" in elf:
             name = "debug translator" if b"Exit from system call" in elf else "translator"
+        elif b"_DR_CLIENT_AVX512_CODE_IN_USE_" in elf:
+            continue  # An extension or a tool: they are in C, whose header defines this.
         else:
             name = "monitors" if b"dr_client_main" in elf else "runtime"
         assert name not in found

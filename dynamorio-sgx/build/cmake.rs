@@ -3,9 +3,9 @@
 use crate::gate;
 use anyhow::{Context, Result, ensure};
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 #[derive(Clone, Copy)]
 pub enum Profile {
@@ -75,6 +75,16 @@ pub fn build(tree: &Path, profile: Profile) -> Result<PathBuf> {
     Ok(tree.join(folder).join("lib64").join(folder).join("libdynamorio.so"))
 }
 
+/// The headers of the client API, which a build writes.
+pub fn copy_headers(tree: &Path, profile: Profile, to: &Path) -> Result<()> {
+    fs::create_dir_all(to)?;
+    for header in fs::read_dir(tree.join(profile.name()).join("include"))? {
+        let header = header?;
+        fs::copy(header.path(), to.join(header.file_name()))?;
+    }
+    Ok(())
+}
+
 pub fn strip(library: &Path, stripped: &Path) -> Result<()> {
     run(Command::new("strip")
         .arg("--remove-section=.note.gnu.build-id")
@@ -82,7 +92,7 @@ pub fn strip(library: &Path, stripped: &Path) -> Result<()> {
         .args([stripped, library]))
 }
 
-fn run(command: &mut Command) -> Result<()> {
+pub fn run(command: &mut Command) -> Result<()> {
     let program = command.get_program().display().to_string();
     let status = command.status().with_context(|| {
         format!("cannot run {program}: DynamoRIO needs cmake, make, gcc, g++, binutils and perl")

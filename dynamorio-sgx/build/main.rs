@@ -1,5 +1,6 @@
-//! Builds DynamoRIO's core library, and keeps the results where other Cargo builds find them.
+//! Builds DynamoRIO's core library and extensions, and keeps the results where other Cargo builds find them.
 
+mod clients;
 mod cmake;
 #[expect(dead_code, reason = "the patches need some of its numbers")]
 #[path = "../../sdk-patches/abi/src/gate.rs"]
@@ -16,6 +17,7 @@ use std::{env, fs};
 const VERSION: &str = "11.90.1";
 
 fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed=clients");
     println!("cargo::rerun-if-changed=patches");
     println!("cargo::rerun-if-env-changed=RATEL_BUILD_CACHE");
     println!("cargo::rustc-env=DYNAMORIO_VERSION={VERSION}");
@@ -36,8 +38,17 @@ fn main() -> Result<()> {
     for (name, tree, patches, profile) in wanted {
         let library = cached_library(&cache, tree, patches, profile)?;
         println!("cargo::rustc-env=DYNAMORIO_{name}={}", library.display());
+        if name == "RELEASE" {
+            let embedding =
+                clients::build(&cache, patches, &library.with_file_name("include"), &out_dir()?)?;
+            println!("cargo::metadata=clients={}", embedding.display());
+        }
     }
     Ok(())
+}
+
+fn out_dir() -> Result<PathBuf> {
+    Ok(env::var_os("OUT_DIR").context("OUT_DIR is not set")?.into())
 }
 
 fn cache_dir() -> Result<PathBuf> {
@@ -45,8 +56,7 @@ fn cache_dir() -> Result<PathBuf> {
         Some(root) => std::path::absolute(root)?,
         None => {
             // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
-            let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("OUT_DIR is not set")?);
-            out_dir.ancestors().nth(4).context("OUT_DIR is too short")?.join("ratel-cache")
+            out_dir()?.ancestors().nth(4).context("OUT_DIR is too short")?.join("ratel-cache")
         }
     };
     Ok(root.join("dynamorio"))
@@ -68,6 +78,7 @@ fn cached_library(
 
         fs::create_dir_all(&finished)?;
         fs::copy(&built, finished.join("libdynamorio.so.unstripped"))?;
+        cmake::copy_headers(&tree, profile, &finished.join("include"))?;
         let partial = finished.join("partial");
         cmake::strip(&built, &partial)?;
         fs::rename(partial, &library)?;
@@ -83,5 +94,9 @@ fn key(patches: &[Patch], profile: Profile) -> String {
     for patch in patches {
         hash.update(&patch.text);
     }
+    short(hash)
+}
+
+fn short(hash: Sha256) -> String {
     hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

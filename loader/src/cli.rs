@@ -1,12 +1,14 @@
 //! The command line.
 
+use crate::clients::Request;
 use crate::failure::Failure;
-use crate::monitors;
 use crate::profiler_flags::{self, ProfilerFlags};
 use crate::size::Size;
+use crate::{monitors, parts};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use ratel_driver::{Backend, SgxVersion};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -24,7 +26,23 @@ pub enum Command {
         override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM [ARGS]...",
         after_help = profiler_flags::help()
     )]
-    Run(RunOptions),
+    Run(Box<RunOptions>),
+    /// Find the bytes of WRPKRU, XRSTOR and ENCLU in programs and libraries, without running them
+    #[command(after_help = "Exits with 1 on a finding, and with 125 if a file cannot be scanned.")]
+    Scan {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// x86-64 ELF files
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Write the headers, compiler flags and a template for `run --client`
+    ClientKit {
+        /// It is made if missing, and no file in it is overwritten
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
     /// Show what this machine offers, and how to get what is missing
     Info {
         /// Print JSON
@@ -74,6 +92,20 @@ pub struct RunOptions {
     /// Put the enclave in a process of its own, with no files and no network
     #[arg(long)]
     pub jail: bool,
+    /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
+    #[arg(long, value_name = "FILE.so")]
+    client: Vec<PathBuf>,
+    /// One argument, as it is, for the --client before it; repeat it for more
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    client_args: Vec<OsString>,
+    /// Record the blocks that run in drcov's format, or count each module's instructions
+    #[arg(long, value_name = "NAME", value_parser = tool_name())]
+    tool: Vec<String>,
+    /// Where clients and tools write their files [default: the working directory]
+    #[arg(long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    #[arg(skip)]
+    pub clients: Vec<Request>,
     /// Write the run's counters to FILE, as JSON
     #[arg(long, value_name = "FILE")]
     pub stats: Option<PathBuf>,
@@ -98,6 +130,10 @@ fn sgx_version() -> impl TypedValueParser<Value = SgxVersion> {
         .map(|name| if name == "1" { SgxVersion::One } else { SgxVersion::Two })
 }
 
+fn tool_name() -> PossibleValuesParser {
+    PossibleValuesParser::new(parts::TOOLS.iter().map(|(name, _)| name))
+}
+
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
     let mut arguments: Vec<OsString> = arguments.into_iter().collect();
     let mut profiler = ProfilerFlags::default();
@@ -106,14 +142,47 @@ pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, F
         arguments.extend(take_profiler_flags(rest, &mut profiler)?);
         profiler.check_conflicts()?;
     }
-    match CommandLine::try_parse_from(arguments).map(|line| line.command) {
-        Ok(Command::Run(options)) => Ok(Command::Run(RunOptions { profiler, ..options })),
-        Ok(command) => Ok(command),
+    let parsed = CommandLine::command().try_get_matches_from(arguments).and_then(|matches| {
+        CommandLine::from_arg_matches(&matches).map(|line| (line.command, matches))
+    });
+    match parsed {
+        Ok((Command::Run(mut options), matches)) => {
+            let matches = matches.subcommand_matches("run").expect("it is that command");
+            (options.clients, options.profiler) = (client_requests(&options, matches)?, profiler);
+            Ok(Command::Run(options))
+        }
+        Ok((command, _)) => Ok(command),
         Err(error) if error.use_stderr() => {
             Err(Failure::plain(error.to_string().trim_start_matches("error: ")))
         }
         Err(text) => Ok(Command::Show(text.to_string())),
     }
+}
+
+/// Gives each `--client-args` to the `--client` before it. The tools come last, each once, so that
+/// their events run first and see the program's blocks unchanged.
+fn client_requests(options: &RunOptions, matches: &ArgMatches) -> Result<Vec<Request>, Failure> {
+    let places = |name| matches.indices_of(name).into_iter().flatten();
+    let mut arguments = vec![Vec::new(); options.client.len()];
+    for (place, argument) in places("client_args").zip(&options.client_args) {
+        let last_before =
+            |name| places(name).enumerate().filter(|(_, other)| *other < place).last();
+        match (last_before("client"), last_before("tool")) {
+            (Some((index, client)), tool) if tool.is_none_or(|(_, tool)| tool < client) => {
+                arguments[index].push(argument.clone())
+            }
+            _ => {
+                return Err(Failure::new(
+                    format_args!("--client-args {argument:?} follows no --client"),
+                    "put it after the --client that it is for; a --tool takes no arguments",
+                ));
+            }
+        }
+    }
+    let files = options.client.iter().zip(arguments);
+    let files = files.map(|(file, arguments)| Request::File(file.clone(), arguments));
+    let tools = BTreeSet::from_iter(options.tool.iter().cloned()).into_iter().map(Request::Tool);
+    Ok(files.chain(tools).collect())
 }
 
 /// Takes out the flags with one dash, which clap cannot parse, and puts `--` before the program.
@@ -163,7 +232,7 @@ pub mod tests {
     pub fn parse_run(line: &str) -> Result<RunOptions, Failure> {
         let words = ["ratel", "run"].into_iter().chain(line.split_whitespace());
         match parse(words.map(OsString::from))? {
-            Command::Run(options) => Ok(options),
+            Command::Run(options) => Ok(*options),
             _ => panic!("not a run: {line}"),
         }
     }
@@ -188,6 +257,22 @@ pub mod tests {
     }
 
     #[test]
+    fn arguments_go_to_the_client_before_them() {
+        let line = "--tool icount --client a --client b --client-args -debug --client-args=-- \
+                    --client c --client-args --tool --tool icount ls";
+        let file = |name: &str, words: &[&str]| {
+            Request::File(name.into(), words.iter().map(OsString::from).collect())
+        };
+        let expected = [
+            file("a", &[]),
+            file("b", &["-debug", "--"]),
+            file("c", &["--tool"]),
+            Request::Tool("icount".into()),
+        ];
+        assert_eq!(parse_run(line).unwrap().clients, expected);
+    }
+
+    #[test]
     fn two_dashes_end_the_options() {
         assert_eq!(parse_run("-- -debug --strace").unwrap().arguments, ["-debug", "--strace"]);
     }
@@ -202,6 +287,9 @@ pub mod tests {
             ("--strac ls", "--strace"),
             ("--size 3G ls", "the next is 4G"),
             ("-nonsense ls", "-nonsense"),
+            ("--tool count ls", "possible values: coverage, icount"),
+            ("--client-args x --client a ls", "follows no --client"),
+            ("--client a --tool icount --client-args x ls", "follows no --client"),
         ] {
             let failure = parse_run(line).err().expect(line);
             assert!(failure.message.contains(message), "{line}: {}", failure.message);

@@ -1,5 +1,6 @@
 //! Turns settings into an enclave's pages, and measures them.
 
+use crate::clients::Clients;
 use crate::elf::Elf;
 use crate::failure::Failure;
 use crate::layout::{Contents, Layout};
@@ -26,6 +27,7 @@ pub struct Settings<'a> {
     pub disabled_defences: u32,
     pub profiler: &'a ProfilerFlags,
     pub log_directory: Option<&'a Path>,
+    pub clients: &'a Clients,
 }
 
 pub struct Enclave {
@@ -39,19 +41,22 @@ impl Enclave {
         let translator = parts::translator(settings.profiler.needs_debug_build());
         let translator_extent = Elf::parse(translator).extent();
         let runtime = Elf::parse(parts::RUNTIME);
+        let clients = settings.clients.pack();
         let contents = Contents {
             translator_image: translator_extent.end - translator_extent.start,
             translator_file: translator.len() as u64,
             monitors_file: parts::MONITORS.len() as u64,
-            clients: 0,
+            clients: clients.len() as u64,
             runtime: runtime.extent().end,
             flags: settings.flags,
             tcs_count: settings.tcs_count,
         };
         let layout = Layout::new(settings.version, settings.size, contents)?;
+        settings.clients.check_room(layout.config.code_cache.size())?;
         let options = translator_options::compose(
             &layout,
             &format!("{} {}", settings.flags, settings.disabled_defences),
+            settings.clients,
             settings.profiler,
             settings.log_directory,
         )?;
@@ -69,8 +74,10 @@ impl Enclave {
             },
             measured(config.translator_file.start, REG | R, translator),
             measured(config.monitors_file.start, REG | R, parts::MONITORS),
+            measured(config.clients.start, REG | R, clients),
             measured(config.translator_options.start, REG | R, options),
         ];
+        segments.retain(|segment| segment.size > 0);
         segments.extend(runtime.load_at(layout.runtime_base));
         segments.push(measured(layout.config_address, REG | R, config.as_bytes().to_vec()));
         let entry = layout.runtime_base + runtime.entry();
@@ -152,6 +159,7 @@ mod tests {
             disabled_defences: 0,
             profiler: &parse_run(&format!("{flags} ls")).unwrap().profiler,
             log_directory: None,
+            clients: &Clients::default(),
         })
     }
 

@@ -3,7 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod cli;
+mod clients;
+mod code;
 mod commands;
+mod confinement;
 mod debug_key;
 mod elf;
 mod enclave;
@@ -13,6 +16,7 @@ mod lookup;
 mod monitors;
 mod parts;
 mod profiler_flags;
+mod scan;
 mod signing;
 mod size;
 mod translator_options;
@@ -23,15 +27,16 @@ use std::ffi::OsString;
 
 /// Returns the exit status, unless a program was started.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    match cli::parse(arguments).and_then(execute) {
-        Ok(()) => 0,
-        Err(failure) => failure.report(),
-    }
+    cli::parse(arguments).and_then(execute).unwrap_or_else(Failure::report)
 }
 
-fn execute(command: Command) -> Result<(), Failure> {
+fn execute(command: Command) -> Result<u8, Failure> {
     match command {
-        Command::Run(options) => match commands::run::run(options)? {},
+        Command::Run(options) => match commands::run::run(*options)? {},
+        Command::Scan { files, json } => commands::scan::run(&files, json),
+        Command::ClientKit { directory } => {
+            commands::print(&commands::client_kit::write(&directory)?)
+        }
         Command::Info { json } => commands::print(&commands::info::report(json)),
         Command::Syscalls { json: true, .. } => commands::print(&commands::syscalls::json()),
         Command::Syscalls { markdown: true, .. } => commands::print(&commands::syscalls::page()),

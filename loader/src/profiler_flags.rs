@@ -92,6 +92,10 @@ impl ProfilerFlags {
         ["-debug", "-loglevel", "-logmask"].iter().any(|name| self.has(name))
     }
 
+    pub fn chosen_directory(&self) -> Option<&Path> {
+        self.value("-logdir").map(Path::new)
+    }
+
     /// Where DynamoRIO writes its files, if a flag makes it write any.
     pub fn log_directory(&self) -> Option<&Path> {
         let logs = self.value("-loglevel").map_or(self.has("-logmask"), |level| level != "0");

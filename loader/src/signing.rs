@@ -1,5 +1,6 @@
 //! Makes a SIGSTRUCT.
 
+use crate::confinement;
 use crypto_bigint::{BoxedUint, ConcatenatingMul};
 use ratel_driver::SgxVersion;
 use ratel_sgx_arch::xfrm;
@@ -65,6 +66,7 @@ impl SigningKey {
     }
 
     fn sign(&self, unsigned: Sigstruct) -> Sigstruct {
+        assert!(confinement::check_signature(&unsigned).is_ok(), "no enclave may have XFRM bit 9");
         let (head, body) = unsigned.signature_data();
         let signature =
             self.0.pkcs1v15_sign::<Sha256>(&[head, body].concat()).expect("a valid key signs");
@@ -114,6 +116,7 @@ mod tests {
                 .attributes_xfrm(0x3, !0xe4);
             let expected = signer.sign::<_, Hasher>(&*same_in_openssl).unwrap();
             let ours = key.sign_debug_enclave(mrenclave, version);
+            confinement::check_signature(&ours).unwrap();
             assert_eq!(AsRef::<[u8]>::as_ref(&ours), AsRef::<[u8]>::as_ref(&expected));
         }
     }

@@ -1,13 +1,19 @@
 //! One module for each command.
 
+pub mod client_kit;
 pub mod info;
 pub mod run;
+pub mod scan;
 pub mod syscalls;
 
 use crate::failure::Failure;
 use std::io::{self, Write};
 
-pub fn print(report: &str) -> Result<(), Failure> {
-    writeln!(io::stdout(), "{}", report.trim_end())
-        .map_err(|error| Failure::plain(format_args!("cannot write to stdout: {error}")))
+/// Returns the exit status.
+pub fn print(report: &str) -> Result<u8, Failure> {
+    writeln!(io::stdout(), "{}", report.trim_end()).map(|()| 0).map_err(cannot_print)
+}
+
+fn cannot_print(error: io::Error) -> Failure {
+    Failure::plain(format_args!("cannot write to stdout: {error}"))
 }

@@ -2,10 +2,11 @@
 //! a signal's state, or leave a descriptor open.
 
 use crate::cli::{RunOptions, SharedMemory};
+use crate::clients::Clients;
 use crate::enclave::{Enclave, Settings};
 use crate::failure::{Failure, say};
 use crate::size::{GIB, Size, TIB};
-use crate::{debug_key, lookup, monitors};
+use crate::{confinement, debug_key, lookup, monitors, parts};
 use ratel_abi::config::{defence, flags};
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::Launch;
@@ -20,11 +21,27 @@ const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
 
 pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     let program = lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref())?;
+    let translator = parts::translator(options.profiler.needs_debug_build());
+    let clients = Clients::load(&options.clients, translator, options.output.is_some())?;
+    if options.confine {
+        let own = [
+            ("the runtime", parts::RUNTIME),
+            ("DynamoRIO", translator),
+            ("the monitors", parts::MONITORS),
+        ];
+        let users = clients.0.iter().map(|library| (&library.name[..], &library.bytes[..]));
+        own.into_iter()
+            .chain(users)
+            .try_for_each(|(name, file)| confinement::check_code(name, file))?;
+    }
     let backend = options.backend.unwrap_or_else(default_backend);
     let platform = Platform::open(backend, options.sgx).map_err(Failure::plain)?;
     let stats = options.stats.as_deref().map(stats_path).transpose()?;
-    let log_directory = options.profiler.log_directory().map(create_log_directory).transpose()?;
-    let image = build_image(&options, &platform, log_directory.as_deref())?;
+    let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
+    let image = build_image(&options, &platform, &clients, log_directory.as_deref())?;
+    if options.confine {
+        confinement::check_signature(&image.sigstruct)?;
+    }
 
     match (backend, options.backend) {
         (Backend::Sgx, _) => {
@@ -36,7 +53,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         }
         (Backend::Sim, Some(_)) => {}
     }
-    if let Some(directory) = &log_directory {
+    if let Some(directory) = options.profiler.log_directory().and(log_directory.as_ref()) {
         say(format_args!("DynamoRIO's logs go to {}", directory.display()));
     }
 
@@ -59,6 +76,7 @@ pub fn default_backend() -> Backend {
 fn build_image(
     options: &RunOptions,
     platform: &Platform,
+    clients: &Clients,
     log_directory: Option<&Path>,
 ) -> Result<Image, Failure> {
     let (default_size, default_tcs) = match options.sgx {
@@ -83,7 +101,7 @@ fn build_image(
     if log_directory.is_some() {
         flags |= flags::TRANSLATOR_LOGS;
     }
-    if options.profiler.act_at_exit() {
+    if options.profiler.act_at_exit() || !clients.0.is_empty() {
         flags |= flags::TRANSLATOR_EXIT;
     }
     let disabled_defences = if cfg!(feature = "test-hooks") { defences_to_disable()? } else { 0 };
@@ -95,7 +113,9 @@ fn build_image(
         flags,
         disabled_defences,
         profiler: &options.profiler,
-        log_directory,
+        // Only DynamoRIO's own logs need the path among the measured options.
+        log_directory: options.profiler.log_directory().and(log_directory),
+        clients,
     };
     let key = debug_key::load_or_create(debug_key::path().as_deref())?;
     let sign = |settings: &Settings| {
@@ -145,11 +165,28 @@ fn stats_path(file: &Path) -> Result<PathBuf, Failure> {
     })
 }
 
-fn create_log_directory(directory: &Path) -> Result<PathBuf, Failure> {
+/// The one directory in which DynamoRIO and the clients may write, if any of them does.
+fn output_directory(options: &RunOptions) -> Result<Option<&Path>, Failure> {
+    let (logs, chosen) = (options.profiler.log_directory(), options.profiler.chosen_directory());
+    match options.output.as_deref() {
+        Some(_) if options.clients.is_empty() => Err(Failure::new(
+            "--output is for the files of a client or tool, and there is none",
+            "add --client or --tool; DynamoRIO's logs go to -logdir",
+        )),
+        Some(_) if chosen.is_some() => Err(Failure::new(
+            "--output and -logdir exclude each other",
+            "choose one: clients and DynamoRIO write to the same directory",
+        )),
+        None if options.clients.is_empty() => Ok(logs),
+        output => Ok(output.or(logs).or(chosen).or(Some(Path::new(".")))),
+    }
+}
+
+fn create_directory(directory: &Path) -> Result<PathBuf, Failure> {
     fs::create_dir_all(directory).and_then(|()| fs::canonicalize(directory)).map_err(|error| {
         Failure::new(
-            format_args!("cannot create the log directory {}: {error}", directory.display()),
-            "choose another with -logdir",
+            format_args!("cannot create the directory {}: {error}", directory.display()),
+            "choose another with -logdir or --output",
         )
     })
 }

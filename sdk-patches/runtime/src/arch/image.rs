@@ -29,6 +29,10 @@ pub fn translator_file() -> &'static [u8] {
     measured(config().translator_file)
 }
 
+pub fn clients() -> &'static [u8] {
+    measured(config().clients)
+}
+
 pub fn monitors_file() -> &'static [u8] {
     measured(config().monitors_file)
 }

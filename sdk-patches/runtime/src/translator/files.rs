@@ -1,5 +1,6 @@
-//! The translator's files: the measured ones, its memory map, the program, and its logs. Their
-//! descriptors exist only here, so the program can neither see nor close them.
+//! The translator's files: the measured ones, its memory map, the program, and the logs that it
+//! and its clients write. Their descriptors exist only here, so the program can neither see nor
+//! close them.
 
 use super::{MEMORY, image, relay};
 use crate::arch::lock::Mutex;
@@ -72,6 +73,10 @@ pub fn mappable(fd: u64) -> Result<Mapped, Errno> {
 pub fn call(call: &Call) -> Result<u64, Errno> {
     let [first, second, third, fourth, ..] = call.args;
     let path = |address| MEMORY.read_c_string(address, PATH_MAX as usize - 1);
+    let log_path = |address| {
+        let path = among_logs(&path(address)?).ok_or(Errno::EACCES)?;
+        Ok::<_, Errno>([path, vec![0]].concat())
+    };
     match call.number as u32 {
         __NR_open => open(&path(first)?, second as u32, third),
         __NR_openat => open(&path(second)?, third as u32, fourth),
@@ -79,10 +84,20 @@ pub fn call(call: &Call) -> Result<u64, Errno> {
             let file = open_file(&path(first)?, O_PATH, 0)?;
             on_file(&file, &Call { number: __NR_fstat.into(), ..*call })
         }
-        __NR_mkdir => match path(first)? {
-            mut path if is_log(&path) => own_call(__NR_mkdir, &[OWN, second], &mut path),
-            _ => Err(Errno::EACCES),
-        },
+        number @ (__NR_mkdir | __NR_rmdir | __NR_unlink) => {
+            own_call(number, &[OWN, second], &mut log_path(first)?)
+        }
+        __NR_rename => {
+            let (old, new) = (log_path(first)?, log_path(second)?);
+            own_call(__NR_rename, &[OWN, OWN + old.len() as u64], &mut [old, new].concat())
+        }
+        __NR_getcwd => {
+            let mut directory = process::settings().log_directory.clone().ok_or(Errno::ENOENT)?;
+            directory.push(0);
+            let text = Some(directory).filter(|text| text.len() as u64 <= second);
+            let text = text.ok_or(Errno::ERANGE)?;
+            MEMORY.write(first, &text).map(|()| text.len() as u64)
+        }
         __NR_close => {
             let closed = OPEN.lock().remove(&(first as i32));
             closed.map(|_| 0).ok_or(Errno::EBADF)
@@ -106,15 +121,19 @@ pub fn call(call: &Call) -> Result<u64, Errno> {
     }
 }
 
-fn is_log(path: &[u8]) -> bool {
-    let rest = process::settings()
-        .log_directory
-        .as_ref()
-        .and_then(|directory| path.strip_prefix(&directory[..]));
-    rest.is_some_and(|rest| {
-        matches!(rest, [] | [b'/', ..])
-            && rest.split(|byte| *byte == b'/').all(|name| name != b"..")
-    })
+/// The full path, if it lies in the log directory. That is the translator's working directory.
+fn among_logs(path: &[u8]) -> Option<Vec<u8>> {
+    let directory = process::settings().log_directory.as_deref()?;
+    let directory = directory.strip_suffix(b"/").unwrap_or(directory);
+    let rest = match path {
+        [] => return None,
+        [b'/', ..] => {
+            path.strip_prefix(directory).filter(|rest| matches!(rest, [] | [b'/', ..]))?
+        }
+        _ => &[b"/", path].concat(),
+    };
+    let stays_inside = rest.split(|byte| *byte == b'/').all(|name| name != b"..");
+    stays_inside.then(|| [directory, rest].concat())
 }
 
 fn open(path: &[u8], flags: u32, mode: u64) -> Result<u64, Errno> {
@@ -128,10 +147,11 @@ fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
         Ok(File::Inner(InnerFile::Bytes(Snapshot::new(memory::lock().translator_listing()))))
     } else if let Some(file) = launch::open_for_translator(path) {
         file.map(File::Program)
-    } else if is_log(path) {
-        HiddenFile::open(path, flags, mode).map(Arc::new).map(File::Log)
+    } else if let Some(device) = InnerFile::device(path) {
+        Ok(File::Inner(device))
     } else {
-        InnerFile::device(path).map(File::Inner).ok_or(Errno::ENOENT)
+        let path = among_logs(path).ok_or(Errno::ENOENT)?;
+        HiddenFile::open(&path, flags, mode).map(Arc::new).map(File::Log)
     }
 }
 

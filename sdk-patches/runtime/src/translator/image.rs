@@ -1,11 +1,11 @@
 //! Loads the translator from its measured, read-only copy.
 
-use super::MEMORY;
+use super::{MEMORY, clients};
 use crate::arch::image;
 use crate::memory::view::Measured;
 use crate::{enclave, memory};
 use alloc::{sync::Arc, vec};
-use ratel_abi::config::{MONITORS_PATH, TRANSLATOR_PATH};
+use ratel_abi::config::TRANSLATOR_PATH;
 use ratel_core::executable::{self, Executable};
 use ratel_core::memory::{
     Area, Backing, FileIdentity, FileRef, Placement, Prot, Region, Request, page_floor,
@@ -16,7 +16,7 @@ use ratel_syscalls::ProgramMemory;
 
 pub fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
     let files =
-        [(TRANSLATOR_PATH, image::translator_file()), (MONITORS_PATH, image::monitors_file())];
+        [(TRANSLATOR_PATH.into(), image::translator_file())].into_iter().chain(clients::files());
     let (inode, (_, bytes)) = (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
     let identity = FileIdentity { device: 0, inode, path: path.into(), writable: false };
     Some(Arc::new(Measured { bytes, identity }))

@@ -1,6 +1,7 @@
 //! The small Linux that the translator sees. Its housekeeping is answered inside, without an exit.
 
 pub mod changes;
+pub mod clients;
 mod files;
 pub mod image;
 
@@ -15,12 +16,12 @@ use crate::signals::translator as signals;
 use crate::threads::{self, Local, lifecycle};
 use crate::{enclave, host, instructions, launch, process, report};
 use alloc::{string::String, sync::Arc, vec::Vec};
+use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64};
 use linux_raw_sys::general::*;
 use ratel_abi::gate::{self, verdict};
 use ratel_abi::ocall::Op;
-use ratel_core::memory::{Area, Backing};
+use ratel_core::memory::Area;
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
 use serde::{Deserialize, Serialize};
 
@@ -30,33 +31,29 @@ const ARCH_SET_FS: u64 = 0x1002;
 const ARCH_GET_FS: u64 = 0x1003;
 const ARCH_GET_GS: u64 = 0x1004;
 
-/// The start and end of the monitors' code, which the translator loads where it likes.
-static MONITORS_CODE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 static PROFILING: AtomicBool = AtomicBool::new(false);
 
 /// What a forked child needs besides the translator's memory.
 #[derive(Serialize, Deserialize)]
 pub struct Heritage {
-    monitors_code: [u64; 2],
+    clients_code: clients::Code,
     logs: Vec<(i32, Arc<HiddenFile>)>,
 }
 
 impl Heritage {
     pub fn now() -> Self {
-        let monitors_code = MONITORS_CODE.each_ref().map(|edge| edge.load(Relaxed));
-        Self { monitors_code, logs: files::logs() }
+        Self { clients_code: clients::code(), logs: files::logs() }
     }
 
     pub fn take_over(self) {
-        (MONITORS_CODE.iter().zip(self.monitors_code))
-            .for_each(|(edge, at)| edge.store(at, Relaxed));
+        clients::begin_with(self.clients_code);
         files::keep_only(self.logs);
     }
 }
 
 /// For `execve`.
 pub fn forget() {
-    Heritage { monitors_code: [0; 2], logs: Vec::new() }.take_over();
+    Heritage { clients_code: Default::default(), logs: Vec::new() }.take_over();
     PROFILING.store(false, Relaxed);
     threads::current().changed_memory.lock().clear();
     signals::forget();
@@ -68,9 +65,7 @@ pub fn log_descriptors() -> Vec<i32> {
 }
 
 pub fn holds_code_at(address: u64) -> bool {
-    let [start, end] = &MONITORS_CODE;
-    enclave::config().translator_image.range().contains(&address)
-        || (start.load(Relaxed)..end.load(Relaxed)).contains(&address)
+    enclave::config().translator_image.range().contains(&address) || clients::hold_code_at(address)
 }
 
 pub fn is_profiling() -> bool {
@@ -118,6 +113,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
             return Ok(match &MEMORY.read_c_string(first, 256).unwrap_or_default()[..] {
                 b"DYNAMORIO_OPTIONS" => measured::config().translator_options.start,
                 b"DYNAMORIO_EXE_PATH" => launch::running().path_address,
+                b"RATEL_ENDING" => clients::is_ending().into(),
                 _ => 0,
             });
         }
@@ -156,7 +152,7 @@ fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u6
         mprotect => {
             memory_calls::mprotect(MEMORY, first, second, third)?;
             if third & u64::from(PROT_EXEC) != 0 {
-                note_monitors_code(first);
+                clients::note_code(first);
             }
             Ok(0)
         }
@@ -166,26 +162,23 @@ fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u6
         futex => threads::futex::futex(local, MEMORY, args),
         clone => lifecycle::clone(local, MEMORY, args),
         arch_prctl => Ok(segment_base(local, first, second)?),
-        exit | exit_group if !lifecycle::has_begun_exit() => {
+        // A client may end the process. DynamoRIO's own failures have the code -1.
+        exit | exit_group
+            if !lifecycle::has_begun_exit() && (!clients::are_present() || first as i32 == -1) =>
+        {
             host::abort(format_args!("DynamoRIO could not go on"))
         }
         exit => lifecycle::exit_thread(local, first),
-        exit_group => lifecycle::exit_with_code(first),
+        exit_group => match clients::take_last_act() {
+            Some(act) => {
+                act(local);
+                Ok(0)
+            }
+            None => lifecycle::exit_with_code(first),
+        },
         rt_sigaction | rt_sigprocmask | rt_sigreturn | sigaltstack | kill | tkill | tgkill
         | rt_sigqueueinfo | rt_tgsigqueueinfo => Ok(signals::call(local, kind, args)?),
         _ => Err(Errno::ENOSYS.into()),
-    }
-}
-
-fn note_monitors_code(address: u64) {
-    let memory = memory::lock();
-    if let Some((range, region)) = memory.region(address)
-        && let Backing::PrivateCopy(source) = &region.backing
-        && memory.area_of(range) == Some(Area::Translator)
-        && source.file.identity().path == ratel_abi::config::MONITORS_PATH.as_bytes()
-    {
-        MONITORS_CODE[0].store(range.start, Relaxed);
-        MONITORS_CODE[1].store(range.end, Relaxed);
     }
 }
 
