@@ -90,7 +90,8 @@ int main(void)
     CHECK(shmat(segment, first, 0) == first);
     SHOW(shmat(segment, first, 0));
     SHOW(shmat(segment, first + 1, 0));
-    SHOW(shmdt(first) + shmctl(segment, IPC_STAT, &status) + status.shm_nattch + status.shm_segsz);
+    SHOW(shmdt(first) + shmctl(segment, IPC_STAT, &status) + status.shm_segsz);
+    SHOW(status.shm_nattch);
     SHOW(shmdt(second));
     SHOW(shmat(segment, NULL, 0));
     return 0;
