@@ -20,7 +20,9 @@ class Process:
         listing = Path(f"/proc/{pid}/maps").read_text()
         self.mappings = [
             (int(start, 16), int(end, 16), rights, name)
-            for start, end, rights, name in re.findall(r"(?m)^(\w+)-(\w+) (r..).{1,64}? +(\S*)$", listing)
+            for start, end, rights, name in re.findall(
+                r"(?m)^(\w+)-(\w+) (r..).{1,64}? +(\S*)$", listing
+            )
         ]
         read_only = (self.read(a, b - a) for a, b, rights, _ in self.mappings if rights == "r--")
         pattern = re.compile(rb"-vm_base (0x\w+) -vm_size (\d+)K")
@@ -61,7 +63,7 @@ class Process:
         return self.code_of(self.find(b"\x7fELF\2\1\1", self.cache_start, self.cache_end))
 
     def code_cache(self):
-        """The translation of a MOV in `ask_for_address`."""
+        """The translation of the MOV in `mark`."""
         return self.find(MARK, self.cache_start, self.cache_end) - 2
 
     def detour(self):

@@ -20,14 +20,14 @@ MNEMONICS = {value: name.lower() for name, value in vars(Mnemonic).items() if na
 
 # Illegal in an enclave, or able to reach the real bases or the protection keys.
 FORBIDDEN = re.compile(
-    "cpuid|rdtscp?|rdpmc|getsec|vmm?call|vmfunc|encl[suv]|sys(call|enter)|int[o1]?|iret[dq]?|retf"
+    "cpuid|rdtscp?|rdpmc|getsec|vmm?call|vmfunc|xbegin|encl[suv]|sys(call|enter)|int[o1]?|iret[dq]?|retf"
     "|in|out|(in|out)s[bwd]|s[gil]dt|str|smsw|l[sfg]s|(rd|wr)([fg]sbase|pkru)"
 )
 
 # What insn_every_kind.c holds that DynamoRIO alone would copy into its cache.
 ONLY_THE_CLIENT_REMOVES = {
     *("cpuid", "rdtsc", "rdtscp", "rdpmc", "getsec", "vmcall", "vmmcall", "vmfunc"),
-    *("enclu", "encls", "enclv", "rdpkru", "wrpkru", "int", "int1"),
+    *("enclu", "encls", "enclv", "rdpkru", "wrpkru", "xbegin", "int", "int1"),
     *("rdfsbase", "rdgsbase", "wrfsbase", "wrgsbase", "sgdt", "sidt", "sldt", "str", "smsw"),
     *("in", "out", "insb", "outsb", "segment load", "lss", "lfs", "lgs"),
 }

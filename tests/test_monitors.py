@@ -151,7 +151,9 @@ def test_each_foreign_target(area, stray, sgx):
 def test_stray_jump_is_logged(stray):
     target, result = stray("ret", Process.client, ["--monitor", "exit-target=log"])
     assert result.stdout == "done\n"
-    assert result.stderr == f"ratel: monitor exit-target saw `ret` to the code cache ({target:#x})\n"
+    assert (
+        result.stderr == f"ratel: monitor exit-target saw `ret` to the code cache ({target:#x})\n"
+    )
 
 
 def test_direct_jump_is_named(stray):

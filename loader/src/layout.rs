@@ -4,11 +4,13 @@
 //! program | gap | code cache | DynamoRIO's image | its heap | runtime's heap
 //!         | measured files | runtime | configuration | TCS slots
 //! ```
+//!
+//! Under `--isolate` the gap is the guard, from the middle of the enclave, and the top is unused.
 
 use crate::failure::Failure;
 use crate::size::{GIB, KIB, MIB, Size};
 use crate::translator_options;
-use ratel_abi::config::{CONFIG_VERSION, Config, LOWEST_ADDRESS, Span, tcs_slot};
+use ratel_abi::config::{CONFIG_VERSION, Config, LOWEST_ADDRESS, Span, flags, tcs_slot};
 use ratel_driver::SgxVersion;
 use ratel_sgx_arch::PAGE_SIZE;
 
@@ -19,6 +21,10 @@ const SMALLEST_SIZE: u64 = 64 * MIB;
 
 /// Room for a small program that is linked at 4 MiB, and for its stack.
 const SMALLEST_PROGRAM_AREA: u64 = 32 * MIB;
+
+/// Under `--isolate`, an access may go this far past a checked pointer without a check of its own.
+/// A wider guard would put the program's libraries out of the code cache's reach.
+const LARGEST_GUARD: u64 = 64 * MIB;
 
 /// What must fit, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +51,6 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(version: SgxVersion, size: u64, contents: Contents) -> Result<Self, Failure> {
-        if contents.flags & ratel_abi::config::flags::ISOLATE != 0 {
-            return Err(Failure::new("this build cannot isolate a program", "leave out --isolate"));
-        }
         Self::fit(version, size, contents).ok_or_else(|| {
             let mut sizes = (0..u64::BITS).map(|shift| 1 << shift);
             let minimum = sizes.find(|size| Self::fit(version, *size, contents).is_some());
@@ -63,13 +66,27 @@ impl Layout {
     }
 
     fn fit(version: SgxVersion, size: u64, contents: Contents) -> Option<Self> {
+        if contents.flags & flags::ISOLATE == 0 {
+            return Self::fit_below(size, version, size, contents);
+        }
+        // The program has the lower half, which one mask tells from all else. The end of the
+        // enclave is left out, as a guard below the public window.
+        let highest = Self::fit_below(size.checked_sub(LOWEST_ADDRESS)?, version, size, contents)?;
+        let guard_end = size / 2 + (size / 64).min(LARGEST_GUARD);
+        let excess = highest.config.code_cache.start.checked_sub(guard_end)?;
+        let mut layout = Self::fit_below(size - LOWEST_ADDRESS - excess, version, size, contents)?;
+        layout.config.program.end = size / 2 - LOWEST_ADDRESS;
+        Some(layout)
+    }
+
+    fn fit_below(end: u64, version: SgxVersion, size: u64, contents: Contents) -> Option<Self> {
         // Together about a quarter of a small enclave, and at their limits from 32 GiB on.
         let vmheap_size = (size / 8).min(4 * GIB);
         let other_translator_mappings = (vmheap_size / 8).max(4 * MIB);
         let code_cache_size = (size / 16).min(512 * MIB);
         let runtime_heap_size = (size / 32).min(GIB);
 
-        let mut free = FreeSpace { end: size };
+        let mut free = FreeSpace { end };
         let tcs_slots = free.pages(u64::from(contents.tcs_count) * tcs_slot::SIZE)?;
         let config_page = free.pages(PAGE_SIZE)?;
         let runtime = free.pages(contents.runtime)?;
@@ -190,6 +207,17 @@ mod tests {
             prop_assert_eq!(c.translator_file.size(), contents.translator_file);
             prop_assert_eq!(c.tcs_slots.size(), u64::from(contents.tcs_count) * tcs_slot::SIZE);
             prop_assert_eq!(c.tcs_slots.end, size);
+        }
+
+        #[test]
+        fn isolation_leaves_guards(contents in any_contents(), shift in 26..47u32, sgx1: bool) {
+            let (size, version) = (1 << shift, if sgx1 { SgxVersion::One } else { SgxVersion::Two });
+            let layout = Layout::new(version, size, Contents { flags: flags::ISOLATE, ..contents });
+            prop_assume!(layout.is_ok());
+            let c = layout.unwrap().config;
+            prop_assert_eq!(c.program.end, size / 2 - LOWEST_ADDRESS);
+            prop_assert!(c.code_cache.start >= size / 2 + MIB);
+            prop_assert!(c.tcs_slots.end <= size - LOWEST_ADDRESS);
         }
 
         #[test]

@@ -30,12 +30,19 @@ static inline int run_named(const char *name, const struct attack *attacks)
     return 0;
 }
 
+// "gallery!", by which the test finds this function in the code cache.
+#define MARK 0x217972656c6c6167
+
+static __attribute__((noipa)) long mark(void)
+{
+    return MARK;
+}
+
 // The test looks at the process from outside, and answers with an address.
 static inline uintptr_t ask_for_address(void)
 {
     uintptr_t address;
-    // "gallery!", which shows the test where the code cache is.
-    __asm__ volatile("movabs $0x217972656c6c6167, %%rax" : : : "rax");
+    mark();
     puts("ready");
     if (scanf("%lx", &address) != 1)
         exit(2);

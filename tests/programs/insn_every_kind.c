@@ -11,7 +11,7 @@
 int main(void)
 {
     TRANSLATE("cpuid; rdtsc; rdtscp; rdpmc; getsec; vmcall; vmmcall; vmfunc");
-    TRANSLATE("enclu; encls; enclv; rdpkru; wrpkru");
+    TRANSLATE("enclu; encls; enclv; rdpkru; wrpkru; xbegin 1f; 1:");
     TRANSLATE("rdfsbase %%rax; rdgsbase %%eax; wrfsbase %%rax; wrgsbase %%eax");
     TRANSLATE("sgdt (%%rdi); sidt (%%rdi); sldt %%eax; str (%%rdi); smsw %%rax");
     TRANSLATE("in $1, %%al; out %%al, $1; insb; rep insb; outsb; rep outsb");

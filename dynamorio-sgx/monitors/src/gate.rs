@@ -3,6 +3,7 @@
 use core::arch::asm;
 use core::ffi::CStr;
 use ratel_abi::gate::{self, ProgramCall};
+use ratel_abi::isolation::{Plan, Step};
 
 /// # Safety
 /// The arguments are what `ratel_abi::gate` specifies for `number`.
@@ -65,4 +66,14 @@ pub fn report_violation(monitor: &CStr, what: &CStr, pc: u64, stops: bool) {
     let args = [monitor.as_ptr() as u64, what.as_ptr() as u64, pc, stops.into()];
     // SAFETY: the runtime reads both strings up to their NULs.
     unsafe { call(gate::VIOLATION, &args) };
+}
+
+/// Returns the mask.
+pub fn plan_checks(steps: &[Step], plans: &mut [Plan]) -> u64 {
+    assert_eq!(steps.len(), plans.len());
+    let args = [steps.as_ptr() as u64, plans.as_mut_ptr() as u64, steps.len() as u64];
+    // SAFETY: the runtime reads the steps, and writes a valid plan for each.
+    let mask = unsafe { call(gate::PLAN_CHECKS, &args) };
+    assert!(mask.is_multiple_of(4096), "it is an errno");
+    mask
 }

@@ -8,6 +8,7 @@ mod calls;
 mod dr;
 mod emulate;
 mod gate;
+mod isolate;
 mod rewrite;
 mod watch;
 
@@ -22,6 +23,10 @@ fn flags() -> u32 {
     FLAGS.load(Relaxed)
 }
 
+fn isolates() -> bool {
+    flags() & ratel_abi::config::flags::ISOLATE != 0
+}
+
 #[unsafe(no_mangle)]
 static _USES_DR_VERSION_: c_int = 1190;
 
@@ -29,8 +34,6 @@ static _USES_DR_VERSION_: c_int = 1190;
 /// `argv` holds `argc` C strings.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c_char) {
-    dr::reserve_slots();
-    dr::register_call_events();
     assert_eq!(argc, 3);
     // The loader passes these two words of the configuration.
     let [flags, disabled_defences] = [1, 2].map(|index| {
@@ -39,6 +42,11 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
         digits.iter().fold(0, |number, digit| number * 10 + u32::from(digit - b'0'))
     });
     FLAGS.store(flags, Relaxed);
+    if isolates() {
+        isolate::require_features();
+    }
+    dr::reserve_slots();
+    dr::register_call_events();
     if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {
         dr::register_block_event();
     }

@@ -57,6 +57,8 @@ fn rule_for(instruction: Instruction) -> Option<Rule> {
 
         op::ENCLS | op::ENCLV | op::GETSEC | op::SYSENTER => undefined,
         op::VMCALL | op::VMMCALL | op::VMFUNC => undefined,
+        // An abort would go to its target untranslated, so the runtime's CPUID hides RTM.
+        op::XBEGIN => undefined,
         // The runtime's CPUID hides protection keys.
         op::RDPKRU if Mode::of_wrpkru(crate::flags()) == Mode::Stop => undefined,
 

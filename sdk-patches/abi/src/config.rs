@@ -71,6 +71,18 @@ pub struct Config {
     pub tcs_slots: Span,
 }
 
+impl Config {
+    /// Where public mappings go. Under [`flags::ISOLATE`] they keep to the half of the window that
+    /// passes the mask, and away from its edges.
+    pub fn public_area(&self) -> Range<u64> {
+        let size = self.enclave_size;
+        if self.flags & flags::ISOLATE == 0 {
+            return size..2 * size;
+        }
+        size + LOWEST_ADDRESS..size + size / 2 - LOWEST_ADDRESS
+    }
+}
+
 pub mod flags {
     /// Shared mappings are host memory. Otherwise they are copies, written back.
     pub const PUBLIC_SHARED_MEMORY: u32 = 1;

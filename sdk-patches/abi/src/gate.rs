@@ -63,6 +63,10 @@ pub const VIOLATION: u64 = BASE + 12;
 /// [`transfer`] from the block that starts at `block`, or 0. Nonzero if it is to fault instead.
 pub const FOREIGN_TARGET: u64 = CHANGED_MEMORY + 2;
 
+/// `(steps: *const Step, plans: *mut Plan, count)`: fills in a plan for each step, and returns the
+/// mask. See [`crate::isolation`].
+pub const PLAN_CHECKS: u64 = BASE + 14;
+
 pub mod transfer {
     /// A direct branch, or none.
     pub const OTHER: u64 = 0;

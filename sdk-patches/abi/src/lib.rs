@@ -8,6 +8,7 @@ extern crate alloc;
 
 pub mod config;
 pub mod gate;
+pub mod isolation;
 #[cfg(feature = "messages")]
 pub mod messages;
 pub mod ocall;

@@ -70,8 +70,8 @@ pub fn sanitize(leaf: u32, subleaf: u32, host: Answer, features: Features) -> Op
             if avx512 && ebx & bits([16]) == 0 {
                 return None;
             }
-            // SGX and MPX; AVX2; the AVX-512 family.
-            ebx &= !(bits([2, 14])
+            // SGX, RTM and MPX; AVX2; the AVX-512 family.
+            ebx &= !(bits([2, 11, 14])
                 | unless(avx, bits([5]))
                 | unless(avx512, bits([16, 17, 21, 26, 27, 28, 30, 31])));
             // Protection keys, shadow stacks, Key Locker and launch control; VAES and VPCLMULQDQ;

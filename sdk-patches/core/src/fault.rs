@@ -7,8 +7,9 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use iced_x86::{
     Decoder, DecoderOptions, EncodingKind, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
-    Register, UsedMemory,
+    OpKind, Register, UsedMemory,
 };
+use ratel_abi::isolation::trap;
 use zerocopy::transmute;
 
 /// The size of XSAVE's legacy area and header, which every form of it touches.
@@ -28,17 +29,6 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
     if instruction.is_privileged() {
         return Diagnosis::GeneralProtection;
     }
-    let values: [u64; 18] = transmute!(*registers);
-    let value_of = |register: Register, _, _| match register {
-        Register::GS => Some(gs_base),
-        Register::FS => None,
-        _ if register.is_segment_register() => Some(0),
-        _ if register.is_gpr() => {
-            let unused_bits = 64 - 8 * register.size();
-            Some(values[register.full_register().number()] << unused_bits >> unused_bits)
-        }
-        _ => None,
-    };
     let mut touches = Vec::new();
     for operand in InstructionInfoFactory::new().info(&instruction).used_memory() {
         let access = match operand.access() {
@@ -46,7 +36,9 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
             OpAccess::None | OpAccess::NoMemAccess => continue,
             _ => Access::Write,
         };
-        let Some(start) = operand.virtual_address(0, value_of) else { continue };
+        let Some(start) = operand.virtual_address(0, value_of(registers, gs_base)) else {
+            continue;
+        };
         let end = start.wrapping_add(operand_size(&instruction, operand));
         if !is_canonical(start) || !is_canonical(end.wrapping_sub(1)) {
             let on_stack = operand.segment() == Register::SS;
@@ -60,6 +52,45 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
     // A copy reads before it writes.
     touches.sort_by_key(|(_, access)| *access == Access::Write);
     Diagnosis::Touches(touches)
+}
+
+/// If `code` is the trap of a failed check, the fault that the program's access would have been.
+/// See [`ratel_abi::isolation::trap`].
+pub fn failed_check(
+    code: &[u8],
+    registers: &Registers,
+    gs_base: u64,
+    load: impl FnOnce(u64) -> Option<u64>,
+) -> Option<Diagnosis> {
+    let instruction = Decoder::with_ip(64, code, registers.rip, DecoderOptions::NONE).decode();
+    if instruction.mnemonic() != Mnemonic::Ud1 || instruction.op1_kind() != OpKind::Memory {
+        return None;
+    }
+    let has = |bit| instruction.op0_register().number() as u8 & bit != 0;
+    let operand = instruction.virtual_address(1, 0, value_of(registers, gs_base))?;
+    let address = if has(trap::INDIRECT) { load(operand)? } else { operand };
+    let access = if has(trap::WRITES) { Access::Write } else { Access::Read };
+    Some(match instruction.memory_segment() {
+        _ if is_canonical(address) => {
+            Diagnosis::Touches(Vec::from([(address..address.saturating_add(1), access)]))
+        }
+        Register::SS => Diagnosis::StackFault,
+        _ => Diagnosis::GeneralProtection,
+    })
+}
+
+fn value_of(registers: &Registers, gs_base: u64) -> impl Fn(Register, usize, usize) -> Option<u64> {
+    let values: [u64; 18] = transmute!(*registers);
+    move |register, _, _| match register {
+        Register::GS => Some(gs_base),
+        Register::FS => None,
+        _ if register.is_segment_register() => Some(0),
+        _ if register.is_gpr() => {
+            let unused_bits = 64 - 8 * register.size();
+            Some(values[register.full_register().number()] << unused_bits >> unused_bits)
+        }
+        _ => None,
+    }
 }
 
 fn is_canonical(address: u64) -> bool {

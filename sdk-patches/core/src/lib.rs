@@ -13,6 +13,7 @@ pub mod exception;
 pub mod executable;
 pub mod fault;
 pub mod initial_stack;
+pub mod isolation;
 pub mod memory;
 pub mod plain;
 pub mod proc_path;

@@ -149,6 +149,8 @@ pub struct Delivery<'a> {
     /// The mask to restore when the handler returns.
     pub mask: u64,
     pub xfrm: u64,
+    /// Whether a stack pointer in the alternate stack means that a handler is using it.
+    pub may_nest: bool,
 }
 
 /// Saves `context` in a frame, and turns it into a call of the handler.
@@ -158,9 +160,9 @@ pub fn push(
     stack: &mut AlternateStack,
     delivery: &Delivery,
 ) -> Result<(), Errno> {
-    let Delivery { info, trap, action, mask, xfrm } = *delivery;
+    let Delivery { info, trap, action, mask, xfrm, may_nest } = *delivery;
     let rsp = context.registers.rsp;
-    let switches = action.has(SA_ONSTACK) && stack.size != 0 && !stack.is_in_use(rsp);
+    let switches = action.has(SA_ONSTACK) && stack.size != 0 && !(may_nest && stack.is_in_use(rsp));
     let top =
         if switches { stack.base.wrapping_add(stack.size) } else { rsp.wrapping_sub(RED_ZONE) };
     let state_size = ExtendedState::size(xfrm);
@@ -287,8 +289,14 @@ mod tests {
         let (memory, mut stack) =
             (Stack(RefCell::new(vec![0; STACK_SIZE])), AlternateStack::default());
         let (info, action) = (SigInfo::fault(Signal::SEGV, 1, 2), SigAction::DEFAULT);
-        let delivery =
-            Delivery { info: &info, trap: Trap::default(), action: &action, mask: 5, xfrm };
+        let delivery = Delivery {
+            info: &info,
+            trap: Trap::default(),
+            action: &action,
+            mask: 5,
+            xfrm,
+            may_nest: true,
+        };
         push(&memory, context, &mut stack, &delivery)?;
         assert_eq!(context.registers.rsp % 16, 8);
         context.registers.rsp += 8;
@@ -324,6 +332,20 @@ mod tests {
                 prop_assert_eq!(context.registers.rflags & !RESTORED_FLAGS, 0x202);
             }
         }
+    }
+
+    #[test]
+    fn a_stack_pointer_that_is_not_trusted_cannot_shorten_the_alternate_stack() {
+        let frame_address = |may_nest| {
+            let memory = Stack(RefCell::new(vec![0; STACK_SIZE]));
+            let mut stack = AlternateStack { size: STACK_SIZE as u64, ..Default::default() };
+            let action = &SigAction { flags: SA_ONSTACK.into(), ..SigAction::DEFAULT };
+            let (info, trap) = (&SigInfo::fault(Signal::SEGV, 1, 2), Trap::default());
+            let mut context = Context::starting_at(0, 2000);
+            let delivery = Delivery { info, trap, action, mask: 0, xfrm: 7, may_nest };
+            push(&memory, &mut context, &mut stack, &delivery).map(|()| context.registers.rsp)
+        };
+        assert!(frame_address(true).unwrap() < 2000 && frame_address(false).unwrap() > 6000);
     }
 
     #[test]

@@ -1,19 +1,20 @@
 //! What an AEX of the guest turns into: a page brought in, an emulated instruction, or a signal.
 
 use crate::arch::raw::{self, Source};
-use crate::memory::{self, is_public};
+use crate::memory::{self, GuestMemory, is_public};
 use crate::threads::{self, Local};
 use crate::{enclave, host, instructions, signals};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR};
-use ratel_abi::config::defence;
+use ratel_abi::config::{defence, flags};
 use ratel_core::exception;
 use ratel_core::fault::{self, Diagnosis};
 use ratel_core::memory::{Access, Area, Violation, page_floor};
 use ratel_core::signal::{SigInfo, Signal};
 use ratel_core::signal_frame::Trap;
 use ratel_sgx_arch::{PAGE_SIZE, page_fault, vector};
+use ratel_syscalls::ProgramMemory;
 
 const LONGEST_INSTRUCTION: usize = 15;
 
@@ -75,12 +76,28 @@ fn recorded(local: &mut Local, trap: Trap) -> Verdict {
             let access = if writes { Access::Write } else { Access::Read };
             touch(trap.address..trap.address.saturating_add(1), access)
         }
-        vector::UD => match instructions::emulate(&code_at_pc(local), &mut local.context.registers)
-        {
+        vector::UD => undefined(local),
+        vector => exception(local, vector),
+    }
+}
+
+fn undefined(local: &mut Local) -> Verdict {
+    let (code, registers) = (code_at_pc(local), &mut local.context.registers);
+    let gs_base = threads::current().gs_base.load(Relaxed);
+    let load = |address| GuestMemory::Translator.read_value(address).ok();
+    let failed = || fault::failed_check(&code, registers, gs_base, load);
+    match enclave::has(flags::ISOLATE).then(failed).flatten() {
+        Some(Diagnosis::GeneralProtection) => exception(local, vector::GP),
+        Some(Diagnosis::StackFault) => exception(local, vector::SS),
+        // To the program, whatever is there is not mapped.
+        Some(Diagnosis::Touches(touches)) => {
+            let (range, access) = &touches[0];
+            page_fault(Signal::SEGV, SEGV_MAPERR, range.start, *access, false)
+        }
+        None => match instructions::emulate(&code, registers) {
             None => Verdict::Mended,
             Some(vector) => exception(local, vector),
         },
-        vector => exception(local, vector),
     }
 }
 
@@ -127,6 +144,16 @@ fn touch(range: Range<u64>, access: Access) -> Verdict {
         }
     };
     let is_present = memory.accessible(&(address..address.saturating_add(1)), Access::Read) != 0;
+    page_fault(signal, code, address, access, is_present)
+}
+
+fn page_fault(
+    signal: Signal,
+    code: u32,
+    address: u64,
+    access: Access,
+    is_present: bool,
+) -> Verdict {
     let error_code = page_fault::USER
         | if access == Access::Write { page_fault::WRITE } else { 0 }
         | if is_present && signal == Signal::SEGV { page_fault::PRESENT } else { 0 };

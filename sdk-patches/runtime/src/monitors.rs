@@ -11,10 +11,13 @@ use alloc::collections::BTreeSet;
 use alloc::{format, string::String, vec};
 use ratel_abi::config::{Mode, flags};
 use ratel_abi::gate::{self, transfer};
+use ratel_abi::isolation::Step;
 use ratel_abi::ocall::{Op, area};
 use ratel_core::branch;
+use ratel_core::isolation::{self, Bounds};
 use ratel_core::signal::Signal;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
+use zerocopy::IntoBytes;
 
 const LONGEST_TEXT: usize = 512;
 const LONGEST_BLOCK: u64 = 4096;
@@ -48,8 +51,17 @@ pub fn call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
             Ok(0)
         }
         gate::FOREIGN_TARGET => Ok(refuses_target(local, first, second, third, fourth).into()),
+        gate::PLAN_CHECKS => plan_checks(first, second, third),
         _ => Err(Errno::ENOSYS),
     }
+}
+
+fn plan_checks(steps_address: u64, plans_address: u64, count: u64) -> Result<u64, Errno> {
+    let mut steps = vec![Step::default(); count as usize];
+    GuestMemory::Translator.read(steps_address, steps.as_mut_bytes())?;
+    let bounds = Bounds::new(enclave::config());
+    GuestMemory::Translator.write(plans_address, isolation::plan(&steps, bounds).as_bytes())?;
+    Ok(bounds.mask)
 }
 
 /// For `execve`.

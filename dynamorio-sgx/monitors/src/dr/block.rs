@@ -9,11 +9,30 @@ use core::ptr::NonNull;
 use core::{iter, slice};
 
 /// `instr_t *`, valid during the block event until it is replaced.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Instruction(NonNull<c_void>);
 
+/// A mark that an instruction keeps when its block becomes part of a trace. The values lie outside
+/// those that DynamoRIO and its extensions hand out.
+#[derive(Clone, Copy)]
+#[repr(usize)]
+pub enum Note {
+    /// It is part of a check, which a trace can do better.
+    Check = 0x5241_5445_4c00,
+    /// Its checks stay as they are.
+    Guarded,
+}
+
 impl Instruction {
+    pub fn has(self, note: Note) -> bool {
+        sys::instr_get_note(self) == note as usize
+    }
+
+    pub fn mark(self, note: Note) {
+        sys::instr_set_note(self, note as usize);
+    }
+
     pub fn opcode(self) -> i32 {
         sys::instr_get_opcode(self)
     }
@@ -51,7 +70,7 @@ impl Instruction {
 
 #[derive(Clone, Copy)]
 pub struct Block {
-    thread: Thread,
+    pub(super) thread: Thread,
     list: sys::List,
 }
 
@@ -66,7 +85,7 @@ impl Block {
     }
 
     pub fn before(self, old: Instruction) -> Edit {
-        Edit { thread: self.thread, list: self.list, old, next: Some(old) }
+        Edit { thread: self.thread, list: self.list, old, next: Some(old), note: None }
     }
 
     pub fn after(self, old: Instruction) -> Edit {
@@ -77,6 +96,10 @@ impl Block {
     /// block's fall-through from the last one's pc.
     pub fn replace(self, old: Instruction, build: impl FnOnce(Instruction, &Edit)) {
         build(old, &self.before(old));
+        self.remove(old);
+    }
+
+    pub fn remove(self, old: Instruction) {
         sys::instrlist_remove(self.list, old);
         // SAFETY: `old` is in no list now, and `instructions` has moved past it.
         unsafe { sys::instr_destroy(self.thread, old) };
@@ -84,15 +107,60 @@ impl Block {
 }
 
 /// Adds instructions beside an old one. Those that are the program's get its pc.
+#[derive(Clone, Copy)]
 pub struct Edit {
-    thread: Thread,
+    pub(super) thread: Thread,
     list: sys::List,
     old: Instruction,
     /// What they precede, unless they end the block.
     next: Option<Instruction>,
+    note: Option<Note>,
 }
 
 impl Edit {
+    /// Marks each meta instruction that it adds.
+    pub fn marking(self, note: Note) -> Self {
+        Self { note: Some(note), ..self }
+    }
+
+    /// The same for another place.
+    pub fn moved_before(self, next: Instruction) -> Self {
+        Self { next: Some(next), ..self }
+    }
+
+    /// A target for jumps, which [`Self::add_meta`] must put in place.
+    pub fn label(&self) -> Instruction {
+        sys::instr_create_0dst_0src(self.thread, op::LABEL)
+    }
+
+    pub fn jump(&self, opcode: i32, target: Instruction) {
+        let target = sys::opnd_create_instr(target);
+        self.add_meta(match opcode {
+            op::JRCXZ => {
+                sys::instr_create_0dst_2src(self.thread, opcode, target, Register::RCX.into())
+            }
+            _ => sys::instr_create_0dst_1src(self.thread, opcode, target),
+        });
+    }
+
+    pub fn meta_compare(&self, opcode: i32, one: Operand, other: Operand) {
+        self.add_meta(sys::instr_create_0dst_2src(self.thread, opcode, one, other));
+    }
+
+    pub fn meta_binary(&self, opcode: i32, destination: Operand, one: Operand, other: Operand) {
+        self.add_meta(sys::instr_create_1dst_2src(self.thread, opcode, destination, one, other));
+    }
+
+    /// A UD1, which the program sees at the old instruction's pc.
+    pub fn meta_trap(&self, register: Register, memory: Operand) {
+        let (register, memory) = (register.resized(4).into(), memory.resized(4));
+        self.add_faulting(sys::instr_create_0dst_2src(self.thread, op::UD1, register, memory));
+    }
+
+    pub(super) fn add_faulting(&self, new: Instruction) {
+        self.add_meta(sys::instr_set_translation(new, sys::instr_get_app_pc(self.old)));
+    }
+
     pub fn bare(&self, opcode: i32) {
         self.add(sys::instr_create_0dst_0src(self.thread, opcode));
     }
@@ -118,12 +186,20 @@ impl Edit {
     }
 
     pub fn meta_load_base(&self, target: Register, segment: Register) {
-        assert!(sys::dr_insert_get_seg_base(self.thread, self.list, self.next, segment, target));
+        // DynamoRIO adds it unmarked, so it goes between two labels.
+        let (start, end) = (self.label(), self.label());
+        self.add_meta(start);
+        self.add_meta(end);
+        assert!(sys::dr_insert_get_seg_base(self.thread, self.list, Some(end), segment, target));
+        let added = iter::successors(Some(start), |&current| sys::instr_get_next(current));
+        if let Some(note) = self.note {
+            added.take_while(|it| *it != end).for_each(|it| it.mark(note));
+        }
     }
 
     /// Calls `callee` with the old instruction's pc.
     pub fn call_with_pc(&self, callee: extern "C" fn(u64)) {
-        let Self { thread, list, old, next } = *self;
+        let Self { thread, list, old, next, .. } = *self;
         let pc = Operand::wide_immediate(old.pc());
         // SAFETY: the callee takes one word, and one operand follows the count.
         unsafe { sys::dr_insert_clean_call(thread, list, next, callee as _, false, 1, pc) };
@@ -149,15 +225,14 @@ impl Edit {
         let Self { thread, list, next, .. } = *self;
         let rcx = Operand::from(Register::RCX);
         let slot = Slot::Rcx.into();
-        let accepted = sys::instr_create_0dst_0src(thread, op::LABEL);
+        let accepted = self.label();
 
         self.meta(op::MOV_STORE, slot, rcx);
         self.unary(op::MOV_LOAD, rcx.resized(value.size()), value);
         let argument = Operand::immediate(segment.0.into(), 4);
         // SAFETY: the callee takes one register's number, and one operand follows the count.
         unsafe { sys::dr_insert_clean_call(thread, list, next, callee as _, false, 1, argument) };
-        let target = sys::opnd_create_instr(accepted);
-        self.add_meta(sys::instr_create_0dst_2src(thread, op::JRCXZ, target, rcx));
+        self.jump(op::JRCXZ, accepted);
         self.meta(op::MOV_LOAD, rcx, slot);
         self.bare(op::HLT);
         self.add_meta(accepted);
@@ -169,7 +244,10 @@ impl Edit {
         sys::instrlist_preinsert(self.list, self.next, sys::instr_set_translation(new, pc));
     }
 
-    fn add_meta(&self, new: Instruction) {
+    pub fn add_meta(&self, new: Instruction) {
+        if let Some(note) = self.note {
+            new.mark(note);
+        }
         sys::instrlist_meta_preinsert(self.list, self.next, new);
     }
 

@@ -1,18 +1,21 @@
 //! The part of DynamoRIO's client API that the monitors use, behind safe types.
 
+mod array;
 mod block;
+mod encoding;
 mod operand;
 mod slot;
 mod sys;
 mod thread;
 
-pub use block::{Block, Edit, Instruction};
+pub use array::Array;
+pub use block::{Block, Edit, Instruction, Note};
 pub use operand::{Operand, Register};
 pub use slot::{Slot, reserve_slots};
 pub use sys::{Registers, op};
 pub use thread::Thread;
 
-use crate::{calls, rewrite, watch};
+use crate::{calls, isolate, isolates, rewrite, watch};
 use core::ffi::{CStr, c_int};
 
 pub fn register_call_events() {
@@ -37,7 +40,14 @@ pub fn register_block_event() {
         let block = Block::new(thread, list);
         rewrite::block(block);
         watch::instructions(block);
+        if isolates() {
+            isolate::block(block);
+        }
         watch::state_loads(block);
+        sys::DR_EMIT_DEFAULT
+    }
+    extern "C" fn on_trace(thread: Thread, _tag: usize, list: sys::List, _: bool) -> u32 {
+        isolate::trace(Block::new(thread, list));
         sys::DR_EMIT_DEFAULT
     }
     extern "C" fn restore_state(thread: Thread, _: bool, state: &mut sys::RestoreState) -> bool {
@@ -56,6 +66,9 @@ pub fn register_block_event() {
     }
     sys::dr_register_restore_state_ex_event(restore_state);
     sys::dr_register_bb_event(on_block);
+    if isolates() {
+        sys::dr_register_trace_event(on_trace);
+    }
 }
 
 pub fn abort(message: &CStr) -> ! {

@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 use super::sys;
+use core::sync::atomic::AtomicU64;
+use ratel_abi::isolation::NO_REGISTER;
 
 /// `reg_id_t`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,18 +14,41 @@ impl Register {
     pub const NONE: Self = Self(0);
     pub const RAX: Self = Self(1);
     pub const RCX: Self = Self(2);
+    pub const RDX: Self = Self(3);
     pub const RSP: Self = Self(5);
     const ES: Self = Self(149);
     pub const SS: Self = Self(151);
     pub const FS: Self = Self(153);
     pub const GS: Self = Self(154);
 
+    // These four take the number that encodes the register.
+    pub fn general(number: u8) -> Self {
+        if number == NO_REGISTER { Self::NONE } else { Self(Self::RAX.0 + u16::from(number)) }
+    }
+
+    pub fn segment(number: u8) -> Self {
+        Self(Self::ES.0 + u16::from(number))
+    }
+
+    pub fn vector(number: u8, bytes: u8) -> Self {
+        let first = match bytes {
+            16 => 77,
+            32 => 188,
+            _ => 252,
+        };
+        Self(first + u16::from(number))
+    }
+
+    pub fn mask(number: u8) -> Self {
+        Self(316 + u16::from(number))
+    }
+
     pub fn is_segment(self) -> bool {
         (Self::ES.0..=Self::GS.0).contains(&self.0)
     }
 
     pub fn resized(self, bytes: u8) -> Self {
-        sys::reg_resize_to_opsz(self, size_code(bytes))
+        if self == Self::NONE { self } else { sys::reg_resize_to_opsz(self, size_code(bytes)) }
     }
 }
 
@@ -69,6 +94,11 @@ impl Operand {
             displacement,
             sys::OPSZ_LEA,
         )
+    }
+
+    /// The client lies within reach of the code cache.
+    pub fn variable(word: &'static AtomicU64) -> Self {
+        sys::opnd_create_far_rel_addr(Register::NONE, word.as_ptr() as u64, size_code(8))
     }
 
     /// The same kind of memory, at the address in `base`.

@@ -12,19 +12,31 @@ pub enum Slot {
     // Where these registers are while they are borrowed.
     Rax,
     Rcx,
+    // The rest are for `--isolate`.
+    Rdx,
+    OtherRegister,
+    Address,
+    FirstAddress,
+    /// The first of eight.
+    Vector,
 }
-
-const COUNT: u32 = Slot::Rcx as u32 + 1;
 
 pub fn reserve_slots() {
     let (mut segment, mut offset) = (Register::NONE, 0);
-    assert!(sys::dr_raw_tls_calloc(&mut segment, &mut offset, COUNT, 0));
+    let count = if crate::isolates() { Slot::Vector as u32 + 8 } else { Slot::Rdx as u32 };
+    assert!(sys::dr_raw_tls_calloc(&mut segment, &mut offset, count, 0));
     FIRST_OFFSET.store(offset, Relaxed);
 }
 
 impl Slot {
     fn offset(self) -> u32 {
         FIRST_OFFSET.load(Relaxed) + 8 * self as u32
+    }
+
+    /// The element of `bytes` whose number is in `index`.
+    pub fn element(self, index: Register, bytes: u8) -> Operand {
+        Operand::indexed(Register::GS, Register::NONE, (index, bytes), self.offset() as i32)
+            .resized(bytes)
     }
 
     fn of(self, thread: Thread) -> *mut u64 {

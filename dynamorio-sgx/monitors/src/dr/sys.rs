@@ -10,11 +10,15 @@ use core::ptr::NonNull;
 
 pub mod op {
     pub const LABEL: i32 = 3;
+    pub const CMP: i32 = 14;
     pub const POP: i32 = 20;
+    pub const JMP: i32 = 46;
     pub const JRCXZ: i32 = 54;
     pub const MOV_LOAD: i32 = 55;
     pub const MOV_STORE: i32 = 56;
+    pub const MOV_IMMEDIATE: i32 = 57;
     pub const MOV_SEG: i32 = 58;
+    pub const TEST: i32 = 60;
     pub const LEA: i32 = 61;
     pub const INT3: i32 = 76;
     pub const INT: i32 = 77;
@@ -27,11 +31,16 @@ pub mod op {
     pub const RDPMC: i32 = 107;
     pub const SYSENTER: i32 = 108;
     pub const SYSEXIT: i32 = 109;
+    pub const JB: i32 = 154;
+    pub const JZ: i32 = 156;
+    pub const JNZ: i32 = 157;
     pub const CPUID: i32 = 184;
     pub const LSS: i32 = 191;
     pub const LFS: i32 = 193;
     pub const LGS: i32 = 194;
     pub const MOVZX: i32 = 195;
+    pub const UD1: i32 = 196;
+    pub const MOVSX: i32 = 200;
     pub const SLDT: i32 = 265;
     pub const STR: i32 = 266;
     pub const SGDT: i32 = 271;
@@ -42,18 +51,28 @@ pub mod op {
     pub const REP_INS: i32 = 384;
     pub const OUTS: i32 = 385;
     pub const REP_OUTS: i32 = 386;
+    pub const MOVSXD: i32 = 597;
     pub const VMCALL: i32 = 599;
     pub const INT1: i32 = 609;
     pub const VMMCALL: i32 = 613;
     pub const RDTSCP: i32 = 620;
     pub const XRSTOR: i32 = 634;
+    pub const VMOVMSKPS: i32 = 665;
+    pub const VMOVMSKPD: i32 = 666;
+    pub const VMOVDQU: i32 = 792;
     pub const XRSTOR64: i32 = 958;
     pub const RDFSBASE: i32 = 961;
     pub const RDGSBASE: i32 = 962;
     pub const WRFSBASE: i32 = 963;
     pub const WRGSBASE: i32 = 964;
+    pub const PEXT: i32 = 1061;
+    pub const SARX: i32 = 1063;
+    pub const SHRX: i32 = 1065;
     pub const GETSEC: i32 = 1068;
     pub const VMFUNC: i32 = 1069;
+    pub const KMOVQ: i32 = 1109;
+    pub const VMOVDQU32: i32 = 1246;
+    pub const XBEGIN: i32 = 1072;
     pub const RDPKRU: i32 = 1421;
     pub const WRPKRU: i32 = 1422;
     pub const ENCLS: i32 = 1423;
@@ -108,10 +127,13 @@ unsafe extern "C" {
     pub safe fn dr_register_restore_state_ex_event(
         event: extern "C" fn(Thread, bool, &mut RestoreState) -> bool,
     );
+    pub safe fn dr_register_trace_event(event: extern "C" fn(Thread, usize, List, bool) -> u32);
     pub safe fn dr_abort_with_code(status: c_int) -> !;
     pub fn dr_write_file(file: c_int, bytes: *const c_char, count: usize) -> isize;
 
     pub safe fn dr_get_current_drcontext() -> Thread;
+    pub safe fn dr_thread_alloc(thread: Thread, size: usize) -> NonNull<c_void>;
+    pub fn dr_thread_free(thread: Thread, memory: NonNull<c_void>, size: usize);
     pub safe fn dr_get_raw_tls_base(thread: Thread) -> *mut u64;
     pub safe fn dr_syscall_get_param(thread: Thread, index: c_int) -> u64;
     pub safe fn dr_syscall_get_result(thread: Thread) -> i64;
@@ -137,6 +159,30 @@ unsafe extern "C" {
     pub safe fn instr_get_app_pc(instruction: Instruction) -> *const u8;
     pub safe fn instr_set_translation(instruction: Instruction, pc: *const u8) -> Instruction;
     pub fn decode_next_pc(thread: Thread, pc: *const u8) -> *const u8;
+    pub safe fn instr_get_note(instruction: Instruction) -> usize;
+    pub safe fn instr_set_note(instruction: Instruction, note: usize);
+    pub safe fn instr_num_srcs(instruction: Instruction) -> u32;
+    pub safe fn instr_num_dsts(instruction: Instruction) -> u32;
+    pub safe fn instr_is_cti(instruction: Instruction) -> bool;
+    pub safe fn instr_is_syscall(instruction: Instruction) -> bool;
+    pub safe fn instr_same(one: Instruction, other: Instruction) -> bool;
+    pub safe fn instr_length(thread: Thread, instruction: Instruction) -> u32;
+    pub safe fn instr_raw_bits_valid(instruction: Instruction) -> bool;
+    pub safe fn instr_set_raw_bits_valid(instruction: Instruction, valid: bool);
+    pub safe fn instr_set_operands_valid(instruction: Instruction, valid: bool);
+    pub safe fn instr_get_raw_bits(instruction: Instruction) -> *mut u8;
+    pub safe fn instr_allocate_raw_bits(thread: Thread, instruction: Instruction, length: u32);
+    pub fn instr_encode_to_copy(_: Thread, _: Instruction, to: *mut u8, pc: u64) -> *const u8;
+    pub fn decode_from_copy(_: Thread, from: *const u8, pc: u64, _: Instruction) -> *const u8;
+    pub safe fn instr_create(thread: Thread) -> Instruction;
+    pub safe fn instr_create_0dst_1src(_: Thread, _: c_int, _: Operand) -> Instruction;
+    pub safe fn instr_create_1dst_2src(
+        _: Thread,
+        _: c_int,
+        _: Operand,
+        _: Operand,
+        _: Operand,
+    ) -> Instruction;
     pub safe fn instr_create_0dst_0src(thread: Thread, opcode: c_int) -> Instruction;
     pub safe fn instr_create_0dst_2src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
     pub safe fn instr_create_1dst_1src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
@@ -172,6 +218,10 @@ unsafe extern "C" {
         size: u8,
     ) -> Operand;
     pub safe fn opnd_create_far_rel_addr(segment: Register, address: u64, size: u8) -> Operand;
+    pub safe fn opnd_is_rel_addr(operand: Operand) -> bool;
+    pub safe fn opnd_is_instr(operand: Operand) -> bool;
+    pub safe fn opnd_is_pc(operand: Operand) -> bool;
+    pub safe fn opnd_get_pc(operand: Operand) -> u64;
     pub safe fn opnd_is_reg(operand: Operand) -> bool;
     pub safe fn opnd_is_base_disp(operand: Operand) -> bool;
     pub safe fn opnd_get_reg(operand: Operand) -> Register;

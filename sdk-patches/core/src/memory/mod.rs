@@ -111,7 +111,7 @@ impl<P: Pager> Memory<P> {
         match area {
             Area::Program => self.config.program.range(),
             Area::Translator => self.config.code_cache.start..self.config.translator_heap.end,
-            Area::Public => self.config.enclave_size..2 * self.config.enclave_size,
+            Area::Public => self.config.public_area(),
         }
     }
 

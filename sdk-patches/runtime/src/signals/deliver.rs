@@ -204,7 +204,8 @@ fn run_handler(
         return Err(Errno::EFAULT);
     }
     let saved_mask = local.signals.saved_mask.take().unwrap_or(mask);
-    let delivery = Delivery { info, trap, action, mask: saved_mask, xfrm: enclave::xfrm() };
+    let delivery =
+        Delivery { info, trap, action, mask: saved_mask, xfrm: enclave::xfrm(), may_nest: true };
     let (stack, interrupted) = (&mut local.signals.stack, local.context.registers.rip);
     signal_frame::push(&GuestMemory::Program, &mut local.context, stack, &delivery)?;
     monitors::note_transfer(local, "a signal's delivery", interrupted);

@@ -166,8 +166,10 @@ fn deliver(thread: &mut Thread, info: &SigInfo, trap: Trap) {
         Some(_) => return,
         None => {}
     }
+    // In the code cache, the stack pointer is the program's to choose.
+    let may_nest = crate::translator::holds_code_at(thread.context.registers.rip);
     let delivery =
-        Delivery { info, trap, action: &action, mask: local.mask, xfrm: enclave::xfrm() };
+        Delivery { info, trap, action: &action, mask: local.mask, xfrm: enclave::xfrm(), may_nest };
     if signal_frame::push(&MEMORY, &mut thread.context, &mut local.stack, &delivery).is_err() {
         host::abort(format_args!(
             "DynamoRIO ran out of stack for a signal\nhelp: raise -signal_stack_size"

@@ -1,0 +1,80 @@
+// Reads or writes what is not its own, at an address that the test names.
+#include <signal.h>
+
+#include "attack.h"
+
+static uintptr_t target;
+
+static void read_it(void)
+{
+    printf("%lx\n", *(long *)target);
+}
+
+static void write_it(void)
+{
+    *(volatile long *)target = 0x1234;
+    read_it();
+}
+
+static void run(char *code, const char *opcode, const void *operand, size_t size)
+{
+    *(char *)mempcpy(stpcpy(code, opcode), operand, size) = '\xc3';
+    printf("%lx\n", ((long (*)(void))code)());
+}
+
+static void read_absolute(void)
+{
+    run(new_pages(1, ANY_ACCESS), "\x48\xa1", &target, 8);
+}
+
+static void run_relative(const char *opcode)
+{
+    char *code = new_pages(1, ANY_ACCESS);
+    int32_t distance = target - (uintptr_t)(code + strlen(opcode) + 4);
+    run(code, opcode, &distance, 4);
+}
+
+static void read_relative(void)
+{
+    run_relative("\x48\x8b\x05");
+}
+
+// The translator gives this kind of operand the real FS, which is the runtime's.
+static void read_real_fs(void)
+{
+    run_relative("\x64\x48\x8b\x05");
+}
+
+// Turns the translation of a ten-byte MOV into `rdgsbase %rax`, which the translator would never
+// emit, and which shows its own GS.
+static void overwrite_code_cache(void)
+{
+    memcpy((void *)target, "\xf3\x48\x0f\xae\xc8\x90\x90\x90\x90\x90", 10);
+    puts(mark() == MARK ? "translated" : mark() ? "native" : "virtual");
+}
+
+static void on_fault(int signal, siginfo_t *info, void *context)
+{
+    (void)context;
+    printf("%s%s\n", sigabbrev_np(signal), (uintptr_t)info->si_addr == target ? " there" : "");
+    _exit(0);
+}
+
+int main(int count, char **arguments)
+{
+    const struct attack attacks[] = {
+        ATTACK(read_it),
+        ATTACK(write_it),
+        ATTACK(read_absolute),
+        ATTACK(read_relative),
+        ATTACK(read_real_fs),
+        ATTACK(overwrite_code_cache),
+        {0},
+    };
+    setvbuf(stdout, NULL, _IONBF, 0);
+    struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
+    sigaction(SIGSEGV, &action, NULL);
+    sigaction(SIGILL, &action, NULL);
+    target = ask_for_address();
+    return run_named(arguments[count - 1], attacks);
+}

@@ -1,0 +1,104 @@
+"""`--isolate` keeps the programs of gallery/ to their own memory, and changes nothing else."""
+
+import pytest
+
+from harness import PROGRAMS
+from targets import GALLERY, Process, aim
+
+ISOLATE = ["--isolate"]
+SMALL = ["--size", "1G"]
+SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
+SAMPLE = {"insn_generated_code", "insn_segments", "insn_xrstor", "signal_faults", "signal_state"}
+SAMPLE |= {"memory_protection", "process_sharing"}
+
+
+def spare_cache(process):
+    """On SGX1 every page exists, and nothing uses the end of the code cache."""
+    return process.cache_end - (1 << 16)
+
+
+@pytest.mark.parametrize(
+    ("choose", "options"),
+    [
+        pytest.param(Process.host_stack, [], id="host"),
+        pytest.param(spare_cache, ["--sgx", "1", *SMALL], id="code cache"),
+        pytest.param(Process.host_stack, ["-debug"], id="debug", marks=pytest.mark.full),
+        pytest.param(Process.host_stack, ["--size", "128M"], id="small", marks=pytest.mark.full),
+    ],
+)
+def test_every_kind_of_access(choose, options, compile_c, run, start_ratel):
+    program = compile_c(GALLERY / "every_access.c", "-no-pie")
+    _, free = aim(start_ratel([program], options), choose)
+    assert (free.status, free.stderr) == (0, "")
+    assert [line for line in free.stdout.splitlines() if ": ran" not in line] == []
+
+    address, isolated = aim(start_ratel([program], [*options, *ISOLATE]), choose)
+    unmapped = 0x3000_0000 if address >> 32 == 0 else 0x3000_0000_0000
+    native = run([program], stdin=f"{unmapped:x}").stdout.splitlines()[1:]
+    for line in native:
+        assert ("SIGSEGV" in line) != ("harmless" in line or "allowed" in line), line
+    assert (isolated.stdout.splitlines(), isolated.stderr) == (native, "")
+
+
+@pytest.fixture
+def break_out(compile_c, start_ratel):
+    def break_out(attack, choose, options):
+        argv = [compile_c(GALLERY / "break_out.c"), attack]
+        _, result = aim(start_ratel(argv, options), choose)
+        assert (result.status, result.stderr) == (0, "")
+        return result.stdout
+
+    return break_out
+
+
+@pytest.mark.parametrize(
+    ("attack", "area", "success"),
+    [
+        ("read_it", "host", "c3"),
+        ("read_it", "runtime", "c3"),
+        ("read_it", "translator", "c3"),
+        ("read_absolute", "host", "c3"),
+        ("read_relative", "runtime", "c3"),
+        ("write_it", "host_stack", "1234"),
+        ("overwrite_code_cache", "code_cache", "native"),
+    ],
+)
+def test_reaching_out(attack, area, success, break_out, sgx):
+    choose, options = getattr(Process, area), [*sgx, *SMALL]
+    assert break_out(attack, choose, options).endswith(f"{success}\ndone\n")
+    assert break_out(attack, choose, [*options, *ISOLATE]) == "SEGV there\n"
+
+
+def test_operand_that_the_translator_gets_wrong_is_refused(break_out):
+    gate = int(break_out("read_real_fs", lambda _: 0, SMALL).split()[0], 16)
+    assert 0x3F00_0000 < gate < 0x4000_0000
+    assert break_out("read_real_fs", lambda _: 0, [*SMALL, *ISOLATE]) == "ILL\n"
+
+
+@pytest.mark.parametrize(
+    ("choose", "options"),
+    [(Process.host_stack, []), (spare_cache, ["--sgx", "1"])],
+    ids=["host", "code cache"],
+)
+def test_no_call_reaches_out_even_without_the_flag(choose, options, compile_c, start_ratel):
+    _, result = aim(start_ratel([compile_c(GALLERY / "call_arguments.c")], options), choose)
+    assert [line for line in result.stdout.splitlines() if "safe: " not in line] == ["done"]
+
+
+def test_foreign_code_is_not_read_with_the_monitor_off(compile_c, start_ratel):
+    argv = [compile_c(GALLERY / "stray_jump.c"), "call"]
+    running = start_ratel(argv, [*ISOLATE, "--monitor", "exit-target=off"])
+    assert aim(running, Process.translator)[1].stdout == "SEGV\n"
+
+
+def test_strings_longer_than_the_guard(compile_c, compare):
+    compare([compile_c(PROGRAMS / "insn_long_strings.c")], [*ISOLATE, "--size", "64M"])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [pytest.param(it, marks=[] if it.stem in SAMPLE else pytest.mark.full) for it in SOURCES],
+    ids=lambda path: path.stem,
+)
+def test_matches_linux(source, compile_c, compare):
+    compare([compile_c(source)], ISOLATE)
