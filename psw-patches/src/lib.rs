@@ -30,6 +30,7 @@ use inside::Inside;
 use jail::Broker;
 use os::{area::Area, relay, window::Window};
 use ratel_abi::messages::{self, FirstProcess, Start};
+use ratel_abi::ocall::area;
 use ratel_driver::{Confinement, Platform};
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -135,7 +136,7 @@ impl Host {
             leave_start_message(&mut area, &start);
             (Role::Whole(inside), area)
         };
-        relay::attach(&area, start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals));
+        relay::attach(&area);
         if let Some(first) = &start.first {
             relay::catch_fatal_signals(&lineage.platform, first.ignored_signals)
                 .map_err(failed("install signal handlers", "see `ratel info`"))?;
@@ -158,7 +159,8 @@ impl Host {
 fn leave_start_message(area: &mut Area, start: &Start) {
     let message = messages::encode(start);
     area.call_buffer()[..message.len()].copy_from_slice(&message);
-    area.set(ratel_abi::ocall::area::RESULT, message.len() as u64);
+    area.set(area::RESULT, message.len() as u64);
+    area.set(area::BLOCKED, start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals));
 }
 
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal

@@ -122,9 +122,10 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
             Area::new()?.open_to(inside.enclave.thread_key())?
         }
     };
+    area.set(area::BLOCKED, blocked);
     let extent = area.extent();
     let thread = host.threads.start(index, move |thread| {
-        relay::attach(&area, blocked);
+        relay::attach(&area);
         if let Role::Whole(_) = host.role {
             thread.wait_for_wake();
         }
@@ -154,7 +155,7 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
                 drop(area);
                 (thread, area) = host.threads.wait_for_next_leader();
                 thread.tid.store(std::process::id() as i32, SeqCst);
-                relay::attach(&area, area.get(area::BLOCKED));
+                relay::attach(&area);
             }
             _ => return,
         }

@@ -201,10 +201,9 @@ pub fn pending_now() -> u64 {
 }
 
 /// Makes `area` this thread's mailbox. It must outlive the next [`detach`].
-pub fn attach(area: &Area, blocked: u64) {
-    area.set(area::BLOCKED, blocked);
+pub fn attach(area: &Area) {
     attach_as_it_is(area);
-    set_mask(blocked);
+    set_mask(area.get(area::BLOCKED));
 }
 
 /// The same, without a change to the mask.

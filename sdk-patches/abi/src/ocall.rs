@@ -201,7 +201,7 @@ pub enum Op {
     /// `(thread index)`: makes that thread leave its wait, or enter the primary handler.
     Interrupt = 63,
     /// `(thread index)`: a host thread that enters it after a [`Op::Wake`]. Gives its id, and
-    /// leaves its area's address and size.
+    /// leaves its area's address and size. That starts with the caller's [`area::BLOCKED`].
     Spawn = 64,
     /// Ends this host thread. Never returns.
     ExitThread = 65,

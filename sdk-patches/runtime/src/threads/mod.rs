@@ -111,9 +111,9 @@ impl Thread {
     }
 
     /// Makes a new or reused thread's record that of the host thread with this id and area.
+    /// The host has put `mask` in the area, which a confined caller could not reach.
     pub fn bind(&self, tid: i32, area: Area, mask: u64) {
         area.assign_to(self);
-        area.set_word(area::BLOCKED, mask);
         self.tid.store(tid, Relaxed);
         self.mask.store(mask, SeqCst);
         self.host_mask.store(mask, Relaxed);
