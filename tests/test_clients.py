@@ -117,9 +117,21 @@ def test_bytes_and_arguments_are_measured_but_no_path(client, run_ratel, tmp_pat
 
 
 def test_arguments_arrive_intact(client, run_ratel):
-    words = [b"", b"two words", b"-debug", b'" -loglevel 4 "', b"a;/b.so;9;c", b"it's `so`", b"%41%"]
+    words = [
+        b"",
+        b"two words",
+        b"-debug",
+        b'" -loglevel 4 "',
+        b"a;/b.so;9;c",
+        b"it's `so`",
+        b"%41%",
+    ]
     words += [bytes(range(1, 256)), b"--", b"\\"]
-    options = ["--client", client("events"), *(part for w in words for part in ("--client-args", w))]
+    options = [
+        "--client",
+        client("events"),
+        *(part for w in words for part in ("--client-args", w)),
+    ]
     result = run_ratel(["true"], [*options, "--client", client("events"), "--client-args=last"])
     assert result.status == 0
     assert said(result)[:-2] == [f"argument <{word.hex()}>" for word in [*words, b"last"]]
@@ -145,13 +157,20 @@ def test_the_most_clients_with_every_extension(client, run_ratel, compile_c):
     assert (refused.status, said(refused)[1]) == (125, "  help: give at most 8")
 
 
-@pytest.mark.parametrize("options", [[], ["--sgx", "1", "--size", "128M"], ["-debug"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["--sgx", "1", "--size", "128M"], ["-debug"], ["--isolate"]], ids=str
+)
 def test_the_extensions_work(options, client, run_ratel, compile_c):
     program = compile_c(CLIENTS / "stores_target.c", "-rdynamic")
     result = run_ratel([program], [*options, "--client", client("stores")])
     assert said(result) == ["4000 stores, 4 answers, some blocks"]
     assert (result.status, result.stdout) == (0, "42 42 42 42 ")
     assert result.stats["stray_illegal_instructions"] == 0
+
+
+def test_drreg_keeps_the_registers_of_code_that_patches_itself(client, run, run_ratel, compile_c):
+    program = compile_c(harness.PROGRAMS / "insn_generated_code.c")
+    assert run_ratel([program], ["--client", client("stores")]).stdout == run([program]).stdout
 
 
 FORBIDDEN_PROGRAM = r"""
@@ -186,7 +205,9 @@ def test_a_client_stops_the_program(client, run_ratel, compile_c, sgx):
     assert re.fullmatch(r"monitor opcodes stopped `cpuid` at \S+program\+0x\w+ \(main\+\w+\)", line)
 
 
-def test_a_client_that_meddles_with_calls_leaves_the_runtime_in_charge(client, run_ratel, compile_c):
+def test_a_client_that_meddles_with_calls_leaves_the_runtime_in_charge(
+    client, run_ratel, compile_c
+):
     result = run_ratel([compile_c(CLIENTS / "calls_target.c")], ["--client", client("calls")])
     assert result.stdout.splitlines() == [
         "skipped -1",

@@ -92,7 +92,9 @@ def test_a_pattern_across_two_segments(scan, assemble, tmp_path):
         loads = [(0x3000, 0x400000), (0x1000, second_address)]
         table = b"".join(struct.pack("<II6Q", 1, 5, *load, 0, 4096, 4096, 4096) for load in loads)
         path = tmp_path / "program"
-        path.write_bytes((header + table).ljust(0x1000, b"\0") + b"\xef".ljust(0x2FFE, b"\x90") + b"\x0f\x01")
+        path.write_bytes(
+            (header + table).ljust(0x1000, b"\0") + b"\xef".ljust(0x2FFE, b"\x90") + b"\x0f\x01"
+        )
         return path
 
     (found,) = scan(file_with(0x401000))["findings"]
@@ -106,7 +108,8 @@ def test_every_rewritten_instruction_is_counted(scan, assemble):
         wrgsbase %rax; mov %ax, %ds; pop %fs; lss (%rax), %eax; lfs (%rax), %eax; lgs (%rax), %eax;
         sgdt (%rax); sidt (%rax); sldt %ax; str %ax; smsw %ax; in $1, %al; out %al, $1; rep insb;
         outsl; rdpmc; sysretq; sysexitl; int $0x80; int1; enclu; encls; enclv; getsec; sysenter;
-        vmcall; vmmcall; vmfunc; rdpkru; wrpkru; xrstor (%rax); iretq; lretq; ljmp *(%rax); lcall *(%rax)"""
+        vmcall; vmmcall; vmfunc; rdpkru; wrpkru; xrstor (%rax); iretq;
+        lretq; ljmp *(%rax); lcall *(%rax)"""
     others = "mov %ds, %ax; push %fs; mov %fs:0, %rax; int3; hlt; jmp *(%rax); call *%rax; ret"
     assert scan(assemble(f"{rewritten}; {others}"))["rewritten"] == rewritten.count(";") + 1
 
@@ -139,7 +142,9 @@ def test_a_bad_file_does_not_hide_the_others(ratel, run, assemble, compile_c, tm
 
 
 def test_names_stay_text(ratel, run, assemble, tmp_path):
-    program = assemble("nop; innocent: wrpkru").read_bytes().replace(b"innocent", b"\x1b[2J\n\xffab")
+    program = (
+        assemble("nop; innocent: wrpkru").read_bytes().replace(b"innocent", b"\x1b[2J\n\xffab")
+    )
     (tmp_path / "a\nb").write_bytes(program)
     result = run([ratel, "scan", "a\nb"])
     assert result.stdout.startswith(r"a\nb: wrpkru at 0x401001 (\u{1b}[2J\n\xffab+0x0)")

@@ -69,6 +69,8 @@ def test_icount_prints_the_count_of_a_whole_program(run_ratel, compile_c, sgx):
     [
         (4, 5_000_000, "", []),
         (2, 1000, "", ["-debug"]),
+        (2, 1000, "", ["--jail"]),
+        (100, 100, "faults", ["--isolate"]),
         (2, 1000, "", ["-max_bb_instrs", "2", "-thread_private"]),
         (2, 30_000_000, "timer", []),
         (100, 100, "faults", []),
@@ -82,15 +84,23 @@ def test_icount_is_exact(threads, rounds, mode, options, counts, program, librar
     assert any("libc.so" in path for path in modules)
 
 
+@pytest.mark.parametrize("name", ["insn_every_kind", "insn_generated_code", "insn_segments"])
+def test_icount_leaves_the_program_as_it_is(name, run, run_ratel, compile_c):
+    program = compile_c(harness.PROGRAMS / f"{name}.c")
+    result = run_ratel([program], ["--tool", "icount"])
+    assert (result.status, result.stdout) == (0, run([program]).stdout)
+    assert (" [generated code]\n" in result.stderr) == (name == "insn_generated_code")
+
+
 def test_icount_starts_a_child_from_zero(counts, program, library):
     child, parent = counts([program, 2, 100, "fork"])
     assert (child[str(library)], parent[str(library)]) == (instructions(1), 2 * instructions(100))
 
 
 def test_icount_with_many_modules_and_odd_names(counts, program, library, tmp_path):
-    copies = [shutil.copy(library, tmp_path / f'{n} "é\\\t.so') for n in range(40)]
+    copies = [shutil.copy(library, tmp_path / f'{n} "é\\\t.so') for n in range(70)]
     (modules,) = counts([program, 4, 500_000, *copies])
-    expected = [instructions(1)] * 39 + [instructions(1) + 4 * instructions(500_000)]
+    expected = [instructions(1)] * 69 + [instructions(1) + 4 * instructions(500_000)]
     assert [modules[str(copy)] for copy in copies] == expected
 
 
@@ -118,7 +128,9 @@ def read_drcov(path):
 @pytest.mark.parametrize("options", [[], ["--sgx", "1"], ["-debug"]], ids=str)
 def test_coverage_has_the_blocks_that_ran(options, written, run, program, library):
     symbols = re.findall(r"(\w+) T (\w+)", run(["nm", library]).stdout)
-    start, end = (next(int(at, 16) for at, name in symbols if name == n) for n in ["counted", "unused"])
+    start, end = (
+        next(int(at, 16) for at, name in symbols if name == n) for n in ["counted", "unused"]
+    )
     child, parent = written("coverage", [program, 3, 1000, "fork"], *options)
     for path in [child, parent]:
         assert re.fullmatch(r"drcov\.counted_target\.\d+\.0000\.proc\.log", path.name)

@@ -60,7 +60,9 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
               drwrap_init() && drx_init() && drvector_init(&answers, 4, true, NULL));
     program = dr_get_main_module();
     watched = dr_get_proc_address(program->handle, "watched");
-    drwrap_wrap((app_pc)dr_get_proc_address(program->handle, "answer"), NULL, after_answer);
+    app_pc answer = (app_pc)dr_get_proc_address(program->handle, "answer");
+    if (answer != NULL)
+        drwrap_wrap(answer, NULL, after_answer);
     drmgr_register_bb_instrumentation_event(NULL, on_instruction, NULL);
     dr_register_exit_event(on_exit_event);
 }

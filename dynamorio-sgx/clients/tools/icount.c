@@ -4,12 +4,16 @@
  * Each block starts by adding its length to a counter. A fault takes back what did not run. */
 #include "common.h"
 #include "drmgr.h"
-#include "drreg.h"
 
 /* Counter 0 is for code outside any module, and the last for all modules beyond the others. */
 #define COUNTERS 4096
 /* Each thread has its own copy of the first counters. The rest take a locked addition. */
-#define OWN_COUNTERS 24
+#define OWN_COUNTERS 63
+/* Each of those is in several parts, so that one block's addition need not wait for the last's. */
+#define PARTS 4
+/* One more slot holds RAX while that holds the flags. */
+#define SPARE_SLOT (OWN_COUNTERS * PARTS)
+#define SLOTS (SPARE_SLOT + 1)
 
 static int64 totals[COUNTERS];
 static reg_id_t segment;
@@ -31,6 +35,33 @@ static bool ends_block(instr_t *instruction) {
            instr_is_interrupt(instruction);
 }
 
+/* Whether the block sets all arithmetic flags before it reads any. */
+static bool flags_are_dead(instrlist_t *list) {
+    for (instr_t *next = instrlist_first_app(list); next != NULL; next = instr_get_next_app(next)) {
+        int opcode = instr_get_opcode(next);
+        if (opcode == OP_cmp || opcode == OP_test || opcode == OP_add || opcode == OP_sub ||
+            opcode == OP_and || opcode == OP_or || opcode == OP_xor)
+            return true;
+        if (instr_get_arith_flags(next, DR_QUERY_INCLUDE_ALL) & EFLAGS_READ_ARITH)
+            return false;
+    }
+    return false;
+}
+
+static opnd_t slot(void *context, uint index) {
+    return dr_raw_tls_opnd(context, segment, own_offset + index * sizeof(int64));
+}
+
+/* Not by drreg, which would borrow a dead register: a handler of the program's could see that. */
+static void insert_keeping_flags(void *context, instrlist_t *list, instr_t *where, instr_t *new) {
+    opnd_t rax = opnd_create_reg(DR_REG_RAX), spare = slot(context, SPARE_SLOT);
+    instrlist_meta_preinsert(list, where, INSTR_CREATE_mov_st(context, spare, rax));
+    dr_save_arith_flags_to_xax(context, list, where);
+    instrlist_meta_preinsert(list, where, new);
+    dr_restore_arith_flags_from_xax(context, list, where);
+    instrlist_meta_preinsert(list, where, INSTR_CREATE_mov_ld(context, rax, spare));
+}
+
 static dr_emit_flags_t on_instruction(void *context, void *tag, instrlist_t *list, instr_t *where,
                                       bool for_trace, bool translating, void *user_data) {
     (void)for_trace, (void)translating, (void)user_data;
@@ -44,13 +75,16 @@ static dr_emit_flags_t on_instruction(void *context, void *tag, instrlist_t *lis
         hashtable_add(&early_ends, decode_next_pc(context, instr_get_app_pc(last)), &early_ends);
 
     uint counter = counter_for(dr_fragment_app_pc(tag));
-    opnd_t place = counter < OWN_COUNTERS
-                       ? dr_raw_tls_opnd(context, segment, own_offset + counter * sizeof(int64))
-                       : OPND_CREATE_ABSMEM(&totals[counter], OPSZ_8);
+    uint part = ((ptr_uint_t)tag * 0x9e3779b97f4a7c15 >> 40) % PARTS;
+    opnd_t place = counter < OWN_COUNTERS ? slot(context, counter * PARTS + part)
+                                          : OPND_CREATE_ABSMEM(&totals[counter], OPSZ_8);
     instr_t *add = INSTR_CREATE_add(context, place, OPND_CREATE_INT_32OR8(length));
-    drreg_reserve_aflags(context, list, where);
-    instrlist_meta_preinsert(list, where, counter < OWN_COUNTERS ? add : LOCK(add));
-    drreg_unreserve_aflags(context, list, where);
+    if (counter >= OWN_COUNTERS)
+        add = LOCK(add);
+    if (flags_are_dead(list))
+        instrlist_meta_preinsert(list, where, add);
+    else
+        insert_keeping_flags(context, list, where, add);
     return DR_EMIT_DEFAULT;
 }
 
@@ -77,13 +111,13 @@ static void on_thread_start(void *context) {
 
 static void on_thread_exit(void *context) {
     int64 *own = drmgr_get_tls_field(context, own_field);
-    for (int counter = 0; counter < OWN_COUNTERS; counter++)
-        dr_atomic_add64_return_sum(&totals[counter], own[counter]);
+    for (int part = 0; part < OWN_COUNTERS * PARTS; part++)
+        dr_atomic_add64_return_sum(&totals[part / PARTS], own[part]);
 }
 
 static void on_fork(void *context) {
     memset(totals, 0, sizeof totals);
-    memset(drmgr_get_tls_field(context, own_field), 0, OWN_COUNTERS * sizeof(int64));
+    memset(drmgr_get_tls_field(context, own_field), 0, SLOTS * sizeof(int64));
 }
 
 static const char *name_of(uint counter) {
@@ -159,17 +193,14 @@ static void on_exit_event(void) {
 
     hashtable_delete(&early_ends);
     free_modules();
-    dr_raw_tls_cfree(own_offset, OWN_COUNTERS);
-    drreg_exit();
+    dr_raw_tls_cfree(own_offset, SLOTS);
     drmgr_exit();
 }
 
 DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     (void)id;
     writes_file = argc > 1 && strcmp(argv[1], "file") == 0;
-    drreg_options_t registers = {.struct_size = sizeof registers, .num_spill_slots = 2};
-    if (!drmgr_init() || drreg_init(&registers) != DRREG_SUCCESS ||
-        !dr_raw_tls_calloc(&segment, &own_offset, OWN_COUNTERS, 0)) {
+    if (!drmgr_init() || !dr_raw_tls_calloc(&segment, &own_offset, SLOTS, 0)) {
         dr_printf("icount: other clients have taken the threads' slots\nhelp: give fewer\n");
         dr_abort_with_code(125);
     }

@@ -162,7 +162,7 @@ mod tests {
         assert_eq!(names(&["coverage"], false), ["libdrcontainers.so", "the tool coverage"]);
         assert_eq!(
             names(&["icount"], true),
-            ["libdrcontainers.so", "libdrmgr.so", "libdrreg.so", "the tool icount"]
+            ["libdrcontainers.so", "libdrmgr.so", "the tool icount"]
         );
     }
 
