@@ -248,6 +248,21 @@ def test_a_client_may_end_the_process(client, run_ratel):
     assert (result.status, result.stdout, result.stderr) == (7, "", "")
 
 
+def test_a_client_may_end_all_threads_with_exit_events(client, run_ratel, compile_c):
+    before = """
+        #include <sys/syscall.h>
+        static bool on_call(void *context, int number) {
+            if (number == SYS_wait4)
+                dr_exit_process(9);
+            return true;
+        }"""
+    quitter = client(source("dr_register_pre_syscall_event(on_call);", before))
+    argv = [compile_c(CLIENTS / "endings_target.c"), "fork"]
+    result = run_ratel(argv, ["--client", quitter, "--client", client("events")])
+    assert result.status == 9
+    assert PARENT in said(result)
+
+
 def test_a_crash_in_a_client_is_ratels_failure(client, run_ratel):
     result = run_ratel(["true"], ["--client", client(source("*(volatile int *)8 = 0;"))])
     assert result.status == 125
@@ -340,6 +355,24 @@ def test_what_is_no_client_is_refused(client, run_ratel, tmp_path):
         result = run_ratel(["true"], ["--client", name])
         assert result.status == 125
         assert message in result.stderr
+
+
+def test_only_one_client_gets_the_thread_field(client, run_ratel):
+    options = ["--client", client(source("dr_set_tls_field(dr_get_current_drcontext(), 0);"))]
+    assert run_ratel(["true"], options).status == 0
+    result = run_ratel(["true"], [*options, "--tool", "icount"])
+    assert result.status == 125
+    assert "`dr_set_tls_field`, whose one field libdrmgr.so uses" in result.stderr
+
+
+def test_a_client_may_name_the_libraries_that_it_needs(client, run_ratel):
+    """As one from DynamoRIO's own build does. The stubs only lend the linker their names."""
+    stubs = [client("\n", f"-Wl,-soname,lib{name}.so") for name in ["dynamorio", "drmgr", "drx"]]
+    code = source('dr_printf("%d\\n", drmgr_init());', '#include "drmgr.h"')
+    library = client(code, "-xnone", "-Wl,--no-as-needed,-rpath,/nowhere", *stubs)
+    assert b"libdrx.so" in library.read_bytes()
+    result = run_ratel(["true"], ["--client", library])
+    assert (result.status, said(result)) == (0, ["1"])
 
 
 def test_a_client_must_leave_room_for_the_code_cache(client, run_ratel):

@@ -262,18 +262,16 @@ mod tests {
     /// They use the signal event, which does no harm: it never comes.
     #[test]
     fn the_extensions_are_otherwise_fit() {
-        let all: Vec<_> = parts::EXTENSIONS
-            .iter()
-            .map(|(name, file)| (*name, Linkage::of_built_in(file)))
-            .collect();
+        let all: Vec<_> =
+            parts::EXTENSIONS.iter().map(|(name, file)| (*name, Linkage::of_known(file))).collect();
         for (debug, (name, file)) in [false, true]
             .into_iter()
             .flat_map(|debug| parts::EXTENSIONS.iter().map(move |extension| (debug, extension)))
         {
-            let (code, mut linkage) = (Code::parse(file).unwrap(), Linkage::of_built_in(file));
+            let (code, mut linkage) = (Code::parse(file).unwrap(), Linkage::of_known(file));
             linkage.own_name = None;
             linkage.imports.retain(|import| !import.name.ends_with(b"_register_signal_event"));
-            let translator = Linkage::of_built_in(parts::translator(debug));
+            let translator = Linkage::of_known(parts::translator(debug));
             assert_eq!(check_imports(&code, &linkage, &translator, &all), Ok(()), "{name}");
             assert_eq!(
                 check_memory(&code, &linkage).and(check_instructions(&code)),

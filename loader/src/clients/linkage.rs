@@ -52,8 +52,9 @@ impl<'a> Linkage<'a> {
         Some(linkage)
     }
 
-    pub fn of_built_in(file: &'a [u8]) -> Self {
-        Code::parse(file).ok().and_then(|code| Self::of(&code)).expect("a built-in library")
+    /// For a library that is built in, or has been found fit.
+    pub fn of_known(file: &'a [u8]) -> Self {
+        Code::parse(file).ok().and_then(|code| Self::of(&code)).expect("a sound library")
     }
 
     pub fn uses(&self, name: &str, library: &Linkage) -> bool {

@@ -57,11 +57,9 @@ impl Clients {
         let clients = requests.iter().zip(1..).map(|(request, id)| open(request, id, to_files));
         let clients = clients.collect::<Result<Vec<_>, _>>()?;
 
-        let translator = Linkage::of_built_in(translator);
-        let extensions: Vec<_> = parts::EXTENSIONS
-            .iter()
-            .map(|(name, file)| (*name, Linkage::of_built_in(file)))
-            .collect();
+        let translator = Linkage::of_known(translator);
+        let extensions: Vec<_> =
+            parts::EXTENSIONS.iter().map(|(name, file)| (*name, Linkage::of_known(file))).collect();
         let mut needs = Vec::new();
         for client in &clients {
             needs.push(fitness::check(&client.bytes, &translator, &extensions).map_err(
@@ -85,7 +83,24 @@ impl Clients {
             bytes: Cow::Borrowed(file),
             arguments: Vec::new(),
         });
-        Ok(Self(extensions.chain(clients).collect()))
+        let all = Self(extensions.chain(clients).collect());
+        all.check_thread_field().map(|()| all)
+    }
+
+    /// DynamoRIO keeps one such pointer for all clients together.
+    fn check_thread_field(&self) -> Result<(), Failure> {
+        let mut users = self.0.iter().filter(|library| {
+            let imports = Linkage::of_known(&library.bytes).imports;
+            imports.iter().any(|import| import.name == b"dr_set_tls_field")
+        });
+        let (Some(first), Some(second)) = (users.next(), users.next()) else { return Ok(()) };
+        Err(Failure::new(
+            format_args!(
+                "cannot load {}: it imports `dr_set_tls_field`, whose one field {} uses too",
+                second.name, first.name
+            ),
+            "use drmgr_register_tls_field, or run the clients one at a time",
+        ))
     }
 
     /// The contents of `Config::clients`.
@@ -185,7 +200,7 @@ mod tests {
                 let at = if from_the_end { file.len() - 1 - at % file.len() } else { at % file.len() };
                 file[at] = byte;
             }
-            let _ = fitness::check(&file, &Linkage::of_built_in(parts::translator(false)), &[]);
+            let _ = fitness::check(&file, &Linkage::of_known(parts::translator(false)), &[]);
         }
     }
 }
