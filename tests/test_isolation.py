@@ -1,9 +1,12 @@
 """`--isolate` keeps the programs of gallery/ to their own memory, and changes nothing else."""
 
+import signal
+
 import pytest
 
 from harness import PROGRAMS
 from targets import GALLERY, Process, aim
+from test_clients import client, kit  # noqa: F401
 
 ISOLATE = ["--isolate"]
 SMALL = ["--size", "1G"]
@@ -83,6 +86,49 @@ def test_operand_that_the_translator_gets_wrong_is_refused(break_out):
 def test_no_call_reaches_out_even_without_the_flag(choose, options, compile_c, start_ratel):
     _, result = aim(start_ratel([compile_c(GALLERY / "call_arguments.c")], options), choose)
     assert [line for line in result.stdout.splitlines() if "safe: " not in line] == ["done"]
+
+
+def test_code_that_changes_while_it_is_translated(break_out):
+    assert break_out("race_the_translator", Process.runtime, []).endswith("c3\ndone\n")
+    assert break_out("race_the_translator", Process.runtime, ISOLATE) == "done\n"
+
+
+ADDED_LOAD = """
+#include "ratel.h"
+static long own = 42;
+static dr_emit_flags_t on_block(void *context, void *tag, instrlist_t *block, bool a, bool b) {
+    for (instr_t *at = instrlist_first_app(block); at != NULL; at = instr_get_next_app(at)) {
+        if (instr_get_opcode(at) != OP_fnop)
+            continue;
+        opnd_t rax = opnd_create_reg(DR_REG_RAX);
+        instr_t *load = INSTR_CREATE_mov_ld(context, rax, OPND_CREATE_MEM64(DR_REG_RAX, 0));
+        instrlist_insert_mov_immed_ptrsz(context, (ptr_int_t)&own, rax, block, at, NULL, NULL);
+        INSERT;
+    }
+    return DR_EMIT_DEFAULT;
+}
+DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
+    dr_register_bb_event(on_block);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("insert", "status"),
+    [
+        ("instrlist_meta_preinsert(block, at, load)", 42),
+        ("instrlist_preinsert(block, at, INSTR_XL8(load, instr_get_app_pc(at)))", -signal.SIGSEGV),
+    ],
+    ids=["meta", "the program's"],
+)
+def test_load_that_a_client_adds(insert, status, client, compile_c, run_ratel):  # noqa: F811
+    program = compile_c(
+        'int main(int n, char **v) { __asm__("mov (%0), %%dl; fnop" : "+a"(v) :: "rdx");'
+        " return (long)v * n; }"
+    )
+    options = ["--client", client(ADDED_LOAD.replace("INSERT", insert))]
+    assert run_ratel([program], options).status == 42
+    assert run_ratel([program], [*options, *ISOLATE]).status == status
 
 
 def test_foreign_code_is_not_read_with_the_monitor_off(compile_c, start_ratel):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from targets import GALLERY, Process, aim
+from test_clients import client, kit  # noqa: F401
 
 HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
 needs_keys = pytest.mark.skipif(not HAS_KEYS, reason="this machine has no protection keys")
@@ -84,6 +85,35 @@ def test_child_dies_alone(options, hide):
     result = hide("in_children", options=options)
     assert (result.status, result.stdout.split()) == (0, ["SYS", "SYS", "SYS", "done"])
     assert result.stderr.count("\n") == result.stderr.count(" stopped ") == 3
+
+
+STOPS_WRPKRU = """
+#include "ratel.h"
+static void stop(app_pc pc) { ratel_stop("mine", "two\\nlines", pc); }
+static dr_emit_flags_t on_block(void *context, void *tag, instrlist_t *block, bool a, bool b) {
+    for (instr_t *at = instrlist_first_app(block); at != NULL; at = instr_get_next_app(at)) {
+        app_pc pc = instr_get_app_pc(at);
+        if (instr_get_opcode(at) == OP_wrpkru)
+            STOP;
+    }
+    return DR_EMIT_DEFAULT;
+}
+DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
+    dr_register_bb_event(on_block);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "stop",
+    ["stop(pc)", "dr_insert_clean_call(context, block, at, stop, 0, 1, OPND_CREATE_INTPTR(pc))"],
+    ids=["block event", "clean call"],
+)
+def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel):  # noqa: F811
+    argv = [compile_c(GALLERY / "hidden_instruction.c", "-DWRPKRU"), "in_children"]
+    result = run_ratel(argv, ["--client", client(STOPS_WRPKRU.replace("STOP", stop))])
+    assert (result.status, result.stdout.split()) == (0, ["SYS", "SYS", "SYS", "done"])
+    assert result.stderr.count("\n") == result.stderr.count(r"mine stopped `two\nlines` at") == 3
 
 
 @needs_keys

@@ -54,5 +54,5 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    dr::abort(c"ratel: internal error in the monitors\n")
+    dr::abort(c"internal error in the monitors\n")
 }

@@ -87,6 +87,19 @@ pub struct Check {
     /// Of a vector of signs: its size, and that of an element.
     pub vector_bytes: u8,
     pub element_bytes: u8,
+
+    pub shortcut: Shortcut,
+    pub padding: [u8; 6],
+}
+
+/// What is enough for [`Method::Sum`] to pass, unless it is all zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Shortcut {
+    /// The base has no bit of the mask,
+    pub tests_base: bool,
+    /// and the index is below 2 to this power, unless that is 0.
+    pub index_bits: u8,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoBytes, Immutable)]

@@ -32,6 +32,7 @@ pub mod op {
     pub const SYSENTER: i32 = 108;
     pub const SYSEXIT: i32 = 109;
     pub const JB: i32 = 154;
+    pub const JNB: i32 = 155;
     pub const JZ: i32 = 156;
     pub const JNZ: i32 = 157;
     pub const CPUID: i32 = 184;

@@ -4,7 +4,7 @@
 use crate::dr::{Edit, Instruction, Operand, Register, Slot, op};
 use core::sync::atomic::AtomicU64;
 use ratel_abi::isolation::{
-    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Step, Term, trap,
+    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Shortcut, Step, Term, trap,
 };
 
 const RAX: Register = Register::RAX;
@@ -51,14 +51,43 @@ pub fn add_loop(before: &Edit, after: &Edit, step: &Step, plan: &Plan) {
     after.add_meta(done);
 }
 
+/// Tests the base and the index apart, which takes no register. Only if either fails is the sum
+/// worked out.
+fn by_parts(out: &Edit, check: &Check, traps_end: Instruction) {
+    let (in_doubt, passed) = (out.label(), out.label());
+    if check.shortcut.tests_base {
+        out.meta_compare(op::TEST, Operand::variable(&MASK), Register::general(check.base).into());
+        out.jump(op::JNZ, in_doubt);
+    }
+    if check.shortcut.index_bits != 0 {
+        let limit = Operand::immediate(1 << check.shortcut.index_bits, 4);
+        out.meta_compare(op::CMP, Register::general(check.index).into(), limit);
+        out.jump(op::JNB, in_doubt);
+    }
+    out.add_meta(passed);
+
+    let aside = out.moved_before(traps_end);
+    aside.add_meta(in_doubt);
+    test_sum(&aside, check);
+    aside.jump(op::JZ, passed);
+    fail(&aside, check, 0, sum(check));
+}
+
+fn test_sum(out: &Edit, check: &Check) {
+    let scratch = Register::general(check.scratch);
+    borrow(out, check);
+    out.meta(op::LEA, scratch.into(), sum(check));
+    out.meta_compare(op::TEST, Operand::variable(&MASK), scratch.into());
+    out.meta(op::MOV_LOAD, scratch.into(), scratch_slot(scratch));
+}
+
 fn with_flags(out: &Edit, check: &Check, traps_end: Option<Instruction>) {
-    let (base, scratch) = (Register::general(check.base), Register::general(check.scratch));
-    let failed = out.label();
+    if let Some(traps_end) = traps_end.filter(|_| check.shortcut != Shortcut::default()) {
+        return by_parts(out, check, traps_end);
+    }
+    let (base, failed) = (Register::general(check.base), out.label());
     if check.method == Method::Sum {
-        borrow(out, check);
-        out.meta(op::LEA, scratch.into(), sum(check));
-        out.meta_compare(op::TEST, Operand::variable(&MASK), scratch.into());
-        out.meta(op::MOV_LOAD, scratch.into(), scratch_slot(scratch));
+        test_sum(out, check);
     } else {
         if check.method == Method::HighBase {
             out.meta_compare(op::CMP, base.into(), Operand::immediate(LOWEST_BASE, 4));

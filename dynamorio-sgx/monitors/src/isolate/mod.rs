@@ -11,9 +11,7 @@ use ratel_abi::isolation::{Action, Plan, Step};
 pub fn require_features() {
     let [_, features, ..] = gate::cpuid(7, 0);
     if features & 1 << 8 == 0 {
-        dr::abort(
-            c"ratel: --isolate needs a CPU with BMI2\n  help: use one, or leave out --isolate\n",
-        );
+        dr::abort(c"--isolate needs a CPU with BMI2\nhelp: use one, or leave out --isolate\n");
     }
 }
 
@@ -21,8 +19,7 @@ pub fn block(block: Block) {
     guard(block, None);
 }
 
-/// A trace is hot, and needs fewer checks than its blocks did. Its traps go out of the way, before
-/// its first instruction.
+/// A trace is hot, and needs fewer checks than its blocks did. What seldom runs goes out of line.
 pub fn trace(trace: Block) {
     trace.instructions().filter(|it| it.has(Note::Check)).for_each(|it| trace.remove(it));
     let Some(first) = trace.instructions().next() else { return };
@@ -31,7 +28,7 @@ pub fn trace(trace: Block) {
     entry.add_meta(start);
     guard(trace, Some(start));
     if let Some(trap) = trace.instructions().next().filter(|it| *it != start) {
-        trace.before(trap).jump(op::JMP, start);
+        trace.before(trap).marking(Note::Detours).jump(op::JMP, start);
     }
 }
 

@@ -16,7 +16,7 @@ use iced_x86::{
 };
 use ratel_abi::config::{Config, Mode, flags};
 use ratel_abi::isolation::{
-    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Step, Term,
+    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Shortcut, Step, Term,
 };
 use values::{EDGE, Value, Values, changed_registers};
 
@@ -221,6 +221,14 @@ impl Planner {
             (None, false) => Method::Sum,
             (_, true) => Method::SumKeepingFlags,
         };
+        if check.method == Method::Sum
+            && let Some((shortcut, address)) = self.shortcut(&check)
+        {
+            self.values.learn_address(&check, address);
+            // The sum may or may not be worked out.
+            let scratch = self.saved[1].unwrap_or(RCX);
+            return Check { shortcut, scratch, ..check };
+        }
         match check.method {
             Method::Base | Method::BaseKeepingFlags => {
                 self.values.learn_base(check.base, Value::CHECKED);
@@ -241,6 +249,31 @@ impl Planner {
         let slot = &mut self.saved[usize::from(check.scratch != RCX)];
         check.is_saved = slot.replace(check.scratch) == Some(check.scratch);
         check
+    }
+
+    /// For a pointer plus a small index, which is the usual case. Also gives what is then known of
+    /// the address.
+    fn shortcut(&self, check: &Check) -> Option<(Shortcut, Value)> {
+        let (base, index) = (self.values.register(check.base), self.values.register(check.index));
+        let tests_base = !self.bounds.holds(base);
+        // Without a scale, the two may be the other way round.
+        let may_be_swapped = check.scale == 1 && tests_base && !matches!(index, Value::Number(..));
+        if check.address_bytes != 8 || may_be_swapped || matches!(index, Value::Pointer(..)) {
+            return None;
+        }
+        let bits = (self.bounds.reach / 2 / i64::from(check.scale)).ilog2().min(30);
+        let small = Value::Number(0, (1 << bits) - 1);
+        let index_bits = if index.within(small).is_some() { 0 } else { bits as u8 };
+        let address = (if tests_base { Value::CHECKED } else { base })
+            .plus(index.within(small).unwrap_or(small).times(check.scale.into()))
+            .plus(Value::exactly(check.displacement));
+        let beyond = match address {
+            _ if !self.bounds.holds(address) => return None,
+            Value::Number(_, high) => high + 1 - self.bounds.end,
+            Value::Pointer(_, high) => high,
+            Value::Unknown => return None,
+        };
+        Some((Shortcut { tests_base, index_bits }, Value::Pointer(0, beyond.max(0))))
     }
 
     /// Whoever reads it next waits for it to come back from memory.

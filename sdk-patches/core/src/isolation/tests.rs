@@ -147,7 +147,13 @@ proptest! {
                     Method::None => true,
                     Method::Base | Method::BaseKeepingFlags => base & bounds.mask == 0,
                     Method::HighBase => base & bounds.mask == 0 && base >= LOWEST_BASE.into(),
-                    _ => address & bounds.mask == 0,
+                    _ if plan.checks[0].shortcut == Shortcut::default() => address & bounds.mask == 0,
+                    _ => {
+                        let Shortcut { tests_base, index_bits } = plan.checks[0].shortcut;
+                        let is_in_doubt = tests_base && base & bounds.mask != 0
+                            || index_bits != 0 && c >> index_bits != 0;
+                        !is_in_doubt || address & bounds.mask == 0
+                    }
                 };
                 prop_assert!(!passes || address < SIZE / 2 + GUARD - LONGEST_ACCESS as u64);
                 prop_assert!(passes || !(EDGE as u64..SIZE / 2 - EDGE as u64).contains(&address));

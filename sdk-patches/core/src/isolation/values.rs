@@ -50,7 +50,7 @@ impl Value {
         }
     }
 
-    fn within(self, bounds: Self) -> Option<Self> {
+    pub fn within(self, bounds: Self) -> Option<Self> {
         match (self, bounds) {
             (Self::Number(a, b), Self::Number(c, d)) if a >= c && b <= d => Some(self),
             _ => None,
