@@ -233,6 +233,12 @@ GREP = "exit grep: started 1, ended 1, forks 0"
     [
         ("exit", [PARENT]),
         ("fork", ["exit endings_target: started 1, ended 1, forks 1", PARENT]),
+        ("spawn", [GREP, PARENT]),
+        ("fault", [PARENT]),
+        ("abort", [PARENT]),
+        ("alarm", [PARENT]),
+        ("exec", [PARENT, GREP]),
+        ("exec-in-thread", [PARENT, GREP]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

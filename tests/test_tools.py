@@ -139,6 +139,12 @@ def test_coverage_has_the_blocks_that_ran(options, written, run, program, librar
         assert read_drcov(path)[str(library)] == ran
 
 
+def test_coverage_has_a_file_for_each_program_of_a_process(written):
+    paths = written("coverage", ["sh", "-c", "exec sh -c 'kill -TERM $$'"], status=-15)
+    assert [path.name.split(".")[3] for path in paths] == ["0000", "0001"]
+    assert all(read_drcov(path)[str(Path("/bin/sh").resolve())] for path in paths)
+
+
 def test_coverage_goes_to_the_first_working_directory(run_ratel, tmp_path):
     (tmp_path / "below").mkdir()
     run_ratel(["sh", "-c", "cd below"], ["--tool", "coverage"])

@@ -53,7 +53,7 @@ pub fn fork(
         relay::detach();
         timers::PROFILE.forget();
         *stats = None;
-        if !host.is_traced {
+        if !host.is_traced && host.image.config.clients.size() == 0 {
             hidden.let_go_of_stderr();
         }
         threads.iter().for_each(|thread| thread.channel.close());

@@ -40,7 +40,15 @@ pub fn execute(
     program.add_arguments(read_strings(arguments, &mut room)?);
     program.environment = read_strings(environment, &mut room)?;
 
-    if vfork::is_child() { spawn(local, program) } else { replace(local, program) }
+    if vfork::is_child() {
+        spawn(local, program)
+    } else if translator::clients::are_present() {
+        // By then the translator has ended the other threads, so none can get in the way.
+        translator::clients::after_exit_events(|local| assert!(replace(local, program).is_ok()));
+        Ok(0)
+    } else {
+        replace(local, program)
+    }
 }
 
 fn target(directory: i32, path: Vec<u8>, flags: u32) -> Result<Target, Errno> {

@@ -5,6 +5,7 @@ use crate::memory::GuestMemory;
 use crate::process::{vfork, world};
 use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local};
+use crate::translator::clients;
 use crate::{enclave, host, monitors, report};
 use core::mem::take;
 use core::sync::atomic::Ordering::SeqCst;
@@ -64,8 +65,8 @@ fn poll() -> bool {
                 Some((signal, state.actions[signal.index()].without_handler(signal)?))
             });
         let Some((signal, action)) = { defaults }.next() else { return due != 0 };
-        if action == DefaultAction::Terminate && vfork::is_child() {
-            // The parent can go on only where the program's registers are at hand.
+        if action == DefaultAction::Terminate && (vfork::is_child() || clients::are_present()) {
+            // The parent, or the translator, can go on only where the registers are at hand.
             return true;
         }
         let info =
@@ -161,12 +162,15 @@ fn rewind(local: &mut Local, number: u64) {
     (registers.rax, registers.rip) = (number, registers.rip.wrapping_sub(SYSCALL_LENGTH));
 }
 
-/// Returns only in the parent of a `vfork` child.
+/// Returns only in the parent of a `vfork` child, or for the clients' exit events.
 fn die(local: &mut Local, signal: Signal) {
-    if !vfork::is_child() {
+    if vfork::is_child() {
+        vfork::exit(local, signal.number().into());
+    } else if clients::are_present() {
+        clients::after_exit_events(move |_| exit_by_signal(signal));
+    } else {
         exit_by_signal(signal);
     }
-    vfork::exit(local, signal.number().into());
 }
 
 /// A fault cannot wait: it kills the program unless a handler can run now.

@@ -76,7 +76,6 @@ pub fn begin_with(code: Code) {
 
 /// Puts off an act that ends the program until the clients' exit events have run. The caller is in
 /// one of the program's calls. When that returns, the translator sees [`is_ending`] and exits.
-#[expect(dead_code, reason = "fatal signals and `execve` do not wait for clients yet")]
 pub fn after_exit_events(act: impl FnOnce(&mut Local) + Send + 'static) {
     // No handler is to take a signal that the next program should get.
     let (tid, mask) = (current().tid(), current().mask());
