@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import struct
@@ -127,11 +128,8 @@ def test_arguments_arrive_intact(client, run_ratel):
         b"%41%",
     ]
     words += [bytes(range(1, 256)), b"--", b"\\"]
-    options = [
-        "--client",
-        client("events"),
-        *(part for w in words for part in ("--client-args", w)),
-    ]
+    quoted = os.fsencode(shlex.join(map(os.fsdecode, words)))
+    options = ["--client", client("events"), "--client-args", quoted]
     result = run_ratel(["true"], [*options, "--client", client("events"), "--client-args=last"])
     assert result.status == 0
     assert said(result)[:-2] == [f"argument <{word.hex()}>" for word in [*words, b"last"]]

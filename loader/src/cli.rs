@@ -10,6 +10,7 @@ use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand,
 use ratel_driver::{Backend, SgxVersion};
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 #[derive(Parser)]
@@ -95,8 +96,8 @@ pub struct RunOptions {
     /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
     #[arg(long, value_name = "FILE.so")]
     client: Vec<PathBuf>,
-    /// One argument, as it is, for the --client before it; repeat it for more
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    /// Arguments for the --client before it, which are split and quoted as in a shell
+    #[arg(long, value_name = "ARGS", allow_hyphen_values = true)]
     client_args: Vec<OsString>,
     /// Record the blocks that run in drcov's format, or count each module's instructions
     #[arg(long, value_name = "NAME", value_parser = tool_name())]
@@ -169,7 +170,13 @@ fn client_requests(options: &RunOptions, matches: &ArgMatches) -> Result<Vec<Req
             |name| places(name).enumerate().filter(|(_, other)| *other < place).last();
         match (last_before("client"), last_before("tool")) {
             (Some((index, client)), tool) if tool.is_none_or(|(_, tool)| tool < client) => {
-                arguments[index].push(argument.clone())
+                let words = shlex::bytes::split(argument.as_bytes()).ok_or_else(|| {
+                    Failure::new(
+                        format_args!("--client-args {argument:?} ends inside a quotation"),
+                        "close the quotes, or put a backslash before one that is meant literally",
+                    )
+                })?;
+                arguments[index].extend(words.into_iter().map(OsString::from_vec))
             }
             _ => {
                 return Err(Failure::new(
@@ -288,6 +295,7 @@ pub mod tests {
             ("--size 3G ls", "the next is 4G"),
             ("-nonsense ls", "-nonsense"),
             ("--tool count ls", "possible values: coverage, icount"),
+            ("--client a --client-args it's ls", "ends inside a quotation"),
             ("--client-args x --client a ls", "follows no --client"),
             ("--client a --tool icount --client-args x ls", "follows no --client"),
         ] {

@@ -9,7 +9,7 @@ use crate::os::call::{self, Outcome};
 use crate::os::process;
 use crate::{errno, lock};
 use ratel_syscalls::host::{Descriptor, Resolved};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard};
@@ -78,6 +78,7 @@ impl Guard {
 
     /// Lets the enclave use a hidden descriptor that was opened for it.
     pub fn lend(&self, fd: RawFd) {
+        // The thread that closed this number last may not have said so yet.
         while self.lock().contains_key(&fd) {
             std::thread::yield_now();
         }
@@ -99,12 +100,11 @@ impl Guard {
                 None => {
                     drop(table);
                     let _no_own_descriptors = self.hidden.hold_still();
-                    let mut table = self.lock();
-                    if !table.contains_key(&fd) {
+                    if let btree_map::Entry::Vacant(place) = self.lock().entry(fd) {
                         if !call::is_open(fd) {
                             return errno(libc::EBADF);
                         }
-                        table.insert(fd, examine(fd));
+                        place.insert(examine(fd));
                     }
                 }
             }

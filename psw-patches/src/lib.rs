@@ -17,6 +17,7 @@ mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
+mod services;
 mod symbols;
 mod tcs_pool;
 mod threads;

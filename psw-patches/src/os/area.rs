@@ -70,11 +70,10 @@ impl Area {
 
     pub fn open_to(mut self, key: Option<ThreadKey>) -> io::Result<Self> {
         self.key = key;
-        // SAFETY: the host trusts nothing in an area, and `drop` unmaps or revokes it.
-        self.key
-            .as_ref()
-            .map(|key| unsafe { key.grant(self.start..self.start + SIZE) })
-            .transpose()?;
+        if let Some(key) = &self.key {
+            // SAFETY: the host trusts nothing in an area, and `drop` unmaps or revokes it.
+            unsafe { key.grant(self.start..self.start + SIZE) }?;
+        }
         Ok(self)
     }
 
