@@ -114,15 +114,17 @@ def table(directory: Path, ratel: Command, rounds: int, only: str) -> Iterator[s
         paced_database(directory, ratel),
         web_server(directory),
     ]
-    for defence, rows, without, with_it in [
-        ("Default monitors", computing, MONITORS_OFF, []),
-        ("`--isolate`", computing, [], ["--isolate"]),
-        ("`--jail`", calling, [], ["--jail"]),
-        ("`--confine`", calling, [], ["--confine"]),
+    confining = "`--confine`", ratel
+    if not can_confine(ratel):
+        # Its cost is the trap at each exit, which the test build can have without the keys.
+        test_build = ["env", "RATEL_TEST_HOST=without-keys", f"{ratel[0]}-test-build", *ratel[1:]]
+        confining = "`--confine`, without its keys", test_build
+    for (defence, launcher), rows, without, with_it in [
+        (("Default monitors", ratel), computing, MONITORS_OFF, []),
+        (("`--isolate`", ratel), computing, [], ["--isolate"]),
+        (("`--jail`", ratel), calling, [], ["--jail"]),
+        (confining, calling, [], ["--confine"]),
     ]:
-        if "--confine" in with_it and not can_confine(ratel):
-            yield f"| {defence} | Not measured: this machine cannot confine an enclave | | | |"
-            continue
         for row in rows:
             if only in f"{defence} {row.name}".lower():
-                yield cost(defence, row, [*ratel, *without], [*ratel, *with_it], rounds)
+                yield cost(defence, row, [*launcher, *without], [*launcher, *with_it], rounds)

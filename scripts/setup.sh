@@ -106,3 +106,10 @@ need_python_tools() {
     fi
     PATH=$venv/bin:$PATH
 }
+
+# Builds `ratel` and `ratel-test-build`. Cargo gives both one name, so the normal one comes last.
+build_ratel() {
+    cargo build --release --locked --features test-hooks
+    install "$target/release/ratel" "$target/release/ratel-test-build"
+    cargo build --release --locked
+}

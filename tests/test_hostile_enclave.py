@@ -23,6 +23,8 @@ SECRET = 0x5EC2E75EC2E7
 
 SUBVERTED = ["--sgx", "1", "--size", "1G", "--tcs", "1"]
 MONITORS_OFF = ["--monitor", "exit-target=off", "--monitor", "wrpkru=off"]
+# Only the checks of exits, which need no protection keys.
+NO_KEYS = "without-keys"
 DEFENCES = pytest.mark.parametrize("defence", ["--confine", "--jail", "--confine --jail"])
 
 
@@ -88,7 +90,7 @@ class Victim:
 @pytest.fixture
 def victim(start_ratel, compile_c, require):
     def victim(defence="", host=None):
-        require(defence.split())
+        require(defence.split() if host != NO_KEYS else [])
         program = compile_c(harness.ROOT / "tests/gallery/subverted.c")
         options = [*SUBVERTED, *MONITORS_OFF, "--stats", "stats", *defence.split()]
         env = {"RATEL_SIM": "wild-exits", "RATEL_TEST_HOST": host}
@@ -141,8 +143,9 @@ def test_a_plain_enclave_runs_the_hosts_code(way, victim, tmp_path):
 
 @EXITS
 @DEFENCES
-def test_a_bad_exit_is_stopped(way, defence, victim, tmp_path):
-    status, stderr = make_the_host_call_mkdir(victim(defence), way)
+def test_a_bad_exit_is_stopped(way, defence, victim, tmp_path, can_confine):
+    host = victim(defence, host=None if can_confine else NO_KEYS)
+    status, stderr = make_the_host_call_mkdir(host, way)
     assert not (tmp_path / "loot").exists()
     assert status == -signal.SIGSYS
     assert ("forbidden system call" if defence == "--jail" else "--confine stopped") in stderr

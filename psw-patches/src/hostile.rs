@@ -18,7 +18,7 @@ use zerocopy::IntoBytes;
 static MISDEEDS: LazyLock<String> =
     LazyLock::new(|| std::env::var("RATEL_TEST_HOST").unwrap_or_default());
 
-fn does(misdeed: &str) -> bool {
+pub fn does(misdeed: &str) -> bool {
     MISDEEDS.split(',').any(|name| name == misdeed)
 }
 

@@ -167,7 +167,14 @@ fn leave_start_message(area: &mut Area, start: &Start) {
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
 pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
-    let confinement = launch.confine.then(|| Confinement::new(platform)).transpose()?;
+    let confine = || {
+        #[cfg(feature = "test-hooks")]
+        if hostile::does("without-keys") {
+            return Ok(Confinement::without_keys());
+        }
+        Confinement::new(platform)
+    };
+    let confinement = launch.confine.then(confine).transpose()?;
     let inherited =
         descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden =

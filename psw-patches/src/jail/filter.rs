@@ -85,7 +85,7 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
     // A file to map is closed at once. A segment has no descriptor to pass.
     let for_public_memory: &[(i64, &[i32])] = match config.flags & flags::PUBLIC_SHARED_MEMORY {
         0 => &[],
-        _ => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED]), (SYS_shmat, &[]), (SYS_shmdt, &[])],
+        _ => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED]), (SYS_shmat, &[])],
     };
     let device = device.as_ref().map(|fd| (SYS_ioctl, std::slice::from_ref(fd)));
     let free = FREE.iter().map(|number| (*number, &[][..]));

@@ -34,44 +34,49 @@ impl Window {
         prot as i32 & (libc::PROT_READ | libc::PROT_WRITE)
     }
 
-    /// Opens a new mapping to confined threads.
-    fn publish(&self, start: u64, size: u64, prot: i32) -> io::Result<()> {
-        // SAFETY: callers pass a mapping that they have just made for the window.
-        self.1
-            .map_or(Ok(()), |confinement| unsafe { confinement.publish(start..start + size, prot) })
+    /// Moves a new mapping into the window. It is opened to confined threads first, since one may
+    /// be using the pages that it replaces.
+    ///
+    /// # Safety
+    /// The caller gives up the mapping, and has checked that the window holds the target.
+    unsafe fn move_in(&self, from: u64, to: u64, size: u64, prot: i32) -> io::Result<()> {
+        let (length, fixed) = (size as usize, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+        // SAFETY: the caller vouches for both ranges.
+        unsafe {
+            (self.1.map_or(Ok(()), |confinement| confinement.publish(from..from + size, prot)))
+                .and_then(|()| check(libc::mremap(from as _, length, length, fixed, to) as i64))
+                .inspect_err(|_| _ = libc::munmap(from as _, length))
+                .map(drop)
+        }
     }
 
     /// Anonymous if `fd` is negative.
     pub fn map(&self, start: u64, size: u64, prot: u64, fd: RawFd, offset: u64) -> io::Result<()> {
         self.holds(start, size)?;
-        let flags = MAP_SHARED | MAP_FIXED | if fd < 0 { MAP_ANONYMOUS } else { 0 };
-        // SAFETY: the range is in the window.
-        unsafe { mmap(start, size, Self::rights(prot), flags, fd, offset) }?;
-        self.publish(start, size, Self::rights(prot))
+        let (flags, prot) =
+            (MAP_SHARED | if fd < 0 { MAP_ANONYMOUS } else { 0 }, Self::rights(prot));
+        // SAFETY: the kernel picks the first address, and the second is in the window.
+        unsafe { self.move_in(mmap(0, size, prot, flags, fd, offset)?, start, size, prot) }
     }
 
     /// EINVAL unless `size` is the segment's. A jail, which may not ask, takes its broker's word.
     pub fn attach(&self, [start, size, segment, flags]: [u64; 4], is_jail: bool) -> io::Result<()> {
         self.holds(start, size)?;
-        let segment = segment as i32;
+        let (segment, read_only) = (segment as i32, flags as i32 & libc::SHM_RDONLY);
         // SAFETY: the kernel picks the first address, and only the segment moves into the window:
         // while it is attached, its id stands for no other.
         unsafe {
-            let at = libc::shmat(segment, std::ptr::null(), flags as i32 & libc::SHM_RDONLY);
-            let (at, size) = (check(at as i64)?, size as usize);
+            let at = check(libc::shmat(segment, std::ptr::null(), read_only) as i64)?;
             let mut status: libc::shmid_ds = std::mem::zeroed();
             let fits = is_jail
                 || libc::shmctl(segment, libc::IPC_STAT, &mut status) == 0
-                    && status.shm_segsz.next_multiple_of(PAGE_SIZE as usize) == size;
-            let fixed = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
-            let write = if flags as i32 & libc::SHM_RDONLY == 0 { libc::PROT_WRITE } else { 0 };
-            let moved = match fits {
-                true => self
-                    .publish(at, size as u64, libc::PROT_READ | write)
-                    .and_then(|()| check(libc::mremap(at as _, size, size, fixed, start) as i64)),
-                false => Err(io::Error::from_raw_os_error(libc::EINVAL)),
-            };
-            moved.inspect_err(|_| _ = libc::shmdt(at as _)).map(drop)
+                    && (status.shm_segsz as u64).next_multiple_of(PAGE_SIZE) == size;
+            if !fits {
+                libc::shmdt(at as _);
+                return Err(io::Error::from_raw_os_error(libc::EINVAL));
+            }
+            let write = if read_only == 0 { libc::PROT_WRITE } else { 0 };
+            self.move_in(at, start, size, libc::PROT_READ | write)
         }
     }
 
