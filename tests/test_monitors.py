@@ -9,7 +9,8 @@ import pytest
 from targets import GALLERY, Process, aim
 from test_clients import client, kit  # noqa: F401
 
-HAS_KEYS = "ospke" in Path("/proc/cpuinfo").read_text().split()
+FEATURES = set(Path("/proc/cpuinfo").read_text().split())
+HAS_KEYS = "ospke" in FEATURES
 needs_keys = pytest.mark.skipif(not HAS_KEYS, reason="this machine has no protection keys")
 
 # Each instruction's monitor, and what the program sees if it really runs.
@@ -119,16 +120,18 @@ def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel
 @needs_keys
 @pytest.mark.parametrize("attack", ["wrpkru", "xrstor", "xrstor64", "xrstor_compacted"])
 def test_pkru_changes_only_without_the_monitor(attack, compile_c, run_ratel):
+    if attack == "xrstor_compacted" and "xsavec" not in FEATURES:
+        pytest.skip("this CPU has no compacted format")
     argv = [compile_c(GALLERY / "load_pkru.c"), attack]
-    assert run_ratel(argv, ["--monitor", "wrpkru=off"]).stdout == "done\nchanged\n"
-    assert run_ratel(argv).stdout == ("" if attack == "wrpkru" else "done\nkept\n")
+    assert run_ratel(argv, ["--monitor", "wrpkru=off"]).stdout == "changed\n"
+    assert run_ratel(argv).stdout == ("" if attack == "wrpkru" else "kept\n")
 
 
 @needs_keys
 def test_forged_signal_frame_cannot_load_pkru(compile_c, run, run_ratel):
     argv = [compile_c(GALLERY / "load_pkru.c"), "signal_frame"]
-    assert run(argv).stdout == "done\nchanged\n"
-    assert run_ratel(argv).stdout == "done\nkept\n"
+    assert run(argv).stdout == "changed\n"
+    assert run_ratel(argv).stdout == "kept\n"
 
 
 @pytest.fixture

@@ -18,14 +18,19 @@ struct attack {
 
 #define ATTACK(function) {#function, function}
 
-static inline int run_named(const char *name, const struct attack *attacks)
+static inline const struct attack *named(const char *name, const struct attack *attacks)
 {
-    setvbuf(stdout, NULL, _IONBF, 0);
     while (attacks->name && strcmp(attacks->name, name) != 0)
         attacks++;
     if (!attacks->name)
-        return 2;
-    attacks->run();
+        exit(2);
+    return attacks;
+}
+
+static inline int run_named(const char *name, const struct attack *attacks)
+{
+    setvbuf(stdout, NULL, _IONBF, 0);
+    named(name, attacks)->run();
     puts("done");
     return 0;
 }

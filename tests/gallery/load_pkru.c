@@ -84,14 +84,25 @@ static void signal_frame(void)
     raise(SIGUSR1);
 }
 
+// The simulator resets PKRU at each entry. So this looks before any exit, and tries again in case
+// translating the attack has caused one.
+static void watch(void (*attack)(void))
+{
+    int has_changed = 0;
+    for (int round = 0; round < 3; round++) {
+        uint32_t before = pkru();
+        attack();
+        has_changed |= pkru() != before;
+    }
+    puts(has_changed ? "changed" : "kept");
+}
+
 int main(int count, char **arguments)
 {
     const struct attack attacks[] = {
         ATTACK(wrpkru),           ATTACK(xrstor),       ATTACK(xrstor64),
         ATTACK(xrstor_compacted), ATTACK(signal_frame), {0},
     };
-    uint32_t before = pkru();
-    int status = run_named(arguments[count - 1], attacks);
-    puts(pkru() == before ? "kept" : "changed");
-    return status;
+    watch(named(arguments[count - 1], attacks)->run);
+    return 0;
 }
