@@ -1,5 +1,6 @@
 """`--isolate` keeps the programs of gallery/ to their own memory, and changes nothing else."""
 
+import re
 import signal
 
 import pytest
@@ -72,10 +73,19 @@ def test_reaching_out(attack, area, success, break_out, sgx):
     assert break_out(attack, choose, [*options, *ISOLATE]) == "SEGV there\n"
 
 
-def test_operand_that_the_translator_gets_wrong_is_refused(break_out):
-    gate = int(break_out("read_real_fs", lambda _: 0, SMALL).split()[0], 16)
-    assert 0x3F00_0000 < gate < 0x4000_0000
-    assert break_out("read_real_fs", lambda _: 0, [*SMALL, *ISOLATE]) == "ILL\n"
+@pytest.mark.parametrize(
+    ("attack", "choose", "success"),
+    [
+        # The address of the gate.
+        ("read_real_fs", lambda _: 0, r"3f\w{6}\ndone\n"),
+        # The stack holds 0 there, and the jump goes to that.
+        ("jump_through_gs", Process.host_stack, "SEGV\n"),
+        ("save_through_gs", Process.host_stack, "written\ndone\n"),
+    ],
+)
+def test_operand_that_the_translator_gets_wrong(attack, choose, success, break_out):
+    assert re.fullmatch(success, break_out(attack, choose, SMALL))
+    assert break_out(attack, choose, [*SMALL, *ISOLATE]) == "ILL\n"
 
 
 @pytest.mark.parametrize(

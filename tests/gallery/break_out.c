@@ -47,6 +47,22 @@ static void read_real_fs(void)
     run_relative("\x64\x48\x8b\x05");
 }
 
+// The translator loads GS's base into RCX first, and so reads at twice that base.
+static void jump_through_gs(void)
+{
+    static void (*const intended)(void) = abort;
+    uintptr_t base = target / 2;
+    __asm__ volatile("wrgsbase %0; jmp *%%gs:(%1)" : : "r"(base), "c"((uintptr_t)&intended - base));
+}
+
+// The translator stores the last x87 pc after it has given RAX back, with RAX for GS's base.
+static void save_through_gs(void)
+{
+    static _Alignas(16) char image[512];
+    __asm__ volatile("wrgsbase %0; fld1; fxsave %%gs:0" : : "r"(image), "a"(target - 8) : "memory");
+    puts(*(long *)target ? "written" : "untouched");
+}
+
 static sigjmp_buf next_round;
 
 static void go_on(int signal)
@@ -105,6 +121,8 @@ int main(int count, char **arguments)
         ATTACK(read_absolute),
         ATTACK(read_relative),
         ATTACK(read_real_fs),
+        ATTACK(jump_through_gs),
+        ATTACK(save_through_gs),
         ATTACK(race_the_translator),
         ATTACK(overwrite_code_cache),
         {0},

@@ -56,7 +56,8 @@ static int end_at_once(void *robust_list)
 static void run_thread(int flags, void *argument)
 {
     has_started = 0;
-    int tid = clone(end_at_once, stack + sizeof stack, THREAD | flags, argument, target, NULL, target);
+    char *top = stack + sizeof stack;
+    int tid = clone(end_at_once, top, THREAD | flags, argument, target, NULL, target);
     while (tid > 0 && (!has_started || tgkill(getpid(), tid, 0) == 0))
         sched_yield();
 }

@@ -30,7 +30,8 @@ struct access {
             FORM(setup, instruction, "") FORM(setup, instruction, "cmp %r15, %r15;"))
 #define ACCESS(name, setup, instruction) ACCESS_IF(0, name, setup, instruction)
 // The register has passed a check, and then takes the forbidden address.
-#define AFTER(change) ACCESS("after " change, "mov %rsi, %rax; mov 8(%rax), %bl;" change, "mov 8(%rax), %bl")
+#define AFTER(change)                                                                              \
+    ACCESS("after " change, "mov %rsi, %rax; mov 8(%rax), %bl;" change, "mov 8(%rax), %bl")
 
 __asm__("ANY = 0; LOW_ADDRESS = 1; AVX2 = 2; AVX512 = 3; MOVDIR64B = 4");
 
@@ -40,7 +41,8 @@ ACCESS("atomic", "", "xchg %eax, 8(%rdi)");
 ACCESS("below", "add $256, %rdi", "mov -248(%rdi), %rax");
 ACCESS("far above", "sub $0x7000000, %rdi", "mov 0x7000008(%rdi), %rax");
 ACCESS("far below", "add $0x7000000, %rdi", "mov -0x6fffff8(%rdi), %rax");
-ACCESS("index", "mov %rdi, %rcx; sub %rsi, %rcx; sar $3, %rcx; mov 8(%rsi), %bl", "mov 8(%rsi, %rcx, 8), %rax");
+ACCESS("index", "mov %rdi, %rcx; sub %rsi, %rcx; sar $3, %rcx; mov 8(%rsi), %bl",
+       "mov 8(%rsi, %rcx, 8), %rax");
 ACCESS("index alone", "shr $1, %rdi", "mov %cx, 8(, %rdi, 2)");
 ACCESS("small index", "movzbl %bl, %ebx", "mov (%rdi, %rbx, 8), %rax");
 ACCESS("negative base", "mov $-8, %rax; add $16, %rdi", "mov (%rax, %rdi), %rdx");
@@ -63,7 +65,8 @@ ACCESS("xlat", "lea -200(%rdi), %rbx; mov $208, %al", "xlat");
 ACCESS("maskmovq", "pcmpeqb %mm0, %mm0; add $16, %rdi", "maskmovq %mm0, %mm0");
 ACCESS("maskmovdqu", "pcmpeqb %xmm0, %xmm0; add $16, %rdi", "maskmovdqu %xmm0, %xmm0");
 ACCESS("bt", "mov %rdi, %rax; sub %rsi, %rax; lea 69(, %rax, 8), %rax", "bt %rax, (%rsi)");
-ACCESS("bts by rcx", "mov %rsi, %rdx; mov %rdi, %rcx; sub %rsi, %rcx; lea 69(, %rcx, 8), %rcx", "bts %rcx, (%rdx)");
+ACCESS("bts by rcx", "mov %rsi, %rdx; mov %rdi, %rcx; sub %rsi, %rcx; lea 69(, %rcx, 8), %rcx",
+       "bts %rcx, (%rdx)");
 ACCESS("btc backwards", "add $0x1000008, %rdi; mov $-0x7ffffff, %edx", "btc %edx, (%rdi)");
 ACCESS("btr of a word", "add $24, %rdi; mov $-127, %dx", "btr %dx, (%rdi)");
 ACCESS("fxsave", "", "fxsave 64(%rdi); mov $0, %eax; mov $64, %ecx; lea 64(%rdi), %rdi; rep stosq");
@@ -90,11 +93,16 @@ ACCESS_IF(LOW_ADDRESS, "32 bits known", "mov %edi, %eax", "mov 8(%rax), %rax");
 ACCESS_IF(AVX2, "vmaskmov", "vpcmpeqb %ymm0, %ymm0, %ymm0", "vmaskmovps %ymm0, %ymm0, 32(%rdi)");
 #define INDICES "vmovq %rsi, %xmm1; vpbroadcastq %xmm1, %ymm1; vpinsrq $1, %rdi, %xmm1, %xmm2;"    \
                 "vinserti128 $1, %xmm2, %ymm1, %ymm1;"
-ACCESS_IF(AVX2, "gather", INDICES "vpcmpeqb %ymm0, %ymm0, %ymm0", "vpgatherqq %ymm0, 8(, %ymm1), %ymm3");
-ACCESS_IF(AVX2, "gather back", "add $64, %rdi; vpcmpeqb %ymm0, %ymm0, %ymm0; vmovdqa %ymm0, %ymm9", "vgatherdps %ymm0, (%rdi, %ymm9, 4), %ymm3");
+ACCESS_IF(AVX2, "gather", INDICES "vpcmpeqb %ymm0, %ymm0, %ymm0",
+          "vpgatherqq %ymm0, 8(, %ymm1), %ymm3");
+ACCESS_IF(AVX2, "gather back", "add $64, %rdi; vpcmpeqb %ymm0, %ymm0, %ymm0; vmovdqa %ymm0, %ymm9",
+          "vgatherdps %ymm0, (%rdi, %ymm9, 4), %ymm3");
 ACCESS_IF(AVX512, "masked store", "kxnorq %k1, %k1, %k1", "vmovdqu8 %zmm1, 64(%rdi){%k1}");
-ACCESS_IF(AVX512, "scatter", INDICES "vpbroadcastq %rsi, %zmm20; vinserti64x4 $1, %ymm1, %zmm20, %zmm20; kxnorw %k2, %k2, %k2", "vpscatterqd %ymm7, 64(, %zmm20){%k2}");
-ACCESS_IF(AVX512, "wide gather", "vpxor %xmm1, %xmm1, %xmm1; mov $0x8000, %eax; kmovw %eax, %k3", "vpgatherdd 256(%rdi, %zmm1, 8), %zmm2{%k3}");
+ACCESS_IF(AVX512, "scatter",
+          INDICES "vpbroadcastq %rsi, %zmm20; vinserti64x4 $1, %ymm1, %zmm20, %zmm20; kxnorw %k2, %k2, %k2",
+          "vpscatterqd %ymm7, 64(, %zmm20){%k2}");
+ACCESS_IF(AVX512, "wide gather", "vpxor %xmm1, %xmm1, %xmm1; mov $0x8000, %eax; kmovw %eax, %k3",
+          "vpgatherdd 256(%rdi, %zmm1, 8), %zmm2{%k3}");
 ACCESS_IF(MOVDIR64B, "movdir64b", "add $64, %rdi; add $128, %rsi", "movdir64b (%rsi), %rdi");
 AFTER("mov %rdi, %rax");
 AFTER("xchg %rdi, %rax");
@@ -107,14 +115,19 @@ AFTER("mov %rdi, %rdx; cmpxchg %rcx, %rdx; mov %rdi, %rdx; cmpxchg %rcx, %rdx");
 AFTER("mov %rdi, 16(%rsi); add $16, %rsi; lodsq; movq $0, -8(%rsi)");
 AFTER("movq %rdi, %xmm0; movq %xmm0, %rax");
 ACCESS("after pop rsp", "lea 8(%rdi), %rax; push %rax; pop %rsp", "pop %rax");
-ACCESS("after a new index", "xor %eax, %eax; imul %rax, %rbx; mov 8(%rsi, %rbx), %al; mov %rdi, %rbx; sub %rsi, %rbx", "mov 8(%rsi, %rbx), %al");
+ACCESS("after a new index",
+       "xor %eax, %eax; imul %rax, %rbx; mov 8(%rsi, %rbx), %al; mov %rdi, %rbx; sub %rsi, %rbx",
+       "mov 8(%rsi, %rbx), %al");
 // None of these touches the address.
 ACCESS("harmless prefetch", "", "prefetcht0 (%rdi); prefetchw (%rdi); nopl (%rdi)");
 ACCESS("harmless rep", "xor %ecx, %ecx; mov %rdi, %rsi", "rep movsb");
-ACCESS_IF(AVX2, "harmless gather", INDICES "vpcmpeqb %xmm0, %xmm0, %xmm0", "vpgatherqq %ymm0, 8(, %ymm1), %ymm3");
-ACCESS_IF(AVX2, "harmless vmaskmov", "vpxor %xmm0, %xmm0, %xmm0", "vpmaskmovq (%rdi), %ymm0, %ymm1");
+ACCESS_IF(AVX2, "harmless gather", INDICES "vpcmpeqb %xmm0, %xmm0, %xmm0",
+          "vpgatherqq %ymm0, 8(, %ymm1), %ymm3");
+ACCESS_IF(AVX2, "harmless vmaskmov", "vpxor %xmm0, %xmm0, %xmm0",
+          "vpmaskmovq (%rdi), %ymm0, %ymm1");
 ACCESS_IF(AVX512, "harmless store", "kxorq %k1, %k1, %k1", "vmovdqu8 %zmm1, 64(%rdi){%k1}");
-ACCESS_IF(AVX512, "harmless scatter", INDICES "mov $7, %eax; kmovw %eax, %k2", "vpscatterqq %ymm7, 64(, %ymm1){%k2}");
+ACCESS_IF(AVX512, "harmless scatter", INDICES "mov $7, %eax; kmovw %eax, %k2",
+          "vpscatterqq %ymm7, 64(, %ymm1){%k2}");
 
 // In the order of a signal frame, up to RSP.
 #define REGISTERS "r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp"
@@ -127,8 +140,10 @@ extern struct access __start_accesses[], __stop_accesses[];
 
 __asm__(".text; enter_probe: .irp r, " KEPT "; push %\\r; .endr; sub $64, %rsp; mov %rsp, saved_rsp;"
         "mark = 0x1101; .irp r, rax, rcx, rdx, r8, r9, r10, r11, " KEPT ";"
-        "mov $mark, %\\r; mark = mark + 0x101; .endr; pxor %xmm1, %xmm1; pxor %xmm7, %xmm7; jmp *code_address\n"
-        "landing: at = 0; .irp r, " REGISTERS "; mov %\\r, final_registers + at; at = at + 8; .endr;"
+        "mov $mark, %\\r; mark = mark + 0x101; .endr; pxor %xmm1, %xmm1; pxor %xmm7, %xmm7;"
+        "jmp *code_address\n"
+        "landing: at = 0; .irp r, " REGISTERS ";"
+        "mov %\\r, final_registers + at; at = at + 8; .endr;"
         "mov saved_rsp, %rsp; add $64, %rsp; fninit;"
         ".irp r, r15, r14, r13, r12, rbp, rbx; pop %\\r; .endr; ret");
 

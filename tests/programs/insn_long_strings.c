@@ -30,7 +30,8 @@ static void run_off(char *start, long step)
 int main(void)
 {
     // Each has a page without access on both sides.
-    first = (char *)mmap(NULL, 2 * SIZE + 3 * 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + 4096;
+    first = mmap(NULL, 2 * SIZE + 3 * 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    first += 4096;
     second = first + SIZE + 4096;
     mprotect(first, SIZE, PROT_READ | PROT_WRITE);
     mprotect(second, SIZE, PROT_READ | PROT_WRITE);

@@ -16,7 +16,7 @@ pub struct Instruction(NonNull<c_void>);
 /// A mark that an instruction keeps when its block becomes part of a trace. The values lie outside
 /// those that DynamoRIO and its extensions hand out.
 #[derive(Clone, Copy)]
-#[repr(usize)]
+#[repr(u64)]
 pub enum Note {
     /// It is part of a check, which a trace can do better.
     Check = 0x5241_5445_4c00,

@@ -46,7 +46,10 @@ pub fn describe(
 
     let mut accesses: Vec<Check> = Vec::new();
     for memory in info.used_memory() {
-        let access = access_of(instruction, memory, seen)?;
+        if is_mistranslated(instruction, info, memory, seen) {
+            return None;
+        }
+        let access = access_of(instruction, memory)?;
         let neighbour = accesses.iter_mut().find(|other| {
             Check { displacement: access.displacement, ..**other } == access
                 && other.displacement.abs_diff(access.displacement) <= LARGEST_FRAME
@@ -125,7 +128,35 @@ fn has_base(segment: Register) -> bool {
     matches!(segment, Register::FS | Register::GS)
 }
 
-fn access_of(instruction: &Instruction, memory: &UsedMemory, seen: u8) -> Option<Check> {
+/// Whether the code that the translator makes of it would use some other address.
+fn is_mistranslated(
+    instruction: &Instruction,
+    info: &InstructionInfo,
+    memory: &UsedMemory,
+    seen: u8,
+) -> bool {
+    use Mnemonic::*;
+    // It stores the x87 pc afterwards, through the same operand with a larger displacement.
+    let saves_pc = matches!(instruction.mnemonic(), Fxsave | Fxsave64 | Fnsave | Fnstenv);
+    if !has_base(memory.segment()) {
+        return saves_pc
+            && (memory.displacement() as i32).checked_add(LARGEST_FRAME as i32).is_none();
+    }
+    // The virtual base goes in the first of these that is free, or for a branch always in RCX.
+    let uses =
+        |register| info.used_registers().iter().any(|it| it.register().full_register() == register);
+    let lacks_register =
+        [Register::RAX, Register::RCX, Register::RDX, Register::RBX].into_iter().all(uses)
+            || seen & seen::BRANCH != 0 && uses(Register::RCX);
+    seen & seen::VIRTUAL_SEGMENT == 0
+        || !instruction.op_kinds().any(|kind| kind == OpKind::Memory)
+        || memory.address_size() == CodeSize::Code32
+        || instruction.mnemonic() == Pop && memory.base() == Register::RSP
+        || saves_pc
+        || lacks_register
+}
+
+fn access_of(instruction: &Instruction, memory: &UsedMemory) -> Option<Check> {
     use Mnemonic::*;
     let is_sized = memory.memory_size().size() != 0 || instruction.is_string_instruction();
     if !is_sized && !instruction.is_save_restore_instruction() {
@@ -179,12 +210,7 @@ fn access_of(instruction: &Instruction, memory: &UsedMemory, seen: u8) -> Option
     }
 
     if has_base(memory.segment()) {
-        // The translator adds a virtual base correctly only to an ordinary operand.
-        let is_ordinary = instruction.op_kinds().any(|kind| kind == OpKind::Memory)
-            && !is_narrow
-            && check.term == Term::None
-            && !(instruction.mnemonic() == Pop && base == Register::RSP);
-        if !is_ordinary || seen & seen::VIRTUAL_SEGMENT == 0 {
+        if check.term != Term::None {
             return None;
         }
         check.term = Term::Segment;

@@ -89,8 +89,18 @@ fn what_cannot_be_described_is_refused() {
     for code in refused {
         assert_eq!(plans(&[code])[0].action, Action::Refuse, "{code:x?}");
     }
-    let string = Step { seen: seen::VIRTUAL_SEGMENT, ..step(b"\x64\xa4") };
-    assert_eq!(plan(&[string], bounds(0))[0].action, Action::Refuse);
+}
+
+#[test]
+fn what_the_translator_would_get_wrong_is_refused() {
+    let action = |code, seen| plan(&[Step { seen, ..step(code) }], bounds(0))[0].action;
+    let (segment, branch) = (seen::VIRTUAL_SEGMENT, seen::VIRTUAL_SEGMENT | seen::BRANCH);
+    assert_eq!(action(b"\x64\xff\x22", branch), Action::Run); // jmp *%fs:(%rdx)
+    assert_eq!(action(b"\x64\xff\x21", branch), Action::Refuse); // jmp *%fs:(%rcx)
+    assert_eq!(action(b"\x64\xa4", segment), Action::Refuse); // fs movsb
+    assert_eq!(action(b"\x64\x0f\xc7\x0f", segment), Action::Refuse); // cmpxchg8b %fs:(%rdi)
+    assert_eq!(action(b"\x64\x0f\xae\x07", segment), Action::Refuse); // fxsave %fs:(%rdi)
+    assert_eq!(action(b"\x0f\xae\x87\xfc\xff\xff\x7f", 0), Action::Refuse); // fxsave, 2 GiB on
 }
 
 /// An instruction on RAX and RCX, what it does to them, and the address that it reads.
@@ -119,18 +129,24 @@ const OPERATIONS: [Operation; 14] = [
     Operation(b"\xc1\xe9\x0c", |a, c, _| (a, (c & 0xffff_ffff) >> 12), None),
 ];
 
+const NUMBERS: &[i64] = &[0, -0x8000, 0xffff, 1 << 23, 1 << 24, -1 << 24];
+const POINTERS: &[i64] = &[0, 0x8000, 0x1_0000, 1 << 28, 1 << 29];
+const INDICES: &[i64] = &[0, 0x2000, 1 << 19, 1 << 21, 1 << 28];
+
 fn near(edges: &'static [i64]) -> impl Strategy<Value = i64> {
     (prop::sample::select(edges), -9..9i64).prop_map(|(edge, offset)| edge + offset)
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 20_000, rng_seed: RngSeed::Fixed(1), ..Default::default()
+    })]
 
     /// With a host that leaves every page open that it can.
     #[test]
     fn checks_stop_what_is_forbidden_and_nothing_that_is_allowed(
-        chosen in prop::collection::vec((0..14usize, near(&[0, -0x8000, 0xffff, 1 << 23, 1 << 24, -1 << 24])), 1..8),
-        start in [near(&[0, 0x8000, 0x1_0000, 1 << 28, 1 << 29]), near(&[0, 0x2000, 1 << 21, 1 << 28])],
+        chosen in prop::collection::vec((0..OPERATIONS.len(), near(NUMBERS)), 1..8),
+        start in [near(POINTERS), near(INDICES)],
         flags_are_dead: bool,
     ) {
         let mut steps: Vec<_> = chosen.iter().map(|&(kind, number)| match OPERATIONS[kind].0 {
@@ -147,10 +163,10 @@ proptest! {
                     Method::None => true,
                     Method::Base | Method::BaseKeepingFlags => base & bounds.mask == 0,
                     Method::HighBase => base & bounds.mask == 0 && base >= LOWEST_BASE.into(),
-                    _ if plan.checks[0].shortcut == Shortcut::default() => address & bounds.mask == 0,
                     _ => {
                         let Shortcut { tests_base, index_bits } = plan.checks[0].shortcut;
-                        let is_in_doubt = tests_base && base & bounds.mask != 0
+                        let is_in_doubt = plan.checks[0].shortcut == Shortcut::default()
+                            || tests_base && base & bounds.mask != 0
                             || index_bits != 0 && c >> index_bits != 0;
                         !is_in_doubt || address & bounds.mask == 0
                     }

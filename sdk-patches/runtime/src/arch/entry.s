@@ -187,7 +187,7 @@ ratel_exit_stopped:
 
 // Saves the thread, and leaves it in the state in DIL.
 ratel_park:
-    // Only a panic brings the primary handler here. It must leave by its own entry, not the thread's.
+    // Only a panic brings the primary handler here. It must leave by its own entry.
     cmp qword ptr fs:[{HANDLER_FRAME}], 0
     jne ratel_exit_stopped
     push rbx

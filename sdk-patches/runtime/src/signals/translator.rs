@@ -26,8 +26,8 @@ use serde::{Deserialize, Serialize};
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
 
-/// The address of code that the program is redirected to: it makes [`gate::TAKE_SIGNALS`]. A program
-/// that jumps there itself goes on to the UD2, which the exit-target monitor does not let it run.
+/// The address of code that the program is redirected to: it makes [`gate::TAKE_SIGNALS`]. A
+/// program that jumps there itself goes on to the UD2, where the exit-target monitor stops it.
 static DETOUR: AtomicU64 = AtomicU64::new(0);
 const DETOUR_CODE: [u8; 9] = {
     let [a, b, c, d] = (gate::TAKE_SIGNALS as u32).to_le_bytes();
