@@ -25,10 +25,10 @@ pub enum Errand {
 }
 
 /// About as long as going to sleep and being woken takes.
-const POLL_NANOSECONDS: i64 = 50_000;
+const POLL_NANOSECONDS: i64 = 100_000;
 /// A poll that takes this long shows that something else wants the core.
 const CROWDED_NANOSECONDS: i64 = 500_000;
-const WAITS_WITHOUT_POLLING: u32 = 1000;
+const LONGEST_PAUSE: u32 = 4096;
 
 /// Set in the turn by whoever sleeps until it changes.
 const AWAITED: u32 = 2;
@@ -38,8 +38,8 @@ pub struct Door {
     turn: AtomicU32,
     index: AtomicU32,
     errand: AtomicU32,
-    /// For each side, how many more waits are to go straight to sleep.
-    pauses: [AtomicU32; 2],
+    /// For each side, how many more waits are to go straight to sleep, and how many the next time.
+    pauses: [[AtomicU32; 2]; 2],
     /// Bit `n` is for a signal `n` that the jail has earned by its CPU time.
     pub signals: AtomicU64,
     /// Those of the statistics, with the request to exit.
@@ -115,7 +115,7 @@ impl Door {
     /// Calls come in bursts and most are short, so a moment's wait often saves a sleep. Yielding
     /// lets the other side run if it is on this core, but loses a whole time slice to any third.
     fn poll(&self, turn: Turn, is_over: impl Fn() -> bool) {
-        let pause = &self.pauses[turn as usize];
+        let [pause, penalty] = &self.pauses[turn as usize];
         if pause.fetch_update(Relaxed, Relaxed, |waits| waits.checked_sub(1)).is_ok() {
             return;
         }
@@ -124,8 +124,12 @@ impl Door {
             std::thread::yield_now();
             elapsed = nanoseconds() - start;
         }
+        let last = penalty.load(Relaxed).min(LONGEST_PAUSE);
         if elapsed > CROWDED_NANOSECONDS {
-            pause.store(WAITS_WITHOUT_POLLING, Relaxed);
+            pause.store(last, Relaxed);
+            penalty.store(2 * last + 8, Relaxed);
+        } else {
+            penalty.store(last - last.div_ceil(16), Relaxed);
         }
     }
 }
