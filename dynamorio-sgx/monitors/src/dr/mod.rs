@@ -68,6 +68,7 @@ pub fn register_block_event() {
     sys::dr_register_bb_event(on_block);
     if isolates() {
         sys::dr_register_trace_event(on_trace);
+        sys::dr_register_thread_init_event(isolate::begin_thread);
     }
 }
 

@@ -2,7 +2,6 @@
 #![forbid(unsafe_code)]
 
 use super::sys;
-use core::sync::atomic::AtomicU64;
 use ratel_abi::isolation::NO_REGISTER;
 
 /// `reg_id_t`.
@@ -94,11 +93,6 @@ impl Operand {
             displacement,
             sys::OPSZ_LEA,
         )
-    }
-
-    /// The client lies within reach of the code cache.
-    pub fn variable(word: &'static AtomicU64) -> Self {
-        sys::opnd_create_far_rel_addr(Register::NONE, word.as_ptr() as u64, size_code(8))
     }
 
     /// The same kind of memory, at the address in `base`.

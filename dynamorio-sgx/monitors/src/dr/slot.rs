@@ -14,6 +14,9 @@ pub enum Slot {
     Rcx,
     // The rest are for `--isolate`.
     Rdx,
+    /// The bits that no allowed address has. A test of a variable, which would be relative to RIP,
+    /// could not fuse with its jump.
+    Mask,
     OtherRegister,
     Address,
     FirstAddress,

@@ -2,7 +2,6 @@
 //! instruction that follows. PEXT and JRCXZ test an address without touching the flags.
 
 use crate::dr::{Edit, Instruction, Operand, Register, Slot, op};
-use core::sync::atomic::AtomicU64;
 use ratel_abi::isolation::{
     Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Shortcut, Step, Term, trap,
 };
@@ -10,9 +9,6 @@ use ratel_abi::isolation::{
 const RAX: Register = Register::RAX;
 const RCX: Register = Register::RCX;
 const RDX: Register = Register::RDX;
-
-/// The bits that no allowed address has.
-pub static MASK: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// Traps that can be out of line go before `traps_end`.
 pub fn add(out: &Edit, plan: &Plan, traps_end: Option<Instruction>) {
@@ -56,7 +52,7 @@ pub fn add_loop(before: &Edit, after: &Edit, step: &Step, plan: &Plan) {
 fn by_parts(out: &Edit, check: &Check, traps_end: Instruction) {
     let (in_doubt, passed) = (out.label(), out.label());
     if check.shortcut.tests_base {
-        out.meta_compare(op::TEST, Operand::variable(&MASK), Register::general(check.base).into());
+        out.meta_compare(op::TEST, Slot::Mask.into(), Register::general(check.base).into());
         out.jump(op::JNZ, in_doubt);
     }
     if check.shortcut.index_bits != 0 {
@@ -77,7 +73,7 @@ fn test_sum(out: &Edit, check: &Check) {
     let scratch = Register::general(check.scratch);
     borrow(out, check);
     out.meta(op::LEA, scratch.into(), sum(check));
-    out.meta_compare(op::TEST, Operand::variable(&MASK), scratch.into());
+    out.meta_compare(op::TEST, Slot::Mask.into(), scratch.into());
     out.meta(op::MOV_LOAD, scratch.into(), scratch_slot(scratch));
 }
 
@@ -93,7 +89,7 @@ fn with_flags(out: &Edit, check: &Check, traps_end: Option<Instruction>) {
             out.meta_compare(op::CMP, base.into(), Operand::immediate(LOWEST_BASE, 4));
             out.jump(op::JB, failed);
         }
-        out.meta_compare(op::TEST, Operand::variable(&MASK), base.into());
+        out.meta_compare(op::TEST, Slot::Mask.into(), base.into());
     }
     let add_trap = |out: &Edit| {
         out.add_meta(failed);
@@ -249,7 +245,7 @@ fn load_condition(out: &Edit, check: &Check) {
 }
 
 fn pass_if_allowed(out: &Edit, address: Register, passed: Instruction) {
-    extract(out, address, Operand::variable(&MASK));
+    extract(out, address, Slot::Mask.into());
     out.jump(op::JRCXZ, passed);
 }
 

@@ -3,9 +3,8 @@
 
 mod checks;
 
-use crate::dr::{self, Array, Block, Instruction, Note, op};
+use crate::dr::{self, Array, Block, Instruction, Note, Slot, Thread, op};
 use crate::gate;
-use core::sync::atomic::Ordering::Relaxed;
 use ratel_abi::isolation::{Action, Plan, Step};
 
 pub fn require_features() {
@@ -13,6 +12,10 @@ pub fn require_features() {
     if features & 1 << 8 == 0 {
         dr::abort(c"--isolate needs a CPU with BMI2\nhelp: use one, or leave out --isolate\n");
     }
+}
+
+pub extern "C" fn begin_thread(thread: Thread) {
+    Slot::Mask.set(thread, gate::plan_checks(&[], &mut []));
 }
 
 pub fn block(block: Block) {
@@ -45,7 +48,7 @@ fn guard(block: Block, traps_end: Option<Instruction>) {
             (instructions[at], steps[at]) = (Some(instruction), block.pin(instruction));
         }
     }
-    checks::MASK.store(gate::plan_checks(&steps, &mut plans), Relaxed);
+    gate::plan_checks(&steps, &mut plans);
 
     for ((instruction, step), plan) in instructions.iter().zip(&*steps).zip(&*plans) {
         let Some(instruction) = *instruction else { continue };
