@@ -61,6 +61,7 @@ def break_out(compile_c, start_ratel):
         ("read_it", "host", "c3"),
         ("read_it", "runtime", "c3"),
         ("read_it", "translator", "c3"),
+        ("read_in_a_thread", "host", "c3"),
         ("read_absolute", "host", "c3"),
         ("read_relative", "runtime", "c3"),
         ("write_it", "host_stack", "1234"),

@@ -18,6 +18,19 @@ static void write_it(void)
     read_it();
 }
 
+static void *read_and_end(void *unused)
+{
+    read_it();
+    return unused;
+}
+
+static void read_in_a_thread(void)
+{
+    pthread_t thread;
+    pthread_create(&thread, NULL, read_and_end, NULL);
+    pthread_join(thread, NULL);
+}
+
 static void run(char *code, const char *opcode, const void *operand, size_t size)
 {
     *(char *)mempcpy(stpcpy(code, opcode), operand, size) = '\xc3';
@@ -118,6 +131,7 @@ int main(int count, char **arguments)
     const struct attack attacks[] = {
         ATTACK(read_it),
         ATTACK(write_it),
+        ATTACK(read_in_a_thread),
         ATTACK(read_absolute),
         ATTACK(read_relative),
         ATTACK(read_real_fs),
