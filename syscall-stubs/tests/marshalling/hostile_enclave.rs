@@ -149,7 +149,7 @@ fn names_and_descriptors_are_those_of_a_copy() {
     let opening = host::resolve(&call!(SYS_openat, 7, 16), &mut buffer).unwrap();
 
     // A header with the same bytes as its address, and with SCM_RIGHTS for 8 and 9.
-    poke(&mut buffer, 64, [16, 8, 0, 0, 128, 24, 0]);
+    poke(&mut buffer, 64, [16, 8, 0, 0, 128, 24, 0_u64]);
     poke(&mut buffer, 128, [24, 1 << 32 | 1, 9 << 32 | 8_u64]);
     let sending = host::resolve(&call!(SYS_sendmsg, 3, 64), &mut buffer).unwrap();
     let cloning = host::resolve(&call!(SYS_ioctl, 3, FICLONERANGE, 144), &mut buffer).unwrap();
