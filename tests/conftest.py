@@ -38,6 +38,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -69,6 +70,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure():
     # Programs that crash on purpose would leave core files among those that are compared.
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    # `nohup` and `&` leave these ignored, which the programs would inherit. A handler they do not.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def built(variable, name):

@@ -102,6 +102,7 @@ static void race_the_translator(void)
     memcpy(code, "\x31\xc0\x0f\x1f\x00\xc3", 6);                        // xor %eax, %eax first
     pthread_create(&(pthread_t){0}, NULL, flip, code + 2);
     signal(SIGSEGV, go_on);
+    signal(SIGILL, go_on); // The translator may see half of each.
     for (volatile int round = 0; round < 3000; round++) {
         long value = sigsetjmp(next_round, 1) ? 0 : ((long (*)(uintptr_t))code)(target);
         if (value != 0) {
