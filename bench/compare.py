@@ -1,126 +1,198 @@
-"""Runs workloads natively, under unpatched DynamoRIO and under Ratel, and prints a table.
+"""Chooses the rows, runs them, and saves what they give. bench/run starts it."""
 
-The three take turns, so that a change in the machine's speed hits them alike. Every run's output
-must equal the native one.
-"""
-
-import argparse
 import json
 import os
-import statistics
+import platform
+import re
+import sys
 import tempfile
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 
-import defences
-from measuring import (
-    Command,
-    Row,
-    compiled,
-    computations,
-    describe_machine,
-    execute,
-    milliseconds,
-    own_microseconds,
-    resident_mebibytes,
-    rounded,
-    take_turns,
-    write_table,
-)
+import options
+import page
+import results
+from groups import cpu, defences, operations, own, servers, startup
+from measuring import Launcher, Measure
+from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
+from rounds import Row, take_turns
+from simulator import measure_costs
+from workshop import RunFailed, Workshop, output_of
 
-# A start takes milliseconds, so it needs more rounds than a workload for a steady median.
-START_ROUNDS_FACTOR = 10
+ROOT = Path(__file__).resolve().parents[1]
+STORED = ROOT / "bench" / "results.json"
+PAGE = ROOT / "docs" / "performance.md"
+
+Groups = dict[str, list[Row]]
+GROUPS: Groups = {
+    "cpu": cpu.ROWS,
+    "startup": startup.ROWS,
+    "calls": operations.CALLS,
+    "parallel": operations.PARALLEL,
+    "files": operations.FILES,
+    "servers": servers.ROWS,
+}
 
 
-def all_rows(directory: Path) -> list[Row]:
-    threads, processes = compiled("threads", directory), compiled("processes", directory)
-    operations = {
-        "Create and join a thread": [threads, "create", "3000"],
-        "Raise and handle a signal": [threads, "signal", "100000"],
-        "Contended mutex, 2 threads": [threads, "mutex", "2"],
-        "Contended mutex, 16 threads": [threads, "mutex", "16"],
-        "Fork and wait": [processes, "fork", "0", "0"],
-        "Fork and wait, 100 GiB reserved": [processes, "fork", "0", "102400"],
-        "Fork and wait, 10 MiB touched": [processes, "fork", "10", "0"],
-        "Fork and wait, 100 MiB touched": [processes, "fork", "100", "0"],
-        "Spawn `/bin/true` and wait": [processes, "spawn", "0", "0"],
+def describe_machine(backend: str) -> str:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    kernel = ".".join(platform.release().split(".")[:2])
+    cores = len(os.sched_getaffinity(0))
+    return f"{processor}, {cores} cores, Linux {kernel}, backend `{backend}`."
+
+
+def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
+    """Also gives the backend."""
+    ratel = options.binary("RATEL", "ratel")
+    baseline = options.binary("RATEL_BASELINE", "dynamorio-baseline")
+    for path in ratel, baseline:
+        if not os.access(path, os.X_OK):
+            raise BenchError(f"{path} is no executable; check RATEL and RATEL_BASELINE")
+    # A named backend gives no warning.
+    default = json.loads(output_of(ratel, "info", "--json"))["default_backend"]
+    os.environ.setdefault("RATEL_BACKEND", default)
+    launcher = Launcher(RATEL, (ratel, "run", *ratel_options), has_stats=True)
+    # This run also makes the debug key, and refuses wrong options.
+    with tempfile.NamedTemporaryFile() as stats:
+        output_of(*launcher.command(["/bin/true"], Path(stats.name)))
+        backend = json.loads(Path(stats.name).read_text())["backend"]
+    return [Launcher(NATIVE), Launcher(DYNAMORIO, (baseline,)), launcher], backend
+
+
+def all_groups(arguments: Namespace, ratel: Launcher) -> Groups:
+    if arguments.defences:
+        test_build = options.binary("RATEL_TEST_BUILD", "ratel-test-build")
+        return {"defences": list(defences.rows(ratel, test_build))}
+    entries = own.read(arguments.programs) if arguments.programs else []
+    return GROUPS | {"own": [*map(own.row, entries)]}
+
+
+def choose(groups: Groups, words: Sequence[str]) -> Groups:
+    def matches(word: str, group: str, row: Row) -> bool:
+        if word.lower() in groups:
+            return word.lower() == group
+        return word.lower() in f"{row.name} {row.keywords}".lower()
+
+    for word in words:
+        if not any(matches(word, group, row) for group, rows in groups.items() for row in rows):
+            raise BenchError(f"no row matches --only {word}; the groups are {', '.join(groups)}")
+    chosen = {
+        group: [row for row in rows if any(matches(word, group, row) for word in words or [""])]
+        for group, rows in groups.items()
     }
-    return [
-        *computations(directory),
-        Row("`/bin/true`, start to exit", "ms", ["/bin/true"], milliseconds, START_ROUNDS_FACTOR),
-        Row("`/bin/true`, peak resident", "MiB", ["/bin/true"], resident_mebibytes),
-        *(Row(name, "µs", command, own_microseconds) for name, command in operations.items()),
-    ]
+    return {group: rows for group, rows in chosen.items() if rows}
 
 
-def compare(row: Row, launchers: list[Command], rounds: int) -> str:
-    values = take_turns(row, launchers, rounds)
-    native, dynamorio, ratel = (statistics.median(series) for series in values)
-    ratios = [ours / theirs for theirs, ours in zip(values[1], values[2], strict=True)]
-    cells = [
-        row.name,
-        *(rounded(value, row.unit) for value in (native, dynamorio, ratel)),
-        f"{ratel / native:.2f}",
-        f"{ratel / dynamorio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-    ]
-    return f"| {' | '.join(cells)} |"
+def run_group(
+    group: str,
+    rows: Sequence[Row],
+    shop: Workshop,
+    launchers: Sequence[Launcher],
+    setting: Setting,
+    rounds: int,
+) -> Iterator[Result]:
+    def prepared(row: Row) -> Measure | RunFailed:
+        try:
+            return row.prepare(shop)
+        except RunFailed as failure:
+            return failure
+
+    def run(row: Row, measure: Measure | RunFailed) -> Result:
+        turns = row.launchers or launchers
+        if isinstance(measure, RunFailed):
+            return Result(group, row.name, row.unit, setting, {}, {turns[0].name: str(measure)})
+        outcome = take_turns(measure, turns, rounds * row.rounds_factor)
+        return Result(group, row.name, row.unit, setting, *outcome)
+
+    if setting.jobs == 1:
+        yield from (run(row, prepared(row)) for row in rows)
+        return
+    # All inputs come first, so that making one disturbs no run.
+    work = [(row, prepared(row)) for row in rows]
+    pool = ThreadPoolExecutor(setting.jobs)
+    try:
+        for done in as_completed([pool.submit(run, *each) for each in work]):
+            yield done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def table(directory: Path, launchers: list[Command], rounds: int, only: str) -> Iterator[str]:
-    yield (
-        f"Medians of {rounds} rounds ({rounds * START_ROUNDS_FACTOR} for the start); "
-        "in brackets, the lowest and highest ratio of a round."
-    )
-    yield ""
-    yield "| Workload | Native | DynamoRIO | Ratel | Ratel / native | Ratel / DynamoRIO |"
-    yield "|---|--:|--:|--:|--:|--:|"
-    for row in all_rows(directory):
-        if only in row.name.lower():
-            yield compare(row, launchers, rounds)
+def in_order(found: Sequence[Result], groups: Groups) -> list[Result]:
+    """Sorts the rows of these groups as they are defined, and drops those that no longer are."""
+    by_name = {(result.group, result.name): result for result in found}
+    keys = ((group, row.name) for group, rows in groups.items() for row in rows)
+    ordered = [by_name[key] for key in keys if key in by_name]
+    return ordered + [result for result in found if result.group not in groups]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("--binaries", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each workload (default: 5)")
-    parser.add_argument("--write", action="store_true", help="rewrite docs/performance.md")
-    parser.add_argument(
-        "--only", default="", metavar="WORD", help="the rows with this in their name"
-    )
-    parser.add_argument(
-        "--defences", action="store_true", help="compare Ratel with and without each defence"
-    )
-    arguments = parser.parse_args()
-    if arguments.only and arguments.write:
-        parser.error("--write needs every row; leave out --only")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+def write_page() -> None:
+    PAGE.write_text(page.filled(PAGE.read_text(), results.load(STORED)))
 
-    ratel = str(arguments.binaries / "ratel")
-    info = json.loads(execute([ratel, "info", "--json"]).stdout)
-    backend = os.environ.get("RATEL_BACKEND", info["default_backend"])
-    launchers = [
-        [],
-        [str(arguments.binaries / "dynamorio-baseline")],
-        [ratel, "run", "--backend", backend],
-    ]
-    # The first run makes the debug key.
-    execute([*launchers[2], "/bin/true"])
 
-    lines = [describe_machine(backend)]
-    print(lines[0])
-    with tempfile.TemporaryDirectory() as name:
-        directory, rounds, only = Path(name), arguments.rounds, arguments.only.lower()
-        for line in (
-            defences.table(directory, launchers[2], rounds, only)
-            if arguments.defences
-            else table(directory, launchers, rounds, only)
-        ):
-            lines.append(line)
-            print(line, flush=True)
-    if arguments.write:
-        write_table("defences" if arguments.defences else "table", lines)
+def write_plot(stored: Path, path: Path) -> None:
+    # The library takes a second to load.
+    import plot
+
+    plot.draw(results.load(stored), path)
+
+
+def benchmark(arguments: Namespace, shop: Workshop) -> list[Result]:
+    launchers, backend = find_launchers(arguments.options)
+    groups = all_groups(arguments, launchers[-1])
+    chosen = choose(groups, arguments.only)
+    stored = results.load(STORED) if arguments.write else []
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    shop.compiled("watch")
+
+    is_charged = backend == "sim" and not arguments.defences
+    costs = measure_costs(shop, launchers[-1]) if is_charged else None
+    common = Setting(describe_machine(backend), arguments.options, 1, shop.scale, costs)
+    print(common.machine)
+    found: list[Result] = []
+    for group, rows in chosen.items():
+        setting = replace(common, jobs=min(arguments.jobs, len(rows)) if group == "cpu" else 1)
+        print(f"\n{page.TITLES[group]}\n{page.line(page.heads(group))}", flush=True)
+        for result in run_group(group, rows, shop, launchers, setting, arguments.rounds):
+            print(page.line(page.cells(result)), *page.failures(result), sep="\n", flush=True)
+            found = in_order([*found, result], groups)
+            results.save(arguments.output / "results.json", found)
+            if arguments.write:
+                results.save(STORED, in_order(results.merged(stored, found), groups))
+                write_page()
+    return found
+
+
+def summarise(found: Sequence[Result], output: Path) -> None:
+    (output / "report.md").write_text(page.report(found))
+    for title, text in page.sections(found).items():
+        if text and title not in page.TITLES.values():
+            measured = (line for line in text.splitlines() if "|  | not measured" not in line)
+            print(f"\n{title}", *measured, sep="\n")
+    print(f"\nThe results are in {output}.")
+
+
+def main() -> int:
+    arguments = options.parse([*GROUPS, "own"])
+    found: list[Result] = []
+    if not arguments.render:
+        with tempfile.TemporaryDirectory() as directory:
+            found = benchmark(arguments, Workshop(Path(directory), arguments.quick or 1))
+        summarise(found, arguments.output)
+        if not arguments.quick and not arguments.defences:
+            write_plot(arguments.output / "results.json", arguments.output / "plot.svg")
+    if arguments.write or arguments.render:
+        write_page()
+        write_plot(STORED, PAGE.with_suffix(".svg"))
+    # What plain DynamoRIO cannot run is a finding, and no fault of ours.
+    return int(any(result.failures.keys() - {DYNAMORIO} for result in found))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except (BenchError, RunFailed, OSError) as error:
+        print(f"bench/run: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,114 +1,147 @@
-"""What the benchmarks share: ways to measure a command, the CPU workloads, and the page."""
+"""Ways to run a command once, natively or under a translator, and to measure it."""
 
+import json
 import os
-import platform
-import random
-import re
+import signal
 import subprocess
-import sys
+import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
-BENCH = Path(__file__).resolve().parent
-WORKLOADS = BENCH / "workloads"
-PAGE = BENCH.parent / "docs" / "performance.md"
+from results import DYNAMORIO, Counts, Sample
+from workshop import Command, RunFailed, Workshop
 
-Command = list[str]
-
-
-@dataclass(frozen=True)
-class Sample:
-    value: float
-    output: bytes
+GRACE_SECONDS, WORST_SLOWDOWN = 40, 6
 
 
 @dataclass(frozen=True)
-class Row:
+class Launcher:
     name: str
-    unit: str
+    prefix: tuple[str, ...] = ()
+    has_stats: bool = False
+
+    def command(self, program: Command, stats: Path) -> Command:
+        return [*self.prefix, *(["--stats", str(stats), "--"] if self.has_stats else []), *program]
+
+    def counts(self, stats: Path) -> Counts | None:
+        if not self.has_stats:
+            return None
+        try:
+            fields = json.loads(stats.read_text())
+        except (OSError, ValueError) as error:
+            raise RunFailed("it wrote no statistics") from error
+        return Counts(fields["exits"] + fields["aex"], fields["ocalls"], fields["pages_accepted"])
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`output` must equal the native run's."""
+
+    sample: Sample
+    output: bytes
+    messages: str = ""
+
+
+Measure = Callable[[Launcher], Outcome]
+
+
+@dataclass(frozen=True)
+class Program:
     command: Command
-    measure: Callable[[Command], Sample]
-    rounds_factor: int = 1
+    directory: Path | None = None
+    stdin: Path | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    dynamorio_options: str = ""
+    timeout_seconds: int = 300
+    # For a program that plain DynamoRIO runs but cannot end: what it says last, on stderr.
+    last_words: bytes = b""
 
 
-def execute(command: Command) -> subprocess.CompletedProcess[bytes]:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode != 0:
-        sys.exit(f"{command} ended with {done.returncode}: {done.stderr.decode(errors='replace')}")
-    return done
+def describe_failure(status: int, messages: str) -> str:
+    ending = f"status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+    last_line = messages.strip().rpartition("\n")[2][:160]
+    return f"{ending}: {last_line}" if last_line else ending
 
 
-def seconds(command: Command) -> Sample:
-    start = time.perf_counter()
-    output = execute(command).stdout
-    return Sample(time.perf_counter() - start, output)
+def stop_at(words: bytes, log: Path, watcher: subprocess.Popen[bytes]) -> bool:
+    while watcher.poll() is None:
+        if words in log.read_bytes():
+            watcher.send_signal(signal.SIGALRM)
+            return True
+        time.sleep(0.02)
+    return False
 
 
-def milliseconds(command: Command) -> Sample:
-    sample = seconds(command)
-    return Sample(sample.value * 1000, sample.output)
+def run_once(shop: Workshop, program: Program, launcher: Launcher) -> Outcome:
+    environment = {**os.environ, **program.environment}
+    environment.pop("DYNAMORIO_OPTIONS", None)
+    if launcher.name == DYNAMORIO and program.dynamorio_options:
+        environment["DYNAMORIO_OPTIONS"] = program.dynamorio_options
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shop.directory)))
+        report, stats, stdout, stderr = (scratch / name for name in ("time", "stats", "out", "err"))
+        watch = [shop.compiled("watch"), str(report), str(program.timeout_seconds)]
+        # Files, since a reader of pipes would compete for the cores.
+        watcher = subprocess.Popen(
+            [*watch, *launcher.command(program.command, stats)],
+            stdin=stack.enter_context(open(program.stdin or os.devnull, "rb")),
+            stdout=stack.enter_context(stdout.open("wb")),
+            stderr=stack.enter_context(stderr.open("wb")),
+            cwd=program.directory or shop.directory,
+            env=environment,
+        )
+        may_hang = launcher.name == DYNAMORIO and program.last_words
+        was_stopped = may_hang and stop_at(program.last_words, stderr, watcher)
+        if watcher.wait():
+            raise RunFailed(describe_failure(watcher.returncode, "it was interrupted"))
+        seconds, resident_kib, status = map(float, report.read_text().split())
+        messages = stderr.read_text(errors="replace")
+        if seconds >= program.timeout_seconds:
+            raise RunFailed(f"stopped after {program.timeout_seconds} s")
+        if status and not (was_stopped and status == signal.SIGKILL):
+            raise RunFailed(describe_failure(os.waitstatus_to_exitcode(int(status)), messages))
+        sample = Sample(seconds, 1, resident_kib / 1024, launcher.counts(stats))
+        return Outcome(sample, stdout.read_bytes(), messages)
 
 
-def resident_mebibytes(command: Command) -> Sample:
-    # A child's peak starts at its parent's, so the parent must be smaller than Python.
-    done = execute(["/usr/bin/time", "--format", "%M", *command])
-    return Sample(int(done.stderr.split()[-1]) / 1024, done.stdout)
+def whole_run(shop: Workshop, program: Program) -> Measure:
+    """From start to exit. The first run sets the others' patience, so a hang costs little."""
+    limited: list[Program] = []
+
+    def measure(launcher: Launcher) -> Outcome:
+        outcome = run_once(shop, limited[0] if limited else program, launcher)
+        if not limited:
+            patience = round(GRACE_SECONDS + WORST_SLOWDOWN * outcome.sample.seconds)
+            limited.append(replace(program, timeout_seconds=patience))
+        return outcome
+
+    return measure
 
 
-def own_microseconds(command: Command) -> Sample:
-    """For a program that times one operation itself, and says so on stderr."""
-    done = execute(command)
-    return Sample(float(done.stderr), done.stdout)
+def repeated(shop: Workshop, command: Command, milliseconds: float, weight: int = 1) -> Measure:
+    """For a program that uses `timing.h`. Each of its operations counts as `weight`."""
 
+    def run_for(limit: float, launcher: Launcher) -> Outcome:
+        program = Program([command[0], f"{limit:g}", *command[1:]], timeout_seconds=GRACE_SECONDS)
+        return run_once(shop, program, launcher)
 
-def compiled(name: str, directory: Path) -> str:
-    program = str(directory / name)
-    execute(["gcc", "-O2", "-pthread", str(WORKLOADS / f"{name}.c"), "-o", program])
-    return program
+    @cache
+    def overhead(launcher: Launcher) -> Counts | None:
+        return run_for(0, launcher).sample.counts
 
+    def measure(launcher: Launcher) -> Outcome:
+        outcome = run_for(milliseconds * max(shop.scale, 0.25), launcher)
+        try:
+            seconds, operations = map(float, outcome.messages.splitlines()[-1].split())
+        except (ValueError, IndexError) as error:
+            raise RunFailed(f"it printed no time, but {outcome.messages[-160:]!r}") from error
+        counts = outcome.sample.counts
+        if counts and (idle := overhead(launcher)):
+            counts = counts.less(idle)
+        return replace(outcome, sample=Sample(seconds, operations * weight, counts=counts))
 
-def write_text_sample(path: Path) -> None:
-    generator = random.Random(1)
-    words = [generator.randbytes(generator.randint(1, 5)).hex() for _ in range(20_000)]
-    path.write_text(" ".join(generator.choices(words, k=6_000_000)))
-
-
-def computations(directory: Path) -> list[Row]:
-    text_sample, queries = directory / "words", (WORKLOADS / "queries.sql").read_text()
-    write_text_sample(text_sample)
-    return [
-        Row("bzip2", "s", ["bzip2", "--stdout", str(text_sample)], seconds),
-        Row("Lua", "s", ["lua5.4", str(WORKLOADS / "mixed.lua")], seconds),
-        Row("Python", "s", ["/usr/bin/python3", str(WORKLOADS / "mixed.py")], seconds),
-        Row("SQLite, in memory", "s", ["sqlite3", ":memory:", queries], seconds),
-    ]
-
-
-def take_turns(row: Row, launchers: list[Command], rounds: int) -> list[list[float]]:
-    """Gives each launcher's values. Every output must equal the first launcher's."""
-    values: list[list[float]] = [[] for _ in launchers]
-    for _ in range(rounds * row.rounds_factor):
-        samples = [row.measure([*launcher, *row.command]) for launcher in launchers]
-        for launcher, sample, series in zip(launchers, samples, values, strict=True):
-            if sample.output != samples[0].output:
-                sys.exit(f"{row.name}: the output under {launcher} differs from the native one")
-            series.append(sample.value)
-    return values
-
-
-def rounded(value: float, unit: str) -> str:
-    return f"{float(f'{value:.3g}'):,g} {unit}"
-
-
-def describe_machine(backend: str) -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    kernel = ".".join(platform.release().split(".")[:2])
-    cores = len(os.sched_getaffinity(0))
-    return f"{processor}, {cores} cores, Linux {kernel}, backend `{backend}`."
-
-
-def write_table(name: str, lines: list[str]) -> None:
-    place = re.compile(rf"(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)", re.DOTALL)
-    PAGE.write_text(place.sub(lambda _: "\n".join(lines) + "\n", PAGE.read_text()))
+    return measure

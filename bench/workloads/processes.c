@@ -1,47 +1,60 @@
-// The cost of a child process: `processes fork|spawn TOUCHED_MIB RESERVED_MIB`.
-// Prints a result to compare on stdout, and the microseconds for each child on stderr.
+// Child processes. The numbers are the MiB that the parent has touched, and has only reserved.
+#include "timing.h"
 #include <spawn.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
-
-#define CHILDREN 30
 
 extern char **environ;
 
-static double microseconds(void)
+static char *const true_command[] = {"/bin/true", NULL};
+static char *last_touched;
+
+static void wait_for(pid_t child, int expected)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+    int status;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK(WIFEXITED(status) && WEXITSTATUS(status) == expected);
+}
+
+static void fork_only(void)
+{
+    pid_t child = fork();
+    if (child == 0)
+        _exit(*last_touched);
+    wait_for(child, 7);
+}
+
+static void fork_and_exec(void)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        execv(true_command[0], true_command);
+        _exit(127);
+    }
+    wait_for(child, 0);
+}
+
+static void spawn(void)
+{
+    pid_t child;
+    CHECK(posix_spawn(&child, true_command[0], NULL, NULL, true_command, environ) == 0);
+    wait_for(child, 0);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc != 4)
-        return 2;
-    long touched = (atol(argv[2]) << 20) + 1, reserved = atol(argv[3]) << 20, total = 0;
+    static const struct operation operations[] = {
+        {"fork", fork_only, NULL},
+        {"exec", fork_and_exec, NULL},
+        {"spawn", spawn, NULL},
+    };
+    long touched = (number(argc, argv, 0) << 20) + 1, reserved = number(argc, argv, 1) << 20;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char *memory = mmap(NULL, touched + reserved, PROT_READ | PROT_WRITE, flags, -1, 0);
-    memset(memory, 1, touched);
-
-    double start = microseconds();
-    for (int i = 0; i < CHILDREN; i++) {
-        pid_t child = -1;
-        int status;
-        if (!strcmp(argv[1], "spawn"))
-            posix_spawn(&child, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environ);
-        else if ((child = fork()) == 0)
-            _exit(memory[touched - 1]);
-        if (waitpid(child, &status, 0) != child)
-            abort();
-        total += status;
-    }
-    fprintf(stderr, "%f\n", (microseconds() - start) / CHILDREN);
-    printf("%ld\n", total);
+    CHECK(memory != MAP_FAILED);
+    memset(memory, 7, touched);
+    last_touched = memory + touched - 1;
+    repeat(argc, argv, operations, COUNT(operations), 1);
     return 0;
 }

@@ -1,16 +1,13 @@
-// The cost of one operation on threads, signals or locks: `threads create|signal|mutex COUNT`.
-// Prints a result to compare on stdout, and the microseconds for each operation on stderr.
+// Threads, signals and locks. `mutex` takes the number of threads.
+#include "timing.h"
 #include <pthread.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
 
-#define LOCKINGS 20000000L
+#define LOCKINGS (1L << 22)
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static volatile long done;
+static long contenders;
 
 static void *count_once(void *unused)
 {
@@ -18,14 +15,36 @@ static void *count_once(void *unused)
     return unused;
 }
 
-static void *count_under_lock(void *rounds)
+static void *count_under_lock(void *unused)
 {
-    for (long round = 0; round < (long)rounds; round++) {
+    for (long round = 0; round < LOCKINGS / contenders; round++) {
         pthread_mutex_lock(&mutex);
         done++;
         pthread_mutex_unlock(&mutex);
     }
-    return NULL;
+    return unused;
+}
+
+static void run_together(long count, void *(*body)(void *), long expected)
+{
+    pthread_t threads[count];
+    done = 0;
+    for (long i = 0; i < count; i++)
+        CHECK(pthread_create(&threads[i], NULL, body, NULL) == 0);
+    for (long i = 0; i < count; i++)
+        CHECK(pthread_join(threads[i], NULL) == 0);
+    CHECK(done == expected);
+}
+
+static void create_and_join(void)
+{
+    run_together(1, count_once, 1);
+}
+
+static void contend(void)
+{
+    CHECK(contenders > 0);
+    run_together(contenders, count_under_lock, LOCKINGS / contenders * contenders);
 }
 
 static void count_signal(int signal)
@@ -33,39 +52,21 @@ static void count_signal(int signal)
     done += signal == SIGUSR1;
 }
 
-static void run_together(long count, void *(*body)(void *), long argument)
+static void raise_signal(void)
 {
-    pthread_t threads[count];
-    for (long i = 0; i < count; i++)
-        if (pthread_create(&threads[i], NULL, body, (void *)argument))
-            abort();
-    for (long i = 0; i < count; i++)
-        pthread_join(threads[i], NULL);
-}
-
-static double microseconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+    done = 0;
+    CHECK(raise(SIGUSR1) == 0 && done == 1);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc != 3)
-        return 2;
-    long count = atol(argv[2]);
+    static const struct operation operations[] = {
+        {"create", create_and_join, NULL},
+        {"signal", raise_signal, NULL},
+        {"mutex", contend, NULL},
+    };
+    contenders = number(argc, argv, 0);
     signal(SIGUSR1, count_signal);
-    double start = microseconds();
-    if (!strcmp(argv[1], "mutex"))
-        run_together(count, count_under_lock, LOCKINGS / count);
-    else if (!strcmp(argv[1], "create"))
-        while (done < count)
-            run_together(1, count_once, 0);
-    else
-        while (done < count)
-            raise(SIGUSR1);
-    fprintf(stderr, "%f\n", (microseconds() - start) / done);
-    printf("%ld\n", done);
+    repeat(argc, argv, operations, COUNT(operations), contenders ? LOCKINGS : 1);
     return 0;
 }

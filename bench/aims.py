@@ -1,0 +1,157 @@
+"""The targets, and whether the results meet them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import figures
+from groups import cpu, defences, operations, servers, startup
+from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
+
+MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
+# Not 0, since start-up's exits are subtracted and vary a little.
+NO_EXIT = 0.01
+
+Rows = Sequence[Result]
+Figure = Callable[[Result], float | None]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """`form` shows a figure. Without `mean`, the worst row's figure must be within the limit."""
+
+    figure: Figure
+    limit: float
+    form: str
+    at_least: bool = False
+    mean: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    work: str
+    target: str
+    measured: str
+    word: str
+
+
+def times(limit: float, base: str, at_least: bool = False, mean: bool = False) -> Bound:
+    def figure(result: Result) -> float | None:
+        spread = figures.ratio(result, RATEL, base)
+        return spread.middle if spread else None
+
+    form = "{:.2f} × " + ("native" if base == NATIVE else base)  # noqa: RUF001
+    return Bound(figure, limit, form, at_least, base if mean else None)
+
+
+def exits(result: Result) -> float | None:
+    counts = figures.counts(result)
+    return counts.exits if counts else None
+
+
+def native_seconds(result: Result) -> float | None:
+    return min(figures.times(result, NATIVE), default=None)
+
+
+def extra_memory(result: Result) -> float | None:
+    ours, theirs = figures.resident(result, RATEL), figures.resident(result, DYNAMORIO)
+    return ours and theirs and ours - theirs
+
+
+def cost(result: Result) -> float | None:
+    spread = figures.ratio(result, WITH, WITHOUT)
+    return spread.middle - 1 if spread else None
+
+
+def judge(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdict:
+    """None is a row that was not run. A row that Ratel cannot run misses every target."""
+    target = f"at {'least' if bound.at_least else 'most'} {bound.form.format(bound.limit)}"
+    present = [row for row in rows if row]
+    if broken := [row.name for row in present if row.failures.keys() & {RATEL, WITH, WITHOUT}]:
+        return Verdict(work, target, f"fails: {'; '.join(broken)}", MISSED)
+    known = [(figure, row.name) for row in present if (figure := bound.figure(row)) is not None]
+    if not known:
+        return Verdict(work, target, "", UNKNOWN)
+    if bound.mean and (mean := figures.geometric_mean(present, RATEL, bound.mean)):
+        figure, measured = mean.middle, bound.form.format(mean.middle)
+    else:
+        figure, name = min(known) if bound.at_least else max(known)
+        measured = bound.form.format(figure) + (f" ({name})" if len(rows) > 1 else "")
+    if len(known) < len(rows):
+        measured += f", from {len(known)} of {len(rows)} rows"
+    within = figure >= bound.limit if bound.at_least else figure <= bound.limit
+    if len(present) < len(rows) and (within or bound.mean):
+        return Verdict(work, target, measured, UNKNOWN)
+    return Verdict(work, target, measured, MET if within else MISSED)
+
+
+def pick(results: Rows, group: str, *names: str) -> list[Result | None]:
+    by_name = {result.name: result for result in results if result.group == group}
+    return [by_name.get(name) for name in names]
+
+
+def calls(results: Rows, name: str) -> list[Result | None]:
+    return pick(results, "calls", name, f"{name}, musl")
+
+
+def targets(results: Rows) -> Iterator[Verdict]:
+    suite = pick(results, "cpu", *(row.name for row in cpu.ROWS))
+    yield judge("CPU suite, geometric mean", suite, times(0.9, DYNAMORIO, mean=True))
+    yield judge("CPU suite, geometric mean", suite, times(1.25, NATIVE, mean=True))
+    yield judge("CPU suite, each program", suite, times(1.05, DYNAMORIO))
+    yield judge("CPU suite, each native run", suite, Bound(native_seconds, 10, "{:.1f} s", True))
+    for name in startup.PYTHON, startup.JAVA, startup.NODE:
+        yield judge(name, pick(results, "startup", name), times(0.5, DYNAMORIO))
+    yield judge(startup.TRUE, pick(results, "startup", startup.TRUE), times(2.5, DYNAMORIO))
+
+    inside = dict.fromkeys(["Time", "Pid", "Signal mask", "`getrandom`", "Uncontended futex"], 1.5)
+    for name, limit in (inside | {"Raise and handle a signal": 1}).items():
+        yield judge(name, calls(results, name), Bound(exits, NO_EXIT, "{:.3f} exits"))
+        yield judge(name, calls(results, name), times(limit, DYNAMORIO))
+    for name in "Write 1 B to `/dev/null`", "Write 1 B":
+        yield judge(name, calls(results, name), times(3, NATIVE))
+    for way in "read", "write":
+        rows = pick(results, "files", f"Sequential {way}, 64 KiB", f"Random {way}, 64 KiB")
+        yield judge(f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, NATIVE, at_least=True))
+    for threads in 2, 16:
+        names = (f"{kernel}, {threads} threads" for kernel in operations.KERNELS)
+        rows = pick(results, "parallel", *names)
+        yield judge(f"Parallel kernels, {threads} threads", rows, times(1.1, DYNAMORIO))
+    for row in servers.ROWS:
+        rows = pick(results, "servers", row.name)
+        yield judge(f"Throughput of {row.name}", rows, times(0.6, DYNAMORIO, at_least=True))
+    for work, group, members in [
+        ("CPU suite", "cpu", cpu.ROWS),
+        ("start-up", "startup", startup.ROWS),
+        ("servers", "servers", servers.ROWS),
+    ]:
+        rows = pick(results, group, *(row.name for row in members))
+        bound = Bound(extra_memory, 32, "DynamoRIO's {:+.1f} MiB")
+        yield judge(f"Resident memory, {work}", rows, bound)
+
+
+def further_aims(results: Rows) -> Iterator[Verdict]:
+    memory = Bound(lambda result: figures.resident(result, RATEL), 64, "{:.1f} MiB")
+    yield judge(f"{startup.TRUE}, resident", pick(results, "startup", startup.TRUE), memory)
+    for name, bound in [
+        ("Create and join a thread", times(3, DYNAMORIO)),
+        ("Contended mutex, 2 threads", times(1.5, DYNAMORIO)),
+        ("Contended mutex, 16 threads", times(1.5, DYNAMORIO)),
+        ("Fork and wait", times(100, NATIVE)),
+        ("Spawn `/bin/true` and wait", times(2, DYNAMORIO)),
+    ]:
+        yield judge(name, pick(results, "calls", name), bound)
+
+
+def defence_aims(results: Rows) -> Iterator[Verdict]:
+    def row(defence: str, workload: str) -> Result | None:
+        rows = (one for one in results if one.group == "defences" and one.name.startswith(defence))
+        return next((one for one in rows if one.name.endswith(f": {workload}")), None)
+
+    for defence, work, workloads, limit in [
+        ("Default monitors", "each computation", defences.COMPUTING, 0.01),
+        ("`--isolate`", "each computation", defences.COMPUTING, 0.3),
+        ("`--jail`", defences.DATABASE, [defences.DATABASE], 0.04),
+        ("`--confine`", defences.DATABASE, [defences.DATABASE], 0.04),
+    ]:
+        rows = [row(defence, workload) for workload in workloads]
+        yield judge(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))

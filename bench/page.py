@@ -1,0 +1,170 @@
+"""The tables of docs/performance.md, from results."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+
+import aims
+import figures
+from figures import rounded, with_spread
+from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, BenchError, Result
+
+TITLES = {
+    "cpu": "CPU",
+    "startup": "Start-up",
+    "calls": "System calls",
+    "parallel": "Parallel kernels",
+    "files": "Files",
+    "servers": "Servers",
+    "own": "Your programs",
+    "defences": "Defences",
+}
+THREE = NATIVE, DYNAMORIO, RATEL
+NOTHING = "Not measured yet."
+
+Rows = Sequence[Result]
+
+
+def line(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]], align: str = "--:") -> str:
+    if not rows:
+        return ""
+    rule = "|---|" + f"{align}|" * (len(heads) - 1)
+    return "\n".join([line(heads), rule, *map(line, rows)])
+
+
+def heads(group: str) -> list[str]:
+    if group == "defences":
+        return ["Defence and workload", WITHOUT, WITH, "Cost", "OCALLs a second"]
+    ratios = ["Ratel / native", "Ratel / DynamoRIO"]
+    return ["Workload", *THREE, *ratios, "Exits", "OCALLs", "Pages", "Charge"]
+
+
+def median_cell(result: Result, launcher: str) -> str:
+    if values := figures.values(result, launcher):
+        return f"{rounded(statistics.median(values))} {result.unit}"
+    return "fails" if launcher in result.failures else ""
+
+
+def cells(result: Result) -> list[str]:
+    if result.group == "defences":
+        times, counts = figures.times(result, WITHOUT), figures.counts(result, WITHOUT)
+        return [
+            result.name,
+            *(median_cell(result, launcher) for launcher in (WITHOUT, WITH)),
+            figures.as_cost(figures.ratio(result, WITH, WITHOUT)),
+            rounded(counts.ocalls / statistics.median(times)) if counts else "",
+        ]
+    counts = figures.counts(result, operations=figures.RATES.get(result.unit, 1))
+    counted = (counts.exits, counts.ocalls, counts.pages) if counts else ()
+    share = figures.charged_share(result)
+    return [
+        result.name,
+        *(median_cell(result, launcher) for launcher in THREE),
+        *(with_spread(figures.ratio(result, RATEL, base)) for base in (NATIVE, DYNAMORIO)),
+        *([rounded(round(count, 3)) for count in counted] or [""] * 3),
+        "" if share is None else f"{share:.1%}",
+    ]
+
+
+def failures(result: Result) -> list[str]:
+    return [f"- {result.name} fails ({who}): {why}" for who, why in result.failures.items()]
+
+
+def conditions(rows: Rows) -> list[str]:
+    """One line, unless some rows were measured apart from the others."""
+    rounds: dict[str, set[int]] = {}
+    for result in rows:
+        setting, text = result.setting, result.setting.machine
+        if setting.options:
+            text += f" Options: `{' '.join(setting.options)}`."
+        if setting.jobs > 1:
+            text += f" {setting.jobs} workloads ran at a time."
+        if setting.scale != 1:
+            text += f" Inputs at {setting.scale:.0%} of their size."
+        rounds.setdefault(text, set()).update(map(len, result.samples.values()))
+    return [
+        f"{text} Rounds: {', '.join(map(str, sorted(counts))) or 0}."
+        for text, counts in rounds.items()
+    ]
+
+
+def group_section(group: str, rows: Rows) -> str:
+    body = [cells(result) for result in rows]
+    if group == "cpu" and len(rows) > 1:
+        means = (figures.geometric_mean(rows, RATEL, base) for base in (NATIVE, DYNAMORIO))
+        body.append(["**Geometric mean**", *[""] * 3, *map(with_spread, means), *[""] * 4])
+    failed = "\n".join(text for result in rows for text in failures(result))
+    return "\n\n".join(filter(None, [*conditions(rows), table(heads(group), body), failed]))
+
+
+def memory_section(results: Rows) -> str:
+    body = []
+    for result in results:
+        peaks = [figures.resident(result, launcher) for launcher in THREE]
+        if any(peaks):
+            extra = aims.extra_memory(result)
+            sizes = [f"{rounded(peak)} MiB" if peak else "" for peak in peaks]
+            body.append([result.name, *sizes, "" if extra is None else f"{extra:+.1f} MiB"])
+    return table(["Workload", *THREE, "Ratel less DynamoRIO"], body)
+
+
+def simulator_section(results: Rows) -> str:
+    def cell(microseconds: float | None) -> str:
+        if microseconds is None:
+            return "none accepted"
+        return f"{microseconds:.2f} µs, charged {figures.shortfall(microseconds):.2f}"
+
+    measured = [(result.setting.costs, TITLES[result.group]) for result in results]
+    body = [
+        [
+            ", ".join(dict.fromkeys(title for its_costs, title in measured if its_costs == costs)),
+            f"{costs.forwarded_call:.2f} µs",
+            cell(costs.exit),
+            cell(costs.page),
+            f"{figures.HARDWARE_MICROSECONDS:g} µs",
+        ]
+        for costs in dict.fromkeys(costs for costs, _ in measured)
+        if costs
+    ]
+    return table(["Measured for", "Forwarded call", "Exit", "Page accept", "Hardware"], body)
+
+
+def verdicts(judged: Iterable[aims.Verdict]) -> str:
+    body = [[verdict.work, verdict.target, verdict.measured, verdict.word] for verdict in judged]
+    if all(word == aims.UNKNOWN and not measured for _, _, measured, word in body):
+        return ""
+    return table(["Work", "Target", "Measured", "Verdict"], body, align="---")
+
+
+def sections(results: Rows) -> dict[str, str]:
+    """By title. One without results is empty."""
+    by_group = {
+        title: group_section(group, [result for result in results if result.group == group])
+        for group, title in TITLES.items()
+    }
+    return by_group | {
+        "Memory": memory_section(results),
+        "Simulator": simulator_section(results),
+        "Targets": verdicts(aims.targets(results)),
+        "Further aims": verdicts(aims.further_aims(results)),
+        "Aims of the defences": verdicts(aims.defence_aims(results)),
+    }
+
+
+def report(results: Rows) -> str:
+    return "\n".join(f"## {title}\n\n{text}\n" for title, text in sections(results).items() if text)
+
+
+def filled(page: str, results: Rows) -> str:
+    """Replaces what stands between each `<!-- TITLE -->` and its `<!-- end of TITLE -->`."""
+    for title, text in sections(results).items():
+        start, end = f"<!-- {title} -->\n", f"<!-- end of {title} -->"
+        if place := re.search(f"{re.escape(start)}(.*){re.escape(end)}", page, re.DOTALL):
+            page = f"{page[: place.start(1)]}{text or NOTHING}\n{page[place.end(1) :]}"
+        elif text:
+            raise BenchError(f"the page lacks `{start.strip()}` and `{end}`; put them back")
+    return page

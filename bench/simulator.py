@@ -1,0 +1,37 @@
+"""What an exit and a page accept cost in the simulator."""
+
+from measuring import Launcher, repeated
+from results import NATIVE, Costs, Counts
+from workshop import Workshop, output_of
+
+TRIES = 3
+MILLISECONDS = 50
+# More than is touched in that time, so that no page is recycled.
+FRESH_MIB = 2048
+
+
+def measure_costs(shop: Workshop, ratel: Launcher) -> Costs:
+    native = Launcher(NATIVE)
+    # A binary from before exitless calls always exits.
+    if b"--no-exitless" in output_of(*ratel.prefix, "--help") and (
+        "--no-exitless" not in ratel.prefix
+    ):
+        ratel = Launcher(ratel.name, (*ratel.prefix, "--no-exitless"), has_stats=True)
+
+    def fastest(launcher: Launcher, *operation: str) -> tuple[float, Counts]:
+        """The microseconds and counts for one. A busy machine must not lower the charge."""
+        measure = repeated(shop, [shop.compiled("calls"), *operation], MILLISECONDS)
+        samples = [measure(launcher).sample for _ in range(TRIES)]
+        best = min(samples, key=lambda sample: sample.seconds / sample.operations)
+        counts, share = best.counts or Counts(0, 0, 0), 1 / best.operations
+        return best.seconds * share * 1e6, counts.times(share)
+
+    forwarded, forwarding = fastest(ratel, "null")
+    # The way through DynamoRIO and the gate, and the kernel's own work, are no part of the exit.
+    rest = fastest(ratel, "pid")[0] + fastest(native, "null")[0]
+    bare_exit = max(0, forwarded - rest) / max(1, forwarding.exits)
+
+    touch, touching = fastest(ratel, "touch", str(FRESH_MIB))
+    rest = fastest(native, "touch", str(FRESH_MIB))[0] + touching.exits * bare_exit
+    page = max(0, touch - rest) / touching.pages if touching.pages else None
+    return Costs(forwarded, bare_exit, page)
