@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -57,6 +57,7 @@ class Program:
     environment: Mapping[str, str] = field(default_factory=dict)
     dynamorio_options: str = ""
     timeout_seconds: int = 300
+    outputs: Sequence[Path] = ()
     # For a program that plain DynamoRIO runs but cannot end: what it says last, on stderr.
     last_words: bytes = b""
 
@@ -76,11 +77,16 @@ def stop_at(words: bytes, log: Path, watcher: subprocess.Popen[bytes]) -> bool:
     return False
 
 
+def written_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.is_file() else None
+
+
 def run_once(shop: Workshop, program: Program, launcher: Launcher) -> Outcome:
     environment = {**os.environ, **program.environment}
     environment.pop("DYNAMORIO_OPTIONS", None)
     if launcher.name == DYNAMORIO and program.dynamorio_options:
         environment["DYNAMORIO_OPTIONS"] = program.dynamorio_options
+    before = {path: written_at(path) for path in program.outputs}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shop.directory)))
         report, stats, stdout, stderr = (scratch / name for name in ("time", "stats", "out", "err"))
@@ -104,8 +110,13 @@ def run_once(shop: Workshop, program: Program, launcher: Launcher) -> Outcome:
             raise RunFailed(f"stopped after {program.timeout_seconds} s")
         if status and not (was_stopped and status == signal.SIGKILL):
             raise RunFailed(describe_failure(os.waitstatus_to_exitcode(int(status)), messages))
+        for path in program.outputs:
+            # The file of the run before would pass any comparison.
+            if written_at(path) in (None, before[path]):
+                raise RunFailed(f"it did not write {path.name}")
+        output = b"\n\0\n".join(path.read_bytes() for path in (stdout, *program.outputs))
         sample = Sample(seconds, 1, resident_kib / 1024, launcher.counts(stats))
-        return Outcome(sample, stdout.read_bytes(), messages)
+        return Outcome(sample, output, messages)
 
 
 def whole_run(shop: Workshop, program: Program) -> Measure:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from corpus import corpus
-from measuring import Program, whole_run
+from measuring import Measure, Program, whole_run
 from rounds import Row
 from workshop import WORKLOADS, Command, Workshop, installed, output_of
 
@@ -40,12 +40,15 @@ def x264(shop: Workshop) -> Command:
     return [installed("x264"), *options, "--output", "-", film]
 
 
-def povray(shop: Workshop) -> Command:
+def povray(shop: Workshop) -> Measure:
     # It reads only what is near its working directory. A BMP file, unlike a PNG, has no date.
     shop.file("scene.pov", (WORKLOADS / "scene.pov").read_bytes())
     height = max(3, round(300 * shop.scale**0.5))
-    size = [f"+W{height * 4 // 3}", f"+H{height}"]
-    return [installed("povray"), "+Iscene.pov", *size, "+A", "-J", "+WT1", "-D", "-V", "+FB", "+O-"]
+    picture = [f"+W{height * 4 // 3}", f"+H{height}", "+A", "-J", "+FB", "+Oscene.bmp"]
+    command = [installed("povray"), "+Iscene.pov", *picture, "+WT1", "-D", "-V"]
+    outputs = [shop.directory / "scene.bmp"]
+    # At exit, plain DynamoRIO waits for ever for povray's thread in `sigwait`.
+    return whole_run(shop, Program(command, outputs=outputs, last_words=b"POV-Ray finished"))
 
 
 def compiler(shop: Workshop) -> Command:
@@ -56,10 +59,8 @@ def compiler(shop: Workshop) -> Command:
     return [proper, "-fpreprocessed", "-quiet", "-O2", "-frandom-seed=1", source, "-o", "-"]
 
 
-def row(name: str, command: Callable[[Workshop], Command], last_words: bytes = b"") -> Row:
-    return Row(
-        name, "s", lambda shop: whole_run(shop, Program(command(shop), last_words=last_words))
-    )
+def row(name: str, command: Callable[[Workshop], Command]) -> Row:
+    return Row(name, "s", lambda shop: whole_run(shop, Program(command(shop))))
 
 
 ROWS = [
@@ -69,8 +70,7 @@ ROWS = [
     row("SQLite, in memory", sqlite),
     row("C++ compile", compiler),
     row("gnugo", gnugo),
-    # At exit, plain DynamoRIO waits for ever for povray's thread in `sigwait`.
-    row("povray", povray, last_words=b"POV-Ray finished"),
+    Row("povray", "s", povray),
     row("x264", x264),
     row("xz", xz),
     row("bzip2", bzip2),

@@ -53,7 +53,6 @@ KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
 class Entry:
     name: str
     program: Program
-    outputs: list[Path]
     ignore: re.Pattern[bytes] | None
     microseconds: re.Pattern[bytes] | None
 
@@ -104,10 +103,10 @@ def read_entry(fields: dict[str, Any], folder: Path) -> Entry:
         fields.get("environment", {}),
         fields.get("dynamorio-options", ""),
         fields.get("timeout", 3600),
+        [directory / name for name in fields.get("outputs", [])],
     )
-    outputs = [directory / name for name in fields.get("outputs", [])]
     name = " ".join(fields["name"].split())
-    return Entry(name, program, outputs, pattern(fields, "ignore"), microseconds)
+    return Entry(name, program, pattern(fields, "ignore"), microseconds)
 
 
 def read(path: Path) -> list[Entry]:
@@ -142,27 +141,17 @@ def read(path: Path) -> list[Entry]:
 
 
 def measure(shop: Workshop, entry: Entry, launcher: Launcher) -> Outcome:
-    def written_at(path: Path) -> int | None:
-        return path.stat().st_mtime_ns if path.is_file() else None
-
-    before = [written_at(path) for path in entry.outputs]
     outcome = run_once(shop, entry.program, launcher)
-    for path, earlier in zip(entry.outputs, before, strict=True):
-        # The file of the run before would pass any comparison.
-        if written_at(path) in (None, earlier):
-            raise RunFailed(f"it did not write {path.name}")
-    texts = [outcome.output, *(path.read_bytes() for path in entry.outputs)]
-
     sample = outcome.sample
     if entry.microseconds:
-        figures = entry.microseconds.findall(b"\n".join([*texts, outcome.messages.encode()]))
+        figures = entry.microseconds.findall(outcome.output + b"\n" + outcome.messages.encode())
         try:
             # As if the whole run had gone on such operations, which spreads the charge over them.
             sample = replace(sample, operations=sample.seconds * 1e6 / float(figures[0]))
         except (IndexError, ValueError, ZeroDivisionError) as error:
             raise RunFailed("`microseconds` finds no number above 0 in its output") from error
     varying = [found for found in (entry.ignore, entry.microseconds) if found]
-    lines = (line for text in texts for line in [*text.splitlines(keepends=True), b"\0"])
+    lines = outcome.output.splitlines(keepends=True)
     steady = (line for line in lines if not any(found.search(line) for found in varying))
     return Outcome(sample, b"".join(steady))
 
