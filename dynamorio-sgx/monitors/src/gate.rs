@@ -45,6 +45,12 @@ pub fn timestamp(aux: Option<&mut u32>) -> u64 {
     unsafe { call(gate::TIMESTAMP, &[aux]) }
 }
 
+/// See [`gate::DETOUR`].
+pub fn detour() -> u64 {
+    // SAFETY: the call takes no pointer.
+    unsafe { call(gate::DETOUR, &[]) }
+}
+
 /// Returns bits of [`gate::verdict`].
 pub fn announce(program_call: &mut ProgramCall) -> u64 {
     // SAFETY: the runtime writes only within the borrowed structure.

@@ -10,6 +10,7 @@ mod emulate;
 mod gate;
 mod isolate;
 mod rewrite;
+mod short_call;
 mod watch;
 
 use core::ffi::{CStr, c_char, c_int};
@@ -45,6 +46,7 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
     if isolates() {
         isolate::require_features();
     }
+    short_call::begin();
     dr::reserve_slots();
     dr::register_call_events();
     if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {

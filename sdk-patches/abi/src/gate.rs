@@ -67,6 +67,31 @@ pub const FOREIGN_TARGET: u64 = CHANGED_MEMORY + 2;
 /// mask. See [`crate::isolation`].
 pub const PLAN_CHECKS: u64 = BASE + 14;
 
+/// The address of the code that makes [`TAKE_SIGNALS`], or 0 if the [`short`] gate is not to be used.
+pub const DETOUR: u64 = BASE + 15;
+
+/// Nonzero if RDTSC and RDTSCP are legal in this enclave.
+pub const HAS_TIMESTAMP: u64 = BASE + 16;
+
+/// The short gate, through which translated code brings the program's calls without the translator:
+///
+/// ```text
+///         mov r11, PC_AFTER_THE_CALL
+///         lea rcx, [rip + made]
+///         jmp qword ptr fs:[OFFSET]
+///         jmp short diverted      ; goes on at the address that DETOUR gives
+///         jmp short declined      ; makes the call through the translator
+/// made:
+/// ```
+pub mod short {
+    pub const OFFSET: u64 = 56;
+
+    // How far before `made` the runtime returns.
+    pub const MADE: u64 = 0;
+    pub const DECLINED: u64 = 2;
+    pub const DIVERTED: u64 = 4;
+}
+
 pub mod transfer {
     /// A direct branch, or none.
     pub const OTHER: u64 = 0;

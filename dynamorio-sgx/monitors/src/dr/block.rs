@@ -86,6 +86,10 @@ impl Block {
         iter::successors(sys::instrlist_first(self.list), |&current| sys::instr_get_next(current))
     }
 
+    pub fn last(self) -> Option<Instruction> {
+        sys::instrlist_last(self.list)
+    }
+
     pub fn before(self, old: Instruction) -> Edit {
         Edit { thread: self.thread, list: self.list, old, next: Some(old), note: None }
     }
@@ -143,6 +147,16 @@ impl Edit {
             }
             _ => sys::instr_create_0dst_1src(self.thread, opcode, target),
         });
+    }
+
+    pub fn jump_through(&self, word: Operand) {
+        self.add_meta(sys::instr_create_0dst_1src(self.thread, op::JMP_INDIRECT, word.resized(8)));
+    }
+
+    /// An exit from the block. A thread that is stopped at it is shown at `pc` already.
+    pub fn leave_for(&self, pc: u64) {
+        let jump = sys::instr_create_0dst_1src(self.thread, op::JMP, sys::opnd_create_pc(pc));
+        sys::instrlist_preinsert(self.list, self.next, sys::instr_set_translation(jump, pc as _));
     }
 
     pub fn meta_compare(&self, opcode: i32, one: Operand, other: Operand) {

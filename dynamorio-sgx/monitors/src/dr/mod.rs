@@ -15,7 +15,7 @@ pub use slot::{Slot, reserve_slots};
 pub use sys::{Registers, op};
 pub use thread::Thread;
 
-use crate::{calls, isolate, isolates, rewrite, watch};
+use crate::{calls, isolate, isolates, rewrite, short_call, watch};
 use core::ffi::{CStr, c_int};
 
 pub fn register_call_events() {
@@ -36,7 +36,7 @@ pub fn register_call_events() {
 /// DynamoRIO calls events in the reverse order of their registration, so these follow every other
 /// client's.
 pub fn register_block_event() {
-    extern "C" fn on_block(thread: Thread, _tag: usize, list: sys::List, _: bool, _: bool) -> u32 {
+    extern "C" fn on_block(thread: Thread, tag: usize, list: sys::List, _: bool, _: bool) -> u32 {
         let block = Block::new(thread, list);
         rewrite::block(block);
         watch::instructions(block);
@@ -44,6 +44,7 @@ pub fn register_block_event() {
             isolate::block(block);
         }
         watch::state_loads(block);
+        short_call::block(block, tag as u64);
         sys::DR_EMIT_DEFAULT
     }
     extern "C" fn on_trace(thread: Thread, _tag: usize, list: sys::List, _: bool) -> u32 {

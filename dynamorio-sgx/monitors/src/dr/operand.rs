@@ -1,7 +1,7 @@
 //! Registers and operands.
 #![forbid(unsafe_code)]
 
-use super::sys;
+use super::{Instruction, sys};
 use ratel_abi::isolation::NO_REGISTER;
 
 /// `reg_id_t`.
@@ -15,6 +15,7 @@ impl Register {
     pub const RCX: Self = Self(2);
     pub const RDX: Self = Self(3);
     pub const RSP: Self = Self(5);
+    pub const R11: Self = Self(12);
     const ES: Self = Self(149);
     pub const SS: Self = Self(151);
     pub const FS: Self = Self(153);
@@ -76,6 +77,11 @@ impl Operand {
     /// With 0 bytes, the operand of an LEA.
     pub fn memory(base: Register, displacement: i32, bytes: u8) -> Self {
         Self::indexed(Register::NONE, base, (Register::NONE, 0), displacement).resized(bytes)
+    }
+
+    /// The operand of an LEA that gives a label's address in the code cache.
+    pub fn address_of(label: Instruction) -> Self {
+        sys::opnd_create_mem_instr(label, 0, sys::OPSZ_LEA)
     }
 
     /// The operand of an LEA, until it is resized.

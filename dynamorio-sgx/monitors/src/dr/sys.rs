@@ -13,6 +13,8 @@ pub mod op {
     pub const CMP: i32 = 14;
     pub const POP: i32 = 20;
     pub const JMP: i32 = 46;
+    pub const JMP_SHORT: i32 = 47;
+    pub const JMP_INDIRECT: i32 = 48;
     pub const JRCXZ: i32 = 54;
     pub const MOV_LOAD: i32 = 55;
     pub const MOV_STORE: i32 = 56;
@@ -25,6 +27,7 @@ pub mod op {
     pub const IN: i32 = 83;
     pub const OUT: i32 = 84;
     pub const HLT: i32 = 85;
+    pub const SYSCALL: i32 = 95;
     pub const SYSRET: i32 = 97;
     pub const UD2: i32 = 100;
     pub const RDTSC: i32 = 105;
@@ -148,6 +151,7 @@ unsafe extern "C" {
     pub safe fn dr_set_app_seg_selector(thread: Thread, segment: Register, selector: u16);
 
     pub safe fn instrlist_first(list: List) -> Option<Instruction>;
+    pub safe fn instrlist_last(list: List) -> Option<Instruction>;
     pub safe fn instrlist_preinsert(list: List, before: Option<Instruction>, new: Instruction);
     pub safe fn instrlist_meta_preinsert(list: List, before: Option<Instruction>, new: Instruction);
     pub safe fn instrlist_remove(list: List, instruction: Instruction);
@@ -210,6 +214,8 @@ unsafe extern "C" {
 
     pub safe fn opnd_create_reg(register: Register) -> Operand;
     pub safe fn opnd_create_instr(target: Instruction) -> Operand;
+    pub safe fn opnd_create_pc(target: u64) -> Operand;
+    pub safe fn opnd_create_mem_instr(target: Instruction, displacement: i16, size: u8) -> Operand;
     pub safe fn opnd_create_immed_int(value: i64, size: u8) -> Operand;
     pub safe fn opnd_create_far_base_disp(
         segment: Register,

@@ -24,10 +24,13 @@ pub(super) mod local {
     pub const GUEST_RIP: u64 = 40;
     /// While the primary handler runs, where it has saved the host's RIP, RBP and RSP. Otherwise 0.
     pub const HANDLER_FRAME: u64 = 48;
+    pub const SHORT_GATE: u64 = ratel_abi::gate::short::OFFSET;
 }
 
 /// With every status flag already set, no operation's timing depends on whether it sets one.
 const ENTRY_MXCSR: u32 = DEFAULT_MXCSR | 0x3f;
+/// Where XSAVE puts XMM0.
+const XMM_OFFSET: usize = 160;
 const BOOT_STACK_SIZE: usize = 32 << 10;
 const CONTEXT: usize = offset_of!(Task, local) + offset_of!(Local, context);
 
@@ -37,6 +40,7 @@ static STOPPED: AtomicBool = AtomicBool::new(false);
 global_asm!(
     include_str!("entry.s"),
     GATE = const local::GATE,
+    SHORT_GATE = const local::SHORT_GATE,
     TASK = const local::TASK,
     HOST_RIP = const local::HOST_RIP,
     HOST_RSP = const local::HOST_RSP,
@@ -45,6 +49,8 @@ global_asm!(
     HANDLER_FRAME = const local::HANDLER_FRAME,
     LOCAL = const offset_of!(Task, local),
     EXTENDED = const CONTEXT + offset_of!(Context, extended),
+    VECTORS = const CONTEXT + offset_of!(Context, extended) + XMM_OFFSET,
+    IS_PARTLY_SAVED = const offset_of!(Task, is_partly_saved),
     REGISTERS = const CONTEXT + offset_of!(Context, registers),
     STACK_TOP = const offset_of!(Task, stack_top),
     SAVED_RSP = const offset_of!(Task, saved_rsp),
@@ -78,12 +84,14 @@ global_asm!(
     boot = sym crate::start::boot,
     primary = sym super::primary::handle,
     on_call = sym crate::gate::on_call,
+    on_short_call = sym crate::gate::on_short_call,
     on_interrupt = sym crate::faults::on_interrupt,
     on_attention = sym crate::signals::attend,
 );
 
 unsafe extern "C" {
     safe fn ratel_park(state: u8);
+    safe fn ratel_save_rest(context: &mut Context);
     safe fn ratel_exit_stopped() -> !;
     static _start: u8;
     static ratel_thread_begins: u8;
@@ -91,6 +99,13 @@ unsafe extern "C" {
     static ratel_attend: u8;
     static ratel_return: u8;
     static ratel_return_end: u8;
+}
+
+/// The thread's context, with all of its extended state. A gate saves only the XMM registers, so
+/// call this before the rest is read or replaced.
+pub fn whole_context(local: &mut Local) -> &mut Context {
+    ratel_save_rest(&mut local.context);
+    &mut local.context
 }
 
 /// Leaves for the host to serve the request in this thread's area. Returns when it enters the

@@ -56,6 +56,39 @@
 .macro load_register name, index
     mov \name, [r11 + {REGISTERS} + 8 * \index]
 .endm
+// The runtime's code uses no other part of the extended state, which so stays in the CPU.
+.macro vector_registers operation
+.irp index, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    \operation \index
+.endr
+.endm
+.macro save_vector index
+    movaps [r11 + {VECTORS} + 16 * \index], xmm\index
+.endm
+.macro load_vector index
+    movaps xmm\index, [r11 + {VECTORS} + 16 * \index]
+.endm
+
+// Saves the guest at a gate, where RCX is its next instruction and R11 is free.
+.macro save_caller
+    mov r11, fs:[{TASK}]
+    guest_registers save_register
+    save_register rsp, .LRSP
+    save_register rcx, .LRIP
+    vector_registers save_vector
+    mov byte ptr [r11 + {IS_PARTLY_SAVED}], 1
+    mov rsp, [r11 + {STACK_TOP}]
+    pushfq
+    pop rax
+    save_register rax, .LRFLAGS
+    save_register rax, .LR11
+    // DF or AC.
+    test eax, 0x40400
+    jz 2f
+    push 2
+    popfq
+2:
+.endm
 .set .LRSP, 4
 .set .LR11, 11
 .set .LRFLAGS, 16
@@ -80,7 +113,7 @@
 
 .text
 .globl _start, ratel_park, ratel_exit_stopped, ratel_thread_begins, ratel_interrupted
-.globl ratel_attend, ratel_return, ratel_return_end
+.globl ratel_save_rest, ratel_attend, ratel_return, ratel_return_end
 
 // EENTER. Only RAX (CSSA), RBX (the TCS), RCX (where to exit to) and FS can be trusted.
 _start:
@@ -98,6 +131,8 @@ _start:
     mov fs:[{HOST_RBP}], rbp
     lea r10, [rip + ratel_gate]
     mov fs:[{GATE}], r10
+    lea r10, [rip + ratel_short_gate]
+    mov fs:[{SHORT_GATE}], r10
     cmp rdi, {START}
     je .Lboot
 
@@ -190,6 +225,7 @@ ratel_park:
     // Only a panic brings the primary handler here. It must leave by its own entry.
     cmp qword ptr fs:[{HANDLER_FRAME}], 0
     jne ratel_exit_stopped
+    call ratel_save_rest
     push rbx
     push rbp
     push r12
@@ -227,26 +263,28 @@ ratel_park:
 3:  mov eax, {EEXIT}
     enclu
 
-// The guest's call: RCX is where it goes on, and R11 is free.
-ratel_gate:
+// Saves what a gate has left of the guest in the CPU. Changes RAX, RDX, R11 and the XMM registers.
+ratel_save_rest:
     mov r11, fs:[{TASK}]
-    guest_registers save_register
-    save_register rsp, .LRSP
-    save_register rcx, .LRIP
-    mov rsp, [r11 + {STACK_TOP}]
-    pushfq
-    pop rax
-    save_register rax, .LRFLAGS
-    save_register rax, .LR11
-    // DF or AC.
-    test eax, 0x40400
-    jz 2f
-    push 2
-    popfq
-2:  mov eax, {XSAVE_MASK}
+    cmp byte ptr [r11 + {IS_PARTLY_SAVED}], 0
+    je 2f
+    vector_registers load_vector
+    mov eax, {XSAVE_MASK}
     xor edx, edx
     xsave64 [r11 + {EXTENDED}]
+    mov byte ptr [r11 + {IS_PARTLY_SAVED}], 0
+2:  ret
+
+ratel_gate:
+    save_caller
     lea rbx, [rip + {on_call}]
+    jmp .Lrun
+
+ratel_short_gate:
+    mov fs:[{GUEST_RIP}], r11
+    save_caller
+    mov rsi, fs:[{GUEST_RIP}]
+    lea rbx, [rip + {on_short_call}]
     jmp .Lrun
 
 ratel_interrupted:
@@ -268,8 +306,12 @@ ratel_return:
     mov r11, fs:[{TASK}]
     cmp byte ptr [r11 + {ATTENTION}], 0
     jne ratel_attend
+    cmp byte ptr [r11 + {IS_PARTLY_SAVED}], 0
+    jne 2f
     load_extended [r11 + {EXTENDED}]
-    load_register rax, .LRIP
+    jmp 3f
+2:  vector_registers load_vector
+3:  load_register rax, .LRIP
     mov fs:[{GUEST_RIP}], rax
     push qword ptr [r11 + {REGISTERS} + 8 * .LRFLAGS]
     popfq

@@ -67,6 +67,7 @@ pub(super) extern "C" fn handle(tcs: u64, hint: u64) -> Outcome {
         let registers: Registers = transmute!(registers);
         local.context.registers = registers;
         local.context.extended.clone_from(&frame.extended);
+        task.is_partly_saved.store(false, SeqCst);
         local.interrupt = match faulted {
             true if exit_info & EXITINFO_VALID != 0 => {
                 Interrupt::Recorded(trap(exit_info as u8, &frame.details))

@@ -9,7 +9,7 @@ use core::arch::asm;
 use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
 use ratel_abi::ocall::MAX_THREADS;
 
 const STACK_SIZE: usize = 64 << 10;
@@ -39,6 +39,8 @@ pub(super) struct Task {
     pub stack_top: u64,
     pub saved_rsp: AtomicU64,
     pub state: AtomicU8,
+    /// See [`entry::whole_context`]. Never set while the thread is parked.
+    pub is_partly_saved: AtomicBool,
 }
 
 /// A thread that has not run yet.
@@ -96,6 +98,7 @@ impl Task {
             stack_top: stack.as_mut_ptr_range().end as u64,
             saved_rsp: AtomicU64::new(0),
             state: AtomicU8::new(state::CLAIMED),
+            is_partly_saved: AtomicBool::new(false),
         }
     }
 }

@@ -9,6 +9,7 @@ mod own_process;
 mod pipes;
 pub mod restart;
 mod semaphores;
+pub mod short;
 
 use crate::memory::GuestMemory;
 use crate::memory::calls::{pages, touches_system};

@@ -1,11 +1,11 @@
 //! Reads and writes through a caller's pointers.
 
-use super::lock;
+use super::{Locked, lock, ready};
 use crate::arch::raw::{self, Source, Target};
 use crate::{enclave, threads};
 use core::ops::Range;
 use ratel_abi::config::defence;
-use ratel_core::memory::{Access, Area, Violation};
+use ratel_core::memory::{Access, Area, Violation, size};
 use ratel_syscalls::{Errno, ProgramMemory};
 
 /// Another thread can close a page between the check and the copy, to write it back.
@@ -54,8 +54,17 @@ impl GuestMemory {
         if buffer.end - buffer.start < len {
             return Err(Errno::EFAULT);
         }
+        if ready::is_known(&buffer, access)
+            && let Ok(value) = copy()
+        {
+            return Ok(value);
+        }
         for _ in 0..ATTEMPTS {
-            let prepared = lock().prepare(buffer.clone(), access);
+            // This only brings pages in, so what other threads know stays true.
+            let Locked(mut memory) = lock();
+            let prepared = memory.prepare(buffer.clone(), access);
+            let prepared = prepared.inspect(|()| ready::remember(&buffer, access));
+            drop(memory);
             match prepared {
                 Ok(()) => {}
                 Err((_, Violation::Forbidden)) if lock().stop_watching(buffer.clone()) => continue,
@@ -70,6 +79,14 @@ impl GuestMemory {
             }
         }
         Err(Errno::EFAULT)
+    }
+
+    fn accessible(self, address: u64, len: u64, access: Access) -> u64 {
+        let buffer = self.confine(address, len);
+        if ready::is_known(&buffer, access) {
+            return size(&buffer);
+        }
+        lock().accessible(&buffer, access)
     }
 
     /// Reads an aligned word in one access.
@@ -119,10 +136,10 @@ impl ProgramMemory for GuestMemory {
     }
 
     fn readable(&self, address: u64, len: u64) -> u64 {
-        lock().accessible(&self.confine(address, len), Access::Read)
+        self.accessible(address, len, Access::Read)
     }
 
     fn writable(&self, address: u64, len: u64) -> u64 {
-        lock().accessible(&self.confine(address, len), Access::Write)
+        self.accessible(address, len, Access::Write)
     }
 }

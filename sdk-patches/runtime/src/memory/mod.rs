@@ -3,13 +3,16 @@
 mod access;
 pub mod calls;
 mod pager;
+mod ready;
 pub mod segments;
 pub mod view;
 
 pub use access::GuestMemory;
+pub use ready::ReadyPages;
 
 use crate::arch::lock::{Guard, Mutex};
 use crate::{enclave, host};
+use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pager::EnclavePager;
 use ratel_core::memory::Memory;
@@ -17,8 +20,26 @@ use spin::Once;
 
 static MEMORY: Once<Mutex<Memory<EnclavePager>>> = Once::new();
 
-pub fn lock() -> Guard<'static, Memory<EnclavePager>> {
-    MEMORY.call_once(|| Mutex::new(Memory::new(enclave::config(), EnclavePager::new()))).lock()
+pub struct Locked(Guard<'static, Memory<EnclavePager>>);
+
+impl Deref for Locked {
+    type Target = Memory<EnclavePager>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        ready::forget_all();
+        &mut self.0
+    }
+}
+
+pub fn lock() -> Locked {
+    let new = || Mutex::new(Memory::new(enclave::config(), EnclavePager::new()));
+    Locked(MEMORY.call_once(new).lock())
 }
 
 /// Whether the address lies in the window of host memory above the enclave.

@@ -1,6 +1,7 @@
 //! What happens on the way back to the guest: signals are taken, and interrupted calls restarted.
 
 use super::{mailbox, set_mask, state, translator};
+use crate::arch::entry::whole_context;
 use crate::memory::GuestMemory;
 use crate::process::{vfork, world};
 use crate::threads::lifecycle::exit_by_signal;
@@ -88,7 +89,7 @@ pub fn ends_wait(local: &Local, caller: GuestMemory) -> bool {
 
 /// The way back to the guest when the program's state is not at hand.
 pub extern "C" fn attend(local: &mut Local) {
-    while threads::current().attention.swap(false, SeqCst) {
+    while threads::current().take_attention() {
         let pc = local.context.registers.rip;
         if translator::is_ready(local) && !crate::translator::holds_code_at(pc) {
             world::go_on(local);
@@ -110,7 +111,7 @@ pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
         Boundary::Clean => restore_mask(local),
         Boundary::Interrupted { .. } => {}
     }
-    let was_called = thread.attention.swap(false, SeqCst) | translator::end_summons(local);
+    let was_called = thread.take_attention() | translator::end_summons(local);
     while was_called && poll() {
         let mut state = state();
         let open = !thread.mask();
@@ -210,7 +211,7 @@ fn run_handler(
     let saved_mask = local.signals.saved_mask.take().unwrap_or(mask);
     let delivery =
         Delivery { info, trap, action, mask: saved_mask, xfrm: enclave::xfrm(), may_nest: true };
-    let (stack, interrupted) = (&mut local.signals.stack, local.context.registers.rip);
+    let (interrupted, stack) = (whole_context(local).registers.rip, &mut local.signals.stack);
     signal_frame::push(&GuestMemory::Program, &mut local.context, stack, &delivery)?;
     monitors::note_transfer(local, "a signal's delivery", interrupted);
     set_mask(mask | action.mask | if action.has(SA_NODEFER) { 0 } else { signal.bit() });

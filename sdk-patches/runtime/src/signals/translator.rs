@@ -7,7 +7,7 @@
 use super::calls::{exchange_action, exchange_mask, exchange_stack};
 use super::send::Sending;
 use super::{Boundary, State, set_mask};
-use crate::arch::lock::Guard;
+use crate::arch::{entry::whole_context, lock::Guard};
 use crate::memory::GuestMemory;
 use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local as Thread};
@@ -159,6 +159,7 @@ pub fn deliver_fault(thread: &mut Thread, info: &SigInfo, trap: Trap) {
 }
 
 fn deliver(thread: &mut Thread, info: &SigInfo, trap: Trap) {
+    whole_context(thread);
     let (signal, local) = (info.signal(), &mut thread.signals.translator);
     let action = state().translator_actions[signal.index()];
     match action.without_handler(signal) {
@@ -219,6 +220,20 @@ pub fn take_program_state(thread: &mut Thread, context: u64, info: u64) -> Resul
     frame.set_registers(Registers { rip: DETOUR.load(Relaxed), ..registers });
     MEMORY.write_value(context, &frame)?;
     Ok(1)
+}
+
+/// Has the caller of the short gate bring the program's context back through the translator.
+pub fn divert(thread: &mut Thread) {
+    thread.signals.translator.detour = Some((thread.context.registers, Boundary::Clean));
+}
+
+pub fn detour_address() -> u64 {
+    DETOUR.load(Relaxed)
+}
+
+/// Whether the program is on its way to the runtime through the translator.
+pub fn is_expected(thread: &Thread) -> bool {
+    thread.signals.translator.summoned || is_on_detour(thread)
 }
 
 pub fn is_on_detour(thread: &Thread) -> bool {

@@ -216,6 +216,16 @@ pub fn futex(local: &Local, memory: GuestMemory, args: [u64; 6]) -> Result<u64, 
     }
 }
 
+/// A guess, since the word can change at any time.
+pub fn would_wait([address, operation, value, ..]: [u64; 6]) -> bool {
+    match operation as u32 & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME) {
+        FUTEX_WAIT | FUTEX_WAIT_BITSET => {
+            address.is_multiple_of(4) && GuestMemory::Program.load_word(address) == Ok(value as u32)
+        }
+        command => matches!(command, FUTEX_LOCK_PI | FUTEX_LOCK_PI2 | FUTEX_WAIT_REQUEUE_PI),
+    }
+}
+
 /// Linux wakes one thread even when asked for none.
 fn at_least_one(count: u32) -> usize {
     (count as i32).max(1) as usize

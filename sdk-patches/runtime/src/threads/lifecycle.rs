@@ -100,6 +100,10 @@ pub fn begin_exit(only_this_thread: bool, code: u64) {
     }
 }
 
+pub fn has_siblings() -> bool {
+    LIVE_THREADS.load(Relaxed) > 1
+}
+
 pub fn has_begun_exit() -> bool {
     EXIT_BEGUN.load(Relaxed)
 }

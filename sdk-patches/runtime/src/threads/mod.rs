@@ -13,6 +13,7 @@ use crate::arch::{lock::Mutex, task};
 use crate::calls::restart::CallClock;
 use crate::faults::Interrupt;
 use crate::host::{self, Area};
+use crate::memory::ReadyPages;
 use crate::monitors::LocalMonitors;
 use crate::process::vfork;
 use crate::signals::LocalSignals;
@@ -89,6 +90,7 @@ pub struct Thread {
     pub must_end: AtomicBool,
     pub loan: vfork::Loan,
     pub clock: CallClock,
+    pub ready_pages: ReadyPages,
     /// See [`crate::translator::changes`].
     pub changed_memory: Mutex<Vec<Range<u64>>>,
 }
@@ -104,6 +106,10 @@ impl Thread {
 
     pub fn mask(&self) -> u64 {
         self.mask.load(SeqCst)
+    }
+
+    pub fn take_attention(&self) -> bool {
+        self.attention.load(SeqCst) && self.attention.swap(false, SeqCst)
     }
 
     pub fn is_current(&self) -> bool {

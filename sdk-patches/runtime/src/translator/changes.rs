@@ -13,9 +13,13 @@ pub fn note(range: Range<u64>) {
     current().changed_memory.lock().push(range);
 }
 
+pub fn are_noted() -> bool {
+    !current().changed_memory.lock().is_empty()
+}
+
 /// Has the translator ask for what was noted, once the call is over.
 pub fn announce(local: &Local) {
-    if !current().changed_memory.lock().is_empty() {
+    if are_noted() {
         // Before the thread is ready there is no such flag, and nothing has been translated.
         let _ = MEMORY.write_value(flag_address(local), &true);
     }

@@ -7,7 +7,7 @@ pub mod image;
 
 pub use files::FIRST_DESCRIPTOR;
 
-use crate::arch::{cpu, image as measured};
+use crate::arch::{cpu, entry::whole_context, image as measured};
 use crate::calls::{self, link};
 use crate::files::hidden::HiddenFile;
 use crate::memory::calls::{self as memory_calls, Mapped};
@@ -121,6 +121,10 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
             let what = String::from_utf8_lossy(&MEMORY.read_c_string(first, 256)?).into();
             report::count_unsupported(what, None);
         }
+        // A client's events must see every call, and each instruction once.
+        gate::DETOUR if clients::are_present() => {}
+        gate::DETOUR => return Ok(signals::detour_address()),
+        gate::HAS_TIMESTAMP => return Ok(enclave::is_sgx2().into()),
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::CHANGED_MEMORY => return changes::next(first),
         gate::THREAD_READY => {
@@ -137,6 +141,9 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
 fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u64, Failure> {
     use Emulated::*;
     let [first, second, third, fourth, fifth, _] = args;
+    if matches!(kind, clone | rt_sigreturn | exit_group) {
+        whole_context(local);
+    }
     match kind {
         gettid => Ok(threads::current().tid() as u64),
         getpid => Ok(process::own().pid() as u64),

@@ -1,0 +1,51 @@
+//! Sends the program's system calls from the code cache straight to the runtime, through
+//! [`ratel_abi::gate::short`].
+//!
+//! A call that the runtime declines jumps to its own SYSCALL. That then starts a block, and such a
+//! block is left as it is, to go through DynamoRIO.
+#![forbid(unsafe_code)]
+
+use crate::dr::{Block, Edit, Instruction, Operand, Register, op};
+use crate::gate;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use ratel_abi::gate::short;
+
+const PAGE_SIZE: u64 = 4096;
+const LONGEST_INSTRUCTION: u64 = 15;
+
+static DETOUR: AtomicU64 = AtomicU64::new(0);
+
+pub fn begin() {
+    DETOUR.store(gate::detour(), Relaxed);
+}
+
+/// `start` is the address of the block.
+pub fn block(block: Block, start: u64) {
+    let Some(call) = block.last().filter(|it| it.opcode() == op::SYSCALL) else { return };
+    let detour = DETOUR.load(Relaxed);
+    // DynamoRIO may decode the instruction that follows, so that must be mapped too.
+    let is_near_an_edge = (next_pc(call) + LONGEST_INSTRUCTION) / PAGE_SIZE != call.pc() / PAGE_SIZE;
+    if detour != 0 && start != detour && start != call.pc() && !is_near_an_edge {
+        block.replace(call, |call, out| enter_gate(call, out, detour));
+    }
+}
+
+fn next_pc(call: Instruction) -> u64 {
+    call.pc() + call.bytes().len() as u64
+}
+
+fn enter_gate(call: Instruction, out: &Edit, detour: u64) {
+    let [made, diverted, declined] = [(); 3].map(|()| out.label());
+    let none = Register::NONE;
+    // Self-modifying code goes on from here after a store.
+    out.bare(op::NOP);
+    out.meta(op::MOV_IMMEDIATE, Register::R11.into(), Operand::wide_immediate(next_pc(call)));
+    out.meta(op::LEA, Register::RCX.into(), Operand::address_of(made));
+    out.jump_through(Operand::indexed(Register::FS, none, (none, 0), short::OFFSET as i32));
+    out.jump(op::JMP_SHORT, diverted);
+    out.jump(op::JMP_SHORT, declined);
+    for (label, target) in [(made, next_pc(call)), (diverted, detour), (declined, call.pc())] {
+        out.add_meta(label);
+        out.leave_for(target);
+    }
+}
