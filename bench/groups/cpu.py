@@ -15,7 +15,7 @@ def bzip2(shop: Workshop) -> Command:
 
 
 def xz(shop: Workshop) -> Command:
-    data = shop.file("for-xz", corpus(shop.scaled(18_000) << 10))
+    data = shop.file("for-xz", corpus(shop.scaled(21_000) << 10))
     return [installed("xz"), "--threads=1", "--stdout", data]
 
 
@@ -35,7 +35,7 @@ def gnugo(shop: Workshop) -> Command:
 
 
 def x264(shop: Workshop) -> Command:
-    film = shop.file("film.y4m", output_of(shop.compiled("video"), str(shop.scaled(450))))
+    film = shop.file("film.y4m", output_of(shop.compiled("video"), str(shop.scaled(520))))
     options = ["--quiet", "--no-progress", "--threads", "1", "--preset", "slower"]
     return [installed("x264"), *options, "--output", "-", film]
 
@@ -53,7 +53,7 @@ def povray(shop: Workshop) -> Measure:
 
 def compiler(shop: Workshop) -> Command:
     """The compiler proper, so that the counts are not those of the driver that starts it."""
-    driver, kinds = installed("g++"), f"-DKINDS={shop.scaled(16)}"
+    driver, kinds = installed("g++"), f"-DKINDS={shop.scaled(19)}"
     source = shop.file("inventory.ii", output_of(driver, "-E", kinds, WORKLOADS / "inventory.cc"))
     proper = output_of(driver, "-print-prog-name=cc1plus").decode().strip()
     return [proper, "-fpreprocessed", "-quiet", "-O2", "-frandom-seed=1", source, "-o", "-"]
