@@ -94,21 +94,23 @@ pub struct ExInfo {
 }
 
 /// Assembly that runs one ENCLU leaf on each page of a range. The simulator knows these bytes and
-/// runs all their rounds, each checked, in one trap.
+/// runs all their rounds, each checked, in one trap. It is entered at label 6, so that the ENCLU
+/// can come first, and be alone on its page.
 ///
 /// In: R8D the leaf, RBX the SECINFO, RCX the first page, R9 the end, RDX the first source page.
 /// Out: RCX is R9, or the page that failed with its status in RAX.
 #[macro_export]
 macro_rules! enclu_page_loop {
     () => {
-        "2: mov eax, r8d
-            test eax, eax
-            enclu
+        "2: enclu
             jz 3f
             add rcx, 4096
             add rdx, 4096
             cmp rcx, r9
-            jb 2b
+            jae 3f
+         6: mov eax, r8d
+            test eax, eax
+            jmp 2b
          3:"
     };
 }

@@ -13,7 +13,7 @@ use ratel_sgx_arch::{PAGE_SIZE, leaf};
 use sgx_isa::{ErrorCode, Secs, Sigstruct};
 use sha2::{Digest, Sha256};
 
-use super::epc::{Epc, PAGE_TYPE, Page, RIGHTS};
+use super::epc::{Epc, PAGE_TYPE, Page, RIGHTS, has_lone_enclu, page_of};
 use super::guards::OpenKey;
 use super::injection::Injector;
 use super::keys::Identity;
@@ -172,6 +172,11 @@ impl Simulator {
         }
         let ceiling = if flags == TCS { R | W } else { flags & RIGHTS };
         state.epc.update(range, |page| Page { epcm: flags, ceiling, ..page });
+        if measured && flags & X != 0 {
+            for (address, _) in pages().filter(|(_, page)| has_lone_enclu(*page)) {
+                state.epc.update(&page_of(address), |page| Page { traps_fetches: true, ..page });
+            }
+        }
         Ok(())
     }
 

@@ -1,5 +1,5 @@
 //! Enclave memory: the EPCM and the host's page tables, kept as runs of equal pages. The real
-//! mapping always has the protection that both allow.
+//! mapping never has more protection bits than both allow.
 
 use std::ops::Range;
 use std::{io, ptr};
@@ -14,6 +14,7 @@ use super::guards::OpenKey;
 use super::stop;
 use crate::confine::keys::Key;
 use crate::mapping::{Buffer, Elrange, length};
+use crate::signals::ENCLU;
 
 /// SECINFO's rights have the values of `PROT_READ`, `PROT_WRITE` and `PROT_EXEC`.
 pub const RIGHTS: u64 = R | W | X;
@@ -27,6 +28,9 @@ pub struct Page {
     pub ceiling: u64,
     /// The protection of the host's mapping of the device, if there is one.
     pub mapped: Option<u64>,
+    /// The page is never really executable, so that its ENCLU raises #PF. A hypervisor intercepts
+    /// #UD, which then costs several times as much.
+    pub traps_fetches: bool,
 }
 
 impl Page {
@@ -58,9 +62,19 @@ impl Page {
         if self.page_type() == REG && self.is_settled() { self.epcm & RIGHTS } else { 0 }
     }
 
-    fn protection(self) -> u64 {
+    fn rights(self) -> u64 {
         as_x86_grants(self.page_table_rights() & self.epcm_rights())
     }
+
+    /// That of the real mapping.
+    fn protection(self) -> u64 {
+        self.rights() & !if self.traps_fetches { X } else { 0 }
+    }
+}
+
+/// Whether a page holds nothing but INT3, and an ENCLU at its end.
+pub fn has_lone_enclu(page: &[u8]) -> bool {
+    page.strip_suffix(&ENCLU).is_some_and(|rest| rest.iter().all(|byte| *byte == 0xcc))
 }
 
 /// Page tables cannot deny reading a page that they allow otherwise.
@@ -170,10 +184,15 @@ impl Epc {
         if allowed { Ok(()) } else { Err(Fault::epcm(address, access)) }
     }
 
+    /// For when something other than an ENCLU is to run on the page.
+    pub fn stop_trapping_fetches(&mut self, address: u64) {
+        self.update(&page_of(address), |page| Page { traps_fetches: false, ..page });
+    }
+
     /// Reads as much of the code at `address` as is executable.
     pub fn fetch<'a>(&self, key: &OpenKey, address: u64, buffer: &'a mut [u8]) -> &'a [u8] {
         let wanted = address..address.saturating_add(buffer.len() as u64);
-        let executable = |(_, page): &(_, Page)| page.protection() & X != 0;
+        let executable = |(_, page): &(_, Page)| page.rights() & X != 0;
         let end = self.runs(&wanted).take_while(executable).last().map(|(run, _)| run.end);
         let size = end.filter(|_| self.contains(address)).map_or(0, |end| end - address);
         self.read_into(key, address, &mut buffer[..size as usize]);

@@ -14,7 +14,6 @@ use super::fault::{Fault, require};
 use super::guards::OpenKey;
 use super::registers::{Cpu, R8, R9, RAX, RBX, RCX, RDX, flag};
 use super::tcs::Tcs;
-use crate::signals::ENCLU;
 
 global_asm!(
     ".pushsection .rodata",
@@ -103,12 +102,10 @@ impl Leaf<'_> {
     }
 
     fn is_in_page_loop(&self) -> bool {
-        let code = page_loop();
-        let before = code.windows(ENCLU.len()).position(|bytes| bytes == ENCLU).unwrap_or(0);
-        let (start, mut buffer) = (self.cpu.rip.wrapping_sub(before as u64), [0; 64]);
+        let (code, mut buffer) = (page_loop(), [0; 64]);
         self.cpu.gprs[RAX] == u64::from(self.cpu.gprs[R8] as u32)
             && self.cpu.rflags & flag::ZERO == 0
-            && self.state.epc.fetch(self.key, start, &mut buffer[..code.len()]) == code
+            && self.state.epc.fetch(self.key, self.cpu.rip, &mut buffer[..code.len()]) == code
     }
 
     /// These three take a run of equal pages, and return how far they got.

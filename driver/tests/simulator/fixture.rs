@@ -61,6 +61,7 @@ fn entry_code() -> &'static [u8] {
         "lea rsp, [r12 + 0x13000]; lea r10, [r9 - 1]; cmp r10, 2; jae 8b + 0x100",
         "cld; cmp r9, 1; jne 4f; mov rcx, rdx; rep movsb; jmp 5f",
         "4: mov r8, [rdi]; mov rbx, [rdi + 8]; mov rcx, [rdi + 16]; mov r9, [rdi + 24]",
+        "jmp 6f",
         enclu_page_loop!(),
         "mov rdi, rax; mov rsi, rcx",
         "5:",

@@ -3,9 +3,11 @@
 use std::arch::x86_64::{__cpuid, _rdtsc};
 use std::process::Command;
 
-use ratel_driver::release_thread;
+use ratel_driver::{SgxVersion, release_thread};
+use ratel_sgx_arch::secinfo::{R, REG, W, X};
 
 use crate::fixture::*;
+use crate::signer;
 
 #[track_caller]
 fn assert_illegal(guest: &Guest) {
@@ -124,4 +126,43 @@ fn entry_leaves_and_unknown_ones_raise_gp() {
     for leaf in [2, 3, 8, 100] {
         assert_eq!(sgx2(code!("mov eax, edi; enclu")).run(leaf), GP);
     }
+}
+
+/// The first page of its heap is one whose fetches the simulator traps.
+fn with_a_lone_enclu(body: &'static [u8]) -> Guest {
+    let mut page = [0xcc; PAGE as usize];
+    *page.last_chunk_mut().unwrap() = [0x0f, 0x01, 0xd7];
+    let builder = Builder::new(SgxVersion::Two, "", body);
+    let (guest, mut measurement) = builder.add_pages();
+    guest.enclave.add_pages(HEAP, PAGE, REG | R | W | X, Some(&page)).unwrap();
+    measurement.add_page(HEAP, REG | R | W | X, Some(&page));
+    let mut sigstruct = signer::unsigned(&builder.secs, measurement.finish());
+    signer::sign(&mut sigstruct, 0);
+    guest.enclave.init(&sigstruct).unwrap();
+    guest
+}
+
+#[test]
+fn the_page_of_a_lone_enclu_behaves_as_any_other() {
+    let guest = || {
+        let call =
+            code!("mov rbp, r13; mov rsp, r14; mov rbx, r15; mov eax, 4; add rdi, r12; jmp rdi");
+        with_a_lone_enclu(call)
+    };
+    let enclu = HEAP + PAGE - 3;
+
+    let leaves = guest();
+    assert_eq!(results(leaves.run(enclu))[0], leaves.base + enclu);
+    assert_eq!(leaves.peek::<[u8; 4]>(enclu - 1), [0xcc, 0x0f, 0x01, 0xd7]);
+    assert_eq!(leaves.run(HEAP), UD);
+    assert_eq!(leaves.frame().rip, leaves.base + HEAP);
+
+    let closed = guest();
+    closed.enclave.protect(closed.pages(HEAP, 1), RW).unwrap();
+    assert_eq!(closed.run(enclu), closed.page_fault(HEAP, 0x15));
+
+    // INC ESI
+    let changed = guest();
+    changed.poke(enclu - 2, &[0xff_u8, 0xc6]);
+    assert_eq!(results(changed.run(enclu - 2))[1], 1);
 }

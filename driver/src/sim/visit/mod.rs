@@ -236,8 +236,9 @@ impl<'a> Visit<'a> {
             return Event::Exception(Fault::GENERAL_PROTECTION);
         }
         let result = match self.instruction(state) {
-            // A CPU with SGX of its own raises #GP instead of #UD. A #PF was in the fetch.
-            Kind::Enclu { length } if fault.vector != vector::PF => self.enclu(state, length),
+            // It raised #UD, or #GP on a CPU with SGX, or #PF on a page that traps fetches. One
+            // that the enclave may not fetch is not seen as an ENCLU.
+            Kind::Enclu { length } => self.enclu(state, length),
             Kind::Illegal => Err(Fault::INVALID_OPCODE),
             _ if fault.vector == vector::PF => self.page_fault(state, fault),
             _ => Err(fault),
@@ -251,6 +252,9 @@ impl<'a> Visit<'a> {
             return Err(fault);
         }
         state.epc.check(fault.address, fault.access())?;
+        if fault.access() == X {
+            state.epc.stop_trapping_fetches(fault.address);
+        }
         // The access is allowed by now if another thread has changed the page meanwhile.
         if state.epc.generation == self.generation { Err(fault) } else { Ok(Event::None) }
     }

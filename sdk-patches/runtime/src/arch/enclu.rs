@@ -1,11 +1,25 @@
 //! The ENCLU leaves that the runtime uses, other than EEXIT.
 
-use core::arch::asm;
+use core::arch::{asm, global_asm};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_sgx_arch::{PAGE_SIZE, enclu_page_loop, leaf, secinfo};
 
 static PAGES_ACCEPTED: AtomicU64 = AtomicU64::new(0);
+
+// Every frequent leaf, EEXIT too, runs this one ENCLU. The simulator traps one that is alone at the
+// end of a page more cheaply, and hardware does not care.
+global_asm!(
+    ".pushsection .text.enclu, \"ax\"",
+    ".globl ratel_enclu, ratel_page_loop",
+    ".balign 4096, 0xcc",
+    ".fill 4096 - 3, 1, 0xcc",
+    "ratel_enclu:",
+    enclu_page_loop!(),
+    "ret",
+    "ratel_page_loop: jmp 6b",
+    ".popsection",
+);
 
 #[repr(C, align(64))]
 struct SecInfo([u64; 8]);
@@ -48,7 +62,7 @@ fn on_each_page(leaf: u32, pages: Range<u64>, flags: u64, source: u64) -> Result
     unsafe {
         asm!(
             "xchg rbx, r10",
-            enclu_page_loop!(),
+            "call ratel_page_loop",
             "xchg rbx, r10",
             in("r8") leaf,
             in("r9") pages.end,
@@ -56,7 +70,6 @@ fn on_each_page(leaf: u32, pages: Range<u64>, flags: u64, source: u64) -> Result
             inout("rcx") pages.start => reached,
             inout("rdx") source => _,
             out("rax") _,
-            options(nostack),
         );
     }
     if reached == pages.end { Ok(()) } else { Err(Refused) }

@@ -261,7 +261,7 @@ ratel_park:
     // Unlike XOR, this defines every arithmetic flag.
     sub ecx, ecx
 3:  mov eax, {EEXIT}
-    enclu
+    jmp ratel_enclu
 
 // Saves what a gate has left of the guest in the CPU. Changes RAX, RDX, R11 and the XMM registers.
 ratel_save_rest:
