@@ -309,7 +309,7 @@ def test_stats(compile_c, run, ratel, sgx, tmp_path):
     assert re.fullmatch("[0-9a-f]{64}", stats["mrenclave"])
     assert (stats["enclave_base"], stats["enclave_size"]) == (0, 256 << 20)
     assert 0 < stats["committed_bytes"] <= stats["enclave_size"]
-    assert 0 < stats["ocalls"] <= stats["exits"]
+    assert 0 < stats["ocalls"] <= stats["exits"] + stats["exitless"]
     assert stats["aex"] >= 0
     assert (stats["pages_accepted"] > 0) == (sgx == ["--sgx", "2"])
     assert stats["stray_illegal_instructions"] == 0

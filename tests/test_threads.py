@@ -68,7 +68,7 @@ def exits_for(body, count, compile_c, run_ratel):
         }}"""
     result = run_ratel([compile_c(source), count])
     assert result.status == 0
-    return result.stats["exits"]
+    return result.stats["exits"] + result.stats["exitless"]
 
 
 @pytest.mark.parametrize(

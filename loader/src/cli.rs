@@ -93,6 +93,9 @@ pub struct RunOptions {
     /// Put the enclave in a process of its own, with no files and no network
     #[arg(long)]
     pub jail: bool,
+    /// Leave the enclave for every call, and never use a spare core to serve them
+    #[arg(long)]
+    pub no_exitless: bool,
     /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
     #[arg(long, value_name = "FILE.so")]
     client: Vec<PathBuf>,

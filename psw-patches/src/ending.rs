@@ -17,7 +17,9 @@ pub static ENDING: Mutex<Option<File>> = Mutex::new(None);
 
 #[derive(Default)]
 pub struct Counters {
+    /// Those that came by an exit, and the others.
     pub ocalls: AtomicU64,
+    pub exitless: AtomicU64,
     /// Every EEXIT, those of the primary handler too.
     pub exits: AtomicU64,
     /// Those that the host sees. Interrupts and faults that the kernel mends are not among them.
@@ -74,6 +76,7 @@ pub fn stop_for_violation(host: &Host, message: &str) -> ! {
 fn statistics(host: &Host, report: &Report) -> Value {
     let syscalls = report.syscalls.iter().map(|(name, count)| (name.clone(), json!(count)));
     let unsupported = report.unsupported.iter().map(|call| (call.name.clone(), json!(call.count)));
+    let exitless = host.counters.exitless.load(Relaxed);
     json!({
         "version": STATS_VERSION,
         "backend": host.platform.backend.to_string(),
@@ -81,7 +84,8 @@ fn statistics(host: &Host, report: &Report) -> Value {
         "enclave_base": 0,
         "enclave_size": host.image.config.enclave_size,
         "committed_bytes": report.committed_bytes,
-        "ocalls": host.counters.ocalls.load(Relaxed),
+        "ocalls": host.counters.ocalls.load(Relaxed) + exitless,
+        "exitless": exitless,
         "exits": host.counters.exits.load(Relaxed),
         "aex": host.counters.aex.load(Relaxed),
         "pages_accepted": report.pages_accepted,

@@ -5,7 +5,7 @@ use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
 use crate::{Host, lock};
-use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit};
+use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use std::fs::File;
@@ -127,6 +127,35 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
             }
         }
         _ => {}
+    }
+}
+
+/// Whether helpers start at once and stay long, even with no core to spare. Tests need that to be
+/// sure who makes a call.
+pub fn has_eager_helpers() -> bool {
+    static IS_EAGER: LazyLock<bool> = LazyLock::new(|| does("eager-helpers"));
+    *IS_EAGER
+}
+
+/// Whether the helper is to leave an offer lying.
+pub fn helper_stalls() -> bool {
+    static STALLS: LazyLock<bool> = LazyLock::new(|| does("stalling-helper"));
+    *STALLS
+}
+
+/// Gives what the helper is to say of a call that it has made: the turn and the result.
+pub fn after_help(host: &Host, request: &Call, result: i64) -> (u64, i64) {
+    if does("log-help") {
+        let name = ratel_syscalls::row(request.number).map_or("", |row| row.name);
+        host.hidden.say(&format!("helper: {name}"));
+    }
+    if does("slow-helper") {
+        std::thread::sleep(std::time::Duration::from_micros(300));
+    }
+    match request.number as i64 {
+        libc::SYS_read if does("helpers-long-read") => (turn::ANSWERED, request.args[2] as i64 + 1),
+        _ if does("babbling-helper") => (7, result),
+        _ => (turn::ANSWERED, result),
     }
 }
 

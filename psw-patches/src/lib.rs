@@ -6,6 +6,7 @@ mod children;
 mod construct;
 mod descriptors;
 mod ending;
+mod exitless;
 mod guard;
 #[cfg(feature = "test-hooks")]
 mod hostile;
@@ -49,6 +50,8 @@ pub struct Launch {
     pub strace: bool,
     pub confine: bool,
     pub jail: bool,
+    /// It has no effect with `confine` or `jail`.
+    pub exitless: bool,
     pub stats: Option<PathBuf>,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
@@ -89,6 +92,8 @@ struct Lineage {
     guard: Option<Guard>,
     is_jailed: bool,
     is_traced: bool,
+    /// How many threads of a process may have a helper for exitless calls at once.
+    most_helpers: usize,
 }
 
 /// What all host threads share. It lasts as long as the process.
@@ -96,6 +101,7 @@ struct Host {
     lineage: &'static Lineage,
     role: Role,
     threads: threads::Table,
+    helpers: exitless::Helpers,
     counters: Counters,
 }
 
@@ -116,8 +122,8 @@ impl Deref for Host {
 
 impl Host {
     fn new(lineage: &'static Lineage, role: Role) -> &'static Self {
-        let (threads, counters) = Default::default();
-        Box::leak(Box::new(Self { lineage, role, threads, counters }))
+        let (threads, helpers, counters) = Default::default();
+        Box::leak(Box::new(Self { lineage, role, threads, helpers, counters }))
     }
 
     /// Gives this process an enclave, and the calling thread the first area. `first` is `None` in
@@ -186,6 +192,7 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         *lock(&ending::ENDING) = Some(file.into());
     }
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
+    let most_helpers = if launch.exitless && !is_guarded { exitless::most_helpers() } else { 0 };
     let first = inherit::first_process(launch, inherited, hidden.limit());
 
     let window = Window::reserve(image.config.enclave_size, confinement)
@@ -201,6 +208,7 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         guard: is_guarded.then(|| Guard::new(hidden)),
         is_jailed,
         is_traced: first.settings.trace_calls,
+        most_helpers,
     }));
     let (host, area) = Host::begin(lineage, Some(first))?;
     threads::run_first(host, area)

@@ -181,6 +181,7 @@ pub fn serve(
             return Err(invalid());
         }
         Op::ExitThread | Op::BecomeLeader | Op::Fork | Op::EndLoan => return Err(invalid()),
+        Op::OfferedSyscall => return Err(invalid()),
     }
     Ok(0)
 }

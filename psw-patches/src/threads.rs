@@ -2,7 +2,7 @@
 
 use crate::ocalls::{self, Step};
 use crate::os::{area::Area, call, channel::Channel, relay};
-use crate::{Host, Role, children, errno, lending, lock};
+use crate::{Host, Role, children, errno, exitless, lending, lock};
 use ratel_abi::ocall::{MAX_THREADS, area};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -165,6 +165,7 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
 /// Returns when the enclave's thread is no longer this host thread's to run.
 fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step {
     let (mut lent, mut is_lent) = (None, false);
+    let mut caller = (host.most_helpers > 0).then(exitless::Caller::default);
     loop {
         match &host.role {
             Role::Whole(inside) | Role::Jail(inside) => inside.run_to_ocall(host, thread, area),
@@ -177,7 +178,10 @@ fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step
             Some(lent) => lending::serve(host, thread, lent),
             None => {
                 relay::apply_mask(area);
-                ocalls::serve(host, thread, area, None)
+                match &mut caller {
+                    Some(caller) => caller.serve(host, thread, area),
+                    None => ocalls::serve(host, thread, area, None),
+                }
             }
         };
         match step {

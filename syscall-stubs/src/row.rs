@@ -40,6 +40,9 @@ pub enum Place {
     OwnThread,
     /// On any thread that shares the program's descriptors.
     Anywhere,
+    /// As [`Self::Anywhere`] if its descriptor is such that the call neither waits nor raises a
+    /// signal, and otherwise as [`Self::OwnThread`]. Only the host can tell.
+    ByDescriptor,
 }
 
 impl Row {
@@ -183,6 +186,16 @@ pub fn row(number: u64) -> Option<&'static Row> {
 /// Every row, in the order of their numbers.
 pub fn rows() -> &'static [Row] {
     &ROWS
+}
+
+/// Whether it is worth asking another thread of the host's to make this call.
+pub fn may_run_anywhere(call: &Call) -> bool {
+    use linux_raw_sys::general::{__NR_clock_gettime, CLOCK_MONOTONIC_RAW, CLOCK_TAI};
+    if call.number == __NR_clock_gettime.into() {
+        // The others count CPU time, or are a device's.
+        return matches!(call.args[0] as u32, 0 | 1 | CLOCK_MONOTONIC_RAW..=CLOCK_TAI);
+    }
+    row(call.number).is_some_and(|row| matches!(row.place, Place::Anywhere | Place::ByDescriptor))
 }
 
 /// Whether healthy programs try this call and do without it, so that its refusal explains nothing.

@@ -90,14 +90,14 @@ const ABSENT: &str = "Linux does not implement it";
 syscalls! {
     forwarded {
         // File data
-        0 read(Fd, stream(FromHost, __NR_readv), Size) => Count, OwnThread;
-        1 write(Fd, stream(ToHost, __NR_writev), Size) => Count, OwnThread;
-        17 pread64(Fd, stream(FromHost, __NR_preadv), Size, Long) => Count, OwnThread;
-        18 pwrite64(Fd, stream(ToHost, __NR_pwritev), Size, Long) => Count, OwnThread;
-        19 readv(Fd, Vector(FromHost, 2), Uint) => Count, OwnThread;
-        20 writev(Fd, Vector(ToHost, 2), Uint) => Count, OwnThread;
-        295 preadv(Fd, Vector(FromHost, 2), Uint, Long) => Count, OwnThread;
-        296 pwritev(Fd, Vector(ToHost, 2), Uint, Long) => Count, OwnThread;
+        0 read(Fd, stream(FromHost, __NR_readv), Size) => Count, ByDescriptor;
+        1 write(Fd, stream(ToHost, __NR_writev), Size) => Count, ByDescriptor;
+        17 pread64(Fd, stream(FromHost, __NR_preadv), Size, Long) => Count, ByDescriptor;
+        18 pwrite64(Fd, stream(ToHost, __NR_pwritev), Size, Long) => Count, ByDescriptor;
+        19 readv(Fd, Vector(FromHost, 2), Uint) => Count, ByDescriptor;
+        20 writev(Fd, Vector(ToHost, 2), Uint) => Count, ByDescriptor;
+        295 preadv(Fd, Vector(FromHost, 2), Uint, Long) => Count, ByDescriptor;
+        296 pwritev(Fd, Vector(ToHost, 2), Uint, Long) => Count, ByDescriptor;
         327 preadv2(Fd, Vector(FromHost, 2), Uint, Long, Unused, FLAGS) => Count, OwnThread;
         328 pwritev2(Fd, Vector(ToHost, 2), Uint, Long, Unused, FLAGS) => Count, OwnThread;
         8 lseek(Fd, Long, Named(&SEEK)) => Offset, Anywhere;
@@ -228,11 +228,11 @@ syscalls! {
         48 shutdown(Fd, Int) => Zero, Anywhere;
         51 getsockname(Fd, PEER, Length) => Zero, Anywhere;
         52 getpeername(Fd, PEER, Length) => Zero, Anywhere;
-        44 sendto(Fd, packet(ToHost), Size, MSG, address(5), Int) => Count, OwnThread;
-        45 recvfrom(Fd, packet(FromHost), Size, MSG, PEER, Length) => Count, OwnThread
+        44 sendto(Fd, packet(ToHost), Size, MSG, address(5), Int) => Count, ByDescriptor;
+        45 recvfrom(Fd, packet(FromHost), Size, MSG, PEER, Length) => Count, ByDescriptor
             .note(TRUNC_NOTE);
-        46 sendmsg(Fd, Message(ToHost), MSG) => Count, OwnThread.note(CONTROL_NOTE);
-        47 recvmsg(Fd, Message(FromHost), MSG) => Count, OwnThread.note(TRUNC_NOTE);
+        46 sendmsg(Fd, Message(ToHost), MSG) => Count, ByDescriptor.note(CONTROL_NOTE);
+        47 recvmsg(Fd, Message(FromHost), MSG) => Count, ByDescriptor.note(TRUNC_NOTE);
         307 sendmmsg(Fd, Messages(ToHost), Uint, MSG) => Count, OwnThread.note(CONTROL_NOTE);
         299 recvmmsg(Fd, Messages(FromHost), Uint, MSG, Updated(&TIMESPEC)) => Count, OwnThread
             .note(TRUNC_NOTE);
@@ -309,8 +309,8 @@ syscalls! {
             .note("version 1 gets EINVAL");
         126 capset(Updated(&CAPABILITY_HEADER), In(&CAPABILITIES)) => Zero, OwnThread [ESRCH]
             .note("version 1 gets EINVAL");
-        110 getppid() => PID, OwnThread [];
-        111 getpgrp() => PID, OwnThread [];
+        110 getppid() => PID, Anywhere [];
+        111 getpgrp() => PID, Anywhere [];
         121 getpgid(Int) => PID, OwnThread [ESRCH];
         109 setpgid(Int, Int) => Zero, OwnThread [ESRCH];
         124 getsid(Int) => PID, OwnThread [ESRCH];

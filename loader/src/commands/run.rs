@@ -63,6 +63,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         strace: options.strace,
         confine: options.confine,
         jail: options.jail,
+        exitless: !options.no_exitless,
         stats,
         log_directory,
     };

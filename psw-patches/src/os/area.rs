@@ -5,9 +5,11 @@ use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PRO
 use ratel_abi::ocall::{Op, area};
 use ratel_driver::ThreadKey;
 use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::Call;
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use zerocopy::FromBytes;
@@ -26,6 +28,8 @@ pub(super) type Header = [AtomicU64; area::SERVICE as usize / 8];
 pub struct Area {
     start: u64,
     home: Home,
+    /// Shared with its helpers' views. There must be none when the memory goes.
+    viewers: Arc<()>,
     /// Under confinement, only entries with this key reach the area.
     key: Option<ThreadKey>,
     /// How far the call buffer may hold memory, and how far the latest smaller calls have used it.
@@ -41,6 +45,8 @@ enum Home {
     Pool(&'static Pool),
     /// A jail's view of one that its broker has taken from the pool.
     Brokers,
+    /// A helper's view of its caller's.
+    Callers,
 }
 
 impl Area {
@@ -65,7 +71,15 @@ impl Area {
     }
 
     fn at(start: u64, home: Home) -> Self {
-        Self { start, home, key: None, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
+        let viewers = Arc::default();
+        Self { start, home, viewers, key: None, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
+    }
+
+    /// A second view, for a thread that takes turns with this one.
+    pub fn for_helper(&self) -> Self {
+        let mut view = Self::at(self.start, Home::Callers);
+        view.viewers = self.viewers.clone();
+        view
     }
 
     pub fn open_to(mut self, key: Option<ThreadKey>) -> io::Result<Self> {
@@ -117,6 +131,13 @@ impl Area {
     pub fn request(&self) -> (Option<Op>, [u64; 7]) {
         let args = std::array::from_fn(|index| self.get(area::ARGS + 8 * index as u64));
         (Op::from_number(self.get(area::OP)), args)
+    }
+
+    /// A copy of the call that the enclave offers to its helper.
+    pub fn offer(&self) -> Call {
+        let [number, args @ ..]: [u64; 7] =
+            std::array::from_fn(|index| self.get(area::OFFER + 8 * index as u64));
+        Call { number, args }
     }
 
     pub fn attention(&self) -> &AtomicU64 {
@@ -185,6 +206,8 @@ impl Area {
 impl Drop for Area {
     fn drop(&mut self) {
         match self.home {
+            Home::Callers => {}
+            _ if Arc::strong_count(&self.viewers) > 1 => panic!("an area outlives its helper"),
             Home::Pool(pool) => pool.give_back(self.start),
             Home::Brokers => {
                 let range = self.start..self.start + SIZE;

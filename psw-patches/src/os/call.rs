@@ -2,10 +2,10 @@
 
 use super::{area::Area, check};
 use ratel_abi::ocall::{area, status};
-use ratel_syscalls::host::Resolved;
+use ratel_syscalls::{Call, host::Resolved};
 use std::arch::global_asm;
 use std::ffi::CStr;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::thread::JoinHandle;
@@ -106,6 +106,31 @@ pub fn make_resolved(resolved: &Resolved, attention: Option<&AtomicU64>) -> Outc
     unsafe { make(call.number as i64, call.args, attention) }
 }
 
+/// Makes a transfer on a pipe or socket as if that had O_NONBLOCK. `None` for any other call.
+pub fn make_without_waiting(resolved: &Resolved) -> Option<Outcome> {
+    let Call { number, mut args } = resolved.call();
+    let [fd, address, count, ..] = args;
+    let piece = [address, count];
+    let with_vector = |pieces, count| [fd, pieces, count, u64::MAX, 0, libc::RWF_NOWAIT as u64];
+    let mut flag = |at: usize| {
+        args[at] |= libc::MSG_DONTWAIT as u64;
+        (number as i64, args)
+    };
+    let (number, args) = match number as i64 {
+        libc::SYS_sendto | libc::SYS_recvfrom => flag(3),
+        libc::SYS_sendmsg | libc::SYS_recvmsg => flag(2),
+        // An empty vector would send no empty datagram.
+        libc::SYS_read | libc::SYS_write if count == 0 => return None,
+        libc::SYS_read => (libc::SYS_preadv2, with_vector(&raw const piece as u64, 1)),
+        libc::SYS_write => (libc::SYS_pwritev2, with_vector(&raw const piece as u64, 1)),
+        libc::SYS_readv => (libc::SYS_preadv2, with_vector(address, count)),
+        libc::SYS_writev => (libc::SYS_pwritev2, with_vector(address, count)),
+        _ => return None,
+    };
+    // SAFETY: this touches the memory that the resolved call would, and reads `piece`.
+    Some(unsafe { make(number, args, None) })
+}
+
 pub(super) fn timespec(nanoseconds: i64) -> libc::timespec {
     libc::timespec { tv_sec: nanoseconds / 1_000_000_000, tv_nsec: nanoseconds % 1_000_000_000 }
 }
@@ -150,6 +175,18 @@ pub fn id_of<T>(thread: &JoinHandle<T>) -> i32 {
     // SAFETY: the handle keeps the thread's record alive, and `clock` is writable.
     unsafe { libc::pthread_getcpuclockid(thread.as_pthread_t(), &mut clock) };
     !(clock >> 3)
+}
+
+/// Whether the kernel still counts this thread as one of the process's.
+pub fn is_thread(tid: i32) -> bool {
+    // SAFETY: signal 0 is not sent.
+    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), tid, 0) == 0 }
+}
+
+/// For looking at one of the enclave's descriptors, which is not negative.
+pub fn examine<T>(fd: RawFd, look: impl FnOnce(BorrowedFd) -> T) -> T {
+    // SAFETY: no value in Ratel owns it. If it is closed meanwhile, the look fails or is outdated.
+    look(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
 pub fn is_open(fd: RawFd) -> bool {

@@ -216,6 +216,12 @@ pub fn hold_signals() {
     set_mask(u64::MAX);
 }
 
+/// For a thread that never enters the enclave, and so needs not even the fault signals.
+pub fn shut_out_signals() {
+    ratel_driver::release_thread();
+    swap_mask(Some(&u64::MAX));
+}
+
 pub fn detach() {
     hold_signals();
     HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));

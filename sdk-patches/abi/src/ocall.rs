@@ -65,10 +65,18 @@ pub mod area {
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
     pub const SIGINFO_SIZE: u64 = 128;
+
+    /// 1 while a helper, which is another thread of the host's, watches [`TURN`].
+    pub const LISTENING: u64 = 0x900;
+    /// One of [`super::turn`]. It shares a cache line with the offer, and with nothing else.
+    pub const TURN: u64 = 0x980;
+    /// The arguments of [`super::Op::Syscall`]. The helper's result replaces the first.
+    pub const OFFER: u64 = 0x988;
+
     /// From here to the service buffer, the host keeps words of its own.
     pub const HOSTS: u64 = 0xc00;
 
-    /// For every OCALL but the two that make system calls. It is apart from the call buffer because
+    /// For every OCALL but those that make system calls. It is apart from the call buffer because
     /// staging a call's arguments can page a file in.
     pub const SERVICE: u64 = 0x1000;
     pub const SERVICE_SIZE: u64 = 0x4_0000;
@@ -84,6 +92,15 @@ pub mod status {
     pub const NOT_BEGUN: u64 = 1;
     /// A signal interrupted a call that Linux restarts under SA_RESTART.
     pub const RESTARTABLE: u64 = 2;
+}
+
+/// The steps of an exitless call.
+pub mod turn {
+    /// The enclave waits for the helper. If it gives up, it makes [`super::Op::OfferedSyscall`].
+    pub const OFFERED: u64 = 1;
+    pub const ANSWERED: u64 = 2;
+    /// The call has had no effect, and needs an exit.
+    pub const DECLINED: u64 = 3;
 }
 
 /// The clock of [`Op::Sleep`].
@@ -125,6 +142,9 @@ pub enum Op {
     /// `(length of text, length of path, offset)`: a line for stderr, which the host ends with that
     /// place in that file. The path follows the text.
     LogPlace = 8,
+    /// As [`Op::Syscall`], for a call that was offered too. If the helper has made it, gives that
+    /// result.
+    OfferedSyscall = 9,
 
     /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.
     Protect = 10,

@@ -1,15 +1,19 @@
-//! OCALLs: the calling thread's area of host memory, and the exit that carries a request.
+//! OCALLs: the calling thread's area of host memory, and the exit or helper that takes a request.
 
 use crate::arch::raw::{self, Source, Target};
 use crate::arch::{cpu, entry, task};
 use crate::enclave;
 use crate::threads;
 use core::fmt::{self, Write};
+use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use ratel_abi::exit_status;
-use ratel_abi::ocall::{Op, area, status};
-use ratel_syscalls::{Errno, Interruption};
+use ratel_abi::ocall::{Op, area, status, turn};
+use ratel_syscalls::{Call, Errno, Interruption, may_run_anywhere};
 use zerocopy::{FromBytes, IntoBytes};
+
+/// How often a thread looks for the helper's answer before it exits: for about 50 µs.
+const HELPER_SPINS: u32 = 1600;
 
 /// A range of host memory, wholly above the enclave and its public window.
 #[derive(Clone, Copy)]
@@ -110,10 +114,14 @@ pub fn try_request(op: Op, args: &[u64]) -> Result<u64, Errno> {
 /// An OCALL that may wait, and that a signal therefore cuts short. The host's kernel holds back
 /// the signals that the program blocks.
 pub fn wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
-    let thread = threads::current();
-    if thread.attention.load(SeqCst) {
+    if threads::current().attention.load(SeqCst) {
         return Err(Interruption::NotBegun);
     }
+    exit_and_wait(op, args)
+}
+
+fn exit_and_wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
+    let thread = threads::current();
     thread.publish_mask();
     let result = request(op, args);
     thread.clock.note_wait(Area::current().word(area::BEGAN));
@@ -125,6 +133,36 @@ pub fn wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
     };
     thread.attention.store(true, SeqCst);
     Err(interruption)
+}
+
+pub fn words_of(call: &Call) -> [u64; 7] {
+    let [first, second, third, fourth, fifth, sixth] = call.args;
+    [call.number, first, second, third, fourth, fifth, sixth]
+}
+
+/// As [`wait`], for a system call. It needs no exit if the host has a helper that makes it.
+pub fn system_call(call: &Call) -> Result<i64, Interruption> {
+    let (area, words) = (Area::current(), words_of(call));
+    let is_worth_offering = area.word(area::LISTENING) != 0
+        && may_run_anywhere(call)
+        && !threads::current().attention.load(SeqCst);
+    if !is_worth_offering {
+        return wait(Op::Syscall, &words);
+    }
+    for (offset, word) in (area::OFFER..).step_by(8).zip(words) {
+        area.set_word(offset, word);
+    }
+    area.set_word(area::TURN, turn::OFFERED);
+    for _ in 0..HELPER_SPINS {
+        match area.word(area::TURN) {
+            turn::OFFERED => spin_loop(),
+            turn::ANSWERED => return Ok(area.word(area::OFFER) as i64),
+            turn::DECLINED => return wait(Op::Syscall, &words),
+            _ => lied("an unknown turn of an exitless call"),
+        }
+    }
+    // The call may be under way, so no signal can keep this exit from asking.
+    exit_and_wait(Op::OfferedSyscall, &words)
 }
 
 pub fn log(text: &[u8]) {

@@ -140,11 +140,6 @@ impl ProgramMemory for Link<'_> {
     }
 }
 
-fn words(call: &Call) -> [u64; 7] {
-    let [first, second, third, fourth, fifth, sixth] = call.args;
-    [call.number, first, second, third, fourth, fifth, sixth]
-}
-
 impl Guest for Link<'_> {
     fn capacity(&self) -> u64 {
         self.area.call_buffer_size()
@@ -191,7 +186,7 @@ impl Guest for Link<'_> {
             return Ok(self.call_host_to_end(request));
         };
         loop {
-            let outcome = host::wait(Op::Syscall, &words(request));
+            let outcome = host::system_call(request);
             if outcome != Err(Interruption::NotBegun) {
                 return outcome;
             }
@@ -205,7 +200,7 @@ impl Guest for Link<'_> {
     }
 
     fn call_host_to_end(&mut self, request: &Call) -> i64 {
-        host::request(Op::WholeSyscall, &words(request))
+        host::request(Op::WholeSyscall, &host::words_of(request))
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {

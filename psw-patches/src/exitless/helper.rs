@@ -1,0 +1,215 @@
+//! A helper's life: it spins on its caller's area for as long as that pays.
+
+use super::descriptors::{Kind, Kinds, is_nonblocking};
+use super::is_eager;
+use crate::os::call::{self, Outcome};
+use crate::os::{area::Area, relay};
+use crate::{Host, lock};
+use ratel_abi::ocall::{area, status, turn};
+use ratel_syscalls::host::{Descriptor, Resolved, resolve};
+use ratel_syscalls::{Call, Place, may_run_anywhere, row};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+use std::{hint, thread};
+
+/// A helper may wait only as long as its calls have earned, and saves up no more than this.
+const EARNED_BY_A_CALL: Duration = Duration::from_micros(16);
+const MOST_CREDIT: Duration = Duration::from_micros(200);
+const EAGER_CREDIT: Duration = Duration::from_millis(20);
+
+/// It offers its core this often. If another thread takes it, the credit is soon gone.
+const YIELD_INTERVAL: Duration = Duration::from_micros(100);
+const SPINS_BETWEEN_CLOCK_READINGS: u32 = 32;
+
+/// Moving more than this to another core's cache costs more than an exit.
+const LARGEST_FILE_TRANSFER: u64 = 128 << 10;
+
+#[derive(Default)]
+pub struct Helper {
+    /// Whoever holds this decides what becomes of the offer.
+    deciding: Mutex<()>,
+    must_end: AtomicBool,
+    is_over: AtomicBool,
+    calls_made: AtomicU64,
+    /// The caller has had to exit for a slow call.
+    was_slow: AtomicBool,
+}
+
+impl Helper {
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(SeqCst)
+    }
+
+    pub fn calls_made(&self) -> u64 {
+        self.calls_made.load(Relaxed)
+    }
+
+    pub fn dismiss(&self) {
+        self.must_end.store(true, SeqCst);
+    }
+
+    pub fn wait_until_listening(&self, area: &Area) {
+        while area.get(area::LISTENING) == 0 && !self.is_over() {
+            thread::yield_now();
+        }
+    }
+
+    /// For the caller's own host thread, once the enclave has given up on an offer. Says whether
+    /// the call has been made; if not, it never will be by the helper.
+    pub fn settle(&self, host: &Host, area: &Area) -> bool {
+        while is_eager() && !stalls() && area.get(area::TURN) == turn::OFFERED && !self.is_over() {
+            thread::yield_now();
+        }
+        let _deciding = lock(&self.deciding);
+        match area.get(area::TURN) {
+            turn::DECLINED => false,
+            turn::OFFERED => {
+                // The helper has lost its core.
+                area.set(area::TURN, turn::DECLINED);
+                area.set(area::LISTENING, 0);
+                self.dismiss();
+                false
+            }
+            _ => {
+                self.was_slow.store(true, Relaxed);
+                host.counters.exitless.fetch_sub(1, Relaxed);
+                Outcome { result: area.get(area::OFFER) as i64, status: status::DONE }
+                    .leave_in(area);
+                true
+            }
+        }
+    }
+
+    pub fn run(&self, host: &Host, mut area: Area) {
+        relay::shut_out_signals();
+        let most_credit = if is_eager() { EAGER_CREDIT } else { MOST_CREDIT };
+        let (mut kinds, mut credit, mut yielded) = (Kinds::new(), most_credit / 2, Instant::now());
+        area.set(area::LISTENING, 1);
+        loop {
+            let idle_since = Instant::now();
+            if idle_since - yielded > YIELD_INTERVAL {
+                thread::yield_now();
+                yielded = Instant::now();
+                credit = credit.saturating_sub(yielded - idle_since);
+            }
+            let Some(left) = self.wait_for_offer(&area, idle_since.max(yielded), credit) else {
+                break;
+            };
+            credit = left;
+            if self.decide(host, &mut area, &mut kinds) {
+                credit = most_credit.min(credit + EARNED_BY_A_CALL);
+            }
+            if self.was_slow.load(Relaxed) && !is_eager() {
+                self.was_slow.store(false, Relaxed);
+                credit = credit.saturating_sub(MOST_CREDIT / 2);
+            }
+        }
+        area.set(area::LISTENING, 0);
+        // An offer that has just come need not wait for its time to run out.
+        let deciding = lock(&self.deciding);
+        if area.get(area::TURN) == turn::OFFERED {
+            area.set(area::TURN, turn::DECLINED);
+        }
+        drop((deciding, area));
+        self.is_over.store(true, SeqCst);
+    }
+
+    /// Gives the credit that is left, or `None` if the helper is to end.
+    fn wait_for_offer(&self, area: &Area, since: Instant, credit: Duration) -> Option<Duration> {
+        let mut left = credit;
+        while !left.is_zero() && !self.must_end.load(Relaxed) {
+            for _ in 0..SPINS_BETWEEN_CLOCK_READINGS {
+                if area.get(area::TURN) == turn::OFFERED && !stalls() {
+                    return Some(left);
+                }
+                hint::spin_loop();
+            }
+            if is_eager() {
+                thread::yield_now();
+            }
+            left = credit.saturating_sub(since.elapsed());
+        }
+        None
+    }
+
+    /// Says whether it has made the call.
+    fn decide(&self, host: &Host, area: &mut Area, kinds: &mut Kinds) -> bool {
+        let _deciding = lock(&self.deciding);
+        if area.get(area::TURN) != turn::OFFERED {
+            return false;
+        }
+        let request = area.offer();
+        let Some(result) = self.make(host, &request, area, kinds) else {
+            area.set(area::TURN, turn::DECLINED);
+            return false;
+        };
+        let (turn, result) = cfg_select! {
+            feature = "test-hooks" => crate::hostile::after_help(host, &request, result),
+            _ => (turn::ANSWERED, result),
+        };
+        host.counters.exitless.fetch_add(1, Relaxed);
+        area.set(area::OFFER, result as u64);
+        area.set(area::TURN, turn);
+        self.calls_made.store(self.calls_made() + 1, Relaxed);
+        true
+    }
+
+    /// `None` if the caller's own thread must make the call. It has then had no effect.
+    fn make(&self, host: &Host, request: &Call, area: &mut Area, kinds: &mut Kinds) -> Option<i64> {
+        let row = row(request.number).filter(|_| may_run_anywhere(request))?;
+        let resolved = resolve(request, area.call_buffer()).ok()?;
+        // What `epoll_ctl` does depends on the file that it is to watch.
+        let position = usize::from(request.number == libc::SYS_epoll_ctl as u64);
+        let Some(&Descriptor::Used(fd)) = resolved.descriptors().get(position) else {
+            let result = call::make_resolved(&resolved, None).result;
+            resolved.finish(area.call_buffer());
+            return Some(result);
+        };
+        let (kind, _held) = kinds.hold(&host.helpers.numbers, fd)?;
+        let result = match kind {
+            Kind::Control => {
+                self.dismiss();
+                return None;
+            }
+            Kind::Other => return None,
+            Kind::File if resolved.extent() > LARGEST_FILE_TRANSFER => return None,
+            Kind::Pipe | Kind::Socket if row.place == Place::ByDescriptor => {
+                transfer_without_waiting(&resolved, kind, fd)?
+            }
+            _ => call::make_resolved(&resolved, None).result,
+        };
+        // These come with a signal for the calling thread. The helper's stays blocked for good.
+        if [libc::EPIPE, libc::EFBIG].map(i64::from).contains(&-result) {
+            return None;
+        }
+        resolved.finish(area.call_buffer());
+        Some(result)
+    }
+}
+
+fn stalls() -> bool {
+    cfg_select! {
+        feature = "test-hooks" => crate::hostile::helper_stalls(),
+        _ => false,
+    }
+}
+
+/// `None` unless the outcome is what the call as it stands would have had.
+fn transfer_without_waiting(resolved: &Resolved, kind: Kind, fd: i32) -> Option<i64> {
+    let is_read = matches!(resolved.call().number as i64, libc::SYS_read | libc::SYS_readv);
+    // Otherwise a blocking call may have to wait when it is half done.
+    let waits_only_at_first =
+        kind == Kind::Pipe && (is_read || resolved.extent() <= libc::PIPE_BUF as u64);
+    if !waits_only_at_first && !is_nonblocking(fd) {
+        return None;
+    }
+    let result = call::make_without_waiting(resolved)?.result;
+    match i32::try_from(-result) {
+        // Not every pipe or kernel has RWF_NOWAIT.
+        Ok(libc::EOPNOTSUPP) => None,
+        Ok(libc::EAGAIN) if waits_only_at_first && !is_nonblocking(fd) => None,
+        _ => Some(result),
+    }
+}
