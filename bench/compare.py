@@ -78,7 +78,8 @@ def choose(groups: Groups, words: Sequence[str]) -> Groups:
 
     for word in words:
         if not any(matches(word, group, row) for group, rows in groups.items() for row in rows):
-            raise BenchError(f"no row matches --only {word}; the groups are {', '.join(groups)}")
+            names = ", ".join(group for group, rows in groups.items() if rows)
+            raise BenchError(f"no row matches --only {word}; this run has the groups {names}")
     chosen = {
         group: [row for row in rows if any(matches(word, group, row) for word in words or [""])]
         for group, rows in groups.items()
@@ -148,7 +149,10 @@ def benchmark(arguments: Namespace, shop: Workshop) -> list[Result]:
     shop.compiled("watch")
 
     is_charged = backend == "sim" and not arguments.defences
-    costs = measure_costs(shop, launchers[-1]) if is_charged else None
+    try:
+        costs = measure_costs(shop, launchers[-1]) if is_charged else None
+    except RunFailed as failure:
+        raise BenchError(f"cannot measure the simulator with these options: {failure}") from failure
     common = Setting(describe_machine(backend), arguments.options, 1, shop.scale, costs)
     print(common.machine)
     found: list[Result] = []

@@ -15,7 +15,7 @@ from pathlib import Path
 from results import DYNAMORIO, Counts, Sample
 from workshop import Command, RunFailed, Workshop
 
-GRACE_SECONDS, WORST_SLOWDOWN = 40, 6
+GRACE_SECONDS, WORST_SLOWDOWN = 40, 10
 
 
 @dataclass(frozen=True)

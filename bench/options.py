@@ -26,7 +26,7 @@ def parse(groups: list[str]) -> argparse.Namespace:
         metavar="WORD",
         help=f"a group ({', '.join(groups)}), or else the rows with this in their name; repeatable",
     )
-    add("--rounds", type=int, metavar="N", help="default: 3; 5 for --defences; 1 for --quick")
+    add("--rounds", type=int, metavar="N", help="default: 3, or 1 for --quick")
     add("--jobs", type=int, default=1, metavar="N", help="workloads of the CPU group at a time")
     add(
         "--quick",
@@ -52,7 +52,7 @@ def parse(groups: list[str]) -> argparse.Namespace:
     if arguments.quick is not None and not 0 < arguments.quick <= 1:
         parser.error("--quick takes a fraction above 0 and at most 1")
     if arguments.rounds is None:
-        arguments.rounds = 1 if arguments.quick else 5 if arguments.defences else 3
+        arguments.rounds = 1 if arguments.quick else 3
     if arguments.rounds < 1 or arguments.jobs < 1:
         parser.error("--rounds and --jobs must be at least 1")
     if arguments.options and not arguments.options[0].startswith("-"):

@@ -6,8 +6,8 @@ from workshop import Workshop, output_of
 
 TRIES = 3
 MILLISECONDS = 50
-# More than is touched in that time, so that no page is recycled.
-FRESH_MIB = 2048
+# Enough that few pages are recycled in that time, and within SGX1's default size.
+FRESH_MIB = 256
 
 
 def measure_costs(shop: Workshop, ratel: Launcher) -> Costs:

@@ -29,7 +29,7 @@ def sqlite(shop: Workshop) -> Command:
 
 
 def gnugo(shop: Workshop) -> Command:
-    moves = "".join(f"genmove {'bw'[move % 2]}\n" for move in range(shop.scaled(60)))
+    moves = "".join(f"genmove {'bw'[move % 2]}\n" for move in range(shop.scaled(57)))
     game = shop.file("game.gtp", f"{moves}showboard\nquit\n".encode())
     return [installed("gnugo"), "--mode", "gtp", "--seed", "1", "--gtp-input", game]
 

@@ -33,10 +33,10 @@ def are_variables(value: object) -> bool:
 
 
 KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "name": (is_text, "a string"),
+    "name": (is_text, "some text, in quotes"),
     "command": (lambda value: is_text(value) or are_words(value), "a string or a list of strings"),
-    "directory": (is_text, "a string"),
-    "stdin": (is_text, "a string"),
+    "directory": (is_text, "some text, in quotes"),
+    "stdin": (is_text, "some text, in quotes"),
     "environment": (are_variables, 'a table of strings, such as { THREADS = "2" }'),
     "outputs": (are_words, "a list of strings"),
     "ignore": (is_text, "a regular expression"),
@@ -45,7 +45,7 @@ KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda value: type(value) is int and 0 < value < 1 << 31,
         "a whole number of seconds",
     ),
-    "dynamorio-options": (is_text, "a string"),
+    "dynamorio-options": (is_text, "some text, in quotes"),
 }
 
 
