@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod children;
+mod clocks;
 mod construct;
 mod descriptors;
 mod ending;

@@ -2,7 +2,7 @@
 
 use crate::os::{area::Area, call, process, relay, timers, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, Role, children, ending, jail, symbols, views};
+use crate::{Host, Role, children, clocks, ending, jail, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -55,6 +55,7 @@ pub fn serve(
             area.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
         }
         Op::Timestamp => area.leave(call::timestamp().as_bytes()),
+        Op::SampleClock => area.leave(clocks::sample(first)?.as_bytes()),
 
         Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?

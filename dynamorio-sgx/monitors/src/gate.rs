@@ -45,6 +45,12 @@ pub fn timestamp(aux: Option<&mut u32>) -> u64 {
     unsafe { call(gate::TIMESTAMP, &[aux]) }
 }
 
+/// See [`gate::HAS_TIMESTAMP`].
+pub fn has_timestamp() -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { call(gate::HAS_TIMESTAMP, &[]) != 0 }
+}
+
 /// See [`gate::DETOUR`].
 pub fn detour() -> u64 {
     // SAFETY: the call takes no pointer.

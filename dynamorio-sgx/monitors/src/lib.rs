@@ -14,11 +14,17 @@ mod short_call;
 mod watch;
 
 use core::ffi::{CStr, c_char, c_int};
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use ratel_abi::config::defence;
 
 /// Those of the configuration.
 static FLAGS: AtomicU32 = AtomicU32::new(0);
+
+static HAS_TIMESTAMP: AtomicBool = AtomicBool::new(false);
+
+fn has_timestamp() -> bool {
+    HAS_TIMESTAMP.load(Relaxed)
+}
 
 fn flags() -> u32 {
     FLAGS.load(Relaxed)
@@ -43,6 +49,7 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
         digits.iter().fold(0, |number, digit| number * 10 + u32::from(digit - b'0'))
     });
     FLAGS.store(flags, Relaxed);
+    HAS_TIMESTAMP.store(gate::has_timestamp(), Relaxed);
     if isolates() {
         isolate::require_features();
     }

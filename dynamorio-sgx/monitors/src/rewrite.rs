@@ -30,6 +30,7 @@ fn rule_for(instruction: Instruction) -> Option<Rule> {
     let loads_segment = || instruction.destination(0).register().is_some_and(Register::is_segment);
     Some(match instruction.opcode() {
         op::CPUID => |_, out| out.emulate(emulate::cpuid),
+        op::RDTSC | op::RDTSCP if crate::has_timestamp() => return None,
         op::RDTSC => |_, out| out.emulate(emulate::rdtsc),
         op::RDTSCP => |_, out| out.emulate(emulate::rdtscp),
 

@@ -197,6 +197,9 @@ pub enum Op {
     OpenHidden = 40,
     /// `(descriptor)`: ETXTBSY if `execve` would give that. Leaves what [`Op::OpenView`] does.
     CheckExecutable = 41,
+    /// `(clock id)`: leaves three words that belong to one moment: the time-stamp counter, that
+    /// clock's nanoseconds, and those of a clock that runs as fast and is never set.
+    SampleClock = 42,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,

@@ -5,6 +5,7 @@
 extern crate alloc;
 
 pub mod branch;
+pub mod clock;
 pub mod context;
 pub mod cpuid;
 pub mod descriptors;

@@ -12,6 +12,7 @@ extern crate alloc;
 #[allow(unsafe_code)]
 mod arch;
 mod calls;
+mod clocks;
 mod enclave;
 mod faults;
 mod files;

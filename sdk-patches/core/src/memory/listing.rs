@@ -129,6 +129,8 @@ fn write_line(range: &Range<u64>, region: &Region, prot: Prot, text: &mut Vec<u8
     let name: &[u8] = match &region.backing {
         Backing::Zeros(Some(Label::Heap)) => b"[heap]",
         Backing::Zeros(Some(Label::Stack)) => b"[stack]",
+        Backing::Zeros(Some(Label::Vdso)) => b"[vdso]",
+        Backing::Zeros(Some(Label::Vvar)) => b"[vvar]",
         _ => file.map_or(b"", |source| &source.file.identity().path),
     };
     write_named(&head, name, text);

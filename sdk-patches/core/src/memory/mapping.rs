@@ -57,6 +57,19 @@ impl<P: Pager> Memory<P> {
         self.settle(range);
     }
 
+    /// Maps one page at `start`, which begins with `bytes`.
+    pub fn map_holding(&mut self, start: u64, region: Region, bytes: &[u8]) {
+        let page = start..start + PAGE_SIZE;
+        let rights = self.clean_rights(&page, &region);
+        self.map(page.clone(), region);
+        self.in_stages(page, |memory, page, buffer| {
+            buffer.fill(0);
+            buffer[..bytes.len()].copy_from_slice(bytes);
+            memory.install(page, rights, Some(buffer));
+            true
+        });
+    }
+
     /// Unmaps the part of `range` that lies in `area`.
     pub fn unmap(&mut self, area: Area, range: Range<u64>) {
         let range = intersect(&range, &self.bounds(area));

@@ -87,6 +87,9 @@ impl Eq for FileRef {}
 pub enum Label {
     Heap,
     Stack,
+    Vdso,
+    /// The vDSO's data.
+    Vvar,
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,3 +10,4 @@ pub mod lock;
 mod primary;
 pub mod raw;
 pub mod task;
+pub mod vdso;

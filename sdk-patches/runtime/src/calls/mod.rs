@@ -17,7 +17,7 @@ use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
 use crate::translator::changes;
-use crate::{files, host, report};
+use crate::{clocks, files, host, report};
 use alloc::format;
 use core::mem::replace;
 use link::Link;
@@ -163,12 +163,17 @@ fn call_of(number: u32, args: &[u64]) -> Call {
 }
 
 fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
-    match row(call.number).map(|row| (row, row.action)) {
+    if let Some(time) = clocks::answer(call) {
+        return time;
+    }
+    let outcome = match row(call.number).map(|row| (row, row.action)) {
         Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call)
             .inspect(|result| intent::note(call, *result)),
         Some((_, Action::Emulate(kind))) => {
             changes::around(call, || emulated::call(local, kind, call))
         }
         _ => Err(refusal(call)),
-    }
+    };
+    clocks::note(call, &outcome);
+    outcome
 }

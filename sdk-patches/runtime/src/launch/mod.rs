@@ -11,7 +11,7 @@ use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::host::Area;
 use crate::memory::{self, GuestMemory};
-use crate::{enclave, host, instructions, signals, translator};
+use crate::{clocks, enclave, host, instructions, signals, translator};
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::auxvec::*;
@@ -51,6 +51,7 @@ pub struct Running {
     interpreter: Option<Vec<u8>>,
     /// Where the translator finds its name for the file.
     pub path_address: u64,
+    pub vdso: Option<u64>,
     stack_top: u64,
     pub stack: Layout,
     /// Keys and values. Empty until the translator has loaded the program.
@@ -133,6 +134,7 @@ fn stack_size(limit: u64) -> u64 {
 pub fn launch(mut program: Program) -> Context {
     let stack_top = lay_out(&program.name, &program.elf, limits::stack_limit());
     signals::translator::map_detour();
+    let vdso = clocks::map_vdso();
 
     let [uid, effective_uid, gid, effective_gid] =
         [__NR_getuid, __NR_geteuid, __NR_getgid, __NR_getegid]
@@ -161,6 +163,8 @@ pub fn launch(mut program: Program) -> Context {
         (AT_RSEQ_FEATURE_SIZE, RSEQ_FEATURE_SIZE),
         (AT_RSEQ_ALIGN, RSEQ_ALIGN),
     ];
+    let vdso_entry = vdso.map(|image| (AT_SYSINFO_EHDR, image));
+    let auxiliary = Vec::from_iter(vdso_entry.into_iter().chain(auxiliary));
     let contents = Contents {
         arguments: &program.arguments,
         environment: &program.environment,
@@ -184,6 +188,7 @@ pub fn launch(mut program: Program) -> Context {
         file: Arc::new(program.file),
         real_path: program.real_path,
         interpreter: program.elf.interpreter,
+        vdso,
         stack_top,
         stack,
         auxiliary: Vec::new(),

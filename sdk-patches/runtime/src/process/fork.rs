@@ -8,7 +8,7 @@ use crate::launch::{self, Running};
 use crate::memory::{self, GuestMemory, view};
 use crate::signals::LocalHeritage;
 use crate::threads::{self, Local};
-use crate::{arch::cpu, translator};
+use crate::{arch::cpu, clocks, translator};
 use alloc::{boxed::Box, format, sync::Arc};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -158,5 +158,6 @@ impl Copy {
         threads::current().gs_base.store(gs_base, Relaxed);
         cpu::set_gs_base(gs_base);
         self.request.begin_child(local);
+        clocks::forget();
     }
 }
