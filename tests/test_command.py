@@ -180,6 +180,23 @@ def test_damaged_debug_key(run_ratel, tmp_path):
     assert_failed(result, 125, str(key), "delete")
 
 
+def test_signatures_are_kept_and_a_damaged_one_is_replaced(run_ratel, environment, tmp_path):
+    assert run_ratel(["true"]).status == 0
+    (tmp_path / "ratel").mkdir()
+    shutil.copy(Path(environment["XDG_STATE_HOME"], "ratel/debug-key.pem"), tmp_path / "ratel")
+
+    def kept_after_a_run():
+        assert run_ratel(["true"], env={"XDG_STATE_HOME": str(tmp_path)}).status == 0
+        (path,) = (tmp_path / "ratel/debug-signatures").iterdir()
+        return path, path.read_bytes(), path.stat().st_ino
+
+    path, good, _ = first = kept_after_a_run()
+    assert kept_after_a_run() == first
+    for damaged in [b"", good[:600] + bytes([good[600] ^ 1]) + good[601:]]:
+        path.write_bytes(damaged)
+        assert kept_after_a_run()[1] == good
+
+
 # The process is the program's.
 
 

@@ -17,6 +17,7 @@ mod monitors;
 mod parts;
 mod profiler_flags;
 mod scan;
+mod signature_cache;
 mod signing;
 mod size;
 mod translator_options;

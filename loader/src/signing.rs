@@ -44,28 +44,7 @@ impl SigningKey {
         self.0.to_pkcs8_pem(LineEnding::LF).expect("a valid key has an encoding").to_string()
     }
 
-    /// Signs an enclave that a debugger may read. It has no date, so the result is repeatable.
-    pub fn sign_debug_enclave(&self, mrenclave: [u8; 32], version: SgxVersion) -> Sigstruct {
-        self.sign(Sigstruct {
-            header: SIGSTRUCT_HEADER1,
-            header2: SIGSTRUCT_HEADER2,
-            miscselect: match version {
-                SgxVersion::One => Miscselect::empty(),
-                SgxVersion::Two => Miscselect::EXINFO,
-            },
-            miscmask: !0,
-            attributes: Attributes {
-                flags: AttributesFlags::DEBUG | AttributesFlags::MODE64BIT,
-                xfrm: xfrm::X87_SSE,
-            },
-            // The host picks the vector extensions that its CPU has. PKRU and AMX stay off.
-            attributemask: [!0, !(xfrm::AVX | xfrm::AVX512)],
-            enclavehash: mrenclave,
-            ..Sigstruct::default()
-        })
-    }
-
-    fn sign(&self, unsigned: Sigstruct) -> Sigstruct {
+    pub fn sign(&self, unsigned: Sigstruct) -> Sigstruct {
         assert!(confinement::check_signature(&unsigned).is_ok(), "no enclave may have XFRM bit 9");
         let (head, body) = unsigned.signature_data();
         let signature =
@@ -84,6 +63,27 @@ impl SigningKey {
             q2: little_endian(&q2),
             ..unsigned
         }
+    }
+}
+
+/// What to sign for an enclave that a debugger may read. It has no date, so the result is repeatable.
+pub fn debug_enclave(mrenclave: [u8; 32], version: SgxVersion) -> Sigstruct {
+    Sigstruct {
+        header: SIGSTRUCT_HEADER1,
+        header2: SIGSTRUCT_HEADER2,
+        miscselect: match version {
+            SgxVersion::One => Miscselect::empty(),
+            SgxVersion::Two => Miscselect::EXINFO,
+        },
+        miscmask: !0,
+        attributes: Attributes {
+            flags: AttributesFlags::DEBUG | AttributesFlags::MODE64BIT,
+            xfrm: xfrm::X87_SSE,
+        },
+        // The host picks the vector extensions that its CPU has. PKRU and AMX stay off.
+        attributemask: [!0, !(xfrm::AVX | xfrm::AVX512)],
+        enclavehash: mrenclave,
+        ..Sigstruct::default()
     }
 }
 
@@ -115,7 +115,7 @@ mod tests {
                 .attributes_flags(AttributesFlags::from_bits(0x6).unwrap(), !0)
                 .attributes_xfrm(0x3, !0xe4);
             let expected = signer.sign::<_, Hasher>(&*same_in_openssl).unwrap();
-            let ours = key.sign_debug_enclave(mrenclave, version);
+            let ours = key.sign(debug_enclave(mrenclave, version));
             confinement::check_signature(&ours).unwrap();
             assert_eq!(AsRef::<[u8]>::as_ref(&ours), AsRef::<[u8]>::as_ref(&expected));
         }

@@ -6,7 +6,7 @@ use crate::clients::Clients;
 use crate::enclave::{Enclave, Settings};
 use crate::failure::{Failure, say};
 use crate::size::{GIB, Size, TIB};
-use crate::{confinement, debug_key, lookup, monitors, parts};
+use crate::{confinement, debug_key, lookup, monitors, parts, signature_cache, signing};
 use ratel_abi::config::{defence, flags};
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::Launch;
@@ -118,11 +118,11 @@ fn build_image(
         log_directory: options.profiler.log_directory().and(log_directory),
         clients,
     };
-    let key = debug_key::load_or_create(debug_key::path().as_deref())?;
     let sign = |settings: &Settings| {
         let enclave = Enclave::assemble(settings)?;
+        let unsigned = signing::debug_enclave(enclave.measure(), options.sgx);
         Ok(Image {
-            sigstruct: key.sign_debug_enclave(enclave.measure(), options.sgx),
+            sigstruct: signature_cache::sign(debug_key::path().as_deref(), unsigned)?,
             config: enclave.config,
             segments: enclave.segments,
             #[cfg(feature = "test-hooks")]
