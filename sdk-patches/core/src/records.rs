@@ -38,6 +38,12 @@ impl Records {
     }
 }
 
+/// The same cipher as a source of random bytes. `key` must serve nothing else.
+pub fn key_stream(key: &[u8; 16], nonce: &[u8; 16], into: &mut [u8]) {
+    into.fill(0);
+    Aegis128L::<TAG_SIZE>::new(key, nonce).encrypt_in_place(into, &[]);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -23,6 +23,7 @@ mod launch;
 mod memory;
 mod monitors;
 mod process;
+mod random;
 mod report;
 mod signals;
 mod start;

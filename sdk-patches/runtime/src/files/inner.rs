@@ -2,7 +2,6 @@
 
 use super::directories;
 use super::own_text::OwnText;
-use crate::arch::cpu;
 use crate::memory::GuestMemory;
 use linux_raw_sys::general::*;
 use ratel_core::snapshot::Snapshot;
@@ -122,7 +121,7 @@ pub fn fill_with_random(memory: GuestMemory, address: u64, count: u64) -> Result
     let mut words = [0u64; 64];
     for done in (0..length).step_by(size_of_val(&words)) {
         let part = size_of_val(&words).min((length - done) as usize);
-        words[..part.div_ceil(8)].fill_with(cpu::random);
+        crate::random::fill(&mut words[..part.div_ceil(8)]);
         memory.write(address + done, &words.as_bytes()[..part])?;
     }
     Ok(length)
