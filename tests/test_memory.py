@@ -39,6 +39,45 @@ def test_address_space_costs_nothing_until_it_is_touched(compile_c, run_ratel):
     assert stats["aex"] < 400, "pages come in batches"
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "block = ANONYMOUS(1 << 16), use(block, 1 << 16), munmap(block, 1 << 16)",
+        "block = ANONYMOUS(4 << 20), use(block, 4 << 20), munmap(block, 4 << 20)",
+        "use(sbrk(1 << 20), 1 << 20), sbrk(-(1 << 20))",
+        "use(block, 1 << 20), madvise(block, 1 << 20, MADV_DONTNEED)",
+    ],
+    ids=["small", "large", "brk", "madvise"],
+)
+def test_freed_pages_are_used_again(statement, compile_c, run_ratel):
+    program = compile_c(
+        HEADERS
+        + f"""
+        void use(char *bytes, long size) {{
+            if (bytes[0] || memcmp(bytes, bytes + 1, size - 1)) abort();
+            memset(bytes, 1, size);
+        }}
+        int main(int argc, char **argv) {{
+            char *block = ANONYMOUS(1 << 20);
+            sbrk(-(long)sbrk(0) & 4095);
+            for (int count = atoi(argv[argc - 1]); count--;) {statement};
+            return !block;
+        }}"""
+    )
+    once, often = (run_ratel([program, count]) for count in ["1", "50"])
+    assert (once.status, often.status) == (0, 0)
+    assert often.stats["pages_accepted"] < once.stats["pages_accepted"] + 300
+
+
+def test_few_freed_pages_are_kept(compile_c, run_ratel):
+    body = """
+        char *space = ANONYMOUS(64 << 20);
+        for (int mib = 0; mib < 64; mib++) munmap(memset(space + (mib << 20), 1, 1 << 20), 1 << 20);
+        return 0;"""
+    kept = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")]).stats["committed_bytes"]
+    assert kept < run_ratel(["/bin/true"]).stats["committed_bytes"] + (10 << 20)
+
+
 def test_a_mapped_file_is_read_only_where_it_is_touched(compile_c, run_ratel, tmp_path):
     with open(tmp_path / "sparse", "wb") as sparse:
         sparse.seek(40 << 30)

@@ -140,6 +140,6 @@ impl<P: Pager> Memory<P> {
     }
 }
 
-fn is_blank(page: &[u8; PAGE_SIZE as usize]) -> bool {
+pub(super) fn is_blank(page: &[u8; PAGE_SIZE as usize]) -> bool {
     page.as_chunks().0.iter().all(|bytes| u128::from_ne_bytes(*bytes) == 0)
 }

@@ -53,7 +53,8 @@ impl<P: Pager> Memory<P> {
     /// Makes a mapping in place of whatever is in `range`. A public one is already the host's.
     pub fn map(&mut self, range: Range<u64>, region: Region) {
         self.forget(&range);
-        self.record(range.clone(), region);
+        self.record(range.clone(), region.clone());
+        self.offer_spares(&range, &region);
         self.settle(range);
     }
 
@@ -88,6 +89,7 @@ impl<P: Pager> Memory<P> {
         for area in [Area::Program, Area::Translator, Area::Public] {
             self.unmap(area, 0..u64::MAX);
         }
+        self.limit_spares(0);
         self.has_shared_copies = false;
         self.tally = Default::default();
     }

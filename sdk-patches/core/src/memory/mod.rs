@@ -11,6 +11,7 @@ mod paging;
 mod region;
 mod remap;
 mod shared;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -43,6 +44,8 @@ pub trait Pager {
     fn load(&mut self, address: u64, into: &mut [u8]);
     /// Has the translator forget what it knows of these pages.
     fn retranslate(&mut self, range: Range<u64>);
+    /// Whether anyone but the caller could be writing to pages.
+    fn has_other_threads(&self) -> bool;
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno>;
     fn unmap_public(&mut self, range: Range<u64>);
@@ -68,6 +71,7 @@ pub struct Memory<P> {
     free: RangeSet<u64>,
     /// The pages that are present.
     pages: RangeMap<u64, Page>,
+    spares: spares::Spares,
     /// Mappings go below this, top down. The stack is above it.
     mapping_ceiling: u64,
     heap: Range<u64>,
@@ -89,6 +93,7 @@ impl<P: Pager> Memory<P> {
             regions: RangeMap::new(),
             free: RangeSet::new(),
             pages: RangeMap::new(),
+            spares: spares::Spares::default(),
             mapping_ceiling: config.program.end,
             heap: 0..0,
             mapped_bytes: 0,

@@ -9,7 +9,7 @@ use ratel_sgx_arch::PAGE_SIZE;
 
 /// A fault brings in at least this much, and more when it continues a run of pages.
 const MIN_BATCH: u64 = 64 << 10;
-const MAX_BATCH: u64 = 4 << 20;
+const MAX_BATCH: u64 = 1 << 20;
 
 /// File contents move in pieces of this size.
 const STAGING_SIZE: u64 = 256 << 10;
@@ -97,7 +97,7 @@ impl<P: Pager> Memory<P> {
                     address = end;
                 }
                 _ => {
-                    let batch = intersect(&self.batch_around(address, range.end), mapped);
+                    let batch = intersect(&self.batch_around(address, range.end, region), mapped);
                     self.fill(&batch, &region.clone());
                     if !self.is_current(address) {
                         return Err((address, Violation::BeyondFile));
@@ -120,7 +120,11 @@ impl<P: Pager> Memory<P> {
     }
 
     /// The pages to bring in for an access that starts on a missing one and ends at `end`.
-    fn batch_around(&self, address: u64, end: u64) -> Range<u64> {
+    fn batch_around(&self, address: u64, end: u64, region: &Region) -> Range<u64> {
+        if let (Some(spare), None) = (self.spares.run_at(address), region.backing.file()) {
+            let page = page_floor(address);
+            return intersect(spare, &(page.saturating_sub(MAX_BATCH)..page + MAX_BATCH));
+        }
         let start = address & !(MIN_BATCH - 1);
         let end = end.min(start + (1 << 40)).next_multiple_of(MIN_BATCH);
         // A run that has grown this way will likely go on: a quarter more wastes little.
@@ -139,12 +143,18 @@ impl<P: Pager> Memory<P> {
         if self.in_translator(&range) || !self.grows_on_demand() {
             for (piece, region) in self.regions_in(&range) {
                 let has_pages = !matches!(region.backing, Backing::Public(_) | Backing::Withheld);
-                if !region.prot.is_empty() && has_pages {
+                if !region.prot.is_empty() && has_pages && !self.can_wait(&piece, &region) {
                     self.fill(&piece, &region);
                 }
             }
             self.close_stale(range);
         }
+    }
+
+    /// The translator maps whole files to read their headers.
+    fn can_wait(&self, range: &Range<u64>, region: &Region) -> bool {
+        let is_view = region.prot == Prot::READ && region.backing.file().is_some();
+        is_view && self.grows_on_demand() && self.pages.overlapping(range).all(|it| it.1.current)
     }
 
     /// Gives the pages of `range` that are not current the contents of `region`, as far as its
@@ -193,10 +203,16 @@ impl<P: Pager> Memory<P> {
         let part = |of: &Range<u64>| {
             contents.map(|all| &all[(of.start - range.start) as usize..][..size(of) as usize])
         };
-        let absent: Vec<_> = self.pages.gaps(&range).collect();
+        // Another thread could see a spare page before its contents were in.
+        if contents.is_some() {
+            self.remove_spares(&range);
+        }
+        let (absent, spare) = (Vec::from_iter(self.pages.gaps(&range)), self.spares.take(&range));
         for (run, page) in pieces(&self.pages, &range) {
-            self.set_rights(&run, |rights| rights | Prot::READ_WRITE);
-            self.pager.store(run.clone(), part(&run));
+            if !spare.contains(&run) {
+                self.set_rights(&run, |rights| rights | Prot::READ_WRITE);
+                self.pager.store(run.clone(), part(&run));
+            }
             let rights = if self.in_translator(&run) { page.rights | rights } else { rights };
             self.set_rights(&run, |_| rights);
             self.pages.insert(run, Page { rights, current: true });
@@ -207,17 +223,13 @@ impl<P: Pager> Memory<P> {
         }
     }
 
-    /// Ends the contents of `range`. The program's pages go back on SGX2; others await reuse.
+    /// Ends the contents of `range`. Most of the program's pages go back on SGX2; others await reuse.
     pub(super) fn release(&mut self, range: &Range<u64>) {
         self.count_departure(range);
-        let runs = pieces(&self.pages, range);
         if self.grows_on_demand() && !self.in_translator(range) {
-            for run in joined(runs.into_iter().map(|(run, _)| run)) {
-                self.pager.remove(run.clone());
-                self.pages.remove(run);
-            }
+            self.retire(range);
         } else {
-            for (run, page) in runs {
+            for (run, page) in pieces(&self.pages, range) {
                 self.pages.insert(run, Page::stale(page.rights));
             }
         }
@@ -278,16 +290,4 @@ impl<P: Pager> Memory<P> {
     fn in_translator(&self, range: &Range<u64>) -> bool {
         self.bounds(Area::Translator).contains(&range.start)
     }
-}
-
-/// Joins the ranges that touch, in a rising list.
-fn joined(ranges: impl Iterator<Item = Range<u64>>) -> Vec<Range<u64>> {
-    let mut joined: Vec<Range<u64>> = Vec::new();
-    for range in ranges {
-        match joined.last_mut() {
-            Some(last) if last.end == range.start => last.end = range.end,
-            _ => joined.push(range),
-        }
-    }
-    joined
 }

@@ -17,6 +17,9 @@ const GARBAGE: u8 = 0xee;
 #[derive(Default)]
 struct StrictPager {
     pages: BTreeMap<u64, (Prot, u8)>,
+    has_other_threads: bool,
+    /// Another thread writes to this page whenever it has been zeroed.
+    contended: Option<u64>,
 }
 
 fn each_page(range: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
@@ -46,7 +49,8 @@ impl Pager for StrictPager {
         for (index, page) in each_page(range) {
             let (rights, byte) = self.pages.get_mut(&page).unwrap();
             assert!(rights.contains(Prot::WRITE));
-            *byte = contents.map_or(0, |bytes| bytes[index * PAGE]);
+            let zero = if self.contended == Some(page) { GARBAGE } else { 0 };
+            *byte = contents.map_or(zero, |bytes| bytes[index * PAGE]);
         }
     }
 
@@ -59,6 +63,10 @@ impl Pager for StrictPager {
     }
 
     fn retranslate(&mut self, _: Range<u64>) {}
+
+    fn has_other_threads(&self) -> bool {
+        self.has_other_threads
+    }
 
     fn protect_public(&mut self, _: Range<u64>, _: Prot) -> Result<(), Errno> {
         unreachable!()
@@ -116,10 +124,8 @@ fn new_memory(sgx_version: u32) -> Memory<StrictPager> {
     };
     let pool =
         each_page(config.static_pool.range()).map(|(_, page)| (page, (Prot::all(), GARBAGE)));
-    Memory::new(
-        &config,
-        StrictPager { pages: pool.filter(|(page, _)| *page < config.runtime_heap.start).collect() },
-    )
+    let pages = pool.filter(|(page, _)| *page < config.runtime_heap.start).collect();
+    Memory::new(&config, StrictPager { pages, ..StrictPager::default() })
 }
 
 /// What Linux would keep for one page.
@@ -298,6 +304,7 @@ proptest! {
         let mut trial = Trial { memory: new_memory(version), model: BTreeMap::new(), files: Vec::new() };
         for (step, first, count, prot) in steps {
             let range = BASE + first * PAGE_SIZE..BASE + PAGES.min(first + count) * PAGE_SIZE;
+            trial.memory.pager.has_other_threads = first % 2 == 0;
             trial.take(step, range, Prot::from_bits_truncate(prot));
             prop_assert_eq!(trial.memory.mapped_bytes, trial.model.len() as u64 * PAGE_SIZE);
             let usage = trial.memory.usage();
@@ -316,7 +323,9 @@ proptest! {
             prop_assert_eq!(Arc::strong_count(file), 1);
         }
         let mut left = trial.memory.pager.pages.range(all);
-        prop_assert!(left.all(|(_, (rights, _))| version == 1 && rights.is_empty()));
+        prop_assert!(left.all(|(_, (rights, byte))| rights.is_empty() && (version == 1 || *byte == 0)));
+        trial.memory.clear();
+        prop_assert!(version == 1 || trial.memory.pager.pages.range(BASE..BASE + PAGES * PAGE_SIZE).count() == 0);
     }
 }
 
@@ -331,5 +340,19 @@ fn the_translator_widens_its_pages_but_never_narrows_them() {
     {
         memory.protect(page.clone(), prot).unwrap();
         assert_eq!(memory.pager.pages[&page.start], (rights, 0));
+    }
+}
+
+#[test]
+fn a_write_that_races_with_unmapping_never_reaches_the_next_mapping() {
+    // The second is the control, in which the pager keeps quiet about the writer.
+    for (has_other_threads, expected) in [(true, 0), (false, GARBAGE)] {
+        let (mut memory, pages) = (new_memory(2), BASE..BASE + 3 * PAGE_SIZE);
+        (memory.pager.has_other_threads, memory.pager.contended) = (has_other_threads, Some(BASE));
+        for _ in 0..2 {
+            memory.map(pages.clone(), Region::new(Prot::READ_WRITE, Backing::Zeros(None)));
+            memory.prepare(pages.clone(), Access::Write).unwrap();
+        }
+        assert_eq!(memory.pager.pages[&BASE].1, expected);
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::arch::enclu::{self, Refused};
 use crate::arch::raw::{self, Source, Target};
+use crate::threads::lifecycle;
 use crate::{enclave, host, translator};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
@@ -98,6 +99,10 @@ impl Pager for EnclavePager {
 
     fn retranslate(&mut self, range: Range<u64>) {
         translator::changes::note(range);
+    }
+
+    fn has_other_threads(&self) -> bool {
+        lifecycle::has_siblings()
     }
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {
