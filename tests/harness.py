@@ -90,6 +90,8 @@ def embedded_files(ratel):
     found = {}
     for match in list(re.finditer(rb"\x7fELF\x02\x01\x01\0{9}[\2\3]\0>\0", command))[1:]:
         sections, count = struct.unpack_from("<Q12xH", command, match.start() + 40)
+        if count == 0:
+            continue  # The vDSO, which lies in the runtime.
         elf = command[match.start() : match.start() + sections + 64 * count]
         if b"DynamoRIO" in elf and b"dr_register_bb_event" in elf:
             name = "debug translator" if b"Exit from system call" in elf else "translator"

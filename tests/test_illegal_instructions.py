@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from iced_x86 import Decoder, FlowControl, Mnemonic, OpKind, RegisterExt
+from iced_x86 import Decoder, EncodingKind, FlowControl, Mnemonic, OpKind, RegisterExt
 
 from harness import PROGRAMS, embedded_files
 
@@ -31,6 +31,8 @@ ONLY_THE_CLIENT_REMOVES = {
     *("rdfsbase", "rdgsbase", "wrfsbase", "wrgsbase", "sgdt", "sidt", "sldt", "str", "smsw"),
     *("in", "out", "insb", "outsb", "segment load", "lss", "lfs", "lgs"),
 }
+
+LEGAL_ON_SGX2 = {"rdtsc", "rdtscp"}
 
 GATE = re.escape(bytes.fromhex("488d0d0a000000 64ff242500000000 ebef"))
 
@@ -79,6 +81,22 @@ def test_runtime_holds_only_what_it_needs(parts):
     assert found.pop("wrgsbase")
     # Legal on SGX2, and the runtime executes it only there.
     assert found == {"rdtscp": 1}
+
+
+def test_runtime_leaves_alone_what_its_gates_do_not_save(parts):
+    """That is all of the extended state but the low halves of the first 16 vector registers."""
+
+    def changes_the_rest(instruction):
+        name = MNEMONICS[instruction.mnemonic]
+        operands = map(instruction.op_register, range(instruction.op_count))
+        is_arithmetic = re.fullmatch(
+            "f.*|cvt.*|ldmxcsr|(add|sub|mul|div|sqrt|min|max|cmp|u?comi)[sp][sd]", name
+        )
+        is_vex = instruction.encoding != EncodingKind.LEGACY
+        return is_arithmetic or is_vex or any(map(RegisterExt.is_mm, operands))
+
+    assert [str(it) for it in code_of(parts["runtime"]) if changes_the_rest(it)] == []
+    assert any(map(changes_the_rest, code_of(parts["translator"])))
 
 
 @pytest.mark.parametrize("name", ["translator", "debug translator"])
@@ -216,13 +234,18 @@ def every_kind(compile_c):
 @pytest.mark.parametrize("options", [[], ["-debug"], ["-thread_private"]], ids=str)
 def test_emitted_code_is_clean(options, every_kind, ratel, environment):
     with waiting([ratel, "run", *options, every_kind], environment) as pid:
+        assert set(offences(emitted_code(pid))) == LEGAL_ON_SGX2
+
+
+def test_emitted_code_reads_no_counter_on_sgx1(every_kind, ratel, environment):
+    with waiting([ratel, "run", "--sgx", "1", "--size", "128M", every_kind], environment) as pid:
         assert offences(emitted_code(pid)) == {}
 
 
 def test_emitted_code_is_clean_for_python(ratel, environment):
     script = "import json, ssl, sys; print('translated', flush=True); sys.stdin.read()"
     with waiting([ratel, "run", "/usr/bin/python3", "-c", script], environment) as pid:
-        assert offences(emitted_code(pid)) == {}
+        assert set(offences(emitted_code(pid))) <= LEGAL_ON_SGX2
 
 
 def test_control_build_without_rewriting_is_caught(every_kind, ratel_test_build, environment):

@@ -37,14 +37,14 @@ def test_pmap_lists_the_programs_files(run, run_ratel, option):
     assert files(run_ratel(command)) == native
 
 
-def test_the_auxiliary_vector_lacks_only_the_vdso(run, run_ratel):
+def test_the_auxiliary_vector_lacks_nothing(run, run_ratel):
     def keys(runner):
         shown = runner(["env", "LD_SHOW_AUXV=1", "/bin/true"]).stdout
         return {line.split(":")[0] for line in shown.splitlines()}
 
     native = keys(run)
     assert "AT_ENTRY" in native
-    assert native - keys(run_ratel) <= {"AT_SYSINFO_EHDR"}
+    assert native - keys(run_ratel) == set()
 
 
 @pytest.mark.parametrize("name", ["mem", "pagemap"])

@@ -79,6 +79,8 @@ def exits_for(body, count, compile_c, run_ratel):
         "syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, 1, NULL)",
         "handle(SIGUSR1, on_signal, 0), raise(SIGUSR1)",
         "change_mask(SIG_BLOCK, SIGINT), change_mask(SIG_UNBLOCK, SIGINT)",
+        "getpid(), gettid(), syscall(SYS_getrandom, &word, sizeof word, 0)",
+        "syscall(SYS_clock_gettime, CLOCK_MONOTONIC, &(struct timespec){0})",
     ],
 )
 def test_no_exit(statement, compile_c, run_ratel):

@@ -84,6 +84,7 @@ const QUOTA: &str = "its structures vary by file system and are not described";
 const FANOTIFY: &str = "its events carry descriptors that Ratel could not check; use inotify";
 const LANDLOCK: &str = "the rules would bind Ratel's host runtime too";
 const LSM: &str = "its structures are not described; use /proc/self/attr";
+const TIME_NOTE: &str = "on SGX2 the runtime answers, from a recent sample of the host's clock";
 const OBSOLETE: &str = "obsolete";
 const ABSENT: &str = "Linux does not implement it";
 
@@ -259,10 +260,12 @@ syscalls! {
             .note(EPOLL_NOTE);
 
         // Time
-        201 time(Out(&LONG)) => Between(0, i64::MAX), Anywhere [EOVERFLOW];
-        96 gettimeofday(Out(&TIMEVAL), Out(&TIMEZONE)) => Zero, Anywhere [EOVERFLOW];
+        201 time(Out(&LONG)) => Between(0, i64::MAX), Anywhere [EOVERFLOW].note(TIME_NOTE);
+        96 gettimeofday(Out(&TIMEVAL), Out(&TIMEZONE)) => Zero, Anywhere [EOVERFLOW]
+            .note(TIME_NOTE);
         164 settimeofday(In(&TIMEVAL), In(&TIMEZONE)) => Zero, OwnThread;
-        228 clock_gettime(Named(&CLOCK), Out(&TIMESPEC)) => Zero, OwnThread [ENODEV EOPNOTSUPP];
+        228 clock_gettime(Named(&CLOCK), Out(&TIMESPEC)) => Zero, OwnThread [ENODEV EOPNOTSUPP]
+            .note(TIME_NOTE);
         229 clock_getres(Named(&CLOCK), Out(&TIMESPEC)) => Zero, OwnThread [ENODEV EOPNOTSUPP];
         227 clock_settime(Named(&CLOCK), In(&TIMESPEC)) => Zero, OwnThread;
         159 adjtimex(InOut(&TIMEX)) => Between(0, 5), OwnThread;

@@ -14,9 +14,10 @@ int main(int argc, char **argv, char **environment)
         ;
     Elf64_auxv_t *vector = (Elf64_auxv_t *)environment;
     long count = 0;
-    // The vDSO is left out, and so is what only newer kernels give.
+    // What only newer kernels give is left out.
     for (; vector[count].a_type != AT_NULL; count++)
-        if (vector[count].a_type <= AT_HWCAP2 || vector[count].a_type == AT_EXECFN)
+        if (vector[count].a_type <= AT_HWCAP2 || vector[count].a_type == AT_EXECFN ||
+            vector[count].a_type == AT_SYSINFO_EHDR)
             printf("%lu ", vector[count].a_type);
     puts("");
 

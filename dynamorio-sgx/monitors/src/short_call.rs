@@ -24,7 +24,8 @@ pub fn block(block: Block, start: u64) {
     let Some(call) = block.last().filter(|it| it.opcode() == op::SYSCALL) else { return };
     let detour = DETOUR.load(Relaxed);
     // DynamoRIO may decode the instruction that follows, so that must be mapped too.
-    let is_near_an_edge = (next_pc(call) + LONGEST_INSTRUCTION) / PAGE_SIZE != call.pc() / PAGE_SIZE;
+    let is_near_an_edge =
+        (next_pc(call) + LONGEST_INSTRUCTION) / PAGE_SIZE != call.pc() / PAGE_SIZE;
     if detour != 0 && start != detour && start != call.pc() && !is_near_an_edge {
         block.replace(call, |call, out| enter_gate(call, out, detour));
     }

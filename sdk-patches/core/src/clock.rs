@@ -150,7 +150,8 @@ mod tests {
         follower.follow(CLOCK_BOOTTIME, sample_at(SECOND));
         follower.follow(CLOCK_BOOTTIME, sample_at(2 * SECOND));
         assert_ne!(follower.line.span, 0);
-        follower.follow(CLOCK_BOOTTIME, Sample { steady_time: 3 * SECOND, ..sample_at(9 * SECOND) });
+        follower
+            .follow(CLOCK_BOOTTIME, Sample { steady_time: 3 * SECOND, ..sample_at(9 * SECOND) });
         assert_eq!(follower.line.span, 0);
     }
 

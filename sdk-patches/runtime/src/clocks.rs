@@ -1,7 +1,7 @@
 //! Time without an exit, on SGX2: the clocks that the runtime follows, and the program's vDSO.
 //!
 //! A line that has ended sends the vDSO to the ordinary call, which takes a new sample. So nothing
-//! happens while the program does not ask.
+//! happens while the program does not ask. On SGX1 no line ever begins, and the host answers.
 
 use crate::arch::{cpu, lock::Mutex, vdso};
 use crate::host::{self, Area};
@@ -22,9 +22,6 @@ static FOLLOWERS: Mutex<[Follower; CLOCKS]> = Mutex::new([Follower::NEW; CLOCKS]
 
 /// For a new program. Gives the address of the image.
 pub fn map_vdso() -> Option<u64> {
-    if !enclave::is_sgx2() {
-        return None;
-    }
     *FOLLOWERS.lock() = [Follower::NEW; CLOCKS];
     let request =
         Request { area: map::Area::Program, placement: Placement::Near(0), size: 2 * PAGE_SIZE };

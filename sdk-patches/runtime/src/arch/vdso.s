@@ -2,6 +2,9 @@
 // `stale` if the slot's line has ended or is changing.
 .macro vdso_read stale
     mov ecx, [r8]
+    // Where RDTSC is an OCALL there is never a line.
+    cmp qword ptr [r8 + {SPAN}], 0
+    je \stale
     lfence
     rdtsc
     shl rdx, 32
