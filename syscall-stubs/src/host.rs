@@ -18,7 +18,7 @@ pub struct Resolved {
     call: Call,
     copies: Vec<Copied>,
     extent: u64,
-    descriptors: Vec<Descriptor>,
+    descriptors: Descriptors,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,27 @@ pub enum Descriptor {
     Used(i32),
     /// The call starts a path from it, or needs only its number.
     Named(i32),
+}
+
+/// A list that allocates nothing for the one descriptor that most calls have.
+#[derive(Default)]
+struct Descriptors {
+    only: Option<Descriptor>,
+    several: Vec<Descriptor>,
+}
+
+impl Descriptors {
+    fn push(&mut self, descriptor: Descriptor) {
+        if self.only.is_none() && self.several.is_empty() {
+            self.only = Some(descriptor);
+        } else {
+            self.several.extend(self.only.take().into_iter().chain([descriptor]));
+        }
+    }
+
+    fn extend(&mut self, descriptors: impl Iterator<Item = Descriptor>) {
+        descriptors.for_each(|descriptor| self.push(descriptor));
+    }
 }
 
 /// A structure or an array of them, as Linux sees it.
@@ -65,7 +86,8 @@ impl Resolved {
 
     /// Every descriptor that the call could read, write, copy or close, but for a range of them.
     pub fn descriptors(&self) -> &[Descriptor] {
-        &self.descriptors
+        let Descriptors { only, several } = &self.descriptors;
+        if several.is_empty() { only.as_slice() } else { several }
     }
 
     /// After the call, puts what Linux wrote in the copies back into the same buffer.
@@ -85,14 +107,15 @@ impl Resolved {
 /// buffer, and the enclave half's errno for a shape that it would have refused.
 pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
     let row = row(request.number).filter(|row| row.reaches_host()).ok_or(Errno::ENOSYS)?;
-    let shapes = row.signature(request).map_err(|unknown| unknown.errno)?.args;
+    let signature = row.signature(request);
+    let shapes = &signature.as_ref().map_err(|unknown| unknown.errno)?.args;
     let numbers: [u64; 6] = core::array::from_fn(|at| shapes[at].number(request.args[at]));
     let base = buffer.as_mut_ptr().expose_provenance() as u64;
     let (copies, descriptors) = Default::default();
     let mut resolver = Resolver { buffer, base, copies, descriptors, extent: Cell::new(0) };
 
     let mut args = numbers;
-    for (at, shape) in shapes.into_iter().enumerate() {
+    for (at, &shape) in shapes.iter().enumerate().filter(|(_, shape)| !shape.is_plain()) {
         let offset = request.args[at];
         args[at] = match shape {
             Arg::Unused | Arg::Int | Arg::Uint | Arg::Long | Arg::Size | Arg::Hex => continue,
@@ -168,7 +191,7 @@ struct Resolver<'a> {
     base: u64,
     extent: Cell<u64>,
     copies: Vec<Copied>,
-    descriptors: Vec<Descriptor>,
+    descriptors: Descriptors,
 }
 
 impl Resolver<'_> {

@@ -3,6 +3,7 @@
 use crate::shape::{Arg, Refine, Returns, Signature, Unknown};
 use crate::table::{DECLARED, Emulated};
 use crate::{Call, Errno};
+use alloc::borrow::Cow;
 
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -61,15 +62,20 @@ impl Row {
 
     /// The call's top-level descriptor arguments, without negative ones such as AT_FDCWD.
     pub fn descriptors(&self, call: &Call) -> impl Iterator<Item = i32> + use<> {
-        let shapes = self.signature(call).unwrap_or(self.base).args;
-        (shapes.into_iter().zip(call.args))
-            .filter(|(shape, _)| matches!(shape, Arg::Fd | Arg::DirFd | Arg::TargetFd))
-            .map(|(_, fd)| fd as i32)
-            .filter(|&fd| fd >= 0)
+        let signature = self.signature(call);
+        let shapes = &signature.as_deref().unwrap_or(&self.base).args;
+        let is_descriptor = |at: usize| matches!(shapes[at], Arg::Fd | Arg::DirFd | Arg::TargetFd);
+        let fds: [i32; 6] =
+            core::array::from_fn(|at| if is_descriptor(at) { call.args[at] as i32 } else { -1 });
+        fds.into_iter().filter(|&fd| fd >= 0)
     }
 
-    pub(crate) fn signature(&self, call: &Call) -> Result<Signature, Unknown> {
-        self.refine.map_or(Ok(self.base), |refine| refine(self.base, &call.args))
+    #[inline]
+    pub(crate) fn signature(&self, call: &Call) -> Result<Cow<'_, Signature>, Unknown> {
+        match self.refine {
+            None => Ok(Cow::Borrowed(&self.base)),
+            Some(refine) => refine(self.base, &call.args).map(Cow::Owned),
+        }
     }
 
     pub(crate) const fn new(number: u64, name: &'static str, action: Action, args: &[Arg]) -> Self {
@@ -179,6 +185,7 @@ static ROWS: [Row; DECLARED.len()] = {
     rows
 };
 
+#[inline]
 pub fn row(number: u64) -> Option<&'static Row> {
     ROWS.get(position(number)).filter(|row| row.number == number)
 }

@@ -270,6 +270,12 @@ pub struct Unknown {
 }
 
 impl Arg {
+    /// Whether it is a number that needs no check.
+    pub fn is_plain(self) -> bool {
+        matches!(self, Self::Unused | Self::Int | Self::Uint | Self::Long | Self::Size | Self::Hex)
+            || matches!(self, Self::Mode | Self::Named(_))
+    }
+
     /// The part of a register that Linux reads as a number. 0 for a pointer.
     pub fn number(self, register: u64) -> u64 {
         match self {

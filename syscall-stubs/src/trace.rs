@@ -18,7 +18,7 @@ const SHOWN_ELEMENTS: u64 = 4;
 pub fn call(memory: &impl ProgramMemory, call: &Call, result: Option<i64>) -> String {
     let row = row(call.number);
     let raw = Signature { args: [Arg::Hex; 6], returns: Returns::Raw };
-    let signature = row.map_or(raw, |row| row.signature(call).unwrap_or(row.base));
+    let signature = row.map_or(raw, |row| row.signature(call).map_or(row.base, |it| *it));
     let outcome = result.map(Errno::from_result);
     let done = outcome.and_then(Result::ok);
     let mut line = Line { memory, call, signature, done, text: String::new() };

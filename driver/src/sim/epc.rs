@@ -190,13 +190,21 @@ impl Epc {
     }
 
     /// Reads as much of the code at `address` as is executable.
-    pub fn fetch<'a>(&self, key: &OpenKey, address: u64, buffer: &'a mut [u8]) -> &'a [u8] {
-        let wanted = address..address.saturating_add(buffer.len() as u64);
-        let executable = |(_, page): &(_, Page)| page.rights() & X != 0;
-        let end = self.runs(&wanted).take_while(executable).last().map(|(run, _)| run.end);
-        let size = end.filter(|_| self.contains(address)).map_or(0, |end| end - address);
-        self.read_into(key, address, &mut buffer[..size as usize]);
-        &buffer[..size as usize]
+    pub fn fetch<'a>(&self, _key: &OpenKey, address: u64, buffer: &'a mut [u8]) -> &'a [u8] {
+        let (wanted, mut end) = (address.saturating_add(buffer.len() as u64), address);
+        while end < wanted
+            && self.elrange.mappable().contains(&end)
+            && let Some((run, page)) = self.pages.get_key_value(&end)
+            && page.rights() & X != 0
+        {
+            end = run.end.min(wanted);
+        }
+        let code = &mut buffer[..(end - address) as usize];
+        if !code.is_empty() {
+            // SAFETY: what is executable is really readable, and the key is open.
+            unsafe { ptr::copy_nonoverlapping(address as _, code.as_mut_ptr(), code.len()) }
+        }
+        code
     }
 
     pub fn read<T: FromBytes + IntoBytes>(&self, key: &OpenKey, address: u64) -> T {
@@ -264,6 +272,11 @@ impl Epc {
         }
         let range = page_of(address).start..page_of(address + size as u64 - 1).end;
         assert!(range.end <= mappable.end, "an access runs out of the enclave");
+        let first = self.pages.get_key_value(&range.start);
+        if first.is_some_and(|(run, page)| run.end >= range.end && page.protection() & access != 0)
+        {
+            return action();
+        }
         let closed = || self.runs(&range).filter(|(_, page)| page.protection() & access == 0);
         let mut opened = false;
         for (run, page) in closed() {

@@ -149,9 +149,9 @@ impl Helper {
             feature = "test-hooks" => crate::hostile::after_help(host, &request, result),
             _ => (turn::ANSWERED, result),
         };
-        host.counters.exitless.fetch_add(1, Relaxed);
         area.set(area::OFFER, result as u64);
         area.set(area::TURN, turn);
+        host.counters.exitless.fetch_add(1, Relaxed);
         self.calls_made.store(self.calls_made() + 1, Relaxed);
         true
     }

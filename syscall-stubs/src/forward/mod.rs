@@ -33,9 +33,9 @@ pub fn forward(guest: &mut impl Guest, call: &Call) -> Result<u64, Failure> {
             if let Action::Refuse { errno, .. } = row.action { errno } else { Errno::ENOSYS };
         return Err(unsupported(errno, format_args!("{}", row.name)));
     }
-    match row.signature(call) {
-        Ok(signature) => Stage::new(guest, row, call, &signature).run(&signature),
-        Err(Unknown { errno, level, command }) => {
+    match &row.signature(call) {
+        Ok(signature) => Stage::new(guest, row, call, signature).run(signature),
+        &Err(Unknown { errno, level, command }) => {
             row.descriptors(call).try_for_each(|fd| guest.check_descriptor(fd))?;
             Err(match level {
                 Some(level) => unsupported(errno, format_args!("{} {level}:{command}", row.name)),
@@ -117,9 +117,13 @@ impl<'a, G: Guest> Stage<'a, G> {
     }
 
     fn run(mut self, signature: &Signature) -> Result<u64, Failure> {
-        let mut pending = [const { Pending::Nothing }; 6];
-        for (at, &arg) in signature.args.iter().enumerate() {
-            pending[at] = self.stage(at, arg)?;
+        // Most calls leave nothing to do, and only in this form does that cost nothing.
+        let mut pending = [const { None }; 6];
+        for (at, &arg) in signature.args.iter().enumerate().filter(|(_, arg)| !arg.is_plain()) {
+            match self.stage(at, arg)? {
+                Pending::Nothing => {}
+                left => pending[at] = Some(left),
+            }
         }
         self.spare_own_descriptors(signature.returns);
 
@@ -134,17 +138,18 @@ impl<'a, G: Guest> Stage<'a, G> {
         {
             reply = Ok(self.look_once(at, signature.args[at - 1])?);
         }
-        if let Pending::Watch(target, interest) = pending[3] {
+        if let Some(Pending::Watch(target, interest)) = pending[3] {
             self.guest.with_watches(|watches| watches.settle(target, interest, reply == Ok(0)));
         }
         let mut outcome = self.screen(signature.returns, reply?)?;
-        for pending in &pending {
+        for pending in pending.iter().flatten() {
             outcome = self.collect(pending, outcome)?;
         }
         self.check_ready(signature.returns, outcome)?;
         Ok(outcome?)
     }
 
+    #[inline]
     fn stage(&mut self, at: usize, arg: Arg) -> Result<Pending, Failure> {
         let register = self.call.args[at];
         let fd = register as i32;

@@ -22,9 +22,23 @@ core::arch::global_asm!(
         jmp 3b
     memcpy:
         mov rax, rdi
+        lea rcx, [rdx - 16]
+        cmp rcx, 512
+        jb 5f
         mov rcx, rdx
         rep movsb
     4:  ret
+    // For a small structure, REP takes longer to start than this to finish. `memmove` comes here
+    // too, so the last piece is loaded first.
+    5:  movups xmm1, [rsi + rcx]
+        xor edx, edx
+    6:  movups xmm0, [rsi + rdx]
+        movups [rdi + rdx], xmm0
+        add rdx, 16
+        cmp rdx, rcx
+        jb 6b
+        movups [rdi + rcx], xmm1
+        ret
 
     memset:
         mov r8, rdi

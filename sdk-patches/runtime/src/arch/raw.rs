@@ -20,9 +20,18 @@ global_asm!(
         xor eax, eax
         ret
     ratel_copy_words:
-        mov rcx, rdx
-        rep movsq
         xor eax, eax
+        mov rcx, rdx
+        cmp rdx, 32
+        jb 3f
+        rep movsq
+        ret
+    2:  mov rcx, [rsi]
+        mov [rdi], rcx
+        add rsi, 8
+        add rdi, 8
+    3:  sub rdx, 1
+        jae 2b
         ret
     ratel_compare_exchange:
         mov eax, esi
