@@ -1,6 +1,7 @@
 //! Enclave memory: the EPCM and the host's page tables, kept as runs of equal pages. The real
 //! mapping never has more protection bits than both allow.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::{io, ptr};
 
@@ -87,9 +88,14 @@ pub fn page_of(address: u64) -> Range<u64> {
     start..start.saturating_add(PAGE_SIZE)
 }
 
+const RECENT_PAGES: usize = 31;
+
 pub struct Epc {
     pub elrange: Elrange,
     pages: RangeMap<u64, Page>,
+    /// By page number: a page, the end of its run, and its state. Every entry and exit looks up the
+    /// same few. Any change empties this.
+    recent: [Cell<Option<(u64, u64, Page)>>; RECENT_PAGES],
     key: Option<Key>,
     /// Whether the driver answers a touch of an absent page with EAUG.
     pub can_grow: bool,
@@ -105,7 +111,9 @@ impl Epc {
             elrange.protect_under(key, &elrange.mappable(), libc::PROT_NONE)?;
         }
         let pages = RangeMap::from_iter([(elrange.range().clone(), Page::default())]);
-        let epc = Self { elrange, pages, key, can_grow: false, augmented: 0, generation: 0 };
+        let recent = Default::default();
+        let epc =
+            Self { elrange, pages, recent, key, can_grow: false, augmented: 0, generation: 0 };
         // Linux joins neighbouring mappings only if they share the bookkeeping that their first
         // write creates. One write before the range is ever split gives all its parts the same.
         // A limit on writable memory may forbid that, which only costs mappings.
@@ -125,7 +133,23 @@ impl Epc {
     }
 
     pub fn page(&self, address: u64) -> Page {
-        self.pages.get(&address).copied().unwrap_or_default()
+        self.look_up(address).map(|(_, page)| page).unwrap_or_default()
+    }
+
+    /// The end of the run at `address`, and its state.
+    fn look_up(&self, address: u64) -> Option<(u64, Page)> {
+        let number = address / PAGE_SIZE;
+        let recent = &self.recent[number as usize % RECENT_PAGES];
+        if recent.get().is_none_or(|(known, ..)| known != number) {
+            let found = self.pages.get_key_value(&address);
+            recent.set(found.map(|(run, page)| (number, run.end, *page)));
+        }
+        recent.get().map(|(_, end, page)| (end, page))
+    }
+
+    fn insert(&mut self, run: Range<u64>, page: Page) {
+        self.recent = Default::default();
+        self.pages.insert(run, page);
     }
 
     /// The runs of equal pages that make up `range`.
@@ -136,14 +160,14 @@ impl Epc {
 
     /// Where the run of pages equal to that at `address` ends.
     pub fn run_end(&self, address: u64) -> u64 {
-        self.pages.get_key_value(&address).map_or(address, |(run, _)| run.end)
+        self.look_up(address).map_or(address, |(end, _)| end)
     }
 
     pub fn update(&mut self, range: &Range<u64>, change: impl Fn(Page) -> Page) {
         let mut changes: Vec<(Range<u64>, u64)> = Vec::new();
         for (run, old) in self.runs(range).collect::<Vec<_>>() {
             let new = change(old);
-            self.pages.insert(run.clone(), new);
+            self.insert(run.clone(), new);
             match changes.last_mut() {
                 Some((last, protection))
                     if last.end == run.start && *protection == new.protection() =>
@@ -166,7 +190,7 @@ impl Epc {
         let invited = page.mapped.is_some_and(|mapped| as_x86_grants(mapped) & access != 0);
         if !page.is_present() && self.can_grow && invited {
             page = page.augmented();
-            self.pages.insert(page_of(address), page);
+            self.insert(page_of(address), page);
             self.augmented += 1;
         }
         match page.page_table_rights() {
@@ -194,10 +218,10 @@ impl Epc {
         let (wanted, mut end) = (address.saturating_add(buffer.len() as u64), address);
         while end < wanted
             && self.elrange.mappable().contains(&end)
-            && let Some((run, page)) = self.pages.get_key_value(&end)
+            && let Some((run_end, page)) = self.look_up(end)
             && page.rights() & X != 0
         {
-            end = run.end.min(wanted);
+            end = run_end.min(wanted);
         }
         let code = &mut buffer[..(end - address) as usize];
         if !code.is_empty() {
@@ -272,9 +296,8 @@ impl Epc {
         }
         let range = page_of(address).start..page_of(address + size as u64 - 1).end;
         assert!(range.end <= mappable.end, "an access runs out of the enclave");
-        let first = self.pages.get_key_value(&range.start);
-        if first.is_some_and(|(run, page)| run.end >= range.end && page.protection() & access != 0)
-        {
+        let first = self.look_up(range.start);
+        if first.is_some_and(|(end, page)| end >= range.end && page.protection() & access != 0) {
             return action();
         }
         let closed = || self.runs(&range).filter(|(_, page)| page.protection() & access == 0);

@@ -44,15 +44,20 @@ pub fn enabled() -> u64 {
 }
 
 fn ranges(components: u64) -> impl Iterator<Item = Range<usize>> {
-    let all = layout().components.iter().enumerate();
-    all.filter(move |(index, _)| components & 1 << index != 0).map(|(_, range)| range.clone())
+    let (all, mut left) = (&layout().components, components);
+    std::iter::from_fn(move || {
+        let range = all.get(left.trailing_zeros() as usize)?;
+        left &= left - 1;
+        Some(range.clone())
+    })
 }
 
 pub fn size(components: u64) -> usize {
     ranges(components).map(|range| range.end).fold(EXTENDED, usize::max)
 }
 
-/// An image that XRSTOR always accepts, and PKRU beside it.
+/// An image that XRSTOR always accepts, and PKRU beside it. Past the header, the bytes of an absent
+/// component mean nothing.
 #[repr(C, align(64))]
 pub struct ExtendedState {
     image: [u8; 3072],
@@ -65,8 +70,8 @@ impl ExtendedState {
     }
 
     /// The state in which a well-behaved host enters.
-    pub fn reset(&mut self, xfrm: u64) {
-        self.image[..size(xfrm)].fill(0);
+    pub fn reset(&mut self) {
+        self.image[..EXTENDED].fill(0);
         self.put(FCW, 0x037f_u16.to_le_bytes());
         self.put(MXCSR, 0x1f80_u32.to_le_bytes());
     }
@@ -97,9 +102,10 @@ impl ExtendedState {
         let present = (components(&self.image) | xfrm::PKRU) & xfrm;
         frame[XSTATE_BV..][..8].copy_from_slice(&present.to_le_bytes());
         frame[XSTATE_BV + 8..][..16].fill(0);
-        for range in ranges(xfrm & REGISTERS) {
+        for range in ranges(present & REGISTERS) {
             frame[range.clone()].copy_from_slice(&self.image[range]);
         }
+        ranges(xfrm & !present & REGISTERS).for_each(|range| frame[range].fill(0));
         for range in ranges(xfrm & xfrm::PKRU) {
             frame[range][..4].copy_from_slice(&self.pkru.to_le_bytes());
         }
@@ -120,7 +126,7 @@ impl ExtendedState {
         let present = components(frame) & wanted;
         self.image[..XMM.end].copy_from_slice(&frame[..XMM.end]);
         self.put(XSTATE_BV, (present & REGISTERS).to_le_bytes());
-        for range in ranges(wanted & REGISTERS) {
+        for range in ranges(present & REGISTERS) {
             self.image[range.clone()].copy_from_slice(&frame[range]);
         }
         for range in ranges(wanted & xfrm::PKRU) {

@@ -18,7 +18,8 @@ use effects::Effect;
 use helper::Helper;
 use ratel_abi::ocall::{Op, area};
 use ratel_syscalls::{Call, may_run_anywhere};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Pid, Resource, getrlimit};
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -59,7 +60,8 @@ pub struct Helpers {
 impl Helpers {
     fn start(&self, host: &'static Host, area: &Area) -> Option<Arc<Helper>> {
         let mut threads = self.threads.try_lock().ok()?;
-        let cores = rustix::thread::sched_getaffinity(None).ok()?.count() as usize;
+        let mut allowed = sched_getaffinity(None).ok()?;
+        let cores = allowed.count() as usize;
         let running = threads.iter().filter(|(helper, ..)| !helper.is_over()).count();
         let has_room = running < host.most_helpers.min(cores / 2) || is_eager();
         // A helper's time would count towards the limit.
@@ -71,6 +73,11 @@ impl Helpers {
         let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), helper.clone());
         let handle = relay::with_all_blocked(|| builder.spawn(move || own.run(host, view))).ok()?;
         let tid = call::id_of(&handle);
+        // On its caller's core it would only be in the way. This fails if it has ended already.
+        allowed.unset(sched_getcpu());
+        if tid > 0 {
+            let _ = sched_setaffinity(Pid::from_raw(tid), &allowed);
+        }
         threads.push((helper.clone(), handle, tid));
         Some(helper)
     }

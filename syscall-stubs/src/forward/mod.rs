@@ -234,7 +234,12 @@ impl<'a, G: Guest> Stage<'a, G> {
         let alignment = [PAGE_SIZE, 512]
             .into_iter()
             .find(|&block| address != 0 && len != 0 && (address | len).is_multiple_of(block));
-        let offset = self.free.next_multiple_of(alignment.unwrap_or(8));
+        let offset = match alignment {
+            Some(block) => self.free.next_multiple_of(block),
+            // Bulk data is copied fastest from the start of a cache line.
+            None if len >= PAGE_SIZE => self.free.next_multiple_of(512) + 64,
+            None => self.free.next_multiple_of(8),
+        };
         // The host wants a page to spare after each string and structure.
         if offset.saturating_add(len).saturating_add(PAGE_SIZE) > self.guest.capacity() {
             return Err(Errno::ENOMEM);

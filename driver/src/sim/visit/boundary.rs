@@ -84,7 +84,7 @@ impl Visit<'_> {
         // Both callers have their ENCLU as the AEP.
         (cpu.gprs[RAX], cpu.gprs[RCX]) = (self.tcs.cssa.into(), cpu.gprs[RCX] + ENCLU.len() as u64);
         cpu.rflags = flag::ALWAYS;
-        cpu.extended.reset(state.identity.xfrm);
+        cpu.extended.reset();
         if self.model.options.dirty_entry {
             cpu.rflags |= flag::ARITHMETIC | flag::DIRECTION | flag::ALIGNMENT_CHECK;
             cpu.extended.make_hostile();
@@ -127,7 +127,7 @@ impl Visit<'_> {
         cpu.gprs = caller.after_aex(saved.ursp, saved.urbp);
         cpu.rip = cpu.gprs[RCX];
         cpu.rflags &= !(flag::ARITHMETIC | flag::RESUME);
-        cpu.extended.reset(state.identity.xfrm);
+        cpu.extended.reset();
         if state.identity.xfrm & xfrm::PKRU != 0 {
             cpu.extended.pkru = 0;
         }
