@@ -23,6 +23,9 @@ const EAGER_CREDIT: Duration = Duration::from_millis(20);
 const YIELD_INTERVAL: Duration = Duration::from_micros(100);
 const SPINS_BETWEEN_CLOCK_READINGS: u32 = 32;
 
+/// A slow call wastes its caller's spinning, which takes this many quick ones to make up for.
+const CALLS_FOR_A_SLOW_ONE: u64 = 32;
+
 /// Moving more than this to another core's cache costs more than an exit.
 const LARGEST_FILE_TRANSFER: u64 = 128 << 10;
 
@@ -33,8 +36,8 @@ pub struct Helper {
     must_end: AtomicBool,
     is_over: AtomicBool,
     calls_made: AtomicU64,
-    /// The caller has had to exit for a slow call.
-    was_slow: AtomicBool,
+    /// Those of them for which the caller has had to exit.
+    slow_calls: AtomicU64,
 }
 
 impl Helper {
@@ -73,7 +76,10 @@ impl Helper {
                 false
             }
             _ => {
-                self.was_slow.store(true, Relaxed);
+                let slow_calls = self.slow_calls.fetch_add(1, Relaxed);
+                if slow_calls > self.calls_made() / CALLS_FOR_A_SLOW_ONE && !is_eager() {
+                    self.dismiss();
+                }
                 host.counters.exitless.fetch_sub(1, Relaxed);
                 Outcome { result: area.get(area::OFFER) as i64, status: status::DONE }
                     .leave_in(area);
@@ -85,7 +91,7 @@ impl Helper {
     pub fn run(&self, host: &Host, mut area: Area) {
         relay::shut_out_signals();
         let most_credit = if is_eager() { EAGER_CREDIT } else { MOST_CREDIT };
-        let (mut kinds, mut credit, mut yielded) = (Kinds::new(), most_credit / 2, Instant::now());
+        let (mut kinds, mut credit, mut yielded) = (Kinds::new(), most_credit, Instant::now());
         area.set(area::LISTENING, 1);
         loop {
             let idle_since = Instant::now();
@@ -100,10 +106,6 @@ impl Helper {
             credit = left;
             if self.decide(host, &mut area, &mut kinds) {
                 credit = most_credit.min(credit + EARNED_BY_A_CALL);
-            }
-            if self.was_slow.load(Relaxed) && !is_eager() {
-                self.was_slow.store(false, Relaxed);
-                credit = credit.saturating_sub(MOST_CREDIT / 2);
             }
         }
         area.set(area::LISTENING, 0);
