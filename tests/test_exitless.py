@@ -89,7 +89,9 @@ def test_an_idle_program_has_no_helper_and_never_runs(compile_c, start_ratel):
     wait_until(is_still)
 
 
-@pytest.mark.parametrize(("misdeed", "is_helped"), [("stalling-helper", False), ("slow-helper", True)])
+@pytest.mark.parametrize(
+    ("misdeed", "is_helped"), [("stalling-helper", False), ("slow-helper", True)]
+)
 def test_a_late_helper_costs_an_exit_and_each_call_is_made_once(
     misdeed, is_helped, compile_c, run_ratel
 ):
