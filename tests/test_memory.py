@@ -69,6 +69,17 @@ def test_freed_pages_are_used_again(statement, compile_c, run_ratel):
     assert often.stats["pages_accepted"] < once.stats["pages_accepted"] + 300
 
 
+def test_a_heap_that_grows_by_mprotect_takes_no_faults(compile_c, run_ratel):
+    body = """
+        char *heap = mmap(0, 1000 << 12, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        for (char *page = heap; page < heap + (1000 << 12); page += 4096)
+            mprotect(page, 4096, PROT_READ | PROT_WRITE), *page = 1;
+        return heap[999 << 12];"""
+    result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")])
+    assert result.status == 1
+    assert result.stats["aex"] < 200
+
+
 def test_few_freed_pages_are_kept(compile_c, run_ratel):
     body = """
         char *space = ANONYMOUS(64 << 20);

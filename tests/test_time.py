@@ -65,7 +65,8 @@ def test_it_keeps_in_step_with_another_process(compile_c, start_ratel):
         int main(void) {
             struct timespec now;
             for (char byte; read(0, &byte, 1) == 1;)
-                if (clock_gettime(CLOCK_MONOTONIC, &now) || write(1, &now, sizeof now) < 0) return 1;
+                if (clock_gettime(CLOCK_MONOTONIC, &now) || write(1, &now, sizeof now) < 0)
+                    return 1;
         }""")
     process = start_ratel([program], bufsize=0)
     process.stdin.write(b".")
@@ -114,7 +115,8 @@ def test_the_runtime_leaves_alone_what_has_replaced_it(compile_c, run_ratel):
         int main(void) {
             static char zeros[4096];
             char *data = (char *)getauxval(AT_SYSINFO_EHDR) - 4096;
-            if (mmap(data, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != data) return 2;
+            if (mmap(data, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != data)
+                return 2;
             return syscall(SYS_time, NULL) <= 0 || memcmp(data, zeros, 4096);
         }""")
     assert run_ratel([program]).status == 0

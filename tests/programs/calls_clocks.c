@@ -84,7 +84,8 @@ static void waits(void)
         if (round % 2)
             clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &deadline, NULL);
         else
-            syscall(SYS_futex, &word, FUTEX_WAIT_BITSET | FUTEX_CLOCK_REALTIME, 0, &deadline, 0, -1);
+            syscall(SYS_futex, &word, FUTEX_WAIT_BITSET | FUTEX_CLOCK_REALTIME, 0, &deadline, NULL,
+                    FUTEX_BITSET_MATCH_ANY);
         early += now(CLOCK_REALTIME) < end;
     }
     SHOW(early);
@@ -96,7 +97,8 @@ static void in_step(void)
     for (int round = 0; round < 200; round++) {
         struct stat file;
         struct timeval between;
-        long seconds = time(NULL), coarse = now(CLOCK_REALTIME_COARSE), before = now(CLOCK_REALTIME);
+        long seconds = time(NULL), coarse = now(CLOCK_REALTIME_COARSE);
+        long before = now(CLOCK_REALTIME);
         gettimeofday(&between, NULL);
         futimens(fd, NULL);
         fstat(fd, &file);

@@ -8,7 +8,8 @@ int main(void)
     static unsigned char bytes[2 * 5000], untouched[8];
     for (int size = 16; size < 5000; size = size * 2 + 1) {
         memset(bytes, 0, sizeof bytes);
-        int filled = getrandom(bytes, size, 0) + getrandom(bytes + size, size, 0), repeats = 0, ones = 0;
+        int filled = getrandom(bytes, size, 0) + getrandom(bytes + size, size, 0);
+        int repeats = 0, ones = 0;
         for (int at = 0; at + 8 < filled; at++)
             repeats += !!memmem(bytes + at + 1, filled - at - 1, bytes + at, 8);
         for (int at = 0; at < filled; at++)

@@ -119,6 +119,7 @@ impl<P: Pager> Memory<P> {
             self.regions.insert(piece.clone(), region.clone());
             self.apply_rights(&piece, &region);
             next = piece.end;
+            self.anticipate_growth(&piece, &region);
             self.settle(piece);
         }
         if next == range.end { Ok(()) } else { Err(Errno::ENOMEM) }

@@ -136,6 +136,18 @@ impl<P: Pager> Memory<P> {
         start.saturating_sub(more(page + PAGE_SIZE))..end + more(page - PAGE_SIZE)
     }
 
+    /// An allocator that opens a few pages at the end of those in use is about to touch them.
+    pub(super) fn anticipate_growth(&mut self, range: &Range<u64>, region: &Region) {
+        let goes_on = |(whole, _): (&Range<u64>, _)| whole.start < range.start;
+        if region.is_plain()
+            && size(range) <= MIN_BATCH
+            && self.region(range.start).is_some_and(goes_on)
+            && self.is_current(range.start - 1)
+        {
+            self.fill(range, region);
+        }
+    }
+
     /// Does what cannot wait for a fault, after the map has changed in `range`.
     pub(super) fn settle(&mut self, range: Range<u64>) {
         // The translator commits what it is about to use. On SGX1 the host could hide a fault, and

@@ -161,6 +161,11 @@ impl Region {
         Self { prot, marks: self.marks - Marks::WATCHED, ..self }
     }
 
+    /// Anonymous, private, readable and writable.
+    pub(super) fn is_plain(&self) -> bool {
+        matches!(self.backing, Backing::Zeros(_)) && self.prot == Prot::READ_WRITE
+    }
+
     pub fn is_watched(&self) -> bool {
         self.marks.contains(Marks::WATCHED)
     }

@@ -5,7 +5,7 @@
 
 use super::forking::is_blank;
 use super::paging::Page;
-use super::{Backing, Memory, Pager, Prot, Region, intersect, pieces, size};
+use super::{Memory, Pager, Prot, Region, intersect, pieces, size};
 use alloc::vec::Vec;
 use core::ops::Range;
 use rangemap::RangeSet;
@@ -97,9 +97,7 @@ impl<P: Pager> Memory<P> {
 
     /// For a mapping that has just been made.
     pub(super) fn offer_spares(&mut self, range: &Range<u64>, region: &Region) {
-        let is_plain =
-            matches!(region.backing, Backing::Zeros(_)) && region.prot == Prot::READ_WRITE;
-        if is_plain && size(range) <= SMALL_MAPPING {
+        if region.is_plain() && size(range) <= SMALL_MAPPING {
             for run in self.spares.within(range) {
                 self.install(run, Prot::READ_WRITE, None);
             }
