@@ -72,7 +72,8 @@ def test_helpers_change_nothing_that_the_program_sees(compile_c, run, run_ratel,
     result = run_ratel([program], sgx, **eager("log-help"))
     assert (result.status, result.stdout) == (0, run([program]).stdout)
     helped = {line.removeprefix("ratel: helper: ") for line in result.stderr.splitlines()}
-    assert helped >= {"read", "write", "recvfrom", "recvmsg"}
+    assert helped >= {"read", "write", "recvfrom", "recvmsg", "close"}
+    assert helped & {"fstat", "newfstatat"}
 
 
 def test_an_idle_program_has_no_helper_and_never_runs(compile_c, start_ratel):

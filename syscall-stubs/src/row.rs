@@ -196,13 +196,22 @@ pub fn rows() -> &'static [Row] {
 }
 
 /// Whether it is worth asking another thread of the host's to make this call.
+#[allow(non_upper_case_globals)]
 pub fn may_run_anywhere(call: &Call) -> bool {
-    use linux_raw_sys::general::{__NR_clock_gettime, CLOCK_MONOTONIC_RAW, CLOCK_TAI};
-    if call.number == __NR_clock_gettime.into() {
+    use linux_raw_sys::general::*;
+    let is_by_descriptor = |flags_at: usize| {
+        call.args[0] as i32 >= 0 && call.args[flags_at] as u32 & AT_EMPTY_PATH != 0
+    };
+    row(call.number).is_some_and(|row| match row.number as u32 {
         // The others count CPU time, or are a device's.
-        return matches!(call.args[0] as u32, 0 | 1 | CLOCK_MONOTONIC_RAW..=CLOCK_TAI);
-    }
-    row(call.number).is_some_and(|row| matches!(row.place, Place::Anywhere | Place::ByDescriptor))
+        __NR_clock_gettime => {
+            matches!(call.args[0] as u32, 0 | 1 | CLOCK_MONOTONIC_RAW..=CLOCK_TAI)
+        }
+        // C libraries make `fstat` of these. The host must see that the path is empty.
+        __NR_newfstatat => is_by_descriptor(3),
+        __NR_statx => is_by_descriptor(2),
+        _ => matches!(row.place, Place::Anywhere | Place::ByDescriptor),
+    })
 }
 
 /// Whether healthy programs try this call and do without it, so that its refusal explains nothing.

@@ -126,7 +126,7 @@ syscalls! {
             .shaped_by(variants::open::<2>);
         437 openat2(DirFd, Path, sends(3, 4096), Size) => FreshFd, OwnThread;
         85 creat(Path, Mode) => FreshFd, OwnThread;
-        3 close(Fd) => ClosedFd, OwnThread;
+        3 close(Fd) => ClosedFd, ByDescriptor;
         32 dup(Fd) => CopiedFd, Anywhere [EBADF EMFILE];
         33 dup2(Fd, TargetFd) => ReplacedFd, OwnThread [EBADF EBUSY EINTR EMFILE];
         292 dup3(Fd, TargetFd, Named(&FD_FLAGS))

@@ -118,7 +118,7 @@ static void reused_numbers(void)
         SHOW(pipe(others));
         BUSY(read(fd, bytes, 1));
         if (way == 1)
-            close(fd);
+            BUSY(close(fd));
         if (way == 2)
             close_range(fd, fd, 0);
         SHOW(ends[0] = way ? dup(others[0]) : dup2(others[0], fd));
@@ -159,6 +159,8 @@ static void count_threads(void)
     struct stat status;
     BUSY(stat("/proc/self/task", &status));
     SHOW(status.st_nlink);
+    BUSY(fstatat(sink, "/proc/self/task", &status, AT_EMPTY_PATH));
+    SHOW(status.st_nlink);
     DIR *directory = opendir("/proc/self/task");
     int entries = 0;
     for (burst(); readdir(directory);)
@@ -177,7 +179,7 @@ static void write_as_another_user(void)
     fchmod(file, 04777);
     BUSY(syscall(SYS_setresuid, 4000, 4000, 4000));
     BUSY(write(file, "x", 1));
-    fstat(file, &status);
+    BUSY(fstat(file, &status));
     SHOW(status.st_mode);
 }
 

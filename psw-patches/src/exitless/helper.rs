@@ -164,12 +164,27 @@ impl Helper {
         let resolved = resolve(request, area.call_buffer()).ok()?;
         // What `epoll_ctl` does depends on the file that it is to watch.
         let position = usize::from(request.number == libc::SYS_epoll_ctl as u64);
-        let Some(&Descriptor::Used(fd)) = resolved.descriptors().get(position) else {
+        if matches!(request.number as i64, libc::SYS_newfstatat | libc::SYS_statx) {
+            let path = area.call_buffer().get(request.args[1] as usize);
+            path.filter(|first| **first == 0)?;
+        }
+        let Some(&(Descriptor::Used(fd) | Descriptor::Named(fd))) =
+            resolved.descriptors().get(position)
+        else {
             let result = call::make_resolved(&resolved, None).result;
             resolved.finish(area.call_buffer());
             return Some(result);
         };
-        let (kind, _held) = kinds.hold(&host.helpers.numbers, fd)?;
+        // The host closes descriptors of its own without a word to its helpers.
+        let numbers = Some(&host.helpers.numbers).filter(|_| fd < host.hidden.limit())?;
+        let (kind, held) = kinds.hold(numbers, fd)?;
+        if request.number == libc::SYS_close as u64 {
+            drop(held);
+            return (kind == Kind::File).then(|| {
+                let _closing = numbers.begin_change(fd as u32..=fd as u32);
+                call::make_resolved(&resolved, None).result
+            });
+        }
         let result = match kind {
             Kind::Control => {
                 self.dismiss();

@@ -48,11 +48,17 @@ pub fn most_helpers() -> usize {
     if is_eager() { usize::MAX } else { cores / 2 }
 }
 
+struct Started {
+    helper: Arc<Helper>,
+    handle: JoinHandle<()>,
+    tid: i32,
+}
+
 /// Those of one process.
 #[derive(Default)]
 pub struct Helpers {
     /// Also those that have ended by themselves, until they are waited for.
-    threads: Mutex<Vec<(Arc<Helper>, JoinHandle<()>, i32)>>,
+    threads: Mutex<Vec<Started>>,
     are_ruled_out: AtomicBool,
     numbers: Numbers,
 }
@@ -62,7 +68,7 @@ impl Helpers {
         let mut threads = self.threads.try_lock().ok()?;
         let mut allowed = sched_getaffinity(None).ok()?;
         let cores = allowed.count() as usize;
-        let running = threads.iter().filter(|(helper, ..)| !helper.is_over()).count();
+        let running = threads.iter().filter(|started| !started.helper.is_over()).count();
         let has_room = running < host.most_helpers.min(cores / 2) || is_eager();
         // A helper's time would count towards the limit.
         let is_limited = getrlimit(Resource::Cpu).current.is_some();
@@ -78,21 +84,21 @@ impl Helpers {
         if tid > 0 {
             let _ = sched_setaffinity(Pid::from_raw(tid), &allowed);
         }
-        threads.push((helper.clone(), handle, tid));
+        threads.push(Started { helper: helper.clone(), handle, tid });
         Some(helper)
     }
 
     /// Returns once the kernel no longer counts those helpers, and says whether there were any.
     fn dismiss(&self, host: &Host, is_meant: impl Fn(&Arc<Helper>) -> bool) -> bool {
         let mut threads = lock(&self.threads);
-        let leaving = Vec::from_iter(threads.extract_if(.., |(helper, ..)| is_meant(helper)));
-        leaving.iter().for_each(|(helper, ..)| helper.dismiss());
-        let ids = Vec::from_iter(leaving.into_iter().map(|(_, handle, tid)| {
+        let leaving = Vec::from_iter(threads.extract_if(.., |started| is_meant(&started.helper)));
+        leaving.iter().for_each(|started| started.helper.dismiss());
+        let ids = Vec::from_iter(leaving.into_iter().map(|Started { handle, tid, .. }| {
             handle.join().expect("a panic ends the process");
             tid
         }));
         let is_reused = |tid| {
-            threads.iter().any(|(.., other)| *other == tid)
+            threads.iter().any(|other| other.tid == tid)
                 || host.threads.all().iter().any(|thread| thread.tid() == tid)
         };
         while ids.iter().any(|tid| call::is_thread(*tid) && !is_reused(*tid)) {
@@ -122,8 +128,10 @@ impl Caller {
             if self.helper.as_ref().is_some_and(|helper| helper.settle(host, area)) {
                 return Step::Continue;
             }
-            area.set(area::OP, Op::Syscall as u64);
-            op = Some(Op::Syscall);
+            let plain =
+                if number == libc::SYS_close as u64 { Op::WholeSyscall } else { Op::Syscall };
+            area.set(area::OP, plain as u64);
+            op = Some(plain);
         }
         let mut closing = None;
         match effects::of(op, &request) {

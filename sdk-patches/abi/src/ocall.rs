@@ -143,7 +143,7 @@ pub enum Op {
     /// place in that file. The path follows the text.
     LogPlace = 8,
     /// As [`Op::Syscall`], for a call that was offered too. If the helper has made it, gives that
-    /// result.
+    /// result. A `close` is as [`Op::WholeSyscall`].
     OfferedSyscall = 9,
 
     /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.

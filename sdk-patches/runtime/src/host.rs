@@ -7,6 +7,7 @@ use crate::threads;
 use core::fmt::{self, Write};
 use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use linux_raw_sys::general::__NR_close;
 use ratel_abi::exit_status;
 use ratel_abi::ocall::{Op, area, status, turn};
 use ratel_syscalls::{Call, Errno, Interruption, may_run_anywhere};
@@ -135,34 +136,58 @@ fn exit_and_wait(op: Op, args: &[u64]) -> Result<i64, Interruption> {
     Err(interruption)
 }
 
-pub fn words_of(call: &Call) -> [u64; 7] {
+fn words_of(call: &Call) -> [u64; 7] {
     let [first, second, third, fourth, fifth, sixth] = call.args;
     [call.number, first, second, third, fourth, fifth, sixth]
 }
 
 /// As [`wait`], for a system call. It needs no exit if the host has a helper that makes it.
 pub fn system_call(call: &Call) -> Result<i64, Interruption> {
-    let (area, words) = (Area::current(), words_of(call));
-    let is_worth_offering = area.word(area::LISTENING) != 0
-        && may_run_anywhere(call)
-        && !threads::current().attention.load(SeqCst);
-    if !is_worth_offering {
-        return wait(Op::Syscall, &words);
+    if threads::current().attention.load(SeqCst) {
+        return Err(Interruption::NotBegun);
     }
-    for (offset, word) in (area::OFFER..).step_by(8).zip(words) {
+    match offer(call) {
+        Offer::Answered(result) => Ok(result),
+        Offer::Declined => wait(Op::Syscall, &words_of(call)),
+        // The call may be under way, so no signal can keep this exit from asking.
+        Offer::Unanswered => exit_and_wait(Op::OfferedSyscall, &words_of(call)),
+    }
+}
+
+/// The same for a call that no signal cuts short.
+pub fn whole_system_call(call: &Call) -> i64 {
+    match if call.number == __NR_close.into() { offer(call) } else { Offer::Declined } {
+        Offer::Answered(result) => result,
+        Offer::Declined => request(Op::WholeSyscall, &words_of(call)),
+        Offer::Unanswered => request(Op::OfferedSyscall, &words_of(call)),
+    }
+}
+
+enum Offer {
+    Answered(i64),
+    /// Also if there is no helper, or the call is not for one.
+    Declined,
+    Unanswered,
+}
+
+fn offer(call: &Call) -> Offer {
+    let area = Area::current();
+    if area.word(area::LISTENING) == 0 || !may_run_anywhere(call) {
+        return Offer::Declined;
+    }
+    for (offset, word) in (area::OFFER..).step_by(8).zip(words_of(call)) {
         area.set_word(offset, word);
     }
     area.set_word(area::TURN, turn::OFFERED);
     for _ in 0..HELPER_SPINS {
         match area.word(area::TURN) {
             turn::OFFERED => spin_loop(),
-            turn::ANSWERED => return Ok(area.word(area::OFFER) as i64),
-            turn::DECLINED => return wait(Op::Syscall, &words),
+            turn::ANSWERED => return Offer::Answered(area.word(area::OFFER) as i64),
+            turn::DECLINED => return Offer::Declined,
             _ => lied("an unknown turn of an exitless call"),
         }
     }
-    // The call may be under way, so no signal can keep this exit from asking.
-    exit_and_wait(Op::OfferedSyscall, &words)
+    Offer::Unanswered
 }
 
 pub fn log(text: &[u8]) {

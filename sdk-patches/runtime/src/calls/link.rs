@@ -11,7 +11,7 @@ use core::cell::RefCell;
 use core::ops::{Range, RangeInclusive};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{__NR_getuid, PATH_MAX};
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::area;
 use ratel_core::memory::Access;
 use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemory, Watches};
 
@@ -200,7 +200,7 @@ impl Guest for Link<'_> {
     }
 
     fn call_host_to_end(&mut self, request: &Call) -> i64 {
-        host::request(Op::WholeSyscall, &host::words_of(request))
+        host::whole_system_call(request)
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
