@@ -103,6 +103,9 @@ static void race_the_translator(void)
     pthread_create(&(pthread_t){0}, NULL, flip, code + 2);
     signal(SIGSEGV, go_on);
     signal(SIGILL, go_on); // The translator may see half of each.
+    // The rounds can take less time than the other thread does to start.
+    while (*(volatile char *)(code + 2) == 0x0f)
+        continue;
     for (volatile int round = 0; round < 3000; round++) {
         long value = sigsetjmp(next_round, 1) ? 0 : ((long (*)(uintptr_t))code)(target);
         if (value != 0) {
