@@ -20,11 +20,12 @@ const WITHOUT_CPUID: [&str; 4] = [
 ];
 
 /// What the two parts are made of, from the root of the workspace.
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     "Cargo.lock",
     "Cargo.toml",
     "driver/arch",
     "dynamorio-sgx/monitors",
+    "dynamorio-sgx/skim",
     "sdk-patches",
     "syscall-stubs",
 ];

@@ -155,12 +155,15 @@ class CodeCache:
         return Decoder(64, self.bytes[offset : offset + 15], ip=address).decode()
 
     def fragments(self):
-        """Entry and flags. A cache slot starts with its `fragment_t *`, which points back."""
+        """Each way in, and flags. A cache slot starts with its `fragment_t *`, which points back."""
         for slot, pointer in self.words(4):
             if self.start + len(self.bytes) <= pointer < 2 * self.start and pointer % 4 == 0:
-                flags, entry = struct.unpack("<8xI4xQ", self.read(pointer, 24).ljust(24, b"\0"))
-                if slot + 8 <= entry < slot + 8 + 64:
-                    yield entry, flags
+                fields = self.read(pointer, 24).ljust(24, b"\0")
+                flags, prefix_size, start = struct.unpack("<8xI2xBxQ", fields)
+                if slot + 8 <= start < slot + 8 + 64:
+                    prefix = self.sweep(start, start + prefix_size)
+                    for entry in [*(instruction.ip for instruction in prefix), start + prefix_size]:
+                        yield entry, flags
 
     def routines(self):
         """A `generated_code_t` ends in the bounds of the code that follows it."""
@@ -200,7 +203,7 @@ class CodeCache:
         return found.values()
 
 
-def emitted_code(pid):
+def emitted_code(pid, has_traces=False):
     with Path(f"/proc/{pid}/mem").open("rb", buffering=0) as memory:
         cache = CodeCache(pid, memory)
         fragments = dict(cache.fragments())
@@ -208,7 +211,7 @@ def emitted_code(pid):
 
     is_trace = 4
     assert len(fragments) > 500
-    assert any(flags & is_trace for flags in fragments.values())
+    assert any(flags & is_trace for flags in fragments.values()) == has_traces
     gates = [cache.start + match.start() for match in re.finditer(GATE, cache.bytes)]
     assert any(start <= gate < end for start, end in routines for gate in gates)
 
@@ -234,7 +237,8 @@ def every_kind(compile_c):
 @pytest.mark.parametrize("options", [[], ["-debug"], ["-thread_private"]], ids=str)
 def test_emitted_code_is_clean(options, every_kind, ratel, environment):
     with waiting([ratel, "run", *options, every_kind], environment) as pid:
-        assert set(offences(emitted_code(pid))) == LEGAL_ON_SGX2
+        code = emitted_code(pid, has_traces="-thread_private" in options)
+        assert set(offences(code)) == LEGAL_ON_SGX2
 
 
 def test_emitted_code_reads_no_counter_on_sgx1(every_kind, ratel, environment):
@@ -256,7 +260,7 @@ def test_control_build_without_rewriting_is_caught(every_kind, ratel_test_build,
 
 @pytest.mark.parametrize(
     "options",
-    [["-debug"], ["-max_bb_instrs", "1"], ["-opt_memory"], ["-disable_traces"]],
+    [["-debug"], ["-max_bb_instrs", "1"], ["-opt_memory"], ["-max_trace_bbs", "128"]],
     ids=lambda options: options[0],
 )
 @pytest.mark.parametrize("source", sorted(PROGRAMS.glob("insn_*.c")), ids=lambda path: path.stem)

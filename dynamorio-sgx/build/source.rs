@@ -45,9 +45,14 @@ pub fn update_copy(copy: &Path, patches: &[Patch]) -> Result<()> {
             Some(text) => text.into_bytes(),
             None => fs::read(entry.path())?,
         };
-        if !fs::read(&target).is_ok_and(|present| present == wanted) {
-            fs::write(target, wanted)?;
-        }
+        write_if_changed(&target, &wanted)?;
+    }
+    patched.iter().try_for_each(|(name, text)| write_if_changed(&copy.join(name), text.as_bytes()))
+}
+
+fn write_if_changed(path: &Path, wanted: &[u8]) -> Result<()> {
+    if !fs::read(path).is_ok_and(|present| present == wanted) {
+        fs::write(path, wanted)?;
     }
     Ok(())
 }
@@ -55,11 +60,14 @@ pub fn update_copy(copy: &Path, patches: &[Patch]) -> Result<()> {
 fn apply(patch: &Patch, original: &Path, patched: &mut HashMap<PathBuf, String>) -> Result<()> {
     for file in PatchSet::parse(&patch.text, ParseOptions::unidiff()) {
         let file = file?;
-        let FileOperation::Modify { modified: name, .. } = file.operation().strip_prefix(1) else {
-            bail!("a patch may only modify files");
+        let (name, is_new) = match file.operation().strip_prefix(1) {
+            FileOperation::Modify { modified, .. } => (modified, false),
+            FileOperation::Create(name) => (name, true),
+            _ => bail!("a patch may only modify or create files"),
         };
         let text = match patched.entry(PathBuf::from(&*name)) {
             Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) if is_new => entry.insert(String::new()),
             Entry::Vacant(entry) => entry.insert(fs::read_to_string(original.join(&*name))?),
         };
         let hunks = file.patch().as_text().context("a patch must be text")?;

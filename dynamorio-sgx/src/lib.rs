@@ -10,6 +10,9 @@ pub static DEBUG: &[u8] = include_bytes!(env!("DYNAMORIO_DEBUG"));
 
 pub const VERSION: &str = env!("DYNAMORIO_VERSION");
 
+/// Runs and inline lookups, in place of DynamoRIO's own blocks, traces and lookups.
+pub const SPEED_OPTIONS: &str = "-disable_traces -inline_ibl -max_run_exits 12 -cache_bb_align 16";
+
 /// The options of every run. They go after `-code_api`, which overwrites other options, and
 /// before the user's. The loader adds `-client_lib`, `-vm_base`, `-vm_size` and `-vmheap_size`.
 pub const BASE_OPTIONS: &str = concat!(
@@ -26,6 +29,8 @@ pub const BASE_OPTIONS: &str = concat!(
     " -no_guard_pages -heap_commit_increment 64K -cache_commit_increment 64K",
     // Going back from checked writes to write protection races with a JIT's other threads.
     " -sandbox2ro_threshold 0",
+    // Checking is for good, so a page must be written often before it takes over from protection.
+    " -ro2sandbox_threshold 100",
     // Critical messages and errors only, in the debug build too.
     " -stderr_mask 0xc -no_privload_register_gdb",
 );

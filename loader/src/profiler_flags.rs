@@ -26,7 +26,7 @@ const FLAGS: [(&str, Value, &str); 26] = [
     ("-cache_bb_max", Value::Size, "Limit each thread's block cache; needs -thread_private"),
     ("-cache_trace_max", Value::Size, "Limit each thread's trace cache; needs -thread_private"),
     ("-debug", Value::None, "Use DynamoRIO's debug build, which checks its assertions"),
-    ("-disable_traces", Value::None, "Do not join hot blocks into traces"),
+    ("-disable_traces", Value::None, "Build no traces, even with a client or a log"),
     ("-enable_full_api", Value::None, "Undo -opt_memory"),
     ("-ignore_assert_list", Value::Text("LIST"), "Go on after these assertions: FILE:LINE;... or *"),
     ("-logdir", Value::Text("DIR"), "Where logs, dumps and profiles go [default: ratel-logs]"),
@@ -90,6 +90,18 @@ impl ProfilerFlags {
 
     pub fn needs_debug_build(&self) -> bool {
         ["-debug", "-loglevel", "-logmask"].iter().any(|name| self.has(name))
+    }
+
+    /// Whether a flag shapes or shows DynamoRIO's own blocks, traces or caches.
+    pub fn studies_blocks_or_traces(&self) -> bool {
+        let shaping = [
+            "-cache_bb_max",
+            "-cache_trace_max",
+            "-max_trace_bbs",
+            "-opt_memory",
+            "-thread_private",
+        ];
+        self.log_directory().is_some() || shaping.iter().any(|name| self.has(name))
     }
 
     pub fn chosen_directory(&self) -> Option<&Path> {

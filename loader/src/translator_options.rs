@@ -41,6 +41,10 @@ pub fn compose(
         format!("-vm_size {}K", layout.config.code_cache.size() / KIB),
         format!("-vmheap_size {}K", layout.vmheap_size / KIB),
     ];
+    // Other clients expect plain blocks, and may ask for traces.
+    if clients.0.is_empty() && !profiler.studies_blocks_or_traces() {
+        options.push(ratel_dynamorio::SPEED_OPTIONS.to_owned());
+    }
     options.extend(profiler.options());
     options.extend(log_directory.map(log_directory_option).transpose()?);
 

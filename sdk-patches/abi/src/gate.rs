@@ -73,6 +73,11 @@ pub const DETOUR: u64 = BASE + 15;
 /// Nonzero if RDTSC and RDTSCP are legal in this enclave.
 pub const HAS_TIMESTAMP: u64 = BASE + 16;
 
+/// `(address, out: *mut [u64; 3])`: the start, end and `PROT_` bits of the mapping there, or the
+/// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can tell.
+pub const MEMORY_AT: u64 = BASE + 32;
+pub const UNMAPPED: u64 = u64::MAX;
+
 /// The short gate, through which translated code brings the program's calls without the translator:
 ///
 /// ```text

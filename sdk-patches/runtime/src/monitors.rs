@@ -129,7 +129,7 @@ fn source_of(local: &Local, target: u64, kind: u64, block: u64, rsp: u64) -> (&'
     }
     let mut code = vec![0; program.readable(block, LONGEST_BLOCK) as usize];
     let direct = program.read(block, &mut code).ok();
-    let direct = direct.and_then(|()| branch::ending_block(&code, block, target));
+    let direct = direct.and_then(|()| branch::leaving_run(&code, block, target));
     let noted = local.monitors.last_transfer.filter(|(.., to)| *to == target);
     direct
         .or(noted.map(|(how, from, _)| (how, from)))

@@ -65,6 +65,13 @@ pub fn register_block_event() {
         }
         true
     }
+    /// # Safety
+    /// An instruction of the program's starts at `pc`, in executable memory of `available` bytes.
+    unsafe extern "C" fn skim(pc: *const u8, available: usize) -> ratel_skim::Skimmed {
+        // SAFETY: the skimmer keeps to those bytes. DynamoRIO makes a fault here the program's.
+        ratel_skim::skim(available, |at| unsafe { pc.add(at).read_volatile() })
+    }
+    sys::dr_register_skimmer(skim);
     sys::dr_register_restore_state_ex_event(restore_state);
     sys::dr_register_bb_event(on_block);
     if isolates() {

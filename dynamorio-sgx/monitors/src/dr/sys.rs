@@ -131,6 +131,9 @@ unsafe extern "C" {
     pub safe fn dr_register_restore_state_ex_event(
         event: extern "C" fn(Thread, bool, &mut RestoreState) -> bool,
     );
+    pub safe fn dr_register_skimmer(
+        skim: unsafe extern "C" fn(*const u8, usize) -> ratel_skim::Skimmed,
+    );
     pub safe fn dr_register_thread_init_event(event: extern "C" fn(Thread));
     pub safe fn dr_register_trace_event(event: extern "C" fn(Thread, usize, List, bool) -> u32);
     pub safe fn dr_abort_with_code(status: c_int) -> !;

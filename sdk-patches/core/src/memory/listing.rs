@@ -1,6 +1,8 @@
 //! The map in the forms of `/proc/self/maps` and its relatives.
 
-use super::{Area, Backing, Label, Marks, Memory, Pager, Prot, Region, Resident, size};
+use super::{
+    Area, Backing, Label, Marks, Memory, Pager, Prot, Region, Resident, intersect, page_floor, size,
+};
 use alloc::{format, vec::Vec};
 use core::ops::Range;
 use ratel_sgx_arch::PAGE_SIZE;
@@ -93,6 +95,16 @@ impl<P: Pager> Memory<P> {
         let mut text = Vec::new();
         regions.for_each(|(range, region)| write_line(&range, region, region.prot, &mut text));
         text
+    }
+
+    /// One line of that listing, or the rest of a gap in it, for an address in any area.
+    pub fn extent_at(&self, address: u64) -> Option<(Range<u64>, Option<Prot>)> {
+        let page = page_floor(address);
+        let bounds = self.bounds(self.area_of(&(page..page))?);
+        match self.region(page) {
+            Some((range, region)) => Some((intersect(range, &bounds), Some(region.prot))),
+            None => self.regions.gaps(&(page..bounds.end)).next().map(|gap| (gap, None)),
+        }
     }
 
     /// A great many mappings give ENOMEM, rather than exhaust the runtime's heap.

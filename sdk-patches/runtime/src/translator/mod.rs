@@ -127,6 +127,11 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         gate::HAS_TIMESTAMP => return Ok(enclave::is_sgx2().into()),
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::CHANGED_MEMORY => return changes::next(first),
+        gate::MEMORY_AT => {
+            let Some((range, prot)) = memory::lock().extent_at(first) else { return Ok(0) };
+            let prot = prot.map_or(gate::UNMAPPED, |prot| prot.bits());
+            return MEMORY.write_value(second, &[range.start, range.end, prot]).map(|()| 1);
+        }
         gate::THREAD_READY => {
             launch::keep_auxiliary_vector();
             signals::thread_ready(local, first);
