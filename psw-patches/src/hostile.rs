@@ -1,18 +1,18 @@
 //! A host that misbehaves in the ways listed in `RATEL_TEST_HOST`. Only a test build has it.
 
+use crate::Host;
 use crate::image::Image;
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
-use crate::{Host, lock};
 use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Write;
-use std::mem;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex};
 use zerocopy::IntoBytes;
 
 static MISDEEDS: LazyLock<String> =
@@ -35,9 +35,11 @@ pub fn shirks(
     args: [u64; 7],
 ) -> bool {
     match op {
-        Some(Op::Send) => area.service(args[0]).is_ok_and(|record| tamper(host, thread, record)),
+        Some(Op::Send) => area.service(args[0]).is_ok_and(|record| {
+            TRANSFERS.with_borrow_mut(|transfers| tamper(host, thread, transfers, record))
+        }),
         Some(Op::HangUp) => {
-            *lock(&EARLIER_TRANSFER) = mem::take(&mut lock(&TRANSFER));
+            TRANSFERS.with_borrow_mut(|it| it.earlier = std::mem::take(&mut it.sent));
             false
         }
         Some(Op::Restrict) => does("keep-rights"),
@@ -55,13 +57,22 @@ pub fn image_for_child(honest: &Image) -> &Image {
     honest.impostor.as_deref().filter(|_| does("other-enclave")).unwrap_or(honest)
 }
 
-/// The records that this process has sent to its newest child, and to the one before.
-static TRANSFER: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
-static EARLIER_TRANSFER: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+/// The records that a thread has sent to its newest child, and to the one before.
+#[derive(Default)]
+struct Transfers {
+    sent: Vec<Vec<u8>>,
+    earlier: Vec<Vec<u8>>,
+}
+
+thread_local! {
+    // Behind a lock, these could be held by another thread at a fork, and for ever in the child.
+    static TRANSFERS: RefCell<Transfers> = RefCell::default();
+}
 
 /// Says whether it has dealt with a record. The misdeeds name one by its position.
-fn tamper(host: &Host, thread: &HostThread, record: &mut [u8]) -> bool {
-    let (mut sent, is_parent) = (lock(&TRANSFER), thread.child.load(Relaxed) != 0);
+fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &mut [u8]) -> bool {
+    let Transfers { sent, earlier } = transfers;
+    let is_parent = thread.child.load(Relaxed) != 0;
     let position = sent.len();
     let is_at = |misdeed, position: usize| setting(misdeed) == Some(&position.to_string());
     sent.push(record.to_vec());
@@ -72,7 +83,6 @@ fn tamper(host: &Host, thread: &HostThread, record: &mut [u8]) -> bool {
     if is_at(if is_parent { "alter" } else { "alter-answer" }, position) {
         record[record.len() / 2] ^= 1;
     }
-    let earlier = lock(&EARLIER_TRANSFER);
     let replayed_from = setting("replay-from").and_then(|from| from.parse().ok());
     let replayed_from = replayed_from.filter(|_| !earlier.is_empty());
     let instead: &[&[u8]] = match replayed_from {
@@ -133,14 +143,12 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
 /// Whether helpers start at once and stay long, even with no core to spare. Tests need that to be
 /// sure who makes a call.
 pub fn has_eager_helpers() -> bool {
-    static IS_EAGER: LazyLock<bool> = LazyLock::new(|| does("eager-helpers"));
-    *IS_EAGER
+    does("eager-helpers")
 }
 
 /// Whether the helper is to leave an offer lying.
 pub fn helper_stalls() -> bool {
-    static STALLS: LazyLock<bool> = LazyLock::new(|| does("stalling-helper"));
-    *STALLS
+    does("stalling-helper")
 }
 
 /// Gives what the helper is to say of a call that it has made: the turn and the result.
