@@ -155,7 +155,7 @@ class CodeCache:
         return Decoder(64, self.bytes[offset : offset + 15], ip=address).decode()
 
     def fragments(self):
-        """Each way in, and flags. A cache slot starts with its `fragment_t *`, which points back."""
+        """Each way in, and flags. A slot starts with its `fragment_t *`, which points back."""
         for slot, pointer in self.words(4):
             if self.start + len(self.bytes) <= pointer < 2 * self.start and pointer % 4 == 0:
                 fields = self.read(pointer, 24).ljust(24, b"\0")

@@ -12,8 +12,8 @@ from test_clients import client, kit  # noqa: F401
 ISOLATE = ["--isolate"]
 SMALL = ["--size", "1G"]
 SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
-SAMPLE = {"insn_generated_code", "insn_indirect", "insn_segments", "insn_xrstor", "signal_faults", "signal_state"}
-SAMPLE |= {"memory_protection", "process_sharing"}
+SAMPLE = {"insn_generated_code", "insn_indirect", "insn_segments", "insn_xrstor"}
+SAMPLE |= {"signal_faults", "signal_state", "memory_protection", "process_sharing"}
 
 
 def spare_cache(process):
