@@ -215,3 +215,25 @@ def test_memcached(sgx, start_ratel):
         list(clients.map(client, range(8)))
     server.terminate()
     assert server.wait(60) == 0
+
+
+MODES = {
+    "runs": [],
+    "traces": ["-max_trace_bbs", "128"],
+    "blocks": ["-max_trace_bbs", "128", "-disable_traces"],
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_flush_spares_a_thread_in_a_lookup(mode, compile_c, run, run_ratel):
+    program = compile_c(WORKLOADS / "patch_a_callee.c")
+    result = run_ratel([program], MODES[mode])
+    assert (result.status, result.stdout, result.stderr) == (0, run([program]).stdout, "")
+
+
+@pytest.mark.parametrize("mode", ["runs", pytest.param("traces", marks=pytest.mark.full)])
+def test_a_full_code_cache_is_emptied(mode, compile_c, run, run_ratel):
+    # 9 MiB of code, for a cache of 8 MiB.
+    command = [compile_c(WORKLOADS / "much_code.c"), 2304]
+    result = run_ratel(command, ["--size", "128M", *MODES[mode]])
+    assert (result.status, result.stdout, result.stderr) == (0, run(command).stdout, "")
