@@ -9,6 +9,9 @@ use std::{env, fs};
 
 #[derive(Clone, Copy)]
 pub enum Profile {
+    /// DynamoRIO's own release settings.
+    Stock,
+    /// Those, and link-time optimisation.
     Release,
     /// With assertions and `-loglevel`.
     Debug,
@@ -17,7 +20,7 @@ pub enum Profile {
 impl Profile {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Release => "release",
+            Self::Stock | Self::Release => "release",
             Self::Debug => "debug",
         }
     }
@@ -26,7 +29,7 @@ impl Profile {
 pub fn definitions(profile: Profile) -> Vec<&'static str> {
     vec![
         match profile {
-            Profile::Release => "-DCMAKE_BUILD_TYPE=RelWithDebInfo",
+            Profile::Stock | Profile::Release => "-DCMAKE_BUILD_TYPE=RelWithDebInfo",
             Profile::Debug => "-DCMAKE_BUILD_TYPE=Debug",
         },
         "-DCMAKE_ASM_COMPILER=as",
@@ -45,7 +48,7 @@ pub fn definitions(profile: Profile) -> Vec<&'static str> {
     ]
 }
 
-pub fn c_flags() -> String {
+pub fn c_flags(profile: Profile) -> String {
     let calls = [
         ("CPUID", gate::CPUID),
         ("GETENV", gate::GETENV),
@@ -56,13 +59,14 @@ pub fn c_flags() -> String {
         ("CHANGED_MEMORY", gate::CHANGED_MEMORY),
     ];
     let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
-    format!("-g2 {}", definitions.join(" "))
+    let whole_program = if matches!(profile, Profile::Release) { "-flto=auto" } else { "" };
+    format!("-g2 {whole_program} {}", definitions.join(" "))
 }
 
 /// Builds `tree/source` in a folder beside it, and returns the library.
 pub fn build(tree: &Path, profile: Profile) -> Result<PathBuf> {
     // The library is measured, so it must hold neither the place nor the time of its build.
-    let c_flags = format!("{} \"-ffile-prefix-map={}=.\"", c_flags(), tree.display());
+    let c_flags = format!("{} \"-ffile-prefix-map={}=.\"", c_flags(profile), tree.display());
     let cmake = || {
         let mut command = Command::new("cmake");
         command.current_dir(tree).env("CFLAGS", &c_flags).env("SOURCE_DATE_EPOCH", "0");

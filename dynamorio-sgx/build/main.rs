@@ -33,7 +33,7 @@ fn main() -> Result<()> {
         ("DEBUG", "patched", &patches[..], Profile::Debug),
     ];
     if env::var_os("CARGO_FEATURE_BASELINE").is_some() {
-        wanted.push(("BASELINE", "unpatched", &[], Profile::Release));
+        wanted.push(("BASELINE", "unpatched", &[], Profile::Stock));
     }
     for (name, tree, patches, profile) in wanted {
         let library = cached_library(&cache, tree, patches, profile)?;
@@ -90,7 +90,7 @@ fn key(patches: &[Patch], profile: Profile) -> String {
     let mut hash = Sha256::new();
     hash.update(VERSION);
     hash.update(cmake::definitions(profile).join(" "));
-    hash.update(cmake::c_flags());
+    hash.update(cmake::c_flags(profile));
     for patch in patches {
         hash.update(&patch.text);
     }
