@@ -56,6 +56,7 @@ pub struct Launch {
     pub stats: Option<PathBuf>,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
+    pub surroundings: messages::Surroundings,
 }
 
 #[derive(Debug, thiserror::Error)]
