@@ -10,8 +10,6 @@ pub struct Image {
     /// In the order in which they were measured.
     pub segments: Vec<Segment>,
     pub sigstruct: Sigstruct,
-    /// The file tree of the manifest, if there is one.
-    pub catalog: Vec<u8>,
     /// Another enclave, which a hostile host offers in the place of a child's.
     #[cfg(feature = "test-hooks")]
     pub impostor: Option<Box<Image>>,

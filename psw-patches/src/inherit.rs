@@ -28,7 +28,6 @@ pub fn first_process(
             commit_limit: if overcommits { u64::MAX } else { total_memory },
             trace_calls: launch.strace,
             log_directory: launch.log_directory.map(|path| path.into_os_string().into_vec()),
-            surroundings: launch.surroundings,
         },
     }
 }

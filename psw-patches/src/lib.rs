@@ -56,7 +56,6 @@ pub struct Launch {
     pub stats: Option<PathBuf>,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
-    pub surroundings: messages::Surroundings,
 }
 
 #[derive(Debug, thiserror::Error)]

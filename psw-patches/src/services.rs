@@ -6,10 +6,10 @@ use crate::{Host, Role, children, clocks, ending, jail, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{IntoRawFd, RawFd};
 use zerocopy::IntoBytes;
 
 fn invalid() -> io::Error {
@@ -56,10 +56,6 @@ pub fn serve(
         }
         Op::Timestamp => area.leave(call::timestamp().as_bytes()),
         Op::SampleClock => area.leave(clocks::sample(first)?.as_bytes()),
-        Op::ReadCatalog => {
-            let rest = host.image.catalog.get(first as usize..).unwrap_or_default();
-            area.service(second)?.copy_from_slice(rest.get(..second as usize).ok_or_else(invalid)?);
-        }
 
         Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?
@@ -127,7 +123,7 @@ pub fn serve(
             let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;
             let (path, mode) =
                 (area.service(first)?.to_vec(), Mode::from_bits_retain(third as u32));
-            let [file] = host.hidden.open(|| Ok([open_beneath(&path, fourth, flags, mode)?]))?;
+            let [file] = host.hidden.open(|| Ok([rustix::fs::open(path, flags, mode)?]))?;
             let fd = file.into_raw_fd();
             host.guard.as_ref().inspect(|guard| guard.lend(fd));
             return Ok(fd as u64);
@@ -189,18 +185,6 @@ pub fn serve(
         Op::OfferedSyscall => return Err(invalid()),
     }
     Ok(0)
-}
-
-fn open_beneath(path: &[u8], root_length: u64, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
-    let (root, rest) = path.split_at_checked(root_length as usize).ok_or_else(invalid)?;
-    if root.is_empty() {
-        return Ok(rustix::fs::open(path, flags, mode)?);
-    }
-    let root = rustix::fs::open(root, OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
-    // Unlike `open`, this refuses a flag that O_PATH makes idle.
-    let flags = if flags.contains(OFlags::PATH) { flags - OFlags::NOCTTY } else { flags };
-    let rules = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    Ok(rustix::fs::openat2(root, [b".", rest].concat(), flags, mode, rules)?)
 }
 
 fn in_enclave(host: &Host, start: u64, size: u64) -> io::Result<Range<u64>> {

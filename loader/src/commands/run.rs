@@ -66,7 +66,6 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         exitless: !options.no_exitless,
         stats,
         log_directory,
-        surroundings: Default::default(),
     };
     ratel_host::run(&platform, image, launch).map_err(Failure::plain)
 }
@@ -118,7 +117,6 @@ fn build_image(
         // Only DynamoRIO's own logs need the path among the measured options.
         log_directory: options.profiler.log_directory().and(log_directory),
         clients,
-        manifest: &[],
     };
     let sign = |settings: &Settings| {
         let enclave = Enclave::assemble(settings)?;
@@ -127,7 +125,6 @@ fn build_image(
             sigstruct: signature_cache::sign(debug_key::path().as_deref(), unsigned)?,
             config: enclave.config,
             segments: enclave.segments,
-            catalog: Vec::new(),
             #[cfg(feature = "test-hooks")]
             impostor: None,
         })

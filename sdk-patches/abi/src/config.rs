@@ -64,8 +64,6 @@ pub struct Config {
     pub monitors_file: Span,
     /// The user's clients, and the extensions that they need. Often empty.
     pub clients: Span,
-    /// An encoded `Manifest`. Empty in a run without one, where the program has the host's files.
-    pub manifest: Span,
     /// DynamoRIO's option string, ending in NUL.
     pub translator_options: Span,
 

@@ -33,20 +33,6 @@ pub struct Settings {
     pub trace_calls: bool,
     /// Where DynamoRIO may write, if the configuration lets it.
     pub log_directory: Option<Vec<u8>>,
-    pub surroundings: Surroundings,
-}
-
-/// What a run under a manifest needs to know of the host.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Surroundings {
-    /// Where the manifest's relative host paths start. Absolute.
-    pub base_directory: Vec<u8>,
-    /// Where the host keeps the ciphertext of the run's private files. Absolute.
-    pub private_directory: Vec<u8>,
-    // As the host has them, until the first process has checked them.
-    pub resolvers: Vec<u8>,
-    pub hosts: Vec<u8>,
-    pub host_name: Vec<u8>,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.

@@ -193,16 +193,13 @@ pub enum Op {
     /// `(handle, file offset, size)`: leaves what `mincore` gives.
     ProbeView = 36,
 
-    /// `(length of path, flags, mode, length of root)`: a descriptor above the program's limit. If
-    /// the path starts with a root, the rest of it may lead through no link, and not out of that.
+    /// `(length of path, flags, mode)`: a descriptor above the program's limit.
     OpenHidden = 40,
     /// `(descriptor)`: ETXTBSY if `execve` would give that. Leaves what [`Op::OpenView`] does.
     CheckExecutable = 41,
     /// `(clock id)`: leaves three words that belong to one moment: the time-stamp counter, that
     /// clock's nanoseconds, and those of a clock that runs as fast and is never set.
     SampleClock = 42,
-    /// `(offset, size)`: leaves those bytes of the image's catalog.
-    ReadCatalog = 43,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,

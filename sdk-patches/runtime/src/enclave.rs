@@ -1,7 +1,7 @@
 //! Facts about this enclave that never change.
 
 use crate::arch::{enclu, image};
-use ratel_abi::{config::flags, manifest::Manifest, messages};
+use ratel_abi::config::flags;
 use spin::Once;
 
 pub use image::config;
@@ -12,12 +12,6 @@ pub fn is_sgx2() -> bool {
 
 pub fn has(flag: u32) -> bool {
     config().flags & flag != 0
-}
-
-pub fn manifest() -> Option<&'static Manifest> {
-    static MANIFEST: Once<Manifest> = Once::new();
-    let decode = || messages::decode(image::manifest()).expect("the signer wrote it");
-    (config().manifest.size() != 0).then(|| MANIFEST.call_once(decode))
 }
 
 pub fn allows_diagnostics() -> bool {

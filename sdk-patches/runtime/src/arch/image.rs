@@ -33,10 +33,6 @@ pub fn clients() -> &'static [u8] {
     measured(config().clients)
 }
 
-pub fn manifest() -> &'static [u8] {
-    measured(config().manifest)
-}
-
 pub fn monitors_file() -> &'static [u8] {
     measured(config().monitors_file)
 }
