@@ -20,4 +20,5 @@ pub use hardware::{hardware_findings, hardware_present};
 pub use measurement::Measurement;
 pub use platform::{Backend, Finding, Platform, SgxVersion, Unavailable};
 pub use signals::FAULT_SIGNALS;
+pub use sim::{QuotingEnclave, simulated_collateral, simulated_root};
 pub use sim::{SIMULATED_CPUSVN, SimOptions, Transitions, release_thread, simulator_findings};

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::{fmt, io};
 
 use crate::device::Device;
-use crate::{SimOptions, hardware, sim};
+use crate::{QuotingEnclave, SimOptions, hardware, sim};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -106,6 +106,11 @@ impl Platform {
     pub(crate) fn pretend_hardware() -> Self {
         let (backend, version, options) = (Backend::Sgx, SgxVersion::Two, SimOptions::default());
         Self { backend, version, max_enclave_size: 0, xfrm: 0, options }
+    }
+
+    /// Hardware has none of its own: `aesmd` runs Intel's.
+    pub fn quoting_enclave(&self) -> Option<QuotingEnclave> {
+        (self.backend == Backend::Sim).then_some(QuotingEnclave(()))
     }
 
     /// The interface below [`Enclave`](crate::Enclave).

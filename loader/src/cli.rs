@@ -1,6 +1,7 @@
 //! The command line.
 
 use crate::clients::Request;
+use crate::commands::verify;
 use crate::failure::Failure;
 use crate::profiler_flags::{self, ProfilerFlags};
 use crate::size::Size;
@@ -38,6 +39,9 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
+    /// Check that a quote is genuine, and from the enclave that you expect
+    #[command(after_help = "Exits with 1 if it is rejected, and with 125 if it cannot be judged.")]
+    Verify(Box<verify::Options>),
     /// Write the headers, compiler flags and a template for `run --client`
     ClientKit {
         /// It is made if missing, and no file in it is overwritten
@@ -96,6 +100,9 @@ pub struct RunOptions {
     /// Leave the enclave for every call, and never use a spare core to serve them
     #[arg(long)]
     pub no_exitless: bool,
+    /// Get quotes from the aesmd at this socket [default: the system's, or the simulator's own]
+    #[arg(long, value_name = "SOCKET")]
+    pub aesmd: Option<PathBuf>,
     /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
     #[arg(long, value_name = "FILE.so")]
     client: Vec<PathBuf>,

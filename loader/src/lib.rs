@@ -2,6 +2,7 @@
 //! it to the untrusted runtime.
 #![forbid(unsafe_code)]
 
+mod attestation;
 mod cli;
 mod clients;
 mod code;
@@ -35,6 +36,7 @@ fn execute(command: Command) -> Result<u8, Failure> {
     match command {
         Command::Run(options) => match commands::run::run(*options)? {},
         Command::Scan { files, json } => commands::scan::run(&files, json),
+        Command::Verify(options) => commands::verify::run(&options),
         Command::ClientKit { directory } => {
             commands::print(&commands::client_kit::write(&directory)?)
         }

@@ -5,12 +5,13 @@ use crate::image::Image;
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
-use ratel_abi::ocall::{MAX_THREADS, Op, area, entry, exit, turn};
+use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use std::cell::RefCell;
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use zerocopy::IntoBytes;
@@ -80,6 +81,15 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
         let tap = || File::options().append(true).create(true).open(path)?.write_all(record);
         host.hidden.lifted(tap).expect("the test names a file that can be written");
     }
+    if let Some(path) = setting("report-from").filter(|_| !is_parent && position == 0) {
+        // A program in an honest enclave makes a report on the data of the child's.
+        let replace = || {
+            let mut program = UnixStream::connect(path)?;
+            program.write_all(&record[320..384])?;
+            program.read_exact(&mut record[..REPORT_SIZE])
+        };
+        host.hidden.lifted(replace).expect("the test serves that socket");
+    }
     if is_at(if is_parent { "alter" } else { "alter-answer" }, position) {
         record[record.len() / 2] ^= 1;
     }
@@ -128,6 +138,7 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
         }
         (_, Some(libc::SYS_getppid)) if does("stray-entries") => enter_out_of_turn(host, area),
         (Some(Op::ReadView), _) if does("long-page-in") => area.set(area::RESULT, result + args[2]),
+        (Some(Op::Quote), _) if does("long-quote") => area.set(area::RESULT, 1 << 40),
         (Some(Op::Cpuid), _) if args[..2] == [0xd, 0] && does("small-xsave") => {
             area.leave([7u32, 64, 64, 0].as_bytes());
         }

@@ -19,6 +19,7 @@ mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
+mod quoting;
 mod services;
 mod symbols;
 mod tcs_pool;
@@ -56,6 +57,8 @@ pub struct Launch {
     pub stats: Option<PathBuf>,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
+    /// Absolute: a socket to ask for quotes, in place of the platform's usual source.
+    pub aesmd: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -95,6 +98,7 @@ struct Lineage {
     is_traced: bool,
     /// How many threads of a process may have a helper for exitless calls at once.
     most_helpers: usize,
+    aesmd: Option<PathBuf>,
 }
 
 /// What all host threads share. It lasts as long as the process.
@@ -194,6 +198,7 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
     }
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
     let most_helpers = if launch.exitless && !is_guarded { exitless::most_helpers() } else { 0 };
+    let aesmd = launch.aesmd.clone();
     let first = inherit::first_process(launch, inherited, hidden.limit());
 
     let window = Window::reserve(image.config.enclave_size, confinement)
@@ -210,6 +215,7 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         is_jailed,
         is_traced: first.settings.trace_calls,
         most_helpers,
+        aesmd,
     }));
     let (host, area) = Host::begin(lineage, Some(first))?;
     threads::run_first(host, area)

@@ -2,7 +2,7 @@
 
 use crate::os::{area::Area, call, process, relay, timers, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, Role, children, clocks, ending, jail, symbols, views};
+use crate::{Host, Role, children, clocks, ending, jail, quoting, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -56,6 +56,8 @@ pub fn serve(
         }
         Op::Timestamp => area.leave(call::timestamp().as_bytes()),
         Op::SampleClock => area.leave(clocks::sample(first)?.as_bytes()),
+        Op::QuoteTarget => quoting::leave_target(host, area)?,
+        Op::Quote => return quoting::leave_quote(host, area),
 
         Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?
@@ -142,7 +144,13 @@ pub fn serve(
         Op::PendingSignals => return Ok(relay::pending_now()),
         Op::SetProfileTimer => timers::PROFILE.repeat_every(first as i64)?,
 
-        Op::Wake => host.threads.get(first)?.wake(),
+        Op::Wake => {
+            let others = area.service(second.saturating_mul(2))?.as_chunks().0.iter();
+            // A thread may have ended since, woken by something else.
+            let all =
+                [first].into_iter().chain(others.map(|index| u16::from_ne_bytes(*index).into()));
+            all.filter_map(|index| host.threads.get(index).ok()).for_each(|thread| thread.wake());
+        }
         Op::Yield => std::thread::yield_now(),
         Op::Interrupt => host.threads.get(first)?.interrupt(),
         Op::Spawn => {

@@ -12,6 +12,9 @@ use super::model::attribute;
 
 /// The CPUSVN of every simulated REPORT, by which a verifier can tell it from hardware's.
 pub const SIMULATED_CPUSVN: [u8; 16] = *b"RATEL SIMULATION";
+pub const REPORT_SIZE: usize = 432;
+/// The part that the MAC covers.
+pub const REPORT_BODY: usize = 384;
 const REPORT_KEY_ID: [u8; 32] = *b"simulated key, known to everyone";
 
 /// The fields of the SECS that name an enclave.
@@ -27,8 +30,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn report(&self, target: &Targetinfo, data: &[u8; 64]) -> [u8; 432] {
-        let mut report = [0; 432];
+    pub fn report(&self, target: &Targetinfo, data: &[u8; 64]) -> [u8; REPORT_SIZE] {
+        let mut report = [0; REPORT_SIZE];
         let attributes = [self.flags, self.xfrm];
         for (offset, field) in [
             (0, &SIMULATED_CPUSVN[..]),
@@ -50,10 +53,19 @@ impl Identity {
             mrenclave: target.measurement,
             ..Self::default()
         };
-        let mut mac = Cmac::<Aes128>::new(&target.report_key(&REPORT_KEY_ID).into());
-        mac.update(&report[..384]);
-        report[416..].copy_from_slice(&mac.finalize().into_bytes());
+        let mac = target.mac_of(&report).finalize();
+        report[416..].copy_from_slice(&mac.into_bytes());
         report
+    }
+
+    /// Whether a report was addressed to this enclave.
+    pub fn accepts(&self, report: &[u8; REPORT_SIZE]) -> bool {
+        self.mac_of(report).verify_slice(&report[416..]).is_ok()
+    }
+
+    fn mac_of(&self, report: &[u8; REPORT_SIZE]) -> Cmac<Aes128> {
+        let key_id = report[REPORT_BODY..].first_chunk().expect("it follows the body");
+        Cmac::new(&self.report_key(key_id).into()).chain_update(&report[..REPORT_BODY])
     }
 
     pub fn key(&self, request: &Keyrequest) -> Result<Result<[u8; 16], ErrorCode>, Fault> {

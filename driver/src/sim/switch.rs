@@ -430,7 +430,7 @@ extern "C" fn on_host_signal(
 
 extern "C" fn relay(signal: i32, info: &siginfo_t, context: &mut Context, switch: Option<&Switch>) {
     if signals::is_fault(signal, info)
-        && context.registers[REG_TRAPNO as usize] == vector::GP.into()
+        && context.registers[REG_TRAPNO as usize] == i64::from(vector::GP)
         && guards::emulate_for_host(&mut context.registers)
     {
         return;

@@ -5,6 +5,7 @@ pub mod info;
 pub mod run;
 pub mod scan;
 pub mod syscalls;
+pub mod verify;
 
 use crate::failure::Failure;
 use std::io::{self, Write};

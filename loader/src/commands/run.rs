@@ -36,7 +36,8 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     }
     let backend = options.backend.unwrap_or_else(default_backend);
     let platform = Platform::open(backend, options.sgx).map_err(Failure::plain)?;
-    let stats = options.stats.as_deref().map(stats_path).transpose()?;
+    let stats = absolute("--stats", options.stats.as_deref())?;
+    let aesmd = absolute("--aesmd", options.aesmd.as_deref())?;
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
     let image = build_image(&options, &platform, &clients, log_directory.as_deref())?;
     if options.confine {
@@ -66,6 +67,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         exitless: !options.no_exitless,
         stats,
         log_directory,
+        aesmd,
     };
     ratel_host::run(&platform, image, launch).map_err(Failure::plain)
 }
@@ -132,7 +134,8 @@ fn build_image(
     #[cfg(feature = "test-hooks")]
     if env::var("RATEL_TEST_HOST").is_ok_and(|misdeeds| misdeeds.contains("other-enclave")) {
         // It trusts any parent, and one unused bit makes sure that its measurement differs.
-        let disabled_defences = disabled_defences | defence::PEER_CHECK | 1 << 31;
+        let disabled_defences =
+            disabled_defences | defence::PEER_CHECK | defence::RUNTIME_VOICE | 1 << 31;
         let impostor = Some(Box::new(sign(&Settings { disabled_defences, ..settings })?));
         return Ok(Image { impostor, ..sign(&settings)? });
     }
@@ -156,12 +159,12 @@ fn defences_to_disable() -> Result<u32, Failure> {
     Ok(bits)
 }
 
-/// Absolute, because the program may change the working directory.
-fn stats_path(file: &Path) -> Result<PathBuf, Failure> {
-    path::absolute(file).map_err(|error| {
+/// The program may change the working directory.
+fn absolute(option: &str, file: Option<&Path>) -> Result<Option<PathBuf>, Failure> {
+    file.map(path::absolute).transpose().map_err(|error| {
         Failure::new(
-            format_args!("cannot write statistics to {}: {error}", file.display()),
-            "give --stats an absolute path",
+            format_args!("cannot find the file of {option}: {error}"),
+            format_args!("give {option} an absolute path"),
         )
     })
 }

@@ -141,8 +141,9 @@ pub mod defence {
     pub const PEER_CHECK: u32 = 0x200;
     pub const CHANNEL_CIPHER: u32 = 0x400;
     pub const REWRITE: u32 = 0x800;
+    pub const RUNTIME_VOICE: u32 = 0x1000;
 
-    pub const NAMES: [(&str, u32); 12] = [
+    pub const NAMES: [(&str, u32); 13] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -155,6 +156,7 @@ pub mod defence {
         ("peer-check", PEER_CHECK),
         ("channel-cipher", CHANNEL_CIPHER),
         ("rewrite", REWRITE),
+        ("runtime-voice", RUNTIME_VOICE),
     ];
 }
 

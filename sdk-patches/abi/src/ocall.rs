@@ -12,6 +12,11 @@ pub const INTERFACE_VERSION: u64 = 1;
 /// The most threads that can be alive at once.
 pub const MAX_THREADS: usize = 4096;
 
+pub const REPORT_SIZE: usize = 432;
+pub const TARGET_SIZE: usize = 512;
+/// With its certificates, a quote has about 5 KiB.
+pub const MAX_QUOTE_SIZE: usize = 64 << 10;
+
 /// RDI at EENTER.
 ///
 /// With CSSA 0 it is [`entry::START`], or the index of a thread whose OCALL has been served. With
@@ -200,6 +205,10 @@ pub enum Op {
     /// `(clock id)`: leaves three words that belong to one moment: the time-stamp counter, that
     /// clock's nanoseconds, and those of a clock that runs as fast and is never set.
     SampleClock = 42,
+    /// Leaves the quoting enclave's TARGETINFO.
+    QuoteTarget = 44,
+    /// Turns the REPORT in the service buffer into a quote, and gives its length.
+    Quote = 45,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,
@@ -217,7 +226,7 @@ pub enum Op {
     /// `(clock, nanoseconds)`: until [`Op::Wake`], a signal or the time. Gives ETIMEDOUT, or the
     /// deadline on the monotonic clock for a relative timeout.
     Sleep = 60,
-    /// `(thread index)`
+    /// `(thread index, count)`: wakes that thread, and `count` more, listed as `u16`s.
     Wake = 61,
     /// Lets another thread run, and have this TCS.
     Yield = 62,

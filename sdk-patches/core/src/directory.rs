@@ -1,7 +1,6 @@
 //! The records that `getdents` and `getdents64` give.
 
 use alloc::vec::Vec;
-use linux_raw_sys::general::{DT_DIR, DT_LNK};
 
 const LENGTH_OFFSET: usize = 16;
 
@@ -11,6 +10,14 @@ pub enum Format {
     Old,
     /// The type comes before the name.
     Wide,
+}
+
+pub struct Entry {
+    pub name: Vec<u8>,
+    /// Not 0.
+    pub inode: u64,
+    /// `DT_*`
+    pub kind: u32,
 }
 
 impl Format {
@@ -29,16 +36,15 @@ impl Format {
         })
     }
 
-    /// A record for a link, or for `.` or `..`. `next` is the position of the one after it.
-    pub fn link_record(self, name: &[u8], next: u64) -> Vec<u8> {
+    /// `next` is the position of the entry after it.
+    pub fn record(self, Entry { name, inode, kind }: &Entry, next: u64) -> Vec<u8> {
         let length = (LENGTH_OFFSET + 4 + name.len()).next_multiple_of(8);
-        // The position serves as the inode too, which must not be 0.
-        let mut record = [next, next].map(u64::to_ne_bytes).concat();
+        let mut record = [*inode, next].map(u64::to_ne_bytes).concat();
         record.extend((length as u16).to_ne_bytes());
         record.resize(length, 0);
         record[self.name_offset()..][..name.len()].copy_from_slice(name);
         let type_offset = if self == Self::Wide { LENGTH_OFFSET + 2 } else { length - 1 };
-        record[type_offset] = if is_dots(name) { DT_DIR } else { DT_LNK } as u8;
+        record[type_offset] = *kind as u8;
         record
     }
 }
@@ -59,7 +65,7 @@ mod tests {
         #[test]
         fn records_give_back_their_names(names in prop::collection::vec("[ -~]{1,40}", 0..8)) {
             for format in [Format::Old, Format::Wide] {
-                let record = |name: &String| format.link_record(name.as_bytes(), 1);
+                let record = |name: &String| format.record(&Entry { name: name.clone().into(), inode: 1, kind: 8 }, 1);
                 let bytes: Vec<u8> = names.iter().flat_map(record).collect();
                 let found = format.records(&bytes).map(|(_, name)| name);
                 prop_assert!(found.eq(names.iter().map(String::as_bytes)));

@@ -4,6 +4,7 @@
 
 extern crate alloc;
 
+pub mod attestation_tree;
 pub mod branch;
 pub mod clock;
 pub mod context;
@@ -23,3 +24,4 @@ pub mod records;
 pub mod signal;
 pub mod signal_frame;
 pub mod snapshot;
+pub mod status;

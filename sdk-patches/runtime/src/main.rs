@@ -11,6 +11,7 @@ extern crate alloc;
 
 #[allow(unsafe_code)]
 mod arch;
+mod attestation;
 mod calls;
 mod clocks;
 mod enclave;

@@ -3,6 +3,7 @@
 use core::arch::{asm, global_asm};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use ratel_abi::ocall::REPORT_SIZE;
 use ratel_sgx_arch::{PAGE_SIZE, enclu_page_loop, leaf, secinfo};
 
 static PAGES_ACCEPTED: AtomicU64 = AtomicU64::new(0);
@@ -74,8 +75,6 @@ fn on_each_page(leaf: u32, pages: Range<u64>, flags: u64, source: u64) -> Result
     }
     if reached == pages.end { Ok(()) } else { Err(Refused) }
 }
-
-pub const REPORT_SIZE: usize = 432;
 
 /// Large and aligned enough for any operand of EREPORT and EGETKEY.
 #[repr(C, align(512))]

@@ -2,10 +2,11 @@
 
 use super::own_text::OwnText;
 use super::paths::{self, AtLink};
-use super::{InnerFile, Opened, coherence, table};
+use super::{InnerFile, Opened, attestation, coherence, table};
 use crate::calls::link::Link;
 use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
+use ratel_core::attestation_tree::{self, Located};
 use ratel_core::proc_path::{self, OwnFile};
 use ratel_syscalls::{Call, Errno, Failure, Guest, ProgramMemory, Row};
 
@@ -61,13 +62,29 @@ pub fn forward(
     PathArgument { index, at_link }: PathArgument,
 ) -> Result<u64, Failure> {
     let directory = if index == 0 { AT_FDCWD } else { call.args[0] as i32 };
-    let named = Named { row, call: *call, index, directory, path: link.path(call.args[index])? };
-    let [next, after_next] = [call.args[index + 1], call.args[index + 2]];
-    match call.number as u32 {
-        __NR_open | __NR_openat => return named.open(link, next as u32, true),
-        __NR_creat => return named.open(link, O_CREAT | O_WRONLY | O_TRUNC, false),
-        __NR_openat2 => return named.open(link, link.read_value(next).unwrap_or(0), false),
-        _ => {}
+    let mut named =
+        Named { row, call: *call, index, directory, path: link.path(call.args[index])? };
+    let (number, after) = (call.number as u32, &call.args[index + 1..]);
+    let [next, after_next] = [after[0], after[1]];
+    let open_flags = match number {
+        __NR_open | __NR_openat => Some(next as u32),
+        __NR_creat => Some(O_CREAT | O_WRONLY | O_TRUNC),
+        __NR_openat2 => Some(link.read_value(next).unwrap_or(0)),
+        _ => None,
+    };
+    let (start, size) = attestation::opened_as(directory).unzip();
+    match (attestation_tree::locate(start, &named.path)?, open_flags) {
+        (Located::Inside(_), Some(_)) if named.path.is_empty() => return Err(Errno::ENOENT.into()),
+        (Located::Inside(node), Some(flags)) => return Ok(attestation::open(node, flags)?),
+        (Located::Inside(node), None) => {
+            let size = size.filter(|_| named.path.is_empty()).unwrap_or(0);
+            return attestation::by_name(number, node, size, after);
+        }
+        (Located::Beyond(path), _) => named.path = path,
+        (Located::Unrelated, _) => {}
+    }
+    if let Some(flags) = open_flags {
+        return named.open(link, flags, matches!(number, __NR_open | __NR_openat));
     }
     if at_link == AtLink::Read
         && after_next as i32 > 0

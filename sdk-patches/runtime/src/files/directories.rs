@@ -6,8 +6,8 @@ use crate::calls::link::{Link, own_call};
 use crate::memory::{self, GuestMemory};
 use crate::signals;
 use alloc::{format, sync::Arc, vec, vec::Vec};
-use linux_raw_sys::general::{__NR_getdents64, __NR_lseek, SEEK_CUR, SEEK_SET};
-use ratel_core::directory::{Format, is_dots};
+use linux_raw_sys::general::{__NR_getdents64, __NR_lseek, DT_DIR, DT_LNK, SEEK_CUR, SEEK_SET};
+use ratel_core::directory::{Entry, Format, is_dots};
 use ratel_core::proc_path::{self, OwnFile};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 
@@ -67,13 +67,29 @@ fn take_over_mapped_files(call: &Call, position: u64) -> Result<u64, Errno> {
 
 /// The host's directory keeps the position, which counts entries.
 pub fn list_mapped_files(call: &Call) -> Result<u64, Errno> {
-    let [fd, address, room, ..] = call.args;
-    let mut position = own_call(__NR_lseek, &[fd, 0, SEEK_CUR.into()], &mut [])?;
+    let fd = call.args[0];
+    let position = own_call(__NR_lseek, &[fd, 0, SEEK_CUR.into()], &mut [])?;
     let ranges: Vec<_> = memory::lock().mapped_files().map(|(range, _)| range).collect();
-    let names = ranges.iter().map(|range| format!("{:x}-{:x}", range.start, range.end));
+    let links = ranges.iter().map(|range| (format!("{:x}-{:x}", range.start, range.end), DT_LNK));
+    let all = [(".".into(), DT_DIR), ("..".into(), DT_DIR)].into_iter().chain(links);
+    let entries =
+        all.zip(1..).map(|((name, kind), inode)| Entry { name: name.into(), inode, kind });
+    let (length, position) = give(call, entries, position)?;
+    own_call(__NR_lseek, &[fd, position, SEEK_SET.into()], &mut [])?;
+    Ok(length)
+}
+
+/// Answers a call with as many entries as fit, from a position on. Gives their length, and the
+/// position after them.
+pub fn give(
+    call: &Call,
+    entries: impl Iterator<Item = Entry>,
+    mut position: u64,
+) -> Result<(u64, u64), Errno> {
+    let [_, address, room, ..] = call.args;
     let mut listing = Vec::new();
-    for name in [".".into(), "..".into()].into_iter().chain(names).skip(position as usize) {
-        let record = format_of(call).link_record(name.as_bytes(), position + 1);
+    for entry in entries.skip(position as usize) {
+        let record = format_of(call).record(&entry, position + 1);
         match listing.len() + record.len() <= room as u32 as usize {
             true => listing.extend(record),
             false if listing.is_empty() => return Err(Errno::EINVAL),
@@ -82,6 +98,5 @@ pub fn list_mapped_files(call: &Call) -> Result<u64, Errno> {
         position += 1;
     }
     GuestMemory::Program.write(address, &listing)?;
-    own_call(__NR_lseek, &[fd, position, SEEK_SET.into()], &mut [])?;
-    Ok(listing.len() as u64)
+    Ok((listing.len() as u64, position))
 }

@@ -1,7 +1,7 @@
 //! Files whose contents come from inside the enclave.
 
-use super::directories;
 use super::own_text::OwnText;
+use super::{attestation, directories};
 use crate::memory::GuestMemory;
 use linux_raw_sys::general::*;
 use ratel_core::snapshot::Snapshot;
@@ -19,6 +19,7 @@ pub enum InnerFile {
     Own(OwnText),
     /// The directory `/proc/self/map_files`.
     MappedFiles,
+    Attestation(attestation::File),
 }
 
 impl InnerFile {
@@ -36,6 +37,7 @@ impl InnerFile {
         match self {
             Self::Bytes(bytes) => Some(bytes.position()),
             Self::Own(text) => Some(text.position()),
+            Self::Attestation(file) => Some(file.contents.position()),
             Self::Random | Self::MappedFiles => None,
         }
     }
@@ -44,6 +46,11 @@ impl InnerFile {
     pub fn call(&self, memory: GuestMemory, call: &Call) -> Option<Result<u64, Errno>> {
         let [first, second, third, fourth, ..] = call.args;
         let fd = first as i32;
+        if let Self::Attestation(file) = self
+            && let Some(outcome) = file.call(call)
+        {
+            return Some(outcome);
+        }
         Some(match (call.number as u32, self) {
             (__NR_read, _) => self.read(memory, fd, second, third, None),
             (__NR_pread64, _) => self.read(memory, fd, second, third, Some(fourth)),
@@ -57,6 +64,7 @@ impl InnerFile {
                 Some(fourth).filter(|at| *at != u64::MAX),
             ),
             (__NR_lseek, Self::Bytes(bytes)) => bytes.seek(second, third),
+            (__NR_lseek, Self::Attestation(file)) => file.contents.seek(second, third),
             (__NR_lseek, Self::Own(text)) => text.seek(second, third),
             (__NR_getdents | __NR_getdents64, Self::MappedFiles) => {
                 directories::list_mapped_files(call)
@@ -77,6 +85,7 @@ impl InnerFile {
     ) -> Result<u64, Errno> {
         match self {
             Self::Bytes(bytes) => bytes.read(&memory, address, count, offset),
+            Self::Attestation(file) => file.contents.read(&memory, address, count, offset),
             Self::Random => fill_with_random(memory, address, count),
             Self::Own(text) => text.read(fd, address, count, offset),
             Self::MappedFiles => Err(Errno::EISDIR),

@@ -1,6 +1,7 @@
 //! The file layer: every forwarded call of the program's passes here, with its paths and
 //! descriptors.
 
+pub mod attestation;
 mod by_name;
 mod coherence;
 mod directories;
@@ -74,8 +75,11 @@ pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> 
         __NR_getdents | __NR_getdents64 => directories::list(link, call),
         __NR_fcntl if call.args[1] as u32 == F_GETFL => {
             let flags = ratel_syscalls::forward(link, call)?;
-            let asked = opened(call.args[0] as i32).is_some_and(|opened| opened.refuses_links);
-            Ok(if asked { flags } else { flags & !u64::from(O_NOFOLLOW) })
+            Ok(match opened(call.args[0] as i32).as_deref() {
+                Some(Opened { inner: Some(InnerFile::Attestation(file)), .. }) => file.flags(flags),
+                Some(Opened { refuses_links: true, .. }) => flags,
+                _ => flags & !u64::from(O_NOFOLLOW),
+            })
         }
         __NR_setuid | __NR_setreuid | __NR_setresuid => {
             ratel_syscalls::forward(link, call).inspect(|_| link::forget_real_uid())

@@ -8,8 +8,8 @@
 //!
 //! The keys are fresh, so nothing from another channel fits. Encrypted records follow.
 
-use super::attestation::{self, Report};
 use crate::arch::cpu;
+use crate::attestation::{self, Report, twin};
 use crate::enclave;
 use crate::host::{self, Area};
 use alloc::vec::Vec;
@@ -97,22 +97,20 @@ impl Channel {
         send(Greeting { report: attestation::introduction(), key }.as_bytes())?;
         let child: Greeting = receive_value()?;
         // Its own introduction, or a report of its own, must not pass for the child's.
-        if child.key == key || !attestation::is_from_twin(&child.report, &keys(child.key, key)) {
+        if child.key == key || !twin::is_from_twin(&child.report, &keys(child.key, key)) {
             return Err(Broken::Stranger);
         }
-        send(&attestation::vouch(&child.report, &keys(key, child.key)))?;
+        send(&twin::vouch(&child.report, &keys(key, child.key)))?;
         Ok(Self::new(&secret, key, child.key))
     }
 
     pub fn to_parent() -> Result<Self, Broken> {
         let (secret, key) = fresh_key();
         let parent: Greeting = receive_value()?;
-        let report = attestation::vouch(&parent.report, &keys(key, parent.key));
+        let report = twin::vouch(&parent.report, &keys(key, parent.key));
         send(Greeting { report, key }.as_bytes())?;
         let channel = Self::new(&secret, key, parent.key);
-        if parent.key == key
-            || !attestation::is_from_twin(&receive_value()?, &keys(parent.key, key))
-        {
+        if parent.key == key || !twin::is_from_twin(&receive_value()?, &keys(parent.key, key)) {
             return Err(Broken::Stranger);
         }
         Ok(channel)

@@ -1,6 +1,5 @@
 //! Processes. An enclave holds one, and for a moment also each `vfork` child of it.
 
-mod attestation;
 mod channel;
 pub mod exec;
 pub mod fork;
@@ -33,6 +32,7 @@ pub struct Process {
     pub watches: Mutex<Watches>,
     pub limits: Mutex<limits::Kept>,
     pub intent: Mutex<Intent>,
+    pub attestation: Mutex<files::attestation::Inputs>,
 }
 
 /// What a child gets of that.
@@ -43,6 +43,7 @@ pub struct Heritage {
     watches: Watches,
     limits: limits::Kept,
     intent: Intent,
+    attestation: files::attestation::Inputs,
 }
 
 static OWN: Process = Process::new();
@@ -109,6 +110,7 @@ impl Process {
             watches: Mutex::new(Watches::new()),
             limits: Mutex::new(limits::Kept::NOTHING),
             intent: Mutex::new(Intent::NOTHING),
+            attestation: Mutex::new(files::attestation::Inputs::NOTHING),
         }
     }
 
@@ -130,6 +132,7 @@ impl Process {
             watches: self.watches.lock().clone(),
             limits,
             intent: self.intent.lock().clone(),
+            attestation: self.attestation.lock().clone(),
         };
         let outcome = action(&heritage);
         (heritage, outcome)
@@ -162,6 +165,7 @@ impl Process {
         *self.watches.lock() = heritage.watches;
         *self.limits.lock() = heritage.limits;
         *self.intent.lock() = heritage.intent;
+        *self.attestation.lock() = heritage.attestation;
         self.real_uid.store(link::UNKNOWN_UID, Relaxed);
     }
 }

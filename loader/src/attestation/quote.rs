@@ -1,0 +1,49 @@
+//! A quote, and what it claims.
+
+use super::read_file;
+use crate::failure::Failure;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use dcap_qvl::quote::EnclaveReport;
+use ratel_driver::SIMULATED_CPUSVN;
+use sgx_isa::AttributesFlags;
+use std::path::Path;
+
+/// Version 3, which is that of SGX.
+const START: [u8; 2] = [3, 0];
+const WHAT: &str = "a DCAP quote of an SGX enclave, as bytes, hexadecimal or Base64";
+
+pub struct Quote {
+    pub bytes: Vec<u8>,
+    pub parts: dcap_qvl::quote::Quote,
+    /// Unproven until [`super::genuine::check`] has passed.
+    pub enclave: EnclaveReport,
+}
+
+impl Quote {
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        Self::parse(&read_file(path, WHAT)?).map_err(|cause| {
+            let path = path.display();
+            Failure::new(format_args!("{path} is no quote: {cause}"), format_args!("name {WHAT}"))
+        })
+    }
+
+    pub fn parse(file: &[u8]) -> Result<Self, &'static str> {
+        let text: Vec<u8> = file.iter().copied().filter(|it| !it.is_ascii_whitespace()).collect();
+        let forms =
+            [Some(file.into()), hex::decode(&text).ok(), BASE64_STANDARD.decode(&text).ok()];
+        let bytes: Vec<u8> = (forms.into_iter().flatten().find(|it| it.starts_with(&START)))
+            .ok_or("it does not start with version 3 of the format")?;
+        let parts =
+            dcap_qvl::quote::Quote::parse(&bytes).map_err(|_| "it is cut short or damaged")?;
+        let enclave = *parts.report.as_sgx().ok_or("it is not from an SGX enclave")?;
+        Ok(Self { bytes, parts, enclave })
+    }
+
+    pub fn is_simulated(&self) -> bool {
+        self.enclave.cpu_svn == SIMULATED_CPUSVN
+    }
+
+    pub fn is_debug(&self) -> bool {
+        u64::from(self.enclave.attributes[0]) & AttributesFlags::DEBUG.bits() != 0
+    }
+}

@@ -1,0 +1,148 @@
+//! `ratel verify`.
+
+use super::print;
+use crate::attestation::collateral::{self, Collateral};
+use crate::attestation::expectation::Expectation;
+use crate::attestation::genuine::{self, PlatformState};
+use crate::attestation::{Reason, pccs::Pccs, quote::Quote};
+use crate::failure::Failure;
+use chrono::{DateTime, NaiveDate, NaiveTime};
+use clap::Args;
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
+
+const REJECTED: u8 = 1;
+
+#[derive(Args)]
+pub struct Options {
+    /// A DCAP quote, as bytes, hexadecimal or Base64
+    quote: PathBuf,
+    /// Intel's word on the platform, as a file. A simulated quote needs none
+    #[arg(long, value_name = "FILE", conflicts_with = "pccs")]
+    collateral: Option<PathBuf>,
+    /// Fetch the collateral from this caching service
+    #[arg(long, value_name = "URL")]
+    pccs: Option<String>,
+    /// Do not check that service's TLS certificate. The collateral's signatures are still checked
+    #[arg(long, requires = "pccs")]
+    pccs_insecure: bool,
+    /// Keep the collateral, if the quote is genuine by it
+    #[arg(long, value_name = "FILE")]
+    save_collateral: Option<PathBuf>,
+    /// Judge as of this time: 2025-07-01, 2025-07-01T12:00:00Z, or seconds since 1970 [default: now]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    at: Option<u64>,
+    #[command(flatten)]
+    expectation: Expectation,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> Result<u64, &'static str> {
+    let midnight = |day: NaiveDate| day.and_time(NaiveTime::MIN).and_utc().timestamp();
+    let moment = DateTime::parse_from_rfc3339(text).map(|moment| moment.timestamp());
+    let seconds = moment.or_else(|_| text.parse().map(midnight)).ok().or(text.parse().ok());
+    (seconds.and_then(|seconds| seconds.try_into().ok()))
+        .ok_or("give YYYY-MM-DD, a time with its zone as in RFC 3339, or seconds since 1970")
+}
+
+pub fn run(options: &Options) -> Result<u8, Failure> {
+    let quote = Quote::read(&options.quote)?;
+    if !options.expectation.names_an_enclave() {
+        return Err(Failure::new(
+            format_args!(
+                "any enclave can make a genuine quote, so say which you expect\n\
+                 this one claims, unchecked:\n{}",
+                lines(&claims(&quote))
+            ),
+            "add --mrenclave, or --mrsigner and --product-id",
+        ));
+    }
+    let collateral = find_collateral(options, &quote)?;
+    let now = options.at.unwrap_or_else(|| UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+    let (facts, reasons) = match genuine::check(&quote, &collateral, now) {
+        Ok(platform) => {
+            if let Some(path) = &options.save_collateral {
+                collateral::write(path, &collateral)?;
+            }
+            (facts(&quote, &platform), options.expectation.compare(&quote, &platform))
+        }
+        Err(reason) => (Vec::new(), vec![reason]),
+    };
+    print(&if options.json { as_json(facts, &reasons) } else { as_text(&facts, &reasons) })?;
+    Ok(if reasons.is_empty() { 0 } else { REJECTED })
+}
+
+fn find_collateral(options: &Options, quote: &Quote) -> Result<Collateral, Failure> {
+    match (&options.collateral, &options.pccs) {
+        _ if quote.is_simulated() => Ok(collateral::simulated()),
+        (Some(path), _) => collateral::read(path),
+        (_, Some(url)) => Pccs::new(url, options.pccs_insecure).collateral_for(quote),
+        _ => Err(Failure::new(
+            "a quote from hardware can be checked only with its collateral",
+            "add --collateral FILE, or --pccs URL",
+        )),
+    }
+}
+
+type Facts = Vec<(&'static str, Value)>;
+
+fn claims(quote: &Quote) -> Facts {
+    let enclave = &quote.enclave;
+    vec![
+        ("mrenclave", hex::encode(enclave.mr_enclave).into()),
+        ("mrsigner", hex::encode(enclave.mr_signer).into()),
+        ("product_id", enclave.isv_prod_id.into()),
+        ("security_version", enclave.isv_svn.into()),
+        ("report_data", hex::encode(enclave.report_data).into()),
+        ("debug", quote.is_debug().into()),
+        ("simulated", quote.is_simulated().into()),
+    ]
+}
+
+fn facts(quote: &Quote, PlatformState { status, advisories }: &PlatformState) -> Facts {
+    [claims(quote), vec![("tcb_status", json!(status)), ("advisories", json!(advisories))]].concat()
+}
+
+fn lines(facts: &Facts) -> String {
+    fn words(value: &Value) -> String {
+        match value {
+            Value::String(text) => text.clone(),
+            Value::Bool(is_so) => if *is_so { "yes" } else { "no" }.into(),
+            Value::Array(all) if all.is_empty() => "none".into(),
+            Value::Array(all) => Vec::from_iter(all.iter().map(words)).join(", "),
+            number => number.to_string(),
+        }
+    }
+    let line =
+        |(name, value): &(&str, _)| format!("  {:17}{}\n", name.replace('_', " "), words(value));
+    facts.iter().map(line).collect()
+}
+
+fn as_text(facts: &Facts, reasons: &[Reason]) -> String {
+    let reason =
+        |Reason { message, help, .. }: &Reason| format!("rejected: {message}\n  help: {help}\n");
+    let verdict = if reasons.is_empty() {
+        "accepted\n".into()
+    } else {
+        reasons.iter().map(reason).collect::<String>()
+    };
+    if facts.is_empty() {
+        verdict
+    } else {
+        format!("{verdict}\nThe quote shows:\n{}", lines(facts))
+    }
+}
+
+fn as_json(facts: Facts, reasons: &[Reason]) -> String {
+    let reason = |it: &Reason| json!({ "code": it.code, "message": it.message, "help": it.help });
+    let report = json!({
+        "version": 1,
+        "accepted": reasons.is_empty(),
+        "reasons": reasons.iter().map(reason).collect::<Value>(),
+        "quote": (!facts.is_empty()).then(|| Value::from_iter(facts)),
+    });
+    format!("{report:#}")
+}

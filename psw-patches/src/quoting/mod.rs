@@ -1,0 +1,43 @@
+//! Has an enclave's report made into a quote: by `aesmd`, or by a platform that needs none.
+
+mod aesmd;
+
+use crate::os::area::Area;
+use crate::{Lineage, errno};
+use aesmd::Aesmd;
+use ratel_abi::ocall::{REPORT_SIZE, TARGET_SIZE};
+use ratel_driver::QuotingEnclave;
+use std::io;
+use std::path::Path;
+
+const USUAL_SOCKET: &str = "/var/run/aesmd/aesm.socket";
+
+pub fn leave_target(host: &Lineage, area: &mut Area) -> io::Result<()> {
+    let target = obtain(host, |own| Some(own.target()), Aesmd::target)?;
+    area.service(TARGET_SIZE as u64)?.copy_from_slice(&target);
+    Ok(())
+}
+
+pub fn leave_quote(host: &Lineage, area: &mut Area) -> io::Result<u64> {
+    let report = area.service(REPORT_SIZE as u64)?.to_vec();
+    let quote = obtain(host, |own| own.quote(&report), |aesmd| aesmd.quote(&report))?;
+    area.leave(&quote);
+    Ok(quote.len() as u64)
+}
+
+/// The program gets only an errno, so the cause is told here.
+fn obtain<'a>(
+    host: &'a Lineage,
+    from_platform: impl FnOnce(QuotingEnclave) -> Option<Vec<u8>>,
+    from_aesmd: impl FnOnce(&Aesmd<'a>) -> Result<Vec<u8>, aesmd::Error>,
+) -> io::Result<Vec<u8>> {
+    if let (None, Some(own)) = (&host.aesmd, host.platform.quoting_enclave()) {
+        return from_platform(own).map_or(errno(libc::EINVAL), Ok);
+    }
+    let socket = host.aesmd.as_deref().unwrap_or(Path::new(USUAL_SOCKET));
+    Aesmd::choose_key(host.hidden, socket).and_then(|aesmd| from_aesmd(&aesmd)).or_else(|error| {
+        let (socket, help) = (socket.display(), error.help());
+        host.hidden.say(&format!("cannot get a quote from {socket}: {error}\nhelp: {help}"));
+        errno(libc::EIO)
+    })
+}
