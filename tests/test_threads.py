@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -87,6 +88,26 @@ def test_no_exit(statement, compile_c, run_ratel):
     body = f"while (count--) {statement};"
     once, often = (exits_for(body, count, compile_c, run_ratel) for count in (1, 20_000))
     assert often < once + 50
+
+
+def test_one_exit_wakes_many_threads(compile_c, run_ratel):
+    program = compile_c("""
+        #include <pthread.h>
+        #include <unistd.h>
+        pthread_barrier_t all;
+        void *meet(void *unused) { pthread_barrier_wait(&all); return unused; }
+        int main(void) {
+            pthread_t threads[8];
+            pthread_barrier_init(&all, NULL, 9);
+            for (int i = 0; i < 8; i++) pthread_create(&threads[i], NULL, meet, NULL);
+            usleep(100000);
+            meet(NULL);
+            for (int i = 0; i < 8; i++) pthread_join(threads[i], NULL);
+        }""")
+    result = run_ratel([program], test_build=True, env={"RATEL_TEST_HOST": "log-requests"})
+    assert result.status == 0
+    # A thread that is still spinning needs no word from the host.
+    assert re.search(r"Some\(Wake\) \[\w+, [1-7],", result.stderr)
 
 
 def test_waiting_threads_sleep(compile_c, start_ratel):

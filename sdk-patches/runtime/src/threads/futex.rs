@@ -101,7 +101,8 @@ impl Queues {
 /// Tells the host of the wake-ups, outside the lock, and counts them.
 pub(super) fn send(queues: Guard<Queues>, woken: Vec<Granted>) -> u64 {
     drop(queues);
-    woken.into_iter().map(Granted::send).count() as u64
+    wait::send(&woken);
+    woken.len() as u64
 }
 
 /// For `execve`, which has ended the threads that waited.

@@ -2,12 +2,15 @@
 //! at any time, but only `wait_state`, which is inside, says that the thread was woken.
 
 use super::{Thread, current};
-use crate::{enclave, host};
+use crate::enclave;
+use crate::host::{self, Area};
+use alloc::vec::Vec;
 use core::hint::spin_loop;
 use core::sync::atomic::Ordering::SeqCst;
 use ratel_abi::config::defence;
-use ratel_abi::ocall::{Op, timeout};
+use ratel_abi::ocall::{Op, area, timeout};
 use ratel_syscalls::{Errno, ProgramMemory};
+use zerocopy::IntoBytes;
 
 /// About the cost of a sleep and a wake-up.
 const SPINS: u32 = 400;
@@ -102,10 +105,12 @@ pub fn grant(thread: &Thread) -> Granted {
     Granted((thread.wait_state.swap(WOKEN, SeqCst) == SLEEPING).then_some(thread.index))
 }
 
-impl Granted {
-    pub fn send(self) {
-        if let Some(index) = self.0 {
-            host::request(Op::Wake, &[index as u64]);
-        }
+/// Takes one exit, however many threads sleep.
+pub fn send(all: &[Granted]) {
+    let mut sleepers = all.iter().filter_map(|granted| granted.0);
+    if let Some(first) = sleepers.next() {
+        let others = Vec::from_iter(sleepers.map(|index| index as u16));
+        Area::current().put(area::SERVICE, others.as_bytes());
+        host::request(Op::Wake, &[first as u64, others.len() as u64]);
     }
 }
