@@ -27,7 +27,7 @@ const SPINS_BETWEEN_CLOCK_READINGS: u32 = 32;
 const CALLS_FOR_A_SLOW_ONE: u64 = 32;
 
 /// Moving more than this to another core's cache costs more than an exit.
-const LARGEST_FILE_TRANSFER: u64 = 128 << 10;
+const LARGEST_FILE_TRANSFER: u64 = 32 << 10;
 
 #[derive(Default)]
 pub struct Helper {
