@@ -2,7 +2,7 @@
 
 from measuring import Launcher, repeated
 from results import NATIVE, Costs, Counts
-from workshop import Workshop, output_of
+from workshop import Workshop
 
 TRIES = 3
 MILLISECONDS = 50
@@ -12,10 +12,7 @@ FRESH_MIB = 256
 
 def measure_costs(shop: Workshop, ratel: Launcher) -> Costs:
     native = Launcher(NATIVE)
-    # A binary from before exitless calls always exits.
-    if b"--no-exitless" in output_of(*ratel.prefix, "--help") and (
-        "--no-exitless" not in ratel.prefix
-    ):
+    if "--no-exitless" not in ratel.prefix:
         ratel = Launcher(ratel.name, (*ratel.prefix, "--no-exitless"), has_stats=True)
 
     def fastest(launcher: Launcher, *operation: str) -> tuple[float, Counts]:

@@ -11,6 +11,7 @@ from rounds import Row
 from workshop import Workshop, installed
 
 MONITORS_OFF = ("--monitor", "wrpkru=off", "--monitor", "exit-target=off")
+EXITING = ("--no-exitless",)
 COMPUTING = ["bzip2", "Lua", "Python", "SQLite, in memory"]
 COMPUTING_SCALE = 0.15
 DATABASE = "SQLite on a file"
@@ -57,8 +58,8 @@ def can_confine(ratel: Launcher) -> bool:
 
 def rows(ratel: Launcher, test_build: str) -> Iterator[Row]:
     computing = [shortened(row) for row in cpu.ROWS if row.name in COMPUTING]
+    one_call = operations.row("One OCALL", "µs", "calls null", 300)
     calling = [
-        operations.row("One OCALL", "µs", "calls null", 300),
         paced_database(ratel),
         Row("nginx, saturated: a request", "µs", servers.nginx),
     ]
@@ -70,7 +71,9 @@ def rows(ratel: Launcher, test_build: str) -> Iterator[Row]:
     for (defence, prefix), workloads, without, with_it in [
         (("Default monitors", ratel.prefix), computing, MONITORS_OFF, ()),
         (("`--isolate`", ratel.prefix), computing, (), ("--isolate",)),
+        (("`--jail`", ratel.prefix), [one_call], EXITING, ("--jail",)),
         (("`--jail`", ratel.prefix), calling, (), ("--jail",)),
+        (confining, [one_call], EXITING, ("--confine",)),
         (confining, calling, (), ("--confine",)),
     ]:
         launchers = [
