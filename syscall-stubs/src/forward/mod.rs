@@ -131,12 +131,10 @@ impl<'a, G: Guest> Stage<'a, G> {
             true => Ok(self.guest.call_host_to_end(&self.request)),
             false => self.guest.call_host(&self.request),
         };
-        let is_mask = |arg: &Arg| matches!(arg, Arg::WaitMask | Arg::WaitMaskPair);
         if reply == Err(Interruption::NotBegun)
-            && let Some(at) = signature.args.iter().position(is_mask)
-            && self.call.args[at] != 0
+            && let Some(at) = self.timeout_of_wait(signature)
         {
-            reply = Ok(self.look_once(at, signature.args[at - 1])?);
+            reply = Ok(self.look_once(at, signature.args[at])?);
         }
         if let Some(Pending::Watch(target, interest)) = pending[3] {
             self.guest.with_watches(|watches| watches.settle(target, interest, reply == Ok(0)));

@@ -1,11 +1,11 @@
 //! `poll`, `select` and `epoll`: the host may report only what the program asked about.
 
 use super::{Pending, Slot, Stage, require};
-use crate::shape::Arg;
+use crate::shape::{Arg, Signature};
 use crate::watches::Interest;
 use crate::{Errno, Failure, Guest};
 use core::mem::offset_of;
-use linux_raw_sys::general::{__FD_SETSIZE, EPOLL_CTL_DEL, POLLERR, POLLHUP, POLLNVAL};
+use linux_raw_sys::general::*;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const UNASKED: &str = "an event that the program did not ask about";
@@ -37,11 +37,26 @@ impl<G: Guest> Stage<'_, G> {
         }
     }
 
+    /// Where the timeout is, if this is a wait for descriptors that a signal can end.
+    pub(super) fn timeout_of_wait(&self, signature: &Signature) -> Option<usize> {
+        let is_mask = |arg: &Arg| matches!(arg, Arg::WaitMask | Arg::WaitMaskPair);
+        let mask_at = signature.args.iter().position(is_mask);
+        let at = match self.call.number as u32 {
+            __NR_poll => 2,
+            __NR_epoll_wait => 3,
+            __NR_select => 4,
+            _ => mask_at? - 1,
+        };
+        let only_looks = matches!(signature.args[at], Arg::Int) && self.call.args[at] as i32 == 0;
+        (!only_looks || mask_at.is_some_and(|at| self.call.args[at] != 0)).then_some(at)
+    }
+
     /// A signal is due, perhaps only under the call's own mask. Linux then lets a descriptor that
-    /// is ready win, so this looks without waiting. The timeout comes just before the mask.
-    pub(super) fn look_once(&mut self, mask_at: usize, timeout: Arg) -> Result<i64, Errno> {
+    /// is ready win, so this looks without waiting. Starting over after the handler would not do:
+    /// an event loop that has just tested the handler's flag would sleep through it.
+    pub(super) fn look_once(&mut self, at: usize, timeout: Arg) -> Result<i64, Errno> {
         let mut request = self.request;
-        request.args[mask_at - 1] = if let Arg::Int = timeout { 0 } else { self.send(&[0u64; 2])? };
+        request.args[at] = if let Arg::Int = timeout { 0 } else { self.send(&[0u64; 2])? };
         let reply = self.guest.call_host_to_end(&request);
         Ok(if reply == 0 { Errno::EINTR.to_result() } else { reply })
     }

@@ -3,7 +3,7 @@
 use crate::mock::*;
 use libc::*;
 use proptest::prelude::*;
-use ratel_syscalls::Errno;
+use ratel_syscalls::{Errno, Failure, Interruption};
 
 fn file(mock: &mut Mock) -> u64 {
     let name = mock.place(b"test\0");
@@ -21,6 +21,47 @@ fn close_all(mut mock: Mock) {
         mock.ok(call!(SYS_close, fd));
     }
     assert!(mock.open.is_empty());
+}
+
+#[test]
+fn a_signal_on_the_way_out_ends_a_wait_unless_a_descriptor_is_ready() {
+    let mut mock = Mock::on_linux();
+    let [near, far] = socket_pair(&mut mock, SOCK_STREAM);
+    let (epoll, interest) = (mock.ok(call!(SYS_epoll_create1, 0)), mock.place(&[EPOLLIN, 0, 0]));
+    mock.ok(call!(SYS_epoll_ctl, epoll, EPOLL_CTL_ADD, near, interest));
+    let (list, events) = (mock.place(&[near, POLLIN.into()]), mock.room(12));
+    let mut bits = [0u64; 16];
+    bits[near as usize / 64] = 1 << (near % 64);
+    let set = mock.place(&bits);
+    let signalled = |mock: &mut Mock, call| {
+        let mut signal = Some(Err(Interruption::NotBegun));
+        mock.host = Box::new(move |request, buffer| {
+            signal.take().unwrap_or_else(|| linux(request, buffer))
+        });
+        mock.run(call)
+    };
+    let waits = [
+        call!(SYS_poll, list, 1, -1),
+        call!(SYS_ppoll, list, 1, 0, 0, 0),
+        call!(SYS_select, near + 1, set, 0, 0, 0),
+        call!(SYS_pselect6, near + 1, set, 0, 0, 0, 0),
+        call!(SYS_epoll_wait, epoll, events, 1, -1),
+        call!(SYS_epoll_pwait, epoll, events, 1, -1, 0, 0),
+    ];
+    for wait in waits {
+        assert!(
+            matches!(signalled(&mut mock, wait), Err(Failure::Errno(Errno::EINTR))),
+            "{wait:?}"
+        );
+    }
+    let look = signalled(&mut mock, call!(SYS_epoll_wait, epoll, events, 1, 0));
+    assert!(matches!(look, Err(Failure::Interrupted(Interruption::NotBegun))));
+
+    mock.ok(call!(SYS_write, far, events, 1));
+    for wait in waits {
+        assert!(matches!(signalled(&mut mock, wait), Ok(1)), "{wait:?}");
+    }
+    close_all(mock);
 }
 
 proptest! {
