@@ -38,6 +38,7 @@ impl<G: Guest> Stage<'_, G> {
     }
 
     /// Where the timeout is, if this is a wait for descriptors that a signal can end.
+    #[expect(non_upper_case_globals, reason = "the names are Linux's")]
     pub(super) fn timeout_of_wait(&self, signature: &Signature) -> Option<usize> {
         let is_mask = |arg: &Arg| matches!(arg, Arg::WaitMask | Arg::WaitMaskPair);
         let mask_at = signature.args.iter().position(is_mask);
