@@ -15,6 +15,7 @@ SAMPLE = [
     *["calls_descriptors", "calls_unix_sockets", "memory_files", "process_cpu_time"],
     *["process_exec", "process_fork_threads", "process_vfork", "process_waiting"],
     *["self_descriptors", "signal_restart", "thread_changed_code", "thread_signals"],
+    "thread_identity",
 ]
 # It counts the attachments of a System V segment, and the broker has one too.
 COUNTS_ATTACHMENTS = "process_sharing"

@@ -194,6 +194,9 @@ impl Cell {
             }
             Op::BecomeLeader => return thread.twin.store(self.broker, SeqCst),
             Op::ForgetProgram => timers::PROFILE.repeat_every(0),
+            Op::Syscall | Op::WholeSyscall if first == libc::SYS_sched_setaffinity as u64 => {
+                return twin::copy_scheduling(thread.twin.load(SeqCst));
+            }
             Op::Syscall | Op::WholeSyscall => usage::follow(self.host, self.broker, area),
             _ => Ok(()),
         };
