@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from iced_x86 import Decoder, EncodingKind, FlowControl, Mnemonic, OpKind, RegisterExt
 
-from harness import PROGRAMS, embedded_files
+from harness import PROGRAMS, embedded_files, wait_until
 
 PAGE = 4096
 MNEMONICS = {value: name.lower() for name, value in vars(Mnemonic).items() if name.isupper()}
@@ -225,6 +225,8 @@ def waiting(argv, env):
     env = {name: value for name, value in env.items() if value is not None}
     with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert b"translated\n" in process.stdout
+        # Until then it still translates, and a copy of the cache would be torn.
+        wait_until(lambda: Path(f"/proc/{process.pid}/syscall").read_text().startswith("0 0x0 "))
         yield process.pid
     assert process.returncode == 0
 
