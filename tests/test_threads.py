@@ -4,7 +4,6 @@ import os
 import random
 import re
 import socket
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -254,9 +253,6 @@ def test_a_flush_spares_a_thread_in_a_lookup(mode, compile_c, run, run_ratel):
 
 
 @pytest.mark.parametrize("mode", ["runs", pytest.param("traces", marks=pytest.mark.full)])
-@pytest.mark.xfail(
-    raises=subprocess.TimeoutExpired, strict=False, reason="a known hang: see docs/running.md"
-)
 def test_a_full_code_cache_is_emptied(mode, compile_c, run, run_ratel):
     # 9 MiB of code, for a cache of 8 MiB.
     command = [compile_c(WORKLOADS / "much_code.c"), 2304]

@@ -173,7 +173,7 @@ fn on_file(file: &File, call: &Call) -> Result<u64, Errno> {
             let mut on_host = *call;
             on_host.args[0] = file.descriptor() as u64;
             match number {
-                __NR_fstat => relay(&on_host, 1, size_of::<stat>(), false),
+                __NR_fstat => relay(&on_host, 1, size_of::<stat>()),
                 __NR_lseek => own_call(number, &on_host.args[..3], &mut []),
                 _ => transfer(call, file.descriptor()),
             }

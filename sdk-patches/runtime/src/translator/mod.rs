@@ -24,6 +24,7 @@ use ratel_abi::ocall::Op;
 use ratel_core::memory::Area;
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
 use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
 
 const MEMORY: GuestMemory = GuestMemory::Translator;
 const ARCH_SET_GS: u64 = 0x1001;
@@ -215,9 +216,9 @@ fn other_call(call: &Call) -> Result<u64, Errno> {
     match call.number as u32 {
         __NR_sched_yield => Ok(host::request(Op::Yield, &[]).min(0) as u64),
         __NR_getppid => link::own_call(__NR_getppid, &[], &mut []),
-        __NR_gettimeofday => relay(call, 0, size_of::<timeval>(), false),
-        __NR_uname => relay(call, 0, 6 * 65, false),
-        __NR_nanosleep => relay(call, 0, size_of::<timespec>(), true),
+        __NR_gettimeofday => relay(call, 0, size_of::<timeval>()),
+        __NR_uname => relay(call, 0, 6 * 65),
+        __NR_nanosleep => sleep(first, second),
         // The program's timers are the host's. The translator has this one to itself.
         __NR_setitimer if first == ITIMER_VIRTUAL.into() => {
             let [seconds, microseconds]: [u64; 2] = MEMORY.read_value(second)?;
@@ -230,17 +231,21 @@ fn other_call(call: &Call) -> Result<u64, Errno> {
     }
 }
 
-/// Has the host make a call whose argument `at` points to `size` bytes, and whose later ones are
-/// dropped. The bytes go out if `sends`, and otherwise come in.
-fn relay(call: &Call, at: usize, size: usize, sends: bool) -> Result<u64, Errno> {
-    let (mut args, mut buffer) = (call.args, alloc::vec![0; size]);
-    if sends {
-        MEMORY.read(args[at], &mut buffer)?;
+/// After a signal the translator sleeps again, for whatever it finds at `rest`.
+fn sleep(length: u64, rest: u64) -> Result<u64, Errno> {
+    let mut times: [[u64; 2]; 2] = [MEMORY.read_value(length)?, [0; 2]];
+    let args = [link::OWN, link::OWN + size_of::<timespec>() as u64];
+    let outcome = link::own_call(__NR_nanosleep, &args, times.as_mut_bytes());
+    if outcome == Err(Errno::EINTR) && rest != 0 {
+        MEMORY.write_value(rest, &times[1])?;
     }
+    outcome
+}
+
+/// Has the host make a call that fills `size` bytes at argument `at`. Later ones are dropped.
+fn relay(call: &Call, at: usize, size: usize) -> Result<u64, Errno> {
+    let (mut args, mut buffer) = (call.args, alloc::vec![0; size]);
     args[at] = link::OWN;
     let result = link::own_call(call.number as u32, &args[..=at], &mut buffer)?;
-    if !sends {
-        MEMORY.write(call.args[at], &buffer)?;
-    }
-    Ok(result)
+    MEMORY.write(call.args[at], &buffer).map(|()| result)
 }
