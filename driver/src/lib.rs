@@ -21,4 +21,7 @@ pub use measurement::Measurement;
 pub use platform::{Backend, Finding, Platform, SgxVersion, Unavailable};
 pub use signals::FAULT_SIGNALS;
 pub use sim::{QuotingEnclave, simulated_collateral, simulated_root};
-pub use sim::{SIMULATED_CPUSVN, SimOptions, Transitions, release_thread, simulator_findings};
+pub use sim::{
+    SIMULATED_CPUSVN, SimOptions, Transitions, is_simulated_cpusvn, release_thread,
+    simulator_findings,
+};

@@ -110,7 +110,8 @@ impl Platform {
 
     /// Hardware has none of its own: `aesmd` runs Intel's.
     pub fn quoting_enclave(&self) -> Option<QuotingEnclave> {
-        (self.backend == Backend::Sim).then_some(QuotingEnclave(()))
+        (self.backend == Backend::Sim)
+            .then_some(QuotingEnclave { cpusvn_steps: self.options.cpusvn })
     }
 
     /// The interface below [`Enclave`](crate::Enclave).

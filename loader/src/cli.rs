@@ -1,14 +1,14 @@
 //! The command line.
 
+use crate::choices::Choices;
 use crate::clients::Request;
-use crate::commands::verify;
+use crate::commands::{crypt, init, keyserver, measure, sign, verify};
 use crate::failure::Failure;
+use crate::parts;
 use crate::profiler_flags::{self, ProfilerFlags};
-use crate::size::Size;
-use crate::{monitors, parts};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
-use ratel_driver::{Backend, SgxVersion};
+use clap::builder::PossibleValuesParser;
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use ratel_driver::Backend;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -23,12 +23,23 @@ struct CommandLine {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a program inside an enclave
+    /// Run a program, or a signed image, inside an enclave
     #[command(
-        override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM [ARGS]...",
+        override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM|IMAGE [ARGS]...",
         after_help = profiler_flags::help()
     )]
     Run(Box<RunOptions>),
+    /// Watch a program run, and write a manifest for it
+    Init(Box<init::Options>),
+    /// Hash a manifest's trusted files, and write a signed image
+    Sign(sign::Options),
+    /// Print the MRENCLAVE and MRSIGNER of an image
+    Measure(measure::Options),
+    /// Make a key, or encrypt and decrypt files with one, outside the enclave
+    #[command(subcommand)]
+    Crypt(crypt::Action),
+    /// Release keys to the enclaves that a file lists
+    Keyserver(keyserver::Options),
     /// Find the bytes of WRPKRU, XRSTOR and ENCLU in programs and libraries, without running them
     #[command(after_help = "Exits with 1 on a finding, and with 125 if a file cannot be scanned.")]
     Scan {
@@ -73,24 +84,8 @@ pub struct RunOptions {
     /// Hardware or the simulator [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
     pub backend: Option<Backend>,
-    /// 2 adds memory on demand; 1 adds all of it before the start
-    #[arg(long, value_name = "VERSION", default_value = "2", value_parser = sgx_version())]
-    pub sgx: SgxVersion,
-    /// The enclave's size, a power of two [default: the CPU's limit up to 1T; 1G with --sgx 1]
-    #[arg(long)]
-    pub size: Option<Size>,
-    /// The thread control structures to start with [default: 1; 16 with --sgx 1]
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
-    pub tcs: Option<u16>,
-    /// Where shared mappings live: in host memory, or in a copy that is written back
-    #[arg(long, value_name = "MODE", default_value = "public")]
-    pub shared_memory: SharedMemory,
-    /// What `wrpkru` or `exit-target` does about a violation [default: stop]
-    #[arg(long, value_name = "NAME=stop|log|off")]
-    pub monitor: Vec<monitors::Choice>,
-    /// Keep the program's loads and stores away from Ratel and the host
-    #[arg(long)]
-    pub isolate: bool,
+    #[command(flatten)]
+    pub choices: Choices,
     /// Keep the enclave from the host's memory with protection keys, and check its exits
     #[arg(long)]
     pub confine: bool,
@@ -103,6 +98,17 @@ pub struct RunOptions {
     /// Get quotes from the aesmd at this socket [default: the system's, or the simulator's own]
     #[arg(long, value_name = "SOCKET")]
     pub aesmd: Option<PathBuf>,
+    /// For an image: where its relative paths start [default: where its manifest was]
+    #[arg(long, value_name = "DIR")]
+    pub base: Option<PathBuf>,
+    /// For an image: another address of its key server
+    #[arg(long, value_name = "HOST:PORT")]
+    pub key_server: Option<String>,
+    // `ratel init` gives these: its socket, and each variable as NAME=VALUE or as NAME.
+    #[arg(long, hide = true)]
+    pub watch: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "watch")]
+    pub watch_variable: Vec<String>,
     /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
     #[arg(long, value_name = "FILE.so")]
     client: Vec<PathBuf>,
@@ -125,20 +131,9 @@ pub struct RunOptions {
     pub strace: bool,
     #[arg(skip)]
     pub profiler: ProfilerFlags,
-    /// The program, which is looked up in PATH, and its arguments
+    /// The program, which is looked up in PATH, or an image; and its arguments
     #[arg(required = true, value_name = "PROGRAM")]
     pub arguments: Vec<OsString>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum SharedMemory {
-    Public,
-    Private,
-}
-
-fn sgx_version() -> impl TypedValueParser<Value = SgxVersion> {
-    PossibleValuesParser::new(["1", "2"])
-        .map(|name| if name == "1" { SgxVersion::One } else { SgxVersion::Two })
 }
 
 fn tool_name() -> PossibleValuesParser {
@@ -243,8 +238,10 @@ fn take_profiler_flags(
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::size::Size;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use ratel_driver::SgxVersion;
 
     pub fn parse_run(line: &str) -> Result<RunOptions, Failure> {
         let words = ["ratel", "run"].into_iter().chain(line.split_whitespace());
@@ -268,7 +265,8 @@ pub mod tests {
             parse_run("-max_bb_instrs 7 --sgx 1 -disable_traces --size=256m --stats ls cat")
                 .unwrap();
         assert_eq!(options.profiler.options(), ["-max_bb_instrs 7", "-disable_traces"]);
-        assert_eq!((options.sgx, options.size), (SgxVersion::One, Some(Size(256 << 20))));
+        let Choices { sgx, size, .. } = options.choices;
+        assert_eq!((sgx, size), (Some(SgxVersion::One), Some(Size(256 << 20))));
         assert_eq!(options.stats, Some("ls".into()));
         assert_eq!(options.arguments, ["cat"]);
     }

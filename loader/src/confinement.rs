@@ -1,15 +1,22 @@
 //! What `--confine` asks of an image: nothing in it may be able to open a protection key.
 
+use crate::clients::Clients;
 use crate::code::Code;
 use crate::code::patterns::{self, Kind};
 use crate::code::symbols::{self, Names};
+use crate::enclave::Enclave;
 use crate::failure::Failure;
-use ratel_sgx_arch::xfrm;
+use ratel_sgx_arch::{secinfo, xfrm};
 use sgx_isa::Sigstruct;
 
 /// For one of the measured files.
 pub fn check_code(name: &str, file: &[u8]) -> Result<(), Failure> {
-    let code = Code::parse(file).expect("the file is built in, or a fit client");
+    let code = Code::parse(file).map_err(|_| {
+        Failure::new(
+            format_args!("cannot confine the enclave: {name} is no ELF file"),
+            "sign again",
+        )
+    })?;
     let found = patterns::find(&code).into_iter().find(|pattern| pattern.kind == Kind::Wrpkru);
     let Some(pattern) = found else { return Ok(()) };
     let symbol = Names::new(&symbols::all(&code)).at(pattern.offset);
@@ -22,6 +29,29 @@ pub fn check_code(name: &str, file: &[u8]) -> Result<(), Failure> {
         ),
         "`ratel scan` shows each place; change the code there, or leave out --confine",
     ))
+}
+
+/// For an image, whose parts need not be this build's.
+pub fn check_segments(enclave: &Enclave) -> Result<(), Failure> {
+    for segment in &enclave.segments {
+        let bytes = segment.contents.as_deref().unwrap_or_default();
+        let files = match segment.offset {
+            _ if bytes.is_empty() => Vec::new(),
+            offset if offset == enclave.config.clients.start => Clients::unpack(bytes),
+            offset if offset == enclave.config.translator_file.start => vec![bytes],
+            offset if offset == enclave.config.monitors_file.start => vec![bytes],
+            _ => Vec::new(),
+        };
+        files.into_iter().try_for_each(|file| check_code("a library in the image", file))?;
+        let is_code = segment.secinfo_flags & secinfo::X != 0;
+        if is_code && memchr::memmem::find(bytes, b"\x0f\x01\xef").is_some() {
+            return Err(Failure::new(
+                "cannot confine the enclave: the image's runtime holds the bytes of WRPKRU",
+                "sign it with an unchanged Ratel, or leave out --confine",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// With XFRM bit 9, XRSTOR would load PKRU. The host may set any bit that the mask leaves out.

@@ -28,6 +28,8 @@ pub struct Settings<'a> {
     pub profiler: &'a ProfilerFlags,
     pub log_directory: Option<&'a Path>,
     pub clients: &'a Clients,
+    /// Encoded, or empty.
+    pub manifest: &'a [u8],
 }
 
 pub struct Enclave {
@@ -47,6 +49,7 @@ impl Enclave {
             translator_file: translator.len() as u64,
             monitors_file: parts::MONITORS.len() as u64,
             clients: clients.len() as u64,
+            manifest: settings.manifest.len() as u64,
             runtime: runtime.extent().end,
             flags: settings.flags,
             tcs_count: settings.tcs_count,
@@ -75,6 +78,7 @@ impl Enclave {
             measured(config.translator_file.start, REG | R, translator),
             measured(config.monitors_file.start, REG | R, parts::MONITORS),
             measured(config.clients.start, REG | R, clients),
+            measured(config.manifest.start, REG | R, settings.manifest.to_vec()),
             measured(config.translator_options.start, REG | R, options),
         ];
         segments.retain(|segment| segment.size > 0);
@@ -160,6 +164,7 @@ mod tests {
             profiler: &parse_run(&format!("{flags} ls")).unwrap().profiler,
             log_directory: None,
             clients: &Clients::default(),
+            manifest: b"a manifest",
         })
     }
 

@@ -3,25 +3,32 @@
 #![forbid(unsafe_code)]
 
 mod attestation;
+mod certificate;
+mod choices;
 mod cli;
 mod clients;
 mod code;
 mod commands;
 mod confinement;
-mod debug_key;
 mod elf;
 mod enclave;
 mod failure;
+mod image_file;
+mod key_file;
 mod layout;
 mod lookup;
+mod manifest;
 mod monitors;
+mod own_keys;
 mod parts;
 mod profiler_flags;
 mod scan;
+mod settings_file;
 mod signature_cache;
 mod signing;
 mod size;
 mod translator_options;
+mod whole_files;
 
 use cli::Command;
 use failure::Failure;
@@ -35,6 +42,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 fn execute(command: Command) -> Result<u8, Failure> {
     match command {
         Command::Run(options) => match commands::run::run(*options)? {},
+        Command::Init(options) => commands::init::run(&options),
+        Command::Sign(options) => commands::sign::run(&options),
+        Command::Measure(options) => commands::measure::run(&options),
+        Command::Crypt(action) => commands::crypt::run(&action),
+        Command::Keyserver(options) => commands::keyserver::run(&options),
         Command::Scan { files, json } => commands::scan::run(&files, json),
         Command::Verify(options) => commands::verify::run(&options),
         Command::ClientKit { directory } => {

@@ -37,6 +37,16 @@ pub fn flags(choices: &[Choice]) -> u32 {
     choices.iter().fold(0, |flags, choice| flags & !choice.cleared | choice.set)
 }
 
+/// Each monitor's name and mode.
+pub fn modes(choices: &[Choice]) -> [(&'static str, &'static str); 2] {
+    let bits = flags(choices);
+    MONITORS.map(|(name, log, off)| match (bits & log, bits & off) {
+        (0, 0) => (name, "stop"),
+        (_, 0) => (name, "log"),
+        _ => (name, "off"),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -45,7 +55,7 @@ mod tests {
     #[test]
     fn the_last_choice_for_each_monitor_counts() {
         let line = "--monitor wrpkru=off --monitor Exit-Target=LOG --monitor wrpkru=stop ls";
-        assert_eq!(flags(&parse_run(line).unwrap().monitor), flags::EXIT_TARGET_LOG);
+        assert_eq!(flags(&parse_run(line).unwrap().choices.monitor), flags::EXIT_TARGET_LOG);
     }
 
     #[test]

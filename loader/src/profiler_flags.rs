@@ -88,8 +88,19 @@ impl ProfilerFlags {
         Err(Failure::new(format_args!("{pair} exclude each other"), "choose one"))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn needs_debug_build(&self) -> bool {
         ["-debug", "-loglevel", "-logmask"].iter().any(|name| self.has(name))
+    }
+
+    /// One that makes DynamoRIO tell the host about the program, or wait for it.
+    pub fn leaking_flag(&self) -> Option<&'static str> {
+        let starts = ["-debug", "-log", "-msgbox", "-pause", "-prof", "-stderr", "-tracedump"];
+        let mut names = self.0.iter().map(|(name, _)| *name);
+        names.find(|name| starts.iter().any(|start| name.starts_with(start)))
     }
 
     /// Whether a flag shapes or shows DynamoRIO's own blocks, traces or caches.

@@ -1,7 +1,7 @@
 //! Keeps the debug key's recent signatures beside it, since signing takes a tenth of a short run.
 
-use crate::debug_key;
 use crate::failure::Failure;
+use crate::own_keys;
 use rsa::sha2::{Digest, Sha256};
 use rustix::process::{Resource, getrlimit};
 use sgx_isa::Sigstruct;
@@ -18,7 +18,7 @@ pub fn sign(key_path: Option<&Path>, unsigned: Sigstruct) -> Result<Sigstruct, F
     if let Some(signed) = entry().and_then(|entry| entry.load()) {
         return Ok(signed);
     }
-    let signed = debug_key::load_or_create(key_path)?.sign(unsigned.clone());
+    let signed = own_keys::debug_key(key_path)?.sign(unsigned.clone());
     // Without it, the next run is only slower.
     let _ = entry().map(|entry| entry.store(&signed));
     Ok(signed)

@@ -1,16 +1,18 @@
 //! Makes a SIGSTRUCT.
 
-use crate::confinement;
+use crate::failure::Failure;
+use crate::{confinement, whole_files};
 use crypto_bigint::{BoxedUint, ConcatenatingMul};
 use ratel_driver::SgxVersion;
 use ratel_sgx_arch::xfrm;
-use rsa::pkcs1::DecodeRsaPrivateKey;
-use rsa::pkcs8::{DecodePrivateKey, EncodePrivateKey, LineEnding};
-use rsa::sha2::Sha256;
+use rsa::pkcs1::{DecodeRsaPrivateKey, DecodeRsaPublicKey};
+use rsa::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, LineEnding};
+use rsa::sha2::{Digest, Sha256};
 use rsa::traits::PublicKeyParts;
 use sgx_isa::{
     Attributes, AttributesFlags, Miscselect, SIGSTRUCT_HEADER1, SIGSTRUCT_HEADER2, Sigstruct,
 };
+use std::path::Path;
 
 const KEY_BITS: u32 = 3072;
 const KEY_BYTES: usize = KEY_BITS as usize / 8;
@@ -31,13 +33,24 @@ impl SigningKey {
 
     /// Takes what `openssl genrsa -3 3072` writes: PKCS #8 or, before OpenSSL 3, PKCS #1.
     pub fn from_pem(pem: &str) -> Result<Self, &'static str> {
-        let key = rsa::PrivateKey::from_pkcs8_pem(pem)
-            .or_else(|_| rsa::PrivateKey::from_pkcs1_pem(pem))
-            .map_err(|_| "it is not an RSA private key in PEM format")?;
-        if key.n().bit_width() != KEY_BITS || *key.e() != BoxedUint::from(EXPONENT) {
-            return Err("SGX needs a key of 3072 bits with the exponent 3");
+        let pem = whole_files::pem_block(pem.as_bytes(), "PRIVATE KEY");
+        if pem.contains("ENCRYPTED") {
+            return Err("it is under a passphrase");
         }
-        Ok(Self(key))
+        let key = rsa::PrivateKey::from_pkcs8_pem(&pem)
+            .or_else(|_| rsa::PrivateKey::from_pkcs1_pem(&pem))
+            .map_err(|_| "it is not an RSA private key in PEM format")?;
+        check_size(&key).map(|()| Self(key))
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        const WHAT: &str = "a key such as `openssl genrsa -3 -out FILE 3072` writes";
+        Self::from_pem(&String::from_utf8_lossy(&whole_files::read(path, WHAT)?)).map_err(|cause| {
+            Failure::new(
+                format_args!("cannot sign with {}: {cause}", path.display()),
+                format_args!("name {WHAT}, or keep the key elsewhere and use --prepare"),
+            )
+        })
     }
 
     pub fn to_pem(&self) -> String {
@@ -46,24 +59,69 @@ impl SigningKey {
 
     pub fn sign(&self, unsigned: Sigstruct) -> Sigstruct {
         assert!(confinement::check_signature(&unsigned).is_ok(), "no enclave may have XFRM bit 9");
-        let (head, body) = unsigned.signature_data();
-        let signature =
-            self.0.pkcs1v15_sign::<Sha256>(&[head, body].concat()).expect("a valid key signs");
-        let signature = BoxedUint::from_be_slice(&signature, KEY_BITS).expect("as long as the key");
-
-        // The quotients let the CPU cube the signature without dividing. All of this is public.
-        let modulus = self.0.n();
-        let (q1, remainder) = signature.concatenating_mul(&signature).div_rem_vartime(modulus);
-        let (q2, _) = signature.concatenating_mul(&remainder).div_rem_vartime(modulus);
-        Sigstruct {
-            modulus: little_endian(modulus),
-            exponent: EXPONENT,
-            signature: little_endian(&signature),
-            q1: little_endian(&q1),
-            q2: little_endian(&q2),
-            ..unsigned
-        }
+        let signature = self.0.pkcs1v15_sign::<Sha256>(&data_to_sign(&unsigned));
+        with_signature(unsigned, &self.0, &signature.expect("a valid key signs"))
     }
+}
+
+/// Of a key that is kept elsewhere.
+pub struct PublicKey(rsa::PublicKey);
+
+impl PublicKey {
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        const WHAT: &str = "the signer's public key, as `openssl rsa -pubout` writes it";
+        let pem = whole_files::pem_block(&whole_files::read(path, WHAT)?, "PUBLIC KEY");
+        let key = rsa::PublicKey::from_public_key_pem(&pem)
+            .or_else(|_| rsa::PublicKey::from_pkcs1_pem(&pem))
+            .map_err(|_| "it is not an RSA public key in PEM format");
+        key.and_then(|key| check_size(&key).map(|()| Self(key))).map_err(|cause| {
+            let path = path.display();
+            Failure::new(format_args!("cannot use {path}: {cause}"), format_args!("name {WHAT}"))
+        })
+    }
+
+    /// `None` unless this key has made that signature of [`data_to_sign`].
+    pub fn attach(&self, unsigned: Sigstruct, signature: &[u8]) -> Option<Sigstruct> {
+        (signature.len() == KEY_BYTES).then_some(())?;
+        self.0.pkcs1v15_verify::<Sha256>(&data_to_sign(&unsigned), signature).ok()?;
+        Some(with_signature(unsigned, &self.0, signature))
+    }
+}
+
+fn check_size(key: &impl PublicKeyParts) -> Result<(), &'static str> {
+    let fits = key.n().bit_width() == KEY_BITS && *key.e() == BoxedUint::from(EXPONENT);
+    if fits { Ok(()) } else { Err("SGX needs a key of 3072 bits with the exponent 3") }
+}
+
+/// The same 256 bytes as `sgx_sign gendata` writes.
+pub fn data_to_sign(unsigned: &Sigstruct) -> Vec<u8> {
+    let (head, body) = unsigned.signature_data();
+    [head, body].concat()
+}
+
+fn with_signature(unsigned: Sigstruct, key: &impl PublicKeyParts, signature: &[u8]) -> Sigstruct {
+    let signature = BoxedUint::from_be_slice(signature, KEY_BITS).expect("as long as the key");
+    // The quotients let the CPU cube the signature without dividing. All of this is public.
+    let modulus = key.n();
+    let (q1, remainder) = signature.concatenating_mul(&signature).div_rem_vartime(modulus);
+    let (q2, _) = signature.concatenating_mul(&remainder).div_rem_vartime(modulus);
+    Sigstruct {
+        modulus: little_endian(modulus),
+        exponent: EXPONENT,
+        signature: little_endian(&signature),
+        q1: little_endian(&q1),
+        q2: little_endian(&q2),
+        ..unsigned
+    }
+}
+
+/// `None` before it is signed.
+pub fn mrsigner(sigstruct: &Sigstruct) -> Option<[u8; 32]> {
+    (sigstruct.exponent != 0).then(|| Sha256::digest(sigstruct.modulus).into())
+}
+
+pub fn is_debug(sigstruct: &Sigstruct) -> bool {
+    sigstruct.attributes.flags.contains(AttributesFlags::DEBUG)
 }
 
 /// What to sign for an enclave that a debugger may read. It has no date, so the result is repeatable.

@@ -54,10 +54,12 @@ pub fn open_now() -> io::Result<Vec<RawFd>> {
 }
 
 impl Hidden {
-    pub fn reserve() -> io::Result<Self> {
+    /// With `has_manifest`, the runtime may need one for each of the program's files.
+    pub fn reserve(has_manifest: bool) -> io::Result<Self> {
         let limits = getrlimit(Resource::Nofile);
         let [soft, hard] = [limits.current, limits.maximum].map(|limit| limit.unwrap_or(u64::MAX));
-        let limit = (hard - RESERVED.min(hard / 4)).min(soft.clamp(USUAL_LIMIT, HIGHEST_LIMIT));
+        let reserved = if has_manifest { hard / 4 } else { RESERVED.min(hard / 4) };
+        let limit = (hard - reserved).min(soft.clamp(USUAL_LIMIT, HIGHEST_LIMIT));
         setrlimit(Resource::Nofile, Rlimit { current: Some(soft.min(limit)), ..limits })?;
         let messages = Mutex::new(Messages::Nowhere);
         let (limit, lifting) = (limit as RawFd, Mutex::new(()));

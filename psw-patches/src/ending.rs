@@ -35,6 +35,7 @@ impl Counters {
 pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
     let stats = lock(&ENDING);
     lifeline::end_jail();
+    host.tidy_up();
     if wait_status != 0 {
         for call in &report.unsupported {
             if let Some(reason) = &call.reason {
@@ -62,6 +63,7 @@ pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
 pub fn abort(host: &Host, status: u8, message: &str) -> ! {
     let _ending = ENDING.lock();
     lifeline::end_jail();
+    host.tidy_up();
     host.hidden.say(message);
     call::exit(status)
 }

@@ -10,6 +10,8 @@ pub struct Image {
     /// In the order in which they were measured.
     pub segments: Vec<Segment>,
     pub sigstruct: Sigstruct,
+    /// The files of a manifest. The enclave asks for it in pieces, and checks them.
+    pub catalog: &'static [u8],
     /// Another enclave, which a hostile host offers in the place of a child's.
     #[cfg(feature = "test-hooks")]
     pub impostor: Option<Box<Image>>,

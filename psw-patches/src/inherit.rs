@@ -2,24 +2,30 @@
 
 use crate::Launch;
 use crate::os::{call, relay};
+use crate::signed::PrivateFiles;
 use ratel_abi::messages::{FirstProcess, Settings};
+use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 pub fn first_process(
     launch: Launch,
     mut descriptors: Vec<RawFd>,
     descriptor_limit: RawFd,
+    private_files: Option<&PrivateFiles>,
 ) -> FirstProcess {
     descriptors.retain(|fd| *fd < descriptor_limit);
     let memory = rustix::system::sysinfo();
     let overcommits =
         std::fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode == b"1\n");
     let total_memory = (memory.totalram + memory.totalswap) * u64::from(memory.mem_unit);
+    let bytes = |path: PathBuf| path.into_os_string().into_vec();
+    let strings = |all: Vec<OsString>| all.into_iter().map(OsStringExt::into_vec).collect();
     FirstProcess {
-        program: launch.program.into_os_string().into_vec(),
-        arguments: launch.arguments.into_iter().map(OsStringExt::into_vec).collect(),
-        environment: call::environment(),
+        program: bytes(launch.program),
+        arguments: strings(launch.arguments),
+        environment: launch.environment.map_or_else(call::environment, strings),
         descriptors,
         descriptor_limit,
         blocked_signals: relay::blocked_now(),
@@ -27,7 +33,9 @@ pub fn first_process(
         settings: Settings {
             commit_limit: if overcommits { u64::MAX } else { total_memory },
             trace_calls: launch.strace,
-            log_directory: launch.log_directory.map(|path| path.into_os_string().into_vec()),
+            log_directory: launch.log_directory.map(bytes),
+            base_directory: bytes(launch.surroundings.base_directory),
+            private_directory: bytes(private_files.map(|it| it.path.clone()).unwrap_or_default()),
         },
     }
 }

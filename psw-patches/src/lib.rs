@@ -21,10 +21,14 @@ mod ocalls;
 mod os;
 mod quoting;
 mod services;
+mod signed;
 mod symbols;
 mod tcs_pool;
 mod threads;
 mod views;
+pub mod watch;
+
+pub use signed::Surroundings;
 
 use descriptors::Hidden;
 use ending::Counters;
@@ -36,6 +40,7 @@ use os::{area::Area, relay, window::Window};
 use ratel_abi::messages::{self, FirstProcess, Start};
 use ratel_abi::ocall::area;
 use ratel_driver::{Confinement, Platform};
+use signed::PrivateFiles;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
@@ -43,6 +48,7 @@ use std::io;
 use std::ops::Deref;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
+use watch::Watcher;
 
 /// What to run, and what to say about it. None of this is measured.
 pub struct Launch {
@@ -59,6 +65,12 @@ pub struct Launch {
     pub log_directory: Option<PathBuf>,
     /// Absolute: a socket to ask for quotes, in place of the platform's usual source.
     pub aesmd: Option<PathBuf>,
+    /// For a signed image.
+    pub surroundings: Surroundings,
+    /// The socket of `ratel init`.
+    pub watch: Option<PathBuf>,
+    /// In place of this process's own.
+    pub environment: Option<Vec<OsString>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -99,6 +111,16 @@ struct Lineage {
     /// How many threads of a process may have a helper for exitless calls at once.
     most_helpers: usize,
     aesmd: Option<PathBuf>,
+    surroundings: Surroundings,
+    private_files: Option<PrivateFiles>,
+    watcher: Option<Watcher>,
+}
+
+impl Lineage {
+    /// As this process ends.
+    fn tidy_up(&self) {
+        self.private_files.as_ref().inspect(|files| files.let_go(self.hidden));
+    }
 }
 
 /// What all host threads share. It lasts as long as the process.
@@ -188,8 +210,8 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
     let confinement = launch.confine.then(confine).transpose()?;
     let inherited =
         descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
-    let hidden =
-        Hidden::reserve().map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
+    let hidden = Hidden::reserve(!image.catalog.is_empty())
+        .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
     if let Some(path) = &launch.stats {
         let what = format!("write statistics to {}", path.display());
         let [file] = (hidden.open(|| Ok([File::create(path)?])))
@@ -197,9 +219,15 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         *lock(&ending::ENDING) = Some(file.into());
     }
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
-    let most_helpers = if launch.exitless && !is_guarded { exitless::most_helpers() } else { 0 };
-    let aesmd = launch.aesmd.clone();
-    let first = inherit::first_process(launch, inherited, hidden.limit());
+    let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
+    let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
+    let (aesmd, surroundings) = (launch.aesmd.clone(), launch.surroundings.clone());
+    let watcher = launch.watch.as_ref().map(|path| Watcher::connect(&hidden, path)).transpose();
+    let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
+    let folders = Some(surroundings.private_folders).filter(|count| *count > 0);
+    let private_files = (folders.map(|count| PrivateFiles::create(&hidden, count)).transpose())
+        .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;
+    let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
 
     let window = Window::reserve(image.config.enclave_size, confinement)
         .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
@@ -216,7 +244,10 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         is_traced: first.settings.trace_calls,
         most_helpers,
         aesmd,
+        surroundings,
+        private_files,
+        watcher,
     }));
-    let (host, area) = Host::begin(lineage, Some(first))?;
+    let (host, area) = Host::begin(lineage, Some(first)).inspect_err(|_| lineage.tidy_up())?;
     threads::run_first(host, area)
 }

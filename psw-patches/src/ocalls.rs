@@ -4,11 +4,12 @@ use crate::children::{self, Birth, Forked};
 use crate::os::call::{self, Outcome};
 use crate::os::{area::Area, relay};
 use crate::threads::HostThread;
-use crate::{Host, Role, errno, services};
+use crate::{Host, Role, errno, services, watch};
 use ratel_abi::ocall::{Op, area, timeout};
 use ratel_syscalls::{Call, Errno};
 use rustix::time::{ClockId, clock_gettime};
 use std::io;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use zerocopy::IntoBytes;
@@ -49,6 +50,9 @@ pub fn serve(
                         step = Step::Lend(lent);
                     } else {
                         relay::apply_mask(area);
+                        host.watcher
+                            .as_ref()
+                            .inspect(|it| it.send(watch::Use::Fork, PathBuf::new()));
                     }
                     Outcome::of(Ok(child.as_raw_pid() as u64))
                 }
@@ -68,6 +72,13 @@ pub fn serve(
         Some(op) => Outcome::of(services::serve(host, thread, area, op, args)),
         None => Outcome::of(Err(io::Error::from_raw_os_error(libc::ENOSYS))),
     };
+    if let (Some(watcher), Some(op), true) = (&host.watcher, op, outcome.has_succeeded()) {
+        watcher.after_service(
+            op,
+            args,
+            area.service(area::SERVICE_SIZE).expect("that is its size"),
+        );
+    }
     outcome.leave_in(area);
     #[cfg(feature = "test-hooks")]
     crate::hostile::after_ocall(host, area, op, args);
@@ -87,6 +98,8 @@ fn system_call(
     let resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
+    let attempt =
+        host.watcher.as_ref().map(|it| (it, watch::attempt(&request, area.call_buffer())));
     area.shrink_towards(extent);
     let make = || {
         #[cfg(feature = "test-hooks")]
@@ -101,6 +114,9 @@ fn system_call(
     };
     if let (Role::Broker(broker), true) = (&host.role, outcome.has_succeeded()) {
         broker.note(&request);
+    }
+    if let Some((watcher, attempt)) = attempt {
+        watcher.after_call(attempt, &outcome);
     }
     resolved.finish(area.call_buffer());
     if number == libc::SYS_vmsplice as u64 && outcome.result > 0 {

@@ -2,7 +2,7 @@
 
 use crate::os::{area::Area, call, process, relay, timers, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, Role, children, clocks, ending, jail, quoting, symbols, views};
+use crate::{Host, Role, children, clocks, ending, jail, quoting, signed, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -30,7 +30,9 @@ pub fn serve(
     };
     let descriptor = match op {
         Op::MapPublic => Some(fourth as RawFd).filter(|fd| *fd >= 0),
-        Op::OpenView | Op::CheckExecutable | Op::ShowProgram => Some(first as RawFd),
+        Op::OpenView | Op::CheckExecutable | Op::ShowProgram | Op::FileSteps => {
+            Some(first as RawFd)
+        }
         _ => None,
     };
     let _held =
@@ -58,6 +60,10 @@ pub fn serve(
         Op::SampleClock => area.leave(clocks::sample(first)?.as_bytes()),
         Op::QuoteTarget => quoting::leave_target(host, area)?,
         Op::Quote => return quoting::leave_quote(host, area),
+        Op::ReadCatalog => signed::leave_catalog(host, area, first, second)?,
+        Op::FileSteps => signed::do_steps(area, first as RawFd, second)?,
+        Op::Denied => return signed::explain_denial(host, area, [first, second, third]),
+        Op::FetchKeys => return signed::leave_keys(host, area, first),
 
         Op::Protect if first >= host.image.config.enclave_size => {
             host.window.protect(first, second, third)?
@@ -122,10 +128,11 @@ pub fn serve(
         }
         Op::CloseView => host.views.close(first),
         Op::OpenHidden => {
-            let flags = OFlags::from_bits_retain(second as u32) | OFlags::NOCTTY;
+            let flags = OFlags::from_bits_retain(second as u32);
             let (path, mode) =
                 (area.service(first)?.to_vec(), Mode::from_bits_retain(third as u32));
-            let [file] = host.hidden.open(|| Ok([rustix::fs::open(path, flags, mode)?]))?;
+            let [file] =
+                host.hidden.open(|| Ok([signed::open(&path, fourth as usize, flags, mode)?]))?;
             let fd = file.into_raw_fd();
             host.guard.as_ref().inspect(|guard| guard.lend(fd));
             return Ok(fd as u64);

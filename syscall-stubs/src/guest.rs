@@ -115,6 +115,16 @@ pub trait Guest: ProgramMemory {
     /// Reads a path argument once and maps it to the host's name for the file, without a NUL.
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno>;
 
+    /// The host's path for that of a socket, if it is another.
+    fn socket_path(&mut self, _path: &[u8], _binds: bool) -> Result<Option<Vec<u8>>, Errno> {
+        Ok(None)
+    }
+
+    /// Fails if another process could not use the descriptor as this one does.
+    fn check_passable(&self, fd: i32) -> Result<(), Failure> {
+        Ok(self.check_descriptor(fd)?)
+    }
+
     /// EBADF unless the descriptor is open and the program's.
     fn check_descriptor(&self, fd: i32) -> Result<(), Errno>;
     /// Records a fresh descriptor. One that is already open or out of range is a lie.

@@ -10,6 +10,7 @@
 extern crate alloc;
 
 mod errno;
+pub mod files;
 mod forward;
 mod guest;
 pub mod host;

@@ -215,6 +215,8 @@ impl Device for Simulator {
             flags: secs.attributes.flags.bits(),
             xfrm: secs.attributes.xfrm,
             miscselect: secs.miscselect.bits(),
+            cpusvn_steps: self.model.options.cpusvn,
+            machine: self.model.options.machine,
             ..Identity::default()
         };
         self.state = Some(Mutex::new(State {

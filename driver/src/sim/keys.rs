@@ -10,14 +10,25 @@ use zerocopy::IntoBytes;
 use super::fault::{Fault, require};
 use super::model::attribute;
 
-/// The CPUSVN of every simulated REPORT, by which a verifier can tell it from hardware's.
+/// The usual CPUSVN of a simulated REPORT. Only its last byte ever differs.
 pub const SIMULATED_CPUSVN: [u8; 16] = *b"RATEL SIMULATION";
 pub const REPORT_SIZE: usize = 432;
 /// The part that the MAC covers.
 pub const REPORT_BODY: usize = 384;
 const REPORT_KEY_ID: [u8; 32] = *b"simulated key, known to everyone";
 
-/// The fields of the SECS that name an enclave.
+/// How a verifier can tell a simulated REPORT from hardware's.
+pub fn is_simulated_cpusvn(cpusvn: &[u8; 16]) -> bool {
+    cpusvn[..15] == SIMULATED_CPUSVN[..15]
+}
+
+pub fn cpusvn(steps: i8) -> [u8; 16] {
+    let mut cpusvn = SIMULATED_CPUSVN;
+    cpusvn[15] = cpusvn[15].wrapping_add_signed(steps);
+    cpusvn
+}
+
+/// The fields of the SECS that name an enclave, and the CPU that it is on.
 #[derive(Clone, Copy, Default)]
 pub struct Identity {
     pub flags: u64,
@@ -27,6 +38,8 @@ pub struct Identity {
     pub mrsigner: [u8; 32],
     pub isvprodid: u16,
     pub isvsvn: u16,
+    pub cpusvn_steps: i8,
+    pub machine: u64,
 }
 
 impl Identity {
@@ -34,7 +47,7 @@ impl Identity {
         let mut report = [0; REPORT_SIZE];
         let attributes = [self.flags, self.xfrm];
         for (offset, field) in [
-            (0, &SIMULATED_CPUSVN[..]),
+            (0, &cpusvn(self.cpusvn_steps)[..]),
             (16, self.miscselect.as_bytes()),
             (48, attributes.as_bytes()),
             (64, &self.mrenclave),
@@ -86,7 +99,12 @@ impl Identity {
     }
 
     fn seal_key(&self, request: &Keyrequest) -> Result<[u8; 16], ErrorCode> {
-        if request.cpusvn.iter().zip(SIMULATED_CPUSVN).any(|(&asked, actual)| asked > actual) {
+        if request
+            .cpusvn
+            .iter()
+            .zip(cpusvn(self.cpusvn_steps))
+            .any(|(&asked, actual)| asked > actual)
+        {
             return Err(ErrorCode::InvalidCpusvn);
         }
         if request.isvsvn > self.isvsvn {
@@ -102,6 +120,7 @@ impl Identity {
             |policy, hash| if request.keypolicy.contains(policy) { hash } else { [0; 32] };
         Ok(derive(&[
             b"seal",
+            self.machine.as_bytes(),
             // The versions, masks and key ID that were asked for.
             request.as_ref(),
             attributes.as_bytes(),

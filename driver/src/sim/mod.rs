@@ -26,7 +26,7 @@ use std::io::Write;
 pub use driver::Simulator;
 pub use fault::Fault;
 pub use guards::take_enclave_key;
-pub use keys::SIMULATED_CPUSVN;
+pub use keys::{SIMULATED_CPUSVN, is_simulated_cpusvn};
 pub use model::{Model, simulator_findings};
 pub use options::SimOptions;
 pub use quoting::{QuotingEnclave, simulated_collateral, simulated_root};

@@ -8,7 +8,7 @@ const VARIABLE: &str = "RATEL_SIM";
 const WORDS: &str = "garbage, flaky-ioctls, dirty-entry, step, aex=SEED, aex-signal=NUMBER, \
                      aex-focus=BYTES, aex-trace, entry-stack=ADDRESS, wild-exits, \
                      no-pkeys, no-cpuid-faulting, no-sgx2, no-exinfo, no-aex-notify, no-pkru, \
-                     noexec-dev";
+                     noexec-dev, cpusvn=STEPS, machine=NUMBER";
 
 /// Parsed from a comma-separated list, as in `RATEL_SIM`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +40,10 @@ pub struct SimOptions {
     pub no_aex_notify: bool,
     pub no_pkru: bool,
     pub noexec_dev: bool,
+    /// How far the CPU's security version lies above the usual one, or below.
+    pub cpusvn: i8,
+    /// Each machine has sealing keys of its own.
+    pub machine: u64,
 }
 
 impl SimOptions {
@@ -73,6 +77,11 @@ impl FromStr for SimOptions {
                 ("aex-signal", Some(signal)) => {
                     let signal = signal.parse().ok().filter(|signal| (1..=64).contains(signal));
                     options.aex_signal = Some(signal.ok_or(format!("`{word}` needs 1 to 64"))?);
+                }
+                ("machine", Some(machine)) => options.machine = number(machine)?,
+                ("cpusvn", Some(steps)) => {
+                    let steps = steps.parse().ok().filter(|steps| (-9..=9).contains(steps));
+                    options.cpusvn = steps.ok_or(format!("`{word}` needs -9 to 9"))?;
                 }
                 ("wild-exits", None) => options.wild_exits = true,
                 ("no-pkeys", None) => options.no_pkeys = true,

@@ -1,8 +1,8 @@
 //! Files of collateral: Intel's revocation lists, and its signed word on each platform's state.
 //! They have the JSON form of the `dcap-qvl` crate, and a version if Ratel wrote them.
 
-use super::read_file;
 use crate::failure::Failure;
+use crate::whole_files;
 use serde_json::Value;
 use std::fs;
 use std::path::Path;
@@ -17,7 +17,7 @@ pub fn simulated() -> Collateral {
 }
 
 pub fn read(path: &Path) -> Result<Collateral, Failure> {
-    let (bytes, path) = (read_file(path, WHAT)?, path.display());
+    let (bytes, path) = (whole_files::read(path, WHAT)?, path.display());
     let malformed = |error| {
         Failure::new(format_args!("{path} is no collateral: {error}"), format_args!("name {WHAT}"))
     };

@@ -6,10 +6,10 @@ use super::quote::Quote;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
-const UP_TO_DATE: &str = "UpToDate";
+pub const UP_TO_DATE: &str = "UpToDate";
 
 /// The statuses that can be allowed, and what each says of the platform.
-const STATUSES: [(&str, &str); 5] = [
+pub const STATUSES: [(&str, &str); 5] = [
     ("SWHardeningNeeded", "has flaws that the enclave's own code must work around"),
     ("ConfigurationNeeded", "needs a change of configuration"),
     (
@@ -59,7 +59,7 @@ fn bytes(text: &str) -> Result<Vec<u8>, String> {
         .map_err(|_| "give two hexadecimal digits for each byte".into())
 }
 
-fn hash(text: &str) -> Result<[u8; 32], String> {
+pub fn hash(text: &str) -> Result<[u8; 32], String> {
     let wrong = |bytes: Vec<u8>| format!("give 64 hexadecimal digits, not {}", 2 * bytes.len());
     bytes(text)?.try_into().map_err(wrong)
 }

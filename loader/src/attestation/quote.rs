@@ -1,16 +1,17 @@
 //! A quote, and what it claims.
 
-use super::read_file;
+use crate::certificate;
 use crate::failure::Failure;
+use crate::whole_files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dcap_qvl::quote::EnclaveReport;
-use ratel_driver::SIMULATED_CPUSVN;
 use sgx_isa::AttributesFlags;
 use std::path::Path;
 
 /// Version 3, which is that of SGX.
 const START: [u8; 2] = [3, 0];
-const WHAT: &str = "a DCAP quote of an SGX enclave, as bytes, hexadecimal or Base64";
+const WHAT: &str =
+    "a DCAP quote of an SGX enclave, as bytes, hexadecimal or Base64, or an RA-TLS certificate";
 
 pub struct Quote {
     pub bytes: Vec<u8>,
@@ -20,8 +21,15 @@ pub struct Quote {
 }
 
 impl Quote {
-    pub fn read(path: &Path) -> Result<Self, Failure> {
-        Self::parse(&read_file(path, WHAT)?).map_err(|cause| {
+    /// From an RA-TLS certificate, with the report data that would vouch for that one's key.
+    pub fn read(path: &Path) -> Result<(Self, Option<[u8; 64]>), Failure> {
+        let file = whole_files::read(path, WHAT)?;
+        let outcome = match certificate::parse(&file) {
+            Some(it) => (it.quote.ok_or("the certificate carries none"))
+                .and_then(|quote| Ok((Self::parse(&quote)?, Some(it.report_data)))),
+            None => Self::parse(&file).map(|quote| (quote, None)),
+        };
+        outcome.map_err(|cause| {
             let path = path.display();
             Failure::new(format_args!("{path} is no quote: {cause}"), format_args!("name {WHAT}"))
         })
@@ -40,7 +48,7 @@ impl Quote {
     }
 
     pub fn is_simulated(&self) -> bool {
-        self.enclave.cpu_svn == SIMULATED_CPUSVN
+        ratel_driver::is_simulated_cpusvn(&self.enclave.cpu_svn)
     }
 
     pub fn is_debug(&self) -> bool {

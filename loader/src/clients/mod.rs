@@ -118,6 +118,14 @@ impl Clients {
         packed
     }
 
+    /// The files that [`Self::pack`] was given. What is malformed comes out empty.
+    pub fn unpack(packed: &[u8]) -> Vec<&[u8]> {
+        let list = messages::decode::<(u32, Vec<(String, usize, usize)>)>(packed);
+        let file = |(_, offset, size)| packed.get(offset..)?.get(..size);
+        let files = |(_, list): (_, Vec<_>)| list.into_iter().map(file).collect::<Option<_>>();
+        list.and_then(files).unwrap_or(vec![&[]])
+    }
+
     /// DynamoRIO maps them in the area of its code cache, which must keep most of it.
     pub fn check_room(&self, code_cache_size: u64) -> Result<(), Failure> {
         let size = |library: &Library| {

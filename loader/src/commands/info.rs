@@ -1,7 +1,7 @@
 //! `ratel info`.
 
 use super::run::default_backend;
-use crate::debug_key;
+use crate::own_keys;
 use ratel_driver::{Finding, hardware_findings, simulator_findings};
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub fn report(as_json: bool) -> String {
     let (hardware, simulator) = (hardware_findings(), simulator_findings());
     let backend = default_backend().to_string();
-    let key = debug_key::path().map(|path| path.display().to_string());
+    let key = own_keys::debug_key_path().map(|path| path.display().to_string());
     if as_json {
         let report = json!({
             "version": VERSION,

@@ -1,9 +1,14 @@
 //! One module for each command.
 
 pub mod client_kit;
+pub mod crypt;
 pub mod info;
+pub mod init;
+pub mod keyserver;
+pub mod measure;
 pub mod run;
 pub mod scan;
+pub mod sign;
 pub mod syscalls;
 pub mod verify;
 

@@ -16,7 +16,7 @@ const REJECTED: u8 = 1;
 
 #[derive(Args)]
 pub struct Options {
-    /// A DCAP quote, as bytes, hexadecimal or Base64
+    /// A DCAP quote, as bytes, hexadecimal or Base64; or an RA-TLS certificate
     quote: PathBuf,
     /// Intel's word on the platform, as a file. A simulated quote needs none
     #[arg(long, value_name = "FILE", conflicts_with = "pccs")]
@@ -49,7 +49,7 @@ fn seconds(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    let quote = Quote::read(&options.quote)?;
+    let (quote, for_its_key) = Quote::read(&options.quote)?;
     if !options.expectation.names_an_enclave() {
         return Err(Failure::new(
             format_args!(
@@ -67,7 +67,15 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             if let Some(path) = &options.save_collateral {
                 collateral::write(path, &collateral)?;
             }
-            (facts(&quote, &platform), options.expectation.compare(&quote, &platform))
+            let mut reasons = options.expectation.compare(&quote, &platform);
+            if for_its_key.is_some_and(|data| data != quote.enclave.report_data) {
+                reasons.push(Reason::new(
+                    "certificate-key",
+                    "the quote vouches for another key than the certificate's",
+                    "do not trust this peer: it has copied the quote from someone else",
+                ));
+            }
+            (facts(&quote, &platform), reasons)
         }
         Err(reason) => (Vec::new(), vec![reason]),
     };

@@ -1,6 +1,7 @@
 //! The measured configuration. The loader puts it on the page after the runtime's image.
 //!
-//! The enclave starts at address 0, so its addresses and offsets are the same.
+//! The enclave starts at address 0, so its addresses and offsets are the same. The host reads the
+//! configuration of signed images, so a new field goes last and means nothing if it is zero.
 
 use core::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -69,6 +70,9 @@ pub struct Config {
 
     /// The [`tcs_slot`]s that are added before EINIT.
     pub tcs_slots: Span,
+
+    /// An encoded `Manifest`, among the measured bytes. Empty in a run without one.
+    pub manifest: Span,
 }
 
 impl Config {
@@ -142,8 +146,12 @@ pub mod defence {
     pub const CHANNEL_CIPHER: u32 = 0x400;
     pub const REWRITE: u32 = 0x800;
     pub const RUNTIME_VOICE: u32 = 0x1000;
+    pub const FILE_HASHES: u32 = 0x2000;
+    pub const FILE_NAMES: u32 = 0x4000;
+    pub const FILE_POSITIONS: u32 = 0x8000;
+    pub const KEY_REQUESTS: u32 = 0x1_0000;
 
-    pub const NAMES: [(&str, u32); 13] = [
+    pub const NAMES: [(&str, u32); 17] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -157,6 +165,10 @@ pub mod defence {
         ("channel-cipher", CHANNEL_CIPHER),
         ("rewrite", REWRITE),
         ("runtime-voice", RUNTIME_VOICE),
+        ("file-hashes", FILE_HASHES),
+        ("file-names", FILE_NAMES),
+        ("file-positions", FILE_POSITIONS),
+        ("key-requests", KEY_REQUESTS),
     ];
 }
 

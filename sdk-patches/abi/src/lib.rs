@@ -10,6 +10,8 @@ pub mod config;
 pub mod gate;
 pub mod isolation;
 #[cfg(feature = "messages")]
+pub mod manifest;
+#[cfg(feature = "messages")]
 pub mod messages;
 pub mod ocall;
 

@@ -33,6 +33,10 @@ pub struct Settings {
     pub trace_calls: bool,
     /// Where DynamoRIO may write, if the configuration lets it.
     pub log_directory: Option<Vec<u8>>,
+    /// Where a manifest's relative host paths start.
+    pub base_directory: Vec<u8>,
+    /// Where the host keeps the ciphertext of the run's private files, in numbered folders.
+    pub private_directory: Vec<u8>,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.

@@ -108,6 +108,31 @@ pub mod turn {
     pub const DECLINED: u64 = 3;
 }
 
+/// What [`Op::FileSteps`] can do. A step is three words at the start of the service buffer: one of
+/// these, an offset in the file, and a length. The bytes of reads and writes follow in their order.
+pub mod step {
+    /// Zeros stand for what lies past the end.
+    pub const READ: u64 = 1;
+    pub const WRITE: u64 = 2;
+    pub const TRUNCATE: u64 = 3;
+    /// These wait for a lock of the process's.
+    pub const LOCK_SHARED: u64 = 4;
+    pub const LOCK_EXCLUSIVE: u64 = 5;
+    pub const UNLOCK: u64 = 6;
+
+    pub const MOST: usize = 128;
+    pub const BYTES: usize = 24 * MOST;
+}
+
+/// What the manifest kept the program from: the argument of [`Op::Denied`].
+pub mod denial {
+    pub const READ: u64 = 0;
+    pub const WRITE: u64 = 1;
+    pub const CREATE: u64 = 2;
+    /// A bit: the user has been told before.
+    pub const QUIET: u64 = 8;
+}
+
 /// The clock of [`Op::Sleep`].
 pub mod timeout {
     pub const NONE: u64 = 0;
@@ -198,17 +223,29 @@ pub enum Op {
     /// `(handle, file offset, size)`: leaves what `mincore` gives.
     ProbeView = 36,
 
-    /// `(length of path, flags, mode)`: a descriptor above the program's limit.
+    /// `(length of path, flags, mode, length of root)`: a descriptor above the program's limit. If
+    /// the path starts with a root, the rest of it may lead through no link, and not out of that.
+    /// An empty path gives a new file in memory.
     OpenHidden = 40,
     /// `(descriptor)`: ETXTBSY if `execve` would give that. Leaves what [`Op::OpenView`] does.
     CheckExecutable = 41,
     /// `(clock id)`: leaves three words that belong to one moment: the time-stamp counter, that
     /// clock's nanoseconds, and those of a clock that runs as fast and is never set.
     SampleClock = 42,
+    /// `(offset, size)`: leaves those bytes of the image's catalog.
+    ReadCatalog = 43,
     /// Leaves the quoting enclave's TARGETINFO.
     QuoteTarget = 44,
     /// Turns the REPORT in the service buffer into a quote, and gives its length.
     Quote = 45,
+    /// `(descriptor, count)`: does that many of [`step`], up to the first that fails. No signal cuts
+    /// it short.
+    FileSteps = 46,
+    /// `(length of path, length of its start that is the first working directory, denial)`: tells
+    /// the user of one of [`denial`]. Gives 1 if there is such a file, or one would have been made.
+    Denied = 47,
+    /// `(length)`: sends a request to the image's key server. Leaves the reply, and gives its length.
+    FetchKeys = 48,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,
@@ -276,6 +313,6 @@ impl Op {
         use Op::*;
         matches!(self, Syscall | WholeSyscall | Exit | OpenHidden | CheckExecutable)
             || matches!(self, SetDisposition | SyncSignals | Raise | PendingSignals | WaitSignal)
-            || matches!(self, CloseOnExec | ForgetProgram)
+            || matches!(self, CloseOnExec | ForgetProgram | FileSteps)
     }
 }

@@ -29,6 +29,11 @@ impl<F: Clone> Descriptors<F> {
         self.open.keys().copied()
     }
 
+    pub fn map<G>(&self, mut change: impl FnMut(&F) -> G) -> Descriptors<G> {
+        let open = self.open.iter().map(|(fd, file)| (*fd, file.as_ref().map(&mut change)));
+        Descriptors { limit: self.limit, open: open.collect() }
+    }
+
     pub fn inner_file(&self, fd: i32) -> Option<F> {
         self.open.get(&fd).cloned().flatten()
     }

@@ -12,6 +12,7 @@ pub enum Format {
     Wide,
 }
 
+#[derive(Clone)]
 pub struct Entry {
     pub name: Vec<u8>,
     /// Not 0.

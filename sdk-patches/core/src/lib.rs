@@ -14,6 +14,7 @@ pub mod directory;
 pub mod exception;
 pub mod executable;
 pub mod fault;
+pub mod host_files;
 pub mod initial_stack;
 pub mod isolation;
 pub mod memory;

@@ -95,6 +95,10 @@ impl SigInfo {
         Self { code, ..Self::fault(signal, 0, u64::from(uid) << 32 | u64::from(pid as u32)) }
     }
 
+    pub fn sender(&self) -> i32 {
+        self.fields[0] as i32
+    }
+
     /// Panics unless `number` was set from a [`Signal`] or has been checked.
     pub fn signal(&self) -> Signal {
         Signal::new(self.number.into()).expect("only checked signals are queued")

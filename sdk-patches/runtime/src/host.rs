@@ -1,9 +1,10 @@
 //! OCALLs: the calling thread's area of host memory, and the exit or helper that takes a request.
 
 use crate::arch::raw::{self, Source, Target};
-use crate::arch::{cpu, entry, task};
+use crate::arch::{cpu, entry, lock::Mutex, task};
 use crate::enclave;
 use crate::threads;
+use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 use core::fmt::{self, Write};
 use core::hint::spin_loop;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -15,6 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// How often a thread looks for the helper's answer before it exits: for about 50 µs.
 const HELPER_SPINS: u32 = 1600;
+const MOST_COMPLAINTS: usize = 256;
 
 /// A range of host memory, wholly above the enclave and its public window.
 #[derive(Clone, Copy)]
@@ -109,7 +111,7 @@ pub fn try_request(op: Op, args: &[u64]) -> Result<u64, Errno> {
     if result < 0 && Errno::from_result(result).is_ok() {
         lied("a negative result that is no errno");
     }
-    Errno::from_result(result)
+    Errno::from_result(result).map_err(|errno| errno.name().map_or(Errno::EIO, |_| errno))
 }
 
 /// An OCALL that may wait, and that a signal therefore cuts short. The host's kernel holds back
@@ -188,6 +190,27 @@ fn offer(call: &Call) -> Offer {
         }
     }
     Offer::Unanswered
+}
+
+/// Sends a line only the first time, so that a program in a loop cannot flood stderr.
+pub fn log_once(text: fmt::Arguments) {
+    let text = format!("{text}");
+    if is_news(text.as_bytes()) {
+        log(text.as_bytes());
+    }
+}
+
+pub fn is_news(text: &[u8]) -> bool {
+    static SAID: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
+    let mut said = SAID.lock();
+    said.len() < MOST_COMPLAINTS && said.insert(text.into())
+}
+
+/// A path, as one line of text.
+pub fn shown(path: &[u8]) -> String {
+    let escaped =
+        |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
+    String::from_utf8_lossy(path).chars().map(escaped).collect()
 }
 
 pub fn log(text: &[u8]) {

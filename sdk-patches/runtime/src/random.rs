@@ -1,4 +1,4 @@
-//! Random bytes for the program.
+//! Random bytes from RDRAND.
 
 use crate::arch::cpu;
 use ratel_core::records::key_stream;
@@ -11,6 +11,14 @@ pub fn fill(words: &mut [u64]) {
     if words.len() <= MOST_PLAIN_WORDS {
         return words.fill_with(cpu::random);
     }
-    let [key, nonce]: [[u8; 16]; 2] = transmute!([(); 4].map(|()| cpu::random()));
-    key_stream(&key, &nonce, words.as_mut_bytes());
+    fill_bytes(words.as_mut_bytes());
+}
+
+pub fn fill_bytes(bytes: &mut [u8]) {
+    let [key, nonce]: [[u8; 16]; 2] = transmute!(key());
+    key_stream(&key, &nonce, bytes);
+}
+
+pub fn key() -> [u8; 32] {
+    transmute!([(); 4].map(|()| cpu::random()))
 }

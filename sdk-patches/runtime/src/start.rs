@@ -4,7 +4,7 @@ use crate::arch::{entry, task::Unstarted};
 use crate::host::{self, Area};
 use crate::launch::{self, Program, Target};
 use crate::threads::{self, Local};
-use crate::{enclave, files, process, signals};
+use crate::{enclave, files, manifest, process, signals};
 use alloc::vec;
 use ratel_abi::config::{CONFIG_VERSION, flags};
 use ratel_abi::messages::{self, FirstProcess, Settings, Start};
@@ -42,18 +42,19 @@ extern "C" fn main(local: &mut Local) {
     signals::attend(local);
 }
 
-fn launch_first(first: FirstProcess) -> Context {
+fn launch_first(mut first: FirstProcess) -> Context {
+    let settings = core::mem::take(&mut first.settings);
     process::begin_first(Settings {
-        trace_calls: first.settings.trace_calls && enclave::allows_diagnostics(),
-        log_directory: first
-            .settings
-            .log_directory
-            .filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
-        ..first.settings
+        trace_calls: settings.trace_calls && enclave::allows_diagnostics(),
+        log_directory: settings.log_directory.filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
+        ..settings
     });
     signals::add_thread(threads::current());
     signals::inherit(first.ignored_signals);
     files::inherit(&first.descriptors, first.descriptor_limit);
+    if manifest::is_present() {
+        manifest::begin(&mut first);
+    }
 
     let target = Target::named(first.program);
     let mut program =

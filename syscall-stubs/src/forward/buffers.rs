@@ -93,7 +93,9 @@ impl<G: Guest> Stage<'_, G> {
         let slot = match (direction, buffer.content) {
             _ if address == 0 || (usable == 0 && len != 0) => self.faulting(address),
             (Direction::ToHost, _) if usable < len => self.faulting(address),
-            (Direction::ToHost, Content::SocketAddress) => self.stage_address(address, len)?,
+            (Direction::ToHost, Content::SocketAddress) => {
+                self.stage_address(address, len).inspect(|slot| count = slot.len)?
+            }
             // What the host hands over is gone from it, so ask for no more than fits.
             (Direction::FromHost, Content::Packet | Content::Entries(_) | Content::EpollEvents) => {
                 count = (usable / u64::from(buffer.unit)).max(count.min(1));

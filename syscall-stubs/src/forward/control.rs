@@ -58,7 +58,7 @@ impl<G: Guest> Stage<'_, G> {
         let mut bytes = self.read_array(address, len)?;
         walk(&mut bytes, Errno::EINVAL.into(), |level, kind, data| match (level, kind) {
             (SOL_SOCKET, SCM_RIGHTS) => {
-                Ok(descriptors(data).try_for_each(|fd| self.guest.check_descriptor(fd))?)
+                descriptors(data).try_for_each(|fd| self.guest.check_passable(fd))
             }
             (SOL_SOCKET | SOL_IP | SOL_IPV6 | SOL_UDP | SOL_SCTP | SOL_TLS | SOL_ALG, _) => Ok(()),
             _ => Err(unsupported(Errno::EINVAL, format_args!("control message {level}:{kind}"))),

@@ -12,6 +12,7 @@ use zerocopy::IntoBytes;
 
 /// The size of `struct sockaddr_storage`.
 const MAX_ADDRESS: u32 = 128;
+const UNIX_ADDRESS: usize = 110;
 /// More than any option's value or any message's control data holds.
 pub const MAX_ANCILLARY: u32 = 1 << 20;
 
@@ -28,11 +29,19 @@ fn family(address: &[u8]) -> Option<u32> {
 
 impl<G: Guest> Stage<'_, G> {
     /// Sends an address without its padding, or whatever follows it in a larger structure.
-    pub(super) fn stage_address(&mut self, address: u64, len: u64) -> Result<Slot, Errno> {
+    pub(super) fn stage_address(&mut self, address: u64, mut len: u64) -> Result<Slot, Errno> {
         let mut storage = [0; MAX_ADDRESS as usize];
         self.guest.read(address, &mut storage[..len as usize])?;
         match family(&storage) {
-            Some(AF_UNIX) if storage[2] != 0 => clear_after_nul(&mut storage[2..]),
+            Some(AF_UNIX) if storage[2] != 0 => {
+                clear_after_nul(&mut storage[2..]);
+                let path = storage[2..].split(|byte| *byte == 0).next().unwrap_or_default();
+                if let Some(path) = self.guest.socket_path(path, self.row.name == "bind")? {
+                    let room = storage[2..UNIX_ADDRESS].get_mut(..path.len());
+                    room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(&path);
+                    len = 2 + path.len() as u64;
+                }
+            }
             Some(AF_INET) => storage[8..].fill(0),
             Some(AF_INET6) => storage[28..].fill(0),
             Some(AF_NETLINK) => {
@@ -193,7 +202,7 @@ impl<G: Guest> Stage<'_, G> {
 
         let sent = Header {
             name: name.offset,
-            name_len,
+            name_len: if direction == Direction::ToHost { name.len as u32 } else { name_len },
             pieces: vector.offset,
             piece_count: vector.count,
             control: control.offset,

@@ -13,7 +13,7 @@ use yasna::models::ObjectIdentifier;
 use zerocopy::IntoBytes;
 
 use super::IDENTITY;
-use crate::SIMULATED_CPUSVN;
+use crate::sim::keys::{SIMULATED_CPUSVN, cpusvn};
 
 pub const PCE_SVN: u16 = 1;
 const FMSPC: [u8; 6] = *b"RATELS";
@@ -90,10 +90,10 @@ impl Authority {
     }
 
     /// In PEM, from the platform's certificate to the root.
-    pub fn platform_chain(&self) -> String {
+    pub fn platform_chain(&self, cpusvn: [u8; 16]) -> String {
         let mut params = subject("PCK Certificate", 3);
         params.custom_extensions =
-            vec![CustomExtension::from_oid_content(&SGX_EXTENSION, platform_description())];
+            vec![CustomExtension::from_oid_content(&SGX_EXTENSION, platform_description(cpusvn))];
         let leaf = params.signed_by(&self.platform_key(), &self.processor).expect(WELL_FORMED);
         leaf.pem() + &self.chain_of(self.processor.as_ref())
     }
@@ -114,7 +114,7 @@ fn subject(name: &str, serial: u64) -> CertificateParams {
 }
 
 /// The SGX extension of a PCK certificate.
-fn platform_description() -> Vec<u8> {
+fn platform_description(cpusvn: [u8; 16]) -> Vec<u8> {
     fn field(writer: DERWriter, arcs: &[u64], value: impl FnOnce(DERWriter)) {
         writer.write_sequence(|pair| {
             pair.next().write_oid(&ObjectIdentifier::new([&SGX_EXTENSION, arcs].concat()));
@@ -123,11 +123,11 @@ fn platform_description() -> Vec<u8> {
     }
     let versions = |writer: DERWriter| {
         writer.write_sequence(|fields| {
-            for (arc, version) in (1..).zip(SIMULATED_CPUSVN) {
+            for (arc, version) in (1..).zip(cpusvn) {
                 field(fields.next(), &[2, arc], |value| value.write_u8(version));
             }
             field(fields.next(), &[2, 17], |value| value.write_u16(PCE_SVN));
-            field(fields.next(), &[2, 18], |value| value.write_bytes(&SIMULATED_CPUSVN));
+            field(fields.next(), &[2, 18], |value| value.write_bytes(&cpusvn));
         });
     };
     yasna::construct_der(|writer| {
@@ -155,13 +155,14 @@ fn empty_revocation_list(issuer: &Issuer) -> String {
 }
 
 /// Adds what the TCB info and the quoting enclave's identity have in common.
-fn statement(mut fields: Value, level: Value) -> String {
+fn statement(mut fields: Value, levels: &[(Value, &str)]) -> String {
     let new_year = |year| Value::from(format!("{year}-01-01T00:00:00Z"));
     fields["issueDate"] = new_year(FIRST_YEAR);
     fields["nextUpdate"] = new_year(LAST_YEAR);
     fields["tcbEvaluationDataNumber"] = 1.into();
-    fields["tcbLevels"] =
-        json!([{ "tcb": level, "tcbDate": new_year(FIRST_YEAR), "tcbStatus": "UpToDate" }]);
+    let date = new_year(FIRST_YEAR);
+    let level = |(tcb, status): &_| json!({ "tcb": tcb, "tcbDate": date, "tcbStatus": status });
+    fields["tcbLevels"] = levels.iter().map(level).collect();
     fields.to_string()
 }
 
@@ -174,12 +175,15 @@ pub fn simulated_root() -> Vec<u8> {
 pub fn simulated_collateral() -> Value {
     let (authority, key) = (Authority::new(), Key::named("collateral"));
     let signer = subject("TCB Signing", 4).signed_by(&key, &authority.root).expect(WELL_FORMED);
-    let components = SIMULATED_CPUSVN.map(|version| json!({ "svn": version }));
+    let level = |steps| {
+        let components = cpusvn(steps).map(|version| json!({ "svn": version }));
+        json!({ "sgxtcbcomponents": components, "pcesvn": PCE_SVN })
+    };
     let platform = statement(
         json!({
             "id": "SGX", "version": 3, "fmspc": hex::encode(FMSPC), "pceId": "0000", "tcbType": 0,
         }),
-        json!({ "sgxtcbcomponents": components, "pcesvn": PCE_SVN }),
+        &[(level(0), "UpToDate"), (level(-1), "OutOfDate")],
     );
     let quoting_enclave = statement(
         json!({
@@ -192,7 +196,7 @@ pub fn simulated_collateral() -> Value {
             "mrsigner": hex::encode(IDENTITY.mrsigner),
             "isvprodid": IDENTITY.isvprodid,
         }),
-        json!({ "isvsvn": IDENTITY.isvsvn }),
+        &[(json!({ "isvsvn": IDENTITY.isvsvn }), "UpToDate")],
     );
     json!({
         "root_ca_crl": empty_revocation_list(&authority.root),

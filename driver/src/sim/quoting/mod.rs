@@ -7,7 +7,7 @@ use sgx_isa::Targetinfo;
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::keys::{Identity, REPORT_BODY, REPORT_SIZE};
+use super::keys::{self, Identity, REPORT_BODY, REPORT_SIZE};
 use super::model::attribute;
 use authority::{Authority, Key, PCE_SVN};
 
@@ -28,10 +28,14 @@ const IDENTITY: Identity = Identity {
     mrsigner: *b"Ratel simulated enclave's signer",
     isvprodid: 1,
     isvsvn: 1,
+    cpusvn_steps: 0,
+    machine: 0,
 };
 
 #[derive(Clone, Copy)]
-pub struct QuotingEnclave(pub(crate) ());
+pub struct QuotingEnclave {
+    pub(crate) cpusvn_steps: i8,
+}
 
 impl QuotingEnclave {
     /// Where a report must be addressed.
@@ -61,7 +65,7 @@ impl QuotingEnclave {
         let hash = Sha256::new_with_prefix(key.point()).chain_update(AUTHENTICATION_DATA);
         binding[..32].copy_from_slice(&hash.finalize());
         let own_report = &IDENTITY.report(&Targetinfo::default(), &binding)[..REPORT_BODY];
-        let chain = authority.platform_chain();
+        let chain = authority.platform_chain(keys::cpusvn(self.cpusvn_steps));
         let proof = [
             &key.signature(&signed),
             key.point(),
@@ -84,7 +88,7 @@ mod tests {
 
     #[test]
     fn only_an_unaltered_report_for_the_quoting_enclave_is_quoted() {
-        let (quoting, enclave) = (QuotingEnclave(()), Identity::default());
+        let (quoting, enclave) = (QuotingEnclave { cpusvn_steps: 0 }, Identity::default());
         let target = Targetinfo::try_copy_from(&quoting.target()).unwrap();
         let report = enclave.report(&target, &[7; 64]);
         assert_eq!(quoting.quote(&report).unwrap()[48..432], report[..REPORT_BODY]);

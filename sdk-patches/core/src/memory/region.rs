@@ -36,6 +36,8 @@ pub struct FileIdentity {
     pub path: Vec<u8>,
     /// Whether a shared mapping of it may be made writable.
     pub writable: bool,
+    /// What a forked child needs to check or decrypt it. Empty if it is the host's word.
+    pub protection: Vec<u8>,
 }
 
 impl FileIdentity {

@@ -36,3 +36,7 @@ pub fn clients() -> &'static [u8] {
 pub fn monitors_file() -> &'static [u8] {
     measured(config().monitors_file)
 }
+
+pub fn manifest() -> &'static [u8] {
+    measured(config().manifest)
+}

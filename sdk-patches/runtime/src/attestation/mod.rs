@@ -3,11 +3,15 @@
 pub mod twin;
 
 use crate::arch::enclu;
+use crate::enclave;
 use crate::host::{self, Area};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
+use ratel_abi::config::defence;
 use ratel_abi::ocall::{MAX_QUOTE_SIZE, Op, REPORT_SIZE, TARGET_SIZE, area};
+use ratel_secrets::exchange;
 use ratel_syscalls::Errno;
+use spin::Once;
 use zerocopy::IntoBytes;
 
 pub type Report = [u8; REPORT_SIZE];
@@ -15,7 +19,7 @@ pub type Key = [u8; 16];
 
 // Parts of a REPORT.
 const CPU_VERSION: Range<usize> = 0..16;
-const OWN_VERSION: Range<usize> = 258..260;
+const OWN_VERSION: usize = 258;
 const BODY: Range<usize> = 0..384;
 
 /// MRENCLAVE, ATTRIBUTES, CONFIGSVN, MISCSELECT and CONFIGID, and their places in a TARGETINFO.
@@ -28,13 +32,6 @@ const SEAL_KEY: u16 = 4;
 // Those of Intel's SDK: a key does not depend on XFRM, so it survives a change of CPU features.
 const ATTRIBUTE_MASK: [u64; 2] = [0xff00_0000_0000_000b, 0];
 const MISC_MASK: u32 = 0xf000_0000;
-
-/// KEYPOLICY
-#[derive(Clone, Copy)]
-pub enum SealedTo {
-    Enclave = 1,
-    Signer = 2,
-}
 
 /// Says what this enclave is, with no proof, so that another can address a report to it.
 pub fn introduction() -> Report {
@@ -68,17 +65,24 @@ pub fn quote(data: &[u8]) -> Result<Vec<u8>, Errno> {
     Ok(quote)
 }
 
-/// For the present versions of the CPU and the enclave. Each purpose has keys of its own.
-pub fn seal_key(sealed_to: SealedTo, purpose: &[u8; 32]) -> Key {
-    let (own, name_and_policy) = (introduction(), [SEAL_KEY, sealed_to as u16]);
-    let request = [
-        name_and_policy.as_bytes(),
-        &own[OWN_VERSION],
-        &[0; 2],
-        &own[CPU_VERSION],
-        ATTRIBUTE_MASK.as_bytes(),
-        purpose,
-        MISC_MASK.as_bytes(),
-    ];
-    enclu::key(&request.concat()).expect("the versions are the enclave's own")
+/// Whether only the runtime may have this reported.
+pub fn is_reserved(data: &[u8]) -> bool {
+    data.starts_with(exchange::LABEL) && enclave::defends(defence::KEY_REQUESTS)
+}
+
+/// Of the enclave and of the CPU.
+pub fn versions() -> (u16, [u8; 16]) {
+    static VERSIONS: Once<(u16, [u8; 16])> = Once::new();
+    *VERSIONS.call_once(|| {
+        let own = introduction();
+        let cpu = own[CPU_VERSION].try_into().expect("that is its size");
+        (u16::from_le_bytes([own[OWN_VERSION], own[OWN_VERSION + 1]]), cpu)
+    })
+}
+
+/// Each purpose has keys of its own. `None` for versions above the present ones.
+pub fn seal_key(sealed_to: u16, (own, cpu): (u16, [u8; 16]), purpose: &[u8; 32]) -> Option<Key> {
+    let head = [SEAL_KEY, sealed_to, own, 0];
+    let request = [head.as_bytes(), &cpu, ATTRIBUTE_MASK.as_bytes(), purpose, MISC_MASK.as_bytes()];
+    enclu::key(&request.concat())
 }

@@ -2,13 +2,14 @@
 
 use super::link::Link;
 use super::{aio, limits, own_process, pipes, semaphores};
-use crate::files;
 use crate::memory::calls::{self as memory_calls, Mapped};
 use crate::memory::{self, GuestMemory};
+use crate::namespace::Description;
 use crate::process::fork::{self as forking, Request};
 use crate::process::{self, exec};
 use crate::signals::{self, calls as signal_calls};
 use crate::threads::{self, Local, futex2, lifecycle};
+use crate::{files, manifest};
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -32,7 +33,7 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
                 Mapped::Nothing
             } else {
                 process::vfork::refuse_in_child(Errno::ENODEV, "mmap of a file")?;
-                files::mappable(fifth as i32)?
+                files::mappable(fifth as i32, third)?
             };
             memory_calls::mmap(MEMORY, Area::Program, mapped, args)
         }
@@ -77,7 +78,11 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
         sigaltstack => Ok(signal_calls::sigaltstack(local, args)?),
         signalfd | signalfd4 => {
             signal_calls::watch_by_descriptor(second, third)?;
-            forward(&mut Link::for_program(local), call)
+            forward(&mut Link::for_program(local), call).inspect(|fd| {
+                if manifest::is_present() {
+                    files::describe(*fd, Description::Signals);
+                }
+            })
         }
         kill | tkill | tgkill | rt_sigqueueinfo | rt_tgsigqueueinfo => {
             signals::send::send(&mut Link::for_program(local), kind, call)

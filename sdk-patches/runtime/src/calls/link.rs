@@ -1,11 +1,11 @@
 //! What the marshalling needs of the runtime, for the program's calls and for Ratel's own.
 
 use super::intent;
-use crate::files;
+use crate::files::{self, hidden::HiddenFile};
 use crate::host::{self, Area};
 use crate::memory::GuestMemory;
 use crate::threads::{self, Local};
-use crate::{process, signals};
+use crate::{manifest, namespace, process, signals};
 use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::ops::{Range, RangeInclusive};
@@ -29,8 +29,10 @@ enum Caller<'a> {
 pub struct Link<'a> {
     caller: Caller<'a>,
     area: Area,
-    /// A path that has been read already, and its address: what was checked is what is used.
-    known_path: Option<(u64, Vec<u8>)>,
+    /// Paths and structures that have been read already, by address: what was checked is what is used.
+    pinned: Vec<(u64, Vec<u8>)>,
+    /// The files that those paths lead through.
+    held: Vec<HiddenFile>,
     is_interruptible: bool,
 }
 
@@ -45,12 +47,31 @@ impl<'a> Link<'a> {
     }
 
     fn new(caller: Caller<'a>) -> Self {
-        Self { caller, area: Area::current(), known_path: None, is_interruptible: false }
+        Self {
+            caller,
+            area: Area::current(),
+            pinned: Vec::new(),
+            held: Vec::new(),
+            is_interruptible: false,
+        }
     }
 
-    /// Makes `path` what the call finds at `address`.
-    pub fn pin_path(&mut self, address: u64, path: Vec<u8>) {
-        self.known_path = Some((address, path));
+    /// Makes `bytes` what the call finds at `address`.
+    pub fn pin(&mut self, address: u64, bytes: Vec<u8>) {
+        self.pinned.push((address, bytes));
+    }
+
+    fn pinned_at(&self, address: u64) -> Option<&[u8]> {
+        self.pinned.iter().rfind(|(known, _)| *known == address).map(|(_, bytes)| &bytes[..])
+    }
+
+    pub fn hold(&mut self, file: HiddenFile) {
+        self.held.push(file);
+    }
+
+    /// For a call that is made under a lock.
+    pub fn go_to_the_end(&mut self) {
+        self.is_interruptible = false;
     }
 
     fn is_program(&self) -> bool {
@@ -97,6 +118,10 @@ fn own_bytes(buffer: &mut [u8], address: u64, len: u64) -> Result<&mut [u8], Err
 
 impl ProgramMemory for Link<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
+        if let Some(bytes) = self.pinned_at(address).filter(|bytes| bytes.len() == into.len()) {
+            into.copy_from_slice(bytes);
+            return Ok(());
+        }
         let Caller::Runtime(own) = &self.caller else {
             return GuestMemory::Program.read(address, into);
         };
@@ -204,9 +229,24 @@ impl Guest for Link<'_> {
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
-        match &self.known_path {
-            Some((known, path)) if *known == address => Ok(path.clone()),
-            _ => self.read_c_string(address, PATH_MAX as usize - 1),
+        match self.pinned_at(address) {
+            Some(path) => Ok(path.into()),
+            // Only a path that the namespace has followed may reach the host.
+            None if self.is_program() && manifest::is_present() => Err(Errno::EACCES),
+            None => self.read_c_string(address, PATH_MAX as usize - 1),
+        }
+    }
+
+    fn socket_path(&mut self, path: &[u8], binds: bool) -> Result<Option<Vec<u8>>, Errno> {
+        manifest::is_present().then(|| namespace::socket_path(self, path, binds)).transpose()
+    }
+
+    fn check_passable(&self, fd: i32) -> Result<(), Failure> {
+        self.check_descriptor(fd)?;
+        let what = || "passing a protected file through a socket".into();
+        match namespace::is_protected(fd) {
+            true => Err(Failure::Unsupported { errno: Errno::EPERM, what: what() }),
+            false => Ok(()),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
 use crate::translator::changes;
-use crate::{clocks, files, host, report};
+use crate::{clocks, files, host, manifest, report};
 use alloc::format;
 use core::mem::replace;
 use link::Link;
@@ -155,7 +155,7 @@ fn finish(local: &mut Local, result: Result<u64, Errno>) {
 }
 
 /// A call by its number and its first arguments.
-fn call_of(number: u32, args: &[u64]) -> Call {
+pub fn call_of(number: u32, args: &[u64]) -> Call {
     Call {
         number: number.into(),
         args: core::array::from_fn(|at| args.get(at).copied().unwrap_or(0)),
@@ -165,6 +165,9 @@ fn call_of(number: u32, args: &[u64]) -> Call {
 fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
     if let Some(time) = clocks::answer(call) {
         return time;
+    }
+    if manifest::is_present() {
+        manifest::signals::note(call);
     }
     let outcome = match row(call.number).map(|row| (row, row.action)) {
         Some((row, Action::Forward)) => files::forward(&mut Link::for_program(local), row, call)

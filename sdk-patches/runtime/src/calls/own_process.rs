@@ -38,9 +38,10 @@ fn process_of(pidfd: i32) -> Result<i32, Errno> {
     if !files::table().is_open(pidfd) {
         return Err(Errno::EBADF);
     }
-    let (path, mut text) = (format!("/proc/thread-self/fdinfo/{pidfd}"), [0; 256]);
-    let len = HiddenFile::open(path.as_bytes(), O_RDONLY, 0)?.read_at(0, &mut text)?;
-    let mut lines = text[..len].split(|byte| *byte == b'\n');
+    let path = format!("/proc/thread-self/fdinfo/{pidfd}");
+    let file = HiddenFile::open(path.as_bytes(), O_RDONLY, 0)?;
+    let text = files::hidden::read_text(file.descriptor())?;
+    let mut lines = text.split(|byte| *byte == b'\n');
     let pid = lines.find_map(|line| str::from_utf8(line.strip_prefix(b"Pid:\t")?).ok());
     pid.and_then(|pid| pid.parse().ok()).ok_or(Errno::EBADF)
 }

@@ -3,8 +3,8 @@
 use super::intent::{self, End};
 use super::link::{Link, OWN, own_call};
 use super::{call_of, dispatch};
-use crate::files;
 use crate::threads::Local;
+use crate::{files, namespace};
 use linux_raw_sys::general::*;
 use ratel_syscalls::{Errno, Failure, forward};
 use zerocopy::IntoBytes;
@@ -16,7 +16,7 @@ pub fn vmsplice(local: &mut Local, args: [u64; 6]) -> Result<u64, Failure> {
     if flags as u32 & !KNOWN_FLAGS != 0 {
         return Err(Errno::EINVAL.into());
     }
-    if !files::table().is_open(fd as i32) {
+    if !files::table().is_open(fd as i32) || namespace::is_protected(fd as i32) {
         return Err(Errno::EBADF.into());
     }
     let ask = |command: u32| own_call(__NR_fcntl, &[fd, command.into()], &mut []);

@@ -1,13 +1,14 @@
 //! `/dev/attestation`. The host has no such files: an empty one of its own holds each descriptor's
 //! place, and sees none of the contents.
 
+use super::transfer::Transfer;
 use super::{InnerFile, Opened, directories, table};
 use crate::arch::enclu;
-use crate::attestation::{self, SealedTo};
+use crate::attestation;
 use crate::calls::link::{OWN, own_call};
 use crate::memory::GuestMemory;
 use crate::process;
-use alloc::{sync::Arc, vec, vec::Vec};
+use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{REPORT_SIZE, TARGET_SIZE};
 use ratel_core::attestation_tree::Node;
@@ -15,6 +16,7 @@ use ratel_core::directory::Entry;
 use ratel_core::snapshot::Snapshot;
 use ratel_core::status::Status;
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
+use ratel_vault::KeySource;
 use serde::{Deserialize, Serialize};
 
 const MEMORY: GuestMemory = GuestMemory::Program;
@@ -68,15 +70,23 @@ fn contents(node: Node) -> Result<Vec<u8>, Errno> {
             inputs.of(node).resize(size(node), 0);
             inputs.of(node).clone()
         }
+        Node::Report | Node::Quote if attestation::is_reserved(&inputs.user_data) => {
+            return Err(Errno::EPERM);
+        }
         Node::Report => enclu::report(&inputs.target, &inputs.user_data).into(),
         Node::Quote => attestation::quote(&inputs.user_data)?,
-        Node::EnclaveKey => attestation::seal_key(SealedTo::Enclave, KEY_PURPOSE).into(),
-        Node::SignerKey => attestation::seal_key(SealedTo::Signer, KEY_PURPOSE).into(),
+        Node::EnclaveKey => seal_key(KeySource::Enclave),
+        Node::SignerKey => seal_key(KeySource::Signer),
     })
 }
 
+fn seal_key(source: KeySource) -> Vec<u8> {
+    let key = attestation::seal_key(source as u16, attestation::versions(), KEY_PURPOSE);
+    key.expect("the versions are the present ones").into()
+}
+
 fn status(node: Node, opened_size: u64) -> Status {
-    Status { inode: node.inode(), mode: node.mode(), size: opened_size.max(size(node) as u64) }
+    Status::inner(node.inode(), node.mode(), opened_size.max(size(node) as u64))
 }
 
 /// The node and the size of what is open as `fd`, if it is one of these.
@@ -106,8 +116,8 @@ pub fn open(node: Node, flags: u32) -> Result<u64, Errno> {
     let close_on_exec = if flags & O_CLOEXEC != 0 { MFD_CLOEXEC } else { 0 };
     let fd = own_call(__NR_memfd_create, &[OWN, close_on_exec.into()], &mut { *b"attestation\0" })?;
     let inner = Some(InnerFile::Attestation(File { node, access, contents }));
-    table()
-        .set(fd as i32, Some(Arc::new(Opened { inner, refuses_links: flags & O_NOFOLLOW != 0 })));
+    let opened = Opened { inner, refuses_links: flags & O_NOFOLLOW != 0, description: None };
+    table().set(fd as i32, Some(Arc::new(opened)));
     Ok(fd)
 }
 
@@ -115,7 +125,7 @@ pub fn open(node: Node, flags: u32) -> Result<u64, Errno> {
 pub fn by_name(number: u32, node: Node, opened_size: u64, after: &[u64]) -> Result<u64, Failure> {
     let status = status(node, opened_size);
     let outcome = match number {
-        __NR_stat | __NR_lstat | __NR_newfstatat => MEMORY.write(after[0], &status.as_stat()),
+        __NR_stat | __NR_lstat | __NR_newfstatat => MEMORY.write_value(after[0], &status),
         __NR_statx => MEMORY.write(after[2], &status.as_statx()),
         __NR_access | __NR_faccessat | __NR_faccessat2 => match after[0] as u32 {
             8.. => Err(Errno::EINVAL),
@@ -143,25 +153,22 @@ impl File {
 
     /// `None` for a read or seek that is allowed, and for what the placeholder can do.
     pub fn call(&self, call: &Call) -> Option<Result<u64, Errno>> {
-        let [_, second, third, fourth, ..] = call.args;
+        let [_, second, ..] = call.args;
         let status = || status(self.node, self.contents.size());
-        let offset = Some(fourth).filter(|offset| *offset != u64::MAX);
+        match Transfer::of(MEMORY, call) {
+            Some(Ok(mut transfer)) if transfer.writes => {
+                let bytes = transfer.gather(size(self.node) + 1);
+                return Some(bytes.and_then(|bytes| self.write(&bytes, transfer.offset)));
+            }
+            Some(_) if matches!(self.access, O_WRONLY | O_PATH) => return Some(Err(Errno::EBADF)),
+            Some(_) if self.node.is_directory() => return Some(Err(Errno::EISDIR)),
+            _ => {}
+        }
         Some(match call.number as u32 {
-            __NR_fstat => MEMORY.write(second, &status().as_stat()).map(|()| 0),
+            __NR_fstat => MEMORY.write_value(second, &status()).map(|()| 0),
             __NR_statx if second == 0 => {
                 MEMORY.write(call.args[4], &status().as_statx()).map(|()| 0)
             }
-            __NR_read | __NR_pread64 | __NR_readv | __NR_preadv | __NR_preadv2 => match self.access
-            {
-                O_WRONLY | O_PATH => Err(Errno::EBADF),
-                _ if self.node.is_directory() => Err(Errno::EISDIR),
-                _ => return None,
-            },
-            __NR_write => self.write(&[[second, third]], None),
-            __NR_pwrite64 => self.write(&[[second, third]], Some(fourth)),
-            __NR_writev => self.write_pieces(second, third, None),
-            __NR_pwritev => self.write_pieces(second, third, Some(fourth)),
-            __NR_pwritev2 => self.write_pieces(second, third, offset),
             __NR_ftruncate => self.write(&[], Some(second)),
             __NR_getdents | __NR_getdents64 => self.list(call),
             __NR_fchmod | __NR_fchown | __NR_fallocate => Err(Errno::EPERM),
@@ -169,30 +176,16 @@ impl File {
         })
     }
 
-    fn write_pieces(&self, list: u64, count: u64, offset: Option<u64>) -> Result<u64, Errno> {
-        if count > UIO_MAXIOV.into() {
-            return Err(Errno::EINVAL);
-        }
-        let pieces = (0..count).map(|index| MEMORY.read_value(list.wrapping_add(index * 16)));
-        self.write(&pieces.collect::<Result<Vec<_>, _>>()?, offset)
-    }
-
     /// The value ends where a write does. One that does not fit changes nothing, since a report on
     /// a part of the data would vouch for less than the program meant.
-    fn write(&self, pieces: &[[u64; 2]], offset: Option<u64>) -> Result<u64, Errno> {
+    fn write(&self, bytes: &[u8], offset: Option<u64>) -> Result<u64, Errno> {
         if !matches!(self.access, O_WRONLY | O_RDWR) {
             return Err(Errno::EBADF);
         }
         let start = offset.unwrap_or(self.contents.position());
-        let end = pieces.iter().fold(start, |end, [_, count]| end.saturating_add(*count));
+        let end = start.saturating_add(bytes.len() as u64);
         if end > size(self.node) as u64 {
             return Err(Errno::EFBIG);
-        }
-        let mut bytes = Vec::new();
-        for [address, count] in pieces {
-            let mut piece = vec![0; *count as usize];
-            MEMORY.read(*address, &mut piece)?;
-            bytes.extend(piece);
         }
         let mut inputs = process::current().attestation.lock();
         inputs.of(self.node).resize(start as usize, 0);
@@ -213,7 +206,8 @@ impl File {
             inode: node.inode(),
             kind: if node.is_directory() { DT_DIR } else { DT_REG },
         });
-        let (length, position) = directories::give(call, entries, self.contents.position())?;
+        let (length, position) =
+            directories::give(call, &Vec::from_iter(entries), self.contents.position())?;
         self.contents.seek(position, SEEK_SET.into()).map(|_| length)
     }
 }

@@ -107,7 +107,7 @@ impl Named<'_> {
     ) -> Result<u64, Failure> {
         let mut call = self.call;
         call.args[self.index + 1] |= u64::from(more_flags);
-        link.pin_path(call.args[self.index], other_path.unwrap_or_else(|| self.path.clone()));
+        link.pin(call.args[self.index], other_path.unwrap_or_else(|| self.path.clone()));
         coherence::forward(link, self.row, &call)
     }
 
@@ -128,7 +128,8 @@ impl Named<'_> {
         };
         let inner = inner.filter(|_| flags & O_ACCMODE != O_WRONLY);
         if inner.is_some() || refuses_links {
-            table().set(fd as i32, Some(Arc::new(Opened { inner, refuses_links })));
+            table()
+                .set(fd as i32, Some(Arc::new(Opened { inner, refuses_links, description: None })));
         }
         Ok(fd)
     }
@@ -182,7 +183,7 @@ impl Named<'_> {
     }
 }
 
-fn close(link: &mut Link, fd: u64) {
+pub fn close(link: &mut Link, fd: u64) {
     let close = Call { number: __NR_close.into(), args: [fd, 0, 0, 0, 0, 0] };
     let _ = ratel_syscalls::forward(link, &close);
 }

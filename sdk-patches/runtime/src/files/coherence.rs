@@ -51,9 +51,9 @@ pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> 
         _ => None,
     };
     if let Some(Ok(file)) = truncated
-        && file.mode & S_IFMT == S_IFREG
+        && file.kind() == S_IFREG
     {
-        memory::lock().truncate_file((file.device, file.inode), file.size);
+        memory::lock().truncate_file(file.key(), file.size);
     }
     Ok(result)
 }
@@ -67,8 +67,8 @@ fn forward_past_shared_copies(link: &mut Link, row: &Row, call: &Call) -> Result
     let files: Vec<_> = match effect {
         Effect::ChangesAny => Vec::from([None]),
         _ => (row.descriptors(call).filter_map(|fd| hidden::status(fd).ok()))
-            .filter(|status| status.mode & S_IFMT == S_IFREG)
-            .map(|status| Some((status.device, status.inode)))
+            .filter(|status| status.kind() == S_IFREG)
+            .map(|status| Some(status.key()))
             .collect(),
     };
     files.iter().for_each(|file| memory::lock().write_back_file(*file));
@@ -92,4 +92,13 @@ fn written_range(fd: u64, offset: Option<u64>, count: u64) -> Option<core::ops::
     // With O_APPEND, Linux ignores the offset.
     let flags = own_call(__NR_fcntl, &[fd, F_GETFL.into()], &mut []).ok()?;
     (flags & u64::from(O_APPEND) == 0).then_some(start..start.checked_add(count)?)
+}
+
+/// For a file that was opened with O_TRUNC, other than through [`forward`].
+pub fn note_truncated(fd: i32) {
+    if let Some(file) = hidden::status(fd).ok().filter(|file| file.kind() == S_IFREG) {
+        let mut memory = memory::lock();
+        memory.reload_file(Some(file.key()), 0..u64::MAX);
+        memory.truncate_file(file.key(), 0);
+    }
 }

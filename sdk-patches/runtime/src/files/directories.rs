@@ -60,7 +60,7 @@ fn take_over_mapped_files(call: &Call, position: u64) -> Result<u64, Errno> {
     let fd = call.args[0];
     own_call(__NR_lseek, &[fd, position, SEEK_SET.into()], &mut [])?;
     let refuses_links = table().inner_file(fd as i32).is_some_and(|opened| opened.refuses_links);
-    let opened = Opened { inner: Some(InnerFile::MappedFiles), refuses_links };
+    let opened = Opened { inner: Some(InnerFile::MappedFiles), refuses_links, description: None };
     table().set(fd as i32, Some(Arc::new(opened)));
     list_mapped_files(call)
 }
@@ -74,22 +74,18 @@ pub fn list_mapped_files(call: &Call) -> Result<u64, Errno> {
     let all = [(".".into(), DT_DIR), ("..".into(), DT_DIR)].into_iter().chain(links);
     let entries =
         all.zip(1..).map(|((name, kind), inode)| Entry { name: name.into(), inode, kind });
-    let (length, position) = give(call, entries, position)?;
+    let (length, position) = give(call, &Vec::from_iter(entries), position)?;
     own_call(__NR_lseek, &[fd, position, SEEK_SET.into()], &mut [])?;
     Ok(length)
 }
 
 /// Answers a call with as many entries as fit, from a position on. Gives their length, and the
 /// position after them.
-pub fn give(
-    call: &Call,
-    entries: impl Iterator<Item = Entry>,
-    mut position: u64,
-) -> Result<(u64, u64), Errno> {
+pub fn give(call: &Call, entries: &[Entry], mut position: u64) -> Result<(u64, u64), Errno> {
     let [_, address, room, ..] = call.args;
     let mut listing = Vec::new();
-    for entry in entries.skip(position as usize) {
-        let record = format_of(call).record(&entry, position + 1);
+    for entry in entries.get(position as usize..).unwrap_or_default() {
+        let record = format_of(call).record(entry, position + 1);
         match listing.len() + record.len() <= room as u32 as usize {
             true => listing.extend(record),
             false if listing.is_empty() => return Err(Errno::EINVAL),

@@ -3,33 +3,25 @@
 use super::descriptor_limit;
 use crate::calls::link::{OWN, own_call};
 use crate::host::{self, Area};
+use crate::process;
 use alloc::{format, vec, vec::Vec};
-use core::mem::offset_of;
-use linux_raw_sys::general::{
-    __NR_close, __NR_fstat, __NR_pread64, __NR_readlinkat, PATH_MAX, stat,
-};
+use linux_raw_sys::general::{__NR_close, __NR_fstat, __NR_pread64, __NR_readlinkat, PATH_MAX};
 use ratel_abi::ocall::{Op, area};
+use ratel_core::status::Status;
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
-use zerocopy::IntoBytes;
-
-/// The parts of a `struct stat` that the runtime looks at.
-pub struct Status {
-    pub device: u64,
-    pub inode: u64,
-    pub mode: u32,
-    pub size: u64,
-}
+use zerocopy::{FromBytes, IntoBytes};
 
 pub fn status(fd: i32) -> Result<Status, Errno> {
-    let mut words = [0u64; size_of::<stat>() / 8];
-    own_call(__NR_fstat, &[fd as u64, OWN], words.as_mut_bytes())?;
-    Ok(Status {
-        device: words[offset_of!(stat, st_dev) / 8],
-        inode: words[offset_of!(stat, st_ino) / 8],
-        mode: words[offset_of!(stat, st_mode) / 8] as u32,
-        size: words[offset_of!(stat, st_size) / 8],
-    })
+    let mut status = Status::default();
+    own_call(__NR_fstat, &[fd as u64, OWN], status.as_mut_bytes()).map(|_| status)
+}
+
+/// A call whose first argument is a path, and whose second gets a `T`.
+pub fn ask_about<T: FromBytes + IntoBytes>(number: u32, path: &[u8]) -> Result<T, Errno> {
+    let mut buffer = [&vec![0; size_of::<T>()], path, b"\0"].concat();
+    own_call(number, &[OWN + size_of::<T>() as u64, OWN], &mut buffer)?;
+    Ok(T::read_from_prefix(&buffer).expect("it has room for one").0)
 }
 
 /// A path that leads to an open file, even a deleted one.
@@ -60,28 +52,47 @@ pub fn read_text(fd: i32) -> Result<Vec<u8>, Errno> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct HiddenFile(i32);
+pub struct HiddenFile {
+    fd: i32,
+    /// The `vfork` child that opened it. In its parent, the number is another file's.
+    #[serde(skip)]
+    borrower: Option<i32>,
+}
+
+fn borrower() -> Option<i32> {
+    process::vfork::is_child().then(process::pid)
+}
 
 impl HiddenFile {
     pub fn open(path: &[u8], flags: u32, mode: u64) -> Result<Self, Errno> {
-        Area::current().put(area::SERVICE, path);
-        let fd = host::try_request(Op::OpenHidden, &[path.len() as u64, flags.into(), mode])?;
-        let fd = i32::try_from(fd).ok().filter(|fd| *fd >= descriptor_limit());
-        Ok(Self(fd.unwrap_or_else(|| host::lied("a hidden descriptor among the program's"))))
+        if path.is_empty() { Err(Errno::ENOENT) } else { Self::beneath(b"", path, flags, mode) }
+    }
+
+    pub fn in_memory() -> Result<Self, Errno> {
+        Self::beneath(b"", b"", 0, 0)
+    }
+
+    /// An honest host follows no link in `path`, which is empty or starts with a slash.
+    pub fn beneath(root: &[u8], path: &[u8], flags: u32, mode: u64) -> Result<Self, Errno> {
+        let (whole, root_length) =
+            ([root, path].concat(), if path.is_empty() { 0 } else { root.len() });
+        Area::current().put(area::SERVICE, &whole);
+        let args = [whole.len() as u64, flags.into(), mode, root_length as u64];
+        let fd = i32::try_from(host::try_request(Op::OpenHidden, &args)?).ok();
+        let fd = fd.filter(|fd| *fd >= descriptor_limit());
+        let fd = fd.unwrap_or_else(|| host::lied("a hidden descriptor among the program's"));
+        Ok(Self { fd, borrower: borrower() })
     }
 
     pub fn descriptor(&self) -> i32 {
-        self.0
-    }
-
-    pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
-        let args = [self.0 as u64, OWN, into.len() as u64, offset];
-        own_call(__NR_pread64, &args, into).map(|count| count as usize)
+        self.fd
     }
 }
 
 impl Drop for HiddenFile {
     fn drop(&mut self) {
-        let _ = own_call(__NR_close, &[self.0 as u64], &mut []);
+        if self.borrower.is_none() || self.borrower == borrower() {
+            let _ = own_call(__NR_close, &[self.fd as u64], &mut []);
+        }
     }
 }

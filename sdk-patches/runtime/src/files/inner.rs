@@ -1,6 +1,7 @@
 //! Files whose contents come from inside the enclave.
 
 use super::own_text::OwnText;
+use super::transfer::{MAX_TRANSFER, Transfer};
 use super::{attestation, directories};
 use crate::memory::GuestMemory;
 use linux_raw_sys::general::*;
@@ -8,9 +9,6 @@ use ratel_core::snapshot::Snapshot;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
-
-/// Linux's MAX_RW_COUNT.
-const MAX_TRANSFER: u64 = 0x7fff_f000;
 
 #[derive(Serialize, Deserialize)]
 pub enum InnerFile {
@@ -44,25 +42,20 @@ impl InnerFile {
 
     /// `None` for a call that does not involve the contents.
     pub fn call(&self, memory: GuestMemory, call: &Call) -> Option<Result<u64, Errno>> {
-        let [first, second, third, fourth, ..] = call.args;
+        let [first, second, third, ..] = call.args;
         let fd = first as i32;
         if let Self::Attestation(file) = self
             && let Some(outcome) = file.call(call)
         {
             return Some(outcome);
         }
+        if let Some(transfer) = Transfer::of(memory, call)
+            && !transfer.as_ref().is_ok_and(|transfer| transfer.writes)
+        {
+            let read = |address, count, offset| self.read(memory, fd, address, count, offset);
+            return Some(transfer.and_then(|transfer| transfer.scatter(MAX_TRANSFER, read)));
+        }
         Some(match (call.number as u32, self) {
-            (__NR_read, _) => self.read(memory, fd, second, third, None),
-            (__NR_pread64, _) => self.read(memory, fd, second, third, Some(fourth)),
-            (__NR_readv, _) => self.read_pieces(memory, fd, second, third, None),
-            (__NR_preadv, _) => self.read_pieces(memory, fd, second, third, Some(fourth)),
-            (__NR_preadv2, _) => self.read_pieces(
-                memory,
-                fd,
-                second,
-                third,
-                Some(fourth).filter(|at| *at != u64::MAX),
-            ),
             (__NR_lseek, Self::Bytes(bytes)) => bytes.seek(second, third),
             (__NR_lseek, Self::Attestation(file)) => file.contents.seek(second, third),
             (__NR_lseek, Self::Own(text)) => text.seek(second, third),
@@ -90,35 +83,6 @@ impl InnerFile {
             Self::Own(text) => text.read(fd, address, count, offset),
             Self::MappedFiles => Err(Errno::EISDIR),
         }
-    }
-
-    fn read_pieces(
-        &self,
-        memory: GuestMemory,
-        fd: i32,
-        list: u64,
-        pieces: u64,
-        offset: Option<u64>,
-    ) -> Result<u64, Errno> {
-        if pieces > UIO_MAXIOV.into() {
-            return Err(Errno::EINVAL);
-        }
-        let mut total = 0;
-        for index in 0..pieces {
-            let [address, count] = memory.read_value(list.wrapping_add(index * 16))?;
-            match self.read(
-                memory,
-                fd,
-                address,
-                count,
-                offset.map(|start| start.saturating_add(total)),
-            ) {
-                Ok(done) if done == count => total += done,
-                Err(errno) if total == 0 => return Err(errno),
-                outcome => return Ok(total + outcome.unwrap_or(0)),
-            }
-        }
-        Ok(total)
     }
 }
 

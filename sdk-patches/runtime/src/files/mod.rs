@@ -4,12 +4,16 @@
 pub mod attestation;
 mod by_name;
 mod coherence;
-mod directories;
+pub mod directories;
 pub mod hidden;
 mod inner;
 mod own_text;
 mod paths;
+pub mod source;
+pub mod transfer;
 
+pub use by_name::close;
+pub use coherence::note_truncated;
 pub use inner::{InnerFile, fill_with_random};
 pub use paths::redirect_through_links;
 
@@ -17,8 +21,9 @@ use crate::arch::lock::Guard;
 use crate::calls::link::{self, Link};
 use crate::memory::GuestMemory;
 use crate::memory::calls::Mapped;
-use crate::{host, process};
-use alloc::sync::Arc;
+use crate::namespace::{self, Description};
+use crate::{host, manifest, process};
+use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
 use by_name::PathArgument;
 use linux_raw_sys::general::*;
 use ratel_core::descriptors::Descriptors;
@@ -33,6 +38,42 @@ pub struct Opened {
     inner: Option<InnerFile>,
     /// The program gave O_NOFOLLOW. The runtime gives it too, to notice links.
     refuses_links: bool,
+    /// Only under a manifest.
+    pub description: Option<Description>,
+}
+
+/// A table for a child, in which copies of a descriptor still share their file.
+#[derive(Serialize, Deserialize)]
+pub struct Heritage {
+    files: Vec<Arc<Opened>>,
+    pub places: Descriptors<usize>,
+}
+
+impl Heritage {
+    pub fn of(table: &Table) -> Self {
+        let (mut files, mut known) = (Vec::new(), BTreeMap::new());
+        let places = table.map(|file| {
+            *known.entry(Arc::as_ptr(file)).or_insert_with(|| {
+                files.push(file.clone());
+                files.len() - 1
+            })
+        });
+        Self { files, places }
+    }
+
+    pub fn table(&self) -> Table {
+        self.places.map(|place| self.files[*place].clone())
+    }
+}
+
+/// For a descriptor that has no copy yet.
+pub fn describe(fd: u64, description: Description) -> u64 {
+    let mut table = table();
+    let old = table.inner_file(fd as i32);
+    table.set(fd as i32, None);
+    let old = old.and_then(Arc::into_inner).unwrap_or_default();
+    table.set(fd as i32, Some(Arc::new(Opened { description: Some(description), ..old })));
+    fd
 }
 
 pub fn table() -> Guard<'static, Table> {
@@ -53,16 +94,24 @@ pub fn inherit(descriptors: &[i32], limit: i32) {
     }
 }
 
-pub fn mappable(fd: i32) -> Result<Mapped, Errno> {
-    let table = table();
-    match table.inner_file(fd) {
-        _ if !table.is_open(fd) => Err(Errno::EBADF),
+pub fn mappable(fd: i32, prot: u64) -> Result<Mapped, Errno> {
+    let opened = table().inner_file(fd);
+    match opened {
+        _ if !table().is_open(fd) => Err(Errno::EBADF),
         Some(opened) if opened.inner.is_some() => Err(Errno::ENODEV),
+        _ if manifest::is_present() => namespace::mappable(fd, opened, prot),
         _ => Ok(Mapped::HostFile(fd)),
     }
 }
 
 pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {
+    match manifest::is_present() {
+        true => namespace::forward(link, row, call),
+        false => forward_to_hosts_files(link, row, call),
+    }
+}
+
+pub fn forward_to_hosts_files(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {
     let opened = |fd| table().inner_file(fd);
     let from_inside = |fd| opened(fd)?.inner.as_ref()?.call(GuestMemory::Program, call);
     if let Some(outcome) = row.descriptors(call).find_map(from_inside) {

@@ -3,7 +3,6 @@
 
 use super::hidden::{self, HiddenFile};
 use super::table;
-use crate::calls::link::{OWN, own_call};
 use crate::{launch, memory, process, signals};
 use alloc::{format, vec::Vec};
 use linux_raw_sys::general::*;
@@ -129,12 +128,9 @@ fn locate(directory: i32, path: &[u8]) -> Option<Entry> {
 }
 
 fn real_directory(path: &[u8]) -> Option<Vec<u8>> {
-    let mut buffer = [path, b"\0"].concat();
-    let answer = buffer.len();
-    buffer.resize(answer + size_of::<statfs>(), 0);
     // Most directories with such names in them are elsewhere, and this takes no descriptor.
-    own_call(__NR_statfs, &[OWN, OWN + answer as u64], &mut buffer).ok()?;
-    if !buffer[answer..].starts_with(&u64::from(PROC_SUPER_MAGIC).to_ne_bytes()) {
+    let words: [u64; size_of::<statfs>() / 8] = hidden::ask_about(__NR_statfs, path).ok()?;
+    if words[0] != PROC_SUPER_MAGIC.into() {
         return None;
     }
     of_descriptor(HiddenFile::open(path, O_PATH | O_DIRECTORY, 0).ok()?.descriptor())

@@ -8,16 +8,14 @@ use crate::arch::lock::Mutex;
 use crate::arch::{cpu, image};
 use crate::calls::limits;
 use crate::calls::link::{OWN, own_call};
-use crate::files::hidden::{self, HiddenFile};
+use crate::files::{hidden, source::Source};
 use crate::host::Area;
 use crate::memory::{self, GuestMemory};
 use crate::{clocks, enclave, host, instructions, signals, translator};
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::auxvec::*;
-use linux_raw_sys::general::{
-    __NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_lseek, __NR_prctl, O_RDONLY,
-};
+use linux_raw_sys::general::{__NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_prctl};
 use linux_raw_sys::prctl::PR_SET_NAME;
 use ratel_abi::ocall::{Op, area};
 use ratel_core::context::{Context, ExtendedState};
@@ -46,7 +44,7 @@ const MAX_PATH_LENGTH: usize = 511;
 /// The program that the enclave holds.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Running {
-    pub file: Arc<HiddenFile>,
+    pub file: Arc<Source>,
     pub real_path: Vec<u8>,
     interpreter: Option<Vec<u8>>,
     /// Where the translator finds its name for the file.
@@ -109,14 +107,12 @@ fn name_for_translator(path: &[u8]) -> &[u8] {
 }
 
 /// The only files of the host's that the translator may read.
-pub fn open_for_translator(path: &[u8]) -> Option<Result<Arc<HiddenFile>, Errno>> {
+pub fn open_for_translator(path: &[u8]) -> Option<Result<Arc<Source>, Errno>> {
     let Running { file, real_path, interpreter, .. } = &*running();
     if path == name_for_translator(real_path) {
-        let rewound = own_call(__NR_lseek, &[file.descriptor() as u64, 0, 0], &mut []);
-        return Some(rewound.map(|_| file.clone()));
+        return Some(Ok(file.clone()));
     }
-    (interpreter.as_deref() == Some(path))
-        .then(|| HiddenFile::open(path, O_RDONLY, 0).map(Arc::new))
+    (interpreter.as_deref() == Some(path)).then(|| resolve::open_interpreter(path).map(Arc::new))
 }
 
 pub fn grow_stack(limit: u64) {

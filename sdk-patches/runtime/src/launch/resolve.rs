@@ -2,8 +2,10 @@
 
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
+use crate::files::source::Source;
+use crate::host::{self, shown};
 use crate::memory::view;
-use crate::{enclave, files, host};
+use crate::{enclave, files, manifest, namespace};
 use alloc::{format, string::String, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
@@ -40,7 +42,7 @@ pub struct Program {
     pub(super) name: Vec<u8>,
     pub(super) title: Vec<u8>,
     /// The ELF file, and its absolute path without links.
-    pub(super) file: HiddenFile,
+    pub(super) file: Source,
     pub(super) real_path: Vec<u8>,
     pub(super) elf: Elf,
     pub(super) arguments: Vec<Vec<u8>>,
@@ -97,11 +99,6 @@ impl Program {
         self.arguments.extend(arguments.into_iter().skip(replaced));
         self.arguments.resize(self.arguments.len().max(1), Vec::new());
     }
-
-    /// For when the descriptor is another process's.
-    pub fn leave_file_open(self) {
-        core::mem::forget(self.file);
-    }
 }
 
 fn check_loader(path: &[u8]) -> Result<(), Refusal> {
@@ -114,33 +111,56 @@ fn check_loader(path: &[u8]) -> Result<(), Refusal> {
     Err(Refusal { interpreter: Some(path.into()), problem })
 }
 
-fn examine(path: &[u8], follow: bool) -> Result<(Executable, HiddenFile, Vec<u8>), Problem> {
-    let redirected = files::redirect_through_links(AT_FDCWD, path).map_err(Problem::Os)?;
-    let mut on_host = redirected.unwrap_or_else(|| path.into());
+fn examine(path: &[u8], follow: bool) -> Result<(Executable, Source, Vec<u8>), Problem> {
+    let (file, real_path) = open(path, follow)?;
+    let read = |offset, into: &mut [u8]| file.read_at(offset, into).map_err(Problem::Os);
+    if file.protection.is_some() {
+        // A file that fails its check is not merely of an unknown format.
+        read(0, &mut [0])?;
+    }
+    let size = file.size().map_err(Problem::Os)?;
+    let executable = executable::identify(size, |offset, into| read(offset, into).unwrap_or(0));
+    Ok((executable.map_err(Problem::Unfit)?, file, real_path))
+}
+
+pub(super) fn open_interpreter(path: &[u8]) -> Result<Source, Errno> {
+    if manifest::is_present() {
+        return open(path, true).map(|(file, _)| file).map_err(|_| Errno::EACCES);
+    }
+    HiddenFile::open(path, O_RDONLY, 0).map(|file| Source { file, protection: None })
+}
+
+/// With its real path.
+fn open(path: &[u8], follow: bool) -> Result<(Source, Vec<u8>), Problem> {
+    if !manifest::is_present() {
+        let redirected = files::redirect_through_links(AT_FDCWD, path).map_err(Problem::Os)?;
+        let (file, real_path) = open_on_host(redirected.unwrap_or_else(|| path.into()), follow)?;
+        // Without /proc the host cannot tell the real path.
+        return Ok((file, if real_path.is_empty() { path.into() } else { real_path }));
+    }
+    let (found, real_path) = namespace::find_program(path, follow).map_err(Problem::Os)?;
+    match found.protection {
+        Some(_) => Ok((found, real_path)),
+        None => Ok((open_on_host(hidden::link_to(found.descriptor()), true)?.0, real_path)),
+    }
+}
+
+fn open_on_host(mut path: Vec<u8>, follow: bool) -> Result<(Source, Vec<u8>), Problem> {
     let args = [AT_FDCWD as u64, OWN, X_OK.into(), AT_EACCESS.into()];
-    own_call(__NR_faccessat2, &args, &mut on_host).map_err(Problem::Os)?;
+    own_call(__NR_faccessat2, &args, &mut path).map_err(Problem::Os)?;
     // A FIFO must not make this wait.
     let flags = O_RDONLY | O_NONBLOCK | if follow { 0 } else { O_NOFOLLOW };
-    let file = HiddenFile::open(&on_host, flags, 0).map_err(|errno| match errno {
+    let file = HiddenFile::open(&path, flags, 0).map_err(|errno| match errno {
         Errno::EACCES => Problem::Unreadable,
         Errno::ENXIO => Problem::NotAFile { is_directory: false },
         other => Problem::Os(other),
     })?;
     let status = hidden::status(file.descriptor()).map_err(Problem::Os)?;
-    if status.mode & S_IFMT != S_IFREG {
-        return Err(Problem::NotAFile { is_directory: status.mode & S_IFMT == S_IFDIR });
+    if status.kind() != S_IFREG {
+        return Err(Problem::NotAFile { is_directory: status.kind() == S_IFDIR });
     }
     let real_path = view::check_executable(file.descriptor()).map_err(Problem::Os)?.path;
-    let read = |offset, into: &mut [u8]| file.read_at(offset, into).unwrap_or(0);
-    let executable = executable::identify(status.size, read).map_err(Problem::Unfit)?;
-    // Without /proc the host cannot tell the real path.
-    Ok((executable, file, if real_path.is_empty() { path.into() } else { real_path }))
-}
-
-fn shown(path: &[u8]) -> String {
-    let escaped =
-        |c: char| if c.is_control() { c.escape_default().collect() } else { String::from(c) };
-    String::from_utf8_lossy(path).chars().map(escaped).collect()
+    Ok((Source { file, protection: None }, real_path))
 }
 
 impl Refusal {
@@ -181,6 +201,9 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
                 None => "check the path",
             },
         ),
+        Problem::Os(Errno::EACCES | Errno::EIO) if manifest::is_present() => {
+            ("the manifest does not vouch for it".into(), "check the image's files, or sign again")
+        }
         Problem::Os(Errno::EACCES) => (
             "permission denied".into(),
             "make it executable with chmod +x, on a mount without noexec",

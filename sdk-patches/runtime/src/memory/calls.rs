@@ -1,6 +1,7 @@
 //! The memory calls, for the program and for the translator.
 
 use super::{GuestMemory, lock, view};
+use crate::namespace::{self, Protected};
 use crate::{enclave, host, process};
 use alloc::{format, string::String, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
@@ -21,6 +22,12 @@ pub enum Mapped {
     Nothing,
     HostFile(i32),
     Measured(Arc<dyn File>),
+    /// Its mappings are never public.
+    Protected {
+        fd: i32,
+        file: Arc<Protected>,
+        is_writable: bool,
+    },
 }
 
 pub(super) fn unsupported(errno: Errno, what: impl Into<String>) -> Failure {
@@ -84,7 +91,8 @@ pub fn mmap(
         return Err(Errno::EPERM.into());
     }
 
-    let public = shared && enclave::has(flags::PUBLIC_SHARED_MEMORY);
+    let is_protected = matches!(mapped, Mapped::Protected { .. });
+    let public = shared && !is_protected && enclave::has(flags::PUBLIC_SHARED_MEMORY);
     let named_area = caller.area_at(address);
     if fixed && public != (named_area == Area::Public) {
         let what = "mmap at a fixed address, across the edge of public memory";
@@ -121,7 +129,7 @@ pub fn mmap(
         Mapped::Measured(file) => Backing::PrivateCopy(at_offset(file)),
         Mapped::Nothing if shared => Backing::SharedCopy(None),
         Mapped::Nothing => Backing::Zeros(None),
-        Mapped::HostFile(fd) => match view::open(fd, offset, size, prot, shared)? {
+        file => match open(file, offset..offset + size, prot, shared)? {
             None if shared => Backing::SharedCopy(None),
             None => Backing::Zeros(None),
             Some(file) => {
@@ -147,6 +155,24 @@ pub fn mmap(
         let _ = memory.prepare(range.clone(), Access::Read);
     }
     Ok(range.start)
+}
+
+fn open(
+    mapped: Mapped,
+    offsets: Range<u64>,
+    prot: Prot,
+    shared: bool,
+) -> Result<Option<Arc<dyn File>>, Failure> {
+    match mapped {
+        Mapped::HostFile(fd) => view::open(fd, offsets.start, size(&offsets), prot, shared),
+        Mapped::Protected { is_writable: false, .. } if shared && prot.contains(Prot::WRITE) => {
+            Err(Errno::EACCES.into())
+        }
+        Mapped::Protected { fd, file, is_writable } => {
+            namespace::map(fd, file, shared.then_some(offsets), is_writable).map(Some)
+        }
+        Mapped::Nothing | Mapped::Measured(_) => Ok(None),
+    }
 }
 
 fn map_public(range: &Range<u64>, prot: Prot, fd: i32, offset: u64) -> Result<(), Errno> {

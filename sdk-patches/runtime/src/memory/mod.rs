@@ -54,7 +54,7 @@ pub fn explain_withheld() {
     if !SAID.swap(true, Relaxed) {
         host::log(
             b"a child process cannot use its parent's shared mapping, since shared memory is private\n\
-              help: run with --shared-memory public",
+              help: run with --shared-memory public, or in a manifest set shared_memory = \"public\"",
         );
     }
 }

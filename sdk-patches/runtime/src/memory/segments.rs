@@ -56,7 +56,13 @@ pub fn attach(segment: u64, address: u64, options: u64) -> Result<u64, Failure> 
     }?;
     host::try_request(Op::AttachPublic, &[range.start, size, segment, options & SHM_RDONLY])?;
     let path = format!("{NAME}{:08x} (deleted)", status[0] as u32).into();
-    let identity = FileIdentity { device: 1, inode: segment, path, writable: !has(SHM_RDONLY) };
+    let identity = FileIdentity {
+        device: 1,
+        inode: segment,
+        path,
+        writable: !has(SHM_RDONLY),
+        ..Default::default()
+    };
     let prot = if identity.writable { Prot::READ_WRITE } else { Prot::READ };
     let file = FileRef::new(view::public(identity), 0, range.start);
     memory.map(range.clone(), Region::new(prot, Backing::Public(Some(file))));

@@ -1,7 +1,7 @@
 //! The files behind mappings.
 
 use crate::host::{self, Area};
-use crate::translator;
+use crate::{namespace, translator};
 use alloc::{sync::Arc, vec};
 use ratel_abi::ocall::{Op, area};
 use ratel_core::memory::{File, FileIdentity, Prot};
@@ -50,6 +50,7 @@ pub(super) fn public(identity: FileIdentity) -> Arc<dyn File> {
 /// A file that the parent had mapped.
 pub fn inherited(identity: FileIdentity, handle: Option<u64>) -> Arc<dyn File> {
     match translator::image::measured_file(&identity.path) {
+        _ if !identity.protection.is_empty() => namespace::inherited_mapping(identity, handle),
         Some(measured) => measured,
         None => Arc::new(View { handle, identity }),
     }
@@ -70,7 +71,7 @@ fn identity_left_by_host() -> FileIdentity {
     if path.starts_with(b"/.ratel/") {
         path.remove(0);
     }
-    FileIdentity { device, inode, path, writable: writable != 0 }
+    FileIdentity { device, inode, path, writable: writable != 0, ..Default::default() }
 }
 
 impl View {

@@ -155,9 +155,6 @@ fn spawn(local: &mut Local, program: Program) -> Result<u64, Failure> {
     let work = Work::Execute(Box::new(Spawn { program, pending }));
     let handover = Handover { heritage, blocked_signals, work };
     let given = handover::give(&handover, |_| Ok(()));
-    if let Work::Execute(spawn) = handover.work {
-        spawn.program.leave_file_open();
-    }
     let child = vfork::resume_parent(local);
     Ok(given.map(|()| child)?)
 }

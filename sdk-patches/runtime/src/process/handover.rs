@@ -3,6 +3,7 @@
 use super::channel::{Broken, Channel};
 use super::{Heritage, SETTINGS, exec, fork, own, settings};
 use crate::calls::limits;
+use crate::manifest::secrets;
 use crate::threads::Local;
 use crate::{host, signals};
 use alloc::{boxed::Box, format};
@@ -31,7 +32,7 @@ pub(super) fn give(
     send_pages: impl FnOnce(&mut Channel) -> Result<(), Broken>,
 ) -> Result<(), Errno> {
     let outcome = Channel::to_child().and_then(|mut channel| {
-        channel.send_message(&(settings(), handover))?;
+        channel.send_message(&(settings(), secrets::all(), handover))?;
         send_pages(&mut channel)?;
         channel.receive_message::<()>()?;
         channel.finish()
@@ -52,8 +53,9 @@ pub fn take(local: &mut Local) {
 
 fn try_take(local: &mut Local) -> Result<(), Broken> {
     let mut channel = Channel::to_parent()?;
-    let (settings, handover): (Settings, Handover) = channel.receive_message()?;
+    let (settings, secrets, handover): (Settings, _, Handover) = channel.receive_message()?;
     SETTINGS.call_once(|| settings);
+    secrets::inherit(secrets);
     own().inherit(handover.heritage);
     if let Work::GoOn(copy) = &handover.work {
         fork::receive_pages(copy, &mut channel)?;

@@ -10,7 +10,7 @@ pub mod world;
 use crate::arch::lock::Mutex;
 use crate::calls::{intent::Intent, limits, link};
 use crate::host::{self, Area};
-use crate::{files, signals, threads};
+use crate::{files, manifest, namespace, signals, threads};
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -33,17 +33,19 @@ pub struct Process {
     pub limits: Mutex<limits::Kept>,
     pub intent: Mutex<Intent>,
     pub attestation: Mutex<files::attestation::Inputs>,
+    pub under_manifest: Mutex<manifest::State>,
 }
 
 /// What a child gets of that.
 #[derive(Serialize, Deserialize)]
 pub struct Heritage {
     signals: signals::Heritage,
-    descriptors: files::Table,
+    descriptors: files::Heritage,
     watches: Watches,
     limits: limits::Kept,
     intent: Intent,
     attestation: files::attestation::Inputs,
+    under_manifest: manifest::State,
 }
 
 static OWN: Process = Process::new();
@@ -111,6 +113,7 @@ impl Process {
             limits: Mutex::new(limits::Kept::NOTHING),
             intent: Mutex::new(Intent::NOTHING),
             attestation: Mutex::new(files::attestation::Inputs::NOTHING),
+            under_manifest: Mutex::new(manifest::State::NOTHING),
         }
     }
 
@@ -128,11 +131,12 @@ impl Process {
         let (signals, descriptors) = (self.signals.lock(), self.descriptors.lock());
         let heritage = Heritage {
             signals: signals.heritage(),
-            descriptors: descriptors.clone(),
+            descriptors: files::Heritage::of(&descriptors),
             watches: self.watches.lock().clone(),
             limits,
             intent: self.intent.lock().clone(),
             attestation: self.attestation.lock().clone(),
+            under_manifest: self.under_manifest.lock().clone(),
         };
         let outcome = action(&heritage);
         (heritage, outcome)
@@ -141,8 +145,9 @@ impl Process {
     /// Has the host make a child, and gives its id. With `lend`, that is called before any other
     /// OCALL.
     fn fork_on_host(&self, lend: Option<fn()>) -> Result<(Heritage, i32), Failure> {
+        namespace::share_positions().map_err(|_| Errno::EAGAIN)?;
         let (heritage, outcome) = self.bequeath(|heritage| {
-            let count = list_for_host(&Vec::from_iter(heritage.descriptors.numbers()));
+            let count = list_for_host(&Vec::from_iter(heritage.descriptors.places.numbers()));
             let pid = host::try_request(Op::Fork, &[lend.is_some().into(), count])?;
             lend.inspect(|lend| lend());
             Ok(pid)
@@ -161,11 +166,12 @@ impl Process {
     /// Makes the calling thread this process's only one.
     fn inherit(&self, heritage: Heritage) {
         *self.signals.lock() = signals::State::inherited(heritage.signals);
-        *self.descriptors.lock() = heritage.descriptors;
+        *self.descriptors.lock() = heritage.descriptors.table();
         *self.watches.lock() = heritage.watches;
         *self.limits.lock() = heritage.limits;
         *self.intent.lock() = heritage.intent;
         *self.attestation.lock() = heritage.attestation;
+        *self.under_manifest.lock() = heritage.under_manifest;
         self.real_uid.store(link::UNKNOWN_UID, Relaxed);
     }
 }

@@ -196,7 +196,9 @@ fn wait_for(local: &Local, set: u64, limit: Timeout) -> Result<SigInfo, Errno> {
         }
         match host::wait(Op::WaitSignal, &[set, limit.nanoseconds as u64]).map(Errno::from_result) {
             Ok(Ok(_)) => {
-                let info = mailbox::screen(Area::current().value(area::SERVICE));
+                let Some(info) = mailbox::screen(Area::current().value(area::SERVICE)) else {
+                    continue;
+                };
                 if info.signal().bit() & set == 0 {
                     host::lied("a signal that was not waited for");
                 }

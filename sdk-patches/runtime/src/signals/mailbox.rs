@@ -3,7 +3,7 @@
 use super::{send, state, translator};
 use crate::host::{self, Area};
 use crate::process::vfork;
-use crate::{enclave, threads};
+use crate::{enclave, manifest, threads};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 use linux_raw_sys::general::{SI_TKILL, SI_USER};
@@ -31,7 +31,7 @@ pub fn empty() {
             translator::profile_tick();
             continue;
         }
-        let info = screen(info);
+        let Some(info) = screen(info) else { continue };
         // The kernel chose this thread, perhaps before it heard that the signal is now blocked.
         let stays = info.code == SI_TKILL || info.signal().bit() & thread.mask() == 0;
         // The host has accepted it, so a full queue can only lose it.
@@ -46,21 +46,23 @@ pub fn empty() {
 }
 
 /// Checks a signal from the host. One that claims to be a fault is shown as merely sent.
-pub(super) fn screen(info: SigInfo) -> SigInfo {
-    match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
+pub(super) fn screen(info: SigInfo) -> Option<SigInfo> {
+    Some(match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
         // The news that the child's host process is gone.
         None if info.number == Signal::KILL.number() && vfork::is_child() => info,
         None => host::lied("a signal that cannot be caught"),
+        Some(signal) if !manifest::signals::admits(signal, info.sender()) => return None,
         Some(_) if !enclave::defends(defence::SIGNAL_CHECK) => info,
         Some(signal) if signal.bit() & SYNCHRONOUS != 0 && info.code > 0 => {
             SigInfo::sent(signal, SI_USER as i32, 0, 0)
         }
         Some(_) => info,
-    }
+    })
 }
 
 /// Gives a signal to the host's kernel, to hold or to act on.
 pub(super) fn raise(info: &SigInfo, to_this_thread: bool) {
+    manifest::signals::expect(info.number.into());
     threads::current().publish_mask();
     Area::current().put(area::SERVICE, info.as_bytes());
     host::request(Op::Raise, &[to_this_thread.into()]);

@@ -4,7 +4,7 @@ use super::{is_own_id, state};
 use crate::calls::link::{self, Link};
 use crate::memory::GuestMemory;
 use crate::process::{pid, vfork};
-use crate::threads;
+use crate::{manifest, threads};
 use linux_raw_sys::general::{SI_TKILL, SI_USER, SIGCONT};
 use ratel_core::signal::{DefaultAction, SigInfo, Signal};
 use ratel_syscalls::{Call, Emulated, Errno, Failure, ProgramMemory};
@@ -76,9 +76,13 @@ impl Sending {
 
 pub fn send(link: &mut Link, kind: Emulated, call: &Call) -> Result<u64, Failure> {
     let sending = Sending::decode(kind, call.args);
+    let mut forward = || {
+        manifest::signals::announce(sending.number);
+        ratel_syscalls::forward(link, call)
+    };
     if vfork::is_child() {
         // Its host process has just the one thread, and the id that the program knows.
-        return ratel_syscalls::forward(link, call);
+        return forward();
     }
     if sending.is_for_this_process && sending.tid.is_some_and(|tid| tid > 0 && !is_own_id(tid)) {
         return Err(Errno::ESRCH.into());
@@ -91,7 +95,7 @@ pub fn send(link: &mut Link, kind: Emulated, call: &Call) -> Result<u64, Failure
             && signal.number() != SIGCONT
     };
     let Some(signal) = Signal::new(sending.number).filter(stays_inside) else {
-        return ratel_syscalls::forward(link, call);
+        return forward();
     };
     let info = sending.describe(signal, GuestMemory::Program, link::real_uid())?;
     let poses_as_kernel = sending.info.is_some() && (info.code >= 0 || info.code == SI_TKILL);

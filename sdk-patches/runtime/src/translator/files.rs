@@ -6,16 +6,16 @@ use super::{MEMORY, image, relay};
 use crate::arch::lock::Mutex;
 use crate::calls::link::{OWN, own_call};
 use crate::files::InnerFile;
-use crate::files::hidden::HiddenFile;
+use crate::files::{hidden::HiddenFile, source::Source};
 use crate::memory::calls::Mapped;
 use crate::memory::view::Measured;
 use crate::{host, launch, memory, process, signals};
 use alloc::collections::BTreeMap;
 use alloc::{sync::Arc, vec, vec::Vec};
-use core::mem::offset_of;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use linux_raw_sys::general::*;
 use ratel_core::proc_path::{self, OwnFile};
-use ratel_core::snapshot::Snapshot;
+use ratel_core::{snapshot::Snapshot, status::Status};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 
 /// Above any descriptor of the host's.
@@ -27,7 +27,8 @@ const MAX_TRANSFER: u64 = 1 << 18;
 enum File {
     Inner(InnerFile),
     Measured(InnerFile, Arc<Measured>),
-    Program(Arc<HiddenFile>),
+    /// With the position.
+    Program(Arc<Source>, AtomicU64),
     Log(Arc<HiddenFile>),
 }
 
@@ -48,7 +49,7 @@ pub fn keep_only(logs: Vec<(i32, Arc<HiddenFile>)>) {
 }
 
 pub fn is_loading_program() -> bool {
-    OPEN.lock().values().any(|file| matches!(**file, File::Program(_)))
+    OPEN.lock().values().any(|file| matches!(**file, File::Program(..)))
 }
 
 fn find(fd: u64) -> Result<Arc<File>, Errno> {
@@ -65,7 +66,7 @@ fn add(file: Arc<File>) -> u64 {
 pub fn mappable(fd: u64) -> Result<Mapped, Errno> {
     match &*find(fd)? {
         File::Measured(_, file) => Ok(Mapped::Measured(file.clone())),
-        File::Program(file) => Ok(Mapped::HostFile(file.descriptor())),
+        File::Program(file, _) => Ok(file.mappable()),
         _ => Err(Errno::ENODEV),
     }
 }
@@ -146,7 +147,7 @@ fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
     } else if proc_path::own_file(path, signals::is_own_id) == Some(OwnFile::Maps) {
         Ok(File::Inner(InnerFile::Bytes(Snapshot::new(memory::lock().translator_listing()))))
     } else if let Some(file) = launch::open_for_translator(path) {
-        file.map(File::Program)
+        file.map(|file| File::Program(file, AtomicU64::new(0)))
     } else if let Some(device) = InnerFile::device(path) {
         Ok(File::Inner(device))
     } else {
@@ -157,19 +158,31 @@ fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
 
 fn on_file(file: &File, call: &Call) -> Result<u64, Errno> {
     let number = call.number as u32;
+    let [_, second, third, ..] = call.args;
+    let report = |size| MEMORY.write_value(second, &Status::inner(0, S_IFREG | 0o444, size));
     match file {
         File::Inner(inner) | File::Measured(inner, _) if number == __NR_fstat => {
-            let mut words = [0u64; size_of::<stat>() / 8];
-            words[offset_of!(stat, st_mode) / 8] = (S_IFREG | 0o444).into();
-            if let InnerFile::Bytes(bytes) = inner {
-                words[offset_of!(stat, st_size) / 8] = bytes.size();
-            }
-            MEMORY.write_value(call.args[1], &words).map(|()| 0)
+            report(if let InnerFile::Bytes(bytes) = inner { bytes.size() } else { 0 }).map(|()| 0)
         }
+        File::Program(file, position) => match (number, third as u32) {
+            (__NR_fstat, _) => report(file.size()?).map(|()| 0),
+            (__NR_lseek, whence @ (SEEK_SET | SEEK_CUR)) => {
+                let start = if whence == SEEK_CUR { position.load(Relaxed) } else { 0 };
+                position.store(start.wrapping_add(second), Relaxed);
+                Ok(position.load(Relaxed))
+            }
+            (__NR_read, _) => {
+                let mut bytes = vec![0; third.min(MAX_TRANSFER) as usize];
+                let count = file.read_at(position.load(Relaxed), &mut bytes)?;
+                position.fetch_add(count as u64, Relaxed);
+                MEMORY.write(second, &bytes[..count]).map(|()| count as u64)
+            }
+            _ => Err(Errno::EINVAL),
+        },
         File::Inner(inner) | File::Measured(inner, _) => {
             inner.call(MEMORY, call).unwrap_or(Err(Errno::EBADF))
         }
-        File::Program(file) | File::Log(file) => {
+        File::Log(file) => {
             let mut on_host = *call;
             on_host.args[0] = file.descriptor() as u64;
             match number {

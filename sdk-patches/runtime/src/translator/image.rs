@@ -18,7 +18,8 @@ pub fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
     let files =
         [(TRANSLATOR_PATH.into(), image::translator_file())].into_iter().chain(clients::files());
     let (inode, (_, bytes)) = (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
-    let identity = FileIdentity { device: 0, inode, path: path.into(), writable: false };
+    let identity =
+        FileIdentity { device: 0, inode, path: path.into(), writable: false, ..Default::default() };
     Some(Arc::new(Measured { bytes, identity }))
 }
 

@@ -1,25 +1,42 @@
-//! The key that signs a plain run. It vouches for nothing, but EINIT needs a signature.
+//! The keys that Ratel makes for a user: one that signs images, and a debug key for plain runs, which
+//! vouches for nothing. EINIT needs a signature all the same.
 
 use crate::failure::Failure;
 use crate::signing::SigningKey;
-use std::env;
+use crate::whole_files;
 use std::fs::{self, DirBuilder};
-use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
+use std::{env, io};
 
-/// In the user's XDG state directory.
-pub fn path() -> Option<PathBuf> {
+fn xdg_directory(variable: &str, usual: &str) -> Option<PathBuf> {
     let directory =
         |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state =
-        directory("XDG_STATE_HOME").or_else(|| Some(directory("HOME")?.join(".local/state")))?;
-    Some(state.join("ratel/debug-key.pem"))
+    directory(variable).or_else(|| Some(directory("HOME")?.join(usual)))
+}
+
+pub fn debug_key_path() -> Option<PathBuf> {
+    Some(xdg_directory("XDG_STATE_HOME", ".local/state")?.join("ratel/debug-key.pem"))
+}
+
+pub fn signing_key_path() -> Option<PathBuf> {
+    Some(xdg_directory("XDG_CONFIG_HOME", ".config")?.join("ratel/signing-key.pem"))
+}
+
+/// Says whether the key is new. Sealed data depends on it, so it must be kept.
+pub fn signing_key(path: &Path) -> Result<(SigningKey, bool), Failure> {
+    let outcome = (!path.exists()).then(|| store(&SigningKey::generate(), path));
+    match outcome {
+        Some(Err(error)) if !path.exists() => Err(Failure::new(
+            format_args!("cannot keep a new signing key in {}: {error}", path.display()),
+            "give --key FILE; `openssl genrsa -3 -out FILE 3072` makes one",
+        )),
+        _ => Ok((SigningKey::read(path)?, matches!(outcome, Some(Ok(()))))),
+    }
 }
 
 /// A user who has nowhere to keep a key gets a new one for each run.
-pub fn load_or_create(path: Option<&Path>) -> Result<SigningKey, Failure> {
+pub fn debug_key(path: Option<&Path>) -> Result<SigningKey, Failure> {
     let Some(path) = path else { return Ok(SigningKey::generate()) };
     load(path).unwrap_or_else(|| {
         let key = SigningKey::generate();
@@ -41,15 +58,10 @@ fn load(path: &Path) -> Option<Result<SigningKey, Failure>> {
     }))
 }
 
-/// The file appears whole or not at all, with mode 0600, and never replaces another.
 fn store(key: &SigningKey, path: &Path) -> io::Result<()> {
     let directory = path.parent().expect("the key is in a directory");
     DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    let mut file = NamedTempFile::new_in(directory)?;
-    file.write_all(key.to_pem().as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist_noclobber(path)?;
-    Ok(())
+    whole_files::create(path, whole_files::SECRET, key.to_pem().as_bytes())
 }
 
 #[cfg(test)]
@@ -62,7 +74,7 @@ mod tests {
     fn racing_first_runs_agree_on_one_private_file() {
         let home = tempfile::tempdir().unwrap();
         let path = home.path().join("new/key.pem");
-        let first_run = || load_or_create(Some(&path)).unwrap().to_pem();
+        let first_run = || debug_key(Some(&path)).unwrap().to_pem();
         let keys = thread::scope(|scope| {
             [(); 2].map(|()| scope.spawn(first_run)).map(|run| run.join().unwrap())
         });

@@ -1,0 +1,177 @@
+//! `ratel init`: runs a program with no manifest, and writes the one that would allow that run.
+
+mod stage;
+mod survey;
+mod text;
+mod trail;
+mod watching;
+
+use crate::choices::{Choices, SharedMemory};
+use crate::failure::{Failure, say};
+use crate::manifest::{self, USUAL_SEARCH_PATH, exposure, schema::Variable};
+use crate::whole_files::{self, cannot_write, folder_of};
+use crate::{image_file, lookup};
+use clap::Args;
+use ratel_driver::Backend;
+use ratel_host::watch::Use;
+use stage::Stage;
+use std::collections::BTreeMap;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::{env, io};
+use survey::Survey;
+
+#[derive(Args)]
+pub struct Options {
+    /// Where the manifest goes
+    #[arg(short, long, value_name = "FILE", default_value = manifest::USUAL_NAME)]
+    output: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+    /// A directory whose files the host must not read or change
+    #[arg(long, value_name = "PATH")]
+    encrypt: Vec<String>,
+    /// A file or directory to leave to the host, though the run only reads it
+    #[arg(long, value_name = "PATH")]
+    plain: Vec<String>,
+    /// A variable to fix in the manifest. With a name alone, its present value is copied
+    #[arg(long, value_name = "NAME[=VALUE]", value_parser = setting)]
+    env: Vec<(String, String)>,
+    /// A variable that the host may set. Its value is not copied
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pass_env: Vec<String>,
+    /// Where the program is to find key.pem and certificate.pem for RA-TLS
+    #[arg(long, value_name = "DIR")]
+    ra_tls: Option<String>,
+    /// Hardware or the simulator, for the watched run [default: hardware if present]
+    #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
+    backend: Option<Backend>,
+    #[command(flatten)]
+    choices: Choices,
+    /// The program, which is looked up in PATH, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    arguments: Vec<String>,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    Variable::try_from(text.to_owned()).map(|Variable(name)| name)
+}
+
+fn setting(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((text, value)) => Ok((name(text)?, value.into())),
+        None => {
+            Ok((name(text)?, env::var(text).map_err(|error| format!("{error}; give NAME=VALUE"))?))
+        }
+    }
+}
+
+impl Options {
+    /// The watched run has no others, so that it does what the signed one will.
+    fn environment(&self) -> BTreeMap<String, String> {
+        [("PATH".into(), USUAL_SEARCH_PATH.into())].into_iter().chain(self.env.clone()).collect()
+    }
+}
+
+pub fn run(options: &Options) -> Result<u8, Failure> {
+    let output = &options.output;
+    if output.symlink_metadata().is_ok() && !options.force {
+        return Err(Failure::new(
+            format_args!("{} is there already", output.display()),
+            "add --force to replace it, or choose another file with -o",
+        ));
+    }
+    whole_files::begin(output, whole_files::ORDINARY).map_err(cannot_write(output))?;
+    let directory = env::current_dir().and_then(|path| match path.to_str() {
+        Some(_) => Ok(path),
+        None => Err(io::Error::other("its path is not UTF-8")),
+    });
+    let directory = directory.map_err(|error| {
+        Failure::new(format_args!("cannot use the working directory: {error}"), "go to another")
+    })?;
+    let program = program_for_manifest(options)?;
+
+    let stage = Stage::set(options)?;
+    let watched = watching::watch(options, &program);
+    stage.clear();
+    let watched = watched?;
+    let status = watched.status.code().or(watched.status.signal().map(|signal| 128 + signal));
+    let status = status.unwrap_or_default() as u8;
+    if !watched.events.iter().any(|event| event.kind == Use::Run) {
+        return Err(Failure::plain("the program did not start, so there is no manifest")
+            .with_status(status));
+    }
+
+    let survey = Survey::of(&watched.events, &directory, options);
+    let is_beside = folder_of(output).canonicalize().is_ok_and(|folder| folder == directory);
+    let draft =
+        text::Draft { options, program, directory, is_beside, survey, signals: watched.signals };
+    let text = draft.text();
+    whole_files::replace(output, text.as_bytes()).map_err(|error| {
+        // The run may have been long.
+        say(&text);
+        cannot_write(output)(error)
+    })?;
+    warn(&draft);
+    let has_failed = status != 0 && !watched.was_interrupted;
+    if has_failed {
+        say(format_args!(
+            "warning: the program ended with status {status}, so the manifest may lack what it needs\n  \
+             help: it had no variable but PATH and those of --env and --pass-env"
+        ));
+    }
+    let manifest = if output == Path::new(manifest::USUAL_NAME) {
+        "".into()
+    } else {
+        format!(" {}", output.display())
+    };
+    say(format_args!(
+        "wrote {}. Read it, and then run: ratel sign{manifest} -o IMAGE",
+        output.display()
+    ));
+    Ok(if has_failed { status } else { 0 })
+}
+
+/// The name stays as it was given if the manifest's PATH leads to the same file.
+fn program_for_manifest(options: &Options) -> Result<String, Failure> {
+    let name = &options.arguments[0];
+    if image_file::is_at(name.as_ref()) {
+        return Err(Failure::new(format_args!("{name:?} is an image"), "name the program itself"));
+    }
+    let found = lookup::find_program(name.as_ref(), env::var_os("PATH").as_deref())?;
+    let later = lookup::find_program(name.as_ref(), Some(options.environment()["PATH"].as_ref()));
+    let is_same = later.is_ok_and(|later| {
+        folder_of(&later).canonicalize().ok() == folder_of(&found).canonicalize().ok()
+    });
+    Ok(if is_same { name.clone() } else { folder_of(&found).join(name).to_string_lossy().into() })
+}
+
+fn warn(draft: &text::Draft) {
+    let survey = &draft.survey;
+    if let Some(why) = &survey.shares_memory {
+        let outcome = match draft.options.choices.shared_memory {
+            Some(SharedMemory::Private) => "It will fail as the manifest stands",
+            _ => "So the manifest has shared_memory = \"public\"",
+        };
+        say(format_args!(
+            "warning: the program needs public shared memory, since {why}. {outcome}\n\
+             With that, the host can read and change {}",
+            exposure::PUBLIC_MEMORY
+        ));
+    }
+    if let Some(path) = &survey.shared_encrypted_file {
+        say(format_args!(
+            "warning: processes share a mapping of {}, which an encrypted file does not allow\n  \
+             help: use it from one process; for SQLite, choose another journal mode than WAL",
+            path.display()
+        ));
+    }
+    if let Some(path) = &survey.plain_code {
+        say(format_args!(
+            "warning: the program runs {}, which the host can change, so the manifest has \
+             run_plain_code = true\n  help: to close that, --encrypt its directory",
+            path.display()
+        ));
+    }
+}

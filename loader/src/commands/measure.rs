@@ -1,0 +1,72 @@
+//! `ratel measure`.
+
+use super::print;
+use crate::failure::Failure;
+use crate::image_file::{self, ImageFile};
+use crate::manifest::{self, Source};
+use crate::own_keys;
+use crate::signing::{self, SigningKey};
+use clap::Args;
+use serde_json::{Value, json};
+use sgx_isa::Sigstruct;
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct Options {
+    /// An image, or a manifest to measure as `ratel sign` would
+    #[arg(value_name = "IMAGE", default_value = manifest::USUAL_NAME)]
+    file: PathBuf,
+    /// For a manifest: the key whose MRSIGNER to print
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<u8, Failure> {
+    let path = &options.file;
+    if !image_file::is_at(path) {
+        let source = Source::read(path)?;
+        let key = options.key.as_deref().map(SigningKey::read).transpose()?;
+        let left_out =
+            Vec::from_iter(options.key.clone().into_iter().chain(own_keys::signing_key_path()));
+        let compiled = source.compile(&Vec::from_iter(left_out.iter().map(PathBuf::as_path)))?;
+        let sigstruct = key.into_iter().fold(compiled.image.sigstruct, |it, key| key.sign(it));
+        return print(&report(&sigstruct, options.json));
+    }
+    let image = ImageFile::read(path)?;
+    let (what, help) = match options.key {
+        Some(_) => ("has its signer already", "leave out --key"),
+        None if image.enclave.measure() != image.sigstruct.enclavehash => {
+            ("was changed after it was signed", "copy it again, or sign again")
+        }
+        None => return print(&report(&image.sigstruct, options.json)),
+    };
+    Err(Failure::new(format_args!("the image {} {what}", path.display()), help))
+}
+
+pub fn as_json(sigstruct: &Sigstruct) -> Value {
+    json!({
+        "version": 1,
+        "mrenclave": hex::encode(sigstruct.enclavehash),
+        "mrsigner": signing::mrsigner(sigstruct).map(hex::encode),
+        "product_id": sigstruct.isvprodid,
+        "security_version": sigstruct.isvsvn,
+        "debug": signing::is_debug(sigstruct),
+    })
+}
+
+pub fn report(sigstruct: &Sigstruct, as_json: bool) -> String {
+    if as_json {
+        return format!("{:#}", self::as_json(sigstruct));
+    }
+    let lines = [
+        ("MRENCLAVE", hex::encode(sigstruct.enclavehash)),
+        ("MRSIGNER", signing::mrsigner(sigstruct).map_or("none yet".into(), hex::encode)),
+        ("product id", sigstruct.isvprodid.to_string()),
+        ("security version", sigstruct.isvsvn.to_string()),
+        ("debug", if signing::is_debug(sigstruct) { "yes" } else { "no" }.into()),
+    ];
+    lines.map(|(name, value)| format!("{name:18}{value}\n")).concat()
+}

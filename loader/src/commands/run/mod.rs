@@ -1,0 +1,62 @@
+//! `ratel run`. The program inherits this process, so nothing here may change the environment or
+//! a signal's state, or leave a descriptor open.
+
+mod plain;
+mod signed;
+
+use crate::cli::RunOptions;
+use crate::failure::Failure;
+use ratel_driver::Backend;
+use ratel_host::Launch;
+use std::convert::Infallible;
+use std::fs;
+use std::path::{self, Path, PathBuf};
+
+const SIMULATOR_WARNING: &str = "warning: no SGX hardware, so using the simulator, which protects \
+    nothing (RATEL_BACKEND=sim hides this line)";
+const DEBUG_WARNING: &str = "warning: this is a debug enclave, which keeps no secret from the host";
+
+pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
+    if signed::names_an_image(&options)? { signed::run(options) } else { plain::run(options) }
+}
+
+pub fn default_backend() -> Backend {
+    if ratel_driver::hardware_present() { Backend::Sgx } else { Backend::Sim }
+}
+
+/// What the options say of any run.
+fn launch(options: &RunOptions) -> Result<Launch, Failure> {
+    Ok(Launch {
+        program: PathBuf::new(),
+        arguments: options.arguments.clone(),
+        strace: options.strace,
+        confine: options.confine,
+        jail: options.jail,
+        exitless: !options.no_exitless,
+        stats: absolute("--stats", options.stats.as_deref())?,
+        log_directory: None,
+        aesmd: absolute("--aesmd", options.aesmd.as_deref())?,
+        surroundings: Default::default(),
+        watch: None,
+        environment: None,
+    })
+}
+
+/// The program may change the working directory.
+fn absolute(option: &str, file: Option<&Path>) -> Result<Option<PathBuf>, Failure> {
+    file.map(path::absolute).transpose().map_err(|error| {
+        Failure::new(
+            format_args!("cannot find the file of {option}: {error}"),
+            format_args!("give {option} an absolute path"),
+        )
+    })
+}
+
+fn create_directory(directory: &Path) -> Result<PathBuf, Failure> {
+    fs::create_dir_all(directory).and_then(|()| fs::canonicalize(directory)).map_err(|error| {
+        Failure::new(
+            format_args!("cannot create the directory {}: {error}", directory.display()),
+            "choose another with -logdir or --output",
+        )
+    })
+}

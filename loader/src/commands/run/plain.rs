@@ -1,0 +1,137 @@
+//! A run with no manifest, in a debug enclave that is built for it.
+
+use super::{DEBUG_WARNING, SIMULATOR_WARNING, create_directory, default_backend};
+use crate::cli::RunOptions;
+use crate::clients::Clients;
+use crate::enclave::{Enclave, Settings};
+use crate::failure::{Failure, say};
+use crate::size::{Size, TIB};
+use crate::{confinement, lookup, own_keys, parts, signature_cache, signing};
+use ratel_abi::config::flags;
+use ratel_driver::{Backend, Platform};
+use ratel_host::Launch;
+use ratel_host::image::Image;
+use std::convert::Infallible;
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+
+const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
+
+pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
+    if options.base.is_some() || options.key_server.is_some() {
+        return Err(Failure::new(
+            format_args!(
+                "--base and --key-server are for an image, and {:?} is none",
+                options.arguments[0]
+            ),
+            "leave them out, or name a file that `ratel sign` wrote",
+        ));
+    }
+    let program = lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref())?;
+    let translator = parts::translator(options.profiler.needs_debug_build());
+    let clients = Clients::load(&options.clients, translator, options.output.is_some())?;
+    if options.confine {
+        let own = [
+            ("the runtime", parts::RUNTIME),
+            ("DynamoRIO", translator),
+            ("the monitors", parts::MONITORS),
+        ];
+        let users = clients.0.iter().map(|library| (&library.name[..], &library.bytes[..]));
+        own.into_iter()
+            .chain(users)
+            .try_for_each(|(name, file)| confinement::check_code(name, file))?;
+    }
+    let backend = options.backend.unwrap_or_else(default_backend);
+    let platform = Platform::open(backend, options.choices.version()).map_err(Failure::plain)?;
+    let launch = super::launch(&options)?;
+    let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
+    let image = build_image(&options, &platform, &clients, log_directory.as_deref())?;
+    if options.confine {
+        confinement::check_signature(&image.sigstruct)?;
+    }
+
+    match (backend, options.backend) {
+        (Backend::Sgx, _) => say(DEBUG_WARNING),
+        (Backend::Sim, None) => say(SIMULATOR_WARNING),
+        (Backend::Sim, Some(_)) => {}
+    }
+    if let Some(directory) = options.profiler.log_directory().and(log_directory.as_ref()) {
+        say(format_args!("DynamoRIO's logs go to {}", directory.display()));
+    }
+
+    let variables = options.watch_variable.iter().filter_map(|setting| watched_variable(setting));
+    let environment = options.watch.is_some().then(|| variables.collect());
+    let launch = Launch { program, log_directory, watch: options.watch, environment, ..launch };
+    ratel_host::run(&platform, image, launch).map_err(Failure::plain)
+}
+
+/// A value that is passed through stays off the command line.
+fn watched_variable(setting: &str) -> Option<OsString> {
+    match setting.contains('=') {
+        true => Some(setting.into()),
+        false => Some([setting.into(), env::var_os(setting)?].join("=".as_ref())),
+    }
+}
+
+fn build_image(
+    options: &RunOptions,
+    platform: &Platform,
+    clients: &Clients,
+    log_directory: Option<&Path>,
+) -> Result<Image, Failure> {
+    let default_size = platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE);
+    let mut settings = options.choices.settings(default_size, &options.profiler, clients)?;
+    if settings.size > platform.max_enclave_size {
+        return Err(Failure::new(
+            format_args!("an enclave of {} is too large for this machine", Size(settings.size)),
+            format_args!("the maximum is --size {}", Size(platform.max_enclave_size)),
+        ));
+    }
+    settings.flags |= flags::DIAGNOSTICS;
+    if log_directory.is_some() {
+        settings.flags |= flags::TRANSLATOR_LOGS;
+    }
+    // Only DynamoRIO's own logs need the path among the measured options.
+    settings.log_directory = options.profiler.log_directory().and(log_directory);
+
+    let sign = |settings: &Settings| {
+        let enclave = Enclave::assemble(settings)?;
+        let unsigned = signing::debug_enclave(enclave.measure(), settings.version);
+        Ok(Image {
+            sigstruct: signature_cache::sign(own_keys::debug_key_path().as_deref(), unsigned)?,
+            config: enclave.config,
+            segments: enclave.segments,
+            catalog: &[],
+            #[cfg(feature = "test-hooks")]
+            impostor: None,
+        })
+    };
+    #[cfg(feature = "test-hooks")]
+    if env::var("RATEL_TEST_HOST").is_ok_and(|misdeeds| misdeeds.contains("other-enclave")) {
+        // It trusts any parent, and one unused bit makes sure that its measurement differs.
+        use ratel_abi::config::defence;
+        let disabled_defences =
+            settings.disabled_defences | defence::PEER_CHECK | defence::RUNTIME_VOICE | 1 << 31;
+        let impostor = Some(Box::new(sign(&Settings { disabled_defences, ..settings })?));
+        return Ok(Image { impostor, ..sign(&settings)? });
+    }
+    sign(&settings)
+}
+
+/// The one directory in which DynamoRIO and the clients may write, if any of them does.
+fn output_directory(options: &RunOptions) -> Result<Option<&Path>, Failure> {
+    let (logs, chosen) = (options.profiler.log_directory(), options.profiler.chosen_directory());
+    match options.output.as_deref() {
+        Some(_) if options.clients.is_empty() => Err(Failure::new(
+            "--output is for the files of a client or tool, and there is none",
+            "add --client or --tool; DynamoRIO's logs go to -logdir",
+        )),
+        Some(_) if chosen.is_some() => Err(Failure::new(
+            "--output and -logdir exclude each other",
+            "choose one: clients and DynamoRIO write to the same directory",
+        )),
+        None if options.clients.is_empty() => Ok(logs),
+        output => Ok(output.or(logs).or(chosen).or(Some(Path::new(".")))),
+    }
+}

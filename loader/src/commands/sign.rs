@@ -1,0 +1,135 @@
+//! `ratel sign`.
+
+use super::{measure, print};
+use crate::failure::{Failure, say};
+use crate::image_file::{self, ImageFile};
+use crate::manifest::{self, Compiled, Source, exposure};
+use crate::own_keys;
+use crate::signing::{self, PublicKey, SigningKey};
+use crate::whole_files::{self, cannot_write, folder_of};
+use clap::Args;
+use indicatif::HumanBytes;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+#[derive(Args)]
+pub struct Options {
+    /// [default: ratel.toml]
+    manifest: Option<PathBuf>,
+    /// Where the image goes
+    #[arg(short, long, value_name = "IMAGE")]
+    output: PathBuf,
+    /// An RSA-3072 key with the exponent 3, in PEM [default: your own, which is made at first use]
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// For a key that is kept elsewhere: leave the image unsigned, and write the bytes to sign here
+    #[arg(long, value_name = "FILE", conflicts_with = "key")]
+    prepare: Option<PathBuf>,
+    /// Add this signature of those bytes to the image: PKCS #1 v1.5 with SHA-256
+    #[arg(long, value_name = "FILE", requires = "public_key", conflicts_with_all = ["key", "prepare"])]
+    signature: Option<PathBuf>,
+    /// The public half of the key that made --signature
+    #[arg(long, value_name = "FILE", requires = "signature")]
+    public_key: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(options: &Options) -> Result<u8, Failure> {
+    let output = &options.output;
+    if let (Some(signature), Some(key)) = (&options.signature, &options.public_key) {
+        let image = finish(output, signature, &PublicKey::read(key)?)?;
+        return print(&measure::report(&image.sigstruct, options.json));
+    }
+    let source =
+        Source::read(options.manifest.as_deref().unwrap_or(manifest::USUAL_NAME.as_ref()))?;
+    if output.metadata().is_ok_and(|it| it.len() > 0 || !it.is_file()) && !image_file::is_at(output)
+    {
+        return Err(Failure::new(
+            format_args!("{} is there already, and is no image", output.display()),
+            "Ratel will not replace it: give -o another name",
+        ));
+    }
+    let base = way_between(folder_of(output), source.folder()).map_err(cannot_write(output))?;
+    let own_key = own_keys::signing_key_path();
+    let key = options.prepare.is_none().then(|| key(options.key.as_deref(), own_key.as_deref()));
+    let key = key.transpose()?;
+
+    let left_out =
+        [&options.key, &own_key, &options.prepare, &Some(output.clone())].map(Clone::clone);
+    let left_out = Vec::from_iter(left_out.iter().flatten().map(PathBuf::as_path));
+    let Compiled { mut image, trusted_files, trusted_bytes } = source.compile(&left_out)?;
+    image.hints.base_directory = base.into_os_string().into_vec();
+    if let Some(key) = key {
+        image.sigstruct = key.sign(image.sigstruct);
+    }
+    if let Some(path) = &options.prepare {
+        write_data_to_sign(path, &signing::data_to_sign(&image.sigstruct))?;
+    }
+    image.write(output)?;
+
+    let exposed = exposure::list(&source.schema);
+    if options.json {
+        let mut report = measure::as_json(&image.sigstruct);
+        (report["trusted_files"], report["trusted_bytes"]) =
+            (trusted_files.into(), trusted_bytes.into());
+        report["host_can"] = exposed.into();
+        return print(&format!("{report:#}"));
+    }
+    let (identity, size) = (measure::report(&image.sigstruct, false), HumanBytes(trusted_bytes));
+    let exposed = String::from_iter(exposed.iter().map(|line| format!("  {line}\n")));
+    print(&format!(
+        "{identity}trusted files     {trusted_files}, with {size}\n\nThe host can still:\n{exposed}"
+    ))
+}
+
+fn key(given: Option<&Path>, own: Option<&Path>) -> Result<SigningKey, Failure> {
+    if let Some(path) = given {
+        return SigningKey::read(path);
+    }
+    let path = own.ok_or_else(|| {
+        Failure::new("there is no home directory to keep your signing key in", "give --key FILE")
+    })?;
+    let (key, is_new) = own_keys::signing_key(path)?;
+    let note =
+        if is_new { ", which is new. Back it up: sealed files open only under it" } else { "" };
+    say(format_args!("no --key, so signing with your own key, {}{note}", path.display()));
+    Ok(key)
+}
+
+/// Only an earlier such file is replaced.
+fn write_data_to_sign(path: &Path, data: &[u8]) -> Result<(), Failure> {
+    let is_earlier = path.metadata().is_ok_and(|found| found.len() == data.len() as u64)
+        && fs::read(path).is_ok_and(|old| old.starts_with(&sgx_isa::SIGSTRUCT_HEADER1));
+    match is_earlier {
+        true => whole_files::replace(path, data),
+        false => whole_files::create(path, whole_files::ORDINARY, data),
+    }
+    .map_err(cannot_write(path))
+}
+
+fn finish(path: &Path, signature: &Path, key: &PublicKey) -> Result<ImageFile, Failure> {
+    const HOW: &str = "384 bytes, as from `openssl dgst -sha256 -sign KEY -out SIGNATURE PREPARED`";
+    let mut image = ImageFile::read(path)?;
+    let bytes = whole_files::read_up_to(signature, HOW, 1)?;
+    image.sigstruct = key.attach(image.sigstruct, &bytes).ok_or_else(|| {
+        Failure::new(
+            format_args!(
+                "{} is not that key's signature of {}",
+                signature.display(),
+                path.display()
+            ),
+            format_args!("sign what --prepare wrote with this very image; a signature is {HOW}"),
+        )
+    })?;
+    image.write(path).map(|()| image)
+}
+
+/// As a relative path.
+fn way_between(from: &Path, to: &Path) -> io::Result<PathBuf> {
+    let (from, to) = (from.canonicalize()?, to.canonicalize()?);
+    let shared = from.iter().zip(&to).take_while(|(left, right)| left == right).count();
+    Ok(from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect())
+}

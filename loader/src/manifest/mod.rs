@@ -1,0 +1,204 @@
+//! Turns a manifest into an image that is ready to be signed.
+
+pub mod exposure;
+mod files;
+mod hashing;
+pub mod schema;
+#[cfg(test)]
+mod tests;
+
+use crate::choices::{Choices, SharedMemory};
+use crate::clients::{Clients, Request};
+use crate::enclave::{Enclave, Settings};
+use crate::failure::Failure;
+use crate::image_file::{Hints, ImageFile};
+use crate::profiler_flags::ProfilerFlags;
+use crate::settings_file::{SettingsFile, Short};
+use crate::size::GIB;
+use crate::{certificate, parts, signing};
+use files::Files;
+use ratel_abi::config::flags;
+use ratel_abi::manifest::{KeyServer, Manifest};
+use ratel_abi::messages;
+use ratel_driver::SgxVersion;
+use schema::Schema;
+use sgx_isa::AttributesFlags;
+use std::ffi::OsString;
+use std::path::Path;
+
+pub use files::names_of;
+
+pub const USUAL_NAME: &str = "ratel.toml";
+pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const MANUAL: &str = "docs/manifests.md";
+
+/// Every CPU allows this.
+const SGX2_DEFAULT_SIZE: u64 = 32 * GIB;
+
+pub struct Source {
+    file: SettingsFile,
+    pub schema: Schema,
+}
+
+pub struct Compiled {
+    pub image: ImageFile,
+    pub trusted_files: u64,
+    pub trusted_bytes: u64,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, Failure> {
+        let what = "a manifest; `ratel init -- PROGRAM ARGS` writes one";
+        Self::parse(SettingsFile::read(path, what, MANUAL)?)
+    }
+
+    fn parse(file: SettingsFile) -> Result<Self, Failure> {
+        Ok(Self { schema: file.parse()?, file })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.file.folder()
+    }
+
+    /// A trusted directory is taken without the files in `left_out`.
+    pub fn compile(&self, left_out: &[&Path]) -> Result<Compiled, Failure> {
+        let schema = &self.schema;
+        let (choices, profiler) = (self.choices()?, self.translator_flags()?);
+        let clients = self.clients(&profiler)?;
+        let mut files = Files::place(self)?;
+        let key_server = self.key_server(&files)?;
+        let left_out = [left_out, &[self.file.path()], &files.mounts_on_host()].concat();
+        let left_out = hashing::identities(&left_out);
+        let (trusted_files, trusted_bytes) =
+            hashing::fill(&mut files.tree, self.folder(), &left_out)?;
+        let (catalog, root) = files.tree.build();
+        files.check_program(&catalog, &root)?;
+
+        let bytes = |text: &str| Vec::from(text);
+        let name = schema.program.iter().map(toml::Spanned::get_ref);
+        let variables =
+            schema.environment.iter().map(|(name, value)| [&name.0, &value[..]].join("="));
+        let manifest = messages::encode(&Manifest {
+            program: files.program,
+            arguments: name.chain(&schema.arguments).map(|word| bytes(word)).collect(),
+            takes_host_arguments: schema.host_arguments,
+            environment: variables.map(Vec::from).collect(),
+            host_variables: schema.host_environment.iter().map(|name| bytes(&name.0)).collect(),
+            directory: files.directory,
+            host_signals: schema.signals.iter().fold(0, |all, signal| all | 1 << (signal.0.0 - 1)),
+            takes_host_name: schema.hostname,
+            runs_plain_code: schema.run_plain_code,
+            explains_denials: schema.explain_denials != Some(false),
+            encrypted_directories: files.encrypted.iter().map(|(path, _)| path.clone()).collect(),
+            has_tls_identity: files.has_tls_identity,
+            key_server,
+            catalog: root,
+        });
+
+        let mut settings = Settings {
+            log_directory: profiler.log_directory(),
+            manifest: &manifest,
+            ..choices.settings(SGX2_DEFAULT_SIZE, &profiler, &clients)?
+        };
+        if schema.debug {
+            settings.flags |= flags::DIAGNOSTICS;
+            if profiler.log_directory().is_some() || !clients.0.is_empty() {
+                settings.flags |= flags::TRANSLATOR_LOGS;
+            }
+        }
+        let enclave = Enclave::assemble(&settings).map_err(|failure| match &schema.size {
+            Some(size) => self.file.locate(size, failure),
+            None => failure,
+        })?;
+        let mut sigstruct = signing::debug_enclave(enclave.measure(), settings.version);
+        sigstruct.attributes.flags.set(AttributesFlags::DEBUG, schema.debug);
+        (sigstruct.isvprodid, sigstruct.isvsvn) = (schema.product_id, schema.security_version);
+        let hints = Hints {
+            base_directory: Vec::new(),
+            encrypted_directories: files.encrypted.into_iter().map(|(_, host)| host).collect(),
+            private_folders: files.private_folders,
+            key_server: schema.key_server.as_ref().map(|it| it.address.get_ref().clone()),
+            log_directory: profiler.log_directory().map(|path| path.to_string_lossy().into()),
+        };
+        let image = ImageFile { hints, sigstruct, enclave, catalog: catalog.leak() };
+        Ok(Compiled { image, trusted_files, trusted_bytes })
+    }
+
+    fn choices(&self) -> Result<Choices, Failure> {
+        let Self { file, schema } = self;
+        let sgx = schema.sgx.as_ref().map(|version| match version.get_ref() {
+            1 => Ok(SgxVersion::One),
+            2 => Ok(SgxVersion::Two),
+            _ => Err(file.blame(version, "there is no such version of SGX", "write 1 or 2")),
+        });
+        let monitor = schema.monitors.iter().map(|(name, mode)| {
+            let help = |why: String| file.blame(mode, "there is no such monitor or mode", why);
+            format!("{name}={mode}").parse().map_err(help)
+        });
+        Ok(Choices {
+            sgx: sgx.transpose()?,
+            size: schema.size.as_ref().map(|size| size.get_ref().0),
+            tcs: schema.tcs.map(u16::from),
+            shared_memory: Some(
+                schema.shared_memory.as_ref().map_or(SharedMemory::Private, |it| it.0),
+            ),
+            monitor: monitor.collect::<Result<_, _>>()?,
+            isolate: schema.isolate,
+        })
+    }
+
+    fn translator_flags(&self) -> Result<ProfilerFlags, Failure> {
+        let mut profiler = ProfilerFlags::default();
+        let Some(line) = &self.schema.translator_flags else { return Ok(profiler) };
+        let (mut words, locate) =
+            (line.get_ref().iter(), |failure| self.file.locate(line, failure));
+        while let Some(word) = words.next() {
+            profiler.add(word, || words.next().map(OsString::from)).map_err(locate)?;
+        }
+        profiler.check_conflicts().map_err(locate)?;
+        match profiler.leaking_flag() {
+            Some(flag) if !self.schema.debug => Err(self.file.blame(
+                line,
+                format_args!("{flag} would show the host what a release image does"),
+                "take it out, or for a test add: debug = true",
+            )),
+            _ if profiler.log_directory().is_some_and(Path::is_relative) => Err(self.file.blame(
+                line,
+                "the place of DynamoRIO's logs is measured, so it must be given in full",
+                "add \"-logdir\" and an absolute path",
+            )),
+            _ => Ok(profiler),
+        }
+    }
+
+    fn clients(&self, profiler: &ProfilerFlags) -> Result<Clients, Failure> {
+        let Some(first) = self.schema.clients.first() else { return Ok(Clients::default()) };
+        let requests = self.schema.clients.iter().map(|line| {
+            let Short(client) = line.get_ref();
+            let arguments = client.arguments.iter().map(|word| word[..].into()).collect();
+            Request::File(self.folder().join(&client.file[..]), arguments)
+        });
+        let translator = parts::translator(profiler.needs_debug_build());
+        Clients::load(&Vec::from_iter(requests), translator, false)
+            .map_err(|failure| self.file.locate(first, failure))
+    }
+
+    fn key_server(&self, files: &Files) -> Result<Option<KeyServer>, Failure> {
+        let Some(server) = &self.schema.key_server else { return Ok(None) };
+        let port = server.address.get_ref().rsplit_once(':').map(|(_, port)| port.parse::<u16>());
+        if !matches!(port, Some(Ok(_))) {
+            let help = "write it as \"HOST:PORT\"";
+            return Err(self.file.blame(&server.address, "this is no address with a port", help));
+        } else if files.key_names.is_empty() {
+            return Err(self.file.blame(
+                &server.address,
+                "nothing needs a key from this server",
+                "give an encrypted directory a `key`, or list names in `keys`",
+            ));
+        }
+        let public_key =
+            certificate::server_key(&self.folder().join(&server.certificate.get_ref()[..]))
+                .map_err(|failure| self.file.locate(&server.certificate, failure))?;
+        Ok(Some(KeyServer { public_key, names: files.key_names.iter().cloned().collect() }))
+    }
+}

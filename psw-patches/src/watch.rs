@@ -1,0 +1,168 @@
+//! Tells `ratel init` what a run does with files and shared memory. Each process sends its own
+//! datagrams to that command's socket.
+
+use crate::descriptors::Hidden;
+use crate::os::call::Outcome;
+use ratel_abi::messages;
+use ratel_abi::ocall::Op;
+use ratel_syscalls::Call;
+use ratel_syscalls::files::{Act, FileCall, Subject};
+use rustix::net::SendFlags;
+use serde::{Deserialize, Serialize};
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+/// How many of its latest events a thread knows that it need not send again.
+const REMEMBERED: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Use {
+    /// Only its status was asked for.
+    Look,
+    /// For a directory: it was opened, perhaps to be listed.
+    Read,
+    Run,
+    Write,
+    /// The name was removed, moved, or made so that it must not be there the next time.
+    Rename,
+    /// A shared mapping that can be written. An empty path stands for anonymous memory.
+    Share,
+    // These have no path.
+    AttachSegment,
+    Fork,
+    ControlJobs,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Event {
+    pub process: u32,
+    pub kind: Use,
+    /// Absolute, and otherwise as the program wrote it.
+    pub path: Vec<u8>,
+}
+
+pub(crate) struct Watcher(OwnedFd);
+
+/// What a call will have done, if it succeeds.
+pub(crate) type Attempt = Vec<(Use, PathBuf)>;
+
+thread_local! {
+    // Behind a lock, this could be held by another thread at a fork, and for ever in the child.
+    static SENT: RefCell<HashSet<Event>> = RefCell::default();
+}
+
+fn path_of(fd: RawFd) -> Option<PathBuf> {
+    let path = match fd {
+        libc::AT_FDCWD => env::current_dir(),
+        _ => fs::read_link(format!("/proc/thread-self/fd/{fd}")),
+    };
+    let path = path.ok()?.into_os_string().into_vec();
+    let name = path.strip_suffix(b" (deleted)").unwrap_or(&path);
+    (name.starts_with(b"/") && !name.starts_with(b"/memfd:"))
+        .then(|| OsStr::from_bytes(name).into())
+}
+
+fn absolute(directory: RawFd, text: &[u8]) -> Option<PathBuf> {
+    let path = Path::new(OsStr::from_bytes(text.split(|byte| *byte == 0).next()?));
+    if path.is_absolute() { Some(path.into()) } else { Some(path_of(directory)?.join(path)) }
+}
+
+fn use_of(act: Act) -> Use {
+    match act {
+        Act::Open { flags, .. } if flags as i32 & libc::O_EXCL != 0 && act.creates() => Use::Rename,
+        Act::MakeDirectory => Use::Write,
+        _ if act.changes_names() => Use::Rename,
+        _ if act.writes() || act.creates() => Use::Write,
+        Act::Open { flags, .. } if flags as i32 & libc::O_PATH == 0 => Use::Read,
+        _ => Use::Look,
+    }
+}
+
+/// The arguments of `request` are offsets into `buffer`.
+pub(crate) fn attempt(request: &Call, buffer: &[u8]) -> Attempt {
+    let at = |index: usize| buffer.get(request.args[index] as usize..).unwrap_or_default();
+    if let Some(mut file) = FileCall::of(request) {
+        if let Act::OpenHow(how) = file.act {
+            let flags = buffer.get(how as usize..).and_then(<[u8]>::first_chunk);
+            file.act = Act::Open { flags: flags.map_or(0, |it| u32::from_ne_bytes(*it)), mode: 0 };
+        }
+        let named = |subject: Subject| match subject.path.map(at) {
+            Some(text @ [1..=255, ..]) => absolute(subject.descriptor, text),
+            _ if file.act.writes() => path_of(subject.descriptor),
+            _ => None,
+        };
+        let paths = [file.subject].into_iter().chain(file.destination).filter_map(named);
+        return paths.map(|path| (use_of(file.act), path)).collect();
+    }
+    let socket = |kind, index: usize| match at(index).get(..request.args[index + 1] as usize) {
+        Some([family, 0, name @ ..]) if i32::from(*family) == libc::AF_UNIX => {
+            name.first().filter(|byte| **byte != 0)?;
+            Some((kind, absolute(libc::AT_FDCWD, name)?))
+        }
+        _ => None,
+    };
+    Vec::from_iter(match request.number as i64 {
+        libc::SYS_bind => socket(Use::Rename, 1),
+        libc::SYS_connect => socket(Use::Write, 1),
+        libc::SYS_sendto => socket(Use::Write, 4),
+        libc::SYS_ioctl if request.args[1] == libc::TIOCSPGRP => {
+            Some((Use::ControlJobs, PathBuf::new()))
+        }
+        _ => None,
+    })
+}
+
+impl Watcher {
+    pub fn connect(hidden: &Hidden, path: &Path) -> io::Result<Self> {
+        let socket = UnixDatagram::unbound()?;
+        socket.connect(path)?;
+        hidden.open(|| Ok([socket])).map(|[socket]| Self(socket))
+    }
+
+    pub fn after_call(&self, attempt: Attempt, outcome: &Outcome) {
+        // These say that the file is there.
+        let is_there = matches!(-outcome.result as i32, libc::EEXIST | libc::EINVAL);
+        for (kind, path) in attempt.into_iter().filter(|_| outcome.has_succeeded() || is_there) {
+            self.send(if is_there { Use::Look } else { kind }, path);
+        }
+    }
+
+    /// For one that has succeeded, other than a system call. `text` is the service buffer.
+    pub fn after_service(&self, op: Op, [first, _, third, fourth, ..]: [u64; 7], text: &[u8]) {
+        let has = |prot: u64, right: i32| prot as i32 & right != 0;
+        let (kind, path) = match op {
+            Op::OpenHidden => (Use::Read, absolute(libc::AT_FDCWD, &text[..first as usize])),
+            Op::CheckExecutable => (Use::Run, path_of(first as RawFd)),
+            Op::OpenView if has(fourth, libc::PROT_EXEC) => (Use::Run, path_of(first as RawFd)),
+            Op::MapPublic if has(third, libc::PROT_WRITE) => {
+                (Use::Share, Some(path_of(fourth as RawFd).unwrap_or_default()))
+            }
+            Op::AttachPublic => (Use::AttachSegment, Some(PathBuf::new())),
+            _ => return,
+        };
+        path.into_iter().for_each(|path| self.send(kind, path));
+    }
+
+    pub fn send(&self, kind: Use, path: PathBuf) {
+        let event =
+            Event { process: std::process::id(), kind, path: path.into_os_string().into_vec() };
+        let bytes = messages::encode(&event);
+        let is_news = SENT.with_borrow_mut(|sent| {
+            if sent.len() >= REMEMBERED {
+                sent.clear();
+            }
+            kind == Use::Fork || sent.insert(event)
+        });
+        if is_news {
+            // A daemon may outlive the command.
+            let send = || rustix::net::send(&self.0, &bytes, SendFlags::NOSIGNAL);
+            let _ = rustix::io::retry_on_intr(send);
+        }
+    }
+}

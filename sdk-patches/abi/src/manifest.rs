@@ -1,0 +1,60 @@
+//! A manifest as the runtime reads it, from [`crate::config::Config::manifest`]. An image holds the
+//! runtime that reads it, so this form can change freely. The host never looks at it.
+
+use alloc::{string::String, vec::Vec};
+use serde::{Deserialize, Serialize};
+
+pub type Hash = [u8; 32];
+
+/// From signal 1 on. The real-time signals go by their numbers.
+#[rustfmt::skip]
+pub const SIGNAL_NAMES: [&str; 31] = [
+    "SIGHUP", "SIGINT", "SIGQUIT", "SIGILL", "SIGTRAP", "SIGABRT", "SIGBUS", "SIGFPE", "SIGKILL",
+    "SIGUSR1", "SIGSEGV", "SIGUSR2", "SIGPIPE", "SIGALRM", "SIGTERM", "SIGSTKFLT", "SIGCHLD",
+    "SIGCONT", "SIGSTOP", "SIGTSTP", "SIGTTIN", "SIGTTOU", "SIGURG", "SIGXCPU", "SIGXFSZ",
+    "SIGVTALRM", "SIGPROF", "SIGWINCH", "SIGIO", "SIGPWR", "SIGSYS",
+];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// A path in the enclave.
+    pub program: Vec<u8>,
+    /// From the program's name on.
+    pub arguments: Vec<Vec<u8>>,
+    /// Whether the host's arguments, but for the first, follow those.
+    pub takes_host_arguments: bool,
+    /// Each is `NAME=VALUE`.
+    pub environment: Vec<Vec<u8>>,
+    /// The names of the variables that the host may set or replace.
+    pub host_variables: Vec<Vec<u8>>,
+    /// The first working directory.
+    pub directory: Vec<u8>,
+    /// The signals that may come from outside the run. Bit 0 is signal 1.
+    pub host_signals: u64,
+    pub takes_host_name: bool,
+    pub runs_plain_code: bool,
+    /// Whether the host is told of a path that the program was denied.
+    pub explains_denials: bool,
+    pub encrypted_directories: Vec<Vec<u8>>,
+    pub has_tls_identity: bool,
+    pub key_server: Option<KeyServer>,
+    pub catalog: CatalogRoot,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeyServer {
+    /// A point of P-256, from its certificate.
+    pub public_key: Vec<u8>,
+    /// The keys to ask for.
+    pub names: Vec<String>,
+}
+
+/// What pins the catalog, which holds the file tree and stays outside the enclave.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CatalogRoot {
+    pub size: u64,
+    /// Where the entry of `/` is.
+    pub top: u64,
+    /// One for each chunk.
+    pub hashes: Vec<Hash>,
+}

@@ -1,0 +1,208 @@
+//! Follows a path, name by name, inside the enclave. The host never resolves a `..` or a link.
+
+use crate::{Catalog, Children, Entry, File, Kind, Mount};
+use alloc::vec::Vec;
+use ratel_syscalls::Errno;
+use serde::{Deserialize, Serialize};
+
+// As on Linux.
+const MAX_LINKS: usize = 40;
+const MAX_NAME: usize = 255;
+const MAX_PATH: usize = 4095;
+
+/// Where a path leads.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    /// Absolute, through no link, and with no `.` or `..`. Empty for the root.
+    pub path: Vec<u8>,
+    pub node: Node,
+    /// 0 unless the catalog has an entry for it.
+    pub inode: u64,
+    /// Those that the catalog has.
+    pub children: Children,
+    /// The host's path for the start of `path`, and the length of that start.
+    host_root: Vec<u8>,
+    root_length: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Node {
+    File(File),
+    Link(Vec<u8>),
+    Directory {
+        /// Otherwise a name that it lacks is denied, rather than absent.
+        is_whole: bool,
+    },
+    /// At or under a mount. It need not exist.
+    Mounted(Mount),
+    /// In a trusted directory that has no such name.
+    Absent,
+    Unlisted,
+}
+
+/// What the catalog cannot tell.
+pub trait Mounts: Catalog {
+    /// The target, if this place under a mount is a link.
+    fn link_target(&mut self, place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno>;
+    /// Whether the host chose that target.
+    fn is_hosts_link(&self, place: &Place) -> bool;
+}
+
+impl Place {
+    pub fn top(catalog: &mut impl Catalog, offset: u64) -> Self {
+        let outside = Self {
+            path: Vec::new(),
+            node: Node::Unlisted,
+            inode: 0,
+            children: Children::default(),
+            host_root: Vec::new(),
+            root_length: 0,
+        };
+        outside.with_entry(offset, catalog.entry(offset))
+    }
+
+    /// The path as a program writes it.
+    pub fn name(&self) -> &[u8] {
+        if self.path.is_empty() { b"/" } else { &self.path }
+    }
+
+    /// The host's path of the mount, or of the mapped directory.
+    pub fn host_root(&self) -> &[u8] {
+        &self.host_root
+    }
+
+    /// The enclave's path of the same.
+    pub fn root(&self) -> &[u8] {
+        &self.path[..self.root_length]
+    }
+
+    /// The rest of the path: empty, or from a slash on.
+    pub fn beneath(&self) -> &[u8] {
+        &self.path[self.root_length..]
+    }
+
+    pub fn mount(&self) -> Option<&Mount> {
+        if let Node::Mounted(mount) = &self.node { Some(mount) } else { None }
+    }
+
+    pub fn step(&self, catalog: &mut impl Catalog, name: &[u8]) -> Self {
+        let node = match &self.node {
+            Node::Mounted(mount) => Node::Mounted(mount.clone()),
+            Node::Directory { is_whole: true } => Node::Absent,
+            _ => Node::Unlisted,
+        };
+        let (path, host_root) = ([&self.path, &b"/"[..], name].concat(), self.host_root.clone());
+        let next = Self { path, node, inode: 0, children: Children::default(), host_root, ..*self };
+        match catalog.find(self.children, name) {
+            Some((inode, entry)) => next.with_entry(inode, entry),
+            None => next,
+        }
+    }
+
+    fn with_entry(mut self, inode: u64, entry: Entry) -> Self {
+        // A mount's files are named from its root, wherever the host has that.
+        let whole_path = || [self.host_root(), self.beneath()].concat();
+        let host = entry.host.or_else(|| matches!(entry.kind, Kind::Mount(_)).then(whole_path));
+        if let Some(host) = host {
+            (self.host_root, self.root_length) = (host, self.path.len());
+        }
+        let node = match (entry.kind, self.node) {
+            (Kind::File(file), _) => Node::File(file),
+            (Kind::Link(target), _) => Node::Link(target),
+            (Kind::Directory, _) | (Kind::Passage, Node::Absent) => {
+                Node::Directory { is_whole: true }
+            }
+            // What lies on the way to a listed file is not there for others to write to.
+            (Kind::Passage, Node::Mounted(mount)) if mount != Mount::Private => {
+                Node::Mounted(mount)
+            }
+            (Kind::Passage, _) => Node::Directory { is_whole: false },
+            (Kind::Mount(mount), _) => Node::Mounted(mount),
+        };
+        Self { node, inode, children: entry.children, ..self }
+    }
+
+    /// Whether the mount is the one at the start of this path.
+    pub fn is_root(&self) -> bool {
+        self.root_length == self.path.len()
+    }
+
+    /// Whether the host would learn something by leading the program here.
+    fn is_secret(&self) -> bool {
+        match self.mount() {
+            None | Some(Mount::Plain | Mount::Device(_) | Mount::TlsCertificate) => false,
+            Some(Mount::Resolvers | Mount::Hosts | Mount::HostName) => false,
+            Some(Mount::Processes { .. }) => {
+                self.path.rsplit(|byte| *byte == b'/').nth(1) != Some(b"fd")
+            }
+            Some(_) => true,
+        }
+    }
+}
+
+/// The last name comes first.
+fn names_of(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()).map(Vec::from)
+}
+
+/// `directory` is the [`Place::path`] at which a relative path starts. A link at the end is followed
+/// if `follows`, or if a slash comes after it.
+pub fn resolve(
+    world: &mut impl Mounts,
+    top: Place,
+    directory: &[u8],
+    path: &[u8],
+    follows: bool,
+) -> Result<Place, Errno> {
+    let mut trail = Vec::from([top]);
+    if path.first().ok_or(Errno::ENOENT)? != &b'/' {
+        for name in directory.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+            trail.push(trail[trail.len() - 1].step(world, name));
+        }
+    }
+    let follows = follows || path.ends_with(b"/");
+    let (mut names, mut links, mut is_led_by_host) = (Vec::from_iter(names_of(path)), 0, false);
+    while let Some(name) = names.pop() {
+        let here = &trail[trail.len() - 1];
+        match (&here.node, &name[..]) {
+            (Node::Mounted(mount), _) if !mount.may_be_directory() => return Err(Errno::ENOTDIR),
+            (Node::File(_), _) => return Err(Errno::ENOTDIR),
+            (Node::Absent, _) => return Err(Errno::ENOENT),
+            (Node::Unlisted, b"..") => break,
+            (_, b"..") => trail.truncate((trail.len() - 1).max(1)),
+            (_, b".") => {}
+            _ if name.len() > MAX_NAME || here.path.len() + name.len() >= MAX_PATH => {
+                return Err(Errno::ENAMETOOLONG);
+            }
+            _ => {
+                let (next, is_last) = (here.step(world, &name), names.is_empty());
+                let target = match &next.node {
+                    _ if is_last && !follows => None,
+                    Node::Link(target) => Some(target.clone()),
+                    Node::Mounted(_) if next.inode == 0 => {
+                        match world.link_target(&next, is_last) {
+                            Err(Errno::ENOENT) if is_last => None,
+                            outcome => outcome?,
+                        }
+                    }
+                    _ => None,
+                };
+                let Some(target) = target else {
+                    trail.push(next);
+                    continue;
+                };
+                links += 1;
+                if links > MAX_LINKS {
+                    return Err(Errno::ELOOP);
+                }
+                is_led_by_host |= world.is_hosts_link(&next);
+                if target.first().ok_or(Errno::ENOENT)? == &b'/' {
+                    trail.truncate(1);
+                }
+                names.extend(names_of(&target));
+            }
+        }
+    }
+    let place = trail.pop().expect("the top stays");
+    if is_led_by_host && place.is_secret() { Err(Errno::EACCES) } else { Ok(place) }
+}

@@ -1,0 +1,106 @@
+//! `rename` and `link`. A file's header lists the paths that it may have, so that the host cannot
+//! swap two files. It gets the new one before it moves, and loses the old one afterwards.
+
+use super::{Aside, Encrypted, Stored, entries};
+use crate::calls::link::{OWN, own_call};
+use crate::files::hidden::{self, HiddenFile};
+use crate::namespace::{Request, catalog::Checked, plain};
+use alloc::vec;
+use linux_raw_sys::general::*;
+use ratel_catalog::walk::Place;
+use ratel_core::status::Status;
+use ratel_syscalls::files::Act;
+use ratel_syscalls::{Errno, Failure};
+use ratel_vault::{Facts, Tag, tag_of};
+use zerocopy::IntoBytes;
+
+/// Changes the header, but not the file's times. `fd` need not be writable.
+pub fn amend(
+    fd: i32,
+    file: &Encrypted,
+    amend: impl FnOnce(&mut Facts, &Status) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    let (aside, mut before) = (Aside::open(fd, file.host_file, true)?, hidden::status(fd)?);
+    file.change(aside.descriptor(), |session| {
+        let mut facts = session.facts();
+        amend(&mut facts, &before)?;
+        session.set_facts(facts)
+    })?;
+    let args = [aside.descriptor() as u64, 0, OWN, 0];
+    let _ = own_call(__NR_utimensat, &args, before.times.as_mut_bytes());
+    Ok(())
+}
+
+/// Only a file that has the old name gets the new one.
+fn add_name(facts: &mut Facts, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
+    let names = &mut facts.names;
+    if names.contains(&new) || !names.contains(&old) {
+        return Ok(());
+    }
+    if on_host.links == 1 && !names.contains(&Tag::default()) {
+        names.fill(Tag::default());
+        names[0] = old;
+    }
+    *names.iter_mut().find(|name| **name == Tag::default()).ok_or(Errno::EMLINK)? = new;
+    Ok(())
+}
+
+/// Calls `change` on each file at or under `top`, with its tags as they are under `old` and `new`.
+fn amend_all(
+    top: &Place,
+    [old, new]: [&Place; 2],
+    change: impl Fn(&mut Facts, &Status, Tag, Tag) -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    let mut places = vec![top.clone()];
+    while let Some(place) = places.pop() {
+        let stored = match Stored::any(&place, false) {
+            Err(Errno::ENOENT) => continue,
+            stored => stored?,
+        };
+        let rest = &place.path[top.path.len()..];
+        let [old, new] = [old, new].map(|top| tag_of(&[top.beneath(), rest].concat()));
+        if let Some((aside, file, _)) = &stored.file {
+            amend(aside.descriptor(), file, |facts, status| change(facts, status, old, new))?;
+        } else if stored.status.kind() == S_IFDIR {
+            let directory =
+                HiddenFile::open(&hidden::link_to(stored.pin.descriptor()), O_RDONLY, 0)?;
+            let entries = entries(directory.descriptor(), &place)?;
+            places.extend(entries.iter().map(|entry| place.step(&mut Checked, &entry.name)));
+        }
+    }
+    Ok(())
+}
+
+fn move_name(facts: &mut Facts, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
+    add_name(facts, on_host, old, new)?;
+    facts.names.iter_mut().filter(|name| **name == old).for_each(|name| *name = Tag::default());
+    Ok(())
+}
+
+pub(in crate::namespace) fn give_name(
+    mut request: Request,
+    from: &Place,
+    to: &Place,
+) -> Result<u64, Failure> {
+    let moves = match request.file.act {
+        Act::Rename(flags) if flags & !RENAME_NOREPLACE != 0 => return Err(Errno::EINVAL.into()),
+        act => act != Act::Link,
+    };
+    let source = Stored::at(from, false)?.status;
+    let target = hidden::ask_about::<Status>(__NR_lstat, &plain::host_path(to)).ok();
+    let is_same_file = target.is_some_and(|target| target.key() == source.key());
+    let may_change = !is_same_file && (moves || target.is_none() && source.kind() == S_IFREG);
+    if may_change {
+        amend_all(from, [from, to], add_name)?;
+    }
+    request.link.go_to_the_end();
+    let path = plain::hold(request.link, from, request.file.subject.follows)?;
+    let outcome = plain::forward_pair(&mut request, path, to);
+    // A name that stays only lets the host put the file back there.
+    let _ = match outcome {
+        Ok(_) if moves && may_change => amend_all(to, [from, to], move_name),
+        Err(_) if may_change => amend_all(from, [to, from], move_name),
+        _ => Ok(()),
+    };
+    outcome
+}

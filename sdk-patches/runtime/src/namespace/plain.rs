@@ -1,0 +1,136 @@
+//! Files that the manifest leaves to the host.
+//!
+//! The host gets no path of the program's. It opens the place or its directory without following any
+//! link, and the call goes through that descriptor. So no race with a rename leads outside.
+
+use super::lookup::Found;
+use super::{Description, Request, is_protected, proc};
+use crate::calls::link::Link;
+use crate::files::{self, hidden, hidden::HiddenFile};
+use crate::{manifest::secrets, process};
+use alloc::vec::Vec;
+use linux_raw_sys::general::*;
+use ratel_catalog::{Mount, walk::Place};
+use ratel_core::proc_path;
+use ratel_syscalls::files::Act;
+use ratel_syscalls::{Errno, Failure};
+use ratel_vault::names;
+
+pub fn names_key() -> [u8; 32] {
+    secrets::run_key(b"names")
+}
+
+/// The host's path of the mount, and the rest from there.
+pub fn host_parts(place: &Place) -> (Vec<u8>, Vec<u8>) {
+    let (settings, root) = (process::settings(), place.host_root());
+    if place.mount() == Some(&Mount::Private) {
+        let (key, names) = (names_key(), place.beneath().split(|byte| *byte == b'/').skip(1));
+        let hidden = names.flat_map(|name| [b'/'].into_iter().chain(names::hide(&key, name)));
+        return ([&settings.private_directory, &b"/"[..], root].concat(), hidden.collect());
+    }
+    match root {
+        [] => (b"/".into(), place.beneath().into()),
+        [b'/', ..] => (root.into(), place.beneath().into()),
+        _ => ([&settings.base_directory, &b"/"[..], root].concat(), place.beneath().into()),
+    }
+}
+
+pub fn host_path(place: &Place) -> Vec<u8> {
+    let (root, rest) = host_parts(place);
+    [root, rest].concat()
+}
+
+pub fn link_target(host_path: &[u8]) -> Result<Option<Vec<u8>>, Errno> {
+    match hidden::link_target(AT_FDCWD, host_path) {
+        Err(Errno::EINVAL) => Ok(None),
+        Ok(target) if target.contains(&0) => crate::host::lied("a link with a NUL in it"),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Opens the place as a path. The host may have the mount itself behind links.
+pub fn pin(place: &Place) -> Result<HiddenFile, Errno> {
+    let (root, rest) = host_parts(place);
+    HiddenFile::beneath(&root, &rest, if rest.is_empty() { O_PATH } else { O_PATH | O_NOFOLLOW }, 0)
+}
+
+/// A path for the host that is good for the length of the call. Unless it is for a call that
+/// `follows` links, it ends in the place's own name.
+pub fn hold(link: &mut Link, place: &Place, follows: bool) -> Result<Vec<u8>, Errno> {
+    let (root, rest) = host_parts(place);
+    let (parent, name) = proc_path::split(&rest);
+    let (file, rest) = match rest[..] {
+        // A slash makes even `lstat` follow a link to a volume.
+        [] if !follows && is_link_to_directory(&root) => return Ok([&root[..], b"/"].concat()),
+        [] => return Ok(root),
+        _ if follows => (pin(place)?, Vec::new()),
+        _ => (HiddenFile::beneath(&root, parent, O_PATH | O_DIRECTORY, 0)?, [b"/", name].concat()),
+    };
+    let path = [hidden::link_to(file.descriptor()), rest].concat();
+    link.hold(file);
+    Ok(path)
+}
+
+fn is_link_to_directory(path: &[u8]) -> bool {
+    link_target(path).is_ok_and(|target| target.is_some())
+        && HiddenFile::open(path, O_PATH | O_DIRECTORY, 0).is_ok()
+}
+
+pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
+    let Act::Open { flags, mode } = request.file.act else { return forward(&mut request, place) };
+    let path = hold(request.link, place, false)?;
+    let flags = if place.is_root() { flags & !O_NOFOLLOW } else { flags | O_NOFOLLOW };
+    let fd = open_on_host(request.link, path, flags, mode)?;
+    Ok(files::describe(fd, Description::Plain(place.path.clone())))
+}
+
+/// For any call but those that open.
+pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failure> {
+    match request.file.act {
+        Act::Unlink | Act::RemoveDirectory if place.inode != 0 => return Err(Errno::EBUSY.into()),
+        // It would move the mount.
+        Act::MakeSymlink(_) if place.inode != 0 => return Err(Errno::EEXIST.into()),
+        Act::ReadLink { .. } if place.is_root() => {
+            return Err(pin(place).err().unwrap_or(Errno::EINVAL).into());
+        }
+        _ => {}
+    }
+    let path = hold(request.link, place, request.file.subject.follows)?;
+    request.replace_path(request.file.subject.path, path);
+    request.go_on()
+}
+
+pub(super) fn give_name(mut request: Request, from: Found, to: &Place) -> Result<u64, Failure> {
+    let path = match from {
+        Found::Descriptor(fd) if !is_protected(fd) => Vec::new(),
+        Found::Place(from) if proc::descriptor_at(&from).is_some() => from.path,
+        Found::Place(from) if from.mount() == Some(&Mount::Plain) => {
+            hold(request.link, &from, request.file.subject.follows)?
+        }
+        _ => return Err(Errno::EXDEV.into()),
+    };
+    forward_pair(&mut request, path, to)
+}
+
+pub(super) fn forward_pair(
+    request: &mut Request,
+    from: Vec<u8>,
+    to: &Place,
+) -> Result<u64, Failure> {
+    let to = hold(request.link, to, false)?;
+    request.replace_path(request.file.subject.path, from);
+    request.replace_path(request.file.destination.and_then(|it| it.path), to);
+    ratel_syscalls::forward(request.link, &request.call)
+}
+
+/// Gives the program a descriptor.
+pub fn open_on_host(link: &mut Link, path: Vec<u8>, flags: u32, mode: u32) -> Result<u64, Failure> {
+    const ADDRESS: u64 = 1;
+    link.pin(ADDRESS, path);
+    let args = [AT_FDCWD as u64, ADDRESS, flags.into(), mode.into()];
+    let fd = ratel_syscalls::forward(link, &crate::calls::call_of(__NR_openat, &args))?;
+    if flags & O_TRUNC != 0 {
+        files::note_truncated(fd as i32);
+    }
+    Ok(fd)
+}

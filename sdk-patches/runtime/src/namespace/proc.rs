@@ -1,0 +1,98 @@
+//! `/proc` and `/dev/attestation` under a manifest. The links in `/proc` lead to the enclave's paths,
+//! and other processes are there only if the manifest lists all of it.
+
+use super::{Description, MEMORY, Request, is_protected, lookup, path_of, plain};
+use crate::{files, launch, process, signals};
+use alloc::{format, vec::Vec};
+use ratel_catalog::Mount;
+use ratel_catalog::walk::{Node, Place};
+use ratel_core::proc_path::number;
+use ratel_syscalls::files::Act;
+use ratel_syscalls::{Errno, Failure, ProgramMemory};
+
+fn names(place: &Place) -> Vec<&[u8]> {
+    place.beneath().split(|byte| *byte == b'/').skip(1).collect()
+}
+
+/// What follows the directory of this process, or of one of its threads.
+fn own_part<'a, 'b>(names: &'a [&'b [u8]]) -> Option<&'a [&'b [u8]]> {
+    match names {
+        [id, ..] if !number(id).is_some_and(signals::is_own_id) => None,
+        [_, b"task", _, rest @ ..] | [_, rest @ ..] => Some(rest),
+        [] => None,
+    }
+}
+
+pub fn is_another_process(place: &Place) -> bool {
+    let names = names(place);
+    matches!(place.mount(), Some(Mount::Processes { .. }))
+        && own_part(&names).is_none()
+        && !matches!(names[..], [b"self" | b"thread-self"])
+}
+
+pub fn descriptor_at(place: &Place) -> Option<i32> {
+    match own_part(&names(place)) {
+        Some([b"fd", name]) if matches!(place.mount(), Some(Mount::Processes { .. })) => {
+            number(name).filter(|fd| files::table().is_open(*fd) && !is_protected(*fd))
+        }
+        _ => None,
+    }
+}
+
+/// The host follows the link to a file of its own, if that ends the path.
+pub fn link_target(place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno> {
+    let (names, pid) = (names(place), process::pid());
+    let absolute = |path: Vec<u8>| if path.is_empty() { "/".into() } else { path };
+    Ok(Some(match (&names[..], own_part(&names)) {
+        ([b"self"], _) => format!("{pid}").into(),
+        ([b"thread-self"], _) => format!("{pid}/task/{}", process::tid()).into(),
+        (_, Some([b"exe"])) => launch::running().real_path.clone(),
+        (_, Some([b"root"])) => "/".into(),
+        (_, Some([b"cwd"])) => absolute(process::current().under_manifest.lock().directory.clone()),
+        (_, Some([b"fd", _])) if is_last && descriptor_at(place).is_some() => return Ok(None),
+        (_, Some([b"fd", name])) => absolute(number(name).and_then(path_of).ok_or(Errno::ENOENT)?),
+        (_, Some([b"map_files" | b"ns", _])) => return Err(Errno::EACCES),
+        (_, None) if place.mount() == Some(&Mount::Processes { is_whole: true }) => {
+            return plain::link_target(&place.path);
+        }
+        _ => return Ok(None),
+    }))
+}
+
+pub fn check(place: &Place, act: Act) -> Result<(), Errno> {
+    let is_open = match place.mount() {
+        Some(Mount::Processes { is_whole: false }) => place.is_root() || !is_another_process(place),
+        _ => true,
+    };
+    if !is_open {
+        let mut unlisted = place.clone();
+        unlisted.node = Node::Unlisted;
+        return Err(lookup::deny(&unlisted, act));
+    }
+    if act.changes_names() { Err(Errno::EACCES) } else { Ok(()) }
+}
+
+pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
+    let act = request.file.act;
+    check(place, act)?;
+    let descriptor = descriptor_at(place);
+    if let (Act::ReadLink { buffer, size }, Some(Mount::Processes { .. })) = (act, place.mount()) {
+        let known = descriptor.map_or_else(|| link_target(place, true), |fd| Ok(path_of(fd)))?;
+        if let Some(target) = known {
+            return Ok(give_target(&target, buffer, size)?);
+        }
+    }
+    request.replace_path(request.file.subject.path, place.path.clone());
+    let result = request.go_on()?;
+    let path = descriptor.map_or(Some(place.path.clone()), path_of);
+    Ok(match (act, path) {
+        (Act::Open { .. }, Some(path)) => files::describe(result, Description::Plain(path)),
+        _ => result,
+    })
+}
+
+/// The result of `readlink`.
+pub fn give_target(target: &[u8], buffer: u64, size: i32) -> Result<u64, Errno> {
+    let target = &target[..target.len().min(size as usize)];
+    MEMORY.write(buffer, target).map(|()| target.len() as u64)
+}

@@ -1,0 +1,221 @@
+//! What a call does to the files that it names, whichever of Linux's spellings it has.
+#![allow(non_upper_case_globals)]
+
+use crate::Call;
+use linux_raw_sys::general::*;
+
+/// A `u64` is an address, unless it says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Act {
+    Open {
+        flags: u32,
+        mode: u32,
+    },
+    /// `openat2`, whose flags lie in a structure.
+    OpenHow(u64),
+    Stat(u64),
+    Statx(u64),
+    StatFs(u64),
+    Access(u32),
+    ReadLink {
+        buffer: u64,
+        size: i32,
+    },
+    GetAttribute,
+    ListAttributes,
+    Watch,
+    Enter,
+    Execute,
+
+    Truncate {
+        length: u64,
+    },
+    SetMode(u32),
+    SetOwnerOrTimes,
+    SetAttribute,
+
+    MakeDirectory,
+    MakeNode(u32),
+    MakeSymlink(u64),
+    Link,
+    Rename(u32),
+    Unlink,
+    RemoveDirectory,
+
+    /// Mounts, roots, swap files, accounting and file handles.
+    Administer,
+}
+
+impl Act {
+    /// Whether it makes or removes a name, other than by opening a file.
+    pub fn changes_names(self) -> bool {
+        use Act::*;
+        matches!(self, MakeDirectory | MakeNode(_) | MakeSymlink(_) | Link | Rename(_))
+            || matches!(self, Unlink | RemoveDirectory)
+    }
+
+    pub fn writes(self) -> bool {
+        use Act::*;
+        match self {
+            Open { flags, .. } => flags & O_PATH == 0 && flags & (O_ACCMODE | O_TRUNC) != O_RDONLY,
+            Truncate { .. } | SetMode(_) | SetOwnerOrTimes | SetAttribute => true,
+            _ => self.changes_names(),
+        }
+    }
+
+    /// Whether it may succeed where there is no file.
+    pub fn creates(self) -> bool {
+        use Act::*;
+        match self {
+            Open { flags, .. } => flags & (O_CREAT | O_PATH) == O_CREAT,
+            _ => matches!(self, MakeDirectory | MakeNode(_) | MakeSymlink(_)),
+        }
+    }
+}
+
+/// How a call names a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subject {
+    /// Where a relative path starts, or the file itself.
+    pub descriptor: i32,
+    /// The position of the path among the arguments.
+    pub path: Option<usize>,
+    /// Whether a link at its end is followed.
+    pub follows: bool,
+    /// Whether a path that is empty or null means the descriptor.
+    pub may_be_empty: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileCall {
+    pub act: Act,
+    pub subject: Subject,
+    /// The new name, for [`Act::Link`] and [`Act::Rename`].
+    pub destination: Option<Subject>,
+}
+
+impl FileCall {
+    pub fn of(call: &Call) -> Option<Self> {
+        use Act::*;
+        let [a, b, c, d, e, _] = call.args;
+        let subject =
+            |descriptor, path| Subject { descriptor, path, follows: true, may_be_empty: false };
+        let path = |index| subject(AT_FDCWD, Some(index));
+        let at = |index: usize| subject(call.args[index - 1] as i32, Some(index));
+        let itself = subject(a as i32, None);
+        let link = |subject| Subject { follows: false, ..subject };
+        let by = |flags: u64| Subject {
+            follows: flags as u32 & AT_SYMLINK_NOFOLLOW == 0,
+            may_be_empty: flags as u32 & AT_EMPTY_PATH != 0,
+            ..at(1)
+        };
+        let open = |flags: u64, mode: u64, subject: Subject| {
+            let (flags, is_new) = (flags as u32, O_CREAT | O_EXCL);
+            let follows = flags & O_NOFOLLOW == 0 && flags & is_new != is_new;
+            (Open { flags, mode: mode as u32 & 0o7777 }, Subject { follows, ..subject })
+        };
+        let pair = |act, subject, new| Some(Self { act, subject, destination: Some(link(new)) });
+        let (act, subject) = match call.number as u32 {
+            __NR_open => open(b, c, path(0)),
+            __NR_openat => open(c, d, at(1)),
+            __NR_creat => open((O_CREAT | O_WRONLY | O_TRUNC).into(), b, path(0)),
+            __NR_openat2 => (OpenHow(c), at(1)),
+            __NR_stat => (Stat(b), path(0)),
+            __NR_lstat => (Stat(b), link(path(0))),
+            __NR_fstat => (Stat(b), itself),
+            __NR_newfstatat => (Stat(c), by(d)),
+            __NR_statx => (Statx(e), by(c)),
+            __NR_statfs => (StatFs(b), path(0)),
+            __NR_fstatfs => (StatFs(b), itself),
+            __NR_access => (Access(b as u32), path(0)),
+            __NR_faccessat => (Access(c as u32), at(1)),
+            __NR_faccessat2 => (Access(c as u32), by(d)),
+            __NR_readlink => (ReadLink { buffer: b, size: c as i32 }, link(path(0))),
+            __NR_readlinkat => {
+                let subject = Subject { may_be_empty: a as i32 != AT_FDCWD, ..link(at(1)) };
+                (ReadLink { buffer: c, size: d as i32 }, subject)
+            }
+            __NR_getxattr => (GetAttribute, path(0)),
+            __NR_lgetxattr => (GetAttribute, link(path(0))),
+            __NR_fgetxattr => (GetAttribute, itself),
+            __NR_getxattrat => (GetAttribute, by(c)),
+            __NR_file_getattr => (GetAttribute, by(e)),
+            __NR_listxattr => (ListAttributes, path(0)),
+            __NR_llistxattr => (ListAttributes, link(path(0))),
+            __NR_flistxattr => (ListAttributes, itself),
+            __NR_listxattrat => (ListAttributes, by(c)),
+            __NR_inotify_add_watch if c as u32 & IN_DONT_FOLLOW != 0 => (Watch, link(path(1))),
+            __NR_inotify_add_watch => (Watch, path(1)),
+            __NR_chdir => (Enter, path(0)),
+            __NR_fchdir => (Enter, itself),
+            __NR_execve => (Execute, path(0)),
+            __NR_execveat => (Execute, by(e)),
+
+            __NR_truncate => (Truncate { length: b }, path(0)),
+            __NR_ftruncate => (Truncate { length: b }, itself),
+            __NR_chmod => (SetMode(b as u32), path(0)),
+            __NR_fchmod => (SetMode(b as u32), itself),
+            __NR_fchmodat => (SetMode(c as u32), at(1)),
+            __NR_fchmodat2 => (SetMode(c as u32), by(d)),
+            __NR_chown | __NR_utime | __NR_utimes => (SetOwnerOrTimes, path(0)),
+            __NR_lchown => (SetOwnerOrTimes, link(path(0))),
+            __NR_fchown => (SetOwnerOrTimes, itself),
+            __NR_fchownat => (SetOwnerOrTimes, by(e)),
+            __NR_futimesat | __NR_utimensat if b == 0 => (SetOwnerOrTimes, itself),
+            __NR_futimesat => (SetOwnerOrTimes, at(1)),
+            __NR_utimensat => (SetOwnerOrTimes, by(d)),
+            __NR_setxattr | __NR_removexattr => (SetAttribute, path(0)),
+            __NR_lsetxattr | __NR_lremovexattr => (SetAttribute, link(path(0))),
+            __NR_fsetxattr | __NR_fremovexattr => (SetAttribute, itself),
+            __NR_setxattrat | __NR_removexattrat => (SetAttribute, by(c)),
+            __NR_file_setattr => (SetAttribute, by(e)),
+
+            __NR_mkdir => (MakeDirectory, link(path(0))),
+            __NR_mkdirat => (MakeDirectory, link(at(1))),
+            __NR_mknod => (MakeNode(b as u32), link(path(0))),
+            __NR_mknodat => (MakeNode(c as u32), link(at(1))),
+            __NR_symlink => (MakeSymlink(a), link(path(1))),
+            __NR_symlinkat => (MakeSymlink(a), link(at(2))),
+            __NR_link => return pair(Link, link(path(0)), path(1)),
+            __NR_linkat => {
+                let follows = e as u32 & AT_SYMLINK_FOLLOW != 0;
+                return pair(Link, Subject { follows, ..by(e) }, at(3));
+            }
+            __NR_rename => return pair(Rename(0), link(path(0)), path(1)),
+            __NR_renameat => return pair(Rename(0), link(at(1)), at(3)),
+            __NR_renameat2 => return pair(Rename(e as u32), link(at(1)), at(3)),
+            __NR_unlink => (Unlink, link(path(0))),
+            __NR_rmdir => (RemoveDirectory, link(path(0))),
+            __NR_unlinkat if c as u32 & AT_REMOVEDIR != 0 => (RemoveDirectory, link(at(1))),
+            __NR_unlinkat => (Unlink, link(at(1))),
+
+            __NR_chroot | __NR_pivot_root | __NR_umount2 | __NR_acct => (Administer, path(0)),
+            __NR_swapon | __NR_swapoff => (Administer, path(0)),
+            __NR_mount => (Administer, path(1)),
+            __NR_name_to_handle_at => (Administer, at(1)),
+            _ => return None,
+        };
+        Some(Self { act, subject, destination: None })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shape::Arg;
+
+    #[test]
+    fn every_path_of_the_table_is_described() {
+        for row in crate::rows() {
+            let described = FileCall::of(&Call { number: row.number, args: [1; 6] });
+            let subjects = described.iter().flat_map(|it| [Some(it.subject), it.destination]);
+            let paths = (0..6).filter(|at| matches!(row.base.args[*at], Arg::Path));
+            let is_refused_whole = described.is_some_and(|it| it.act == Act::Administer);
+            assert!(
+                is_refused_whole || subjects.flatten().filter_map(|it| it.path).eq(paths),
+                "{}",
+                row.name
+            );
+        }
+    }
+}
