@@ -13,6 +13,8 @@ run(argv, **how)
     Any command, in the test's `tmp_path`.
 compile_c(source, *flags, compiler="gcc")
     Compiles a file (a Path) or C text (a str), once for each session, and returns the executable.
+project
+    A `signing.Project`: a folder in which to write a manifest, sign it, and run the image.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
 require(options)
@@ -36,6 +38,7 @@ that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 import hashlib
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -45,6 +48,7 @@ from pathlib import Path
 import pytest
 
 import harness
+import signing
 
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
@@ -231,3 +235,34 @@ def compare(run, run_ratel, sgx, tmp_path):
         return inside
 
     return compare
+
+
+@pytest.fixture(scope="session")
+def system_files(ratel, environment, tmp_path_factory):
+    """What Python, with the modules that tests use, and a few tools need."""
+    directory = tmp_path_factory.mktemp("system")
+    script = f"""{signing.PYTHON} -Ic 'import {signing.MODULES}; socket.getaddrinfo("localhost", 1)'
+        for tool in {signing.TOOLS}; do env $tool --version; done >/dev/null 2>&1"""
+    result = harness.execute([ratel, "init", "/bin/sh", "-c", script], environment, cwd=directory)
+    assert result.status == 0, result
+    trusted = re.search(r"^trusted = \[(.*?)\]", (directory / "ratel.toml").read_text(), re.M | re.S)
+    return re.findall(r'"(.*?)"', trusted[1])
+
+
+@pytest.fixture(scope="session")
+def signing_key(tmp_path_factory):
+    return signing.new_key(tmp_path_factory.mktemp("key") / "key.pem")
+
+
+@pytest.fixture
+def project(ratel, environment, tmp_path, system_files, signing_key):
+    return signing.Project(tmp_path / "app", ratel, environment, system_files, signing_key)
+
+
+@pytest.fixture(scope="session")
+def in_namespaces():
+    """The start of a command that is root, with mounts, a network and a host name of its own."""
+    command = ["unshare", "--map-root-user", "--mount", "--net", "--uts"]
+    if harness.execute([*command, "true"], os.environ).status != 0:
+        pytest.skip("this machine allows no user namespaces")
+    return command

@@ -23,14 +23,22 @@ def serving(server):
             thread.join()
 
 
-def on_unix_socket(path, answer):
+def answering(answer):
     """`answer` gets a connection's input stream, and returns the bytes to send."""
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self):
             self.wfile.write(answer(self.rfile))
 
-    return serving(socketserver.UnixStreamServer(str(path), Handler))
+    return Handler
+
+
+def on_unix_socket(path, answer):
+    return serving(socketserver.UnixStreamServer(str(path), answering(answer)))
+
+
+def on_loopback(answer):
+    return serving(socketserver.TCPServer(("127.0.0.1", 0), answering(answer)))
 
 
 def varint(number):
@@ -109,7 +117,7 @@ def pccs_resources(collateral):
     def chain(header, name):
         return {f"{header}-Issuer-Chain": escape(collateral[f"{name}_issuer_chain"])}
 
-    model = json.loads(collateral["tcb_info"])["fmspc"]
+    model = json.loads(collateral["tcb_info"])["fmspc"].upper()
     return {
         f"tcb?fmspc={model}": (chain("TCB-Info", "tcb_info"), signed("tcbInfo", "tcb_info")),
         "qe/identity": (

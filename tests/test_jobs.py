@@ -19,7 +19,7 @@ pytestmark = on_each_sgx
 
 @pytest.fixture
 def check(ratel, environment, sgx):
-    return lambda job: compare_job(job, ratel, environment, sgx)
+    return lambda job, *for_init: compare_job(job, ratel, environment, sgx, for_init=for_init)
 
 
 @pytest.mark.parametrize("shell", ["bash", "dash"])
@@ -185,7 +185,7 @@ def test_sqlite_wal_from_two_processes(check):
         return [*seen, [path.name for path in place.directory.glob("bank.db*")]]
 
     after = f"601|{601 * 602 // 2}\nok\n"
-    assert check(job) == ["wal\n", "0|\n", "0|\n", "1|1\n", after, after, ["bank.db"]]
+    assert check(job, "--shared-memory=public") == ["wal\n", "0|\n", "0|\n", "1|1\n", after, after, ["bank.db"]]
 
 
 @pytest.mark.full

@@ -117,7 +117,7 @@ def test_nginx_reloads_its_workers(ratel, environment, sgx):
         assert not re.search(r"\[(alert|crit|emerg)\]|^ratel:", log, re.MULTILINE), log
         return seen
 
-    seen = compare_job(job, ratel, environment, sgx)
+    seen = compare_job(job, ratel, environment, sgx, for_init=["--plain=nginx.conf"])
     assert seen[:16] == [(200, hashlib.sha256(contents).hexdigest())] * 16
     assert [answer[0] for answer in seen[16:]] == [404, 206, 200, 201, 200, 200, 200]
     assert seen[-1] == (200, hashlib.sha256(b"second").hexdigest())

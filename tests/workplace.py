@@ -4,8 +4,10 @@ A job is a function that takes a `Workplace`, runs commands in it, and returns w
 """
 
 import contextlib
+import itertools
 import os
 import pwd
+import re
 import shutil
 import signal
 import subprocess
@@ -19,12 +21,16 @@ import harness
 INPUTS = harness.ROOT / "tests" / "jobs"
 PYTHON = "/usr/bin/python3"
 
-# Only SGX2 runs by default, to halve the time.
+# In place of options: each command goes through `ratel init`, and then through `ratel sign`.
+SIGNED = ["signed"]
+
+# SGX1 runs only under --full, to save time.
 on_each_sgx = pytest.mark.parametrize(
     "sgx",
     [
         pytest.param(["--sgx", "2"], id="sgx2"),
         pytest.param(["--sgx", "1"], id="sgx1", marks=pytest.mark.full),
+        pytest.param(SIGNED, id="signed"),
     ],
 )
 
@@ -38,12 +44,14 @@ class Workplace:
         self.environment = environment | {"HOME": str(directory), "TMPDIR": str(directory)}
         self.account = account
         self.started = []
+        # `ratel init` always has something to say.
+        self.without_remarks = False
 
     def start(self, argv, native=False, env=None, **how):
         """Starts a session. Unless `how` has other streams, `output` gives what it printed."""
         variables = self.environment | (env or {})
         # The tests may have been started with signals ignored, which a shell cannot undo.
-        command = ["env", "--default-signal", *([] if native else self.launcher), *argv]
+        command = ["env", "--default-signal", *(argv if native else self.launcher(argv, variables))]
         log = self.directory.parent / f"output-{len(self.started)}"
         with log.open("wb") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -54,7 +62,8 @@ class Workplace:
                 start_new_session=True,
                 **(self.account | streams | how),
             )
-        process.output = lambda: harness.as_text(log.read_bytes())
+        remarks = r"(?m)^ratel: .*\n" if self.without_remarks else ""
+        process.output = lambda: re.sub(remarks, "", harness.as_text(log.read_bytes()))
         self.started.append(process)
         return process
 
@@ -120,16 +129,49 @@ class Workplaces:
                 os.chown(path, self.account["user"], self.account["group"])
 
     def native(self):
-        return self.fresh([])
+        return self.fresh(lambda argv, _: argv)
 
     def under_ratel(self, options=()):
-        return self.fresh([self.ratel, "run", *options, "--"])
+        return self.fresh(lambda argv, _: [self.ratel, "run", *options, "--", *argv])
+
+    def manifests(self):
+        """One name for each command of a job. Ratel's own files stay out of the job's directory."""
+        folder = self.directory.with_name("manifests")
+        folder.mkdir(exist_ok=True)
+        self.hand_over(folder)
+        return (folder / f"{number}.toml" for number in itertools.count())
+
+    def watched(self, options):
+        manifests = self.manifests()
+
+        def launch(argv, variables):
+            names = [name for name in variables if not name.startswith(("RATEL", "XDG", "TMPDIR"))]
+            passed = [f"--pass-env={name}" for name in names] + [f"--env=TMPDIR={self.directory}"]
+            manifest = next(manifests)
+            ratel = [f"TMPDIR={manifest.parent}", self.ratel]
+            return [*ratel, "init", "-o", manifest, *passed, *options, "--", *argv]
+
+        return self.fresh(launch, without_remarks=True)
+
+    def signed(self):
+        manifests = self.manifests()
+
+        def launch(*_):
+            manifest = next(manifests)
+            image, home = manifest.with_suffix(".img"), {"HOME": str(manifest.parent)}
+            sign = [self.ratel, "sign", manifest, "-o", image]
+            result = harness.execute(sign, self.environment | home, **self.account)
+            assert result.status == 0, result.stderr + manifest.read_text()
+            return [f"TMPDIR={manifest.parent}", self.ratel, "run", image]
+
+        return self.fresh(launch)
 
     @contextlib.contextmanager
-    def fresh(self, launcher):
+    def fresh(self, launcher, without_remarks=False):
         shutil.copytree(INPUTS, self.directory)
         self.hand_over(self.directory)
         workplace = Workplace(self.directory, launcher, self.environment, self.account)
+        workplace.without_remarks = without_remarks
         try:
             yield workplace
         finally:
@@ -148,14 +190,21 @@ def workplaces(ratel, environment, ordinary_user=False):
         yield Workplaces(root, ratel, environment, ordinary_user)
 
 
-def compare_job(job, ratel, environment, options, ordinary_user=False):
-    """The job must see the same natively and under Ratel, and leave no process. Returns that."""
+def compare_job(job, ratel, environment, options, ordinary_user=False, for_init=()):
+    """The job must see the same natively and under Ratel, and leave no process. Returns that.
+
+    `for_init` are the options of `ratel init` for what one command's run does not show.
+    """
     seen = []
     with workplaces(ratel, environment, ordinary_user) as places:
-        for place in [places.native(), places.under_ratel(options)]:
+        if options == SIGNED:
+            under_ratel = [places.watched(for_init), places.signed()]
+        else:
+            under_ratel = [places.under_ratel(options)]
+        for place in [places.native(), *under_ratel]:
             with place as workplace:
                 seen.append(job(workplace))
                 harness.wait_until(lambda: not workplace.processes())
-    native, inside = seen
+    native, *_, inside = seen
     assert inside == native
     return inside

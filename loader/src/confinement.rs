@@ -36,8 +36,7 @@ pub fn check_segments(enclave: &Enclave) -> Result<(), Failure> {
     for segment in &enclave.segments {
         let bytes = segment.contents.as_deref().unwrap_or_default();
         let files = match segment.offset {
-            _ if bytes.is_empty() => Vec::new(),
-            offset if offset == enclave.config.clients.start => Clients::unpack(bytes),
+            offset if enclave.config.clients.range().contains(&offset) => Clients::unpack(bytes),
             offset if offset == enclave.config.translator_file.start => vec![bytes],
             offset if offset == enclave.config.monitors_file.start => vec![bytes],
             _ => Vec::new(),

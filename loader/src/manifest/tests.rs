@@ -1,1 +1,92 @@
+use super::files::InMemory;
+use super::*;
+use crate::cli::tests::seeded;
+use crate::settings_file::quoted;
+use proptest::prelude::*;
+use ratel_catalog::walk::{self, Node, Place};
+use std::fs;
+use std::os::unix::fs::symlink;
 
+fn source(folder: &Path, text: &str) -> Result<Source, Failure> {
+    Source::parse(SettingsFile::new(&folder.join(USUAL_NAME), text, MANUAL))
+}
+
+const EXAMPLE: &str = r#"version = 1
+program = "/bin/sh"
+signals = ["SIGTERM", "34"]
+trusted = ["/bin/sh", { path = "/a", host = "/bin/sh" }]
+encrypted = [{ path = "data", key = "mrenclave" }]
+size = "1G"
+ra_tls = true
+[monitors]
+wrpkru = "log"
+"#;
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_text_survives_quoting(word in "[^\\x00]*") {
+        let source = source("".as_ref(), &format!("arguments = [{}]", quoted(&word))).ok().unwrap();
+        prop_assert_eq!(&source.schema.arguments[0][..], word);
+    }
+
+    #[test]
+    fn a_damaged_manifest_is_read_or_blamed_on_a_line(
+        at in 0..EXAMPLE.len(), cut in 0..8usize, junk in "[\\x00-\\x7fé]{0,3}"
+    ) {
+        let text = [&EXAMPLE[..at], &junk, EXAMPLE.get(at + cut..).unwrap_or("")].concat();
+        let outcome = source("/nowhere".as_ref(), &text).and_then(|source| {
+            source.choices()?;
+            Files::place(&source).map(drop)
+        });
+        if let Err(Failure { message, .. }) = outcome {
+            prop_assert!(message.starts_with("/nowhere/ratel.toml"), "{}", message);
+            prop_assert!(message.contains("\n  help: "), "{}", message);
+        }
+    }
+
+    /// Linux is the oracle for where a path leads, through links and `..`.
+    #[test]
+    fn a_trusted_path_leads_to_the_file_that_it_does_on_the_host(
+        targets in prop::array::uniform2("(\\.\\./|[abxy]/){0,2}[abxyf]"),
+        path in "((a|b|x|y|\\.\\.)/){0,3}[fxy]",
+    ) {
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("1/2/3/4/5/6/7/8/9/a");
+        fs::create_dir_all(folder.join("a/b")).unwrap();
+        for (size, name) in ["../f", "f", "a/f", "a/b/f"].iter().enumerate() {
+            fs::write(folder.join(name), vec![0; size]).unwrap();
+        }
+        symlink(&targets[0], folder.join("x")).unwrap();
+        symlink(&targets[1], folder.join("a/y")).unwrap();
+        let text = format!("program = '/bin/sh'\ndirectory = '/0/1/2/3/4/5/6/7/8/9/a'\ntrusted = ['{path}']");
+        let source = source(&folder, &text).ok().unwrap();
+        let (files, on_host) = (Files::place(&source), folder.join(&path).metadata());
+        prop_assert_eq!(files.is_ok(), on_host.is_ok());
+        if let (Ok(mut files), Ok(on_host)) = (files, on_host) {
+            hashing::fill(&mut files.tree, &folder, &Default::default()).ok().unwrap();
+            let (catalog, root) = files.tree.build();
+            let top = Place::top(&mut InMemory(&catalog), root.top);
+            let place = walk::resolve(&mut InMemory(&catalog), top, &files.directory, path.as_bytes(), true);
+            match place.unwrap().node {
+                Node::File(file) => prop_assert_eq!(file.size, on_host.len()),
+                node => prop_assert!(on_host.is_dir() && node == Node::Directory { is_whole: true }),
+            }
+        }
+    }
+}
+
+#[test]
+fn an_image_reads_back_whole_or_not_at_all() {
+    let image = source("/nowhere".as_ref(), EXAMPLE).unwrap().compile(&[]).unwrap().image;
+    let bytes = &*image.to_bytes().leak();
+    assert_eq!(ImageFile::parse(bytes).unwrap().to_bytes(), bytes);
+    let checked = bytes.len() - image.catalog.len();
+    for at in (0..2400).step_by(37).chain([checked / 2, checked - 1]) {
+        let mut damaged = bytes.to_vec();
+        damaged[at] ^= 0x10;
+        assert!(ImageFile::parse(damaged.leak()).is_none(), "byte {at}");
+        assert!(ImageFile::parse(&bytes[..at]).is_none(), "cut at {at}");
+    }
+}

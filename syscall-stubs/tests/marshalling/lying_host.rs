@@ -213,7 +213,7 @@ fn word() -> impl Strategy<Value = u64> {
 }
 
 proptest! {
-    #![proptest_config(seeded(10_000))]
+    #![proptest_config(seeded(if std::env::var_os("RATEL_TEST_FULL").is_some() { 100_000 } else { 10_000 }))]
 
     #[test]
     fn no_call_or_reply_causes_a_panic_and_the_halves_agree(

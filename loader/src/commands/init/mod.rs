@@ -167,6 +167,13 @@ fn warn(draft: &text::Draft) {
             path.display()
         ));
     }
+    if let Some(path) = survey.left_in_tmp.first() {
+        say(format_args!(
+            "/tmp is private under a manifest, so {} will not outlast a run\n  \
+             help: to keep it, list it in `plain`",
+            path.display()
+        ));
+    }
     if let Some(path) = &survey.plain_code {
         say(format_args!(
             "warning: the program runs {}, which the host can change, so the manifest has \

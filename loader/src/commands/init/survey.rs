@@ -34,6 +34,8 @@ pub struct Survey {
     pub shares_memory: Option<String>,
     pub shared_encrypted_file: Option<PathBuf>,
     pub plain_code: Option<PathBuf>,
+    /// What the run made in `/tmp` itself, and left there. The private `/tmp` serves for that.
+    pub left_in_tmp: Paths,
 
     /// What the options have settled, and what the run changed.
     settled: Paths,
@@ -62,10 +64,9 @@ fn path_of(event: &Event) -> &Path {
     Path::new(OsStr::from_bytes(&event.path))
 }
 
-/// Whether it lies in something of `/tmp` that is gone again. The private `/tmp` serves for that.
-fn is_temporary(path: &Path) -> bool {
-    let top = path.ancestors().find(|above| above.parent() == Some(Path::new("/tmp")));
-    top.is_some_and(|top| top.symlink_metadata().is_err())
+/// What holds the path, of the things that lie in `/tmp` itself.
+fn top_in_tmp(path: &Path) -> Option<&Path> {
+    path.ancestors().find(|above| above.parent() == Some(Path::new("/tmp")))
 }
 
 fn is_common(directory: &Path) -> bool {
@@ -106,6 +107,12 @@ impl Survey {
             options.plain.iter().map(|path| real(path)).chain(encrypted.clone()).chain(tls);
         let mut survey = Self { settled: settled.collect(), ..Self::default() };
 
+        let made = events.iter().filter(|event| matches!(event.kind, Use::Write | Use::Rename));
+        survey.left_in_tmp = made.map(|event| Trail::of(path_of(event), false).end).collect();
+        survey.left_in_tmp.retain(|path| {
+            let is_apart = !directory.starts_with(path) && !covers(&survey.settled, path);
+            top_in_tmp(path) == Some(path) && path.exists() && is_apart
+        });
         events.iter().filter(|event| !event.path.is_empty()).for_each(|event| survey.note(event));
         survey.controls_jobs = events.iter().any(|event| event.kind == Use::ControlJobs);
         survey.gather_plain();
@@ -116,9 +123,14 @@ impl Survey {
         let ran = events.iter().filter(|event| event.kind == Use::Run);
         survey.plain_code = ran.map(|event| Trail::of(path_of(event), true).end).find(|path| {
             let is_hosts = covers(&survey.changed, path) || covers(&survey.settled, path);
-            is_hosts && !covers(&encrypted, path) && !is_temporary(path)
+            is_hosts && !covers(&encrypted, path) && !survey.is_temporary(path)
         });
         survey
+    }
+
+    fn is_temporary(&self, path: &Path) -> bool {
+        top_in_tmp(path)
+            .is_some_and(|top| self.left_in_tmp.contains(top) || top.symlink_metadata().is_err())
     }
 
     fn note(&mut self, event: &Event) {
@@ -139,7 +151,7 @@ impl Survey {
         // Python does as well without the bytecode that it tries to keep.
         let is_cache = changes && end.iter().any(|name| name == "__pycache__");
         let is_standard = Tree::standard().get(end.as_os_str().as_bytes()).is_some();
-        if is_cache || is_temporary(end) || covers(&self.settled, end) {
+        if is_cache || self.is_temporary(end) || covers(&self.settled, end) {
             return;
         } else if end.starts_with("/proc") {
             return self.note_in_proc(end, event);
@@ -153,7 +165,7 @@ impl Survey {
         {
             self.plain.insert(top.into());
         } else if changes {
-            let parent = end.parent().filter(|it| kind == Use::Rename && *it != Path::new("/tmp"));
+            let parent = end.parent().filter(|_| kind == Use::Rename);
             self.plain.insert(parent.unwrap_or(end).into());
             self.changed.insert(end.clone());
         } else {
@@ -218,32 +230,24 @@ impl Survey {
         self.directories.append(&mut self.listed);
     }
 
-    /// A link to a trusted file is listed in its place, since the signer follows it.
+    /// A path through links to a trusted file is listed as it is, since the signer follows it.
     fn add_the_ways(&mut self, directory: &Path) {
         let is_there = |path: &Path| covers(&self.trusted, path) || covers(&self.plain, path);
-        let (mut links_to_files, mut implied) = (Paths::new(), Paths::new());
-        for trail in &self.trails {
-            self.directories.extend(trail.turns.iter().cloned());
-            let mut is_implied = false;
-            for link in trail.links.iter().filter(|link| !is_there(link)) {
-                if is_implied {
-                    implied.insert(link.clone());
-                } else if link.is_file()
-                    && covers(&self.trusted, &trail.end)
-                    && link.to_str().is_some()
-                {
-                    links_to_files.insert(link.clone());
-                    implied.insert(trail.end.clone());
-                    is_implied = true;
-                } else {
-                    self.directories.insert(link.clone());
-                }
+        let (mut through_links, mut implied) = (Paths::new(), Paths::new());
+        for Trail { start, end, links, turns } in &self.trails {
+            let is_new = links.iter().any(|link| !is_there(link) && !implied.contains(link));
+            let is_tidy = start.to_str().is_some_and(|text| !text.contains("/../"));
+            if is_new && is_tidy && end.is_file() && covers(&self.trusted, end) {
+                through_links.insert(start.clone());
+                implied.extend(links.iter().chain([end]).cloned());
+            } else {
+                self.directories.extend(links.iter().chain(turns).cloned());
             }
         }
-        self.directories
-            .retain(|path| !is_there(path) && !implied.contains(path) && path.to_str().is_some());
-        self.trusted.append(&mut links_to_files);
+        let is_needed = |path: &PathBuf| !is_there(path) && !implied.contains(path);
+        self.directories.retain(|path| is_needed(path) && path.to_str().is_some());
         self.trusted.retain(|path| !implied.contains(path));
+        self.trusted.append(&mut through_links);
 
         let entries = [&self.trusted, &self.plain, &self.directories, &self.settled];
         let parents = entries.into_iter().flatten().flat_map(|path| path.ancestors().skip(1));

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 const MOST_LINKS: usize = 40;
 
-/// None of these paths leads through a link.
 #[derive(Default)]
 pub struct Trail {
-    /// It need not exist.
+    pub start: PathBuf,
+    /// It need not exist. Neither it nor the rest lead through a link.
     pub end: PathBuf,
     pub links: Vec<PathBuf>,
     /// The directories that a `..` leaves.
@@ -19,7 +19,8 @@ pub struct Trail {
 impl Trail {
     /// The links of `/proc` would be this process's, so they are not followed.
     pub fn of(path: &Path, follows_last: bool) -> Self {
-        let (mut trail, mut names) = (Self::default(), names_of(path));
+        let (mut trail, mut names) =
+            (Self { start: path.into(), ..Self::default() }, names_of(path));
         while let Some(name) = names.pop() {
             if name == Path::new("..") {
                 trail.turns.push(trail.end.clone());

@@ -3,7 +3,7 @@
 
 pub mod attestation;
 mod by_name;
-mod coherence;
+pub mod coherence;
 pub mod directories;
 pub mod hidden;
 mod inner;

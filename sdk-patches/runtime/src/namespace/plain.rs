@@ -6,7 +6,7 @@
 use super::lookup::Found;
 use super::{Description, Request, is_protected, proc};
 use crate::calls::link::Link;
-use crate::files::{self, hidden, hidden::HiddenFile};
+use crate::files::{self, coherence, hidden, hidden::HiddenFile};
 use crate::{manifest::secrets, process};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
@@ -97,7 +97,7 @@ pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failu
     }
     let path = hold(request.link, place, request.file.subject.follows)?;
     request.replace_path(request.file.subject.path, path);
-    request.go_on()
+    coherence::forward(request.link, request.row, &request.call)
 }
 
 pub(super) fn give_name(mut request: Request, from: Found, to: &Place) -> Result<u64, Failure> {

@@ -204,9 +204,10 @@ impl Encrypted {
             (Error::NewerCpu, _) => {
                 ("was sealed on another CPU, or under newer firmware", ELSEWHERE)
             }
-            (Error::WrongKey, Some(Key::Signer)) => {
-                ("was sealed on another machine, or by another signer or product", ELSEWHERE)
-            }
+            (Error::WrongKey, Some(Key::Signer)) => (
+                "was sealed on another machine, or by another signer, product or debug setting",
+                ELSEWHERE,
+            ),
             (Error::WrongKey, Some(Key::Enclave)) => {
                 ("was sealed on another machine, or by another enclave", ELSEWHERE)
             }

@@ -1,7 +1,8 @@
 //! The locks on encrypted files: the program's own, and those that guard each transaction.
 //!
 //! Both are the host's record locks, on separate ranges. Linux drops all of a process's when it
-//! closes any descriptor of the file, so Ratel's own stay open while the program may hold one.
+//! closes any descriptor of the file, and opening a hidden one closes another on the way. So while
+//! the program may hold a lock, Ratel neither opens nor closes one.
 
 use super::Encrypted;
 use crate::arch::lock::{Guard, Mutex};
@@ -9,7 +10,8 @@ use crate::calls::link::{Link, OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::namespace::{MEMORY, steps::LOCKED_BYTE};
 use crate::process::vfork;
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::collections::btree_map::Entry;
+use alloc::{collections::BTreeMap, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory, forward};
@@ -19,12 +21,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 type HostFile = (u64, u64);
 
-/// The files that the program may have locked, with Ratel's idle descriptors for them.
-static LOCKED: Mutex<BTreeMap<HostFile, Vec<HiddenFile>>> = Mutex::new(BTreeMap::new());
+/// The files that the program may have locked, with Ratel's descriptors for them. The first serves
+/// for all that is asked meanwhile.
+type Locked = BTreeMap<HostFile, Vec<Arc<HiddenFile>>>;
+
+static LOCKED: Mutex<Locked> = Mutex::new(BTreeMap::new());
 
 /// A record lock does not exclude the process's other threads, so this does. It is taken after the
 /// memory's lock, and the program's memory is never touched under it.
-pub fn take_turn() -> Guard<'static, BTreeMap<HostFile, Vec<HiddenFile>>> {
+pub fn take_turn() -> Guard<'static, Locked> {
     LOCKED.lock()
 }
 
@@ -43,27 +48,27 @@ struct Record {
 /// A descriptor of Ratel's own for an encrypted file.
 #[derive(Serialize, Deserialize)]
 pub struct Aside {
-    file: Option<HiddenFile>,
+    file: Option<Arc<HiddenFile>>,
     host_file: HostFile,
+}
+
+fn reopen(fd: i32, access: u32) -> Result<Arc<HiddenFile>, Errno> {
+    HiddenFile::open(&hidden::link_to(fd), access, 0).map(Arc::new)
 }
 
 impl Aside {
     /// `fd` is any descriptor for that file.
     pub fn open(fd: i32, host_file: HostFile, writes: bool) -> Result<Self, Errno> {
-        let idle = take_turn().get_mut(&host_file).filter(|_| !vfork::is_child()).map(Vec::pop);
-        let open = |access| HiddenFile::open(&hidden::link_to(fd), access, 0);
-        let file = match idle {
-            Some(Some(file)) => file,
-            _ if writes => open(O_RDWR)?,
-            // It may be used again, for a write.
-            Some(None) => open(O_RDWR).or_else(|_| open(O_RDONLY))?,
-            None => open(O_RDONLY)?,
+        let locked = take_turn();
+        let file = match locked.get(&host_file).filter(|_| !vfork::is_child()) {
+            Some(kept) => kept[0].clone(),
+            None => reopen(fd, if writes { O_RDWR } else { O_RDONLY })?,
         };
         Ok(Self { file: Some(file), host_file })
     }
 
     pub fn descriptor(&self) -> i32 {
-        self.file.as_ref().map_or(-1, HiddenFile::descriptor)
+        self.file.as_ref().map_or(-1, |file| file.descriptor())
     }
 
     fn set_lock(&self, kind: u32, pages: Range<u64>) -> Result<u64, Errno> {
@@ -84,9 +89,13 @@ impl Drop for Aside {
     fn drop(&mut self) {
         let mut locked = take_turn();
         match locked.get_mut(&self.host_file).filter(|_| !vfork::is_child()) {
-            Some(idle) => {
-                let _ = self.set_lock(F_UNLCK, 0..0);
-                idle.extend(self.file.take());
+            Some(kept) => {
+                let holders = self.file.as_ref().map_or(0, Arc::strong_count);
+                let is_kept = kept[0].descriptor() == self.descriptor();
+                if holders <= 1 + usize::from(is_kept) {
+                    let _ = self.set_lock(F_UNLCK, 0..0);
+                }
+                kept.extend(self.file.take().filter(|_| !is_kept));
             }
             None => self.file = None,
         }
@@ -128,7 +137,11 @@ impl Encrypted {
         let length = if given.length == 0 { most } else { given.length.min(most) };
         let mut record = Record { whence: SEEK_SET as u16, padding: 0, start, length, ..given };
         if !matches!(command as u32, F_GETLK | F_OFD_GETLK) {
-            take_turn().entry(self.host_file).or_default();
+            if let Entry::Vacant(place) = take_turn().entry(self.host_file) {
+                place.insert(vec![
+                    reopen(fd as i32, O_RDWR).or_else(|_| reopen(fd as i32, O_RDONLY))?,
+                ]);
+            }
             link.pin(address, record.as_bytes().into());
             return forward(link, call);
         }

@@ -284,6 +284,7 @@ pub fn open_program(place: &Place) -> Result<(HiddenFile, Encrypted), Errno> {
     let stored = Stored::at(place, false)?;
     let may_run = |(.., facts): &(_, _, Facts)| !facts.is_link() && facts.mode & 0o111 != 0;
     let (_, file, _) = stored.file.filter(may_run).ok_or(Errno::EACCES)?;
+    let _turn = locks::take_turn();
     Ok((HiddenFile::open(&hidden::link_to(stored.pin.descriptor()), O_RDONLY, 0)?, file))
 }
 

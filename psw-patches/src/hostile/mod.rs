@@ -1,11 +1,13 @@
 //! A host that misbehaves in the ways listed in `RATEL_TEST_HOST`. Only a test build has it.
 
+mod lies;
+
 use crate::Host;
 use crate::image::Image;
 use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
-use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, turn};
+use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use std::cell::RefCell;
@@ -35,6 +37,7 @@ pub fn shirks(
     op: Option<Op>,
     args: [u64; 7],
 ) -> bool {
+    seek_secret(host, area, args);
     match op {
         Some(Op::Send) => area.service(args[0]).is_ok_and(|record| {
             TRANSFERS.with_borrow_mut(|transfers| tamper(host, thread, transfers, record))
@@ -46,6 +49,19 @@ pub fn shirks(
         Some(Op::Restrict) => does("keep-rights"),
         Some(Op::Sleep) => does("wrong-wakes") && SLEEPS.fetch_add(1, Relaxed).is_multiple_of(2),
         _ => false,
+    }
+}
+
+/// Looks for the bytes of `seek=HEX` in all that a request may have brought out.
+fn seek_secret(host: &Host, area: &mut Area, args: [u64; 7]) {
+    let Some(secret) = setting("seek").and_then(|digits| hex::decode(digits).ok()) else { return };
+    let has_it = |bytes: &[u8]| memchr::memmem::find(bytes, &secret).is_some();
+    let header = Vec::from_iter((0..area::SERVICE).step_by(8).map(|offset| area.get(offset)));
+    if has_it(header.as_bytes())
+        || has_it(&area.call_buffer()[..area::MIN_CALL_SIZE as usize])
+        || area.service(area::SERVICE_SIZE).is_ok_and(|bytes| has_it(bytes))
+    {
+        host.hidden.say(&format!("host: found the secret at {:?} {}", area.request().0, args[0]));
     }
 }
 
@@ -125,7 +141,15 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
     if does("log-requests") {
         host.hidden.say(&format!("host: {op:?} {args:x?}"));
     }
+    op.inspect(|op| lies::tell(host, area, *op, args));
     match (op, call) {
+        (Some(Op::FileSteps), _) if does("forged-position") => {
+            // A read of a shared position gets that of byte 7, after very many moves.
+            let service = area.service(area::SERVICE_SIZE).expect("that is its size");
+            if service.starts_with([step::READ, 0, 48].as_bytes()) {
+                service[step::BYTES..][..16].copy_from_slice([7u64, 1 << 40].as_bytes());
+            }
+        }
         (_, Some(libc::SYS_read)) if does("long-read") => area.set(area::RESULT, args[3] + 1),
         (_, Some(libc::SYS_openat)) if does("reused-descriptor") => area.set(area::RESULT, 1),
         (_, Some(libc::SYS_getppid)) if does("bad-errno") => {

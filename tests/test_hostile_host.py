@@ -1,0 +1,70 @@
+"""A host that lies at random, and one that looks for a secret in all that it is given.
+`syscall-stubs/tests/marshalling/lying_host.rs` does the former for every row of the table."""
+
+import collections
+import hashlib
+import re
+import signal
+
+import pytest
+
+import harness
+
+# Bytes that fail their check cannot be mapped, so the program gets SIGBUS as from a bad disk.
+CLEAN_ENDS = r"the host lied|the host (could not|cannot)|cannot run|not the one that was signed|has changed since"
+
+
+@pytest.mark.parametrize(
+    "wanted", [1500, pytest.param(100_000, marks=[pytest.mark.full, pytest.mark.timeout(3600)])]
+)
+def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_build, wanted):
+    project.ratel = ratel_test_build
+    project.write({"trusted": "contents", "plain/file": ""})
+    project.sign(encrypted=["sealed"])
+    project.output("write('sealed/file', 'contents')")
+    doubter = compile_c(harness.WORKLOADS / "doubter.c", "-static")
+    for version in [1, 2]:
+        keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
+        project.sign(f"{version}.img", program=doubter, sgx=version, **keys)
+    lies, seed, unclean = collections.Counter(), 0, []
+    while lies.total() < wanted:
+        seed += 1
+        image = "1.img" if seed % 8 == 0 else "2.img"
+        result = project.command("run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"})
+        lies.update(re.findall(r"host: lie (\w+)", result.stderr))
+        has_stopped = result.status in (125, 126, 127, -signal.SIGBUS) and re.search(CLEAN_ENDS, result.stderr)
+        if not (result.status == 0 or has_stopped) or "entry accepted" in result.stderr:
+            unclean.append((seed, result.status, result.stderr.splitlines()[-4:]))
+    assert not unclean, "\n".join(map(str, unclean))
+    assert {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock"} <= set(lies)
+
+
+def test_a_secret_reaches_the_host_only_in_a_plain_file(project, ratel_test_build, sgx):
+    project.ratel = ratel_test_build
+    project.sign(encrypted=["data"], plain=["out"], ra_tls=True, sgx=int(sgx[1]))
+    script = """
+        import hashlib, mmap, sqlite3, subprocess, threading
+        secret = hashlib.sha256(b"seed").hexdigest()
+        write("data/file", secret * 999), write("/tmp/" + secret, secret)
+        os.symlink(secret, "data/link")
+        with sqlite3.connect("data/db") as database:
+            database.execute("create table t as select ? as secret", [secret])
+        with open("data/file", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+            mapping[64:128] = secret.encode()
+        os.write(os.memfd_create("memory"), secret.encode())
+        write("/dev/null", secret), attempt(os.write, 999, secret.encode())
+        os.readv(os.open("/etc/passwd", os.O_RDONLY), [bytearray(secret.encode() * 99)])
+        os.readv(0, [bytearray(secret.encode() * 99)])
+        threading.Thread(target=write, args=["data/thread", secret]).start()
+        subprocess.run(["cp", "/tmp/" + secret, "data/copy"], env={"SECRET": secret}, check=True)
+        os.system("cat data/file >data/again")
+        if os.fork() == 0:
+            os._exit(read("data/copy") != secret)
+        print(os.wait()[1], read("data/again") == secret * 999)
+        if sys.argv[1:]:
+            write("out", secret)
+    """
+    secret = hashlib.sha256(b"seed").hexdigest().encode()
+    how = {"options": ["--no-exitless"], "env": {"RATEL_TEST_HOST": f"seek={secret[:12].hex()}"}}
+    assert project.output(script, **how) == "0 True\n"
+    assert "host: found the secret" in project.run(script, "leak", **how).stderr

@@ -1,0 +1,251 @@
+"""`ratel keyserver`, `ratel crypt` and RA-TLS."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import socket
+import ssl
+
+import pytest
+
+import harness
+import services
+import signing
+
+READ = "print(read('data/file'))"
+LABEL = b"Ratel: a request for keys, no. 1"
+
+
+@pytest.fixture
+def keys(project):
+    """The lines of a manifest whose directory `data` has a file under the server's key."""
+    project.write({"clear/file": "provisioned"})
+    project.succeed("keyserver", "--new")
+    project.succeed("crypt", "keygen", "data.key")
+    project.succeed("crypt", "encrypt", "--key", "data.key", "clear", "data")
+    server = {"address": "127.0.0.1:1", "certificate": "keyserver-certificate.pem"}
+    return {"encrypted": [{"path": "data", "key": "data"}], "key_server": server}
+
+
+@pytest.fixture
+def serving(project):
+    @contextlib.contextmanager
+    def serving(release, **keys):
+        """Gives the options with which an image reaches the server."""
+        rules = {"private_key": "keyserver-key.pem", "keys": {"data": "data.key"}}
+        rules["release"] = [{"keys": ["data"], "allow_simulated": True} | release]
+        project.write({"keyserver.toml": signing.manifest_text(rules | keys)})
+        with project.start([project.ratel, "keyserver", "--listen", "127.0.0.1:0"]) as server:
+            try:
+                first = server.stderr.readline()
+                assert "listening on" in first, first + server.stderr.read()
+                yield ["--key-server", first.split()[-1]]
+            finally:
+                server.kill()
+
+    return serving
+
+
+def refusal(project, options, **how):
+    result = project.run(READ, options=options, **how)
+    assert (result.status, result.stdout) == (125, ""), result
+    return result.stderr
+
+
+def test_files_travel_both_ways_and_between_machines(project, keys, serving):
+    project.write({"more/deep/large": bytes(range(256)) * 5000, "more/empty": "", "single": "one"})
+    (project / "more/link").symlink_to("deep/large")
+    (project / "more/empty").chmod(0o750)
+    for source in ["more", "single"]:
+        project.succeed("crypt", "encrypt", "--key", "data.key", source, "data")
+    keys["key_server"]["keys"] = ["data"]
+    identity = project.sign(**keys)
+    script = """
+        print(open("/dev/attestation/keys/data", "rb").read().hex())
+        print(read("data/file"), read("data/single"), open("data/link", "rb").read() == bytes(range(256)) * 5000)
+        os.rename("data/deep", "data/moved"), write("data/moved/reply", "from inside")
+    """
+    with serving({"mrenclave": identity["mrenclave"]}) as options:
+        output = project.output(script, options=options)
+        assert output == (project / "data.key").read_text() + "provisioned one True\n"
+        assert project.output(READ, options=options, env={"RATEL_SIM": "machine=2"}) == "provisioned\n"
+    project.succeed("crypt", "decrypt", "--key", "data.key", "data", "out")
+    project.succeed("crypt", "decrypt", "--key", "data.key", "data/moved/reply", "one")
+    assert (project / "one/reply").read_text() == "from inside"
+    before, after = (harness.snapshot(project / name) for name in ["more", "out"])
+    assert [after[name] for name in ["moved/large", "empty", "link"]] == [before[name] for name in ["deep/large", "empty", "link"]]
+
+
+def test_crypt_replaces_nothing_and_names_each_failure(project, keys):
+    def failure(*words):
+        result = project.command("crypt", *words)
+        assert result.status == 125
+        return result.stderr
+
+    assert "will not replace" in failure("keygen", "data.key")
+    assert "will not replace" in failure("decrypt", "--key", "data.key", "data", "clear")
+    project.write({"other.key": "ab" * 16, "phrase": "correct horse battery staple\n"})
+    assert "another key" in failure("decrypt", "--key", "other.key", "data", "out")
+    assert "it is text" in failure("decrypt", "--key", "phrase", "data", "out")
+    shutil.copy(project / "data/file", project / "data/copy")
+    project.write({"data/plain": "x"})
+    errors = failure("decrypt", "--key", "data.key", "data", "out")
+    assert "copy: it was changed, moved or damaged" in errors
+    assert "plain: it is not encrypted" in errors
+    assert harness.snapshot(project / "out") == harness.snapshot(project / "clear")
+
+
+def test_keys_go_only_to_the_listed_enclaves(project, keys, serving):
+    keys |= {"product_id": 3, "security_version": 2}
+    release = {"mrsigner": project.sign(**keys)["mrsigner"], "product_id": 3, "min_version": 2}
+    old_platform = {"env": {"RATEL_SIM": "cpusvn=-1"}}
+    with serving(release | {"allow_simulated": False}) as options:
+        assert "from Ratel's simulator" in refusal(project, options)
+    with serving(release | {"allow_tcb": ["outofdate"]}) as options:
+        assert project.output(READ, options=options, **old_platform) == "provisioned\n"
+    with serving({"mrenclave": "00" * 32}) as options:
+        assert "another enclave" in refusal(project, options)
+    with serving(release) as options:
+        assert project.output(READ, options=options) == "provisioned\n"
+        assert "lacks security updates" in refusal(project, options, **old_platform)
+        for change, cause in [
+            ({"security_version": 1}, "security version, 1, is below 2"),
+            ({"product_id": 4}, "another product"),
+            ({"debug": True}, "debug enclave"),
+            ({"key": signing.new_key(project / "other.pem")}, "another key"),
+            ({"encrypted": [{"path": "data", "key": "other"}]}, '"other" is released to nobody'),
+        ]:
+            project.sign(**(keys | change))
+            assert cause in refusal(project, options)
+    assert "cannot ask the key server" in refusal(project, options)
+
+
+def exchange(options, request):
+    host, port = options[1].split(":")
+    with socket.create_connection((host, port)) as connection:
+        connection.sendall(request)
+        connection.shutdown(socket.SHUT_WR)
+        return connection.makefile("rb").read()
+
+
+def test_the_host_cannot_plant_a_key(project, keys, serving):
+    release = {"mrenclave": project.sign(**keys)["mrenclave"]}
+    project.succeed("keyserver", "--new", "hosts.toml")
+    with serving(release, private_key="hosts-key.pem") as options:
+        assert "pins the certificate of another server" in refusal(project, options)
+
+    replies = []
+    with serving(release) as options:
+        for junk in [b"", b"GET / HTTP/1.0\r\n\r\n", b"\1" * 999]:
+            assert exchange(options, junk).startswith(b"\0")
+
+        def replay_the_first(stream):
+            replies.append(exchange(options, stream.read()))
+            return replies[0]
+
+        with services.on_loopback(replay_the_first) as proxy:
+            through = ["--key-server", f"127.0.0.1:{proxy.server_address[1]}"]
+            assert project.output(READ, options=through) == "provisioned\n"
+            assert "not from the server whose certificate" in refusal(project, through)
+    assert bytes.fromhex((project / "data.key").read_text()) not in b"".join(replies)
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_a_program_that_quotes_for_others_gives_no_key_away(project, keys, serving, ratel_test_build, defended):
+    project.ratel = ratel_test_build
+    identity = project.sign(**keys, env={"RATEL_TEST_DISABLE": "" if defended else "key-requests"})
+    certificate = ssl.PEM_cert_to_DER_cert((project / "keyserver-certificate.pem").read_text())
+    point = b"\x41" + certificate.split(b"\x03\x42\x00")[1][:65]
+    asked = point + point + b"\1\4data"
+    script = """
+        with open("/dev/attestation/user_report_data", "wb") as file:
+            file.write(bytes.fromhex(sys.argv[1]))
+        print(open("/dev/attestation/quote", "rb").read().hex())
+    """
+    with serving({"mrenclave": identity["mrenclave"]}) as options:
+        result = project.run(script, (LABEL + hashlib.sha256(asked).digest()).hex(), options=options)
+        quote = bytes.fromhex(result.stdout)
+        reply = exchange(options, b"\1" + asked + services.varint(len(quote)) + quote)
+    assert (reply[0] == 1, "PermissionError" in result.stderr) == (not defended, defended)
+
+
+def test_collateral_comes_from_files_or_a_pccs(project, keys, serving):
+    identity = project.sign(**keys)
+    release = {"mrenclave": identity["mrenclave"]}
+    project.sign("quoting.img", plain=["quote"])
+    project.output("os.system('cat /dev/attestation/quote > quote')", image="quoting.img")
+    project.command("verify", "quote", "--mrenclave", "00" * 32, "--save-collateral", "saved.json")
+    collateral = json.loads((project / "saved.json").read_text())
+    with serving(release, collateral=["saved.json"]) as options:
+        assert project.output(READ, options=options) == "provisioned\n"
+        project.write({"saved.json": json.dumps(collateral).replace("OutOfDate", "UpToDate")})
+        assert "collateral was altered" in refusal(project, options)
+
+    resources = services.pccs_resources(collateral)
+    with services.pccs(resources) as pccs, serving(release, pccs=f"http://127.0.0.1:{pccs.server_port}") as options:
+        assert project.output(READ, options=options) == "provisioned\n"
+        resources.clear()
+        assert "cannot get collateral" in refusal(project, options)
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("", "releases no key"),
+        ("[[release]]\nkeys = ['data']", "toml:4:1: this does not say which enclave"),
+        ("[[release]]\nkeys = ['data']\nmrsigner = 'HASH'", "`product_id`"),
+        ("[[release]]\nkeys = ['date']\nmrenclave = 'HASH'", "did you mean `data`?"),
+        ("[[release]]\nmrenclave = 'abc'", "toml:5:13: this is no hash"),
+        ("[[release]]\nmin_verison = 1", "did you mean `min_version`?"),
+        ("[[release]]\nkeys = ['data']\nmrenclave = 'HASH'", "no address to listen on"),
+    ],
+)
+def test_a_mistake_in_the_servers_file_is_named(project, keys, lines, words):
+    start = "private_key = 'keyserver-key.pem'\n[keys]\ndata = 'data.key'\n"
+    project.write({"keyserver.toml": start + lines.replace("HASH", "ab" * 32)})
+    result = project.command("keyserver")
+    assert (result.status, words in result.stderr) == (125, True), result
+
+
+def test_an_unmodified_server_proves_its_identity(project, start_ratel):
+    arguments = ["s_server", "-accept", "127.0.0.1:0", "-naccept", "1", "-rev"]
+    arguments += ["-key", "tls/key.pem", "-cert", "tls/certificate.pem"]
+    watch = [project.ratel, "init", "--ra-tls", "tls", "openssl", *arguments]
+
+    def certificate_of(process):
+        line = next(line for line in process.stdout if line.startswith("ACCEPT"))
+        return ssl.get_server_certificate(("127.0.0.1", int(line.split(":")[1])))
+
+    with project.start(watch) as watched:
+        certificate_of(watched)
+    assert not (project / "tls").exists()
+    identity = json.loads(project.succeed("sign", "--json", "--key", project.key, "-o", "app.img"))
+    first, second = (certificate_of(start_ratel([project / "app.img"], text=True)) for _ in range(2))
+    assert not (project / "tls").exists()
+
+    def reasons(certificate, mrenclave=identity["mrenclave"]):
+        project.write({"peer": certificate})
+        report = project.command("verify", "peer", "--json", "--allow-simulated", "--mrenclave", mrenclave)
+        return [reason["code"] for reason in json.loads(report.stdout)["reasons"]]
+
+    assert reasons(first) == reasons(second.replace("\n", "\r\n")) == []
+    assert reasons(first, "00" * 32) == ["mrenclave"]
+    both = [ssl.PEM_cert_to_DER_cert(text) for text in (first, second)]
+    first_key, second_key = (der.split(b"\x03\x42\x00")[1][:65] for der in both)
+    assert reasons(both[0].replace(first_key, second_key)) == ["certificate-key"]
+
+
+def test_the_example_runs(ratel, run, tmp_path):
+    script = harness.ROOT / "examples" / "secret-service" / "run.sh"
+    result = run([script, tmp_path / "demo"], env={"RATEL": str(ratel)})
+    assert result.status == 0, result
+    assert [line for line in result.stdout.splitlines() if not line.startswith("#")] == [
+        "stored",
+        "4711",
+        "the host finds no 4711",
+        "4711",
+        "door",
+        "version 1 is refused its key",
+        "the database is damaged: disk I/O error",
+    ]

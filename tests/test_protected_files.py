@@ -1,0 +1,292 @@
+"""Trusted and encrypted files, against a host that changes them."""
+
+import random
+import shutil
+import signal
+import time
+
+import pytest
+
+import harness
+import signing
+
+HEADER, PAGE = 512, 4096
+CONTENTS = random.Random(1).randbytes(100_000)
+
+
+def without(project, ratel_test_build, defence):
+    """The variables with which to sign an image that lacks a defence."""
+    project.ratel = ratel_test_build
+    return {"RATEL_TEST_DISABLE": defence}
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_a_trusted_file_that_changes_after_open_is_caught(project, ratel_test_build, start_ratel, defended):
+    project.write({"file": CONTENTS})
+    project.sign(trusted=["file"], env=without(project, ratel_test_build, "" if defended else "file-hashes"))
+    script = """
+        import mmap
+        fd = os.open("file", os.O_RDONLY)
+        mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ, flags=mmap.MAP_PRIVATE)
+        print(len(os.read(fd, 10))), input()
+        print(len(os.pread(fd, 10, 20_000)), attempt(os.pread, fd, 4, 90_000))
+        print(mapping[90_000:90_004])
+    """
+    process = start_ratel([project / "app.img", *project.script(script)], text=True)
+    assert process.stdout.readline() == "10\n"
+    with (project / "file").open("r+b") as file:
+        file.seek(90_000)
+        file.write(b"evil")
+    output, errors = process.communicate("\n")
+    if defended:
+        assert (process.returncode, output) == (-signal.SIGBUS, "10 EIO\n")
+        assert "the trusted file /app/file has changed since it was signed" in errors
+    else:
+        assert output == "10 b'evil'\nb'evil'\n"
+
+
+def test_a_trusted_directory_stays_as_it_was_signed(project, sgx):
+    project.write({"d/longer": "abc", "d/shorter": "abc", "d/gone": "abc", "d/e/empty": ""})
+    project.sign(trusted=["d"], sgx=int(sgx[1]))
+    project.write({"d/longer": "abcdef", "d/shorter": "ab", "d/planted": "evil"})
+    (project / "d/gone").unlink()
+    script = """
+        print(os.listdir("d"), os.path.getsize("d/longer"))
+        print([read("d/" + name) for name in ["longer", "shorter", "gone", "planted", "e/empty"]])
+    """
+    expected = "['e', 'gone', 'longer', 'shorter'] 3\n['abc', 'EIO', 'EIO', 'ENOENT', '']\n"
+    assert project.run(script).stdout == expected
+
+
+def test_a_changed_program_does_not_start(project, sgx):
+    shutil.copy("/bin/true", project / "program")
+    project.sign(program="./program", sgx=int(sgx[1]))
+    assert project.succeed("run", "app.img") == ""
+    shutil.copy("/bin/false", project / "program")
+    result = project.command("run", "app.img")
+    assert (result.status, "has changed since it was signed" in result.stderr) == (126, True)
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defended):
+    project.write({"lines": "check!\npay\n"})
+    project.sign(trusted=["lines"], env=without(project, ratel_test_build, "" if defended else "file-positions"))
+    script = """
+        fd = os.open("lines", os.O_RDONLY)
+        if os.fork() == 0:
+            os._exit(len(os.read(fd, 1)))
+        os.wait(), print(os.read(fd, 99))
+    """
+    assert project.output(script) == "b'heck!\\npay\\n'\n"
+    result = project.run(script, env={"RATEL_TEST_HOST": "forged-position"})
+    assert ("the host lied" in result.stderr, "b'pay" in result.stdout) == (defended, not defended)
+
+
+@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))])
+@pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])
+def test_files_behave_as_on_linux(project, tmp_path, kind, seed):
+    storm = harness.WORKLOADS / "file_storm.py"
+    project.sign(trusted=[storm], sgx=1 + seed % 2, **{kind: ["box"]})
+    (project / "box").mkdir()
+    (tmp_path / "box").mkdir()
+    arguments = ["-I", storm, "box", seed, 1500]
+    native = project.run_anything([signing.PYTHON, *arguments], cwd=tmp_path)
+    inside = project.command("run", "app.img", *arguments)
+    assert (native.status, inside.stderr) == (0, "")
+    assert inside.stdout.splitlines() == native.stdout.splitlines()
+
+
+def swap_pages(data):
+    first, second = (slice(HEADER + n * PAGE, HEADER + (n + 1) * PAGE) for n in (3, 4))
+    data[first], data[second] = data[second], data[first]
+    return data
+
+
+def flip(at):
+    return lambda data, *_: data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+def with_page_of(data, source):
+    return data[: HEADER + 3 * PAGE] + source[HEADER + 3 * PAGE :][:PAGE] + data[HEADER + 4 * PAGE :]
+
+
+ATTACKS = {
+    **{f"byte {at}": flip(at) for at in [0, 9, 14, 40, 60, 200, 511, HEADER, HEADER + PAGE, 90_000]},
+    "reordered": lambda data, *_: swap_pages(bytearray(data)),
+    "truncated": lambda data, *_: data[:-PAGE],
+    "emptied": lambda *_: b"",
+    "plaintext": lambda *_: b"a" * 100_000,
+    "another file's page": lambda data, other, _: with_page_of(data, other),
+    "an older page": lambda data, _, older: with_page_of(data, older),
+    "an older header": lambda data, _, older: older[:HEADER] + data[HEADER:],
+    "another file": lambda _, other, __: other,
+}
+
+
+def test_every_change_to_an_encrypted_file_gives_eio(project):
+    project.sign(encrypted=["data"])
+    names = [*ATTACKS, "untouched", "other"]
+    fill = "for name in sys.argv[2:]: open('data/' + name, 'r+' if os.path.exists('data/' + name) else 'w').write(sys.argv[1] * 100_000)"
+    project.output(fill, "a", *names)
+    older = {name: (project / "data" / name).read_bytes() for name in names}
+    project.output(fill, "b", *names)
+    other = (project / "data/other").read_bytes()
+    assert b"bbbbbbbb" not in other
+    for name, attack in ATTACKS.items():
+        path = project / "data" / name
+        path.write_bytes(attack(path.read_bytes(), other, older[name]))
+    result = project.run("for name in sys.argv[1:]: print(read('data/' + name)[:3])", *names)
+    assert dict(zip(names, result.stdout.split(), strict=True)) == {name: "EIO" if name in ATTACKS else "bbb" for name in names}
+    assert "the encrypted file /app/data/reordered was changed" in result.stderr
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_the_host_cannot_swap_files_or_directories(project, ratel_test_build, defended):
+    project.sign(encrypted=["a", "b"], env=without(project, ratel_test_build, "" if defended else "file-names"))
+    project.output("os.mkdir('a/sub')\nfor path in ['a/x', 'a/y', 'b/y', 'a/sub/z']: write(path, path)")
+    (project / "a/x").rename(project / "a/renamed")
+    (project / "b/y").rename(project / "a/y")
+    (project / "a/sub").rename(project / "a/moved")
+    result = project.run("print(*map(read, ['a/renamed', 'a/y', 'a/moved/z']))")
+    assert result.stdout == ("EIO EIO EIO\n" if defended else "a/x b/y a/sub/z\n")
+
+
+WRITER = """
+    import hashlib, random
+    def record(number):
+        return hashlib.shake_128(b"%d" % number).digest(9000)
+    log, table = (os.open("data/" + name, os.O_RDWR | os.O_CREAT) for name in ["log", "table"])
+    def work(number):
+        for fd, place in [(log, number), (table, number % 5)]:
+            if os.pwrite(fd, record(number), place * 9000) != 9000:
+                raise OSError(errno.ENOSPC, "short")
+            os.fsync(fd)
+        with open("data/draft", "w") as file:
+            file.write(str(number))
+        os.rename("data/draft", "data/latest")
+        print(number)
+    def check(synced):
+        for name in os.listdir("data"):
+            open("data/" + name, "rb").read()
+        assert all(os.pread(log, 9000, n * 9000) == record(n) for n in range(synced + 1))
+        for n in range(max(0, synced - 4), synced + 1):
+            assert os.pread(table, 9000, n % 5 * 9000) in (record(n), record(n + 5))
+        assert synced < 0 or int(read("data/latest")) in (synced, synced + 1)
+    synced = int(sys.argv[1])
+    check(synced)
+    for number in range(synced + 1, int(sys.argv[2])):
+        work(number)
+"""
+
+
+def test_killing_ratel_loses_nothing_that_was_synced(project, start_ratel):
+    project.sign(encrypted=["data"])
+    synced, delays = -1, random.Random(1)
+    for _ in range(12):
+        process = start_ratel([project / "app.img", *project.script(WRITER), synced, 10**9], text=True)
+        first = process.stdout.readline()
+        assert first, process.stderr.read()
+        time.sleep(delays.random() / 50)
+        process.kill()
+        whole_lines = (first + process.stdout.read()).split("\n")[:-1]
+        synced = int(whole_lines[-1])
+    project.output(WRITER, synced, 0)
+
+
+@pytest.mark.parametrize("kibibytes", [200, 308, 1000])
+def test_a_full_disk_loses_nothing_that_was_synced(project, in_namespaces, kibibytes):
+    project.sign(encrypted=["data"])
+    script = f"""mkdir data && mount -t tmpfs -o size={kibibytes}k none data
+        synced=$("$@" -1 1000 | tail -n 1)
+        "$@" "$synced" 0 && mount -o remount,size=9m data && "$@" "$synced" $((synced + 9))"""
+    ratel = [project.ratel, "run", "app.img", *project.script(WRITER)]
+    result = project.run_anything([*in_namespaces, "sh", "-c", script, "sh", *ratel])
+    assert (result.status, len(result.stdout.split())) == (0, 8), result
+    assert "[Errno 28]" in result.stderr
+    assert int(result.stdout.split()[0]) > 2
+
+
+def test_several_processes_share_an_encrypted_database(project, start_ratel):
+    project.sign(encrypted=["data"])
+    script = """
+        import sqlite3
+        child = os.fork()
+        database = sqlite3.connect("data/bank", timeout=100, isolation_level=None)
+        database.execute("pragma synchronous = off")
+        database.execute("create table if not exists ledger(amount)")
+        log = os.open("data/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for _ in range(50):
+            database.execute("insert into ledger select ifnull(max(amount), 0) + 1 from ledger")
+            os.write(log, b"line\\n")
+        sys.exit(child and os.wait()[1])
+    """
+    for process in [start_ratel([project / "app.img", *project.script(script)]) for _ in range(2)]:
+        assert (*process.communicate(), process.returncode) == (b"", b"", 0)
+    script = """
+        import sqlite3
+        ask = sqlite3.connect("data/bank").execute
+        print(*ask("select sum(amount) from ledger"), *ask("pragma integrity_check"), len(read("data/log")))
+    """
+    assert project.output(script) == f"({200 * 201 // 2},) ('ok',) 1000\n"
+
+
+def test_a_lock_outlasts_all_that_ratel_does_with_its_file(project):
+    project.sign(encrypted=["data"])
+    script = """
+        import fcntl, mmap
+        write("data/a", "text")
+        with open("data/a", "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            os.stat("data/a"), os.chmod("data/a", 0o600), os.rename("data/a", "data/b")
+            mapping = mmap.mmap(file.fileno(), 0)
+            if os.fork() == 0:
+                print(attempt(fcntl.lockf, file, fcntl.LOCK_EX | fcntl.LOCK_NB)), os._exit(0)
+            os.wait()
+    """
+    assert project.output(script) == "EAGAIN\n"
+
+
+def test_a_program_in_an_encrypted_directory_runs(project):
+    project.sign(encrypted=["data"])
+    assert project.output("os.system('cp /bin/cat data/cat && echo ran | data/cat')") == "ran\n"
+
+
+def test_upgrades_lose_nothing(project):
+    def version(number, **keys):
+        keys = {"encrypted": ["data"], "security_version": number, "product_id": 5} | keys
+        project.sign(environment={"VERSION": str(number)}, **keys)
+
+    def reading(name, modes=""):
+        result = project.run(f"print(read('data/{name}'))", env={"RATEL_SIM": modes})
+        return result.stdout.strip(), result.stderr
+
+    def is_refused(name, *words, modes=""):
+        value, errors = reading(name, modes)
+        return value == "EIO" and all(word in errors for word in words)
+
+    version(1)
+    project.output("write('data/old', 'one'), write('data/changed', 'one')")
+    version(2)
+    assert reading("old") == reading("old", "cpusvn=2") == ("one", "")
+    project.output("write('data/new', 'two'), open('data/changed', 'a').write('two')")
+    project.output("write('data/newer', 'three')", env={"RATEL_SIM": "cpusvn=1"})
+    assert reading("changed") == ("onetwo", "")
+    assert is_refused("newer", "newer firmware")
+    assert is_refused("old", "another machine", "provisioned key", modes="machine=1")
+    version(1)
+    assert reading("old") == ("one", "")
+    assert is_refused("new", "higher security version")
+    assert is_refused("changed", "higher security version")
+    for other in [{"product_id": 6}, {"debug": True}, {"key": signing.new_key(project / "other.pem")}]:
+        version(2, **other)
+        assert is_refused("old", "another signer, product or debug setting")
+
+
+def test_a_directory_sealed_to_mrenclave_opens_only_in_that_enclave(project):
+    keys = {"encrypted": [{"path": "data", "key": "mrenclave"}]}
+    project.sign(**keys)
+    project.sign("other.img", **keys, environment={"A": "b"})
+    project.output("write('data/a', 'mine')")
+    assert project.output("print(read('data/a'))") == "mine\n"
+    result = project.run("print(read('data/a'))", image="other.img")
+    assert (result.stdout, "by another enclave" in result.stderr) == ("EIO\n", True)
