@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import figures
-from groups import cpu, defences, operations, servers, startup
+from groups import cpu, defences, manifests, operations, servers, startup
 from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
 
 MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
@@ -60,6 +61,17 @@ def extra_memory(result: Result) -> float | None:
 def cost(result: Result) -> float | None:
     spread = figures.ratio(result, WITH, WITHOUT)
     return spread.middle - 1 if spread else None
+
+
+def added_milliseconds(result: Result) -> float | None:
+    with_it, without = (figures.times(result, name) for name in (WITH, WITHOUT))
+    return 1000 * (median(with_it) - median(without)) if with_it and without else None
+
+
+def share_of_aim(result: Result) -> float | None:
+    """The aim is 500 MB/s or half of the rate without, whichever is lower."""
+    with_it, without = (figures.values(result, name) for name in (WITH, WITHOUT))
+    return median(with_it) / min(500e6 / 2**20, median(without) / 2) if with_it and without else None
 
 
 def judge(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdict:
@@ -155,3 +167,11 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
     ]:
         rows = [row(defence, workload) for workload in workloads]
         yield judge(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))
+    for size in map(operations.in_units, manifests.RECORD_SIZES):
+        rows = [row(manifests.ENCRYPTED, f"{way}, {size}") for way in manifests.WAYS]
+        bound = Bound(share_of_aim, 1, "{:.2f} × the lower of 500 MB/s and half of plain", True)  # noqa: RUF001
+        yield judge(f"{manifests.ENCRYPTED}, records of {size}", rows, bound)
+    for workload in manifests.LARGE_FILE, manifests.MANY_FILES:
+        rows = [row(manifests.TRUSTED, workload)]
+        bound = Bound(added_milliseconds, 100, "{:+.1f} ms")
+        yield judge(f"{manifests.TRUSTED}: {workload}", rows, bound)

@@ -15,7 +15,7 @@ from pathlib import Path
 import options
 import page
 import results
-from groups import cpu, defences, operations, own, servers, startup
+from groups import cpu, defences, manifests, operations, own, servers, startup
 from measuring import Launcher, Measure
 from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
 from rounds import Row, take_turns
@@ -65,7 +65,7 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
 def all_groups(arguments: Namespace, ratel: Launcher) -> Groups:
     if arguments.defences:
         test_build = options.binary("RATEL_TEST_BUILD", "ratel-test-build")
-        return {"defences": list(defences.rows(ratel, test_build))}
+        return {"defences": [*defences.rows(ratel, test_build), *manifests.rows(ratel)]}
     entries = own.read(arguments.programs) if arguments.programs else []
     return GROUPS | {"own": [*map(own.row, entries)]}
 

@@ -50,6 +50,8 @@ import pytest
 import harness
 import signing
 
+pytest.register_assert_rewrite("workplace")
+
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
 

@@ -127,7 +127,8 @@ impl Watcher {
 
     pub fn after_call(&self, attempt: Attempt, outcome: &Outcome) {
         // These say that the file is there.
-        let is_there = matches!(-outcome.result as i32, libc::EEXIST | libc::EINVAL);
+        let is_there = [libc::EEXIST, libc::EINVAL, libc::EISDIR, libc::ENODATA, libc::ENXIO]
+            .contains(&(-outcome.result as i32));
         for (kind, path) in attempt.into_iter().filter(|_| outcome.has_succeeded() || is_there) {
             self.send(if is_there { Use::Look } else { kind }, path);
         }

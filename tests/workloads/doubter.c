@@ -31,7 +31,7 @@ static char is_open[DESCRIPTORS] = {1, 1, 1};
 #define RESULT(call, most) \
     ({ \
         long result_ = (call); \
-        REQUIRE(result_ == -1 ? !!strerrorname_np(errno) : result_ >= 0 && result_ <= (long)(most)); \
+        REQUIRE(result_ == -1 ? is_errno(errno) : result_ >= 0 && result_ <= (long)(most)); \
         for (size_t at_ = 0; at_ < PAGE - taken; at_++) \
             REQUIRE(arena[at_] == CANARY); \
         result_; \
@@ -42,6 +42,12 @@ static char is_open[DESCRIPTORS] = {1, 1, 1};
         REQUIRE(fd_ < 0 || !is_open[fd_]++); \
         fd_; \
     })
+
+// Drivers and NFS let out some that have no name.
+static int is_errno(int number)
+{
+    return strerrorname_np(number) || (number >= 517 && number <= 531);
+}
 
 static void *buffer(size_t size)
 {

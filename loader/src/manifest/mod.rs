@@ -63,7 +63,11 @@ impl Source {
     /// A trusted directory is taken without the files in `left_out`.
     pub fn compile(&self, left_out: &[&Path]) -> Result<Compiled, Failure> {
         let schema = &self.schema;
-        let (choices, profiler) = (self.choices()?, self.translator_flags()?);
+        let (choices, mut profiler) = (self.choices()?, self.translator_flags()?);
+        if !schema.debug {
+            // DynamoRIO's report of its own failure holds registers.
+            profiler.add("-stderr_mask", || Some("0".into()))?;
+        }
         let clients = self.clients(&profiler)?;
         let mut files = Files::place(self)?;
         let key_server = self.key_server(&files)?;

@@ -219,7 +219,8 @@ impl Survey {
         weights.extend(self.listed.iter().map(|path| (path.as_path(), MANY)));
         let mut whole = Paths::new();
         for (candidate, _) in weights.into_iter().filter(|(_, weight)| *weight >= MANY) {
-            let holds_plain = self.plain.iter().any(|path| path.starts_with(candidate));
+            let holds_plain =
+                self.plain.iter().chain(changed).any(|path| path.starts_with(candidate));
             let is_apart =
                 !is_common(candidate) && !directory.starts_with(candidate) && !holds_plain;
             if is_apart && !covers(&whole, candidate) && is_small(candidate) {

@@ -159,7 +159,14 @@ fn emulated_call(local: &mut Local, kind: Emulated, args: [u64; 6]) -> Result<u6
             // It loads the program by reserving the whole image first, with the file open.
             let for_program = third == 0 && files::is_loading_program();
             let area = if for_program { Area::Program } else { Area::Translator };
-            memory_calls::mmap(MEMORY, area, mapped, args)
+            let outcome = memory_calls::mmap(MEMORY, area, mapped, args);
+            // It would go on without that part of the program.
+            if let (Err(Failure::Errno(errno)), true) =
+                (&outcome, third != 0 && files::is_loading_program())
+            {
+                host::abort(format_args!("cannot load the program: a part of it gives {errno}"));
+            }
+            outcome
         }
         mprotect if !files::is_loading_program() && changes::watch(first, second, third) => Ok(0),
         mprotect => {

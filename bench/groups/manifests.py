@@ -1,0 +1,94 @@
+"""What a manifest's files cost: the same program in two images, with them and without."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from groups.operations import FILE_BYTES, KIB, in_units
+from measuring import Launcher, Measure, Program, repeated, whole_run
+from results import WITH, WITHOUT
+from rounds import Row
+from workshop import Workshop, output_of
+
+ENCRYPTED, TRUSTED = "Encrypted files", "Trusted files"
+WAYS = {
+    "sequential read": "read",
+    "sequential write": "write",
+    "random read": "random-read",
+    "random write": "random-write",
+}
+RECORD_SIZES = 4 * KIB, 64 * KIB, 512 * KIB
+LARGE_FILE, MANY_FILES = "start, with one of 1 GiB", "start, with 100,000"
+LIBRARIES = ["/etc/ld.so.cache", "/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6"]
+
+
+def signed(shop: Workshop, ratel: str, program: str, lines: str, trusted: str = "") -> str:
+    folder = shop.directory / f"image-{len(list(shop.directory.glob('image-*')))}"
+    folder.mkdir()
+    paths = ", ".join(f"'{path}'" for path in [*LIBRARIES, trusted] if path)
+    manifest, image, key = folder / "ratel.toml", folder / "image", shop.directory / "key.pem"
+    manifest.write_text(
+        f"program = '{program}'\nhost_arguments = true\ndebug = true\ntrusted = [{paths}]\n{lines}"
+    )
+    if not key.exists():
+        output_of("openssl", "genrsa", "-3", "-out", key, "3072")
+    output_of(ratel, "sign", manifest, "--key", key, "-o", image)
+    return str(image)
+
+
+def either(measures: dict[str, Measure]) -> Measure:
+    return lambda launcher: measures[launcher.name](launcher)
+
+
+def bandwidth(ratel: str, way: str, size: int) -> Callable[[Workshop], Measure]:
+    def prepare(shop: Workshop) -> Measure:
+        def measure(kind: str) -> Measure:
+            image = signed(shop, ratel, shop.compiled("files"), f"{kind} = ['.']")
+            return repeated(shop, [image, way, str(size), str(FILE_BYTES // size)], 200, size)
+
+        return either({WITHOUT: measure("plain"), WITH: measure("encrypted")})
+
+    return prepare
+
+
+def one_large_file(shop: Workshop) -> Path:
+    path = Path(shop.file("large", b""))
+    os.truncate(path, shop.scaled(1 << 30))
+    return path
+
+
+def many_files(shop: Workshop) -> Path:
+    (shop.directory / "many").mkdir()
+    for number in range(shop.scaled(100_000)):
+        path = shop.file(f"many/{number}", b"%d" % number)
+    return Path(path)
+
+
+def start(ratel: str, make: Callable[[Workshop], Path]) -> Callable[[Workshop], Measure]:
+    """Both read the start of one file, which is trusted in one image and plain in the other."""
+
+    def prepare(shop: Workshop) -> Measure:
+        path = make(shop)
+        top = str(path if path.parent == shop.directory else path.parent)
+        images = {
+            WITHOUT: signed(shop, ratel, "/usr/bin/head", f"plain = ['{top}']"),
+            WITH: signed(shop, ratel, "/usr/bin/head", "", top),
+        }
+        programs = {name: Program([image, "-c9", str(path)]) for name, image in images.items()}
+        return either({name: whole_run(shop, program) for name, program in programs.items()})
+
+    return prepare
+
+
+def rows(ratel: Launcher) -> list[Row]:
+    command = ratel.prefix[0]
+    both = [Launcher(name, ratel.prefix, has_stats=True) for name in (WITHOUT, WITH)]
+    return [
+        *(
+            Row(f"{ENCRYPTED}: {name}, {in_units(size)}", "MiB/s", bandwidth(command, way, size), 1, both)
+            for name, way in WAYS.items()
+            for size in RECORD_SIZES
+        ),
+        Row(f"{TRUSTED}: {LARGE_FILE}", "ms", start(command, one_large_file), 5, both),
+        Row(f"{TRUSTED}: {MANY_FILES}", "ms", start(command, many_files), 5, both),
+    ]
