@@ -55,7 +55,7 @@ def cells(result: Result) -> list[str]:
         return [
             result.name,
             *(median_cell(result, launcher) for launcher in (WITHOUT, WITH)),
-            figures.as_cost(figures.ratio(result, WITH, WITHOUT)),
+            figures.as_cost(figures.round_by_round(figures.times(result, WITH), times)),
             rounded(counts.ocalls / statistics.median(times)) if counts else "",
         ]
     counts = figures.counts(result, operations=figures.RATES.get(result.unit, 1))
