@@ -71,7 +71,9 @@ def added_milliseconds(result: Result) -> float | None:
 def share_of_aim(result: Result) -> float | None:
     """The aim is 500 MB/s or half of the rate without, whichever is lower."""
     with_it, without = (figures.values(result, name) for name in (WITH, WITHOUT))
-    return median(with_it) / min(500e6 / 2**20, median(without) / 2) if with_it and without else None
+    return (
+        median(with_it) / min(500e6 / 2**20, median(without) / 2) if with_it and without else None
+    )
 
 
 def judge(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdict:

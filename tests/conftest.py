@@ -247,7 +247,9 @@ def system_files(ratel, environment, tmp_path_factory):
         for tool in {signing.TOOLS}; do env $tool --version; done >/dev/null 2>&1"""
     result = harness.execute([ratel, "init", "/bin/sh", "-c", script], environment, cwd=directory)
     assert result.status == 0, result
-    trusted = re.search(r"^trusted = \[(.*?)\]", (directory / "ratel.toml").read_text(), re.M | re.S)
+    trusted = re.search(
+        r"^trusted = \[(.*?)\]", (directory / "ratel.toml").read_text(), re.M | re.S
+    )
     return re.findall(r'"(.*?)"', trusted[1])
 
 

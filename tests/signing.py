@@ -1,4 +1,4 @@
-"""A folder with a manifest, for the tests of signed images. `conftest.py` makes one as `project`."""
+"""A folder with a manifest, for the tests of signed images: the fixture `project`."""
 
 import json
 import subprocess
@@ -42,7 +42,9 @@ def manifest_text(keys):
 
 
 def new_key(path):
-    subprocess.run(["openssl", "genrsa", "-3", "-out", path, "3072"], check=True, capture_output=True)
+    subprocess.run(
+        ["openssl", "genrsa", "-3", "-out", path, "3072"], check=True, capture_output=True
+    )
     return path
 
 
@@ -61,7 +63,9 @@ class Project:
             (self / name).write_bytes(harness.as_bytes(contents))
 
     def run_anything(self, argv, env=None, **how):
-        return harness.execute(argv, self.environment | (env or {}), **({"cwd": self.directory} | how))
+        return harness.execute(
+            argv, self.environment | (env or {}), **({"cwd": self.directory} | how)
+        )
 
     def start(self, argv):
         variables = {name: value for name, value in self.environment.items() if value is not None}
@@ -78,7 +82,11 @@ class Project:
 
     def write_manifest(self, trusted=(), plain=(), **keys):
         """By default the program is Python, and the host gives its arguments."""
-        defaults = {"program": PYTHON, "host_arguments": True, "trusted": [*self.system_files, *trusted]}
+        defaults = {
+            "program": PYTHON,
+            "host_arguments": True,
+            "trusted": [*self.system_files, *trusted],
+        }
         # `cp` and its like look for SELinux.
         defaults["plain"] = ["/proc/filesystems", "/proc/mounts", *plain]
         self.write({"ratel.toml": manifest_text(defaults | keys)})

@@ -11,7 +11,9 @@ import pytest
 import harness
 
 # Bytes that fail their check cannot be mapped, so the program gets SIGBUS as from a bad disk.
-CLEAN_ENDS = "host lied|host could not|cannot (run|make|load|be read)|not the one that|has changed since"
+CLEAN_ENDS = (
+    "host lied|host could not|cannot (run|make|load|be read)|not the one that|has changed since"
+)
 
 
 @pytest.mark.parametrize(
@@ -30,14 +32,22 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
     while lies.total() < wanted:
         seed += 1
         image = "1.img" if seed % 8 == 0 else "2.img"
-        result = project.command("run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"})
+        result = project.command(
+            "run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"}
+        )
         lies.update(re.findall(r"host: lie (\w+)", result.stderr))
-        has_stopped = result.status in (125, 126, 127, -signal.SIGBUS) and re.search(CLEAN_ENDS, result.stderr)
+        has_stopped = result.status in (125, 126, 127, -signal.SIGBUS) and re.search(
+            CLEAN_ENDS, result.stderr
+        )
         # DynamoRIO's report of a fault would show the host its registers.
-        if not (result.status == 0 or has_stopped) or re.search("entry accepted|eflags", result.stderr):
+        if not (result.status == 0 or has_stopped) or re.search(
+            "entry accepted|eflags", result.stderr
+        ):
             unclean.append((seed, result.status, result.stderr.splitlines()[-4:]))
     assert not unclean, "\n".join(map(str, unclean))
-    assert {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock"} <= set(lies)
+    assert {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock"} <= set(
+        lies
+    )
 
 
 def test_a_secret_reaches_the_host_only_in_a_plain_file(project, ratel_test_build, sgx):

@@ -42,8 +42,13 @@ with tempfile.TemporaryDirectory() as scratch, sqlite3.connect("data/db") as dat
     result, manifest = init(project, script, "--encrypt", "data")
     assert (result.status, result.stdout) == (0, "in help a b c d\n")
     assert len(manifest.splitlines()) < 70
-    assert {"/usr/lib/python3.11", "assets", "helper.py", "input", "main.py"} <= set(entries(manifest, "trusted"))
-    assert (entries(manifest, "plain"), entries(manifest, "encrypted")) == (["logs", "output"], ["data"])
+    assert {"/usr/lib/python3.11", "assets", "helper.py", "input", "main.py"} <= set(
+        entries(manifest, "trusted")
+    )
+    assert (entries(manifest, "plain"), entries(manifest, "encrypted")) == (
+        ["logs", "output"],
+        ["data"],
+    )
     assert "unused" not in manifest
     assert 'shared_memory = "private"' in manifest
     assert "are now in" in result.stderr
@@ -52,7 +57,10 @@ with tempfile.TemporaryDirectory() as scratch, sqlite3.connect("data/db") as dat
     assert signed_run(project) == result.stdout
     assert b"secrets" not in (project / "data/db").read_bytes()
     assert "is there already" in project.command("init", "true").stderr
-    assert "holds encrypted files" in project.command("init", "--force", "--encrypt", "data", "true").stderr
+    assert (
+        "holds encrypted files"
+        in project.command("init", "--force", "--encrypt", "data", "true").stderr
+    )
     assert (project / "ratel.toml").read_text() == manifest
 
 
@@ -63,7 +71,9 @@ def test_no_value_of_a_variable_is_copied_unasked(project):
     result, manifest = init(project, script, *options, env=variables)
     assert not any(value in manifest for value in ["hunter2", "first", "/own/bin"])
     assert result.stdout == str([None, "first", "yes", 'a "b"\n\\']) + "\n"
-    assert signed_run(project, env=variables | {"PASSED": "second"}) == result.stdout.replace("first", "second")
+    assert signed_run(project, env=variables | {"PASSED": "second"}) == result.stdout.replace(
+        "first", "second"
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -107,10 +117,13 @@ def test_what_the_run_makes_in_tmp_stays_private(project):
 
 
 def test_odd_names_and_links_are_followed(project, tmp_path):
-    project.write({'a "b"\n': "1", os.fsdecode(b"odd/\xff"): "2", "../volume/file": "3", "../far": "4"})
+    project.write(
+        {'a "b"\n': "1", os.fsdecode(b"odd/\xff"): "2", "../volume/file": "3", "../far": "4"}
+    )
     (project / "mounted").symlink_to("../volume")
     (project / "link").symlink_to(tmp_path / "far")
-    script = """print(read('a "b"\\n'), read(b"odd/\\xff"), read("mounted/file"), read("odd/../link"))
+    script = """print(read('a "b"\\n'), read(b"odd/\\xff"), read("mounted/file"), end=" ")
+print(read("odd/../link"))
 write("mounted/out", "5")"""
     for options in [[], ["-o", "../ratel.toml"]]:
         assert init(project, script, *options)[0].stdout == "1 2 3 4\n"
@@ -120,7 +133,9 @@ write("mounted/out", "5")"""
 
 
 def test_a_failure_is_passed_on(project):
-    result, manifest = init(project, "sys.exit(4)", "--monitor", "wrpkru=log", "--isolate", "--sgx", "1")
+    result, manifest = init(
+        project, "sys.exit(4)", "--monitor", "wrpkru=log", "--isolate", "--sgx", "1"
+    )
     assert (result.status, "ended with status 4" in result.stderr) == (4, True)
     assert all(line in manifest for line in ['wrpkru = "log"', "isolate = true", "sgx = 1"])
     for name in ["no-such-program", "./no-such-program"]:

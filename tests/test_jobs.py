@@ -185,7 +185,15 @@ def test_sqlite_wal_from_two_processes(check):
         return [*seen, [path.name for path in place.directory.glob("bank.db*")]]
 
     after = f"601|{601 * 602 // 2}\nok\n"
-    assert check(job, "--shared-memory=public") == ["wal\n", "0|\n", "0|\n", "1|1\n", after, after, ["bank.db"]]
+    assert check(job, "--shared-memory=public") == [
+        "wal\n",
+        "0|\n",
+        "0|\n",
+        "1|1\n",
+        after,
+        after,
+        ["bank.db"],
+    ]
 
 
 @pytest.mark.full

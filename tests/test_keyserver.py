@@ -63,18 +63,23 @@ def test_files_travel_both_ways_and_between_machines(project, keys, serving):
     identity = project.sign(**keys)
     script = """
         print(open("/dev/attestation/keys/data", "rb").read().hex())
-        print(read("data/file"), read("data/single"), open("data/link", "rb").read() == bytes(range(256)) * 5000)
+        is_whole = open("data/link", "rb").read() == bytes(range(256)) * 5000
+        print(read("data/file"), read("data/single"), is_whole)
         os.rename("data/deep", "data/moved"), write("data/moved/reply", "from inside")
     """
     with serving({"mrenclave": identity["mrenclave"]}) as options:
         output = project.output(script, options=options)
         assert output == (project / "data.key").read_text() + "provisioned one True\n"
-        assert project.output(READ, options=options, env={"RATEL_SIM": "machine=2"}) == "provisioned\n"
+        assert (
+            project.output(READ, options=options, env={"RATEL_SIM": "machine=2"}) == "provisioned\n"
+        )
     project.succeed("crypt", "decrypt", "--key", "data.key", "data", "out")
     project.succeed("crypt", "decrypt", "--key", "data.key", "data/moved/reply", "one")
     assert (project / "one/reply").read_text() == "from inside"
     before, after = (harness.snapshot(project / name) for name in ["more", "out"])
-    assert [after[name] for name in ["moved/large", "empty", "link"]] == [before[name] for name in ["deep/large", "empty", "link"]]
+    assert [after[name] for name in ["moved/large", "empty", "link"]] == [
+        before[name] for name in ["deep/large", "empty", "link"]
+    ]
 
 
 def test_crypt_replaces_nothing_and_names_each_failure(project, keys):
@@ -152,7 +157,9 @@ def test_the_host_cannot_plant_a_key(project, keys, serving):
 
 
 @pytest.mark.parametrize("defended", [True, False])
-def test_a_program_that_quotes_for_others_gives_no_key_away(project, keys, serving, ratel_test_build, defended):
+def test_a_program_that_quotes_for_others_gives_no_key_away(
+    project, keys, serving, ratel_test_build, defended
+):
     project.ratel = ratel_test_build
     identity = project.sign(**keys, env={"RATEL_TEST_DISABLE": "" if defended else "key-requests"})
     certificate = ssl.PEM_cert_to_DER_cert((project / "keyserver-certificate.pem").read_text())
@@ -164,7 +171,9 @@ def test_a_program_that_quotes_for_others_gives_no_key_away(project, keys, servi
         print(open("/dev/attestation/quote", "rb").read().hex())
     """
     with serving({"mrenclave": identity["mrenclave"]}) as options:
-        result = project.run(script, (LABEL + hashlib.sha256(asked).digest()).hex(), options=options)
+        result = project.run(
+            script, (LABEL + hashlib.sha256(asked).digest()).hex(), options=options
+        )
         quote = bytes.fromhex(result.stdout)
         reply = exchange(options, b"\1" + asked + services.varint(len(quote)) + quote)
     assert (reply[0] == 1, "PermissionError" in result.stderr) == (not defended, defended)
@@ -183,7 +192,10 @@ def test_collateral_comes_from_files_or_a_pccs(project, keys, serving):
         assert "collateral was altered" in refusal(project, options)
 
     resources = services.pccs_resources(collateral)
-    with services.pccs(resources) as pccs, serving(release, pccs=f"http://127.0.0.1:{pccs.server_port}") as options:
+    with (
+        services.pccs(resources) as pccs,
+        serving(release, pccs=f"http://127.0.0.1:{pccs.server_port}") as options,
+    ):
         assert project.output(READ, options=options) == "provisioned\n"
         resources.clear()
         assert "cannot get collateral" in refusal(project, options)
@@ -221,12 +233,16 @@ def test_an_unmodified_server_proves_its_identity(project, start_ratel):
         certificate_of(watched)
     assert not (project / "tls").exists()
     identity = json.loads(project.succeed("sign", "--json", "--key", project.key, "-o", "app.img"))
-    first, second = (certificate_of(start_ratel([project / "app.img"], text=True)) for _ in range(2))
+    first, second = (
+        certificate_of(start_ratel([project / "app.img"], text=True)) for _ in range(2)
+    )
     assert not (project / "tls").exists()
 
     def reasons(certificate, mrenclave=identity["mrenclave"]):
         project.write({"peer": certificate})
-        report = project.command("verify", "peer", "--json", "--allow-simulated", "--mrenclave", mrenclave)
+        report = project.command(
+            "verify", "peer", "--json", "--allow-simulated", "--mrenclave", mrenclave
+        )
         return [reason["code"] for reason in json.loads(report.stdout)["reasons"]]
 
     assert reasons(first) == reasons(second.replace("\n", "\r\n")) == []

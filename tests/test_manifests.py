@@ -19,13 +19,13 @@ def test_a_denial_names_the_path_and_the_line_that_allows_it(project, tmp_path):
     project.sign(trusted=["code"], directory=project.directory)
     denied = project.run(script + "; print(write('code', 'x'))")
     assert denied.stdout == "EACCES EACCES EACCES ENOENT\nEROFS\n"
-    for words in [
-        f'denies reading {outside}\nratel:   help: this line would allow it: trusted = ["{outside}"]',
-        f'denies reading {project / "beside"}\nratel:   help: this line would allow it: trusted = ["beside"]',
-        f'denies writing {project / "new"}\nratel:   help: this line would allow it: plain = ["new"]',
-        f"denies writing {project / 'code'}",
+    for verb, path, line in [
+        ("reading", outside, f'trusted = ["{outside}"]'),
+        ("reading", project / "beside", 'trusted = ["beside"]'),
+        ("writing", project / "new", 'plain = ["new"]'),
+        ("writing", project / "code", 'plain = ["code"]'),
     ]:
-        assert words in denied.stderr
+        assert f"{verb} {path}\nratel:   help: this line would allow it: {line}" in denied.stderr
     assert "none" not in denied.stderr
     project.sign(trusted=[outside, "beside"], plain=["new"])
     assert project.output(script) == "secret near 1 ENOENT\n"
@@ -103,7 +103,7 @@ def test_only_the_listed_signals_come_from_the_host(project, start_ratel, way):
             signal.signal(number, lambda number, _: seen.append(number))
         if sys.argv[1] != "handler":
             signal.pthread_sigmask(signal.SIG_BLOCK, both)
-        fd = ctypes.CDLL(None).signalfd(-1, struct.pack("Q", 0xA00), 0) if sys.argv[1] == "signalfd" else 0
+        fd = sys.argv[1] == "signalfd" and ctypes.CDLL(None).signalfd(-1, struct.pack("Q", 2560), 0)
         print("ready")
         while signal.SIGUSR2 not in seen:
             if sys.argv[1] == "sigwait":
@@ -173,7 +173,10 @@ def test_tmp_is_private_to_one_run(project, start_ratel, tmp_path):
     killed, other = start(), start()
     stored = list((tmp_path / "spool").rglob("*"))
     assert sum(path.is_file() for path in stored) == 4
-    assert not any("hidden" in path.name or (path.is_file() and b"hidden" in path.read_bytes()) for path in stored)
+    assert not any(
+        "hidden" in path.name or (path.is_file() and b"hidden" in path.read_bytes())
+        for path in stored
+    )
     killed.kill()
     killed.wait()
     for process in [other, start()]:
@@ -195,15 +198,23 @@ def test_an_image_signed_in_one_root_runs_in_another(project, tmp_path, in_names
     shutil.copy(project.ratel, root / "ratel")
     for name in ["mnt/volume", "mnt/logs", "var/log", "etc", "usr", "proc", "dev", "tmp"]:
         (root / name).mkdir(parents=True)
-    for path in {real for name in project.system_files for real in [Path(name), Path(name).resolve()]}:
+    for path in {
+        real for name in project.system_files for real in [Path(name), Path(name).resolve()]
+    }:
         if path.is_relative_to("/etc"):
             copy = root / path.relative_to("/")
             copy.parent.mkdir(exist_ok=True)
             (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
-    links = {"srv/app/data": "/mnt/volume", "var/log/app": "../../mnt/logs", "etc/resolv.conf": "/mnt/dns"}
+    links = {
+        "srv/app/data": "/mnt/volume",
+        "var/log/app": "../../mnt/logs",
+        "etc/resolv.conf": "/mnt/dns",
+    }
     for name, target in (links | {name: f"usr/{name}" for name in ["bin", "lib", "lib64"]}).items():
         (root / name).symlink_to(target)
-    (root / "mnt/dns").write_text("nameserver 127.0.0.7\r\nnameserver $(evil)\noptions debug ndots:1\n")
+    (root / "mnt/dns").write_text(
+        "nameserver 127.0.0.7\r\nnameserver $(evil)\noptions debug ndots:1\n"
+    )
     (root / "etc/hosts").write_text("10.0.0.2 neighbour bad!name # note\nnonsense here\n")
     script = """
         import socket
@@ -213,7 +224,10 @@ def test_an_image_signed_in_one_root_runs_in_another(project, tmp_path, in_names
         write("/data/file", "secret"), write("/logs/file", "public")
     """
     inside = ["/ratel", "run", "/srv/app/app.img", *project.script(script)]
-    result = run([*in_namespaces, sys.executable, harness.WORKLOADS / "other_root.py", root, *inside], env={"MODE": "live"})
+    result = run(
+        [*in_namespaces, sys.executable, harness.WORKLOADS / "other_root.py", root, *inside],
+        env={"MODE": "live"},
+    )
     assert (result.status, result.stderr) == (0, "")
     assert result.stdout.splitlines() == [
         "hello live pod-7",
@@ -233,4 +247,6 @@ def test_an_image_finds_its_files_from_anywhere(project, tmp_path):
     project.directory.rename(tmp_path / "elsewhere")
     how = {"image": "moved.img", "cwd": tmp_path}
     assert "--base" in project.run("print(read('file'))", **how).stderr
-    assert project.output("print(read('file'))", options=["--base", "elsewhere"], **how) == "found\n"
+    assert (
+        project.output("print(read('file'))", options=["--base", "elsewhere"], **how) == "found\n"
+    )

@@ -21,9 +21,13 @@ def without(project, ratel_test_build, defence):
 
 
 @pytest.mark.parametrize("defended", [True, False])
-def test_a_trusted_file_that_changes_after_open_is_caught(project, ratel_test_build, start_ratel, defended):
+def test_a_trusted_file_that_changes_after_open_is_caught(
+    project, ratel_test_build, start_ratel, defended
+):
     project.write({"file": CONTENTS})
-    project.sign(trusted=["file"], env=without(project, ratel_test_build, "" if defended else "file-hashes"))
+    project.sign(
+        trusted=["file"], env=without(project, ratel_test_build, "" if defended else "file-hashes")
+    )
     script = """
         import mmap
         fd = os.open("file", os.O_RDONLY)
@@ -70,7 +74,10 @@ def test_a_changed_program_does_not_start(project, sgx):
 @pytest.mark.parametrize("defended", [True, False])
 def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defended):
     project.write({"lines": "check!\npay\n"})
-    project.sign(trusted=["lines"], env=without(project, ratel_test_build, "" if defended else "file-positions"))
+    project.sign(
+        trusted=["lines"],
+        env=without(project, ratel_test_build, "" if defended else "file-positions"),
+    )
     script = """
         fd = os.open("lines", os.O_RDONLY)
         if os.fork() == 0:
@@ -82,7 +89,9 @@ def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defen
     assert ("the host lied" in result.stderr, "b'pay" in result.stdout) == (defended, not defended)
 
 
-@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))])
+@pytest.mark.parametrize(
+    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 20))]
+)
 @pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])
 def test_files_behave_as_on_linux(project, tmp_path, kind, seed):
     storm = harness.WORKLOADS / "file_storm.py"
@@ -107,11 +116,15 @@ def flip(at):
 
 
 def with_page_of(data, source):
-    return data[: HEADER + 3 * PAGE] + source[HEADER + 3 * PAGE :][:PAGE] + data[HEADER + 4 * PAGE :]
+    return (
+        data[: HEADER + 3 * PAGE] + source[HEADER + 3 * PAGE :][:PAGE] + data[HEADER + 4 * PAGE :]
+    )
 
 
 ATTACKS = {
-    **{f"byte {at}": flip(at) for at in [0, 9, 14, 40, 60, 200, 511, HEADER, HEADER + PAGE, 90_000]},
+    **{
+        f"byte {at}": flip(at) for at in [0, 9, 14, 40, 60, 200, 511, HEADER, HEADER + PAGE, 90_000]
+    },
     "reordered": lambda data, *_: swap_pages(bytearray(data)),
     "truncated": lambda data, *_: data[:-PAGE],
     "emptied": lambda *_: b"",
@@ -126,7 +139,10 @@ ATTACKS = {
 def test_every_change_to_an_encrypted_file_gives_eio(project):
     project.sign(encrypted=["data"])
     names = [*ATTACKS, "untouched", "other"]
-    fill = "for name in sys.argv[2:]: open('data/' + name, 'r+' if os.path.exists('data/' + name) else 'w').write(sys.argv[1] * 100_000)"
+    fill = """
+        for name in sys.argv[2:]:
+            os.write(os.open("data/" + name, os.O_RDWR | os.O_CREAT), sys.argv[1].encode() * 10**5)
+    """
     project.output(fill, "a", *names)
     older = {name: (project / "data" / name).read_bytes() for name in names}
     project.output(fill, "b", *names)
@@ -136,14 +152,21 @@ def test_every_change_to_an_encrypted_file_gives_eio(project):
         path = project / "data" / name
         path.write_bytes(attack(path.read_bytes(), other, older[name]))
     result = project.run("for name in sys.argv[1:]: print(read('data/' + name)[:3])", *names)
-    assert dict(zip(names, result.stdout.split(), strict=True)) == {name: "EIO" if name in ATTACKS else "bbb" for name in names}
+    assert dict(zip(names, result.stdout.split(), strict=True)) == {
+        name: "EIO" if name in ATTACKS else "bbb" for name in names
+    }
     assert "the encrypted file /app/data/reordered was changed" in result.stderr
 
 
 @pytest.mark.parametrize("defended", [True, False])
 def test_the_host_cannot_swap_files_or_directories(project, ratel_test_build, defended):
-    project.sign(encrypted=["a", "b"], env=without(project, ratel_test_build, "" if defended else "file-names"))
-    project.output("os.mkdir('a/sub')\nfor path in ['a/x', 'a/y', 'b/y', 'a/sub/z']: write(path, path)")
+    project.sign(
+        encrypted=["a", "b"],
+        env=without(project, ratel_test_build, "" if defended else "file-names"),
+    )
+    project.output(
+        "os.mkdir('a/sub')\nfor path in ['a/x', 'a/y', 'b/y', 'a/sub/z']: write(path, path)"
+    )
     (project / "a/x").rename(project / "a/renamed")
     (project / "b/y").rename(project / "a/y")
     (project / "a/sub").rename(project / "a/moved")
@@ -183,7 +206,9 @@ def test_killing_ratel_loses_nothing_that_was_synced(project, start_ratel):
     project.sign(encrypted=["data"])
     synced, delays = -1, random.Random(1)
     for _ in range(12):
-        process = start_ratel([project / "app.img", *project.script(WRITER), synced, 10**9], text=True)
+        process = start_ratel(
+            [project / "app.img", *project.script(WRITER), synced, 10**9], text=True
+        )
         first = process.stdout.readline()
         assert first, process.stderr.read()
         time.sleep(delays.random() / 50)
@@ -225,7 +250,8 @@ def test_several_processes_share_an_encrypted_database(project, start_ratel):
     script = """
         import sqlite3
         ask = sqlite3.connect("data/bank").execute
-        print(*ask("select sum(amount) from ledger"), *ask("pragma integrity_check"), len(read("data/log")))
+        print(*ask("select sum(amount) from ledger"), *ask("pragma integrity_check"), end=" ")
+        print(len(read("data/log")))
     """
     assert project.output(script) == f"({200 * 201 // 2},) ('ok',) 1000\n"
 
@@ -277,7 +303,11 @@ def test_upgrades_lose_nothing(project):
     assert reading("old") == ("one", "")
     assert is_refused("new", "higher security version")
     assert is_refused("changed", "higher security version")
-    for other in [{"product_id": 6}, {"debug": True}, {"key": signing.new_key(project / "other.pem")}]:
+    for other in [
+        {"product_id": 6},
+        {"debug": True},
+        {"key": signing.new_key(project / "other.pem")},
+    ]:
         version(2, **other)
         assert is_refused("old", "another signer, product or debug setting")
 

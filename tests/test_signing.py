@@ -19,10 +19,15 @@ def identity(project, *words, **how):
 
 def test_an_image_runs_and_measure_agrees_with_its_quote(project, sgx):
     signed = project.sign(product_id=7, security_version=3, sgx=int(sgx[1]))
-    quote = bytes.fromhex(project.output("print(open('/dev/attestation/quote', 'rb').read().hex())"))
+    quote = bytes.fromhex(
+        project.output("print(open('/dev/attestation/quote', 'rb').read().hex())")
+    )
     measured = identity(project, "app.img")
     assert measured.items() <= signed.items()
-    assert (measured["mrenclave"], measured["mrsigner"]) == (quote[112:144].hex(), quote[176:208].hex())
+    assert (measured["mrenclave"], measured["mrsigner"]) == (
+        quote[112:144].hex(),
+        quote[176:208].hex(),
+    )
     assert (quote[96] & 2, quote[304], quote[306]) == (0, 7, 3)
     assert not measured["debug"]
     assert identity(project, "ratel.toml", "--key", project.key) == measured
@@ -68,7 +73,9 @@ def test_a_build_in_another_checkout_gives_the_same_measurement(project, tmp_pat
     checkout = tmp_path / "another" / "checkout"
     shutil.copytree(harness.ROOT, checkout, ignore=shutil.ignore_patterns("target", ".git"))
     variables = os.environ | {"CARGO_TARGET_DIR": str(checkout / "target")}
-    built = harness.execute(["cargo", "build", "--release", "--locked"], variables, cwd=checkout, timeout=None)
+    built = harness.execute(
+        ["cargo", "build", "--release", "--locked"], variables, cwd=checkout, timeout=None
+    )
     assert built.status == 0, built.stderr
     first = project.sign()
     project.ratel = checkout / "target" / "release" / "ratel"
@@ -91,12 +98,16 @@ def test_signing_in_two_steps_gives_the_same_image(project):
     project.succeed("sign", "--prepare", "data", "-o", "app.img")
     assert "has no signature yet" in project.run("pass").stderr
     other = signing.new_key(project / "other.pem")
-    project.run_anything(["openssl", "rsa", "-in", project.key, "-pubout", "-out", project / "public"])
+    project.run_anything(
+        ["openssl", "rsa", "-in", project.key, "-pubout", "-out", project / "public"]
+    )
 
     def finish(key):
         sign = ["openssl", "dgst", "-sha256", "-sign", key, "-out", "signature", "data"]
         assert project.run_anything(sign).status == 0
-        return project.command("sign", "--signature", "signature", "--public-key", "public", "-o", "app.img")
+        return project.command(
+            "sign", "--signature", "signature", "--public-key", "public", "-o", "app.img"
+        )
 
     assert "is not that key's signature" in finish(other).stderr
     assert finish(project.key).status == 0
@@ -121,8 +132,12 @@ def test_keys_as_people_save_them(project):
 
 def test_sign_lists_what_the_host_can_do(project):
     closed = "\n".join(project.sign(host_arguments=False)["host_can"])
-    project.write_manifest(plain=["out"], host_environment=["MODE"], shared_memory="public", debug=True)
-    opened = project.succeed("sign", "--key", project.key, "-o", "app.img").split("The host can still:")[1]
+    project.write_manifest(
+        plain=["out"], host_environment=["MODE"], shared_memory="public", debug=True
+    )
+    opened = project.succeed("sign", "--key", project.key, "-o", "app.img").split(
+        "The host can still:"
+    )[1]
     for words in ['"out"', '"MODE"', "shared mappings", "debug", "add arguments"]:
         assert (words in closed, words in opened) == (False, True)
 
@@ -130,7 +145,9 @@ def test_sign_lists_what_the_host_can_do(project):
 def test_sign_shows_progress_on_a_terminal(project):
     project.write_manifest()
     master, slave = os.openpty()
-    project.succeed("sign", "--key", project.key, "-o", "a.img", stderr=slave, env={"TERM": "xterm"})
+    project.succeed(
+        "sign", "--key", project.key, "-o", "a.img", stderr=slave, env={"TERM": "xterm"}
+    )
     os.close(slave)
     assert b"hashing" in os.read(master, 4096)
     os.close(master)

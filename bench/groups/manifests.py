@@ -85,7 +85,13 @@ def rows(ratel: Launcher) -> list[Row]:
     both = [Launcher(name, ratel.prefix, has_stats=True) for name in (WITHOUT, WITH)]
     return [
         *(
-            Row(f"{ENCRYPTED}: {name}, {in_units(size)}", "MiB/s", bandwidth(command, way, size), 1, both)
+            Row(
+                f"{ENCRYPTED}: {name}, {in_units(size)}",
+                "MiB/s",
+                bandwidth(command, way, size),
+                1,
+                both,
+            )
             for name, way in WAYS.items()
             for size in RECORD_SIZES
         ),

@@ -20,5 +20,5 @@ context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 context.check_hostname = False
 context.load_verify_locations(cadata=certificate)
 connection = HTTPSConnection("127.0.0.1", int(port), context=context)
-connection.request("PUT" if value else "GET", f"/{name}", *value)
+connection.request("PUT" if value else "GET", f"/{name}", "".join(value))
 print(connection.getresponse().read().decode())

@@ -63,6 +63,7 @@ wait $!
 echo "worker: $?"
 
 {
+    sleep 0
     sh -c 'echo ready >gate; exec sleep 1000' &
     read -r _ <gate
     kill -KILL $!

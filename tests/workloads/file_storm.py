@@ -1,4 +1,4 @@
-"""Seeded operations on the files of a directory. Each prints its result, to be compared with Linux's."""
+"""Seeded operations on the files of a directory. Each prints its result."""
 
 import errno
 import hashlib
@@ -40,8 +40,18 @@ def described(status):
 
 
 def open_one():
-    extras = [0, os.O_CREAT, os.O_CREAT, os.O_CREAT | os.O_EXCL, os.O_TRUNC, os.O_APPEND, os.O_NOFOLLOW]
-    fd = os.open(name(), choice.choice([os.O_RDWR, os.O_RDWR, os.O_WRONLY]) | choice.choice(extras), 0o640)
+    extras = [
+        0,
+        os.O_CREAT,
+        os.O_CREAT,
+        os.O_CREAT | os.O_EXCL,
+        os.O_TRUNC,
+        os.O_APPEND,
+        os.O_NOFOLLOW,
+    ]
+    fd = os.open(
+        name(), choice.choice([os.O_RDWR, os.O_RDWR, os.O_WRONLY]) | choice.choice(extras), 0o640
+    )
     descriptors.append(fd)
     if len(descriptors) > 4:
         os.close(descriptors.pop(0))

@@ -1,4 +1,4 @@
-"""Runs a command in another root, with a host name and a name server. It needs namespaces of its own."""
+"""Runs a command in another root, with a host name and a name server. It needs namespaces."""
 
 import fcntl
 import os
