@@ -20,12 +20,13 @@ const WITHOUT_CPUID: [&str; 4] = [
 ];
 
 /// What the two parts are made of, from the root of the workspace.
-const SOURCES: [&str; 7] = [
+const SOURCES: [&str; 8] = [
     "Cargo.lock",
     "Cargo.toml",
     "driver/arch",
     "dynamorio-sgx/monitors",
     "dynamorio-sgx/skim",
+    "policy",
     "sdk-patches",
     "syscall-stubs",
 ];

@@ -13,6 +13,9 @@ run(argv, **how)
     Any command, in the test's `tmp_path`.
 compile_c(source, *flags, compiler="gcc")
     Compiles a file (a Path) or C text (a str), once for each session, and returns the executable.
+under_policy(tables, argv, layer="all", options=(), **how)
+    `run_ratel` with a policy of these tables, enforced by one of `policies.LAYERS`. A text in place of
+    argv is a script of Python's.
 project
     A `signing.Project`: a folder in which to write a manifest, sign it, and run the image.
 sgx
@@ -48,6 +51,7 @@ from pathlib import Path
 import pytest
 
 import harness
+import policies
 import signing
 
 pytest.register_assert_rewrite("workplace")
@@ -270,3 +274,14 @@ def in_namespaces():
     if harness.execute([*command, "true"], os.environ).status != 0:
         pytest.skip("this machine allows no user namespaces")
     return command
+
+
+@pytest.fixture
+def under_policy(run_ratel, tmp_path_factory):
+    def under_policy(tables, argv, layer="all", options=(), env=None, **how):
+        file = policies.write(tmp_path_factory.mktemp("policy") / "policy.toml", **tables)
+        argv = policies.python(argv) if isinstance(argv, str) else argv
+        env = policies.LAYERS[layer] | (env or {})
+        return run_ratel(argv, ["--policy", file, *options], layer != "all", env=env, **how)
+
+    return under_policy

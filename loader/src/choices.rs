@@ -84,6 +84,7 @@ impl Choices {
             log_directory: None,
             clients,
             manifest: &[],
+            policy: &[],
         })
     }
 }

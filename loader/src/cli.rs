@@ -2,7 +2,7 @@
 
 use crate::choices::Choices;
 use crate::clients::Request;
-use crate::commands::{crypt, init, keyserver, measure, sign, verify};
+use crate::commands::{crypt, init, keyserver, measure, policy, run::PolicyOptions, sign, verify};
 use crate::failure::Failure;
 use crate::parts;
 use crate::profiler_flags::{self, ProfilerFlags};
@@ -40,6 +40,9 @@ pub enum Command {
     Crypt(crypt::Action),
     /// Release keys to the enclaves that a file lists
     Keyserver(keyserver::Options),
+    /// Check or learn a policy, or read its audit log
+    #[command(subcommand)]
+    Policy(Box<policy::Action>),
     /// Find the bytes of WRPKRU, XRSTOR and ENCLU in programs and libraries, without running them
     #[command(after_help = "Exits with 1 on a finding, and with 125 if a file cannot be scanned.")]
     Scan {
@@ -50,7 +53,7 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
-    /// Check that a quote is genuine, and from the enclave that you expect
+    /// Check that a quote or a run's receipts are genuine, and from the enclave that you expect
     #[command(after_help = "Exits with 1 if it is rejected, and with 125 if it cannot be judged.")]
     Verify(Box<verify::Options>),
     /// Write the headers, compiler flags and a template for `run --client`
@@ -104,7 +107,9 @@ pub struct RunOptions {
     /// For an image: another address of its key server
     #[arg(long, value_name = "HOST:PORT")]
     pub key_server: Option<String>,
-    // `ratel init` gives these: its socket, and each variable as NAME=VALUE or as NAME.
+    #[command(flatten)]
+    pub policy: PolicyOptions,
+    // `ratel init` and `ratel policy learn` give these: their socket, and each variable as NAME=VALUE or as NAME.
     #[arg(long, hide = true)]
     pub watch: Option<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]

@@ -30,6 +30,7 @@ pub struct Settings<'a> {
     pub clients: &'a Clients,
     /// Encoded, or empty.
     pub manifest: &'a [u8],
+    pub policy: &'a [u8],
 }
 
 pub struct Enclave {
@@ -50,6 +51,7 @@ impl Enclave {
             monitors_file: parts::MONITORS.len() as u64,
             clients: clients.len() as u64,
             manifest: settings.manifest.len() as u64,
+            policy: settings.policy.len() as u64,
             runtime: runtime.extent().end,
             flags: settings.flags,
             tcs_count: settings.tcs_count,
@@ -79,6 +81,7 @@ impl Enclave {
             measured(config.monitors_file.start, REG | R, parts::MONITORS),
             measured(config.clients.start, REG | R, clients),
             measured(config.manifest.start, REG | R, settings.manifest.to_vec()),
+            measured(config.policy.start, REG | R, settings.policy.to_vec()),
             measured(config.translator_options.start, REG | R, options),
         ];
         segments.retain(|segment| segment.size > 0);
@@ -165,6 +168,7 @@ mod tests {
             log_directory: None,
             clients: &Clients::default(),
             manifest: b"a manifest",
+            policy: b"a policy",
         })
     }
 

@@ -44,6 +44,7 @@ pub struct Hints {
     pub private_folders: u32,
     pub key_server: Option<String>,
     pub log_directory: Option<String>,
+    pub translator_flags: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

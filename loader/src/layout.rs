@@ -34,6 +34,7 @@ pub struct Contents {
     pub monitors_file: u64,
     pub clients: u64,
     pub manifest: u64,
+    pub policy: u64,
     pub runtime: u64,
     pub tcs_count: u16,
     /// Those of the configuration.
@@ -92,6 +93,7 @@ impl Layout {
         let config_page = free.pages(PAGE_SIZE)?;
         let runtime = free.pages(contents.runtime)?;
         let translator_options = free.pages(translator_options::MAX_LENGTH as u64)?;
+        let policy = free.pages(contents.policy)?;
         let manifest = free.pages(contents.manifest)?;
         let clients = free.pages(contents.clients)?;
         let monitors_file = free.pages(contents.monitors_file)?;
@@ -126,6 +128,7 @@ impl Layout {
             translator_options,
             tcs_slots,
             manifest,
+            policy,
             ..Config::default()
         };
         Some(Self {
@@ -169,11 +172,12 @@ mod tests {
             monitors_file in 1..MIB,
             clients in 0..MIB,
             manifest in 0..MIB,
+            policy in 0..MIB,
             runtime_pages in 1..512u64,
             tcs_count in prop_oneof![1..32u16, 1..=u16::MAX],
         ) -> Contents {
             let runtime = runtime_pages * PAGE_SIZE;
-            Contents { translator_image, translator_file, monitors_file, clients, manifest, runtime, tcs_count, flags: 0 }
+            Contents { translator_image, translator_file, monitors_file, clients, manifest, policy, runtime, tcs_count, flags: 0 }
         }
     }
 
@@ -202,8 +206,8 @@ mod tests {
             let runtime = Span { start: runtime_base, end: runtime_base + contents.runtime };
             let config = Span { start: config_address, end: config_address + PAGE_SIZE };
             let rising = [
-                all_areas, c.translator_file, c.monitors_file, c.clients, c.manifest, c.translator_options, runtime,
-                config, c.tcs_slots,
+                all_areas, c.translator_file, c.monitors_file, c.clients, c.manifest, c.policy, c.translator_options,
+                runtime, config, c.tcs_slots,
             ];
             prop_assert!(rising.windows(2).all(|pair| pair[0].end <= pair[1].start));
             prop_assert!(rising.iter().all(|span| span.start % PAGE_SIZE == 0));

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod attestation;
+mod auditor;
 mod certificate;
 mod choices;
 mod cli;
@@ -12,6 +13,7 @@ mod commands;
 mod confinement;
 mod elf;
 mod enclave;
+mod evidence;
 mod failure;
 mod image_file;
 mod key_file;
@@ -21,13 +23,16 @@ mod manifest;
 mod monitors;
 mod own_keys;
 mod parts;
+mod policy_file;
 mod profiler_flags;
 mod scan;
 mod settings_file;
 mod signature_cache;
 mod signing;
 mod size;
+mod stock;
 mod translator_options;
+mod watching;
 mod whole_files;
 
 use cli::Command;
@@ -47,6 +52,7 @@ fn execute(command: Command) -> Result<u8, Failure> {
         Command::Measure(options) => commands::measure::run(&options),
         Command::Crypt(action) => commands::crypt::run(&action),
         Command::Keyserver(options) => commands::keyserver::run(&options),
+        Command::Policy(action) => commands::policy::run(&action),
         Command::Scan { files, json } => commands::scan::run(&files, json),
         Command::Verify(options) => commands::verify::run(&options),
         Command::ClientKit { directory } => {

@@ -56,6 +56,14 @@ const FLAGS: [(&str, Value, &str); 26] = [
 pub struct ProfilerFlags(Vec<(&'static str, Option<String>)>);
 
 impl ProfilerFlags {
+    pub fn of(words: &[String]) -> Result<Self, Failure> {
+        let (mut flags, mut words) = (Self::default(), words.iter());
+        while let Some(word) = words.next() {
+            flags.add(word, || words.next().map(OsString::from))?;
+        }
+        flags.check_conflicts().map(|()| flags)
+    }
+
     pub fn add(
         &mut self,
         word: &str,

@@ -13,7 +13,7 @@ use toml::Spanned;
 
 const LARGEST_MIB: u64 = 64;
 const VERSION: u32 = 1;
-const LONGEST_QUOTED_LINE: usize = 100;
+const LONGEST_LINE: usize = 100;
 /// How alike two names must be, from 0 to 1, for one to be suggested.
 const LIKENESS: f64 = 0.75;
 
@@ -90,7 +90,7 @@ impl SettingsFile {
         let (number, start) = (before.matches('\n').count() + 1, before.rsplit('\n').next());
         let start = start.unwrap_or_default();
         let line = start.chars().chain(after.lines().next().unwrap_or_default().chars());
-        let line = line.take(LONGEST_QUOTED_LINE).map(|c| if c.is_control() { ' ' } else { c });
+        let line = line.take(LONGEST_LINE).map(|c| if c.is_control() { ' ' } else { c });
         let (path, column, line) =
             (self.path.display(), start.chars().count() + 1, String::from_iter(line));
         Failure::new(format_args!("{path}:{number}:{column}: {what}\n  {number} | {line}"), help)
@@ -124,6 +124,15 @@ pub fn suggestion(unknown: &str, known: &[&str]) -> Option<String> {
 /// As a string of TOML.
 pub fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
+}
+
+/// A key with strings, on one line if they fit.
+pub fn list(key: &str, values: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let values = Vec::from_iter(values.into_iter().map(|value| quoted(value.as_ref())));
+    match format!("{key} = [{}]", values.join(", ")) {
+        short if short.len() <= LONGEST_LINE => short,
+        _ => format!("{key} = [\n    {},\n]", values.join(",\n    ")),
+    }
 }
 
 /// A value that is written as a string.

@@ -75,6 +75,17 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(written(path, ORDINARY, bytes)?.persist(path).map(drop)?)
 }
 
+/// Before the long work whose result is to go there.
+pub fn check_output(output: &Path, may_replace: bool) -> Result<(), Failure> {
+    if output.symlink_metadata().is_ok() && !may_replace {
+        return Err(Failure::new(
+            format_args!("{} is there already", output.display()),
+            "add --force to replace it, or choose another file with -o",
+        ));
+    }
+    begin(output, ORDINARY).map(drop).map_err(cannot_write(output))
+}
+
 pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Failure {
     move |error| {
         let help = match error.kind() {

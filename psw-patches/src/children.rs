@@ -3,6 +3,7 @@
 
 use crate::os::area::Area;
 use crate::os::{call, process, relay, timers};
+use crate::policy::ledger::Reservation;
 use crate::threads::HostThread;
 use crate::{Host, Role, ending, jail, lending, lock};
 use ratel_abi::exit_status::RATEL_FAILED;
@@ -30,6 +31,7 @@ pub fn fork(
     thread: &HostThread,
     lender: Option<&Area>,
     kept: &[RawFd],
+    place: Option<Reservation>,
 ) -> io::Result<Forked> {
     // One at a time, so that no other child inherits this one's channel or area.
     let mut stats = lock(&ending::ENDING);
@@ -51,6 +53,7 @@ pub fn fork(
     relay::hold_signals();
     let Some(child) = process::fork()? else {
         relay::detach();
+        host.ledger().zip(place).into_iter().for_each(|(ledger, place)| ledger.enter(place));
         timers::PROFILE.forget();
         *stats = None;
         if !host.is_traced && host.image.config.clients.size() == 0 {
@@ -68,6 +71,7 @@ pub fn fork(
         process::close_all_but(kept, 0..host.hidden.limit());
         return Ok(Forked::Child(Birth { channel: theirs, borrowed: area.map(Area::inherited) }));
     };
+    place.into_iter().for_each(|place| place.give_to(child.as_raw_pid()));
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
     Ok(Forked::Parent { child, lent: area.inspect(Area::keep_from_children) })

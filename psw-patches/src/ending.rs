@@ -1,7 +1,7 @@
 //! The end of a run: statistics, a word on refused calls, and the program's own status.
 
 use crate::os::{call, lifeline, relay};
-use crate::{Host, lock};
+use crate::{Host, lock, policy};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Report;
 use serde_json::{Map, Value, json};
@@ -34,6 +34,7 @@ impl Counters {
 
 pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
     let stats = lock(&ENDING);
+    let wait_status = policy::services::note_end(host, wait_status);
     lifeline::end_jail();
     host.tidy_up();
     if wait_status != 0 {

@@ -141,13 +141,19 @@ impl Guard {
     }
 
     /// Makes a call, if the enclave may use all the descriptors in it.
-    pub fn pass(&self, resolved: &Resolved, make: impl FnOnce() -> Outcome) -> io::Result<Outcome> {
+    pub fn pass(
+        &self,
+        resolved: &mut Resolved,
+        make: impl FnOnce(&mut Resolved) -> Outcome,
+    ) -> io::Result<Outcome> {
         let [first, second, third, ..] = resolved.call().args;
         let done = |()| Outcome::of(Ok(0));
         let number = resolved.call().number as i64;
         match number {
             libc::SYS_close => return self.close(first as RawFd).map(done),
-            libc::SYS_close_range => return self.close_range(first, second, third, make),
+            libc::SYS_close_range => {
+                return self.close_range(first, second, third, || make(resolved));
+            }
             // One table describes the descriptors of all threads.
             libc::SYS_unshare if first as i32 & libc::CLONE_FILES != 0 => process::check_alone()?,
             _ => {}
@@ -164,8 +170,10 @@ impl Guard {
             (libc::SYS_dup2 | libc::SYS_dup3, target) if target >= self.hidden.limit() => {
                 errno(libc::EBADF)
             }
-            (libc::SYS_dup2 | libc::SYS_dup3, target) => Ok(self.replace(target, make)),
-            _ => Ok(make()),
+            (libc::SYS_dup2 | libc::SYS_dup3, target) => {
+                Ok(self.replace(target, || make(resolved)))
+            }
+            _ => Ok(make(resolved)),
         }
     }
 

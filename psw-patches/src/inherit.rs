@@ -4,6 +4,7 @@ use crate::Launch;
 use crate::os::{call, relay};
 use crate::signed::PrivateFiles;
 use ratel_abi::messages::{FirstProcess, Settings};
+use ratel_policy::Bundle;
 use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::os::unix::ffi::OsStringExt;
@@ -36,6 +37,9 @@ pub fn first_process(
             log_directory: launch.log_directory.map(bytes),
             base_directory: bytes(launch.surroundings.base_directory),
             private_directory: bytes(private_files.map(|it| it.path.clone()).unwrap_or_default()),
+            policies: launch.orders.given.iter().map(Bundle::to_bytes).collect(),
+            nonce: launch.orders.nonce,
+            learns: launch.orders.learns,
         },
     }
 }

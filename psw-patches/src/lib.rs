@@ -19,9 +19,11 @@ mod lending;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
+pub mod policy;
 mod quoting;
 mod services;
 mod signed;
+mod streams;
 mod symbols;
 mod tcs_pool;
 mod threads;
@@ -37,6 +39,7 @@ use image::Image;
 use inside::Inside;
 use jail::Broker;
 use os::{area::Area, relay, window::Window};
+use policy::{Denials, Enforcer, Orders, ledger::Ledger};
 use ratel_abi::messages::{self, FirstProcess, Start};
 use ratel_abi::ocall::area;
 use ratel_driver::{Confinement, Platform};
@@ -71,6 +74,7 @@ pub struct Launch {
     pub watch: Option<PathBuf>,
     /// In place of this process's own.
     pub environment: Option<Vec<OsString>>,
+    pub orders: Orders,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -114,9 +118,14 @@ struct Lineage {
     surroundings: Surroundings,
     private_files: Option<PrivateFiles>,
     watcher: Option<Watcher>,
+    enforcer: Option<Enforcer>,
 }
 
 impl Lineage {
+    fn ledger(&self) -> Option<&Ledger> {
+        self.enforcer.as_ref()?.ledger.as_ref()
+    }
+
     /// As this process ends.
     fn tidy_up(&self) {
         self.private_files.as_ref().inspect(|files| files.let_go(self.hidden));
@@ -130,6 +139,7 @@ struct Host {
     threads: threads::Table,
     helpers: exitless::Helpers,
     counters: Counters,
+    denials: Denials,
 }
 
 enum Role {
@@ -149,8 +159,8 @@ impl Deref for Host {
 
 impl Host {
     fn new(lineage: &'static Lineage, role: Role) -> &'static Self {
-        let (threads, helpers, counters) = Default::default();
-        Box::leak(Box::new(Self { lineage, role, threads, helpers, counters }))
+        let (threads, helpers, counters, denials) = Default::default();
+        Box::leak(Box::new(Self { lineage, role, threads, helpers, counters, denials }))
     }
 
     /// Gives this process an enclave, and the calling thread the first area. `first` is `None` in
@@ -178,7 +188,9 @@ impl Host {
         if let Role::Broker(broker) = &role {
             broker.watch_jail(lineage.hidden).map_err(failed("watch the jail", jail::HELP))?;
         }
-        Ok((Self::new(lineage, role), area))
+        let host = Self::new(lineage, role);
+        policy::services::note_start(host);
+        Ok((host, area))
     }
 
     /// A broker has none.
@@ -199,7 +211,7 @@ fn leave_start_message(area: &mut Area, start: &Start) {
 
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
-pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallible, Error> {
+pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infallible, Error> {
     let confine = || {
         #[cfg(feature = "test-hooks")]
         if hostile::does("without-keys") {
@@ -208,10 +220,11 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         Confinement::new(platform)
     };
     let confinement = launch.confine.then(confine).transpose()?;
-    let inherited =
-        descriptors::open_now().map_err(failed("list the open descriptors", "mount /proc"))?;
+    let inherited = policy::clean(&mut launch).and_then(|()| descriptors::open_now());
+    let inherited = inherited.map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden = Hidden::reserve(!image.catalog.is_empty())
         .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
+    let hidden: &Hidden = Box::leak(Box::new(hidden));
     if let Some(path) = &launch.stats {
         let what = format!("write statistics to {}", path.display());
         let [file] = (hidden.open(|| Ok([File::create(path)?])))
@@ -222,16 +235,18 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
     let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
     let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
     let (aesmd, surroundings) = (launch.aesmd.clone(), launch.surroundings.clone());
-    let watcher = launch.watch.as_ref().map(|path| Watcher::connect(&hidden, path)).transpose();
+    let watcher = launch.watch.as_ref().map(|path| Watcher::connect(hidden, path)).transpose();
     let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
     let folders = Some(surroundings.private_folders).filter(|count| *count > 0);
-    let private_files = (folders.map(|count| PrivateFiles::create(&hidden, count)).transpose())
+    let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
         .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;
+    let enforcer = Enforcer::begin(&launch, hidden, private_files.as_ref().map(|it| &*it.path));
+    let enforcer =
+        enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.let_go(hidden)))?;
     let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
 
     let window = Window::reserve(image.config.enclave_size, confinement)
         .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
-    let hidden = Box::leak(Box::new(hidden));
     let lineage = Box::leak(Box::new(Lineage {
         platform: platform.clone(),
         confinement,
@@ -247,6 +262,7 @@ pub fn run(platform: &Platform, image: Image, launch: Launch) -> Result<Infallib
         surroundings,
         private_files,
         watcher,
+        enforcer,
     }));
     let (host, area) = Host::begin(lineage, Some(first)).inspect_err(|_| lineage.tidy_up())?;
     threads::run_first(host, area)

@@ -4,9 +4,9 @@ use crate::children::{self, Birth, Forked};
 use crate::os::call::{self, Outcome};
 use crate::os::{area::Area, relay};
 use crate::threads::HostThread;
-use crate::{Host, Role, errno, services, watch};
+use crate::{Host, Role, errno, policy, services, streams, watch};
 use ratel_abi::ocall::{Op, area, timeout};
-use ratel_syscalls::{Call, Errno};
+use ratel_syscalls::{Call, Errno, host::Resolved};
 use rustix::time::{ClockId, clock_gettime};
 use std::io;
 use std::path::PathBuf;
@@ -42,7 +42,8 @@ pub fn serve(
         Some(Op::Fork) => {
             let kept = area.descriptors(args[1]).map(|kept| kept.to_vec());
             let lender = Some(&*area).filter(|_| args[0] == 1);
-            match kept.and_then(|kept| children::fork(host, thread, lender, &kept)) {
+            let place = policy::services::admit_child(host, area);
+            match kept.and_then(|kept| children::fork(host, thread, lender, &kept, place?)) {
                 Ok(Forked::Child(birth)) => return Step::Born(birth),
                 Ok(Forked::Parent { child, lent }) => {
                     if let Some(lent) = lent {
@@ -65,6 +66,9 @@ pub fn serve(
         Some(op @ (Op::Syscall | Op::WholeSyscall)) => {
             system_call(host, area, args, op == Op::Syscall)
                 .unwrap_or_else(|error| Outcome::of(Err(error)))
+        }
+        Some(Op::Stream) => {
+            streams::serve(host, area, args).unwrap_or_else(|error| Outcome::of(Err(error)))
         }
         Some(Op::WaitSignal) => relay::wait_for(area, args[0], args[1] as i64),
         Some(Op::PublicFutex) => host.window.futex(args, area.attention()),
@@ -95,28 +99,38 @@ fn system_call(
     if let Role::Broker(broker) = &host.role {
         broker.adjust(&mut request)?;
     }
-    let resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
+    let mut resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
     let attempt =
         host.watcher.as_ref().map(|it| (it, watch::attempt(&request, area.call_buffer())));
     area.shrink_towards(extent);
-    let make = || {
+    let attention = interruptible.then(|| area.attention());
+    let make = |resolved: &Resolved| {
         #[cfg(feature = "test-hooks")]
         if let Some(outcome) = crate::hostile::dawdles(area, &request) {
             return outcome;
         }
-        call::make_resolved(&resolved, interruptible.then(|| area.attention()))
+        call::make_resolved(resolved, attention)
+    };
+    // The calls that a jail makes by itself reach nothing.
+    let enforcer = host.enforcer.as_ref().filter(|_| !matches!(host.role, Role::Jail(_)));
+    let make = |resolved: &mut Resolved| match enforcer {
+        Some(it) => it.pass(&policy::Request::new(host, area, number, attention), resolved, make),
+        None => make(resolved),
     };
     let outcome = match &host.guard {
-        Some(guard) => guard.pass(&resolved, make)?,
-        None => make(),
+        Some(guard) => guard.pass(&mut resolved, make)?,
+        None => make(&mut resolved),
     };
     if let (Role::Broker(broker), true) = (&host.role, outcome.has_succeeded()) {
         broker.note(&request);
     }
     if let Some((watcher, attempt)) = attempt {
         watcher.after_call(attempt, &outcome);
+        if watch::passes_a_pipe(&resolved) {
+            watcher.send(watch::Use::PassPipe, PathBuf::new());
+        }
     }
     resolved.finish(area.call_buffer());
     if number == libc::SYS_vmsplice as u64 && outcome.result > 0 {

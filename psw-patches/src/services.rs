@@ -2,7 +2,7 @@
 
 use crate::os::{area::Area, call, process, relay, timers, title, view::View};
 use crate::threads::{self, HostThread};
-use crate::{Host, Role, children, clocks, ending, jail, quoting, signed, symbols, views};
+use crate::{Host, Role, children, clocks, ending, jail, policy, quoting, signed, symbols, views};
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -33,6 +33,7 @@ pub fn serve(
         Op::OpenView | Op::CheckExecutable | Op::ShowProgram | Op::FileSteps => {
             Some(first as RawFd)
         }
+        Op::RealPath => Some(second as RawFd).filter(|fd| *fd >= host.hidden.limit()),
         _ => None,
     };
     let _held =
@@ -61,7 +62,7 @@ pub fn serve(
         Op::QuoteTarget => quoting::leave_target(host, area)?,
         Op::Quote => return quoting::leave_quote(host, area),
         Op::ReadCatalog => signed::leave_catalog(host, area, first, second)?,
-        Op::FileSteps => signed::do_steps(area, first as RawFd, second)?,
+        Op::FileSteps => signed::do_steps(host, area, first as RawFd, second)?,
         Op::Denied => return signed::explain_denial(host, area, [first, second, third]),
         Op::FetchKeys => return signed::leave_keys(host, area, first),
 
@@ -80,7 +81,12 @@ pub fn serve(
         Op::Remove => enclave()?.remove_pages(in_enclave(host, first, second)?)?,
         Op::AddTcs => host.inside()?.tcs_pool.give(first),
 
+        Op::RealPath | Op::Incident | Op::Evidence | Op::Times | Op::Memory => {
+            return policy::services::serve(host, area, op, args);
+        }
+
         Op::MapPublic => {
+            descriptor.map_or(Ok(()), |fd| policy::services::charge_mapping(host, fd, second))?;
             let map = |fd| host.window.map(first, second, third, fd, fifth);
             match &host.role {
                 Role::Broker(_) => jail::map_for_both(host.hidden, descriptor, second, map)?,
@@ -118,6 +124,7 @@ pub fn serve(
             return host.views.with(first, |view| view.read(second, area.service(third)?));
         }
         Op::WriteView => {
+            policy::services::charge(host, third)?;
             return host.views.with(first, |view| view.write(second, area.service(third)?));
         }
         Op::SyncView => return host.views.with(first, View::sync),
@@ -131,8 +138,17 @@ pub fn serve(
             let flags = OFlags::from_bits_retain(second as u32);
             let (path, mode) =
                 (area.service(first)?.to_vec(), Mode::from_bits_retain(third as u32));
+            let pin = policy::services::pin_hidden(host, area, &path, fourth as usize, flags)?;
+            let (path, root_length, flags) = match &pin {
+                None => (path, fourth as usize, flags),
+                Some(pin) if fourth != 0 => {
+                    ([&pin.path(), &path[fourth as usize..]].concat(), pin.path().len(), flags)
+                }
+                Some(pin) if pin.name.is_some() => (pin.path(), 0, flags | OFlags::NOFOLLOW),
+                Some(pin) => (pin.path(), 0, flags),
+            };
             let [file] =
-                host.hidden.open(|| Ok([signed::open(&path, fourth as usize, flags, mode)?]))?;
+                host.hidden.open(|| Ok([signed::open(&path, root_length, flags, mode)?]))?;
             let fd = file.into_raw_fd();
             host.guard.as_ref().inspect(|guard| guard.lend(fd));
             return Ok(fd as u64);
@@ -197,7 +213,7 @@ pub fn serve(
             return Err(invalid());
         }
         Op::ExitThread | Op::BecomeLeader | Op::Fork | Op::EndLoan => return Err(invalid()),
-        Op::OfferedSyscall => return Err(invalid()),
+        Op::OfferedSyscall | Op::Stream => return Err(invalid()),
     }
     Ok(0)
 }

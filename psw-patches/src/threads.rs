@@ -2,6 +2,7 @@
 
 use crate::ocalls::{self, Step};
 use crate::os::{area::Area, call, channel::Channel, relay};
+use crate::policy::ledger::Ledger;
 use crate::{Host, Role, children, errno, exitless, lending, lock};
 use ratel_abi::ocall::{MAX_THREADS, area};
 use std::collections::HashMap;
@@ -116,6 +117,7 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
     if index >= MAX_THREADS as u64 {
         return errno(libc::EAGAIN);
     }
+    let place = host.ledger().map(Ledger::add_thread).transpose()?;
     let area = match &host.role {
         Role::Broker(broker) => broker.new_area(index)?,
         Role::Whole(inside) | Role::Jail(inside) => {
@@ -131,6 +133,7 @@ pub fn spawn(host: &'static Host, index: u64, blocked: u64) -> io::Result<(i32, 
         }
         run(host, thread, area, false);
     })?;
+    mem::forget(place);
     Ok((thread.tid(), extent))
 }
 
@@ -139,6 +142,9 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
     loop {
         let step = serve(host, &thread, &mut area);
         relay::detach();
+        if let (Step::End, Some(ledger)) = (&step, host.ledger()) {
+            ledger.remove_thread();
+        }
         match step {
             Step::Born(birth) => {
                 mem::forget(area);
@@ -153,6 +159,7 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
             }
             _ if is_leader => {
                 drop(area);
+                relay::pass_all_signals_on();
                 (thread, area) = host.threads.wait_for_next_leader();
                 thread.tid.store(std::process::id() as i32, SeqCst);
                 relay::attach(&area);

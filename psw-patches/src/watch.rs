@@ -1,18 +1,20 @@
-//! Tells `ratel init` what a run does with files and shared memory. Each process sends its own
+//! Tells `ratel init` and `ratel policy learn` what a run does with files and shared memory. Each process sends its own
 //! datagrams to that command's socket.
 
 use crate::descriptors::Hidden;
-use crate::os::call::Outcome;
+use crate::os::call::{self, Outcome};
 use ratel_abi::messages;
 use ratel_abi::ocall::Op;
 use ratel_syscalls::Call;
 use ratel_syscalls::files::{Act, FileCall, Subject};
-use rustix::net::SendFlags;
+use ratel_syscalls::host::{Descriptor, Resolved};
+use rustix::fs::{FileType, fstat};
+use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, getpeername, getsockname};
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -37,6 +39,9 @@ pub enum Use {
     AttachSegment,
     Fork,
     ControlJobs,
+    PassPipe,
+    /// In place of the path there is an encoded incident, for `ratel policy learn`.
+    Learn,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -116,6 +121,28 @@ pub(crate) fn attempt(request: &Call, buffer: &[u8]) -> Attempt {
         }
         _ => None,
     })
+}
+
+/// Whether the call sends a pipe, or an end of a socket pair, to another process.
+pub(crate) fn passes_a_pipe(resolved: &Resolved) -> bool {
+    let is_pipe = |fd: BorrowedFd| {
+        let is_unnamed = |address: SocketAddrAny| {
+            address.address_family() == AddressFamily::UNIX && address.addr_len() <= 2
+        };
+        fstat(fd).is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo)
+            || getsockname(fd).is_ok_and(is_unnamed)
+                && getpeername(fd).is_ok_and(|peer| peer.is_some_and(is_unnamed))
+    };
+    let is_it =
+        |it: &Descriptor| matches!(*it, Descriptor::Used(fd @ 0..) if call::examine(fd, is_pipe));
+    match resolved.call().number as i64 {
+        // A protected pair cannot carry other descriptors either.
+        libc::SYS_sendmsg => {
+            resolved.descriptors().len() > 1 && resolved.descriptors().iter().any(is_it)
+        }
+        libc::SYS_sendmmsg | libc::SYS_recvmmsg => resolved.descriptors().iter().any(is_it),
+        _ => false,
+    }
 }
 
 impl Watcher {

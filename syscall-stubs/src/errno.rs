@@ -38,6 +38,10 @@ errnos! {
 
 impl Errno {
     /// The value that a failed call leaves in RAX.
+    pub fn named(name: &str) -> Option<Self> {
+        (1..4096).map(Self).find(|errno| errno.name() == Some(name))
+    }
+
     pub fn to_result(self) -> i64 {
         -i64::from(self.0)
     }

@@ -63,6 +63,11 @@ impl Act {
         }
     }
 
+    /// Whether it changes a file through a descriptor that need not be open for writing.
+    pub fn alters_open_file(self) -> bool {
+        matches!(self, Act::SetMode(_) | Act::SetOwnerOrTimes | Act::SetAttribute | Act::Link)
+    }
+
     /// Whether it may succeed where there is no file.
     pub fn creates(self) -> bool {
         use Act::*;

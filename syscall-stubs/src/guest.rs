@@ -115,10 +115,13 @@ pub trait Guest: ProgramMemory {
     /// Reads a path argument once and maps it to the host's name for the file, without a NUL.
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno>;
 
-    /// The host's path for that of a socket, if it is another.
-    fn socket_path(&mut self, _path: &[u8], _binds: bool) -> Result<Option<Vec<u8>>, Errno> {
+    /// Sees each address that a call sends. Gives the host's path for a socket's, if that is another.
+    fn screen_address(&mut self, _call: u64, _address: &[u8]) -> Result<Option<Vec<u8>>, Errno> {
         Ok(None)
     }
+
+    /// One of the messages of `sendmmsg` or `recvmmsg` had so many bytes.
+    fn count_message(&mut self, _was_sent: bool, _bytes: u64) {}
 
     /// Fails if another process could not use the descriptor as this one does.
     fn check_passable(&self, fd: i32) -> Result<(), Failure> {

@@ -10,6 +10,7 @@ use crate::wire::{Attribute, FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, 
 use crate::{Call, Errno, row};
 use alloc::vec::Vec;
 use core::{cell::Cell, hint::black_box, mem::offset_of};
+use linux_raw_sys::general::__NR_sendto;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A call that Linux can be given. Its pointers lead into the buffer, into this value, or to page
@@ -19,6 +20,9 @@ pub struct Resolved {
     copies: Vec<Copied>,
     extent: u64,
     descriptors: Descriptors,
+    /// The place among the copies and the length of each address that the call sends.
+    addresses: Vec<(usize, usize)>,
+    piece_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +94,51 @@ impl Resolved {
         if several.is_empty() { only.as_slice() } else { several }
     }
 
+    /// The copy of a path argument, without its NUL. `None` if Linux would fault on it.
+    pub fn path(&self, index: usize) -> Option<&[u8]> {
+        let is_meant = |copy: &&Copied| copy.words.as_ptr().addr() as u64 == self.call.args[index];
+        self.copies.iter().find(is_meant)?.words.as_bytes().split(|byte| *byte == 0).next()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &[u8]> {
+        self.addresses.iter().map(|&(copy, length)| &self.copies[copy].words.as_bytes()[..length])
+    }
+
+    /// For an argument that counts bytes.
+    pub fn lower(&mut self, index: usize, most: u64) {
+        self.call.args[index] = self.call.args[index].min(most);
+    }
+
+    pub fn replace_path(&mut self, index: usize, path: &[u8]) {
+        self.call.args[index] = self.keep_text(path);
+    }
+
+    /// `index` is its place among [`Self::addresses`].
+    pub fn replace_address(&mut self, index: usize, address: &[u8]) {
+        let old = self.copies[self.addresses[index].0].words.as_ptr().addr() as u64;
+        let new = [self.keep_text(address), address.len() as u64];
+        // In arguments and in headers alike, the length follows the pointer.
+        let headers = self.copies.iter_mut().filter(|copy| copy.results == HEADER_RESULTS);
+        let starts = headers.flat_map(|copy| copy.words.chunks_mut(copy.stride / 8));
+        let at = if self.call.number == __NR_sendto.into() { 4 } else { 1 };
+        for place in starts.chain([&mut self.call.args[at..]]).filter(|place| place[0] == old) {
+            place[..2].copy_from_slice(&new);
+        }
+    }
+
+    fn keep_text(&mut self, text: &[u8]) -> u64 {
+        let mut words = alloc::vec![0_u64; text.len() / 8 + 1];
+        words.as_mut_bytes()[..text.len()].copy_from_slice(text);
+        let pointer = words.as_ptr().expose_provenance() as u64;
+        self.copies.push(Copied { offset: 0, words, stride: usize::MAX, results: &[] });
+        pointer
+    }
+
+    /// The size of all its vectors.
+    pub fn piece_bytes(&self) -> u64 {
+        self.piece_bytes
+    }
+
     /// After the call, puts what Linux wrote in the copies back into the same buffer.
     pub fn finish(self, buffer: &mut [u8]) {
         for copy in &self.copies {
@@ -111,8 +160,7 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
     let shapes = &signature.as_ref().map_err(|unknown| unknown.errno)?.args;
     let numbers: [u64; 6] = core::array::from_fn(|at| shapes[at].number(request.args[at]));
     let base = buffer.as_mut_ptr().expose_provenance() as u64;
-    let (copies, descriptors) = Default::default();
-    let mut resolver = Resolver { buffer, base, copies, descriptors, extent: Cell::new(0) };
+    let mut resolver = Resolver { buffer, base, ..Resolver::default() };
 
     let mut args = numbers;
     for (at, &shape) in shapes.iter().enumerate().filter(|(_, shape)| !shape.is_plain()) {
@@ -182,16 +230,19 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
         };
     }
     let call = Call { number: request.number, args };
-    let Resolver { copies, descriptors, extent, .. } = resolver;
-    Ok(Resolved { call, copies, descriptors, extent: extent.get() })
+    let Resolver { copies, descriptors, extent, addresses, piece_bytes, .. } = resolver;
+    Ok(Resolved { call, copies, descriptors, extent: extent.get(), addresses, piece_bytes })
 }
 
+#[derive(Default)]
 struct Resolver<'a> {
     buffer: &'a [u8],
     base: u64,
     extent: Cell<u64>,
     copies: Vec<Copied>,
     descriptors: Descriptors,
+    addresses: Vec<(usize, usize)>,
+    piece_bytes: u64,
 }
 
 impl Resolver<'_> {
@@ -298,12 +349,16 @@ impl Resolver<'_> {
 
     /// Linux reads no more than the longest address.
     fn address(&mut self, offset: u64, len: u64) -> Result<u64, Errno> {
-        self.bytes(offset, len.min(LONGEST_ADDRESS), |_| Vec::new())
+        let len = len.min(LONGEST_ADDRESS);
+        self.addresses
+            .extend((offset >= FIRST_OFFSET).then_some((self.copies.len(), len as usize)));
+        self.bytes(offset, len, |_| Vec::new())
     }
 
     fn vector(&mut self, offset: u64, count: u64) -> Result<u64, Errno> {
         self.copy(offset, count, &[], |this, piece: &mut Piece| {
             piece.start = this.pointer(piece.start, piece.len)?;
+            this.piece_bytes = this.piece_bytes.saturating_add(piece.len);
             Ok(())
         })
     }

@@ -51,6 +51,12 @@ pub fn has_timestamp() -> bool {
     unsafe { call(gate::HAS_TIMESTAMP, &[]) != 0 }
 }
 
+/// See [`gate::COUNTS_INSTRUCTIONS`].
+pub fn counts_instructions() -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { call(gate::COUNTS_INSTRUCTIONS, &[]) != 0 }
+}
+
 /// See [`gate::DETOUR`].
 pub fn detour() -> u64 {
     // SAFETY: the call takes no pointer.

@@ -5,6 +5,7 @@
 #![no_std]
 
 mod calls;
+mod count;
 mod dr;
 mod emulate;
 mod gate;
@@ -57,7 +58,7 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
     dr::reserve_slots();
     dr::register_call_events();
     if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {
-        dr::register_block_event();
+        dr::register_block_event(gate::counts_instructions());
     }
 }
 

@@ -4,11 +4,10 @@ use super::print;
 use crate::failure::Failure;
 use crate::image_file::{self, ImageFile};
 use crate::manifest::{self, Source};
-use crate::own_keys;
 use crate::signing::{self, SigningKey};
+use crate::{own_keys, stock};
 use clap::Args;
 use serde_json::{Value, json};
-use sgx_isa::Sigstruct;
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -32,8 +31,9 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         let left_out =
             Vec::from_iter(options.key.clone().into_iter().chain(own_keys::signing_key_path()));
         let compiled = source.compile(&Vec::from_iter(left_out.iter().map(PathBuf::as_path)))?;
-        let sigstruct = key.into_iter().fold(compiled.image.sigstruct, |it, key| key.sign(it));
-        return print(&report(&sigstruct, options.json));
+        let sigstruct =
+            key.into_iter().fold(compiled.image.sigstruct.clone(), |it, key| key.sign(it));
+        return print(&report(&ImageFile { sigstruct, ..compiled.image }, options.json));
     }
     let image = ImageFile::read(path)?;
     let (what, help) = match options.key {
@@ -41,12 +41,17 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         None if image.enclave.measure() != image.sigstruct.enclavehash => {
             ("was changed after it was signed", "copy it again, or sign again")
         }
-        None => return print(&report(&image.sigstruct, options.json)),
+        None => return print(&report(&image, options.json)),
     };
     Err(Failure::new(format_args!("the image {} {what}", path.display()), help))
 }
 
-pub fn as_json(sigstruct: &Sigstruct) -> Value {
+fn policy_digest(image: &ImageFile) -> Option<String> {
+    image.enclave.policy().map(|bundle| hex::encode(bundle.policy.digest()))
+}
+
+pub fn as_json(image: &ImageFile) -> Value {
+    let sigstruct = &image.sigstruct;
     json!({
         "version": 1,
         "mrenclave": hex::encode(sigstruct.enclavehash),
@@ -54,19 +59,29 @@ pub fn as_json(sigstruct: &Sigstruct) -> Value {
         "product_id": sigstruct.isvprodid,
         "security_version": sigstruct.isvsvn,
         "debug": signing::is_debug(sigstruct),
+        "stock": stock::is_stock(image),
+        "policy": policy_digest(image),
     })
 }
 
-pub fn report(sigstruct: &Sigstruct, as_json: bool) -> String {
+pub fn report(image: &ImageFile, as_json: bool) -> String {
     if as_json {
-        return format!("{:#}", self::as_json(sigstruct));
+        return format!("{:#}", self::as_json(image));
     }
+    let sigstruct = &image.sigstruct;
+    let runtime = match stock::is_stock(image) {
+        true => "yes",
+        false if image.enclave.config.clients.size() > 0 => "no: it has a client",
+        false => "no: it was altered, or is from another build of Ratel",
+    };
     let lines = [
         ("MRENCLAVE", hex::encode(sigstruct.enclavehash)),
         ("MRSIGNER", signing::mrsigner(sigstruct).map_or("none yet".into(), hex::encode)),
         ("product id", sigstruct.isvprodid.to_string()),
         ("security version", sigstruct.isvsvn.to_string()),
         ("debug", if signing::is_debug(sigstruct) { "yes" } else { "no" }.into()),
+        ("stock runtime", runtime.into()),
+        ("policy", policy_digest(image).unwrap_or("none".into())),
     ];
     lines.map(|(name, value)| format!("{name:18}{value}\n")).concat()
 }

@@ -6,6 +6,7 @@ pub mod info;
 pub mod init;
 pub mod keyserver;
 pub mod measure;
+pub mod policy;
 pub mod run;
 pub mod scan;
 pub mod sign;

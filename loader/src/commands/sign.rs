@@ -41,7 +41,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
     if let (Some(signature), Some(key)) = (&options.signature, &options.public_key) {
         let image = finish(output, signature, &PublicKey::read(key)?)?;
-        return print(&measure::report(&image.sigstruct, options.json));
+        return print(&measure::report(&image, options.json));
     }
     let source =
         Source::read(options.manifest.as_deref().unwrap_or(manifest::USUAL_NAME.as_ref()))?;
@@ -72,13 +72,13 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
 
     let exposed = exposure::list(&source.schema);
     if options.json {
-        let mut report = measure::as_json(&image.sigstruct);
+        let mut report = measure::as_json(&image);
         (report["trusted_files"], report["trusted_bytes"]) =
             (trusted_files.into(), trusted_bytes.into());
         report["host_can"] = exposed.into();
         return print(&format!("{report:#}"));
     }
-    let (identity, size) = (measure::report(&image.sigstruct, false), HumanBytes(trusted_bytes));
+    let (identity, size) = (measure::report(&image, false), HumanBytes(trusted_bytes));
     let exposed = String::from_iter(exposed.iter().map(|line| format!("  {line}\n")));
     print(&format!(
         "{identity}trusted files     {trusted_files}, with {size}\n\nThe host can still:\n{exposed}"

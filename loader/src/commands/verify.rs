@@ -5,19 +5,30 @@ use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::expectation::Expectation;
 use crate::attestation::genuine::{self, PlatformState};
 use crate::attestation::{Reason, pccs::Pccs, quote::Quote};
+use crate::evidence::{self, Frames, Terms, receipts::Bill};
 use crate::failure::Failure;
 use chrono::{DateTime, NaiveDate, NaiveTime};
 use clap::Args;
+use ratel_secrets::evidence::RECEIPTS;
 use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-const REJECTED: u8 = 1;
+pub const REJECTED: u8 = 1;
 
 #[derive(Args)]
 pub struct Options {
-    /// A DCAP quote, as bytes, hexadecimal or Base64; or an RA-TLS certificate
+    /// A DCAP quote, as bytes, hexadecimal or Base64; an RA-TLS certificate; or a run's receipts
     quote: PathBuf,
+    #[command(flatten)]
+    checks: Checks,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct Checks {
     /// Intel's word on the platform, as a file. A simulated quote needs none
     #[arg(long, value_name = "FILE", conflicts_with = "pccs")]
     collateral: Option<PathBuf>,
@@ -35,9 +46,8 @@ pub struct Options {
     at: Option<u64>,
     #[command(flatten)]
     expectation: Expectation,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    pub terms: Terms,
 }
 
 fn seconds(text: &str) -> Result<u64, &'static str> {
@@ -49,41 +59,96 @@ fn seconds(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
+    if Frames::are_at(&options.quote, RECEIPTS) {
+        return verify_receipts(options);
+    }
     let (quote, for_its_key) = Quote::read(&options.quote)?;
-    if !options.expectation.names_an_enclave() {
+    if options.checks.terms.are_given() {
         return Err(Failure::new(
             format_args!(
-                "any enclave can make a genuine quote, so say which you expect\n\
-                 this one claims, unchecked:\n{}",
-                lines(&claims(&quote))
+                "--nonce and --policy are for receipts, and {} is a quote",
+                options.quote.display()
             ),
-            "add --mrenclave, or --mrsigner and --product-id",
+            "for the data that a quote vouches for, use --report-data",
         ));
     }
-    let collateral = find_collateral(options, &quote)?;
-    let now = options.at.unwrap_or_else(|| UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
-    let (facts, reasons) = match genuine::check(&quote, &collateral, now) {
-        Ok(platform) => {
-            if let Some(path) = &options.save_collateral {
-                collateral::write(path, &collateral)?;
-            }
-            let mut reasons = options.expectation.compare(&quote, &platform);
-            if for_its_key.is_some_and(|data| data != quote.enclave.report_data) {
-                reasons.push(Reason::new(
-                    "certificate-key",
-                    "the quote vouches for another key than the certificate's",
-                    "do not trust this peer: it has copied the quote from someone else",
-                ));
-            }
-            (facts(&quote, &platform), reasons)
-        }
-        Err(reason) => (Vec::new(), vec![reason]),
-    };
-    print(&if options.json { as_json(facts, &reasons) } else { as_text(&facts, &reasons) })?;
+    let (facts, mut reasons) = options.checks.judge(&quote)?;
+    if !facts.is_empty() && for_its_key.is_some_and(|data| data != quote.enclave.report_data) {
+        reasons.push(Reason::new(
+            "certificate-key",
+            "the quote vouches for another key than the certificate's",
+            "do not trust this peer: it has copied the quote from someone else",
+        ));
+    }
+    print(&if options.json {
+        format!("{:#}", as_json(facts, &reasons))
+    } else {
+        as_text(&facts, &reasons)
+    })?;
     Ok(if reasons.is_empty() { 0 } else { REJECTED })
 }
 
-fn find_collateral(options: &Options, quote: &Quote) -> Result<Collateral, Failure> {
+fn verify_receipts(options: &Options) -> Result<u8, Failure> {
+    let (run, quote, frames) =
+        Frames::open(&options.quote, RECEIPTS, "the file of `ratel run --receipts`")?;
+    let (facts, mut reasons) = options.checks.judge(&quote)?;
+    reasons.extend(options.checks.terms.compare(&run, &quote)?);
+    let bill = Bill::read(&run, frames)
+        .map_err(|reason| reasons.push(reason))
+        .ok()
+        .filter(|_| reasons.is_empty());
+    let (about, totals) = (evidence::facts(&run), bill.as_ref().map(Bill::totals));
+    if options.json {
+        let mut report = as_json(facts, &reasons);
+        (report["run"], report["usage"]) =
+            (Value::from_iter(about), totals.map(Value::from_iter).into());
+        report["by_process"] = bill.as_ref().map(Bill::by_process).into();
+        print(&format!("{report:#}"))?;
+    } else {
+        let usage = totals.map(|it| {
+            format!(
+                "\nIt has used, in bytes where it is a size; the CPU time is the host's word:\n{}",
+                lines(&it)
+            )
+        });
+        print(&format!(
+            "{}\nThe run:\n{}{}",
+            as_text(&facts, &reasons),
+            lines(&about),
+            usage.unwrap_or_default()
+        ))?;
+    }
+    Ok(if reasons.is_empty() { 0 } else { REJECTED })
+}
+
+impl Checks {
+    /// There are facts only if the quote is genuine.
+    pub fn judge(&self, quote: &Quote) -> Result<(Facts, Vec<Reason>), Failure> {
+        if !self.expectation.names_an_enclave() {
+            return Err(Failure::new(
+                format_args!(
+                    "any enclave can make a genuine quote, so say which you expect\n\
+                     this one claims, unchecked:\n{}",
+                    lines(&claims(quote))
+                ),
+                "add --mrenclave, or --mrsigner and --product-id",
+            ));
+        }
+        let collateral = find_collateral(self, quote)?;
+        let now = self.at.unwrap_or_else(|| UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+        match genuine::check(quote, &collateral, now) {
+            Ok(platform) => {
+                if let Some(path) = &self.save_collateral {
+                    collateral::write(path, &collateral)?;
+                }
+                Ok((facts(quote, &platform), self.expectation.compare(quote, &platform)))
+            }
+            Err(reason) => Ok((Vec::new(), vec![reason])),
+        }
+    }
+}
+
+fn find_collateral(options: &Checks, quote: &Quote) -> Result<Collateral, Failure> {
     match (&options.collateral, &options.pccs) {
         _ if quote.is_simulated() => Ok(collateral::simulated()),
         (Some(path), _) => collateral::read(path),
@@ -95,7 +160,7 @@ fn find_collateral(options: &Options, quote: &Quote) -> Result<Collateral, Failu
     }
 }
 
-type Facts = Vec<(&'static str, Value)>;
+pub type Facts = Vec<(&'static str, Value)>;
 
 fn claims(quote: &Quote) -> Facts {
     let enclave = &quote.enclave;
@@ -114,13 +179,17 @@ fn facts(quote: &Quote, PlatformState { status, advisories }: &PlatformState) ->
     [claims(quote), vec![("tcb_status", json!(status)), ("advisories", json!(advisories))]].concat()
 }
 
-fn lines(facts: &Facts) -> String {
+pub fn lines(facts: &Facts) -> String {
     fn words(value: &Value) -> String {
         match value {
             Value::String(text) => text.clone(),
             Value::Bool(is_so) => if *is_so { "yes" } else { "no" }.into(),
             Value::Array(all) if all.is_empty() => "none".into(),
             Value::Array(all) => Vec::from_iter(all.iter().map(words)).join(", "),
+            Value::Null => "not counted".into(),
+            Value::Object(all) => {
+                Vec::from_iter(all.iter().map(|(name, count)| format!("{name} {count}"))).join(", ")
+            }
             number => number.to_string(),
         }
     }
@@ -129,7 +198,7 @@ fn lines(facts: &Facts) -> String {
     facts.iter().map(line).collect()
 }
 
-fn as_text(facts: &Facts, reasons: &[Reason]) -> String {
+pub fn as_text(facts: &Facts, reasons: &[Reason]) -> String {
     let reason =
         |Reason { message, help, .. }: &Reason| format!("rejected: {message}\n  help: {help}\n");
     let verdict = if reasons.is_empty() {
@@ -144,13 +213,12 @@ fn as_text(facts: &Facts, reasons: &[Reason]) -> String {
     }
 }
 
-fn as_json(facts: Facts, reasons: &[Reason]) -> String {
+pub fn as_json(facts: Facts, reasons: &[Reason]) -> Value {
     let reason = |it: &Reason| json!({ "code": it.code, "message": it.message, "help": it.help });
-    let report = json!({
+    json!({
         "version": 1,
         "accepted": reasons.is_empty(),
         "reasons": reasons.iter().map(reason).collect::<Value>(),
         "quote": (!facts.is_empty()).then(|| Value::from_iter(facts)),
-    });
-    format!("{report:#}")
+    })
 }

@@ -23,7 +23,15 @@ pub fn list(schema: &Schema) -> Vec<String> {
             schema.debug,
             "read and change all of the enclave's memory, since it is a debug one".into(),
         ),
-        (true, "read and change standard input and output, pipes and sockets".into()),
+        (
+            true,
+            "read and change standard input and output, named pipes, and sockets but for channels"
+                .into(),
+        ),
+        (
+            schema.encrypt_pipes == Some(false),
+            "read and change the pipes between the program's processes".into(),
+        ),
         (
             !schema.plain.is_empty(),
             format!("read and change the plain files: {}", paths(&schema.plain)),

@@ -5,7 +5,7 @@ use super::{Source, USUAL_SEARCH_PATH};
 use crate::failure::Failure;
 use crate::lookup;
 use crate::settings_file::{Short, quoted};
-use ratel_abi::manifest::CatalogRoot;
+use ratel_abi::manifest::{CatalogRoot, Channel};
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::walk::{self, Mounts, Node, Place};
 use ratel_catalog::{Catalog, Key, Mount};
@@ -32,6 +32,7 @@ pub struct Files<'a> {
     pub private_folders: u32,
     pub key_names: BTreeSet<String>,
     pub has_tls_identity: bool,
+    pub channels: Vec<Channel>,
     /// The places that the manifest has filled.
     taken: BTreeSet<PathBuf>,
     /// From the signer's working directory.
@@ -59,6 +60,7 @@ impl<'a> Files<'a> {
             private_folders: 1,
             key_names: BTreeSet::new(),
             has_tls_identity: false,
+            channels: Vec::new(),
             taken: BTreeSet::new(),
             mounts_on_host: Vec::new(),
         };
@@ -75,6 +77,7 @@ impl<'a> Files<'a> {
         // Their links must be known before anything is mounted behind them.
         files.follow_entries()?;
         files.mount_entries()?;
+        files.mount_channels()?;
         files.mount_own_files()?;
         let directory = files.resolve(Path::new("."));
         files.tree.at(bytes(&directory));
@@ -187,7 +190,7 @@ impl<'a> Files<'a> {
     }
 
     /// Through the links that the tree has so far.
-    fn resolve(&self, path: &Path) -> PathBuf {
+    pub fn resolve(&self, path: &Path) -> PathBuf {
         let (mut inside, mut names) = (PathBuf::new(), names_of(&self.directory().join(path)));
         let mut links = 0..MOST_LINKS;
         while let Some(name) = names.pop() {
@@ -280,6 +283,34 @@ impl<'a> Files<'a> {
             let inside = self.claim(line, Path::new(&line.get_ref()[..]))?;
             self.mount(&inside, Mount::Private, Some(&self.private_folders.to_string()));
             self.private_folders += 1;
+        }
+        Ok(())
+    }
+
+    fn mount_channels(&mut self) -> Result<(), Failure> {
+        let Source { file, schema } = self.source;
+        for line in &schema.channels {
+            let channel = line.get_ref();
+            let mrenclave = channel.mrenclave.as_ref().map(|hash| hash.0.0);
+            let mrsigner = channel.mrsigner.as_ref().map(|hash| hash.0.0).zip(channel.product_id);
+            if mrenclave.is_none() && mrsigner.is_none()
+                || channel.mrsigner.is_some() != channel.product_id.is_some()
+            {
+                let help = "give its `mrenclave`, or its `mrsigner` with its `product_id`; `ratel measure` prints them";
+                return Err(file.blame(
+                    line,
+                    "the channel does not say who is at its other end",
+                    help,
+                ));
+            }
+            let inside = self.claim(line, Path::new(&channel.path[..]))?;
+            self.mount(&inside, Mount::Plain, Some(channel.host.as_ref().unwrap_or(&channel.path)));
+            self.channels.push(Channel {
+                path: bytes(&inside).into(),
+                mrenclave,
+                mrsigner,
+                min_version: channel.min_version,
+            });
         }
         Ok(())
     }

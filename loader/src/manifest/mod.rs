@@ -15,15 +15,15 @@ use crate::image_file::{Hints, ImageFile};
 use crate::profiler_flags::ProfilerFlags;
 use crate::settings_file::{SettingsFile, Short};
 use crate::size::GIB;
-use crate::{certificate, parts, signing};
+use crate::{certificate, evidence, parts, policy_file, signing};
 use files::Files;
 use ratel_abi::config::flags;
 use ratel_abi::manifest::{KeyServer, Manifest};
 use ratel_abi::messages;
 use ratel_driver::SgxVersion;
+use ratel_policy::Bundle;
 use schema::Schema;
 use sgx_isa::AttributesFlags;
-use std::ffi::OsString;
 use std::path::Path;
 
 pub use files::names_of;
@@ -63,11 +63,8 @@ impl Source {
     /// A trusted directory is taken without the files in `left_out`.
     pub fn compile(&self, left_out: &[&Path]) -> Result<Compiled, Failure> {
         let schema = &self.schema;
-        let (choices, mut profiler) = (self.choices()?, self.translator_flags()?);
-        if !schema.debug {
-            // DynamoRIO's report of its own failure holds registers.
-            profiler.add("-stderr_mask", || Some("0".into()))?;
-        }
+        let (choices, translator_flags) = (self.choices()?, self.translator_flags()?);
+        let profiler = ProfilerFlags::of(&translator_flags)?;
         let clients = self.clients(&profiler)?;
         let mut files = Files::place(self)?;
         let key_server = self.key_server(&files)?;
@@ -75,6 +72,7 @@ impl Source {
         let left_out = hashing::identities(&left_out);
         let (trusted_files, trusted_bytes) =
             hashing::fill(&mut files.tree, self.folder(), &left_out)?;
+        let policy = self.policy(&files)?;
         let (catalog, root) = files.tree.build();
         files.check_program(&catalog, &root)?;
 
@@ -96,12 +94,15 @@ impl Source {
             encrypted_directories: files.encrypted.iter().map(|(path, _)| path.clone()).collect(),
             has_tls_identity: files.has_tls_identity,
             key_server,
+            channels: files.channels,
+            encrypts_pipes: schema.encrypt_pipes != Some(false),
             catalog: root,
         });
 
         let mut settings = Settings {
             log_directory: profiler.log_directory(),
             manifest: &manifest,
+            policy: &policy.as_ref().map(Bundle::to_bytes).unwrap_or_default(),
             ..choices.settings(SGX2_DEFAULT_SIZE, &profiler, &clients)?
         };
         if schema.debug {
@@ -114,6 +115,10 @@ impl Source {
             Some(size) => self.file.locate(size, failure),
             None => failure,
         })?;
+        if let Some((line, bundle)) = schema.policy.as_ref().zip(policy) {
+            let fitness = evidence::check_enclave(&bundle.policy, &enclave.config, true);
+            fitness.map_err(|failure| self.file.locate(line, failure))?;
+        }
         let mut sigstruct = signing::debug_enclave(enclave.measure(), settings.version);
         sigstruct.attributes.flags.set(AttributesFlags::DEBUG, schema.debug);
         (sigstruct.isvprodid, sigstruct.isvsvn) = (schema.product_id, schema.security_version);
@@ -123,6 +128,7 @@ impl Source {
             private_folders: files.private_folders,
             key_server: schema.key_server.as_ref().map(|it| it.address.get_ref().clone()),
             log_directory: profiler.log_directory().map(|path| path.to_string_lossy().into()),
+            translator_flags,
         };
         let image = ImageFile { hints, sigstruct, enclave, catalog: catalog.leak() };
         Ok(Compiled { image, trusted_files, trusted_bytes })
@@ -151,15 +157,21 @@ impl Source {
         })
     }
 
-    fn translator_flags(&self) -> Result<ProfilerFlags, Failure> {
-        let mut profiler = ProfilerFlags::default();
-        let Some(line) = &self.schema.translator_flags else { return Ok(profiler) };
-        let (mut words, locate) =
-            (line.get_ref().iter(), |failure| self.file.locate(line, failure));
-        while let Some(word) = words.next() {
-            profiler.add(word, || words.next().map(OsString::from)).map_err(locate)?;
-        }
-        profiler.check_conflicts().map_err(locate)?;
+    fn policy(&self, files: &Files) -> Result<Option<Bundle>, Failure> {
+        let Some(line) = &self.schema.policy else { return Ok(None) };
+        let name = Path::new(&line.get_ref()[..]);
+        let path =
+            if policy_file::is_built_in(name) { name.into() } else { self.folder().join(name) };
+        Ok(Some(policy_file::bundle(policy_file::read(&path)?, |path| files.resolve(path))))
+    }
+
+    fn translator_flags(&self) -> Result<Vec<String>, Failure> {
+        // DynamoRIO's report of its own failure holds registers.
+        let silence =
+            ["-stderr_mask", "0"].into_iter().filter(|_| !self.schema.debug).map(String::from);
+        let Some(line) = &self.schema.translator_flags else { return Ok(silence.collect()) };
+        let profiler =
+            ProfilerFlags::of(line.get_ref()).map_err(|failure| self.file.locate(line, failure))?;
         match profiler.leaking_flag() {
             Some(flag) if !self.schema.debug => Err(self.file.blame(
                 line,
@@ -171,7 +183,7 @@ impl Source {
                 "the place of DynamoRIO's logs is measured, so it must be given in full",
                 "add \"-logdir\" and an absolute path",
             )),
-            _ => Ok(profiler),
+            _ => Ok(line.get_ref().iter().cloned().chain(silence).collect()),
         }
     }
 

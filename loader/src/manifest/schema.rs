@@ -1,5 +1,6 @@
 //! The keys of a manifest, and the checks that each value can make by itself.
 
+use crate::attestation::expectation;
 use crate::choices::SharedMemory;
 use crate::settings_file::{Parsed, Short, suggestion};
 use crate::size::Size;
@@ -38,6 +39,10 @@ pub struct Schema {
     pub resolv_conf: Option<Spanned<Switch>>,
     pub hosts: Option<Spanned<Switch>>,
     pub hostname: bool,
+
+    pub policy: Option<Spanned<Text>>,
+    pub channels: Vec<Spanned<Channel>>,
+    pub encrypt_pipes: Option<bool>,
 
     pub ra_tls: Option<Spanned<Switch>>,
     pub key_server: Option<KeyServer>,
@@ -121,6 +126,28 @@ impl FromStr for Client {
 
     fn from_str(file: &str) -> Result<Self, Self::Err> {
         Ok(Self { file: file.to_owned().try_into()?, arguments: Vec::new() })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Channel {
+    pub path: Text,
+    pub host: Option<Text>,
+    pub mrenclave: Option<Parsed<Hash>>,
+    pub mrsigner: Option<Parsed<Hash>>,
+    pub product_id: Option<u16>,
+    #[serde(default)]
+    pub min_version: u16,
+}
+
+pub struct Hash(pub [u8; 32]);
+
+impl FromStr for Hash {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        expectation::hash(text).map(Self)
     }
 }
 

@@ -71,7 +71,7 @@ proptest! {
             let place = walk::resolve(&mut InMemory(&catalog), top, &files.directory, path.as_bytes(), true);
             match place.unwrap().node {
                 Node::File(file) => prop_assert_eq!(file.size, on_host.len()),
-                node => prop_assert!(on_host.is_dir() && node == Node::Directory { is_whole: true }),
+                node => prop_assert_eq!((on_host.is_dir(), node), (true, Node::Directory { is_whole: true })),
             }
         }
     }

@@ -162,6 +162,7 @@ impl Helper {
     fn make(&self, host: &Host, request: &Call, area: &mut Area, kinds: &mut Kinds) -> Option<i64> {
         let row = row(request.number).filter(|_| may_run_anywhere(request))?;
         let resolved = resolve(request, area.call_buffer()).ok()?;
+        host.enforcer.as_ref().is_none_or(|enforcer| enforcer.ignores(&resolved)).then_some(())?;
         // What `epoll_ctl` does depends on the file that it is to watch.
         let position = usize::from(request.number == libc::SYS_epoll_ctl as u64);
         if matches!(request.number as i64, libc::SYS_newfstatat | libc::SYS_statx) {

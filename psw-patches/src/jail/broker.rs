@@ -36,6 +36,10 @@ impl Broker {
         lifeline::watch(self.jail, lifeline, post, hidden.message_descriptor())
     }
 
+    pub fn jail(&self) -> i32 {
+        self.jail.as_raw_pid()
+    }
+
     pub fn new_area(&self, index: u64) -> io::Result<Area> {
         Area::from_pool(self.pool).inspect(|area| Door::of(area).label(index))
     }

@@ -63,6 +63,7 @@ fn move_in(
         rustix::process::setsid()?;
         lineage.hidden.freeze().let_go_of_stderr();
         lineage.views.lock().clear();
+        lineage.ledger().map_or(Ok(()), |ledger| ledger.keep_from_jail())?;
         let limits = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits })?;
         lifeline::hang_from(lifeline, post)?;

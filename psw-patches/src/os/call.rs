@@ -131,6 +131,39 @@ pub fn make_without_waiting(resolved: &Resolved) -> Option<Outcome> {
     Some(unsafe { make(number, args, None) })
 }
 
+/// `openat`, but ELOOP at any link.
+pub fn open_without_links(
+    directory: RawFd,
+    path: &[u8],
+    [flags, mode]: [u32; 2],
+    attention: Option<&AtomicU64>,
+) -> Outcome {
+    // Unlike `openat`, `openat2` refuses what has no meaning.
+    const KNOWN: i32 = 0o37777703;
+    const WITH_PATH: i32 = libc::O_PATH | libc::O_DIRECTORY | libc::O_NOFOLLOW | libc::O_CLOEXEC;
+    const CREATING: i32 = libc::O_CREAT | libc::O_TMPFILE & !libc::O_DIRECTORY;
+    let flags = flags as i32 & if flags as i32 & libc::O_PATH == 0 { KNOWN } else { WITH_PATH };
+    let mode = if flags & CREATING == 0 { 0 } else { mode.into() };
+    let (how, path) = ([flags as u64, mode, libc::RESOLVE_NO_SYMLINKS], [path, b"\0"].concat());
+    let args = [directory as u64, path.as_ptr() as u64, &raw const how as u64, 24, 0, 0];
+    // SAFETY: Linux only reads the path and `how`, which outlive the call.
+    unsafe { make(libc::SYS_openat2, args, attention) }
+}
+
+/// Gives the events that have come: none if the time is up.
+pub fn poll(fd: RawFd, events: i16, limit: Option<i64>, attention: Option<&AtomicU64>) -> Outcome {
+    let (mut wish, mut limit) = (libc::pollfd { fd, events, revents: 0 }, limit.map(timespec));
+    let limit = limit.as_mut().map_or(ptr::null_mut(), ptr::from_mut) as u64;
+    // SAFETY: the pointers are null or to locals of the right size.
+    let outcome =
+        unsafe { make(libc::SYS_ppoll, [&raw mut wish as u64, 1, limit, 0, 0, 0], attention) };
+    if outcome.has_succeeded() {
+        Outcome { result: wish.revents.into(), ..outcome }
+    } else {
+        outcome
+    }
+}
+
 pub(super) fn timespec(nanoseconds: i64) -> libc::timespec {
     libc::timespec { tv_sec: nanoseconds / 1_000_000_000, tv_nsec: nanoseconds % 1_000_000_000 }
 }
@@ -179,8 +212,13 @@ pub fn id_of<T>(thread: &JoinHandle<T>) -> i32 {
 
 /// Whether the kernel still counts this thread as one of the process's.
 pub fn is_thread(tid: i32) -> bool {
+    is_thread_of(std::process::id() as i32, tid)
+}
+
+pub fn is_thread_of(pid: i32, tid: i32) -> bool {
     // SAFETY: signal 0 is not sent.
-    unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), tid, 0) == 0 }
+    let outcome = check(unsafe { libc::syscall(libc::SYS_tgkill, pid, tid, 0) });
+    outcome.map_or_else(|error| error.raw_os_error() == Some(libc::EPERM), |_| true)
 }
 
 /// For looking at one of the enclave's descriptors, which is not negative.

@@ -118,3 +118,27 @@ pub fn copy_descriptor(fd: RawFd, target: RawFd) -> io::Result<()> {
     // SAFETY: the call takes no pointers, and no value in Ratel owns `target`.
     check(unsafe { libc::dup3(fd, target, libc::O_CLOEXEC) }).map(drop)
 }
+
+/// For any signal's number, and for 0.
+pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    check(unsafe { libc::kill(pid, signal) }).map(drop)
+}
+
+/// Whether a process or a thread has this id, even one that has ended but not been waited for.
+pub fn exists(id: i32) -> bool {
+    id > 0 && !kill(id, 0).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
+}
+
+/// For a child of [`fork_unseen`].
+pub fn wait_for_unseen(child: Pid) {
+    // SAFETY: the only pointer is null.
+    unsafe { libc::waitpid(child.as_raw_pid(), std::ptr::null_mut(), libc::__WCLONE) };
+}
+
+/// In nanoseconds: 0 if there is no such process.
+pub fn cpu_time(pid: i32) -> u64 {
+    const SCHEDULED: i32 = 2;
+    let [seconds, nanoseconds] = super::twin::read_clock(!pid << 3 | SCHEDULED);
+    (seconds * 1_000_000_000 + nanoseconds) as u64
+}

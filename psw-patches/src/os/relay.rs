@@ -6,7 +6,7 @@ use super::call::{self, Outcome};
 use super::timers::{PROFILE, PULSE};
 use super::{check, door, lifeline};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
-use ratel_abi::ocall::{area, disposition};
+use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
 use ratel_driver::{FAULT_SIGNALS, Platform};
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,6 +17,8 @@ use std::{io, mem, ptr};
 /// that is meant for the program.
 pub(super) const OWN_SIGNAL: i32 = libc::SIGSYS;
 const INTERRUPT: u64 = u64::from_be_bytes(*b"Ratel:in");
+/// With one of [`tick`] in its last byte.
+const TICK: u64 = u64::from_be_bytes(*b"Ratel:t\0");
 
 /// These do nothing by default, or stop the process. The kernel does that without the enclave.
 const NOT_FATAL: [i32; 7] = [
@@ -98,6 +100,11 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
     if is_own(PROFILE.value) {
         info = Info::default();
+    } else if let Some(code) =
+        [tick::RECEIPT, tick::END].into_iter().find(|code| is_own(TICK + *code as u64))
+    {
+        info = Info::default();
+        info[1] = code as u64;
     }
     if !is_interrupt {
         post(header, &info);
@@ -222,6 +229,11 @@ pub fn shut_out_signals() {
     swap_mask(Some(&u64::MAX));
 }
 
+/// For a thread that is going to [`attach`] again. Ratel's own signal then finds one with a mailbox.
+pub fn pass_all_signals_on() {
+    swap_mask(Some(&u64::MAX));
+}
+
 pub fn detach() {
     hold_signals();
     HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));
@@ -291,11 +303,20 @@ pub fn raise(info: &[u8], to_this_thread: bool) -> io::Result<()> {
     queue(info, rustix::thread::gettid().as_raw_pid(), to_this_thread)
 }
 
-pub fn interrupt(tid: i32) {
+fn own_signal(value: u64) -> Info {
     let mut info = Info::default();
-    info[..4].copy_from_slice(&[OWN_SIGNAL as u64, u64::from(libc::SI_QUEUE as u32), 0, INTERRUPT]);
+    info[..4].copy_from_slice(&[OWN_SIGNAL as u64, u64::from(libc::SI_QUEUE as u32), 0, value]);
+    info
+}
+
+pub fn interrupt(tid: i32) {
     // The thread may have ended.
-    let _ = queue(zerocopy::IntoBytes::as_bytes(&info), tid, true);
+    let _ = queue(zerocopy::IntoBytes::as_bytes(&own_signal(INTERRUPT)), tid, true);
+}
+
+/// To any process of the run, which may have ended. `code` is one of [`tick`].
+pub fn send_tick(pid: i32, code: i32) {
+    let _ = queue(zerocopy::IntoBytes::as_bytes(&own_signal(TICK + code as u64)), pid, false);
 }
 
 /// `sigtimedwait`, without a limit if `nanoseconds` is negative.

@@ -6,7 +6,7 @@ mod private;
 pub use private::PrivateFiles;
 
 use crate::os::{area::Area, steps};
-use crate::{Lineage, errno};
+use crate::{Host, Lineage, errno, policy};
 use ratel_abi::ocall::{area, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io::{self, Read, Write};
@@ -50,7 +50,7 @@ pub fn leave_catalog(host: &Lineage, area: &mut Area, offset: u64, size: u64) ->
     Ok(())
 }
 
-pub fn do_steps(area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {
+pub fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {
     let (list, mut bytes) = area.service(area::SERVICE_SIZE)?.split_at_mut(step::BYTES);
     let Ok((list, _)) = <[[u64; 3]]>::ref_from_prefix_with_elems(list, count as usize) else {
         return errno(libc::EINVAL);
@@ -60,7 +60,8 @@ pub fn do_steps(area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {
         let mut take = || bytes.split_off_mut(..length as usize).map_or(errno(libc::EINVAL), Ok);
         match kind {
             step::READ => steps::read(fd, offset, take()?),
-            step::WRITE => steps::write(fd, offset, take()?),
+            step::WRITE => policy::services::charge(host, length)
+                .and_then(|()| steps::write(fd, offset, take()?)),
             step::TRUNCATE => steps::truncate(fd, offset),
             step::LOCK_SHARED => steps::lock(fd, libc::F_RDLCK, offset, length),
             step::LOCK_EXCLUSIVE => steps::lock(fd, libc::F_WRLCK, offset, length),

@@ -73,6 +73,8 @@ pub struct Config {
 
     /// An encoded `Manifest`, among the measured bytes. Empty in a run without one.
     pub manifest: Span,
+    /// The manifest's policy: an encoded `Bundle`, or nothing.
+    pub policy: Span,
 }
 
 impl Config {
@@ -150,8 +152,10 @@ pub mod defence {
     pub const FILE_NAMES: u32 = 0x4000;
     pub const FILE_POSITIONS: u32 = 0x8000;
     pub const KEY_REQUESTS: u32 = 0x1_0000;
+    pub const POLICY: u32 = 0x2_0000;
+    pub const STREAM_CIPHER: u32 = 0x4_0000;
 
-    pub const NAMES: [(&str, u32); 17] = [
+    pub const NAMES: [(&str, u32); 19] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -169,6 +173,8 @@ pub mod defence {
         ("file-names", FILE_NAMES),
         ("file-positions", FILE_POSITIONS),
         ("key-requests", KEY_REQUESTS),
+        ("policy", POLICY),
+        ("stream-cipher", STREAM_CIPHER),
     ];
 }
 

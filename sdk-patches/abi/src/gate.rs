@@ -73,6 +73,11 @@ pub const DETOUR: u64 = BASE + 15;
 /// Nonzero if RDTSC and RDTSCP are legal in this enclave.
 pub const HAS_TIMESTAMP: u64 = BASE + 16;
 
+/// Nonzero if translated code is to add the instructions that it runs to the word at
+/// `fs:[INSTRUCTIONS_OFFSET]`.
+pub const COUNTS_INSTRUCTIONS: u64 = BASE + 17;
+pub const INSTRUCTIONS_OFFSET: u64 = 64;
+
 /// `(address, out: *mut [u64; 3])`: the start, end and `PROT_` bits of the mapping there, or the
 /// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can tell.
 pub const MEMORY_AT: u64 = BASE + 32;

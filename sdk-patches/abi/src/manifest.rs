@@ -38,7 +38,19 @@ pub struct Manifest {
     pub encrypted_directories: Vec<Vec<u8>>,
     pub has_tls_identity: bool,
     pub key_server: Option<KeyServer>,
+    pub channels: Vec<Channel>,
+    pub encrypts_pipes: bool,
     pub catalog: CatalogRoot,
+}
+
+/// A socket's path, and who may be at its other end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Channel {
+    pub path: Vec<u8>,
+    pub mrenclave: Option<Hash>,
+    /// With the product's id.
+    pub mrsigner: Option<(Hash, u16)>,
+    pub min_version: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

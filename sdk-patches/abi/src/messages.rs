@@ -37,6 +37,12 @@ pub struct Settings {
     pub base_directory: Vec<u8>,
     /// Where the host keeps the ciphertext of the run's private files, in numbered folders.
     pub private_directory: Vec<u8>,
+    /// The host's policies, each an encoded `Bundle`.
+    pub policies: Vec<Vec<u8>>,
+    /// The customer's, for the evidence of this run.
+    pub nonce: Vec<u8>,
+    /// Whether the host wants to hear of all that the policies allow.
+    pub learns: bool,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.

@@ -66,7 +66,11 @@ pub mod area {
     /// The host sets this with each signal or [`super::Op::Interrupt`], and begins no wait until
     /// the enclave has cleared it.
     pub const ATTENTION: u64 = 0x90;
-    /// A ring of `siginfo_t`. Signal 0 is a tick of [`super::Op::SetProfileTimer`].
+    /// Two fingerprints of 16 bytes, or zeros: the real paths that the enclave's policy has judged
+    /// for the call. If they are others, the host does not make it, and sets [`IS_ELSEWHERE`].
+    pub const JUDGED_PATHS: u64 = 0xa0;
+    pub const IS_ELSEWHERE: u64 = 0xc0;
+    /// A ring of `siginfo_t`. Signal 0 has one of [`super::tick`] for its code.
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
     pub const SIGINFO_SIZE: u64 = 128;
@@ -131,6 +135,44 @@ pub mod denial {
     pub const CREATE: u64 = 2;
     /// A bit: the user has been told before.
     pub const QUIET: u64 = 8;
+}
+
+/// What the host can ask of a thread, whatever signals that blocks.
+pub mod tick {
+    /// Of [`super::Op::SetProfileTimer`].
+    pub const PROFILE: i32 = 0;
+    pub const RECEIPT: i32 = 1;
+    /// The process is to end, as by SIGKILL.
+    pub const END: i32 = 2;
+}
+
+/// The argument of [`Op::Incident`].
+pub mod incident {
+    /// A line for stderr: it was logged, denied, or stops the process.
+    pub const LOGGED: u64 = 0;
+    pub const DENIED: u64 = 1;
+    pub const KILLED: u64 = 2;
+    pub const NOTIFY: u64 = 3;
+    /// Gives 0 to allow it, an errno, or [`KILL`].
+    pub const TRAP: u64 = 4;
+    pub const LEARN: u64 = 5;
+
+    pub const KILL: u64 = 1 << 16;
+}
+
+/// What [`Op::Stream`] can do with a pipe or socket. Only the last two wait.
+pub mod stream {
+    /// `(length)`: leaves up to so many bytes without taking them, and gives their number.
+    pub const PEEK: u64 = 0;
+    /// `(length)`: discards bytes that were peeked at.
+    pub const TAKE: u64 = 1;
+    /// `(length, size of a record, MSG_*)`: sends as many whole records as fit, and gives their bytes.
+    pub const SEND: u64 = 2;
+    /// `(to send, whether a part of a record has come)`: EAGAIN if the descriptor would not wait, or
+    /// no longer. A signal cuts it short.
+    pub const AWAIT: u64 = 3;
+    /// `(length)`: waits a while for just so many bytes, and takes them.
+    pub const RECEIVE: u64 = 4;
 }
 
 /// The clock of [`Op::Sleep`].
@@ -300,6 +342,20 @@ pub enum Op {
     /// to see of the program. The strings are in the call buffer. The file is copied to the first
     /// number above the program's.
     ShowProgram = 77,
+
+    /// `(length of path, directory, follows)`: leaves an encoded `Found`, and gives its length. An
+    /// empty path stands for the descriptor.
+    RealPath = 80,
+    /// `(length, incident)`: an encoded `Incident`.
+    Incident = 81,
+    /// `(length, is for the receipts)`: appends a frame to those, or to the audit log.
+    Evidence = 82,
+    /// Leaves two words of nanoseconds: the time of day, and the process's CPU time.
+    Times = 83,
+    /// `(bytes)`: how much memory the program now uses in this process.
+    Memory = 84,
+    /// `(descriptor, is a pipe, one of stream, its arguments)`
+    Stream = 85,
 }
 
 impl Op {
@@ -313,6 +369,9 @@ impl Op {
         use Op::*;
         matches!(self, Syscall | WholeSyscall | Exit | OpenHidden | CheckExecutable)
             || matches!(self, SetDisposition | SyncSignals | Raise | PendingSignals | WaitSignal)
-            || matches!(self, CloseOnExec | ForgetProgram | FileSteps)
+            || matches!(
+                self,
+                CloseOnExec | ForgetProgram | FileSteps | RealPath | Incident | Stream
+            )
     }
 }

@@ -21,7 +21,6 @@ pub mod memory;
 pub mod plain;
 pub mod proc_path;
 pub mod proc_text;
-pub mod records;
 pub mod signal;
 pub mod signal_frame;
 pub mod snapshot;

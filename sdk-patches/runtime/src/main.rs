@@ -25,11 +25,13 @@ mod manifest;
 mod memory;
 mod monitors;
 mod namespace;
+mod policy;
 mod process;
 mod random;
 mod report;
 mod signals;
 mod start;
+mod streams;
 mod threads;
 mod translator;
 

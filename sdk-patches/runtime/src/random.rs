@@ -1,7 +1,7 @@
 //! Random bytes from RDRAND.
 
 use crate::arch::cpu;
-use ratel_core::records::key_stream;
+use ratel_secrets::records::key_stream;
 use zerocopy::{IntoBytes, transmute};
 
 /// For more than this, a cipher is faster than RDRAND.

@@ -4,7 +4,7 @@ use crate::arch::{entry, task::Unstarted};
 use crate::host::{self, Area};
 use crate::launch::{self, Program, Target};
 use crate::threads::{self, Local};
-use crate::{enclave, files, manifest, process, signals};
+use crate::{enclave, files, manifest, policy, process, signals};
 use alloc::vec;
 use ratel_abi::config::{CONFIG_VERSION, flags};
 use ratel_abi::messages::{self, FirstProcess, Settings, Start};
@@ -47,14 +47,18 @@ fn launch_first(mut first: FirstProcess) -> Context {
     process::begin_first(Settings {
         trace_calls: settings.trace_calls && enclave::allows_diagnostics(),
         log_directory: settings.log_directory.filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
+        learns: settings.learns && enclave::allows_diagnostics(),
         ..settings
     });
+    policy::begin();
     signals::add_thread(threads::current());
     signals::inherit(first.ignored_signals);
     files::inherit(&first.descriptors, first.descriptor_limit);
     if manifest::is_present() {
         manifest::begin(&mut first);
     }
+
+    policy::evidence::begin();
 
     let target = Target::named(first.program);
     let mut program =

@@ -9,13 +9,11 @@ use alloc::{string::String, vec::Vec};
 use p256::{PublicKey, ecdh::diffie_hellman};
 use ratel_abi::messages::{decode, encode};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use sha2::Sha256;
 
 const VERSION: u32 = 1;
 
-/// A request's report data starts with this. The program can get no quote of such data, or whoever
-/// could ask it for a quote could ask for its keys.
-pub const LABEL: &[u8; 32] = b"Ratel: a request for keys, no. 1";
+const LABEL: &[u8; 32] = b"Ratel: a request for keys, no. 1";
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
@@ -49,8 +47,7 @@ impl Request {
     }
 
     pub fn report_data(&self) -> [u8; 64] {
-        let hash = Sha256::digest(encode(&(&self.enclave_key, &self.server_key, &self.names)));
-        core::array::from_fn(|at| if at < 32 { LABEL[at] } else { hash[at - 32] })
+        crate::labelled(LABEL, &(&self.enclave_key, &self.server_key, &self.names))
     }
 
     fn cipher(&self, own: &SecretKey, other: &[u8], nonce: &[u8; 16]) -> Option<Aegis128L<32>> {

@@ -32,16 +32,15 @@ impl<G: Guest> Stage<'_, G> {
     pub(super) fn stage_address(&mut self, address: u64, mut len: u64) -> Result<Slot, Errno> {
         let mut storage = [0; MAX_ADDRESS as usize];
         self.guest.read(address, &mut storage[..len as usize])?;
+        let other_path = self.guest.screen_address(self.call.number, &storage[..len as usize])?;
         match family(&storage) {
-            Some(AF_UNIX) if storage[2] != 0 => {
-                clear_after_nul(&mut storage[2..]);
-                let path = storage[2..].split(|byte| *byte == 0).next().unwrap_or_default();
-                if let Some(path) = self.guest.socket_path(path, self.row.name == "bind")? {
-                    let room = storage[2..UNIX_ADDRESS].get_mut(..path.len());
-                    room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(&path);
-                    len = 2 + path.len() as u64;
-                }
+            Some(AF_UNIX) if let Some(path) = other_path => {
+                storage[2..].fill(0);
+                let room = storage[2..UNIX_ADDRESS].get_mut(..path.len());
+                room.ok_or(Errno::ENAMETOOLONG)?.copy_from_slice(&path);
+                len = 2 + path.len() as u64;
             }
+            Some(AF_UNIX) if storage[2] != 0 => clear_after_nul(&mut storage[2..]),
             Some(AF_INET) => storage[8..].fill(0),
             Some(AF_INET6) => storage[28..].fill(0),
             Some(AF_NETLINK) => {
@@ -240,6 +239,7 @@ impl<G: Guest> Stage<'_, G> {
         for message in done {
             let count: u32 = self.fetch(message.header.offset + Header::MSGHDR_SIZE);
             require(u64::from(count) <= message.vector.most, "a message longer than its buffers")?;
+            self.guest.count_message(direction != Direction::FromHost, count.into());
             if direction == Direction::FromHost {
                 self.collect_message(message, count.into())?;
             }

@@ -44,6 +44,10 @@ impl Instruction {
         sys::instr_is_app(self)
     }
 
+    pub fn is_branch(self) -> bool {
+        sys::instr_is_cti(self)
+    }
+
     pub fn pc(self) -> u64 {
         sys::instr_get_app_pc(self) as u64
     }
@@ -157,6 +161,14 @@ impl Edit {
     pub fn leave_for(&self, pc: u64) {
         let jump = sys::instr_create_0dst_1src(self.thread, op::JMP, sys::opnd_create_pc(pc));
         sys::instrlist_preinsert(self.list, self.next, sys::instr_set_translation(jump, pc as _));
+    }
+
+    pub fn save_flags_in_rax(&self) {
+        sys::dr_save_arith_flags_to_xax(self.thread, self.list, self.next);
+    }
+
+    pub fn restore_flags_from_rax(&self) {
+        sys::dr_restore_arith_flags_from_xax(self.thread, self.list, self.next);
     }
 
     pub fn meta_compare(&self, opcode: i32, one: Operand, other: Operand) {

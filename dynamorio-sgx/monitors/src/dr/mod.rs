@@ -15,7 +15,7 @@ pub use slot::{Slot, reserve_slots};
 pub use sys::{Registers, op};
 pub use thread::Thread;
 
-use crate::{calls, isolate, isolates, rewrite, short_call, watch};
+use crate::{calls, count, isolate, isolates, rewrite, short_call, watch};
 use core::ffi::{CStr, c_int};
 
 pub fn register_call_events() {
@@ -35,7 +35,17 @@ pub fn register_call_events() {
 
 /// DynamoRIO calls events in the reverse order of their registration, so these follow every other
 /// client's.
-pub fn register_block_event() {
+pub fn register_block_event(counts_instructions: bool) {
+    extern "C" fn on_counted_block(
+        thread: Thread,
+        tag: usize,
+        list: sys::List,
+        _: bool,
+        _: bool,
+    ) -> u32 {
+        count::block(Block::new(thread, list));
+        on_block(thread, tag, list, false, false)
+    }
     extern "C" fn on_block(thread: Thread, tag: usize, list: sys::List, _: bool, _: bool) -> u32 {
         let block = Block::new(thread, list);
         rewrite::block(block);
@@ -71,9 +81,12 @@ pub fn register_block_event() {
         // SAFETY: the skimmer keeps to those bytes. DynamoRIO makes a fault here the program's.
         ratel_skim::skim(available, |at| unsafe { pc.add(at).read_volatile() })
     }
-    sys::dr_register_skimmer(skim);
+    // The skimmer would hide instructions.
+    if !counts_instructions {
+        sys::dr_register_skimmer(skim);
+    }
     sys::dr_register_restore_state_ex_event(restore_state);
-    sys::dr_register_bb_event(on_block);
+    sys::dr_register_bb_event(if counts_instructions { on_counted_block } else { on_block });
     if isolates() {
         sys::dr_register_trace_event(on_trace);
         sys::dr_register_thread_init_event(isolate::begin_thread);

@@ -10,6 +10,11 @@ use core::ptr::NonNull;
 
 pub mod op {
     pub const LABEL: i32 = 3;
+    pub const ADD: i32 = 4;
+    pub const OR: i32 = 5;
+    pub const AND: i32 = 8;
+    pub const SUB: i32 = 10;
+    pub const XOR: i32 = 12;
     pub const CMP: i32 = 14;
     pub const POP: i32 = 20;
     pub const JMP: i32 = 46;
@@ -161,6 +166,12 @@ unsafe extern "C" {
     pub fn instr_destroy(thread: Thread, instruction: Instruction);
     pub safe fn instr_get_next(instruction: Instruction) -> Option<Instruction>;
     pub safe fn instr_is_app(instruction: Instruction) -> bool;
+    pub safe fn dr_save_arith_flags_to_xax(thread: Thread, list: List, before: Option<Instruction>);
+    pub safe fn dr_restore_arith_flags_from_xax(
+        thread: Thread,
+        list: List,
+        before: Option<Instruction>,
+    );
     pub safe fn instr_set_src(instruction: Instruction, index: u32, operand: Operand);
     pub safe fn instr_get_opcode(instruction: Instruction) -> c_int;
     pub safe fn instr_get_src(instruction: Instruction, index: u32) -> Operand;

@@ -4,19 +4,17 @@ mod stage;
 mod survey;
 mod text;
 mod trail;
-mod watching;
 
 use crate::choices::{Choices, SharedMemory};
 use crate::failure::{Failure, say};
 use crate::manifest::{self, USUAL_SEARCH_PATH, exposure, schema::Variable};
 use crate::whole_files::{self, cannot_write, folder_of};
-use crate::{image_file, lookup};
+use crate::{image_file, lookup, monitors, watching};
 use clap::Args;
-use ratel_driver::Backend;
-use ratel_host::watch::Use;
+use ratel_driver::{Backend, SgxVersion};
 use stage::Stage;
 use std::collections::BTreeMap;
-use std::os::unix::process::ExitStatusExt;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 use survey::Survey;
@@ -76,13 +74,7 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
-    if output.symlink_metadata().is_ok() && !options.force {
-        return Err(Failure::new(
-            format_args!("{} is there already", output.display()),
-            "add --force to replace it, or choose another file with -o",
-        ));
-    }
-    whole_files::begin(output, whole_files::ORDINARY).map_err(cannot_write(output))?;
+    whole_files::check_output(output, options.force)?;
     let directory = env::current_dir().and_then(|path| match path.to_str() {
         Some(_) => Ok(path),
         None => Err(io::Error::other("its path is not UTF-8")),
@@ -93,12 +85,11 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let program = program_for_manifest(options)?;
 
     let stage = Stage::set(options)?;
-    let watched = watching::watch(options, &program);
+    let watched = watching::watch(&words_for_run(options, &program));
     stage.clear();
     let watched = watched?;
-    let status = watched.status.code().or(watched.status.signal().map(|signal| 128 + signal));
-    let status = status.unwrap_or_default() as u8;
-    if !watched.events.iter().any(|event| event.kind == Use::Run) {
+    let status = watched.exit_status();
+    if !watched.has_started() {
         return Err(Failure::plain("the program did not start, so there is no manifest")
             .with_status(status));
     }
@@ -131,6 +122,31 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         output.display()
     ));
     Ok(if has_failed { status } else { 0 })
+}
+
+fn words_for_run(options: &Options, program: &str) -> Vec<OsString> {
+    let choices = &options.choices;
+    let fixed = options
+        .environment()
+        .into_iter()
+        .filter(|(name, _)| !options.pass_env.contains(name) || env::var_os(name).is_none());
+    let variables =
+        fixed.map(|(name, value)| format!("{name}={value}")).chain(options.pass_env.clone());
+    let mut words = Vec::from_iter(variables.map(|setting| format!("--watch-variable={setting}")));
+    words.extend(
+        monitors::modes(&choices.monitor).map(|(name, mode)| format!("--monitor={name}={mode}")),
+    );
+    let given = [
+        options.backend.map(|backend| format!("--backend={backend}")),
+        (choices.version() == SgxVersion::One).then(|| "--sgx=1".into()),
+        choices.size.map(|size| format!("--size={size}")),
+        choices.tcs.map(|count| format!("--tcs={count}")),
+        choices.isolate.then(|| "--isolate".into()),
+        (choices.shared_memory == Some(SharedMemory::Private))
+            .then(|| "--shared-memory=private".into()),
+    ];
+    words.extend(given.into_iter().flatten().chain(["--".into(), program.into()]));
+    words.iter().chain(&options.arguments[1..]).map(OsString::from).collect()
 }
 
 /// The name stays as it was given if the manifest's PATH leads to the same file.
@@ -166,6 +182,12 @@ fn warn(draft: &text::Draft) {
              help: use it from one process; for SQLite, choose another journal mode than WAL",
             path.display()
         ));
+    }
+    if survey.passes_pipes {
+        say(
+            "warning: the program passes descriptors through a socket pair, or passes a pipe, so the manifest \
+             has encrypt_pipes = false. With that, the host can read and change what goes through its pipes",
+        );
     }
     if let Some(path) = survey.left_in_tmp.first() {
         say(format_args!(

@@ -30,6 +30,7 @@ pub struct Survey {
     /// Of `/etc/resolv.conf`, `/etc/hosts` and `/etc/hostname`, by their keys in a manifest.
     pub from_host: BTreeSet<&'static str>,
     pub controls_jobs: bool,
+    pub passes_pipes: bool,
     /// Why.
     pub shares_memory: Option<String>,
     pub shared_encrypted_file: Option<PathBuf>,
@@ -115,6 +116,7 @@ impl Survey {
         });
         events.iter().filter(|event| !event.path.is_empty()).for_each(|event| survey.note(event));
         survey.controls_jobs = events.iter().any(|event| event.kind == Use::ControlJobs);
+        survey.passes_pipes = events.iter().any(|event| event.kind == Use::PassPipe);
         survey.gather_plain();
         survey.gather_trusted(directory);
         survey.add_the_ways(directory);

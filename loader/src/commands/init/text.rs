@@ -5,13 +5,12 @@ use super::survey::{Paths, Survey};
 use crate::choices::SharedMemory;
 use crate::manifest::{exposure, schema::Signal};
 use crate::monitors;
-use crate::settings_file::quoted;
+use crate::settings_file::{list, quoted};
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use ratel_driver::SgxVersion;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-const WIDTH: usize = 100;
 const FROM_A_TERMINAL: [i32; 7] = [SIGCONT, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH];
 
 pub struct Draft<'a> {
@@ -22,14 +21,6 @@ pub struct Draft<'a> {
     pub is_beside: bool,
     pub survey: Survey,
     pub signals: BTreeSet<Signal>,
-}
-
-fn list(key: &str, values: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let values = Vec::from_iter(values.into_iter().map(|value| quoted(value.as_ref())));
-    match format!("{key} = [{}]", values.join(", ")) {
-        short if short.len() <= WIDTH => short,
-        _ => format!("{key} = [\n    {},\n]", values.join(",\n    ")),
-    }
 }
 
 impl Draft<'_> {
@@ -131,6 +122,7 @@ impl Draft<'_> {
         vec![
             Some(format!("# With \"public\", the host can read and change\n# {}.", exposure::PUBLIC_MEMORY)),
             Some(format!("shared_memory = \"{}\"", if is_public { "public" } else { "private" })),
+            self.survey.passes_pipes.then(|| "# So the host can read and change the pipes between its processes.\nencrypt_pipes = false".into()),
             Some(format!("monitors = {{ {} }}", monitors.join(", "))),
             choices.isolate.then(|| "isolate = true".into()),
             (choices.version() == SgxVersion::One).then(|| "sgx = 1".into()),

@@ -2,7 +2,10 @@
 //! a signal's state, or leave a descriptor open.
 
 mod plain;
+mod policies;
 mod signed;
+
+pub use policies::PolicyOptions;
 
 use crate::cli::RunOptions;
 use crate::failure::Failure;
@@ -39,6 +42,7 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         surroundings: Default::default(),
         watch: None,
         environment: None,
+        orders: Default::default(),
     })
 }
 

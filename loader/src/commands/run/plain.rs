@@ -47,6 +47,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     let launch = super::launch(&options)?;
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
     let image = build_image(&options, &platform, &clients, log_directory.as_deref())?;
+    let orders = options.policy.orders(&image.config, None)?;
     if options.confine {
         confinement::check_signature(&image.sigstruct)?;
     }
@@ -61,8 +62,10 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     }
 
     let variables = options.watch_variable.iter().filter_map(|setting| watched_variable(setting));
-    let environment = options.watch.is_some().then(|| variables.collect());
-    let launch = Launch { program, log_directory, watch: options.watch, environment, ..launch };
+    let environment =
+        (options.watch.is_some() && !options.policy.learn).then(|| variables.collect());
+    let launch =
+        Launch { program, log_directory, watch: options.watch, environment, orders, ..launch };
     ratel_host::run(&platform, image, launch).map_err(Failure::plain)
 }
 

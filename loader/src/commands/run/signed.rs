@@ -32,7 +32,9 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
 
 pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
     let path = Path::new(&options.arguments[0]);
-    let ImageFile { hints, sigstruct, enclave, catalog } = ImageFile::read(path)?;
+    let image = ImageFile::read(path)?;
+    let orders = options.policy.orders(&image.enclave.config, Some(&image))?;
+    let ImageFile { hints, sigstruct, enclave, catalog } = image;
     let (config, is_debug) = (enclave.config, signing::is_debug(&sigstruct));
     if signing::mrsigner(&sigstruct).is_none() {
         return Err(Failure::new(
@@ -68,6 +70,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
             private_folders: hints.private_folders,
             key_server: options.key_server.clone().or(hints.key_server),
         },
+        orders,
         ..super::launch(&options)?
     };
     let image = Image {

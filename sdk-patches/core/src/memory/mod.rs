@@ -46,6 +46,8 @@ pub trait Pager {
     fn retranslate(&mut self, range: Range<u64>);
     /// Whether anyone but the caller could be writing to pages.
     fn has_other_threads(&self) -> bool;
+    /// How many bytes of the program's are now in.
+    fn note_resident(&mut self, _bytes: u64) {}
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno>;
     fn unmap_public(&mut self, range: Range<u64>);

@@ -96,12 +96,14 @@ impl<P: Pager> Memory<P> {
         let own = intersect(range, &self.bounds(Area::Program));
         self.tally.resident += size(&own) - self.current_bytes(&own);
         self.tally.peak_resident = self.tally.peak_resident.max(self.tally.resident);
+        self.pager.note_resident(self.tally.resident);
     }
 
     /// Call this before the pages of `range` are released, or it is unmapped.
     pub(super) fn count_departure(&mut self, range: &Range<u64>) {
         self.tally.resident -= self.current_bytes(&intersect(range, &self.bounds(Area::Program)));
         self.tally.peak_mapped = self.tally.peak_mapped.max(self.mapped_bytes);
+        self.pager.note_resident(self.tally.resident);
     }
 
     fn current_bytes(&self, range: &Range<u64>) -> u64 {

@@ -2,6 +2,7 @@
 
 use super::{enclu, entry, image, raw};
 use crate::arch::lock::RawLock;
+use alloc::vec::Vec;
 use core::alloc::Layout;
 use core::ops::Range;
 use core::ptr::NonNull;
@@ -76,5 +77,19 @@ pub fn take_tcs_slot() -> Option<u64> {
         [0, 0, tcs + tcs_slot::SSA, frames, entry::entry_point(), 0, locals, locals, NO_LIMITS];
     // SAFETY: the page was just taken, so it is writable and nothing refers to it.
     unsafe { (tcs as *mut [u64; 9]).write(fields) };
+    ADDED_SLOTS.lock().push(tcs);
     Some(tcs)
+}
+
+static ADDED_SLOTS: super::lock::Mutex<Vec<u64>> = super::lock::Mutex::new(Vec::new());
+
+/// The sum of what translated code has counted on each TCS.
+pub fn instructions_run() -> u64 {
+    let built_in = super::image::config().tcs_slots.range().step_by(tcs_slot::SIZE as usize);
+    let count = |slot: u64| {
+        let word = slot + tcs_slot::LOCALS + ratel_abi::gate::INSTRUCTIONS_OFFSET;
+        // SAFETY: a slot's pages stay for good, and this aligned word is only ever added to.
+        unsafe { (word as *const u64).read_volatile() }
+    };
+    built_in.chain(ADDED_SLOTS.lock().iter().copied()).map(count).sum()
 }

@@ -40,3 +40,7 @@ pub fn monitors_file() -> &'static [u8] {
 pub fn manifest() -> &'static [u8] {
     measured(config().manifest)
 }
+
+pub fn policy() -> &'static [u8] {
+    measured(config().policy)
+}

@@ -1,5 +1,7 @@
 //! What the enclave can prove about itself, and the keys that only it can derive.
 
+pub mod handshake;
+pub mod peer;
 pub mod twin;
 
 use crate::arch::enclu;
@@ -9,7 +11,6 @@ use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{MAX_QUOTE_SIZE, Op, REPORT_SIZE, TARGET_SIZE, area};
-use ratel_secrets::exchange;
 use ratel_syscalls::Errno;
 use spin::Once;
 use zerocopy::IntoBytes;
@@ -20,6 +21,7 @@ pub type Key = [u8; 16];
 // Parts of a REPORT.
 const CPU_VERSION: Range<usize> = 0..16;
 const OWN_VERSION: usize = 258;
+const DATA: Range<usize> = 320..384;
 const BODY: Range<usize> = 0..384;
 
 /// MRENCLAVE, ATTRIBUTES, CONFIGSVN, MISCSELECT and CONFIGID, and their places in a TARGETINFO.
@@ -67,7 +69,7 @@ pub fn quote(data: &[u8]) -> Result<Vec<u8>, Errno> {
 
 /// Whether only the runtime may have this reported.
 pub fn is_reserved(data: &[u8]) -> bool {
-    data.starts_with(exchange::LABEL) && enclave::defends(defence::KEY_REQUESTS)
+    data.starts_with(ratel_secrets::RESERVED) && enclave::defends(defence::KEY_REQUESTS)
 }
 
 /// Of the enclave and of the CPU.

@@ -1,6 +1,6 @@
 //! Local attestation between the runtimes of two enclaves that are alike.
 
-use super::{BODY, Key, Report, introduction, target_of};
+use super::{BODY, DATA, Key, Report, introduction, target_of};
 use crate::arch::enclu;
 use crate::enclave;
 use aes::Aes128;
@@ -11,7 +11,6 @@ use ratel_abi::config::defence;
 // Parts of a REPORT.
 /// The attributes, the measurement, the signer and the versions.
 const IDENTITY: Range<usize> = 16..320;
-const DATA: Range<usize> = 320..384;
 const KEY_ID: Range<usize> = 384..416;
 const MAC: Range<usize> = 416..432;
 
@@ -25,11 +24,15 @@ pub fn vouch(peer: &Report, data: &[u8; 64]) -> Report {
 
 /// Whether the runtime of an enclave just like this one said `data`.
 pub fn is_from_twin(report: &Report, data: &[u8; 64]) -> bool {
-    let is_genuine = mac(&report[KEY_ID], &report[BODY]).verify_slice(&report[MAC]).is_ok();
     !enclave::defends(defence::PEER_CHECK)
-        || is_genuine
+        || is_genuine(report)
             && report[DATA] == in_runtimes_voice(data)
             && report[IDENTITY] == introduction()[IDENTITY]
+}
+
+/// Whether an enclave on this machine has addressed it to this one.
+pub(super) fn is_genuine(report: &Report) -> bool {
+    mac(&report[KEY_ID], &report[BODY]).verify_slice(&report[MAC]).is_ok()
 }
 
 /// The program can have reports made on any data, and the host names the target of each quote's.

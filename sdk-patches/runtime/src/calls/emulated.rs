@@ -9,7 +9,7 @@ use crate::process::fork::{self as forking, Request};
 use crate::process::{self, exec};
 use crate::signals::{self, calls as signal_calls};
 use crate::threads::{self, Local, futex2, lifecycle};
-use crate::{files, manifest};
+use crate::{files, manifest, policy};
 use alloc::format;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -35,7 +35,8 @@ pub fn call(local: &mut Local, kind: Emulated, call: &Call) -> Result<u64, Failu
                 process::vfork::refuse_in_child(Errno::ENODEV, "mmap of a file")?;
                 files::mappable(fifth as i32, third)?
             };
-            memory_calls::mmap(MEMORY, Area::Program, mapped, args)
+            let count = |_: &u64| policy::usage::count_mapping(if anonymous { 0 } else { second });
+            memory_calls::mmap(MEMORY, Area::Program, mapped, args).inspect(count)
         }
         munmap => memory_calls::munmap(MEMORY, first, second),
         mprotect => memory_calls::mprotect(MEMORY, first, second, third),

@@ -51,6 +51,7 @@ pub fn note(call: &Call, result: u64) {
 
 /// The number now stands for something else.
 pub fn note_descriptor(fd: i32, copy_of: Option<i32>) {
+    crate::policy::usage::forget_descriptor(fd);
     let ends = &mut process::current().intent.lock().pipe_ends;
     match copy_of.and_then(|original| ends.get(&original).copied()) {
         Some(end) => ends.insert(fd, end),

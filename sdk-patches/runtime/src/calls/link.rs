@@ -5,8 +5,8 @@ use crate::files::{self, hidden::HiddenFile};
 use crate::host::{self, Area};
 use crate::memory::GuestMemory;
 use crate::threads::{self, Local};
-use crate::{manifest, namespace, process, signals};
-use alloc::vec::Vec;
+use crate::{manifest, namespace, policy, process, signals};
+use alloc::{vec, vec::Vec};
 use core::cell::RefCell;
 use core::ops::{Range, RangeInclusive};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -26,6 +26,9 @@ enum Caller<'a> {
     Runtime(RefCell<&'a mut [u8]>),
 }
 
+/// Following a path takes no more of the call buffer than this.
+const OWN_CALLS_REACH: usize = 24 << 10;
+
 pub struct Link<'a> {
     caller: Caller<'a>,
     area: Area,
@@ -33,6 +36,11 @@ pub struct Link<'a> {
     pinned: Vec<(u64, Vec<u8>)>,
     /// The files that those paths lead through.
     held: Vec<HiddenFile>,
+    /// See [`area::JUDGED_PATHS`].
+    pub judged: [[u8; 16]; 2],
+    was_elsewhere: bool,
+    /// The manifest's channel that the call's address has led to.
+    pub channel: Option<usize>,
     is_interruptible: bool,
 }
 
@@ -52,6 +60,9 @@ impl<'a> Link<'a> {
             area: Area::current(),
             pinned: Vec::new(),
             held: Vec::new(),
+            judged: Default::default(),
+            was_elsewhere: false,
+            channel: None,
             is_interruptible: false,
         }
     }
@@ -72,6 +83,43 @@ impl<'a> Link<'a> {
     /// For a call that is made under a lock.
     pub fn go_to_the_end(&mut self) {
         self.is_interruptible = false;
+    }
+
+    /// `None` if the paths have led elsewhere, so that the call was not made.
+    pub fn only_at<T>(
+        &mut self,
+        judged: [[u8; 16]; 2],
+        make: impl FnOnce(&mut Self) -> T,
+    ) -> Option<T> {
+        let pinned = self.pinned.len();
+        self.judged = judged;
+        let outcome = make(self);
+        self.pinned.truncate(pinned);
+        (!core::mem::take(&mut self.was_elsewhere)).then_some(outcome)
+    }
+
+    /// Lets `action` make calls of Ratel's own while this one is half staged.
+    pub fn between_arguments<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
+        let mut staged = vec![0; OWN_CALLS_REACH];
+        self.area.get(area::CALL, &mut staged);
+        let outcome = action(self);
+        self.area.put(area::CALL, &staged);
+        outcome
+    }
+
+    fn at_judged_paths<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        if self.judged[0] == [0; 16] {
+            return call();
+        }
+        self.area.put(area::JUDGED_PATHS, self.judged.as_flattened());
+        let outcome = call();
+        self.was_elsewhere |= self.area.word(area::IS_ELSEWHERE) != 0;
+        self.area.put(area::JUDGED_PATHS, &[0; 40]);
+        outcome
+    }
+
+    pub fn is_repeat(&self) -> bool {
+        matches!(&self.caller, Caller::Program(local) if local.is_repeat)
     }
 
     fn is_program(&self) -> bool {
@@ -118,7 +166,7 @@ fn own_bytes(buffer: &mut [u8], address: u64, len: u64) -> Result<&mut [u8], Err
 
 impl ProgramMemory for Link<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
-        if let Some(bytes) = self.pinned_at(address).filter(|bytes| bytes.len() == into.len()) {
+        if let Some(bytes) = self.pinned_at(address).and_then(|bytes| bytes.get(..into.len())) {
             into.copy_from_slice(bytes);
             return Ok(());
         }
@@ -153,6 +201,9 @@ impl ProgramMemory for Link<'_> {
     }
 
     fn read_c_string(&self, address: u64, max: usize) -> Result<Vec<u8>, Errno> {
+        if let Some(text) = self.pinned_at(address) {
+            return Some(text.into()).filter(|_| text.len() <= max).ok_or(Errno::ENAMETOOLONG);
+        }
         let Caller::Runtime(own) = &self.caller else {
             return GuestMemory::Program.read_c_string(address, max);
         };
@@ -207,14 +258,15 @@ impl Guest for Link<'_> {
     }
 
     fn call_host(&mut self, request: &Call) -> Result<i64, Interruption> {
-        let (Caller::Program(local), true) = (&self.caller, self.is_interruptible) else {
+        if !self.is_interruptible {
             return Ok(self.call_host_to_end(request));
-        };
+        }
         loop {
-            let outcome = host::system_call(request);
-            if outcome != Err(Interruption::NotBegun) {
+            let outcome = self.at_judged_paths(|| host::system_call(request));
+            let (Caller::Program(local), Err(Interruption::NotBegun)) = (&self.caller, outcome)
+            else {
                 return outcome;
-            }
+            };
             // The call is staged, so go on with it unless a signal really is due.
             threads::current().attention.store(false, SeqCst);
             if signals::ends_wait(local, GuestMemory::Program) {
@@ -225,7 +277,7 @@ impl Guest for Link<'_> {
     }
 
     fn call_host_to_end(&mut self, request: &Call) -> i64 {
-        host::whole_system_call(request)
+        self.at_judged_paths(|| host::whole_system_call(request))
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
@@ -237,13 +289,17 @@ impl Guest for Link<'_> {
         }
     }
 
-    fn socket_path(&mut self, path: &[u8], binds: bool) -> Result<Option<Vec<u8>>, Errno> {
-        manifest::is_present().then(|| namespace::socket_path(self, path, binds)).transpose()
+    fn screen_address(&mut self, call: u64, address: &[u8]) -> Result<Option<Vec<u8>>, Errno> {
+        policy::places::screen_address(self, call, address)
+    }
+
+    fn count_message(&mut self, was_sent: bool, bytes: u64) {
+        policy::usage::count_message(was_sent, bytes);
     }
 
     fn check_passable(&self, fd: i32) -> Result<(), Failure> {
         self.check_descriptor(fd)?;
-        let what = || "passing a protected file through a socket".into();
+        let what = || "passing a protected file, or a pipe without encrypt_pipes = false".into();
         match namespace::is_protected(fd) {
             true => Err(Failure::Unsupported { errno: Errno::EPERM, what: what() }),
             false => Ok(()),

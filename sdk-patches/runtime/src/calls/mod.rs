@@ -17,7 +17,7 @@ use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
 use crate::translator::changes;
-use crate::{clocks, files, host, manifest, report};
+use crate::{clocks, files, host, manifest, policy, report};
 use alloc::format;
 use core::mem::replace;
 use link::Link;
@@ -37,8 +37,15 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
     if call.number == gate::TAKE_SIGNALS {
         return Some(Errno::ENOSYS.to_result());
     }
-    report::count_call(call.number);
-    local.announced = Some(*call);
+    count(local, call);
+    // A forwarded call is judged later, on the copies that it uses, and so is `execve`.
+    let is_forwarded = row(call.number).is_some_and(|row| row.action == Action::Forward);
+    let is_judged_later = is_forwarded || matches!(call.number as u32, __NR_execve | __NR_execveat);
+    if (!policy::ignores(call) && !is_judged_later || policy::refuses(call))
+        && let Err(errno) = policy::check_call(&Link::to_the_end(local), call)
+    {
+        return Some(errno.to_result());
+    }
     if matches!(call.number as u32, __NR_exit | __NR_exit_group) {
         report::trace_call(local, None);
         local.changes_threads = !vfork::is_child();
@@ -49,6 +56,16 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
         local.changes_threads = call.args[0] & u64::from(CLONE_THREAD) != 0;
     }
     screen(call).err().map(|failure| errno_of(failure, call).to_result())
+}
+
+/// The host can make a call start over, so a receipt counts only the first time.
+fn count(local: &mut Local, call: &Call) {
+    report::count_call(call.number);
+    local.announced = Some(*call);
+    local.is_repeat = local.is_rewound && local.last_call == Some(*call);
+    if !local.is_repeat {
+        policy::usage::count_call(call.number);
+    }
 }
 
 /// Keeps from the translator the calls that would have it act on memory that is not the program's,

@@ -3,6 +3,7 @@
 use super::intent::{self, End};
 use super::link::{Link, OWN, own_call};
 use super::{call_of, dispatch};
+use crate::policy::usage;
 use crate::threads::Local;
 use crate::{files, namespace};
 use linux_raw_sys::general::*;
@@ -29,7 +30,8 @@ pub fn vmsplice(local: &mut Local, args: [u64; 6]) -> Result<u64, Failure> {
         return Err(Failure::Unsupported { errno: Errno::ENOSYS, what });
     }
     if end == End::Writing {
-        return forward(&mut Link::for_program(local), &call_of(__NR_vmsplice, &args));
+        let call = call_of(__NR_vmsplice, &args);
+        return forward(&mut Link::for_program(local), &call).inspect(|it| usage::note(&call, *it));
     }
     let mut entry = [fd as u32, POLLIN];
     if flags as u32 & SPLICE_F_NONBLOCK != 0

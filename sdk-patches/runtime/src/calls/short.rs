@@ -1,10 +1,10 @@
 //! The calls that come straight from the code cache, and return to it, unseen by the translator.
 
-use super::make_interruptible;
+use super::{count, make_interruptible};
 use crate::process::{vfork, world};
 use crate::signals::{self, translator as handover};
 use crate::threads::{Local, futex, lifecycle};
-use crate::{report, translator::changes};
+use crate::{policy, translator::changes};
 use linux_raw_sys::general::*;
 use ratel_abi::gate::short::{DECLINED, DIVERTED, MADE};
 use ratel_syscalls::{Action, Call, Emulated, row};
@@ -20,8 +20,7 @@ pub fn make(local: &mut Local, call: &Call) -> u64 {
         return DECLINED;
     }
     let pc = local.context.registers.rip;
-    report::count_call(call.number);
-    local.announced = Some(*call);
+    count(local, call);
     world::rest();
     let boundary = make_interruptible(local, call);
     signals::return_to_program(local, boundary);
@@ -38,6 +37,7 @@ fn needs_no_translator(call: &Call) -> bool {
     use Emulated::*;
     match row(call.number).map(|row| row.action) {
         Some(Action::Forward) => true,
+        Some(Action::Emulate(_)) if !policy::ignores(call) => false,
         Some(Action::Emulate(kind)) => {
             matches!(kind, getpid | gettid | getrandom | futex | futex_wake | set_robust_list)
                 || matches!(kind, rt_sigprocmask | rt_sigaction | sigaltstack | rt_sigpending)

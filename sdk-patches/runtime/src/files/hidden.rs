@@ -1,6 +1,7 @@
 //! Host files that Ratel opens for itself, above the program's descriptors.
 
 use super::descriptor_limit;
+use crate::calls::call_of;
 use crate::calls::link::{OWN, own_call};
 use crate::host::{self, Area};
 use crate::process;
@@ -92,7 +93,8 @@ impl HiddenFile {
 impl Drop for HiddenFile {
     fn drop(&mut self) {
         if self.borrower.is_none() || self.borrower == borrower() {
-            let _ = own_call(__NR_close, &[self.fd as u64], &mut []);
+            // The table of descriptors may be locked, and `own_call` would look at it.
+            host::whole_system_call(&call_of(__NR_close, &[self.fd as u64]));
         }
     }
 }

@@ -15,14 +15,14 @@ pub mod transfer;
 pub use by_name::close;
 pub use coherence::note_truncated;
 pub use inner::{InnerFile, fill_with_random};
-pub use paths::redirect_through_links;
+pub use paths::{AtLink, redirect, redirect_through_links};
 
 use crate::arch::lock::Guard;
 use crate::calls::link::{self, Link};
 use crate::memory::GuestMemory;
 use crate::memory::calls::Mapped;
 use crate::namespace::{self, Description};
-use crate::{host, manifest, process};
+use crate::{host, manifest, policy, process};
 use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
 use by_name::PathArgument;
 use linux_raw_sys::general::*;
@@ -105,10 +105,11 @@ pub fn mappable(fd: i32, prot: u64) -> Result<Mapped, Errno> {
 }
 
 pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {
-    match manifest::is_present() {
+    let outcome = policy::forward(link, call, |link| match manifest::is_present() {
         true => namespace::forward(link, row, call),
         false => forward_to_hosts_files(link, row, call),
-    }
+    });
+    outcome.inspect(|result| policy::usage::note(call, *result))
 }
 
 pub fn forward_to_hosts_files(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> {

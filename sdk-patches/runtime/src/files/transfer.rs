@@ -76,6 +76,17 @@ impl Transfer {
         Ok(total)
     }
 
+    /// Fills the next of the program's buffers.
+    pub fn spread(&mut self, mut bytes: &[u8]) -> Result<(), Errno> {
+        while !bytes.is_empty()
+            && let Some([address, length]) = self.next(bytes.len() as u64)
+        {
+            let part = bytes.split_off(..length as usize).expect("it is no longer");
+            GuestMemory::Program.write(address, part)?;
+        }
+        Ok(())
+    }
+
     /// The program's next bytes, up to `most`.
     pub fn gather(&mut self, most: usize) -> Result<Vec<u8>, Errno> {
         let mut bytes = vec![0; most.min(self.length() as usize)];

@@ -5,7 +5,7 @@ use crate::files::hidden::{self, HiddenFile};
 use crate::files::source::Source;
 use crate::host::{self, shown};
 use crate::memory::view;
-use crate::{enclave, files, manifest, namespace};
+use crate::{enclave, files, manifest, namespace, policy};
 use alloc::{format, string::String, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
@@ -69,7 +69,7 @@ impl Program {
         for _ in 0..=MAX_SCRIPT_DEPTH {
             let path = interpreter.as_ref().unwrap_or(&target.path);
             let (executable, file, real_path) =
-                examine(path, target.follow || interpreter.is_some())
+                examine_allowed(path, target.follow || interpreter.is_some())
                     .map_err(|problem| Refusal { interpreter: interpreter.clone(), problem })?;
             match executable {
                 Executable::Script { .. } if !target.name_lasts => {
@@ -109,6 +109,18 @@ fn check_loader(path: &[u8]) -> Result<(), Refusal> {
         Err(problem) => problem,
     };
     Err(Refusal { interpreter: Some(path.into()), problem })
+}
+
+/// The path may come to lead elsewhere after the policy has judged it.
+fn examine_allowed(path: &[u8], follow: bool) -> Result<(Executable, Source, Vec<u8>), Problem> {
+    let judged = policy::places::check_program(path, follow).map_err(Problem::Os)?;
+    let found = examine(path, follow)?;
+    if judged.is_some_and(|judged| {
+        !found.2.starts_with(&judged) || !matches!(&found.2[judged.len()..], b"" | b" (deleted)")
+    }) {
+        return Err(Problem::Os(Errno::EACCES));
+    }
+    Ok(found)
 }
 
 fn examine(path: &[u8], follow: bool) -> Result<(Executable, Source, Vec<u8>), Problem> {

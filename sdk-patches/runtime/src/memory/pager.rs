@@ -3,7 +3,7 @@
 use crate::arch::enclu::{self, Refused};
 use crate::arch::raw::{self, Source, Target};
 use crate::threads::lifecycle;
-use crate::{enclave, host, translator};
+use crate::{enclave, host, policy, translator};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::{MS_ASYNC, MS_SYNC};
@@ -46,6 +46,10 @@ fn copied(outcome: Result<(), Errno>) {
 }
 
 impl Pager for EnclavePager {
+    fn note_resident(&mut self, bytes: u64) {
+        policy::usage::note_memory(bytes);
+    }
+
     fn add(&mut self, range: Range<u64>, rights: Prot, contents: Option<&[u8]>) {
         // A page appears with its contents and rights at once, so no thread sees it half made.
         if let Some(contents) = contents {

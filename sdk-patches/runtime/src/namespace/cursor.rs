@@ -1,4 +1,4 @@
-//! The position in a protected file. Were it the host's, the host could make the program skip a
+//! The position in a protected file or stream. Were it the host's, the host could make the program skip a
 //! line of a trusted script.
 //!
 //! Once a child has the descriptor too, each move is written to a file that both have, with a tag.
@@ -7,6 +7,7 @@
 use super::steps;
 use crate::files::hidden::HiddenFile;
 use crate::{enclave, host, random};
+use alloc::vec::Vec;
 use ratel_abi::config::defence;
 use ratel_syscalls::Errno;
 use ratel_vault::Step;
@@ -38,11 +39,35 @@ impl Cursor {
         Ok(())
     }
 
+    pub fn is_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
     pub fn get(&mut self) -> Result<u64, Errno> {
+        self.load(None)
+    }
+
+    /// Also keeps the other processes waiting, until [`Self::put_back`].
+    pub fn take(&mut self) -> Result<u64, Errno> {
+        self.load(Some(Step::Lock { is_exclusive: true }))
+    }
+
+    /// After [`Self::get`].
+    pub fn set(&mut self, position: u64) -> Result<(), Errno> {
+        self.store(position, None)
+    }
+
+    pub fn put_back(&mut self, position: u64) -> Result<(), Errno> {
+        self.store(position, Some(Step::Unlock))
+    }
+
+    fn load(&mut self, mut first: Option<Step<'static>>) -> Result<u64, Errno> {
         let Some((file, key)) = &self.shared else { return Ok(self.position) };
         for _ in 0..ATTEMPTS {
             let mut record = Record::new_zeroed();
-            steps::run(file.descriptor(), &mut [Step::Read(0, record.as_mut_bytes())])?;
+            let first: Option<Step> = first.take();
+            let all = first.into_iter().chain([Step::Read(0, record.as_mut_bytes())]);
+            steps::run(file.descriptor(), &mut Vec::from_iter(all))?;
             let [position, moves] = record.position_and_moves;
             if moves <= self.moves {
                 return Ok(self.position);
@@ -57,14 +82,15 @@ impl Cursor {
         host::lied("the position in a file")
     }
 
-    /// After [`Self::get`].
-    pub fn set(&mut self, position: u64) -> Result<(), Errno> {
-        if let Some((file, key)) = self.shared.as_ref().filter(|_| position != self.position) {
-            self.moves += 1;
+    fn store(&mut self, position: u64, last: Option<Step>) -> Result<(), Errno> {
+        if let Some((file, key)) = &self.shared {
+            let has_moved = position != self.position;
+            self.moves += u64::from(has_moved);
             let position_and_moves = [position, self.moves];
             let tag = blake3::keyed_hash(key, position_and_moves.as_bytes()).into();
             let record = Record { position_and_moves, tag };
-            steps::run(file.descriptor(), &mut [Step::Write(0, record.as_bytes())])?;
+            let write = has_moved.then(|| Step::Write(0, record.as_bytes()));
+            steps::run(file.descriptor(), &mut Vec::from_iter(write.into_iter().chain(last)))?;
         }
         self.position = position;
         Ok(())

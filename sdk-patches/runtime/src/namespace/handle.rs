@@ -49,7 +49,11 @@ pub fn share_positions() -> Result<(), Errno> {
         Contents::File(_) | Contents::Bytes(_) => handle.cursor.lock().share(),
         _ => Ok(()),
     };
-    descriptors.into_iter().filter_map(|fd| super::with_handle(fd, share)).collect()
+    let share_stream = |fd| super::stream_of(fd).map(|stream| stream.share());
+    descriptors
+        .into_iter()
+        .filter_map(|fd| super::with_handle(fd, share).or_else(|| share_stream(fd)))
+        .collect()
 }
 
 impl Handle {

@@ -1,7 +1,8 @@
 //! From a path of the program's to its place, or to a denial.
 
 use super::catalog::Checked;
-use super::{MEMORY, encrypted, fixed, path_of, plain, proc};
+use super::{encrypted, fixed, path_of, plain, proc};
+use crate::calls::link::Link;
 use crate::files::{self, hidden};
 use crate::host::{self, Area};
 use crate::{manifest, process};
@@ -46,11 +47,11 @@ pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<Place, Errno>
     walk::resolve(&mut Checked, top, &start, path, follows)
 }
 
-pub fn subject(call: &Call, subject: Subject, act: Act) -> Result<Found, Errno> {
+pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<Found, Errno> {
     let path = match subject.path.map(|index| call.args[index]) {
         None => return Ok(Found::Descriptor(subject.descriptor)),
         Some(0) if subject.may_be_empty => Vec::new(),
-        Some(address) => MEMORY.read_c_string(address, PATH_MAX as usize - 1)?,
+        Some(address) => link.read_c_string(address, PATH_MAX as usize - 1)?,
     };
     let slashes = path.iter().skip(1).rev().take_while(|byte| **byte == b'/').count();
     let bare = &path[..path.len() - slashes];

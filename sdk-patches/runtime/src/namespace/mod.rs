@@ -4,7 +4,7 @@
 //! [`fixed`], to a [`plain`] file of the host's, to an [`encrypted`] one, to [`proc`], or is denied.
 
 mod catalog;
-mod cursor;
+pub mod cursor;
 mod encrypted;
 mod fixed;
 mod handle;
@@ -13,22 +13,26 @@ mod mapping;
 mod plain;
 mod proc;
 mod protected;
+mod sockets;
 pub mod steps;
 mod trusted;
 
 pub use handle::share_positions;
+pub use lookup::place;
 pub use mapping::{inherited_mapping, map};
 pub use protected::Protected;
+pub use sockets::socket_path;
 
+use crate::arch::lock::Mutex;
 use crate::calls::link::{Link, OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::files::{self, Opened, source::Source};
 use crate::memory::{GuestMemory, calls::Mapped};
-use crate::{enclave, host, manifest, process};
-use alloc::{boxed::Box, sync::Arc, vec, vec::Vec};
+use crate::streams::Stream;
+use crate::{enclave, host, manifest, policy, process};
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use handle::Handle;
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::AF_UNIX;
 use lookup::Found;
 use ratel_abi::config::flags;
 use ratel_catalog::{Mount, walk::Node, walk::Place};
@@ -47,8 +51,10 @@ pub enum Description {
     Plain(Vec<u8>),
     /// Neither its contents nor its position are the host's business.
     Protected(Box<Handle>),
-    /// With the address that the program bound it to.
-    Socket(Vec<u8>),
+    /// An end of a pipe or of a pair of sockets.
+    Stream(Arc<Stream>),
+    /// One of the Unix family.
+    Socket(Mutex<sockets::Socket>),
     /// A `signalfd`.
     Signals,
 }
@@ -66,7 +72,26 @@ fn with_handle<T>(fd: i32, action: impl FnOnce(&Handle) -> T) -> Option<T> {
 }
 
 pub fn is_protected(fd: i32) -> bool {
-    with_handle(fd, |_| ()).is_some()
+    with_handle(fd, |_| ()).is_some() || stream_of(fd).is_some()
+}
+
+pub fn stream_of(fd: i32) -> Option<Arc<Stream>> {
+    with_description(fd, |description| match description {
+        Description::Stream(stream) => Some(stream.clone()),
+        Description::Socket(socket) => socket.lock().stream.clone(),
+        _ => None,
+    })
+}
+
+/// `None` for what the host does not have. Also says whether the file is private to the run.
+pub fn path_on_host(place: &Place) -> (Option<Vec<u8>>, bool) {
+    let path = match &place.node {
+        Node::Mounted(Mount::Processes { .. }) => Some(place.path.clone()),
+        Node::Mounted(mount) if *mount != Mount::Plain && !mount.is_encrypted() => None,
+        Node::Mounted(_) | Node::File(_) => Some(plain::host_path(place)),
+        _ => None,
+    };
+    (path, place.mount() == Some(&Mount::Private))
 }
 
 fn path_of(fd: i32) -> Option<Vec<u8>> {
@@ -93,7 +118,11 @@ pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> 
     if let Some(file) = FileCall::of(call) {
         return Request { link, row, call: *call, file }.serve();
     }
-    let [first, second, third, ..] = call.args;
+    let [first, second, ..] = call.args;
+    let by_stream = |fd| stream_of(fd)?.call(fd, call);
+    if let Some(outcome) = row.descriptors(call).find_map(by_stream) {
+        return outcome;
+    }
     let mut handles = row.descriptors(call);
     if let Some(outcome) = handles.find_map(|fd| with_handle(fd, |it| it.call(link, fd, call))) {
         return outcome;
@@ -111,37 +140,12 @@ pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> 
         __NR_memfd_create if !enclave::has(flags::PUBLIC_SHARED_MEMORY) => {
             encrypted::open_nameless(link, second as u32 & MFD_CLOEXEC != 0)
         }
-        __NR_bind => ratel_syscalls::forward(link, call).inspect(|_| note_address(call)),
-        __NR_getsockname if let Some(address) = address_of(first as i32) => {
-            let room = MEMORY.read_value::<u32>(third)? as usize;
-            MEMORY.write(second, &address[..room.min(address.len())])?;
-            Ok(MEMORY.write_value(third, &(address.len() as u32)).map(|()| 0)?)
-        }
+        _ if let Some(outcome) = sockets::forward(link, call) => outcome,
         __NR_read | __NR_readv | __NR_preadv2 if reads_signals(first as i32) => {
             read_signals(link, call)
         }
         _ => files::forward_to_hosts_files(link, row, call),
     }
-}
-
-/// The host knows a socket by another path.
-fn note_address(call: &Call) {
-    let mut address = vec![0; call.args[2] as u32 as usize];
-    if MEMORY.read(call.args[1], &mut address).is_ok()
-        && let [family, 0, 1..=255, ..] = address[..]
-        && u32::from(family) == AF_UNIX
-    {
-        address.truncate(2 + address[2..].iter().take_while(|byte| **byte != 0).count());
-        address.push(0);
-        files::describe(call.args[0], Description::Socket(address));
-    }
-}
-
-fn address_of(fd: i32) -> Option<Vec<u8>> {
-    with_description(
-        fd,
-        |it| if let Description::Socket(name) = it { Some(name.clone()) } else { None },
-    )
 }
 
 fn reads_signals(fd: i32) -> bool {
@@ -178,14 +182,17 @@ impl Request<'_, '_> {
             Act::ReadLink { size: ..=0, .. } => return Err(Errno::EINVAL.into()),
             _ => {}
         }
-        let found = lookup::subject(&self.call, subject, act)?;
+        let found = lookup::subject(self.link, &self.call, subject, act)?;
         if let Some(destination) = destination {
-            let Found::Place(to) = lookup::subject(&self.call, destination, Act::MakeDirectory)?
+            let Found::Place(to) =
+                lookup::subject(self.link, &self.call, destination, Act::MakeDirectory)?
             else {
                 return Err(Errno::ENOENT.into());
             };
+            self.check_policy(&found, Some(&to))?;
             return self.give_name(found, &to);
         }
+        self.check_policy(&found, None)?;
         match found {
             Found::Descriptor(fd) if act == Act::Enter => {
                 let known = if files::table().is_open(fd) { Errno::EACCES } else { Errno::EBADF };
@@ -206,6 +213,19 @@ impl Request<'_, '_> {
                     proc::serve(self, &place)
                 }
                 _ => fixed::serve(self, &place),
+            },
+        }
+    }
+
+    fn check_policy(&self, found: &Found, to: Option<&Place>) -> Result<(), Errno> {
+        let (number, act) = (self.call.number, self.file.act);
+        match found {
+            Found::Place(place) => policy::places::check_places(number, act, place, to),
+            Found::Descriptor(fd) => match path_of(*fd).filter(|_| act.alters_open_file()) {
+                Some(path) if let Ok(place) = lookup::place(AT_FDCWD, &path, false) => {
+                    policy::places::check_places(number, act, &place, to)
+                }
+                _ => Ok(()),
             },
         }
     }
@@ -258,17 +278,6 @@ fn enter(place: &Place) -> Result<u64, Failure> {
     }
     process::current().under_manifest.lock().directory = place.path.clone();
     Ok(0)
-}
-
-/// The host's path for a socket's.
-pub fn socket_path(link: &mut Link, path: &[u8], binds: bool) -> Result<Vec<u8>, Errno> {
-    let place = lookup::place(AT_FDCWD, path, !binds)?;
-    match place.mount() {
-        Some(mount) if *mount != Mount::Plain && !mount.is_encrypted() => Err(Errno::EACCES),
-        Some(_) => plain::hold(link, &place, !binds),
-        None if place.node == Node::Absent && !binds => Err(Errno::ENOENT),
-        None => Err(lookup::deny(&place, if binds { Act::MakeDirectory } else { Act::Unlink })),
-    }
 }
 
 fn check_plain_code(path: &[u8]) -> Result<(), Errno> {

@@ -87,6 +87,8 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
 /// For any call but those that open.
 pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failure> {
     match request.file.act {
+        // A server must be able to remove its old socket.
+        Act::Unlink if super::sockets::channel_at(place).is_some() => {}
         Act::Unlink | Act::RemoveDirectory if place.inode != 0 => return Err(Errno::EBUSY.into()),
         // It would move the mount.
         Act::MakeSymlink(_) if place.inode != 0 => return Err(Errno::EEXIST.into()),

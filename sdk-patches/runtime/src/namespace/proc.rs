@@ -1,7 +1,7 @@
 //! `/proc` and `/dev/attestation` under a manifest. The links in `/proc` lead to the enclave's paths,
 //! and other processes are there only if the manifest lists all of it.
 
-use super::{Description, MEMORY, Request, is_protected, lookup, path_of, plain};
+use super::{Description, MEMORY, Request, lookup, path_of, plain, stream_of, with_handle};
 use crate::{files, launch, process, signals};
 use alloc::{format, vec::Vec};
 use ratel_catalog::Mount;
@@ -33,7 +33,8 @@ pub fn is_another_process(place: &Place) -> bool {
 pub fn descriptor_at(place: &Place) -> Option<i32> {
     match own_part(&names(place)) {
         Some([b"fd", name]) if matches!(place.mount(), Some(Mount::Processes { .. })) => {
-            number(name).filter(|fd| files::table().is_open(*fd) && !is_protected(*fd))
+            number(name)
+                .filter(|fd| files::table().is_open(*fd) && with_handle(*fd, |_| ()).is_none())
         }
         _ => None,
     }
@@ -86,6 +87,14 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
     let result = request.go_on()?;
     let path = descriptor.map_or(Some(place.path.clone()), path_of);
     Ok(match (act, path) {
+        (Act::Open { .. }, _)
+            if let Some(fd) = descriptor.filter(|fd| stream_of(*fd).is_some()) =>
+        {
+            let mut table = files::table();
+            let opened = table.inner_file(fd);
+            table.set(result as i32, opened);
+            result
+        }
         (Act::Open { .. }, Some(path)) => files::describe(result, Description::Plain(path)),
         _ => result,
     })

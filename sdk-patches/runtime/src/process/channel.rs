@@ -1,55 +1,21 @@
-//! The channel between a parent's enclave and its new child's, through the hostile host.
-//!
-//! ```text
-//! parent: its introduction, its X25519 key
-//! child:  a report over both keys, its X25519 key
-//! parent: a report over both keys
-//! ```
-//!
-//! The keys are fresh, so nothing from another channel fits. Encrypted records follow.
+//! The channel between a parent's enclave and its new child's: a handshake, then encrypted records.
 
-use crate::arch::cpu;
-use crate::attestation::{self, Report, twin};
+pub use crate::attestation::handshake::Broken;
+
+use crate::attestation::handshake::{self, Keys, Other};
+use crate::attestation::{Report, twin};
 use crate::enclave;
 use crate::host::{self, Area};
 use alloc::vec::Vec;
-use core::fmt;
-use hkdf::Hkdf;
 use ratel_abi::config::defence;
 use ratel_abi::messages;
 use ratel_abi::ocall::{Op, area};
-use ratel_core::records::{Records, TAG_SIZE};
+use ratel_secrets::records::{Records, TAG_SIZE};
 use serde::{Serialize, de::DeserializeOwned};
-use sha2::Sha256;
-use x25519_dalek::{PublicKey, StaticSecret};
-use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+use zerocopy::FromBytes;
 
 /// Small enough to stay in the caches, and for the two enclaves to work at the same time.
 const RECORD_SIZE: usize = 64 << 10;
-
-#[derive(Clone, Copy)]
-pub enum Broken {
-    HungUp,
-    Stranger,
-    Forged,
-}
-
-impl fmt::Display for Broken {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self {
-            Self::HungUp => "the other end hung up",
-            Self::Stranger => "the other end failed attestation",
-            Self::Forged => "a record was altered, or is out of place",
-        })
-    }
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Greeting {
-    report: Report,
-    key: [u8; 32],
-}
 
 fn send(record: &[u8]) -> Result<(), Broken> {
     Area::current().put(area::SERVICE, record);
@@ -66,22 +32,26 @@ fn receive(record: &mut Vec<u8>) -> Result<(), Broken> {
     Ok(())
 }
 
-fn receive_value<T: FromBytes>() -> Result<T, Broken> {
-    let mut record = Vec::new();
-    receive(&mut record)?;
-    T::read_from_bytes(&record).map_err(|_| Broken::Forged)
-}
+struct Twin;
 
-fn fresh_key() -> (StaticSecret, [u8; 32]) {
-    let random: [u8; 32] = transmute!([(); 4].map(|()| cpu::random()));
-    let secret = StaticSecret::from(random);
-    let public = PublicKey::from(&secret).to_bytes();
-    (secret, public)
-}
+impl Other for Twin {
+    fn send(&self, bytes: &[u8]) -> Result<(), Broken> {
+        send(bytes)
+    }
 
-/// What a report vouches for: its author's key, then the other's.
-fn keys(author: [u8; 32], other: [u8; 32]) -> [u8; 64] {
-    transmute!([author, other])
+    fn receive<T: FromBytes>(&self) -> Result<T, Broken> {
+        let mut record = Vec::new();
+        receive(&mut record)?;
+        T::read_from_bytes(&record).map_err(|_| Broken::Forged)
+    }
+
+    fn vouch(&self, other: &Report, keys: &[u8; 64]) -> Report {
+        twin::vouch(other, keys)
+    }
+
+    fn has_vouched(&self, report: &Report, keys: &[u8; 64]) -> bool {
+        twin::is_from_twin(report, keys)
+    }
 }
 
 pub struct Channel {
@@ -93,39 +63,16 @@ pub struct Channel {
 
 impl Channel {
     pub fn to_child() -> Result<Self, Broken> {
-        let (secret, key) = fresh_key();
-        send(Greeting { report: attestation::introduction(), key }.as_bytes())?;
-        let child: Greeting = receive_value()?;
-        // Its own introduction, or a report of its own, must not pass for the child's.
-        if child.key == key || !twin::is_from_twin(&child.report, &keys(child.key, key)) {
-            return Err(Broken::Stranger);
-        }
-        send(&twin::vouch(&child.report, &keys(key, child.key)))?;
-        Ok(Self::new(&secret, key, child.key))
+        handshake::begin(&Twin).map(Self::new)
     }
 
     pub fn to_parent() -> Result<Self, Broken> {
-        let (secret, key) = fresh_key();
-        let parent: Greeting = receive_value()?;
-        let report = twin::vouch(&parent.report, &keys(key, parent.key));
-        send(Greeting { report, key }.as_bytes())?;
-        let channel = Self::new(&secret, key, parent.key);
-        if parent.key == key || !twin::is_from_twin(&receive_value()?, &keys(parent.key, key)) {
-            return Err(Broken::Stranger);
-        }
-        Ok(channel)
+        handshake::answer(&Twin).map(Self::new)
     }
 
-    fn new(secret: &StaticSecret, own: [u8; 32], other: [u8; 32]) -> Self {
-        let shared = secret.diffie_hellman(&other.into());
-        let derivation = Hkdf::<Sha256>::new(Some(b"Ratel handover 1"), shared.as_bytes());
-        let direction = |from, to| {
-            let mut key = [0; 16];
-            derivation.expand(&keys(from, to), &mut key).expect("the key is short");
-            Records::new(key)
-        };
-        let record = Vec::with_capacity(RECORD_SIZE + TAG_SIZE);
-        Self { sending: direction(own, other), receiving: direction(other, own), record }
+    fn new(keys: Keys) -> Self {
+        let [sending, receiving] = keys.map(Records::new);
+        Self { sending, receiving, record: Vec::with_capacity(RECORD_SIZE + TAG_SIZE) }
     }
 
     /// Adds parts that arrive in one record.

@@ -2,13 +2,13 @@
 
 use super::handover::{self, Handover, Work};
 use super::{current, list_for_host, vfork, world};
-use crate::calls::link::own_call;
+use crate::calls::link::{Link, own_call};
 use crate::calls::{aio, limits};
 use crate::host::{self, Area};
 use crate::launch::{self, Program, Target};
 use crate::memory::{self, GuestMemory};
 use crate::threads::{self, Local, futex, lifecycle};
-use crate::{enclave, files, report, signals, translator};
+use crate::{enclave, files, policy, report, signals, translator};
 use alloc::{boxed::Box, format, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{Op, area};
@@ -29,7 +29,12 @@ pub fn execute(
     local: &mut Local,
     [directory, path, arguments, environment, flags, _]: [u64; 6],
 ) -> Result<u64, Failure> {
-    let path = MEMORY.read_c_string(path, PATH_MAX as usize - 1)?;
+    let (address, path) = (path, MEMORY.read_c_string(path, PATH_MAX as usize - 1)?);
+    if let Some(call) = local.announced.filter(|call| !policy::ignores(call)) {
+        let mut link = Link::to_the_end(local);
+        link.pin(address, path.clone());
+        policy::check_call(&link, &call)?;
+    }
     let target = target(directory as i32, path, flags as u32)?;
     let mut program = Program::find(&target).map_err(|refusal| refusal.failure())?;
 

@@ -4,6 +4,7 @@ use super::channel::{Broken, Channel};
 use super::{Heritage, SETTINGS, exec, fork, own, settings};
 use crate::calls::limits;
 use crate::manifest::secrets;
+use crate::policy::{self, evidence};
 use crate::threads::Local;
 use crate::{host, signals};
 use alloc::{boxed::Box, format};
@@ -31,13 +32,15 @@ pub(super) fn give(
     handover: &Handover,
     send_pages: impl FnOnce(&mut Channel) -> Result<(), Broken>,
 ) -> Result<(), Errno> {
+    let warrant = evidence::for_child();
     let outcome = Channel::to_child().and_then(|mut channel| {
-        channel.send_message(&(settings(), secrets::all(), handover))?;
+        channel.send_message(&(settings(), secrets::all(), &warrant, handover))?;
         send_pages(&mut channel)?;
         channel.receive_message::<()>()?;
         channel.finish()
     });
     host::request(Op::HangUp, &[outcome.is_err().into()]);
+    warrant.filter(|_| outcome.is_ok()).inspect(evidence::note_child);
     outcome.map_err(|broken| {
         host::log(format!("cannot hand over to a child's enclave: {broken}").as_bytes());
         Errno::ENOMEM
@@ -53,9 +56,11 @@ pub fn take(local: &mut Local) {
 
 fn try_take(local: &mut Local) -> Result<(), Broken> {
     let mut channel = Channel::to_parent()?;
-    let (settings, secrets, handover): (Settings, _, Handover) = channel.receive_message()?;
+    let (settings, secrets, warrant, handover): (Settings, _, _, Handover) =
+        channel.receive_message()?;
     SETTINGS.call_once(|| settings);
     secrets::inherit(secrets);
+    policy::begin();
     own().inherit(handover.heritage);
     if let Work::GoOn(copy) = &handover.work {
         fork::receive_pages(copy, &mut channel)?;
@@ -64,6 +69,7 @@ fn try_take(local: &mut Local) -> Result<(), Broken> {
     channel.receive_message::<()>()?;
     host::request(Op::HangUp, &[0]);
 
+    evidence::take_over(warrant);
     limits::apply_to_memory();
     match handover.work {
         Work::GoOn(copy) => copy.go_on(local),

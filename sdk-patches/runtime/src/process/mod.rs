@@ -26,6 +26,8 @@ use zerocopy::IntoBytes;
 pub struct Process {
     pid: AtomicI32,
     pub real_uid: AtomicU32,
+    /// A policy has stopped this `vfork` child.
+    pub is_stopped: AtomicBool,
     // Locked in this order, after the memory.
     pub signals: Mutex<signals::State>,
     pub descriptors: Mutex<files::Table>,
@@ -107,6 +109,7 @@ impl Process {
         Self {
             pid: AtomicI32::new(0),
             real_uid: AtomicU32::new(link::UNKNOWN_UID),
+            is_stopped: AtomicBool::new(false),
             signals: Mutex::new(signals::State::new()),
             descriptors: Mutex::new(files::Table::new(0)),
             watches: Mutex::new(Watches::new()),
@@ -172,6 +175,7 @@ impl Process {
         *self.intent.lock() = heritage.intent;
         *self.attestation.lock() = heritage.attestation;
         *self.under_manifest.lock() = heritage.under_manifest;
+        self.is_stopped.store(false, Relaxed);
         self.real_uid.store(link::UNKNOWN_UID, Relaxed);
     }
 }

@@ -166,7 +166,9 @@ fn rewind(local: &mut Local, number: u64) {
 /// Returns only in the parent of a `vfork` child, or for the clients' exit events.
 fn die(local: &mut Local, signal: Signal) {
     if vfork::is_child() {
-        vfork::exit(local, signal.number().into());
+        let is_stopped =
+            crate::process::current().is_stopped.load(core::sync::atomic::Ordering::Relaxed);
+        vfork::exit(local, if is_stopped { Signal::SYS } else { signal }.number().into());
     } else if clients::are_present() {
         clients::after_exit_events(move |_| exit_by_signal(signal));
     } else {

@@ -3,12 +3,12 @@
 use super::{send, state, translator};
 use crate::host::{self, Area};
 use crate::process::vfork;
-use crate::{enclave, manifest, threads};
+use crate::{enclave, manifest, policy, threads};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 use linux_raw_sys::general::{SI_TKILL, SI_USER};
 use ratel_abi::config::defence;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Op, area, tick};
 use ratel_core::signal::{SYNCHRONOUS, SigInfo, Signal, UNBLOCKABLE};
 use zerocopy::IntoBytes;
 
@@ -28,7 +28,11 @@ pub fn empty() {
         let info: SigInfo =
             area.value(area::MAILBOX + number % area::MAILBOX_SLOTS * area::SIGINFO_SIZE);
         if info.number == 0 {
-            translator::profile_tick();
+            match info.code {
+                tick::RECEIPT => policy::evidence::give_receipt(),
+                tick::END => send::kill_process(),
+                _ => translator::profile_tick(),
+            }
             continue;
         }
         let Some(info) = screen(info) else { continue };

@@ -14,6 +14,7 @@ pub mod translator;
 
 pub use deliver::{Boundary, attend, ends_wait, return_to_program};
 pub use mailbox::empty as empty_mailbox;
+pub use send::kill_process;
 
 use crate::arch::lock::Guard;
 use crate::threads::{self, Local, Thread};

@@ -37,6 +37,11 @@ pub(super) fn post(info: SigInfo, tid: Option<i32>) -> Result<(), Errno> {
     if queued { Ok(()) } else { Err(Errno::EAGAIN) }
 }
 
+pub fn kill_process() {
+    // A standard signal needs no room in a queue.
+    let _ = post(SigInfo::sent(Signal::KILL, SI_USER as i32, 0, 0), None);
+}
+
 /// The arguments of a call that sends a signal.
 pub(super) struct Sending {
     /// `None` for the process as a whole.

@@ -5,7 +5,7 @@ use crate::arch::{cpu, task::Unstarted};
 use crate::host::{self, Area};
 use crate::memory::{self, GuestMemory};
 use crate::process::{self, vfork, world};
-use crate::{enclave, report, signals};
+use crate::{enclave, policy, report, signals};
 use alloc::format;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
@@ -166,6 +166,7 @@ fn exit_process(wait_status: u64) -> ! {
     let _alone = world::others().any(robust::holds_any).then(world::end_others);
     robust::release_all(current());
     memory::lock().write_back_file(None);
+    policy::evidence::end(wait_status);
     let report = report::finish();
     let area = Area::current();
     let length = (report.len() as u64).min(area.call_buffer_size());

@@ -40,6 +40,8 @@ pub struct Local {
     /// The last call that could wait, and whether it is to start over with no handler in between.
     pub last_call: Option<Call>,
     pub is_rewound: bool,
+    /// Whether the call last announced is such a one.
+    pub is_repeat: bool,
     /// The answer to [`ratel_abi::gate::CHANGES_THREADS`].
     pub changes_threads: bool,
     /// Where the translator goes on, while `context` has the program's pc.
@@ -60,6 +62,7 @@ impl Local {
             announced: None,
             last_call: None,
             is_rewound: false,
+            is_repeat: false,
             changes_threads: false,
             gate_return: 0,
             suspended: None,

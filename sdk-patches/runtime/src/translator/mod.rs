@@ -126,6 +126,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         gate::DETOUR if clients::are_present() => {}
         gate::DETOUR => return Ok(signals::detour_address()),
         gate::HAS_TIMESTAMP => return Ok(enclave::is_sgx2().into()),
+        gate::COUNTS_INSTRUCTIONS => return Ok(crate::policy::usage::counts_instructions().into()),
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::CHANGED_MEMORY => return changes::next(first),
         gate::MEMORY_AT => {

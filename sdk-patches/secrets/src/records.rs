@@ -21,8 +21,14 @@ impl Records {
         Self { key, position: 0 }
     }
 
+    /// For one record of a direction that several processes share. They may be led to use a position
+    /// twice, so each record has a fresh `salt`.
+    pub fn salted(key: [u8; 16], position: u64, salt: u64) -> Self {
+        Self { key, position: u128::from(salt) << 64 | u128::from(position) }
+    }
+
     fn next(&mut self) -> Aegis128L<TAG_SIZE> {
-        self.position += 1;
+        self.position = self.position.wrapping_add(1);
         Aegis128L::new(&self.key, &self.position.to_le_bytes())
     }
 

@@ -1,0 +1,48 @@
+//! The keys of an audit log: P-256, in PEM.
+
+use crate::failure::Failure;
+use crate::key_file;
+use crate::whole_files::{self, cannot_write, pem_block};
+use p256::elliptic_curve::sec1::ToSec1Point;
+use p256::pkcs8::{
+    DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding,
+};
+use p256::{PublicKey, SecretKey};
+use std::path::{Path, PathBuf};
+
+const PUBLIC: &str =
+    "the public half of a P-256 key in PEM; `ratel policy keygen FILE` writes one as FILE.pub";
+const SECRET: &str = "the secret half of a P-256 key in PEM, as from `ratel policy keygen FILE`";
+
+fn unfit(path: &Path, what: &str) -> Failure {
+    Failure::new(format_args!("{} holds no such key", path.display()), format_args!("name {what}"))
+}
+
+/// Gives the public half's path.
+pub fn create(path: &Path) -> Result<PathBuf, Failure> {
+    let (key, public_path) =
+        (ratel_secrets::new_key(key_file::random), path.with_added_extension("pub"));
+    let secret = key.to_pkcs8_pem(LineEnding::LF).expect("it is a key");
+    let public = key.public_key().to_public_key_pem(LineEnding::LF).expect("it is a key");
+    if public_path.exists() {
+        return Err(cannot_write(&public_path)(std::io::ErrorKind::AlreadyExists.into()));
+    }
+    whole_files::create(path, whole_files::SECRET, secret.as_bytes())
+        .map_err(cannot_write(path))?;
+    whole_files::create(&public_path, whole_files::ORDINARY, public.as_bytes())
+        .map_err(cannot_write(&public_path))?;
+    Ok(public_path)
+}
+
+pub fn read_public(path: &Path) -> Result<Vec<u8>, Failure> {
+    let key =
+        PublicKey::from_public_key_pem(&pem_block(&whole_files::read(path, PUBLIC)?, "PUBLIC KEY"));
+    Ok(key.map_err(|_| unfit(path, PUBLIC))?.to_sec1_point(false).as_bytes().into())
+}
+
+pub fn read_secret(path: &Path) -> Result<SecretKey, Failure> {
+    let block = pem_block(&whole_files::read(path, SECRET)?, "PRIVATE KEY");
+    SecretKey::from_pkcs8_pem(&block)
+        .or_else(|_| SecretKey::from_sec1_pem(&block))
+        .map_err(|_| unfit(path, SECRET))
+}

@@ -1,0 +1,49 @@
+//! Tells whether an image holds this release's own runtime, and what it measures besides.
+
+use crate::clients::Clients;
+use crate::enclave::{Enclave, Settings};
+use crate::image_file::ImageFile;
+use crate::profiler_flags::ProfilerFlags;
+use ratel_abi::config::{Span, tcs_slot};
+use ratel_driver::SgxVersion;
+use ratel_policy::Bundle;
+use zerocopy::IntoBytes;
+
+impl Enclave {
+    fn bytes_at(&self, span: Span) -> &[u8] {
+        let segment =
+            self.segments.iter().find(|segment| segment.offset == span.start && span.size() > 0);
+        segment.and_then(|segment| segment.contents.as_deref()).unwrap_or_default()
+    }
+
+    pub fn policy(&self) -> Option<Bundle> {
+        Bundle::parse(self.bytes_at(self.config.policy))
+    }
+}
+
+/// Only the manifest, the policy and the choices that a manifest has are taken from the image. A client
+/// runs with all the runtime's rights, so an image with one is never stock.
+pub fn is_stock(image: &ImageFile) -> bool {
+    let (enclave, config) = (&image.enclave, image.enclave.config);
+    let Ok(profiler) = ProfilerFlags::of(&image.hints.translator_flags) else { return false };
+    let Ok(tcs_count) =
+        (config.tcs_slots.end.wrapping_sub(config.tcs_slots.start) / tcs_slot::SIZE).try_into()
+    else {
+        return false;
+    };
+    let rebuilt = Enclave::assemble(&Settings {
+        version: if config.sgx_version == 1 { SgxVersion::One } else { SgxVersion::Two },
+        size: config.enclave_size,
+        tcs_count,
+        flags: config.flags,
+        disabled_defences: 0,
+        profiler: &profiler,
+        log_directory: profiler.log_directory(),
+        clients: &Clients::default(),
+        manifest: enclave.bytes_at(config.manifest),
+        policy: enclave.bytes_at(config.policy),
+    });
+    rebuilt.is_ok_and(|it| {
+        it.config.as_bytes() == config.as_bytes() && it.measure() == image.sigstruct.enclavehash
+    })
+}
