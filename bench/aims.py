@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 import figures
-from groups import cpu, defences, manifests, operations, servers, startup
+from groups import cpu, defences, manifests, operations, policies, profiling, servers, startup
 from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
 
 MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
@@ -66,6 +66,11 @@ def cost(result: Result) -> float | None:
 def added_milliseconds(result: Result) -> float | None:
     with_it, without = (figures.times(result, name) for name in (WITH, WITHOUT))
     return 1000 * (median(with_it) - median(without)) if with_it and without else None
+
+
+def added_nanoseconds(result: Result) -> float | None:
+    milliseconds = added_milliseconds(result)
+    return milliseconds and 1e6 * milliseconds
 
 
 def share_of_aim(result: Result) -> float | None:
@@ -166,13 +171,23 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         ("`--isolate`", "each computation", defences.COMPUTING, 0.3),
         ("`--jail`", defences.DATABASE, [defences.DATABASE], 0.04),
         ("`--confine`", defences.DATABASE, [defences.DATABASE], 0.04),
+        (policies.POLICY, defences.DATABASE, [defences.DATABASE], 0.02),
+        (policies.POLICY, "nginx", [policies.WEB_SERVER], 0.02),
+        (profiling.RECORDING, defences.DATABASE, [defences.DATABASE], 0.03),
     ]:
         rows = [row(defence, workload) for workload in workloads]
         yield judge(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))
+    bound = Bound(share_of_aim, 1, "{:.2f} × the lower of 500 MB/s and half of plain", True)  # noqa: RUF001
+    size = operations.in_units(policies.RECORD_SIZE)
+    yield judge(f"{policies.CHANNEL}, records of {size}", [row(policies.CHANNEL, size)], bound)
     for size in map(operations.in_units, manifests.RECORD_SIZES):
         rows = [row(manifests.ENCRYPTED, f"{way}, {size}") for way in manifests.WAYS]
-        bound = Bound(share_of_aim, 1, "{:.2f} × the lower of 500 MB/s and half of plain", True)  # noqa: RUF001
         yield judge(f"{manifests.ENCRYPTED}, records of {size}", rows, bound)
+    for workload in profiling.CALLS:
+        rows = [row(profiling.RECORDING, workload)]
+        yield judge(
+            f"{profiling.RECORDING}: {workload}", rows, Bound(added_nanoseconds, 300, "{:+.0f} ns")
+        )
     for workload in manifests.LARGE_FILE, manifests.MANY_FILES:
         rows = [row(manifests.TRUSTED, workload)]
         bound = Bound(added_milliseconds, 100, "{:+.1f} ms")

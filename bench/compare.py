@@ -15,7 +15,7 @@ from pathlib import Path
 import options
 import page
 import results
-from groups import cpu, defences, manifests, operations, own, servers, startup
+from groups import cpu, defences, manifests, operations, own, policies, profiling, servers, startup
 from measuring import Launcher, Measure
 from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
 from rounds import Row, take_turns
@@ -62,10 +62,15 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
     return [Launcher(NATIVE), Launcher(DYNAMORIO, (baseline,)), launcher], backend
 
 
+def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
+    others = (row for group in (manifests, policies, profiling) for row in group.rows(ratel))
+    return [*defences.rows(ratel, test_build), *others]
+
+
 def all_groups(arguments: Namespace, ratel: Launcher) -> Groups:
     if arguments.defences:
         test_build = options.binary("RATEL_TEST_BUILD", "ratel-test-build")
-        return {"defences": [*defences.rows(ratel, test_build), *manifests.rows(ratel)]}
+        return {"defences": defence_rows(ratel, test_build)}
     entries = own.read(arguments.programs) if arguments.programs else []
     return GROUPS | {"own": [*map(own.row, entries)]}
 

@@ -16,6 +16,8 @@ compile_c(source, *flags, compiler="gcc")
 under_policy(tables, argv, layer="all", options=(), **how)
     `run_ratel` with a policy of these tables, enforced by one of `policies.LAYERS`. A text in place of
     argv is a script of Python's.
+profile(argv, options=(), file="profile.db", report_options=(), **how)
+    `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
 project
     A `signing.Project`: a folder in which to write a manifest, sign it, and run the image.
 sgx
@@ -45,6 +47,7 @@ import re
 import resource
 import shutil
 import signal
+import sqlite3
 import subprocess
 from pathlib import Path
 
@@ -285,3 +288,20 @@ def under_policy(run_ratel, tmp_path_factory):
         return run_ratel(argv, ["--policy", file, *options], layer != "all", env=env, **how)
 
     return under_policy
+
+
+@pytest.fixture
+def profile(run, ratel, tmp_path):
+    def profile(argv, options=(), file="profile.db", report_options=(), **how):
+        result = run([ratel, "profile", "-o", file, *options, *argv], **how)
+        assert result.status == 0, result
+        report = run([ratel, "report", "--json", *report_options, file])
+        assert report.status == 0, report
+        return json.loads(report.stdout), sqlite3.connect(tmp_path / file)
+
+    return profile
+
+
+@pytest.fixture(scope="session")
+def faults(compile_c):
+    return compile_c(harness.WORKLOADS / "faults.c", "-g", "-fno-optimize-sibling-calls")

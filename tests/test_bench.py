@@ -227,7 +227,7 @@ def test_a_throughput_must_be_high():
 def test_every_aim_names_rows_that_exist():
     sample = Sample(1, 1, 1, Counts(0, 0, 0))
     samples = {name: [sample] for name in (*page.THREE, results.WITH, results.WITHOUT)}
-    defences = compare.defences.rows(Launcher(RATEL, ("true",)), "")
+    defences = compare.defence_rows(Launcher(RATEL, ("true", "run")), "")
     rows = [
         Result(group, row.name, row.unit, Setting(""), samples)
         for group, members in (compare.GROUPS | {"defences": defences}).items()

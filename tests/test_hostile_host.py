@@ -25,13 +25,13 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
     project.sign(encrypted=["sealed"])
     project.output("write('sealed/file', 'contents')")
     doubter = compile_c(harness.WORKLOADS / "doubter.c", "-static")
-    for version in [1, 2]:
+    for name, version in [(1, 1), (2, 2), (3, 2)]:
         keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
-        project.sign(f"{version}.img", program=doubter, sgx=version, **keys)
+        project.sign(f"{name}.img", program=doubter, sgx=version, encrypt_pipes=name == 3, **keys)
     lies, seed, unclean = collections.Counter(), 0, []
     while lies.total() < wanted:
         seed += 1
-        image = "1.img" if seed % 8 == 0 else "2.img"
+        image = {0: "1.img", 3: "3.img", 5: "3.img"}.get(seed % 8, "2.img")
         result = project.command(
             "run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"}
         )
@@ -45,9 +45,15 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
         ):
             unclean.append((seed, result.status, result.stderr.splitlines()[-4:]))
     assert not unclean, "\n".join(map(str, unclean))
-    assert {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock"} <= set(
-        lies
-    )
+    assert {
+        "getdents64",
+        "recvmsg",
+        "getsockname",
+        "openat",
+        "FileSteps",
+        "SampleClock",
+        "Stream",
+    } <= set(lies)
 
 
 def test_a_secret_reaches_the_host_only_in_a_plain_file(project, ratel_test_build, sgx):

@@ -83,7 +83,7 @@ def test_runtime_holds_only_what_it_needs(parts):
     assert found == {"rdtscp": 1}
 
 
-def test_runtime_leaves_alone_what_its_gates_do_not_save(parts):
+def test_runtime_leaves_alone_what_its_gates_do_not_save(parts, tmp_path):
     """That is all of the extended state but the low halves of the first 16 vector registers."""
 
     def changes_the_rest(instruction):
@@ -95,7 +95,15 @@ def test_runtime_leaves_alone_what_its_gates_do_not_save(parts):
         is_vex = instruction.encoding != EncodingKind.LEGACY
         return is_arithmetic or is_vex or any(map(RegisterExt.is_mm, operands))
 
-    assert [str(it) for it in code_of(parts["runtime"]) if changes_the_rest(it)] == []
+    # BLAKE3's feature `no_avx2` keeps this code from being chosen, but not from being linked.
+    (tmp_path / "runtime").write_bytes(parts["runtime"])
+    listing = subprocess.check_output(
+        ["nm", "--print-size", "--demangle", tmp_path / "runtime"], text=True
+    )
+    places = re.findall(r"^(\w+) (\w+) . blake3::avx2::", listing, re.MULTILINE)
+    unused = [range(int(start, 16), int(start, 16) + int(size, 16)) for start, size in places]
+    found = filter(changes_the_rest, code_of(parts["runtime"]))
+    assert [str(it) for it in found if not any(it.ip in part for part in unused)] == []
     assert any(map(changes_the_rest, code_of(parts["translator"])))
 
 

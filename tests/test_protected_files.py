@@ -126,7 +126,7 @@ ATTACKS = {
         f"byte {at}": flip(at) for at in [0, 9, 14, 40, 60, 200, 511, HEADER, HEADER + PAGE, 90_000]
     },
     "reordered": lambda data, *_: swap_pages(bytearray(data)),
-    "truncated": lambda data, *_: data[:-PAGE],
+    "truncated": lambda data, *_: data[: HEADER + 20 * PAGE],
     "emptied": lambda *_: b"",
     "plaintext": lambda *_: b"a" * 100_000,
     "another file's page": lambda data, other, _: with_page_of(data, other),

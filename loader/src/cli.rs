@@ -2,7 +2,9 @@
 
 use crate::choices::Choices;
 use crate::clients::Request;
-use crate::commands::{crypt, init, keyserver, measure, policy, run::PolicyOptions, sign, verify};
+use crate::commands::{
+    crypt, init, keyserver, measure, policy, profile, report, run::PolicyOptions, sign, verify,
+};
 use crate::failure::Failure;
 use crate::parts;
 use crate::profiler_flags::{self, ProfilerFlags};
@@ -29,6 +31,18 @@ pub enum Command {
         after_help = profiler_flags::help()
     )]
     Run(Box<RunOptions>),
+    /// Run as `run` does, and record where the time goes
+    #[command(
+        override_usage = "ratel profile [-o FILE] [--working-set] [OPTIONS OF RUN] [--] PROGRAM|IMAGE [ARGS]..."
+    )]
+    Profile {
+        #[command(flatten)]
+        profile: profile::Options,
+        #[command(flatten)]
+        run: Box<RunOptions>,
+    },
+    /// Show what a profile holds, and what to change
+    Report(report::Options),
     /// Watch a program run, and write a manifest for it
     Init(Box<init::Options>),
     /// Hash a manifest's trusted files, and write a signed image
@@ -134,6 +148,9 @@ pub struct RunOptions {
     /// Print the program's system calls and their results on stderr
     #[arg(long)]
     pub strace: bool,
+    /// If the program crashes, print its stack on stderr
+    #[arg(long)]
+    pub backtrace: bool,
     #[arg(skip)]
     pub profiler: ProfilerFlags,
     /// The program, which is looked up in PATH, or an image; and its arguments
@@ -148,21 +165,25 @@ fn tool_name() -> PossibleValuesParser {
 pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, Failure> {
     let mut arguments: Vec<OsString> = arguments.into_iter().collect();
     let mut profiler = ProfilerFlags::default();
-    if arguments.get(1).is_some_and(|command| command == "run") {
+    if let Some(name) =
+        ["run", "profile"].into_iter().find(|name| arguments.get(1).is_some_and(|it| it == name))
+    {
         let rest = arguments.split_off(2);
-        arguments.extend(take_profiler_flags(rest, &mut profiler)?);
+        arguments.extend(take_profiler_flags(name, rest, &mut profiler)?);
         profiler.check_conflicts()?;
     }
     let parsed = CommandLine::command().try_get_matches_from(arguments).and_then(|matches| {
         CommandLine::from_arg_matches(&matches).map(|line| (line.command, matches))
     });
     match parsed {
-        Ok((Command::Run(mut options), matches)) => {
-            let matches = matches.subcommand_matches("run").expect("it is that command");
-            (options.clients, options.profiler) = (client_requests(&options, matches)?, profiler);
-            Ok(Command::Run(options))
+        Ok((mut command, matches)) => {
+            if let Command::Run(options) | Command::Profile { run: options, .. } = &mut command {
+                let (_, matches) = matches.subcommand().expect("it is that command");
+                (options.clients, options.profiler) =
+                    (client_requests(options, matches)?, profiler);
+            }
+            Ok(command)
         }
-        Ok((command, _)) => Ok(command),
         Err(error) if error.use_stderr() => {
             Err(Failure::plain(error.to_string().trim_start_matches("error: ")))
         }
@@ -204,11 +225,12 @@ fn client_requests(options: &RunOptions, matches: &ArgMatches) -> Result<Vec<Req
 
 /// Takes out the flags with one dash, which clap cannot parse, and puts `--` before the program.
 fn take_profiler_flags(
+    command: &str,
     words: Vec<OsString>,
     profiler: &mut ProfilerFlags,
 ) -> Result<Vec<OsString>, Failure> {
     let definition = CommandLine::command();
-    let run = definition.find_subcommand("run").expect("`run` is a command");
+    let run = definition.find_subcommand(command).expect("it is a command");
     let takes_value = |name| {
         run.get_arguments()
             .any(|arg| arg.get_long() == Some(name) && arg.get_action().takes_values())
@@ -223,6 +245,9 @@ fn take_profiler_flags(
                 break;
             }
             b"-h" => kept.push(word.clone()),
+            b"-o" if command == "profile" => {
+                kept.extend([word].into_iter().chain(words.next()).cloned())
+            }
             [b'-', b'-', name @ ..] => {
                 kept.push(word.clone());
                 if str::from_utf8(name).is_ok_and(takes_value) {

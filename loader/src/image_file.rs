@@ -45,6 +45,15 @@ pub struct Hints {
     pub key_server: Option<String>,
     pub log_directory: Option<String>,
     pub translator_flags: Vec<String>,
+    pub entries: Vec<Listed>,
+}
+
+/// One of the manifest's files or directories.
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub key: String,
+    pub path: String,
+    pub host: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -23,6 +23,7 @@ mod manifest;
 mod monitors;
 mod own_keys;
 mod parts;
+mod passing_on;
 mod policy_file;
 mod profiler_flags;
 mod scan;
@@ -46,7 +47,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn execute(command: Command) -> Result<u8, Failure> {
     match command {
-        Command::Run(options) => match commands::run::run(*options)? {},
+        Command::Run(options) => match commands::run::prepare(*options)?.start()? {},
+        Command::Profile { profile, run } => commands::profile::run(&profile, *run),
+        Command::Report(options) => commands::report::run(&options),
         Command::Init(options) => commands::init::run(&options),
         Command::Sign(options) => commands::sign::run(&options),
         Command::Measure(options) => commands::measure::run(&options),

@@ -2,11 +2,11 @@
 
 use crate::failure::Failure;
 use crate::manifest::schema::Signal;
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use crate::passing_on::Arrivals;
+use libc::{SIGINT, SIGTERM};
 use ratel_abi::messages;
 use ratel_host::watch::{Event, Use};
-use rustix::process::{Pid, kill_process};
-use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
+use rustix::process::Pid;
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
@@ -16,7 +16,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 use std::{env, io, thread};
 
-const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 /// Two paths of the greatest length, joined.
 const LARGEST_EVENT: usize = 16 << 10;
 
@@ -59,7 +58,7 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
     closer.connect(&path)?;
     let collector = thread::spawn(move || collect(&socket));
 
-    let mut arrivals = SignalsInfo::<WithOrigin>::new(PASSED_ON.into_iter().chain([SIGCHLD]))?;
+    let mut arrivals = Arrivals::catch()?;
     let mut child = Command::new(env::current_exe()?)
         .args(["run", "--watch"])
         .arg(&path)
@@ -70,19 +69,9 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
         if let Some(status) = child.try_wait()? {
             break status;
         }
-        for arrival in arrivals.wait().filter(|arrival| arrival.signal != SIGCHLD) {
-            let sender = arrival.process.map(|process| process.pid);
-            if sender != Some(pid.as_raw_pid()) {
-                signals.insert(Signal(arrival.signal as u8));
-                // A terminal signals the child itself.
-                let signal = rustix::process::Signal::from_named_raw(arrival.signal);
-                signal.filter(|_| sender.is_some()).map(|signal| kill_process(pid, signal));
-            }
-        }
+        signals.extend(arrivals.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
     };
-    signals.extend(
-        arrivals.pending().filter(|it| it.signal != SIGCHLD).map(|it| Signal(it.signal as u8)),
-    );
+    signals.extend(arrivals.pending().map(|it| Signal(it as u8)));
     closer.send(&[])?;
     let (events, processes) = collector.join().expect("a panic ends the process")?;
     let was_interrupted = [SIGINT, SIGTERM].iter().any(|it| signals.contains(&Signal(*it as u8)));

@@ -105,7 +105,7 @@ pub struct Rules {
     unreachable: Endpoints,
 }
 
-fn add_pattern(patterns: &mut Patterns, pattern: &str, aliases: &[Alias], denies: bool) {
+pub fn add_pattern(patterns: &mut Patterns, pattern: &str, aliases: &[Alias], denies: bool) {
     let (start, rest) = paths::split(pattern);
     if start.starts_with('/') {
         patterns.add(start.as_bytes(), rest);

@@ -17,7 +17,7 @@ pub mod paths;
 mod tests;
 
 pub use incident::{Incident, Topic};
-pub use judge::{Effects, Found, Judge, Origin, Rules, right};
+pub use judge::{Effects, Found, Judge, Origin, Rules, add_pattern, right};
 
 use alloc::{string::String, vec::Vec};
 use ratel_abi::messages::{decode, encode};

@@ -40,6 +40,8 @@ pub fn first_process(
             policies: launch.orders.given.iter().map(Bundle::to_bytes).collect(),
             nonce: launch.orders.nonce,
             learns: launch.orders.learns,
+            is_profiled: launch.profile.is_some(),
+            shows_backtrace: launch.backtrace,
         },
     }
 }

@@ -63,7 +63,7 @@ impl Inside {
     ) -> [u64; 5] {
         let tcs = self.tcs_pool.take(thread);
         thread.must_yield.store(false, Relaxed);
-        let mut outcome = self.enter(host, area, tcs, Leaf::Enter, registers);
+        let mut outcome = self.enter(host, thread, area, tcs, Leaf::Enter, registers);
         loop {
             let hint = match outcome {
                 Exit::Exited(registers) => {
@@ -78,19 +78,26 @@ impl Inside {
             };
             #[cfg(feature = "test-hooks")]
             let hint = crate::hostile::hint(hint);
-            self.run_primary_handler(host, area, tcs, hint);
+            self.run_primary_handler(host, thread, area, tcs, hint);
             if let Role::Jail(_) = host.role {
                 cell::report_in(thread, area);
             }
-            outcome = self.enter(host, area, tcs, Leaf::Resume, [0; 5]);
+            outcome = self.enter(host, thread, area, tcs, Leaf::Resume, [0; 5]);
         }
     }
 
-    fn run_primary_handler(&self, host: &Host, area: &Area, tcs: u64, hint: u64) {
-        let mut outcome = self.enter(host, area, tcs, Leaf::Enter, [hint, 0, 0, 0, 0]);
+    fn run_primary_handler(
+        &self,
+        host: &Host,
+        thread: &HostThread,
+        area: &Area,
+        tcs: u64,
+        hint: u64,
+    ) {
+        let mut outcome = self.enter(host, thread, area, tcs, Leaf::Enter, [hint, 0, 0, 0, 0]);
         // The handler can only be resumed. The thread will find the new signal when it looks for the old.
         while outcome == Exit::Interrupted {
-            outcome = self.enter(host, area, tcs, Leaf::Resume, [0; 5]);
+            outcome = self.enter(host, thread, area, tcs, Leaf::Resume, [0; 5]);
         }
         match outcome {
             Exit::Exited([exit::HANDLED | exit::REFUSED, ..]) => {}
@@ -99,7 +106,15 @@ impl Inside {
         }
     }
 
-    fn enter(&self, host: &Host, area: &Area, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
+    fn enter(
+        &self,
+        host: &Host,
+        thread: &HostThread,
+        area: &Area,
+        tcs: u64,
+        leaf: Leaf,
+        registers: [u64; 5],
+    ) -> Exit {
         let outcome = match area.key() {
             None => self.enclave.enter(tcs, leaf, registers),
             Some(key) => {
@@ -113,7 +128,10 @@ impl Inside {
         };
         let counter = match outcome {
             Exit::Exited(_) => &host.counters.exits,
-            Exit::Exception { .. } | Exit::Interrupted => &host.counters.aex,
+            Exit::Exception { .. } | Exit::Interrupted => {
+                thread.track.count_aex();
+                &host.counters.aex
+            }
             Exit::EntryFault { vector, .. } => ending::abort(
                 host,
                 RATEL_FAILED,

@@ -20,16 +20,19 @@ mod ocalls;
 #[allow(unsafe_code)]
 mod os;
 pub mod policy;
+pub mod profile;
 mod quoting;
 mod services;
 mod signed;
 mod streams;
-mod symbols;
+pub mod symbols;
 mod tcs_pool;
 mod threads;
+mod unwinding;
 mod views;
 pub mod watch;
 
+pub use os::relay::die_of;
 pub use signed::Surroundings;
 
 use descriptors::Hidden;
@@ -40,6 +43,7 @@ use inside::Inside;
 use jail::Broker;
 use os::{area::Area, relay, window::Window};
 use policy::{Denials, Enforcer, Orders, ledger::Ledger};
+use profile::Rings;
 use ratel_abi::messages::{self, FirstProcess, Start};
 use ratel_abi::ocall::area;
 use ratel_driver::{Confinement, Platform};
@@ -75,6 +79,10 @@ pub struct Launch {
     /// In place of this process's own.
     pub environment: Option<Vec<OsString>>,
     pub orders: Orders,
+    pub backtrace: bool,
+    pub profile: Option<Rings>,
+    /// Whether the profile is to hear of the paths that are used.
+    pub profiles_paths: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -119,6 +127,8 @@ struct Lineage {
     private_files: Option<PrivateFiles>,
     watcher: Option<Watcher>,
     enforcer: Option<Enforcer>,
+    rings: Option<Rings>,
+    profiles_paths: bool,
 }
 
 impl Lineage {
@@ -140,6 +150,9 @@ struct Host {
     helpers: exitless::Helpers,
     counters: Counters,
     denials: Denials,
+    modules: unwinding::Modules,
+    /// On the profiler's clock.
+    born: u64,
 }
 
 enum Role {
@@ -158,9 +171,18 @@ impl Deref for Host {
 }
 
 impl Host {
-    fn new(lineage: &'static Lineage, role: Role) -> &'static Self {
-        let (threads, helpers, counters, denials) = Default::default();
-        Box::leak(Box::new(Self { lineage, role, threads, helpers, counters, denials }))
+    fn new(lineage: &'static Lineage, role: Role, born: u64) -> &'static Self {
+        let (threads, helpers, counters, denials, modules) = Default::default();
+        Box::leak(Box::new(Self {
+            lineage,
+            role,
+            threads,
+            helpers,
+            counters,
+            denials,
+            modules,
+            born,
+        }))
     }
 
     /// Gives this process an enclave, and the calling thread the first area. `first` is `None` in
@@ -170,6 +192,7 @@ impl Host {
         first: Option<FirstProcess>,
     ) -> Result<(&'static Self, Area), Error> {
         let start = Start { pid: std::process::id() as i32, first };
+        let born = profile::recorder::now(lineage);
         let (role, area) = if lineage.is_jailed {
             jail::begin(lineage, &start)?
         } else {
@@ -188,7 +211,7 @@ impl Host {
         if let Role::Broker(broker) = &role {
             broker.watch_jail(lineage.hidden).map_err(failed("watch the jail", jail::HELP))?;
         }
-        let host = Self::new(lineage, role);
+        let host = Self::new(lineage, role, born);
         policy::services::note_start(host);
         Ok((host, area))
     }
@@ -243,6 +266,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let enforcer = Enforcer::begin(&launch, hidden, private_files.as_ref().map(|it| &*it.path));
     let enforcer =
         enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.let_go(hidden)))?;
+    let (rings, profiles_paths) = (launch.profile, launch.profiles_paths);
     let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
 
     let window = Window::reserve(image.config.enclave_size, confinement)
@@ -263,6 +287,8 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         private_files,
         watcher,
         enforcer,
+        rings,
+        profiles_paths,
     }));
     let (host, area) = Host::begin(lineage, Some(first)).inspect_err(|_| lineage.tidy_up())?;
     threads::run_first(host, area)

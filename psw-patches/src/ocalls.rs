@@ -64,7 +64,7 @@ pub fn serve(
             }
         }
         Some(op @ (Op::Syscall | Op::WholeSyscall)) => {
-            system_call(host, area, args, op == Op::Syscall)
+            system_call(host, thread, area, args, op == Op::Syscall)
                 .unwrap_or_else(|error| Outcome::of(Err(error)))
         }
         Some(Op::Stream) => {
@@ -76,12 +76,9 @@ pub fn serve(
         Some(op) => Outcome::of(services::serve(host, thread, area, op, args)),
         None => Outcome::of(Err(io::Error::from_raw_os_error(libc::ENOSYS))),
     };
-    if let (Some(watcher), Some(op), true) = (&host.watcher, op, outcome.has_succeeded()) {
-        watcher.after_service(
-            op,
-            args,
-            area.service(area::SERVICE_SIZE).expect("that is its size"),
-        );
+    if let Some(op) = op.filter(|_| host.is_watched() && outcome.has_succeeded()) {
+        let text = area.service(area::SERVICE_SIZE).expect("that is its size");
+        host.tell_of(thread, watch::after_service(op, args, text));
     }
     outcome.leave_in(area);
     #[cfg(feature = "test-hooks")]
@@ -91,6 +88,7 @@ pub fn serve(
 
 fn system_call(
     host: &Host,
+    thread: &HostThread,
     area: &mut Area,
     [number, args @ ..]: [u64; 7],
     interruptible: bool,
@@ -102,8 +100,7 @@ fn system_call(
     let mut resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
-    let attempt =
-        host.watcher.as_ref().map(|it| (it, watch::attempt(&request, area.call_buffer())));
+    let attempt = host.is_watched().then(|| watch::attempt(&request, area.call_buffer()));
     area.shrink_towards(extent);
     let attention = interruptible.then(|| area.attention());
     let make = |resolved: &Resolved| {
@@ -126,11 +123,14 @@ fn system_call(
     if let (Role::Broker(broker), true) = (&host.role, outcome.has_succeeded()) {
         broker.note(&request);
     }
-    if let Some((watcher, attempt)) = attempt {
-        watcher.after_call(attempt, &outcome);
-        if watch::passes_a_pipe(&resolved) {
-            watcher.send(watch::Use::PassPipe, PathBuf::new());
-        }
+    if let Some(attempt) = attempt {
+        host.tell_of(thread, watch::after_call(attempt, &outcome));
+    }
+    if let Some(watcher) = host.watcher.as_ref().filter(|_| watch::passes_a_pipe(&resolved)) {
+        watcher.send(watch::Use::PassPipe, PathBuf::new());
+    }
+    if host.rings.is_some() {
+        area.set(area::COPIED, resolved.bytes_copied(&request, outcome.result));
     }
     resolved.finish(area.call_buffer());
     if number == libc::SYS_vmsplice as u64 && outcome.result > 0 {

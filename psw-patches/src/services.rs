@@ -1,6 +1,7 @@
 //! The OCALLs that neither wait nor change what the thread does next.
 
 use crate::os::{area::Area, call, process, relay, timers, title, view::View};
+use crate::profile::recorder;
 use crate::threads::{self, HostThread};
 use crate::{Host, Role, children, clocks, ending, jail, policy, quoting, signed, symbols, views};
 use ratel_abi::messages;
@@ -50,7 +51,8 @@ pub fn serve(
         Op::LogPlace => {
             let both = area.service(first.saturating_add(second))?.to_vec();
             let (text, path) = both.split_at(first as usize);
-            let place = symbols::describe(host.hidden, path, third);
+            let place =
+                symbols::describe(host.hidden, &host.surroundings.base_directory, path, third);
             host.hidden.say(&(String::from_utf8_lossy(text).into_owned() + &place));
         }
         Op::Cpuid => {
@@ -84,6 +86,8 @@ pub fn serve(
         Op::RealPath | Op::Incident | Op::Evidence | Op::Times | Op::Memory => {
             return policy::services::serve(host, area, op, args);
         }
+
+        Op::Note | Op::DescribeFrame => return recorder::serve(host, thread, area, op, args),
 
         Op::MapPublic => {
             descriptor.map_or(Ok(()), |fd| policy::services::charge_mapping(host, fd, second))?;
@@ -172,7 +176,10 @@ pub fn serve(
             // A thread may have ended since, woken by something else.
             let all =
                 [first].into_iter().chain(others.map(|index| u16::from_ne_bytes(*index).into()));
-            all.filter_map(|index| host.threads.get(index).ok()).for_each(|thread| thread.wake());
+            all.filter_map(|index| host.threads.get(index).ok()).for_each(|sleeper| {
+                sleeper.track.note_wake_by(host, &thread.track);
+                sleeper.wake();
+            });
         }
         Op::Yield => std::thread::yield_now(),
         Op::Interrupt => host.threads.get(first)?.interrupt(),
@@ -205,6 +212,7 @@ pub fn serve(
         Op::ShowProgram => {
             let strings = area.call_buffer().get(..second.saturating_add(third) as usize);
             let strings = strings.ok_or_else(invalid)?.to_vec();
+            thread.track.note_program(host, first as RawFd);
             host.hidden.show_program_file(first as RawFd)?;
             host.hidden.lifted(|| title::show(strings, second))?;
         }

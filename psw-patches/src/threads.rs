@@ -3,6 +3,7 @@
 use crate::ocalls::{self, Step};
 use crate::os::{area::Area, call, channel::Channel, relay};
 use crate::policy::ledger::Ledger;
+use crate::profile::recorder::{Recorder, Track};
 use crate::{Host, Role, children, errno, exitless, lending, lock};
 use ratel_abi::ocall::{MAX_THREADS, area};
 use std::collections::HashMap;
@@ -27,6 +28,7 @@ pub struct HostThread {
     /// To its parent or its newest child, while the one hands over to the other.
     pub channel: Channel,
     pub child: AtomicI32,
+    pub track: Track,
 }
 
 impl HostThread {
@@ -142,8 +144,9 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
     loop {
         let step = serve(host, &thread, &mut area);
         relay::detach();
-        if let (Step::End, Some(ledger)) = (&step, host.ledger()) {
-            ledger.remove_thread();
+        if let Step::End = step {
+            host.ledger().inspect(|ledger| ledger.remove_thread());
+            thread.track.release(host);
         }
         match step {
             Step::Born(birth) => {
@@ -173,6 +176,9 @@ fn run(mut host: &'static Host, mut thread: Arc<HostThread>, mut area: Area, mut
 fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step {
     let (mut lent, mut is_lent) = (None, false);
     let mut caller = (host.most_helpers > 0).then(exitless::Caller::default);
+    // A jail records the calls of its broker.
+    let ids = [std::process::id() as i32, thread.tid()];
+    let mut recorder = host.inside().ok().and_then(|_| Recorder::start(host, thread, ids));
     loop {
         match &host.role {
             Role::Whole(inside) | Role::Jail(inside) => inside.run_to_ocall(host, thread, area),
@@ -181,16 +187,25 @@ fn serve(host: &'static Host, thread: &Arc<HostThread>, area: &mut Area) -> Step
         }
         // The enclave looks at a lent area once more after the loan has ended.
         lent.take_if(|_| !is_lent);
+        recorder.iter_mut().for_each(|it| it.begin(area, lent.as_ref().unwrap_or(area)));
         let step = match &mut lent {
             Some(lent) => lending::serve(host, thread, lent),
             None => {
                 relay::apply_mask(area);
                 match &mut caller {
-                    Some(caller) => caller.serve(host, thread, area),
+                    Some(caller) => caller.serve(host, thread, area, recorder.as_mut()),
                     None => ocalls::serve(host, thread, area, None),
                 }
             }
         };
+        match (&step, &mut recorder) {
+            // The ring is the parent's.
+            (Step::Born(_), _) | (_, None) => {}
+            (Step::End | Step::BecomeLeader, _) => {
+                recorder.take().into_iter().for_each(|it| it.stop(area))
+            }
+            (_, Some(recorder)) => recorder.end(lent.as_ref().unwrap_or(area)),
+        }
         match step {
             Step::Continue => {}
             Step::Lend(area) => (lent, is_lent) = (Some(area), true),

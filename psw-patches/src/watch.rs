@@ -1,8 +1,10 @@
-//! Tells `ratel init` and `ratel policy learn` what a run does with files and shared memory. Each process sends its own
+//! Tells `ratel init`, `ratel policy learn` or a profile what a run does with files and shared memory. Each process sends its own
 //! datagrams to that command's socket.
 
 use crate::descriptors::Hidden;
 use crate::os::call::{self, Outcome};
+use crate::threads::HostThread;
+use crate::{Lineage, profile};
 use ratel_abi::messages;
 use ratel_abi::ocall::Op;
 use ratel_syscalls::Call;
@@ -152,45 +154,69 @@ impl Watcher {
         hidden.open(|| Ok([socket])).map(|[socket]| Self(socket))
     }
 
-    pub fn after_call(&self, attempt: Attempt, outcome: &Outcome) {
-        // These say that the file is there.
-        let is_there = [libc::EEXIST, libc::EINVAL, libc::EISDIR, libc::ENODATA, libc::ENXIO]
-            .contains(&(-outcome.result as i32));
-        for (kind, path) in attempt.into_iter().filter(|_| outcome.has_succeeded() || is_there) {
-            self.send(if is_there { Use::Look } else { kind }, path);
-        }
-    }
-
-    /// For one that has succeeded, other than a system call. `text` is the service buffer.
-    pub fn after_service(&self, op: Op, [first, _, third, fourth, ..]: [u64; 7], text: &[u8]) {
-        let has = |prot: u64, right: i32| prot as i32 & right != 0;
-        let (kind, path) = match op {
-            Op::OpenHidden => (Use::Read, absolute(libc::AT_FDCWD, &text[..first as usize])),
-            Op::CheckExecutable => (Use::Run, path_of(first as RawFd)),
-            Op::OpenView if has(fourth, libc::PROT_EXEC) => (Use::Run, path_of(first as RawFd)),
-            Op::MapPublic if has(third, libc::PROT_WRITE) => {
-                (Use::Share, Some(path_of(fourth as RawFd).unwrap_or_default()))
-            }
-            Op::AttachPublic => (Use::AttachSegment, Some(PathBuf::new())),
-            _ => return,
-        };
-        path.into_iter().for_each(|path| self.send(kind, path));
-    }
-
     pub fn send(&self, kind: Use, path: PathBuf) {
-        let event =
-            Event { process: std::process::id(), kind, path: path.into_os_string().into_vec() };
-        let bytes = messages::encode(&event);
-        let is_news = SENT.with_borrow_mut(|sent| {
-            if sent.len() >= REMEMBERED {
-                sent.clear();
-            }
-            kind == Use::Fork || sent.insert(event)
-        });
-        if is_news {
+        if let Some(event) = news(kind, path) {
             // A daemon may outlive the command.
-            let send = || rustix::net::send(&self.0, &bytes, SendFlags::NOSIGNAL);
+            let send =
+                || rustix::net::send(&self.0, &messages::encode(&event), SendFlags::NOSIGNAL);
             let _ = rustix::io::retry_on_intr(send);
         }
     }
+}
+
+fn news(kind: Use, path: PathBuf) -> Option<Event> {
+    let event = Event { process: std::process::id(), kind, path: path.into_os_string().into_vec() };
+    SENT.with_borrow_mut(|sent| {
+        if sent.len() >= REMEMBERED {
+            sent.clear();
+        }
+        (kind == Use::Fork || !sent.contains(&event) && sent.insert(event.clone())).then_some(event)
+    })
+}
+
+impl Lineage {
+    pub(crate) fn is_watched(&self) -> bool {
+        self.watcher.is_some() || self.profiles_paths
+    }
+
+    pub(crate) fn tell_of(&self, thread: &HostThread, uses: Attempt) {
+        for (kind, path) in uses {
+            match &self.watcher {
+                Some(watcher) => watcher.send(kind, path),
+                None if let Some(event) = news(kind, path) => {
+                    thread.track.add(self, |_| profile::Event::UsedPath(kind, event.path))
+                }
+                None => {}
+            }
+        }
+    }
+}
+
+/// What is left of an attempt after its outcome.
+pub(crate) fn after_call(attempt: Attempt, outcome: &Outcome) -> Attempt {
+    // These say that the file is there.
+    let is_there = [libc::EEXIST, libc::EINVAL, libc::EISDIR, libc::ENODATA, libc::ENXIO]
+        .contains(&(-outcome.result as i32));
+    let done = attempt.into_iter().filter(|_| outcome.has_succeeded() || is_there);
+    done.map(|(kind, path)| (if is_there { Use::Look } else { kind }, path)).collect()
+}
+
+/// For one that has succeeded, other than a system call. `text` is the service buffer.
+pub(crate) fn after_service(
+    op: Op,
+    [first, _, third, fourth, ..]: [u64; 7],
+    text: &[u8],
+) -> Attempt {
+    let has = |prot: u64, right: i32| prot as i32 & right != 0;
+    let (kind, path) = match op {
+        Op::OpenHidden => (Use::Read, absolute(libc::AT_FDCWD, &text[..first as usize])),
+        Op::CheckExecutable => (Use::Run, path_of(first as RawFd)),
+        Op::OpenView if has(fourth, libc::PROT_EXEC) => (Use::Run, path_of(first as RawFd)),
+        Op::MapPublic if has(third, libc::PROT_WRITE) => {
+            (Use::Share, Some(path_of(fourth as RawFd).unwrap_or_default()))
+        }
+        Op::AttachPublic => (Use::AttachSegment, Some(PathBuf::new())),
+        _ => return Attempt::new(),
+    };
+    Vec::from_iter(path.map(|path| (kind, path)))
 }

@@ -139,6 +139,30 @@ impl Resolved {
         self.piece_bytes
     }
 
+    /// How much the call has moved across the boundary, apart from the lists that describe its buffers.
+    pub fn bytes_copied(&self, request: &Call, result: i64) -> u64 {
+        let Some(Ok(signature)) = row(request.number).map(|row| row.signature(request)) else {
+            return 0;
+        };
+        let (args, count) = (self.call.args, result.max(0) as u64);
+        let size = |(at, shape): (usize, &Arg)| match *shape {
+            _ if args[at] == 0 => 0,
+            Arg::Path | Arg::Text(_) => self.path(at).map_or(0, |text| text.len() as u64 + 1),
+            Arg::In(layout) => layout.size as u64,
+            Arg::Out(layout) | Arg::OutIfAny(layout) if result >= 0 => layout.size as u64,
+            Arg::InOut(layout) | Arg::Updated(layout) => 2 * layout.size as u64,
+            Arg::Buffer(Direction::ToHost, array) => array.size(args[usize::from(array.count)]),
+            Arg::Buffer(_, array) => array.size(count.min(args[usize::from(array.count)])),
+            Arg::Vector(Direction::FromHost, _) | Arg::Message(Direction::FromHost) => {
+                count.min(self.piece_bytes)
+            }
+            Arg::Vector(..) | Arg::Message(_) | Arg::Messages(_) => self.piece_bytes,
+            Arg::PollFds => 2 * 8 * args[at + 1],
+            _ => 0,
+        };
+        signature.args.iter().enumerate().map(size).sum()
+    }
+
     /// After the call, puts what Linux wrote in the copies back into the same buffer.
     pub fn finish(self, buffer: &mut [u8]) {
         for copy in &self.copies {

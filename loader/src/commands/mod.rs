@@ -7,6 +7,8 @@ pub mod init;
 pub mod keyserver;
 pub mod measure;
 pub mod policy;
+pub mod profile;
+pub mod report;
 pub mod run;
 pub mod scan;
 pub mod sign;

@@ -11,7 +11,7 @@ use crate::choices::{Choices, SharedMemory};
 use crate::clients::{Clients, Request};
 use crate::enclave::{Enclave, Settings};
 use crate::failure::Failure;
-use crate::image_file::{Hints, ImageFile};
+use crate::image_file::{Hints, ImageFile, Listed};
 use crate::profiler_flags::ProfilerFlags;
 use crate::settings_file::{SettingsFile, Short};
 use crate::size::GIB;
@@ -129,6 +129,7 @@ impl Source {
             key_server: schema.key_server.as_ref().map(|it| it.address.get_ref().clone()),
             log_directory: profiler.log_directory().map(|path| path.to_string_lossy().into()),
             translator_flags,
+            entries: self.entries(),
         };
         let image = ImageFile { hints, sigstruct, enclave, catalog: catalog.leak() };
         Ok(Compiled { image, trusted_files, trusted_bytes })
@@ -155,6 +156,23 @@ impl Source {
             monitor: monitor.collect::<Result<_, _>>()?,
             isolate: schema.isolate,
         })
+    }
+
+    fn entries(&self) -> Vec<Listed> {
+        let lists = [
+            ("trusted", &self.schema.trusted),
+            ("plain", &self.schema.plain),
+            ("encrypted", &self.schema.encrypted),
+        ];
+        let all = lists
+            .into_iter()
+            .flat_map(|(key, lines)| lines.iter().map(move |line| (key, &line.get_ref().0)));
+        all.map(|(key, it)| Listed {
+            key: key.into(),
+            path: it.path.to_string(),
+            host: it.host.as_deref().map(String::from),
+        })
+        .collect()
     }
 
     fn policy(&self, files: &Files) -> Result<Option<Bundle>, Failure> {

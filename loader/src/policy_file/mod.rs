@@ -7,6 +7,7 @@ mod tests;
 use crate::auditor;
 use crate::failure::Failure;
 use crate::settings_file::{Parsed, SettingsFile, suggestion};
+use ratel_host::policy::real_on_host;
 use ratel_policy::network::Endpoint;
 use ratel_policy::{
     Action, Alias, Bundle, Files, Limits, Network, Origin, Policy, Process, Receipts, Rules,
@@ -16,7 +17,7 @@ use ratel_syscalls::{Errno, rows};
 use schema::{Pattern, Place, Schema, Verb};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 const MANUAL: &str = "docs/policy.md";
 const BUILT_IN: (&str, &str) = ("strangers", include_str!("../../../policy/strangers.toml"));
@@ -198,15 +199,4 @@ pub fn read_for_host(path: &Path) -> Result<Bundle, Failure> {
         }
     }
     Ok(bundle)
-}
-
-/// What is not there yet is taken as it is written.
-fn real_on_host(path: &Path) -> PathBuf {
-    let path = path::absolute(path).unwrap_or(path.into());
-    let real = path
-        .ancestors()
-        .find_map(|above| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?)));
-    let real = real.filter(|_| !path.starts_with("/proc/self")).unwrap_or(path);
-    let own = real.strip_prefix(format!("/proc/{}", std::process::id()));
-    own.map_or(real.clone(), |rest| Path::new("/proc/self").join(rest)).components().collect()
 }

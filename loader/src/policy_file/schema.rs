@@ -168,7 +168,7 @@ enum Amount {
     Text(String),
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "Amount")]
 pub struct Bytes(pub u64);
 
@@ -176,10 +176,18 @@ impl TryFrom<Amount> for Bytes {
     type Error = &'static str;
 
     fn try_from(amount: Amount) -> Result<Self, Self::Error> {
-        let text = match amount {
-            Amount::Number(bytes) => return Ok(Self(bytes)),
-            Amount::Text(text) => text.trim().to_uppercase(),
-        };
+        match amount {
+            Amount::Number(bytes) => Ok(Self(bytes)),
+            Amount::Text(text) => text.parse(),
+        }
+    }
+}
+
+impl FromStr for Bytes {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim().to_uppercase();
         // A letter alone is a power of 1024, as in `--size`.
         let unit = if text.ends_with(['K', 'M', 'G', 'T']) { "iB" } else { "" };
         (text + unit)

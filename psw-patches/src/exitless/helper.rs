@@ -4,8 +4,9 @@ use super::descriptors::{Kind, Kinds, is_nonblocking};
 use super::is_eager;
 use crate::os::call::{self, Outcome};
 use crate::os::{area::Area, relay};
-use crate::{Host, lock};
-use ratel_abi::ocall::{area, status, turn};
+use crate::profile::recorder::{self, Track};
+use crate::{Host, lock, profile};
+use ratel_abi::ocall::{Op, area, status, turn};
 use ratel_syscalls::host::{Descriptor, Resolved, resolve};
 use ratel_syscalls::{Call, Place, may_run_anywhere, row};
 use std::sync::Mutex;
@@ -88,7 +89,7 @@ impl Helper {
         }
     }
 
-    pub fn run(&self, host: &Host, mut area: Area) {
+    pub fn run(&self, host: &Host, track: &Track, mut area: Area) {
         relay::shut_out_signals();
         let most_credit = if is_eager() { EAGER_CREDIT } else { MOST_CREDIT };
         let (mut kinds, mut credit, mut yielded) = (Kinds::new(), most_credit, Instant::now());
@@ -104,7 +105,7 @@ impl Helper {
                 break;
             };
             credit = left;
-            if self.decide(host, &mut area, &mut kinds) {
+            if self.decide(host, track, &mut area, &mut kinds) {
                 credit = most_credit.min(credit + EARNED_BY_A_CALL);
             }
         }
@@ -137,16 +138,30 @@ impl Helper {
     }
 
     /// Says whether it has made the call.
-    fn decide(&self, host: &Host, area: &mut Area, kinds: &mut Kinds) -> bool {
+    fn decide(&self, host: &Host, track: &Track, area: &mut Area, kinds: &mut Kinds) -> bool {
         let _deciding = lock(&self.deciding);
         if area.get(area::TURN) != turn::OFFERED {
             return false;
         }
         let request = area.offer();
-        let Some(result) = self.make(host, &request, area, kinds) else {
+        let start = host.rings.map(|_| recorder::now(host));
+        let Some((result, resolved)) = self.make(host, &request, area, kinds) else {
             area.set(area::TURN, turn::DECLINED);
             return false;
         };
+        if let Some(start) = start {
+            let call = track.begin_call(area, Op::Syscall, request.number, start);
+            track.end_call(
+                host,
+                profile::Call {
+                    result,
+                    bytes: resolved.bytes_copied(&request, result),
+                    is_exitless: 1,
+                    ..call
+                },
+            );
+        }
+        resolved.finish(area.call_buffer());
         let (turn, result) = cfg_select! {
             feature = "test-hooks" => crate::hostile::after_help(host, &request, result),
             _ => (turn::ANSWERED, result),
@@ -159,7 +174,13 @@ impl Helper {
     }
 
     /// `None` if the caller's own thread must make the call. It has then had no effect.
-    fn make(&self, host: &Host, request: &Call, area: &mut Area, kinds: &mut Kinds) -> Option<i64> {
+    fn make(
+        &self,
+        host: &Host,
+        request: &Call,
+        area: &mut Area,
+        kinds: &mut Kinds,
+    ) -> Option<(i64, Resolved)> {
         let row = row(request.number).filter(|_| may_run_anywhere(request))?;
         let resolved = resolve(request, area.call_buffer()).ok()?;
         host.enforcer.as_ref().is_none_or(|enforcer| enforcer.ignores(&resolved)).then_some(())?;
@@ -172,9 +193,7 @@ impl Helper {
         let Some(&(Descriptor::Used(fd) | Descriptor::Named(fd))) =
             resolved.descriptors().get(position)
         else {
-            let result = call::make_resolved(&resolved, None).result;
-            resolved.finish(area.call_buffer());
-            return Some(result);
+            return Some((call::make_resolved(&resolved, None).result, resolved));
         };
         // The host closes descriptors of its own without a word to its helpers.
         let numbers = Some(&host.helpers.numbers).filter(|_| fd < host.hidden.limit())?;
@@ -183,7 +202,7 @@ impl Helper {
             drop(held);
             return (kind == Kind::File).then(|| {
                 let _closing = numbers.begin_change(fd as u32..=fd as u32);
-                call::make_resolved(&resolved, None).result
+                (call::make_resolved(&resolved, None).result, resolved)
             });
         }
         let result = match kind {
@@ -202,8 +221,7 @@ impl Helper {
         if [libc::EPIPE, libc::EFBIG].map(i64::from).contains(&-result) {
             return None;
         }
-        resolved.finish(area.call_buffer());
-        Some(result)
+        Some((result, resolved))
     }
 }
 

@@ -11,6 +11,7 @@ mod helper;
 
 use crate::ocalls::{self, Step};
 use crate::os::{area::Area, call, relay, twin};
+use crate::profile::recorder::Recorder;
 use crate::threads::HostThread;
 use crate::{Host, lock};
 use descriptors::Numbers;
@@ -64,7 +65,12 @@ pub struct Helpers {
 }
 
 impl Helpers {
-    fn start(&self, host: &'static Host, area: &Area) -> Option<Arc<Helper>> {
+    fn start(
+        &self,
+        host: &'static Host,
+        caller: Arc<HostThread>,
+        area: &Area,
+    ) -> Option<Arc<Helper>> {
         let mut threads = self.threads.try_lock().ok()?;
         let mut allowed = sched_getaffinity(None).ok()?;
         let cores = allowed.count() as usize;
@@ -77,7 +83,9 @@ impl Helpers {
         }
         let (helper, view) = (Arc::new(Helper::default()), area.for_helper());
         let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), helper.clone());
-        let handle = relay::with_all_blocked(|| builder.spawn(move || own.run(host, view))).ok()?;
+        let handle =
+            relay::with_all_blocked(|| builder.spawn(move || own.run(host, &caller.track, view)))
+                .ok()?;
         let tid = call::id_of(&handle);
         // On its caller's core it would only be in the way. This fails if it has ended already.
         allowed.unset(sched_getcpu());
@@ -121,22 +129,30 @@ pub struct Caller {
 
 impl Caller {
     /// [`ocalls::serve`], with all that the request means for helpers.
-    pub fn serve(&mut self, host: &'static Host, thread: &HostThread, area: &mut Area) -> Step {
+    pub fn serve(
+        &mut self,
+        host: &'static Host,
+        thread: &Arc<HostThread>,
+        area: &mut Area,
+        recorder: Option<&mut Recorder>,
+    ) -> Step {
         let (mut op, [number, args @ ..]) = area.request();
         let (request, helpers) = (Call { number, args }, &host.helpers);
         if op == Some(Op::OfferedSyscall) {
             if self.helper.as_ref().is_some_and(|helper| helper.settle(host, area)) {
+                thread.track.count_late_answer();
                 return Step::Continue;
             }
             let plain =
                 if number == libc::SYS_close as u64 { Op::WholeSyscall } else { Op::Syscall };
             area.set(area::OP, plain as u64);
             op = Some(plain);
+            recorder.into_iter().for_each(|recorder| recorder.begin_call(area, area, plain));
         }
         let mut closing = None;
         match effects::of(op, &request) {
             Effect::None if op == Some(Op::Syscall) && may_run_anywhere(&request) => {
-                self.count_exit(host, area);
+                self.count_exit(host, thread, area);
             }
             Effect::None => {}
             Effect::Closes(fds) => closing = Some(helpers.numbers.begin_change(fds)),
@@ -161,7 +177,7 @@ impl Caller {
         }
     }
 
-    fn count_exit(&mut self, host: &'static Host, area: &Area) {
+    fn count_exit(&mut self, host: &'static Host, thread: &Arc<HostThread>, area: &Area) {
         self.exits += 1;
         if self.exits < BURST && !is_eager() {
             return;
@@ -180,7 +196,7 @@ impl Caller {
             None => {}
         }
         if is_burst && now >= self.paused_until || is_eager() {
-            self.helper = host.helpers.start(host, area);
+            self.helper = host.helpers.start(host, thread.clone(), area);
             match &self.helper {
                 None => self.pause_after(false, now),
                 Some(helper) if is_eager() => helper.wait_until_listening(area),

@@ -7,6 +7,7 @@ use crate::lending::LONGEST_SLEEP;
 use crate::os::call::{self, Outcome};
 use crate::os::door::{Bell, Door, Errand};
 use crate::os::{area::Area, lifeline, pool::Pool, relay, timers, title, twin};
+use crate::profile::recorder::{self, Recorder};
 use crate::threads::HostThread;
 use crate::{Error, Host, Lineage, Role, ending, failed, ocalls};
 use ratel_abi::exit_status::RATEL_FAILED;
@@ -58,6 +59,7 @@ fn move_in(
     start: &Start,
     [lifeline, post]: [OwnedFd; 2],
 ) -> Result<&'static Host, Error> {
+    let born = recorder::now(lineage);
     let leave_all_behind = || {
         relay::catch_signals_in_jail(&lineage.platform)?;
         rustix::process::setsid()?;
@@ -83,7 +85,7 @@ fn move_in(
         filter::apply(&lineage.image.config, inside.enclave.descriptor())
     };
     lock_the_door().map_err(failed("lock the jail", HELP))?;
-    Ok(Host::new(lineage, Role::Jail(inside)))
+    Ok(Host::new(lineage, Role::Jail(inside), born))
 }
 
 /// After an interruption: passes on the signals of the thread's CPU time, if it has had any.
@@ -112,10 +114,14 @@ impl Cell {
 
     fn run(self, thread: &Arc<HostThread>, mut own: Area) {
         let (mut lent, mut is_lent, mut brokers_mask) = (None::<Area>, false, None);
+        let mut recorder =
+            Recorder::start(self.host, thread, [self.broker, thread.twin.load(SeqCst)]);
         loop {
             self.inside().run_to_ocall(self.host, thread, &own);
             // The enclave looks at a lent area once more after the loan has ended.
             lent.take_if(|_| !is_lent);
+            let was_lent = is_lent;
+            recorder.iter_mut().for_each(|it| it.begin(&own, lent.as_ref().unwrap_or(&own)));
             let mask = (!is_lent).then(|| own.get(area::BLOCKED));
             let (op, args) = lent.as_ref().unwrap_or(&own).request();
             if self.serves(op, args, is_lent) {
@@ -125,6 +131,8 @@ impl Cell {
                 let area = lent.as_mut().unwrap_or(&mut own);
                 ocalls::serve(self.host, thread, area, is_lent.then_some(LONGEST_SLEEP));
             } else if op == Some(Op::ExitThread) {
+                recorder.into_iter().for_each(|it| it.stop(&own));
+                thread.track.release(self.host);
                 relay::detach();
                 // The broker may hand the area out again at once.
                 let [start, _] = own.extent();
@@ -157,6 +165,9 @@ impl Cell {
                     _ => {}
                 }
             }
+            recorder
+                .iter_mut()
+                .for_each(|it| it.end(lent.as_ref().filter(|_| was_lent).unwrap_or(&own)));
             brokers_mask = mask.filter(|_| !is_lent);
         }
     }
@@ -172,7 +183,7 @@ impl Cell {
         match op {
             Some(Protect) => first < self.host.image.config.enclave_size,
             Some(Restrict | Retype | Remove | AddTcs | Cpuid | Timestamp) => true,
-            Some(Sleep | Wake | Yield | SetProfileTimer) => true,
+            Some(Sleep | Wake | Yield | SetProfileTimer | Note) => true,
             Some(Syscall | WholeSyscall) if !is_lent => usage::is_the_jails(first, second),
             _ => false,
         }

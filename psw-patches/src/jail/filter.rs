@@ -56,6 +56,7 @@ const FREE: &[i64] = &[
     SYS_getitimer,
     SYS_timer_create,
     SYS_timer_settime,
+    SYS_timer_delete,
     // These only read how the broker's thread is scheduled.
     SYS_sched_getaffinity,
     SYS_sched_getattr,

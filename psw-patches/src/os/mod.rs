@@ -8,6 +8,7 @@ pub mod lifeline;
 pub mod pool;
 pub mod process;
 pub mod relay;
+pub mod sampler;
 pub mod shared;
 pub mod steps;
 pub mod timers;

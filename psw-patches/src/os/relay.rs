@@ -4,13 +4,13 @@
 use super::area::{Area, Header};
 use super::call::{self, Outcome};
 use super::timers::{PROFILE, PULSE};
-use super::{check, door, lifeline};
+use super::{check, door, lifeline, sampler};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
 use ratel_driver::{FAULT_SIGNALS, Platform};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::{io, mem, ptr};
 
 /// Ratel's own signal between host threads. It is never blocked, and its value tells it from one
@@ -43,6 +43,21 @@ thread_local! {
     static HEADER: AtomicPtr<Header> = const { AtomicPtr::new(ptr::null_mut()) };
     /// The mask that the kernel has for this thread.
     static APPLIED: AtomicU64 = const { AtomicU64::new(0) };
+    /// Only a profiled thread keeps this up to date.
+    static IS_INSIDE: AtomicBool = const { AtomicBool::new(false) };
+}
+
+pub fn set_inside(is_inside: bool) {
+    IS_INSIDE.with(|flag| flag.store(is_inside, Relaxed));
+}
+
+/// The time outside is known exactly, so it needs no samples.
+fn on_sampler_tick(header: &Header) -> AfterSignal {
+    if !IS_INSIDE.with(|flag| flag.load(Relaxed)) {
+        return AfterSignal::Resume;
+    }
+    word(header, area::TICKS).fetch_add(1, SeqCst);
+    AfterSignal::Interrupt
 }
 
 fn bit(signal: i32) -> u64 {
@@ -96,6 +111,9 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
         return AfterSignal::Resume;
     };
     let is_own = |value| signal == OWN_SIGNAL && info[3] == value;
+    if is_own(sampler::VALUE) {
+        return on_sampler_tick(header);
+    }
     // At RLIMIT_SIGPENDING the kernel drops the code, the sender and the value.
     let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
     if is_own(PROFILE.value) {
@@ -123,6 +141,7 @@ fn on_signal_in_jail(signal: i32, info: &siginfo_t, context: &mut ucontext_t) ->
     let info: Info = unsafe { mem::transmute(*info) };
     let Some(header) = attached_header() else { return AfterSignal::Resume };
     let news = match signal {
+        OWN_SIGNAL if info[3] == sampler::VALUE => return on_sampler_tick(header),
         OWN_SIGNAL if info[3] == PROFILE.value => 1,
         OWN_SIGNAL if info[3] == PULSE.value => 1 << OWN_SIGNAL,
         _ if CPU_SIGNALS.contains(&signal) => 1 << signal,

@@ -28,7 +28,8 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
 /// In place of a call's name: the runtime has opened a file for itself.
@@ -103,8 +104,24 @@ fn is_switched_off(_layer: &str) -> bool {
     }
 }
 
+/// What is not there yet is taken as it is written.
+pub fn real_on_host(path: &Path) -> PathBuf {
+    let path = path::absolute(path).unwrap_or(path.into());
+    let real = path
+        .ancestors()
+        .find_map(|above| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?)));
+    let real = real.filter(|_| !path.starts_with("/proc/self")).unwrap_or(path);
+    let own = real.strip_prefix(format!("/proc/{}", std::process::id()));
+    own.map_or(real.clone(), |rest| Path::new("/proc/self").join(rest)).components().collect()
+}
+
 fn real(path: &Path) -> Option<Vec<u8>> {
     Some(fs::canonicalize(path).ok()?.into_os_string().into_vec())
+}
+
+/// Such as `/dev/null`, which the program needs too.
+fn is_device(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.file_type().is_char_device())
 }
 
 fn open_evidence(hidden: &Hidden, path: &Path) -> Result<File, Error> {
@@ -191,6 +208,7 @@ impl Enforcer {
             guarded: [&orders.handler, &orders.audit_log, &orders.receipts]
                 .into_iter()
                 .flatten()
+                .filter(|path| !is_device(path))
                 .filter_map(|it| real(it))
                 .collect(),
             own_places: own_places.into_iter().filter_map(real).collect(),

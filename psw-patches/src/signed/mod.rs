@@ -51,12 +51,19 @@ pub fn leave_catalog(host: &Lineage, area: &mut Area, offset: u64, size: u64) ->
 }
 
 pub fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {
+    let moved = |list: &[[u64; 3]]| {
+        list.iter()
+            .filter(|it| matches!(it[0], step::READ | step::WRITE))
+            .map(|it| it[2])
+            .fold(0, u64::saturating_add)
+    };
     let (list, mut bytes) = area.service(area::SERVICE_SIZE)?.split_at_mut(step::BYTES);
     let Ok((list, _)) = <[[u64; 3]]>::ref_from_prefix_with_elems(list, count as usize) else {
         return errno(libc::EINVAL);
     };
     // The enclave could change the list meanwhile.
-    for [kind, offset, length] in Vec::from(list) {
+    let list = Vec::from(list);
+    for &[kind, offset, length] in &list {
         let mut take = || bytes.split_off_mut(..length as usize).map_or(errno(libc::EINVAL), Ok);
         match kind {
             step::READ => steps::read(fd, offset, take()?),
@@ -69,6 +76,7 @@ pub fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Resu
             _ => errno(libc::EINVAL),
         }?;
     }
+    area.set(area::COPIED, moved(&list));
     Ok(())
 }
 

@@ -14,6 +14,7 @@ pub mod manifest;
 #[cfg(feature = "messages")]
 pub mod messages;
 pub mod ocall;
+pub mod profile;
 
 /// Exit statuses of Ratel's own failures, as `env` has them.
 pub mod exit_status {

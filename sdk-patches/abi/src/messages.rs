@@ -43,6 +43,9 @@ pub struct Settings {
     pub nonce: Vec<u8>,
     /// Whether the host wants to hear of all that the policies allow.
     pub learns: bool,
+    pub is_profiled: bool,
+    /// Whether a crash is to print the program's stack.
+    pub shows_backtrace: bool,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.

@@ -70,6 +70,14 @@ pub mod area {
     /// for the call. If they are others, the host does not make it, and sets [`IS_ELSEWHERE`].
     pub const JUDGED_PATHS: u64 = 0xa0;
     pub const IS_ELSEWHERE: u64 = 0xc0;
+    /// Ticks of the profiler's timer that have found the thread inside, and that no sample has used.
+    pub const TICKS: u64 = 0xc8;
+    /// For the profiler: the program's call that is under way, plus 1, and above its 32 bits the
+    /// place of its caller. And how many pages the process has accepted so far.
+    pub const CAUSE: u64 = 0xd0;
+    pub const PAGES_ACCEPTED: u64 = 0xd8;
+    /// How many bytes the host has seen the latest request move.
+    pub const COPIED: u64 = 0xe0;
     /// A ring of `siginfo_t`. Signal 0 has one of [`super::tick`] for its code.
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
@@ -356,6 +364,12 @@ pub enum Op {
     Memory = 84,
     /// `(descriptor, is a pipe, one of stream, its arguments)`
     Stream = 85,
+
+    /// `(one of [`crate::profile::note`], its argument)`
+    Note = 90,
+    /// `(length of path, offset in that file)`: leaves a [`crate::profile::Frame`]. With no path, the
+    /// offset is an address.
+    DescribeFrame = 91,
 }
 
 impl Op {

@@ -3,7 +3,7 @@
 use crate::arch::raw::{self, Source};
 use crate::memory::{self, GuestMemory, is_public};
 use crate::threads::{self, Local};
-use crate::{enclave, host, instructions, signals};
+use crate::{enclave, host, instructions, profile, signals};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR};
@@ -42,7 +42,10 @@ enum Verdict {
 pub extern "C" fn on_interrupt(local: &mut Local) {
     static UNEXPLAINED: AtomicU32 = AtomicU32::new(0);
     let verdict = match local.interrupt {
-        Interrupt::Asynchronous => return signals::attend(local),
+        Interrupt::Asynchronous => {
+            profile::take_tick(local);
+            return signals::attend(local);
+        }
         Interrupt::Recorded(trap) => recorded(local, trap),
         Interrupt::Alleged if enclave::defends(defence::FAULT_CHECK) => alleged(local),
         Interrupt::Alleged => exception(local, vector::GP),

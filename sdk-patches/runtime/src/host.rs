@@ -2,8 +2,7 @@
 
 use crate::arch::raw::{self, Source, Target};
 use crate::arch::{cpu, entry, lock::Mutex, task};
-use crate::enclave;
-use crate::threads;
+use crate::{enclave, profile, threads};
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 use core::fmt::{self, Write};
 use core::hint::spin_loop;
@@ -98,6 +97,7 @@ impl Area {
 pub fn request(op: Op, args: &[u64]) -> i64 {
     let area = Area::current();
     area.stage(op, args);
+    profile::publish_pages();
     entry::exit_for_ocall();
     if area.word(area::ATTENTION) != 0 {
         threads::current().attention.store(true, SeqCst);

@@ -159,7 +159,7 @@ fn violation(local: &mut Local, monitor: &str, what: &str, place: Place, stops: 
     }
 }
 
-fn log_with_place(text: String, pc: u64) {
+pub fn log_with_place(text: String, pc: u64) {
     let file = memory::lock().region(pc).and_then(|(_, region)| region.backing.file().cloned());
     let Some(source) = file else {
         return host::log(format!("{text}{pc:#x}").as_bytes());

@@ -4,7 +4,7 @@ use crate::arch::{entry, task::Unstarted};
 use crate::host::{self, Area};
 use crate::launch::{self, Program, Target};
 use crate::threads::{self, Local};
-use crate::{enclave, files, manifest, policy, process, signals};
+use crate::{enclave, files, manifest, policy, process, profile, signals};
 use alloc::vec;
 use ratel_abi::config::{CONFIG_VERSION, flags};
 use ratel_abi::messages::{self, FirstProcess, Settings, Start};
@@ -48,8 +48,11 @@ fn launch_first(mut first: FirstProcess) -> Context {
         trace_calls: settings.trace_calls && enclave::allows_diagnostics(),
         log_directory: settings.log_directory.filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
         learns: settings.learns && enclave::allows_diagnostics(),
+        is_profiled: settings.is_profiled && enclave::allows_diagnostics(),
+        shows_backtrace: settings.shows_backtrace && enclave::allows_diagnostics(),
         ..settings
     });
+    profile::begin();
     policy::begin();
     signals::add_thread(threads::current());
     signals::inherit(first.ignored_signals);

@@ -91,6 +91,7 @@ pub mod op {
 
 pub const DR_EMIT_DEFAULT: u32 = 0;
 pub const DR_MC_INTEGER: u32 = 1;
+pub const DR_MC_CONTROL: u32 = 2;
 pub const OPSZ_LEA: u8 = 1;
 
 /// `instrlist_t *`.

@@ -55,15 +55,22 @@ impl Thread {
         unsafe { sys::dr_safe_write(address, size_of_val(&value), &value, None) }
     }
 
-    pub fn edit_registers(self, edit: impl FnOnce(&mut sys::Registers)) {
-        let mut context = sys::MachineContext {
-            size: size_of::<sys::MachineContext>(),
-            flags: sys::DR_MC_INTEGER,
-            registers: sys::Registers::default(),
-            rest: MaybeUninit::uninit(),
-        };
+    fn context(self, flags: u32) -> sys::MachineContext {
+        let (size, registers) = (size_of::<sys::MachineContext>(), sys::Registers::default());
+        let mut context =
+            sys::MachineContext { size, flags, registers, rest: MaybeUninit::uninit() };
         // SAFETY: `size` is the structure's true size, which bounds what DynamoRIO writes.
         assert!(unsafe { sys::dr_get_mcontext(self, &mut context) });
+        context
+    }
+
+    /// In a call's event: where the program makes it.
+    pub fn pc(self) -> u64 {
+        self.context(sys::DR_MC_CONTROL).registers.rip
+    }
+
+    pub fn edit_registers(self, edit: impl FnOnce(&mut sys::Registers)) {
+        let mut context = self.context(sys::DR_MC_INTEGER);
         edit(&mut context.registers);
         // SAFETY: `flags` still selects the registers that the call above filled in.
         assert!(unsafe { sys::dr_set_mcontext(self, &mut context) });

@@ -9,8 +9,9 @@ pub use policies::PolicyOptions;
 
 use crate::cli::RunOptions;
 use crate::failure::Failure;
-use ratel_driver::Backend;
-use ratel_host::Launch;
+use crate::image_file::Listed;
+use ratel_driver::{Backend, Platform};
+use ratel_host::{Launch, image::Image};
 use std::convert::Infallible;
 use std::fs;
 use std::path::{self, Path, PathBuf};
@@ -19,8 +20,26 @@ const SIMULATOR_WARNING: &str = "warning: no SGX hardware, so using the simulato
     nothing (RATEL_BACKEND=sim hides this line)";
 const DEBUG_WARNING: &str = "warning: this is a debug enclave, which keeps no secret from the host";
 
-pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
-    if signed::names_an_image(&options)? { signed::run(options) } else { plain::run(options) }
+/// A run that has passed every check.
+pub struct Prepared {
+    pub platform: Platform,
+    pub image: Image,
+    pub launch: Launch,
+    pub entries: Vec<Listed>,
+}
+
+impl Prepared {
+    pub fn start(self) -> Result<Infallible, Failure> {
+        ratel_host::run(&self.platform, self.image, self.launch).map_err(Failure::plain)
+    }
+}
+
+pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
+    if signed::names_an_image(&options)? {
+        signed::prepare(options)
+    } else {
+        plain::prepare(options)
+    }
 }
 
 pub fn default_backend() -> Backend {
@@ -43,6 +62,9 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         watch: None,
         environment: None,
         orders: Default::default(),
+        backtrace: options.backtrace,
+        profile: None,
+        profiles_paths: false,
     })
 }
 

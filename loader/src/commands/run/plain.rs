@@ -1,6 +1,6 @@
 //! A run with no manifest, in a debug enclave that is built for it.
 
-use super::{DEBUG_WARNING, SIMULATOR_WARNING, create_directory, default_backend};
+use super::{DEBUG_WARNING, Prepared, SIMULATOR_WARNING, create_directory, default_backend};
 use crate::cli::RunOptions;
 use crate::clients::Clients;
 use crate::enclave::{Enclave, Settings};
@@ -11,14 +11,13 @@ use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform};
 use ratel_host::Launch;
 use ratel_host::image::Image;
-use std::convert::Infallible;
 use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 
 const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
 
-pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
+pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     if options.base.is_some() || options.key_server.is_some() {
         return Err(Failure::new(
             format_args!(
@@ -66,7 +65,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         (options.watch.is_some() && !options.policy.learn).then(|| variables.collect());
     let launch =
         Launch { program, log_directory, watch: options.watch, environment, orders, ..launch };
-    ratel_host::run(&platform, image, launch).map_err(Failure::plain)
+    Ok(Prepared { platform, image, launch, entries: Vec::new() })
 }
 
 /// A value that is passed through stays off the command line.

@@ -1,6 +1,6 @@
 //! A run of a signed image.
 
-use super::{DEBUG_WARNING, SIMULATOR_WARNING, create_directory, default_backend};
+use super::{DEBUG_WARNING, Prepared, SIMULATOR_WARNING, create_directory, default_backend};
 use crate::cli::RunOptions;
 use crate::failure::{Failure, say};
 use crate::image_file::{self, Hints, ImageFile};
@@ -10,7 +10,6 @@ use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
 use ratel_host::{Launch, Surroundings};
-use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -30,7 +29,7 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
     }
 }
 
-pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
+pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let path = Path::new(&options.arguments[0]);
     let image = ImageFile::read(path)?;
     let orders = options.policy.orders(&image.enclave.config, Some(&image))?;
@@ -81,7 +80,7 @@ pub fn run(options: RunOptions) -> Result<Infallible, Failure> {
         #[cfg(feature = "test-hooks")]
         impostor: None,
     };
-    ratel_host::run(&platform, image, launch).map_err(Failure::plain)
+    Ok(Prepared { platform, image, launch, entries: hints.entries })
 }
 
 fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
@@ -91,6 +90,7 @@ fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
     let (choices, profiler) = (&options.choices, &options.profiler);
     let leaking = first_given(&[
         (options.strace, "--strace", ""),
+        (options.backtrace, "--backtrace", ""),
         (options.stats.is_some(), "--stats", ""),
         (options.output.is_some(), "--output", ""),
     ]);

@@ -17,7 +17,7 @@ use crate::process::{vfork, world};
 use crate::signals::{self, Boundary, translator as handover};
 use crate::threads::{Local, lifecycle};
 use crate::translator::changes;
-use crate::{clocks, files, host, manifest, policy, report};
+use crate::{clocks, files, host, manifest, policy, profile, report};
 use alloc::format;
 use core::mem::replace;
 use link::Link;
@@ -50,6 +50,7 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
         report::trace_call(local, None);
         local.changes_threads = !vfork::is_child();
         if local.changes_threads {
+            profile::note_phase(false);
             lifecycle::begin_exit(call.number as u32 == __NR_exit, call.args[0]);
         }
     } else if call.number == __NR_clone.into() {
@@ -61,6 +62,7 @@ pub fn announce(local: &mut Local, call: &Call) -> Option<i64> {
 /// The host can make a call start over, so a receipt counts only the first time.
 fn count(local: &mut Local, call: &Call) {
     report::count_call(call.number);
+    profile::note_use(call);
     local.announced = Some(*call);
     local.is_repeat = local.is_rewound && local.last_call == Some(*call);
     if !local.is_repeat {
@@ -129,8 +131,8 @@ fn errno_of(failure: Failure, call: &Call) -> Errno {
 pub fn make(local: &mut Local, call: &Call) {
     let Some(pc) = handover::program_pc(local) else {
         // The translator has a part in this call, and will look at its result. None of them waits.
-        let result = dispatch(local, call).map_err(|failure| errno_of(failure, call));
-        return finish(local, result);
+        let result = profile::around(local, local.profile.pc, call, |local| dispatch(local, call));
+        return finish(local, result.map_err(|failure| errno_of(failure, call)));
     };
     // For the length of the call, the context is exactly the program's.
     local.gate_return = replace(&mut local.context.registers.rip, pc);
@@ -149,7 +151,8 @@ pub fn make(local: &mut Local, call: &Call) {
 
 fn make_interruptible(local: &mut Local, call: &Call) -> Boundary {
     handover::recall_summons(local);
-    let boundary = match restart::with_time_left(local, call, dispatch) {
+    let make = |local: &mut Local| restart::with_time_left(local, call, dispatch);
+    let boundary = match profile::around(local, local.context.registers.rip, call, make) {
         Err(Failure::Interrupted(Interruption::NotBegun)) => Boundary::not_begun(call.number),
         Err(Failure::Interrupted(Interruption::Restartable)) => Boundary::restartable(call.number),
         // An interrupted `close` has closed the descriptor all the same.
@@ -191,6 +194,7 @@ fn dispatch(local: &mut Local, call: &Call) -> Result<u64, Failure> {
             .inspect(|result| intent::note(call, *result)),
         Some((_, Action::Emulate(kind))) => {
             changes::around(call, || emulated::call(local, kind, call))
+                .inspect(|result| profile::note_call(call, *result))
         }
         _ => Err(refusal(call)),
     };

@@ -6,7 +6,7 @@ use crate::calls::limits;
 use crate::manifest::secrets;
 use crate::policy::{self, evidence};
 use crate::threads::Local;
-use crate::{host, signals};
+use crate::{host, profile, signals};
 use alloc::{boxed::Box, format};
 use ratel_abi::messages::Settings;
 use ratel_abi::ocall::Op;
@@ -61,6 +61,7 @@ fn try_take(local: &mut Local) -> Result<(), Broken> {
     SETTINGS.call_once(|| settings);
     secrets::inherit(secrets);
     policy::begin();
+    profile::begin();
     own().inherit(handover.heritage);
     if let Work::GoOn(copy) = &handover.work {
         fork::receive_pages(copy, &mut channel)?;
@@ -72,7 +73,10 @@ fn try_take(local: &mut Local) -> Result<(), Broken> {
     evidence::take_over(warrant);
     limits::apply_to_memory();
     match handover.work {
-        Work::GoOn(copy) => copy.go_on(local),
+        Work::GoOn(copy) => {
+            copy.go_on(local);
+            profile::note_phase(true);
+        }
         Work::Execute(spawn) => spawn.launch(local),
     }
     signals::set_mask(handover.blocked_signals);

@@ -7,7 +7,7 @@ use crate::process::{vfork, world};
 use crate::threads::lifecycle::exit_by_signal;
 use crate::threads::{self, Local};
 use crate::translator::clients;
-use crate::{enclave, host, monitors, report};
+use crate::{enclave, host, monitors, profile, report, stack};
 use core::mem::take;
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_RESTORER, SI_KERNEL};
@@ -66,8 +66,10 @@ fn poll() -> bool {
                 Some((signal, state.actions[signal.index()].without_handler(signal)?))
             });
         let Some((signal, action)) = { defaults }.next() else { return due != 0 };
-        if action == DefaultAction::Terminate && (vfork::is_child() || clients::are_present()) {
-            // The parent, or the translator, can go on only where the registers are at hand.
+        let needs_registers =
+            vfork::is_child() || clients::are_present() || stack::is_shown_at(signal);
+        if action == DefaultAction::Terminate && needs_registers {
+            // The parent, the translator or a backtrace can go on only where those are at hand.
             return true;
         }
         let info =
@@ -104,6 +106,7 @@ pub extern "C" fn attend(local: &mut Local) {
 /// The way back when `local.context` is exactly the program's state.
 pub fn return_to_program(local: &mut Local, mut boundary: Boundary) {
     let thread = threads::current();
+    profile::sample_if_wanted(local);
     match boundary {
         Boundary::Fault(..) if take(&mut local.monitors.is_stopped) => die(local, Signal::SYS),
         Boundary::Fault(info, trap) => force(local, info, trap),
@@ -165,6 +168,9 @@ fn rewind(local: &mut Local, number: u64) {
 
 /// Returns only in the parent of a `vfork` child, or for the clients' exit events.
 fn die(local: &mut Local, signal: Signal) {
+    if stack::is_shown_at(signal) {
+        stack::show(signal, &local.context.registers);
+    }
     if vfork::is_child() {
         let is_stopped =
             crate::process::current().is_stopped.load(core::sync::atomic::Ordering::Relaxed);

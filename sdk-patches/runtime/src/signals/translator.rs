@@ -119,7 +119,7 @@ pub(super) fn profile_tick() {
     }
 }
 
-pub(super) fn summon(thread: &mut Thread) {
+pub fn summon(thread: &mut Thread) {
     let local = &mut thread.signals.translator;
     if local.pc_address != 0 && !local.summoned && local.detour.is_none() {
         local.summoned = true;
@@ -185,7 +185,7 @@ pub fn thread_ready(thread: &mut Thread, pc_address: u64) {
     set_mask(threads::current().mask());
 }
 
-pub(super) fn is_ready(thread: &Thread) -> bool {
+pub fn is_ready(thread: &Thread) -> bool {
     thread.signals.translator.pc_address != 0
 }
 

@@ -16,6 +16,7 @@ use crate::host::{self, Area};
 use crate::memory::ReadyPages;
 use crate::monitors::LocalMonitors;
 use crate::process::vfork;
+use crate::profile::LocalProfile;
 use crate::signals::LocalSignals;
 use alloc::{boxed::Box, vec::Vec};
 use core::ops::Range;
@@ -32,6 +33,7 @@ pub struct Local {
     pub interrupt: Interrupt,
     pub signals: LocalSignals,
     pub monitors: LocalMonitors,
+    pub profile: LocalProfile,
     /// What the translator takes FS's base to be. The real one is the runtime's.
     pub fs_base: u64,
     pub clear_tid_address: u64,
@@ -57,6 +59,7 @@ impl Local {
             interrupt: Interrupt::Asynchronous,
             signals: LocalSignals::default(),
             monitors: LocalMonitors::default(),
+            profile: LocalProfile::default(),
             fs_base: 0,
             clear_tid_address: 0,
             announced: None,

@@ -14,7 +14,7 @@ use crate::memory::calls::{self as memory_calls, Mapped};
 use crate::memory::{self, GuestMemory};
 use crate::signals::translator as signals;
 use crate::threads::{self, Local, lifecycle};
-use crate::{enclave, host, instructions, launch, process, report};
+use crate::{enclave, host, instructions, launch, process, profile, report, stack};
 use alloc::{string::String, sync::Arc, vec::Vec};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
@@ -58,6 +58,8 @@ pub fn forget() {
     PROFILING.store(false, Relaxed);
     threads::current().changed_memory.lock().clear();
     signals::forget();
+    stack::forget(0..u64::MAX);
+    profile::note_phase(false);
 }
 
 /// The host's descriptors.
@@ -97,9 +99,11 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
                 MEMORY.write_value(first + at, &result)?;
             }
             let traced = if report::is_tracing() { verdict::WANTS_RESULT } else { 0 };
-            return Ok(traced | answer.map_or(0, |_| verdict::ANSWERED));
+            let profiled = if profile::is_on() { verdict::WANTS_PC } else { 0 };
+            return Ok(traced | profiled | answer.map_or(0, |_| verdict::ANSWERED));
         }
         gate::PROGRAM_RESULT => report::trace_call(local, Some(first as i64)),
+        gate::PROGRAM_PC => local.profile.pc = first,
         gate::CPUID => {
             MEMORY.write_value(third, &instructions::cpuid(first as u32, second as u32))?
         }
@@ -137,6 +141,7 @@ fn private_call(local: &mut Local, call: &Call) -> Result<u64, Errno> {
         gate::THREAD_READY => {
             launch::keep_auxiliary_vector();
             signals::thread_ready(local, first);
+            profile::note_phase(true);
         }
         gate::PROGRAM_STATE => return signals::take_program_state(local, first, second),
         gate::SIGNALS_DRAINED => signals::recall_summons(local),

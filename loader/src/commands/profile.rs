@@ -1,0 +1,124 @@
+//! `ratel profile`: the run is a child, and this process collects its records.
+
+use super::run::{self, Prepared};
+use crate::cli::RunOptions;
+use crate::failure::{Failure, say};
+use crate::passing_on::Arrivals;
+use crate::{signing, whole_files};
+use clap::Args;
+use ratel_driver::Backend;
+use ratel_profiler::collect::{self, Facts, Interface};
+use ratel_profiler::database;
+use rustix::process::{Pid, WaitOptions, wait};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+pub const USUAL_NAME: &str = "ratel-profile.db";
+
+#[derive(Args)]
+#[group(id = "recording")]
+pub struct Options {
+    /// Where the profile goes. An earlier one there is replaced
+    #[arg(short = 'o', value_name = "FILE", default_value = USUAL_NAME)]
+    file: PathBuf,
+    /// Also measure the pages that are touched in each 100 ms
+    #[arg(long)]
+    working_set: bool,
+}
+
+pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
+    let path = &options.file;
+    check_output(path)?;
+    let mut prepared = run::prepare(run)?;
+    if options.working_set && prepared.platform.backend == Backend::Sgx {
+        return Err(Failure::new(
+            "the kernel does not show which pages of the EPC are touched",
+            "add --backend sim: the program touches the same pages there",
+        ));
+    }
+    let facts = facts(options, &prepared);
+    let cannot_start = |error| {
+        Failure::new(
+            format_args!("cannot start the profiler: {error}"),
+            "raise `ulimit -u` and `ulimit -v`",
+        )
+    };
+    let (rings, child) = ratel_host::profile::split().map_err(cannot_start)?;
+    let Some(child) = child else {
+        (prepared.launch.profile, prepared.launch.profiles_paths) =
+            (Some(rings), facts.interface.has_paths());
+        match prepared.start()? {}
+    };
+    let arrivals = Arrivals::catch().map_err(cannot_start)?;
+    let (status, lost) = collect::collect(path, rings, facts, || supervise(child, arrivals));
+    let lost = lost.map_err(|error| {
+        Failure::new(
+            format_args!("cannot write {}: {error}", path.display()),
+            "choose a place that has room; a call takes up to 130 bytes",
+        )
+    })?;
+    if lost > 0 {
+        say(format_args!(
+            "warning: {lost} events were lost, since the collector could not keep up"
+        ));
+    }
+    say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
+    let status = ExitStatus::from_raw(status);
+    status.signal().inspect(|signal| ratel_host::die_of(*signal));
+    Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
+}
+
+fn check_output(path: &Path) -> Result<(), Failure> {
+    let is_other = path.symlink_metadata().is_ok_and(|found| found.len() > 0 || !found.is_file())
+        && !database::is_profile(path);
+    match (is_other, !is_other && database::is_being_written(path)) {
+        (true, _) => Err(Failure::new(
+            format_args!("{} is there already, and is no profile", path.display()),
+            "Ratel will not replace it: give -o another name",
+        )),
+        (_, true) => Err(Failure::new(
+            format_args!("another run is writing {}", path.display()),
+            "give -o another name",
+        )),
+        _ => whole_files::check_output(path, true),
+    }
+}
+
+fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prepared) -> Facts {
+    let (base, is_debug) =
+        (&launch.surroundings.base_directory, signing::is_debug(&image.sigstruct));
+    let entries = entries.iter().map(|it| {
+        (it.key.clone(), it.path.clone(), base.join(it.host.as_ref().unwrap_or(&it.path)))
+    });
+    let words = Vec::from_iter(launch.arguments.iter().map(|word| word.to_string_lossy()));
+    let is_jailed = launch.jail || launch.orders.policies().any(|policy| policy.process.jail);
+    Facts {
+        command: shlex::try_join(words.iter().map(|word| &word[..]))
+            .expect("an argument has no NUL"),
+        is_on_hardware: platform.backend == Backend::Sgx,
+        sgx: image.config.sgx_version,
+        is_debug,
+        allows_exitless: launch.exitless && !is_jailed && !launch.confine,
+        enclave_size: image.config.enclave_size,
+        measures_working_set: options.working_set,
+        base_directory: base.clone(),
+        interface: Interface::new(&launch.orders, entries, is_debug),
+        start: ratel_host::profile::now(),
+    }
+}
+
+/// Until every process has ended, or a signal comes after the first has. Gives that one's wait status.
+fn supervise(child: Pid, mut arrivals: Arrivals) -> i32 {
+    let mut first = None;
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) if pid == child => first = Some(status.as_raw()),
+            Ok(Some(_)) => {}
+            Ok(None)
+                if arrivals.wait(first.is_none().then_some(child)).is_empty()
+                    || first.is_none() => {}
+            _ => return first.unwrap_or_default(),
+        }
+    }
+}

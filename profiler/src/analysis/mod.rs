@@ -1,0 +1,211 @@
+//! All that the reports and findings need to know of a profile.
+
+pub(crate) mod calls;
+pub(crate) mod durations;
+pub(crate) mod tables;
+
+use crate::Result;
+use calls::{Calls, Kind};
+use rusqlite::Connection;
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
+use tables::{Places, Run, Thread, all_rows, each_row, number};
+
+/// In nanoseconds: what an exit and the next entry can cost at the least and at the most.
+const TRANSITION: (f64, f64) = (200.0, 20_000.0);
+
+/// The time of all threads, in nanoseconds.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Time {
+    pub program: f64,
+    pub translating: f64,
+    /// With the transitions.
+    pub runtime: f64,
+    /// Inside, in a release image or a thread that has no sample.
+    pub unsampled: f64,
+    /// For new threads and enclaves.
+    pub setup: f64,
+    pub host: f64,
+    pub waiting: f64,
+}
+
+impl Time {
+    pub fn parts(self) -> [(&'static str, f64); 7] {
+        [
+            ("the program", self.program),
+            ("translating", self.translating),
+            ("the runtime and transitions", self.runtime),
+            ("inside, not sampled", self.unsampled),
+            ("building enclaves", self.setup),
+            ("the host's work", self.host),
+            ("waiting", self.waiting),
+        ]
+    }
+}
+
+#[derive(Default)]
+pub struct Samples {
+    /// The program's, the translator's and the runtime's.
+    pub by_thread: HashMap<u64, [u64; 3]>,
+    /// Functions, from the outermost.
+    pub stacks: BTreeMap<Vec<usize>, u64>,
+    /// By the innermost function: how many, and one of their places.
+    pub by_function: HashMap<usize, (u64, u64)>,
+}
+
+pub struct Analysis {
+    pub(crate) run: Run,
+    pub(crate) threads: BTreeMap<u64, Thread>,
+    pub(crate) places: Places,
+    pub(crate) calls: Calls,
+    pub(crate) samples: Samples,
+    pub(crate) time: Time,
+    /// What an exit and the next entry cost in this run, in nanoseconds.
+    pub(crate) transition: f64,
+    /// Times, and the bytes of all processes.
+    pub(crate) working_set: Vec<[u64; 2]>,
+    /// Pages in and out, if the kernel has shown them.
+    pub(crate) epc_paging: Option<[u64; 2]>,
+    /// The kind, the rule, and whether it was used.
+    pub(crate) allowed: Vec<(String, String, bool)>,
+}
+
+impl Samples {
+    fn read(database: &Connection, places: &Places) -> Result<Self> {
+        let mut samples = Self::default();
+        each_row(database, "SELECT thread, state, stack FROM samples", |row| {
+            let state: String = row.get(1)?;
+            let at = ["program", "translator"].iter().position(|it| *it == state).unwrap_or(2);
+            samples.by_thread.entry(number(row, 0)?).or_default()[at] += 1;
+            let stack: Vec<u64> =
+                serde_json::from_str(&row.get::<_, String>(2)?).unwrap_or_default();
+            if let Some(&innermost) = stack.first() {
+                *samples
+                    .stacks
+                    .entry(stack.iter().rev().map(|id| places.function_of(*id)).collect())
+                    .or_default() += 1;
+                samples
+                    .by_function
+                    .entry(places.function_of(innermost))
+                    .or_insert((0, innermost))
+                    .0 += 1;
+            }
+            Ok(())
+        })?;
+        Ok(samples)
+    }
+
+    /// Each with its samples and a place, the busiest first.
+    pub fn functions(&self) -> Vec<(u64, u64)> {
+        let mut all = Vec::from_iter(self.by_function.values().copied());
+        all.sort_unstable_by(|one, other| other.cmp(one));
+        all
+    }
+}
+
+impl Analysis {
+    /// `epc_bytes` is for another machine than that of the run.
+    pub fn of(database: &Connection, epc_bytes: Option<u64>) -> Result<Self> {
+        let (mut run, places) = (Run::read(database)?, Places::read(database)?);
+        run.epc_bytes = epc_bytes.or(run.epc_bytes);
+        let threads = Thread::read_all(database, &run)?;
+        let calls = Calls::read(database, &threads, &places, run.duration)?;
+        let two = |row: &rusqlite::Row| Ok([number(row, 0)?, number(row, 1)?]);
+        let paging =
+            database.query_one("SELECT sum(paged_in), sum(paged_out) FROM epc_paging", [], two)?;
+        // Where the program does next to nothing between two exits, the gap is their cost.
+        let [least_gap] = calls.gaps.percentiles([2]);
+        let mut analysis = Self {
+            samples: Samples::read(database, &places)?,
+            time: Time::default(),
+            transition: least_gap.clamp(TRANSITION.0, TRANSITION.1),
+            working_set: all_rows(
+                database,
+                "SELECT time, sum(bytes) FROM working_set GROUP BY time",
+                two,
+            )?,
+            epc_paging: run.sees_epc_paging.then_some(paging),
+            allowed: all_rows(database, "SELECT * FROM allowed", |row| {
+                Ok((row.get(0)?, row.get(1)?, row.get(2)?))
+            })?,
+            run,
+            threads,
+            places,
+            calls,
+        };
+        analysis.time = analysis.split_time();
+        Ok(analysis)
+    }
+
+    /// The time outside is exact. That inside is split as the samples are.
+    fn split_time(&self) -> Time {
+        let (mut time, mut inside, mut exitless) = (Time::default(), 0.0, 0.0);
+        for (id, thread) in &self.threads {
+            let Some(activity) = self.calls.by_thread.get(id) else { continue };
+            let entered = activity.first_start.clamp(thread.start, thread.end);
+            time.setup += (entered - thread.start) as f64;
+            (time.host, time.waiting) =
+                (time.host + activity.serving as f64, time.waiting + activity.waiting as f64);
+            inside +=
+                (thread.end - entered).saturating_sub(activity.serving + activity.waiting) as f64;
+            exitless += activity.exitless as f64;
+        }
+        let sampled = |at: usize| {
+            self.samples
+                .by_thread
+                .values()
+                .map(|counts| counts[at] * self.run.sample_interval)
+                .sum::<u64>() as f64
+        };
+        // A thread spins in the runtime while its helper works.
+        let shares = [sampled(0), sampled(1), (sampled(2) - exitless).max(0.0)];
+        match shares.iter().sum::<f64>() {
+            all if all > 0.0 && self.run.is_debug => {
+                [time.program, time.translating, time.runtime] = shares.map(|it| inside * it / all)
+            }
+            _ => time.unsampled = inside,
+        }
+        time
+    }
+
+    /// Those that cost the most come first. A wait costs only its transitions.
+    pub(crate) fn kinds(&self) -> Vec<&Kind> {
+        let cost = |kind: &Kind| {
+            (kind.count - kind.exitless) as f64 * self.transition
+                + if kind.is_waiting { 0.0 } else { kind.durations.total }
+        };
+        let mut kinds = Vec::from_iter(&self.calls.kinds);
+        kinds.sort_by(|one, other| cost(other).total_cmp(&cost(one)));
+        kinds
+    }
+
+    pub(crate) fn counts(&self) -> Counts {
+        let by_kind = |pick: fn(&Kind) -> u64| self.calls.kinds.iter().map(pick).sum::<u64>();
+        let by_thread = |pick: fn(&Thread) -> u64| self.threads.values().map(pick).sum::<u64>();
+        Counts {
+            processes: by_thread(|thread| (thread.pid == thread.tid).into()),
+            ecalls: self.threads.len() as u64,
+            ocalls: by_kind(|kind| kind.count),
+            exitless: by_kind(|kind| kind.exitless)
+                .saturating_sub(by_thread(|thread| thread.late_answers)),
+            aex: by_kind(|kind| kind.aex) + by_thread(|thread| thread.last_aex),
+            pages_accepted: self.calls.pages_added,
+            pages_removed: self.calls.sites.iter().map(|site| site.pages_removed).sum(),
+        }
+    }
+
+    pub(crate) fn largest_working_set(&self) -> Option<u64> {
+        self.working_set.iter().map(|[_, bytes]| *bytes).max()
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Counts {
+    pub processes: u64,
+    pub ecalls: u64,
+    pub ocalls: u64,
+    pub exitless: u64,
+    pub aex: u64,
+    pub pages_accepted: u64,
+    pub pages_removed: u64,
+}

@@ -1,0 +1,110 @@
+//! The collector. One thread empties the rings into a spool, which is quick. Another turns that into
+//! rows: a few at a time while the program runs, so as not to slow it, and the rest afterwards.
+
+mod interface;
+mod memory;
+mod places;
+mod spool;
+mod writer;
+
+pub use interface::Interface;
+pub use memory::epc_bytes;
+
+use crate::Result;
+use ratel_host::profile::{self, Rings};
+use spool::Spool;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::thread::{self, Scope, ScopedJoinHandle};
+use std::time::Duration;
+use writer::Writer;
+
+const DRAIN_INTERVAL: Duration = Duration::from_millis(3);
+const DRAINS_FOR_A_SWEEP: u64 = 8;
+const WRITE_INTERVAL: Duration = Duration::from_millis(100);
+/// About 2% of a core.
+const RECORDS_AT_A_TIME: u64 = 2000;
+const RECORDS_FOR_A_LAST_COMMIT: u64 = 500_000;
+
+/// What is known before the run.
+pub struct Facts {
+    pub command: String,
+    pub is_on_hardware: bool,
+    pub sgx: u32,
+    pub is_debug: bool,
+    pub allows_exitless: bool,
+    pub enclave_size: u64,
+    pub measures_working_set: bool,
+    /// Where a manifest's relative paths start.
+    pub base_directory: PathBuf,
+    pub interface: Interface,
+    /// On the clock of the records.
+    pub start: u64,
+}
+
+/// `supervise` returns once the run is over, with the first process's wait status. It is called even if
+/// nothing can be written. Gives how many events were lost.
+pub fn collect(
+    path: &Path,
+    rings: Rings,
+    facts: Facts,
+    supervise: impl FnOnce() -> i32,
+) -> (i32, Result<u64>) {
+    let (spool, ending) = (Spool::beside(path), OnceLock::new());
+    let spool = match spool {
+        Ok(spool) => spool,
+        Err(error) => return (supervise(), Err(error.into())),
+    };
+    let drained = OnceLock::new();
+    thread::scope(|scope: &Scope| {
+        let drainer = scope.spawn(|| drain(rings, &spool, &ending));
+        let writer = scope.spawn(|| write(path, rings, facts, &spool, &drained));
+        let status = supervise();
+        let last = *ending.get_or_init(|| (status, profile::now()));
+        wake_and_join(drainer);
+        drained.get_or_init(|| last);
+        (status, wake_and_join(writer))
+    })
+}
+
+fn wake_and_join<T>(handle: ScopedJoinHandle<T>) -> T {
+    handle.thread().unpark();
+    handle.join().expect("a panic ends the process")
+}
+
+type Ending = OnceLock<(i32, u64)>;
+
+fn drain(rings: Rings, spool: &Spool, ending: &Ending) {
+    let mut words = Vec::new();
+    for round in 1u64.. {
+        let is_last = ending.get().is_some();
+        words.clear();
+        let records = rings.drain(&mut words, round.is_multiple_of(DRAINS_FOR_A_SWEEP), is_last);
+        spool.append(&words, records);
+        if is_last {
+            return;
+        }
+        thread::park_timeout(DRAIN_INTERVAL);
+    }
+}
+
+fn write(path: &Path, rings: Rings, facts: Facts, spool: &Spool, drained: &Ending) -> Result<u64> {
+    let (mut writer, mut reader) = (Writer::create(path, facts)?, spool.reader());
+    let lost = |reader: &spool::Reader| rings.lost() + reader.unread();
+    let (status, end) = loop {
+        writer.commit("recording", profile::now(), lost(&reader), None)?;
+        thread::park_timeout(WRITE_INTERVAL);
+        if let Some(ending) = drained.get() {
+            break *ending;
+        }
+        reader.read(RECORDS_AT_A_TIME, |record| writer.add(record))?;
+        writer.look_at_memory()?;
+    };
+    loop {
+        writer.commit("finishing", end, lost(&reader), Some(status))?;
+        if reader.read(RECORDS_FOR_A_LAST_COMMIT, |record| writer.add(record))? == 0 {
+            writer.add_interface()?;
+            return writer.commit("finished", end, lost(&reader), Some(status));
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! Turns records into rows.
+
+use super::Facts;
+use super::memory::{self, PagingCounters};
+use super::places::Namer;
+use crate::{Result, database};
+use ratel_abi::ocall::Op;
+use ratel_host::profile::{self, Call, Event, Record, SAMPLE_INTERVAL, State};
+use ratel_syscalls::row;
+use rusqlite::{Connection, Params, params};
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::path::Path;
+
+/// Rows of `ocalls` for one statement.
+const BATCH: usize = 32;
+const COLUMNS: usize = 11;
+
+struct Thread {
+    pid: u32,
+    mapper: u32,
+    /// Since when it has been starting or ending.
+    busy_since: Option<u64>,
+    setup: Option<u64>,
+}
+
+#[derive(Default)]
+struct Process {
+    pages_accepted: u64,
+    exit: Option<u64>,
+}
+
+pub struct Writer {
+    database: Connection,
+    /// After the database, since closing any descriptor of the file ends SQLite's locks.
+    _lock: File,
+    facts: Facts,
+    namer: Namer,
+    paging: Option<PagingCounters>,
+    /// Those that have not ended.
+    threads: HashMap<u32, Thread>,
+    processes: HashMap<u32, Process>,
+    services: HashMap<u16, String>,
+    /// With their ids.
+    calls: Vec<(i64, Call)>,
+    last_id: i64,
+    damaged: u64,
+}
+
+fn name_of(number: u64) -> &'static str {
+    row(number).map_or("unknown", |row| row.name)
+}
+
+fn is_forwarded(call: &Call) -> bool {
+    matches!(Op::from_number(call.op.into()), Some(Op::Syscall | Op::WholeSyscall))
+}
+
+impl Writer {
+    pub fn create(path: &Path, facts: Facts) -> Result<Self> {
+        let (database, _lock) = database::create(path)?;
+        let paging = facts.is_on_hardware.then(PagingCounters::open).flatten();
+        let backend = if facts.is_on_hardware { "sgx" } else { "sim" };
+        let epc = memory::epc_bytes().map(|bytes| bytes as i64);
+        database.execute(
+            "INSERT INTO run VALUES (?, ?, ?, ?, ?, ?, ?, ?, '', 0, 0, NULL)",
+            params![
+                facts.command,
+                backend,
+                facts.sgx,
+                facts.is_debug,
+                facts.allows_exitless,
+                epc,
+                paging.is_some(),
+                SAMPLE_INTERVAL as i64
+            ],
+        )?;
+        let services = (0..256)
+            .filter_map(|op: u16| Some((op, format!("{:?}", Op::from_number(op.into())?))))
+            .chain([(Call::NOT_BEGUN, "NotBegun".into())])
+            .collect();
+        let (namer, (threads, processes, calls)) =
+            (Namer::new(facts.base_directory.clone()), Default::default());
+        Ok(Self {
+            database,
+            _lock,
+            facts,
+            namer,
+            paging,
+            threads,
+            processes,
+            services,
+            calls,
+            last_id: 0,
+            damaged: 0,
+        })
+    }
+
+    fn run(&self, statement: &str, values: impl Params) -> Result<()> {
+        Ok(self.database.prepare_cached(statement)?.execute(values).map(drop)?)
+    }
+
+    fn time(&self, moment: u64) -> i64 {
+        moment.saturating_sub(self.facts.start).min(1 << 62) as i64
+    }
+
+    /// Gives all that is lost so far.
+    pub fn commit(&mut self, state: &str, now: u64, lost: u64, status: Option<i32>) -> Result<u64> {
+        self.write_calls()?;
+        let values = params![state, self.time(now), (lost + self.damaged) as i64, status];
+        self.run(
+            "UPDATE run SET state = ?, duration = ?, lost_events = ?, wait_status = ?",
+            values,
+        )?;
+        self.database.execute_batch("COMMIT; BEGIN")?;
+        Ok(lost + self.damaged)
+    }
+
+    pub fn add(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Call(call) => self.add_call(call),
+            Record::Event(event) => self.add_event(event),
+            Record::Damaged => {
+                self.damaged += 1;
+                Ok(())
+            }
+        }
+    }
+
+    fn add_call(&mut self, call: Call) -> Result<()> {
+        self.last_id += 1;
+        self.calls.push((self.last_id, call));
+        let pid = self.threads.get(&call.thread).map_or(0, |thread| thread.pid);
+        let process = self.processes.entry(pid).or_default();
+        let added = call.pages_accepted.saturating_sub(process.pages_accepted);
+        process.pages_accepted += added;
+        if call.op == Op::Exit as u16 && call.end == 0 {
+            // Its other threads have left no word of their end.
+            process.exit = Some(call.start);
+            let values = params![self.time(call.start), pid];
+            self.run("UPDATE threads SET end = ?1 WHERE pid = ?2 AND end > ?1", values)?;
+        }
+        if added > 0 || call.pages_given_up > 0 {
+            self.run(
+                "INSERT INTO pages VALUES (?, ?, ?)",
+                params![self.last_id, added as u32, call.pages_given_up],
+            )?;
+        }
+        if call.woken_by != 0 {
+            self.run(
+                "INSERT INTO wakeups VALUES (?, ?, ?)",
+                params![self.last_id, call.woken_by, self.time(call.woken_at)],
+            )?;
+        }
+        if self.calls.len() == BATCH { self.write_calls() } else { Ok(()) }
+    }
+
+    fn write_calls(&mut self) -> Result<()> {
+        let at_once = if self.calls.len() == BATCH { BATCH } else { 1 };
+        let rows = vec!["(?,?,?,?,?,?,?,?,?,?,?)"; at_once].join(",");
+        let mut statement =
+            self.database.prepare_cached(&format!("INSERT INTO ocalls VALUES {rows}"))?;
+        for batch in self.calls.chunks(at_once) {
+            for (first, (id, call)) in (1..).step_by(COLUMNS).zip(batch) {
+                let service = || self.services.get(&call.op).map_or("Unknown", String::as_str);
+                let name = if is_forwarded(call) { name_of(call.number.into()) } else { service() };
+                let cause = call
+                    .cause
+                    .checked_sub(1)
+                    .map(|number| name_of(number.into()))
+                    .filter(|it| *it != name);
+                let (has_ended, place) =
+                    (call.end != 0, Some(call.place).filter(|place| *place != 0));
+                let (start, end) = (self.time(call.start), has_ended.then(|| self.time(call.end)));
+                let (result, bytes) =
+                    (has_ended.then_some(call.result), call.bytes.min(1 << 40) as i64);
+                let values = params![
+                    id,
+                    call.thread,
+                    start,
+                    end,
+                    name,
+                    cause,
+                    place,
+                    result,
+                    bytes,
+                    call.aex,
+                    call.is_exitless != 0
+                ];
+                (first..)
+                    .zip(values)
+                    .try_for_each(|(at, value)| statement.raw_bind_parameter(at, value))?;
+            }
+            statement.raw_execute()?;
+        }
+        drop(statement);
+        self.calls.clear();
+        Ok(())
+    }
+
+    fn add_event(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::ThreadBegan { thread, pid, tid, mapper, time } => {
+                if pid == tid {
+                    self.processes.remove(&pid);
+                }
+                self.threads
+                    .insert(thread, Thread { pid, mapper, busy_since: Some(time), setup: None });
+                self.run(
+                    "INSERT OR IGNORE INTO threads (id, pid, tid, start) VALUES (?, ?, ?, ?)",
+                    params![thread, pid, tid, self.time(time)],
+                )?;
+            }
+            Event::ThreadEnded { thread: id, time, aex, late }
+                if let Some(thread) = self.threads.remove(&id) =>
+            {
+                let end = self
+                    .processes
+                    .get(&thread.pid)
+                    .and_then(|process| process.exit)
+                    .map_or(time, |exit| exit.min(time));
+                let setup = thread.setup.map(|sum| {
+                    sum.saturating_add(
+                        thread.busy_since.map_or(0, |since| end.saturating_sub(since)),
+                    ) as i64
+                });
+                let values = params![self.time(end), setup, aex as u32, late as u32, id];
+                self.run("UPDATE threads SET end = ?, setup = ?, last_aex = ?, late_answers = ? WHERE id = ?", values)?;
+            }
+            Event::Phase { thread, time, is_working }
+                if let Some(thread) = self.threads.get_mut(&thread) =>
+            {
+                let busy = thread.busy_since.map_or(0, |since| time.saturating_sub(since));
+                thread.setup = Some(thread.setup.unwrap_or(0).saturating_add(busy));
+                thread.busy_since = (!is_working).then_some(time);
+            }
+            Event::ThreadEnded { .. } | Event::Phase { .. } => {}
+            Event::Sample { thread, time, state, places } => {
+                let state = match state {
+                    State::Program => "program",
+                    State::Translator => "translator",
+                    State::Runtime => "runtime",
+                };
+                let stack = serde_json::Value::from(places).to_string();
+                self.run(
+                    "INSERT INTO samples VALUES (?, ?, ?, ?)",
+                    params![thread, self.time(time), state, stack],
+                )?;
+            }
+            Event::Place { place: id, path, offset, function_start } => {
+                let place = self.namer.name(path, offset, function_start);
+                self.run(
+                    "INSERT OR IGNORE INTO places VALUES (?, ?, ?, ?, ?)",
+                    params![id, place.module, place.address as i64, place.function, place.source],
+                )?;
+            }
+            Event::Program { pid, path } => self.run(
+                "INSERT INTO programs VALUES (?, ?)",
+                params![pid, String::from_utf8_lossy(&path)],
+            )?,
+            Event::UsedCall(number) => self.facts.interface.use_call(number),
+            Event::UsedPath(kind, path) => self.facts.interface.use_path(kind, &path),
+        }
+        Ok(())
+    }
+
+    pub fn look_at_memory(&mut self) -> Result<()> {
+        let time = self.time(profile::now());
+        let measured = self.threads.values().filter(|_| self.facts.measures_working_set);
+        for (pid, mapper) in BTreeSet::from_iter(measured.map(|thread| (thread.pid, thread.mapper)))
+        {
+            if let Some(bytes @ 1..) = memory::take_touched(mapper, self.facts.enclave_size) {
+                self.run(
+                    "INSERT INTO working_set VALUES (?, ?, ?)",
+                    params![pid, time, bytes as i64],
+                )?;
+            }
+        }
+        match self.paging.as_mut().map(PagingCounters::take) {
+            None | Some([0, 0]) => Ok(()),
+            Some([loads, evictions]) => self.run(
+                "INSERT INTO epc_paging VALUES (?, ?, ?)",
+                params![time, loads as i64, evictions as i64],
+            ),
+        }
+    }
+
+    pub fn add_interface(&self) -> Result<()> {
+        let mut all = self.facts.interface.all.iter();
+        all.try_for_each(|it| {
+            self.run("INSERT INTO allowed VALUES (?, ?, ?)", params![it.kind, it.rule, it.is_used])
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! One page that needs no other file, and runs no script.
+
+use super::{charts, summary};
+use crate::analysis::Analysis;
+use crate::findings::Finding;
+use crate::units::{share, tame, time};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+const MOST_FINDINGS: usize = 50;
+
+fn findings_section(findings: &[Finding]) -> Markup {
+    html! {
+        h2 { "Findings" }
+        @if findings.is_empty() { p { "None." } }
+        ol #findings { @for finding in findings.iter().take(MOST_FINDINGS) { li {
+            h3 { (summary::headline(finding)) }
+            dl {
+                dt { "Evidence" } dd { (finding.evidence) }
+                @if let Some(place) = finding.place_as_text() { dt { "Place" } dd { code { (place) } } }
+                dt { "Remedy" } dd { (finding.remedy) }
+            }
+            @if let Some(policy) = &finding.tighter_policy { details { summary { "The tighter policy" } pre { (policy) } } }
+        } } }
+    }
+}
+
+fn calls_section(analysis: &Analysis) -> Markup {
+    let kinds = analysis.kinds();
+    html! {
+        h2 { "Calls" }
+        table #calls {
+            tr { @for column in summary::COLUMNS { th { (column) } } }
+            @for kind in &kinds { tr { @for cell in summary::cells(kind) { td { (cell) } } } }
+        }
+        @for (rank, kind) in kinds.iter().filter(|kind| kind.durations.count > 0).enumerate() {
+            details open[rank < 2] {
+                summary { (kind.name) ": how long, and when" }
+                div.pair { (charts::histogram(kind)) (charts::scatter(kind, analysis.run.duration)) }
+            }
+        }
+    }
+}
+
+pub fn page(analysis: &Analysis, findings: &[Finding]) -> String {
+    let (command, parts) = (&analysis.run.command, analysis.time.parts());
+    let whole: f64 = parts.iter().map(|(_, part)| part).sum();
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                meta name="viewport" content="width=device-width";
+                title { "Profile of " (tame(command, 60)) }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                h1 { code { (tame(command, 300)) } }
+                p { @for line in summary::facts(analysis) { (line) "." br; } }
+                (findings_section(findings))
+                h2 { "Where the threads' time went" }
+                table #time { @for (name, part) in parts.iter().filter(|(_, part)| *part > 0.0) { tr {
+                    td { (name) } td { (time(*part)) } td { (share(*part, whole)) } td { meter value=(part / whole) {} }
+                } } }
+                h2 { "Flame graph" }
+                p { "Callers are above. Waiting is left out." }
+                (charts::flame_graph(analysis))
+                h2 { "Threads" }
+                p { span.program { "inside" } span.host { "the host's work" } span.waiting { "waiting" } " The first 60 are shown." }
+                (charts::timelines(analysis))
+                h2 { "Call graph" }
+                p { "A dashed arc joins calls that often follow each other." }
+                (charts::call_graph(analysis))
+                (calls_section(analysis))
+                h2 { "Working set" }
+                @match analysis.largest_working_set() {
+                    Some(largest) => (charts::working_set(analysis, largest)),
+                    None => p { "Not measured. That takes " code { "--working-set" } ", and a run of over 100 ms." },
+                }
+            }
+        }
+    };
+    page.into_string()
+}

@@ -1,0 +1,31 @@
+//! Figures and names as people read them.
+
+use bytesize::ByteSize;
+
+pub fn time(nanoseconds: f64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let Some((size, unit)) = units.into_iter().find(|(size, _)| nanoseconds.abs() >= 0.9995 * size)
+    else {
+        return format!("{nanoseconds:.0} ns");
+    };
+    let value = nanoseconds / size;
+    let decimals = [99.95, 9.995].iter().filter(|limit| value.abs() < **limit).count();
+    format!("{value:.decimals$} {unit}")
+}
+
+pub fn size(bytes: f64) -> String {
+    ByteSize(bytes.round() as u64).to_string()
+}
+
+pub fn share(part: f64, whole: f64) -> String {
+    format!("{:.0}%", 100.0 * part / whole.max(1e-9))
+}
+
+/// The program chooses its names, so none may steer a terminal or fill it.
+pub fn tame(text: &str, most: usize) -> String {
+    let mut all = text.chars().map(|c| {
+        if c.is_control() || ('\u{202a}'..='\u{202e}').contains(&c) { '\u{fffd}' } else { c }
+    });
+    let start = String::from_iter(all.by_ref().take(most));
+    if all.next().is_some() { start + "…" } else { start }
+}

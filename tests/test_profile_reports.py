@@ -1,0 +1,146 @@
+"""`ratel report`: each finding with its fixed twin, and the forms of a report."""
+
+import json
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+import policies
+
+FAULTS = {
+    "ask_again": ("short-calls", "Keep the answer of getppid"),
+    "write_lines": ("repeated-calls", "Write 64 KiB at a time, not 10 B"),
+    "seek_and_read": ("paired-calls", "one pread"),
+    "start_threads": ("short-lived", "pool of threads"),
+    "start_processes": ("short-lived", "needs a new enclave"),
+    "take_turns": ("short-sleeps", "more work at a time"),
+    "sweep_memory": ("paging", "parts that fit"),
+    "map_and_unmap": ("page-churn", "MALLOC_MMAP_THRESHOLD_"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_found_and_its_twin_is_clean(profile, faults, fault):
+    def found(*words):
+        options = ["--no-exitless", "--working-set"]
+        report, _ = profile([faults, fault, *words], options, report_options=["--epc-size", "64M"])
+        savings = [finding["saving"] for finding in report["findings"]]
+        assert savings == sorted(savings, reverse=True)
+        return [finding for finding in report["findings"] if finding["kind"] == kind]
+
+    kind, remedy = FAULTS[fault]
+    [finding] = found()
+    assert (
+        remedy in finding["remedy"]
+        and finding["saving"] > 0
+        and re.search(r"\d", finding["evidence"])
+    )
+    assert finding["place"]["function"] == fault or (kind == "paging" and finding["place"])
+    assert found("fixed") == []
+
+
+def wide(report):
+    return [it["evidence"] for it in report["findings"] if it["kind"] == "wide-interface"]
+
+
+def test_a_wide_policy_is_found_and_the_tighter_one_is_not(profile, run, ratel, tmp_path):
+    files = {"read": ["/usr/**", "/etc/**", "/srv/**", "out"], "write": ["out", "/var/log/**"]}
+    policies.write(tmp_path / "wide.toml", files=files)
+    job = ["sh", "-c", "cat /etc/passwd > out; wc -l out"]
+    [evidence] = wide(profile(job, ["--policy", "wide.toml"])[0])
+    assert "2 paths of the policy (/srv/**, /var/log/**)" in evidence and " calls (" in evidence
+    assert run([ratel, "report", "--tighter-policy", "-o", "tight.toml", "profile.db"]).status == 0
+    assert wide(profile(job, ["--policy", "wide.toml", "--policy", "tight.toml"])[0]) == []
+    assert "denied mkdir" in run([ratel, "run", "--policy", "tight.toml", "mkdir", "out"]).stderr
+
+
+def test_a_wide_manifest_is_found(project, compile_c):
+    project.write({"used/a": "1", "spare/b": "2", "note": "3"})
+    reader = compile_c(
+        '#include <stdio.h>\nint main(void) { return !fopen("used/a", "r") || !fopen("note", "w"); }',
+        "-static",
+    )
+
+    def unused(trusted):
+        project.write(
+            {"ratel.toml": f"program = '{reader}'\ntrusted = {trusted}\nplain = ['note']"}
+        )
+        project.succeed("sign", "--key", project.key, "-o", "app.img")
+        project.succeed("profile", "app.img")
+        return wide(json.loads(project.succeed("report", "--json")))
+
+    assert unused(["used", "spare"]) == ["never used: 1 entries of the manifest (spare)"]
+    assert unused(["used"]) == []
+
+
+def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, faults, run, ratel):
+    profile([faults, "write_lines"], file="slow.db")
+    profile([faults, "write_lines", "fixed"], file="fast.db")
+    lines = run([ratel, "report", "slow.db"]).stdout.splitlines()
+    assert len(lines) <= 40 and any("EPC paging is absent" in line for line in lines)
+    assert any(re.match(r"  write +10000 ", line) for line in lines)
+    assert (
+        "Gone: write is repeated" in run([ratel, "report", "slow.db", "--diff", "fast.db"]).stdout
+    )
+    diff = json.loads(run([ratel, "report", "slow.db", "--diff", "fast.db", "--json"]).stdout)
+    assert next(call["count"] for call in diff["calls"] if call["name"] == "write") == [10_000, 25]
+
+
+def test_the_trace_has_every_call_inside_its_thread(profile, faults, run, ratel):
+    report, _ = profile([faults, "take_turns", "fixed"])
+    events = json.loads(run([ratel, "report", "--trace", "profile.db"]).stdout)["traceEvents"]
+    lives = {it["tid"]: it for it in events if it.get("cat") == "ecall"}
+    calls = [it for it in events if it.get("cat") == "ocall"]
+    assert (len(lives), len(calls)) == (2, report["counts"]["ocalls"])
+    for call in calls:
+        life = lives[call["tid"]]
+        assert (
+            life["ts"] <= call["ts"] <= call["ts"] + call["dur"] <= life["ts"] + life["dur"] + 0.01
+        )
+    flows = [[it["id"] for it in events if it["ph"] == phase] for phase in "sf"]
+    assert flows[0] == flows[1] != []
+
+
+def test_the_page_shows_hostile_names_as_text(profile, faults, run, ratel, tool, tmp_path):
+    symbol = "</title></svg><script>document.write('owned')</script>\x1b[2J"
+    program = tmp_path / "\"><img src=x onerror=document.title='owned'>&amp;"
+    shutil.copy(faults, program)
+    assert (
+        run(["objcopy", "--strip-debug", f"--redefine-sym=write_lines={symbol}", program]).status
+        == 0
+    )
+    profile(["sh", "-c", '"$0" write_lines; "$0" sweep_memory fixed', program], ["--working-set"])
+    assert "\x1b" not in run([ratel, "report", "profile.db"]).stdout
+
+    # Without its content policy, the page has only its escapes to stand on.
+    page = re.sub(
+        r"<meta http-equiv.*?>", "", run([ratel, "report", "--html", "profile.db"]).stdout
+    )
+    probe = """<body onload="const all = selector => [...document.querySelectorAll(selector)];
+        document.documentElement.textContent = JSON.stringify({
+            title: document.title, text: document.body.innerText,
+            foreign: all('script, img, link, iframe, [src], [href]').length,
+            charts: all('svg').filter(it => it.getBBox().width > 50).map(it => it.classList[0]) })">"""
+    (tmp_path / "page.html").write_text(page.replace("<body>", probe))
+    options = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--dump-dom",
+    ]
+    shown = run([tool("chromium"), *options, (tmp_path / "page.html").as_uri()]).stdout
+    seen = json.loads(ElementTree.fromstring(shown[shown.index("<html") :]).text)
+    assert seen["title"].startswith("Profile of sh") and seen["foreign"] == 0
+    assert "<script>document.write" in seen["text"] and "<img src=x" in seen["text"]
+    assert set(seen["charts"]) == {
+        "flame-graph",
+        "timelines",
+        "call-graph",
+        "histogram",
+        "scatter",
+        "working-set",
+    }
