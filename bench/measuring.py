@@ -147,7 +147,8 @@ def repeated(shop: Workshop, command: Command, milliseconds: float, weight: int 
     def measure(launcher: Launcher) -> Outcome:
         outcome = run_for(milliseconds * max(shop.scale, 0.25), launcher)
         try:
-            seconds, operations = map(float, outcome.messages.splitlines()[-1].split())
+            own = [line for line in outcome.messages.splitlines() if not line.startswith("ratel:")]
+            seconds, operations = map(float, own[-1].split())
         except (ValueError, IndexError) as error:
             raise RunFailed(f"it printed no time, but {outcome.messages[-160:]!r}") from error
         counts = outcome.sample.counts

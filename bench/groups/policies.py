@@ -59,9 +59,9 @@ def under_policy(row: Row, ratel: Launcher) -> Row:
 def channel(ratel: Launcher) -> Row:
     def prepare(shop: Workshop) -> Measure:
         command, program = ratel.prefix[0], shop.compiled("channel")
-        plain = manifests.signed(shop, command, program, "plain = ['talk']")
+        plain = manifests.signed(shop, command, program, "plain = ['.']")
         signer = json.loads(output_of(command, "measure", "--json", plain))["mrsigner"]
-        line = f"channels = [{{ path = 'talk', mrsigner = '{signer}', product_id = 0 }}]"
+        line = f"plain = ['.']\nchannels = [{{ path = 'talk', mrsigner = '{signer}', product_id = 0 }}]"
         images = {WITHOUT: plain, WITH: manifests.signed(shop, command, program, line)}
         return manifests.either(
             {

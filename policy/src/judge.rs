@@ -34,14 +34,33 @@ pub struct Found {
 }
 
 impl Found {
-    /// A guess that needs no look at the file, for a path with no `.`, `..` or extra slash in it.
-    pub fn if_no_link(path: &[u8], act: Act) -> Option<Self> {
-        let mut names = path.strip_prefix(b"/")?.split(|byte| *byte == b'/');
-        let is_tidy = names.all(|name| !matches!(name, [] | b"." | b".."));
+    /// A guess that needs no look at the file. `directory` gives the real path at which a relative one
+    /// starts. There is none for a path with `..` in it, or that must end at a directory.
+    pub fn if_no_link(
+        path: &[u8],
+        act: Act,
+        directory: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> Option<Self> {
+        let names = || path.split(|byte| *byte == b'/');
+        if matches!(act, Act::Link | Act::Rename(_))
+            || names().any(|it| it == b"..")
+            || matches!(names().next_back()?, [] | b".")
+        {
+            return None;
+        }
+        let mut real =
+            if path.starts_with(b"/") { Vec::with_capacity(path.len()) } else { directory()? };
+        real.pop_if(|last| *last == b'/');
+        for name in names().filter(|name| !matches!(*name, [] | b".")) {
+            real.push(b'/');
+            real.extend_from_slice(name);
+        }
         let exists = matches!(act, Act::Open { .. }) || !act.creates();
-        let found = || Self { path: path.into(), exists, is_directory: false };
-        (is_tidy && !path.starts_with(b"/proc/") && !matches!(act, Act::Link | Act::Rename(_)))
-            .then(found)
+        (real.starts_with(b"/") && !real.starts_with(b"/proc/")).then_some(Self {
+            path: real,
+            exists,
+            is_directory: false,
+        })
     }
 
     /// By this the enclave tells the host which path it has judged.

@@ -66,6 +66,7 @@ pub struct Table {
     /// A thread that is to go on as the process's first.
     next_leader: Mutex<Option<Handover>>,
     has_next_leader: Condvar,
+    has_started_one: AtomicBool,
 }
 
 impl Table {
@@ -81,6 +82,7 @@ impl Table {
         index: u64,
         main: impl FnOnce(Arc<HostThread>) + Send + 'static,
     ) -> io::Result<Arc<HostThread>> {
+        self.has_started_one.store(true, SeqCst);
         let thread = self.add(index);
         let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), thread.clone());
         let handle = relay::with_all_blocked(|| builder.spawn(|| main(own)))?;
@@ -91,6 +93,10 @@ impl Table {
     pub fn get(&self, index: u64) -> io::Result<Arc<HostThread>> {
         let thread = lock(&self.newest).get(&index).cloned();
         thread.ok_or_else(|| io::Error::from_raw_os_error(libc::ESRCH))
+    }
+
+    pub fn has_had_only_one(&self) -> bool {
+        !self.has_started_one.load(SeqCst)
     }
 
     pub fn all(&self) -> Vec<Arc<HostThread>> {

@@ -1,10 +1,10 @@
 //! Finds where a path leads, and holds that place, so that no change of a link can redirect a call.
 
 use crate::descriptors::Hidden;
-use crate::errno;
 use crate::os::call;
+use crate::{Host, errno};
 use ratel_policy::Found;
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, Stat};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -35,6 +35,26 @@ impl Pin {
         })?;
         let (name, found) = place.expect("it was opened");
         Ok(Self { file, name, found })
+    }
+
+    /// ELOOP if the path is not the real one after all.
+    pub fn without_links(host: &Host, found: Found, follows: bool) -> io::Result<Self> {
+        let after_slash =
+            found.path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
+        let (held, name) =
+            found.path.split_at(if follows { found.path.len() } else { after_slash });
+        let open = || {
+            Ok([fs::openat2(
+                CWD,
+                held,
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+                ResolveFlags::NO_SYMLINKS,
+            )?])
+        };
+        // Only another thread could notice that it has one of the program's numbers.
+        let [file] = if host.threads.has_had_only_one() { open() } else { host.hidden.open(open) }?;
+        Ok(Self { file, name: (!follows).then(|| name.into()), found })
     }
 
     pub fn is_link(&self) -> bool {

@@ -95,8 +95,8 @@ impl Enforcer {
         let (path, new_path) = (path_of(subject)?, destination.map(path_of).transpose()?);
         if path.is_empty() && !act.alters_open_file() || act == Act::Administer {
             return Ok(Rest::Make(Vec::new()));
-        } else if let Some(outcome) = self.open_at_once(request, act, &path) {
-            return Ok(Rest::Nothing(outcome));
+        } else if let Some(rest) = self.without_links(request, resolved, act, subject, &path) {
+            return Ok(rest);
         }
 
         let follows = |subject: Subject, path: &[u8]| {
@@ -146,17 +146,45 @@ impl Enforcer {
         Ok(Rest::Make(pins))
     }
 
-    /// Most paths hold no link, and then they need no pin.
-    fn open_at_once(&self, request: &Request, act: Act, path: &[u8]) -> Option<Outcome> {
-        let (Act::Open { flags, mode }, guess) = (act, Found::if_no_link(path, act)?) else {
-            return None;
-        };
+    /// Most paths hold no link, and are allowed. Then the kernel need not be asked where they lead.
+    fn without_links(
+        &self,
+        request: &Request,
+        resolved: &mut Resolved,
+        act: Act,
+        subject: Subject,
+        path: &[u8],
+    ) -> Option<Rest> {
+        let own_directory = || Some(rustix::process::getcwd(Vec::new()).ok()?.into_bytes());
+        let guess = Found::if_no_link(path, act, || {
+            (subject.descriptor == libc::AT_FDCWD).then(own_directory)?
+        })?;
         let is_free =
             self.judge.file(act, &guess, None).are_none() && !self.is_out_of_reach(act, &guess);
-        let open =
-            || call::open_without_links(libc::AT_FDCWD, path, [flags, mode], request.attention);
-        let outcome = (is_free && Self::is_as_judged(request, [Some(&guess), None])).then(open);
-        outcome.filter(|outcome| outcome.result != -i64::from(libc::ELOOP))
+        if !is_free || !Self::is_as_judged(request, [Some(&guess), None]) {
+            return None;
+        }
+        let outcome = match act {
+            Act::Open { flags, mode } => call::open_without_links(
+                libc::AT_FDCWD,
+                &guess.path,
+                [flags, mode],
+                request.attention,
+            ),
+            _ => match Pin::without_links(request.host, guess, subject.follows) {
+                Ok(pin) => {
+                    resolved.replace_path(subject.path?, &pin.path());
+                    return Some(Rest::Make(vec![pin]));
+                }
+                Err(error) => Outcome::of(Err(error)),
+            },
+        };
+        // The last three may come only of the longer path, or of the pin.
+        let is_unsure = matches!(
+            -outcome.result as i32,
+            libc::ELOOP | libc::EACCES | libc::ENAMETOOLONG | libc::EMFILE
+        );
+        (!is_unsure).then_some(Rest::Nothing(outcome))
     }
 
     /// For a file that the runtime opens for itself. No link is followed in `rest`.

@@ -4,6 +4,7 @@
 //! has the call made only if the path still leads to what it has judged.
 
 use super::{enforce, judge, learns};
+use crate::arch::lock::Mutex;
 use crate::calls::link::{Link, OWN, own_call};
 use crate::files::{self, AtLink};
 use crate::host::{self, Area};
@@ -68,6 +69,17 @@ fn real_path(directory: i32, path: &[u8], follows: bool) -> Result<Found, Errno>
         vec![0; host::try_request(Op::RealPath, &args)?.min(area::SERVICE_SIZE) as usize];
     area.get(area::SERVICE, &mut reply);
     Ok(decode(&reply).unwrap_or_else(|| host::lied("a malformed path")))
+}
+
+/// As it last was, which is enough for a guess.
+static WORKING_DIRECTORY: Mutex<Option<Vec<u8>>> = Mutex::new(None);
+
+fn working_directory() -> Option<Vec<u8>> {
+    let known = WORKING_DIRECTORY.lock().clone();
+    known.or_else(|| {
+        Some(real_path(AT_FDCWD, b"", true).ok()?.path)
+            .inspect(|path| *WORKING_DIRECTORY.lock() = Some(path.clone()))
+    })
 }
 
 /// As the program would reach it: `/proc/self/exe` is not Ratel's.
@@ -141,13 +153,16 @@ pub(super) fn forward(
         return make(link);
     }
     let is_free = |guess: &Found| judge.file(file.act, guess, None).are_none() && !learns();
-    let mut guess = Found::if_no_link(&path, file.act).filter(is_free);
+    let directory = || (file.subject.descriptor == AT_FDCWD).then(working_directory).flatten();
+    let mut guess = Found::if_no_link(&path, file.act, directory).filter(is_free);
     for _ in 0..ATTEMPTS {
         let judged = guess.take().map(|guess| Ok([guess.fingerprint(), [0; 16]]));
         let judged =
             judged.unwrap_or_else(|| judge_paths(judge, call, file, &path, new_path.as_deref()))?;
         if let Some(outcome) = link.only_at(judged, &mut make) {
             return outcome;
+        } else if !path.starts_with(b"/") {
+            WORKING_DIRECTORY.lock().take();
         }
     }
     Err(Errno::EACCES.into())
@@ -180,7 +195,7 @@ fn judge_paths(
 pub fn check_places(number: u64, act: Act, from: &Place, to: Option<&Place>) -> Result<(), Errno> {
     let is_minded = |judge: &&Judge| judge.minds(act) && from.node != Node::Unlisted;
     let Some(judge) = judge().filter(is_minded) else { return Ok(()) };
-    let guess = Found::if_no_link(from.name(), act);
+    let guess = Found::if_no_link(from.name(), act, || None);
     let is_free = |rules: &Rules| match &guess {
         _ if !rules.policy.files.has_lists() => true,
         Some(guess) => {
