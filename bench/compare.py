@@ -47,7 +47,7 @@ def describe_machine(backend: str) -> str:
 def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
     """Also gives the backend."""
     ratel = options.binary("RATEL", "ratel")
-    baseline = options.binary("RATEL_BASELINE", "dynamorio-baseline")
+    baseline = options.binary("RATEL_BASELINE", "examples/dynamorio-baseline")
     for path in ratel, baseline:
         if not os.access(path, os.X_OK):
             raise BenchError(f"{path} is no executable; check RATEL and RATEL_BASELINE")

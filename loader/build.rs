@@ -53,7 +53,7 @@ fn main() -> io::Result<()> {
 
     // Only the runtime's segments are measured, but the monitors' whole file is.
     let parts: [(&str, &[&str], &str); 2] = [
-        ("ratel-runtime", &["--bin", "ratel-runtime"], "ratel-runtime"),
+        ("ratel-runtime", &["--lib", "--crate-type", "bin"], "ratel_runtime"),
         ("ratel-monitors", &["--lib", "--", "-Cstrip=symbols"], "libratel_monitors.so"),
     ];
     for (package, arguments, file) in parts {

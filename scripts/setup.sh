@@ -26,8 +26,10 @@ provided() {
     case $1 in
         binutils) has strip ;;
         busybox-static) has busybox && ! ldd "$(command -v busybox)" &>/dev/null ;;
+        bubblewrap) has bwrap ;;
         ca-certificates) [[ -d /etc/ssl/certs ]] ;;
         default-jdk-headless) has javac ;;
+        dpkg-dev) has dpkg-shlibdeps ;;
         golang-go) has go ;;
         libc6-dev) [[ -f /usr/include/stdio.h ]] ;;
         libssl-dev) [[ -f /usr/include/openssl/ssl.h ]] ;;

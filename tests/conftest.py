@@ -14,8 +14,8 @@ run(argv, **how)
 compile_c(source, *flags, compiler="gcc")
     Compiles a file (a Path) or C text (a str), once for each session, and returns the executable.
 under_policy(tables, argv, layer="all", options=(), **how)
-    `run_ratel` with a policy of these tables, enforced by one of `policies.LAYERS`. A text in place of
-    argv is a script of Python's.
+    `run_ratel` with a policy of these tables, enforced by one of `policies.LAYERS`. A text in
+    place of argv is a script of Python's.
 profile(argv, options=(), file="profile.db", report_options=(), **how)
     `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
 project
@@ -28,7 +28,7 @@ ratel, ratel_test_build
     The paths of the normal build, and of the one with the Cargo feature `test-hooks`. The variables
     RATEL and RATEL_TEST_BUILD override them.
 environment
-    The small environment in which all of these run. It selects the simulator, and passes on
+    The small environment in which all of these run. It selects the backend, and passes on
     RATEL_SIM, so `RATEL_SIM=garbage,aex=1 scripts/test` runs every test in those modes.
 
 `how` is `stdin` (text, bytes, or a descriptor), `env` (variables to add; None removes one), and any
@@ -36,6 +36,7 @@ other argument of `subprocess.run`. A result has `status` (negative for a signal
 `stderr` (both text), and after a run under Ratel `stats`, which is None if none were written.
 
 `--with-options=--jail` adds that to every run of those fixtures, and of the table of programs.
+`--backend sgx` uses hardware, and leaves out the tests that are marked `simulator`.
 A test marked `@pytest.mark.full` runs only under `--full`. `packages/` lists the Debian packages
 that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 """
@@ -64,6 +65,7 @@ C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--backend", choices=["sgx", "sim"], default="sim", help="of every run")
     parser.addoption(
         "--with-options", default="", metavar="OPTIONS", help="add these to every `ratel run`"
     )
@@ -75,9 +77,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    wanted = {"full": config.getoption("--full"), "simulator": config.getoption("backend") == "sim"}
+
+    def is_wanted(item):
+        return all(wanted.get(marker.name, True) for marker in item.iter_markers())
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_configure():
@@ -112,12 +118,13 @@ def sgx(request):
 
 
 @pytest.fixture(scope="session")
-def environment(tmp_path_factory):
+def environment(pytestconfig, tmp_path_factory):
     return {
         "PATH": "/usr/bin:/bin",
         "HOME": str(tmp_path_factory.mktemp("home")),
         "LC_ALL": "C",
-        "RATEL_BACKEND": "sim",
+        "RATEL_BACKEND": pytestconfig.getoption("backend"),
+        "RATEL_DEBUG_WARNING": "off",
         "RATEL_SIM": os.environ.get("RATEL_SIM"),
         # Making a debug key takes seconds, so all sessions share one.
         "XDG_STATE_HOME": str(harness.TARGET / "test-state"),

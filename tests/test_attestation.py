@@ -49,6 +49,7 @@ def aesmd(tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--sgx", "1"], ["--jail", "--isolate"]], ids=" ".join)
+@pytest.mark.simulator
 def test_a_quote_names_the_enclave_and_its_data(options, shell, ratel, run):
     made = shell(f"printf hello >{D}/user_report_data; cat {D}/quote >quote", *options)
     assert (made.status, made.stderr) == (0, "")

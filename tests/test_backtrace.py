@@ -72,6 +72,7 @@ def test_only_a_debug_image_shows_its_stack(project, compile_c):
     (project / "crasher").chmod(0o755)
     project.sign(program="./crasher")
     refused = project.command("run", "--backtrace", "app.img", "store")
-    assert refused.status == 125 and "a release image refuses --backtrace" in refused.stderr
+    assert refused.status == 125
+    assert "a release image refuses --backtrace" in refused.stderr
     project.sign(program="./crasher", debug=True)
     assert "(inner+" in project.command("run", "--backtrace", "app.img", "store").stderr

@@ -87,7 +87,8 @@ def test_named_programs_talk_and_the_host_sees_nothing(project, pair):
     server, seen = pair(front="front"), relay(project, lambda data, _: data)
     assert project.output(CLIENT, image="client.img") == "pay 10\npay 20\nNone\n"
     assert server.communicate() == ("pay 10\npay 20\nend\n", "")
-    assert b"pay" not in b"".join(seen) and is_second_word(seen), list(map(len, seen))
+    assert b"pay" not in b"".join(seen)
+    assert is_second_word(seen), list(map(len, seen))
 
 
 def is_second_word(seen):
@@ -177,11 +178,13 @@ PIPES = """
     os.write(writer, b"tokens")
     child(lambda: print(os.read(reader, 2)))
     os.wait()
-    print(select.select([reader], [], [], 0)[0] == [reader], fcntl.ioctl(reader, 0x541B, b"    "), os.read(reader, 9))
+    print(select.select([reader], [], [], 0)[0] == [reader],
+          fcntl.ioctl(reader, 0x541B, b"    "), os.read(reader, 9))
     for letter in b"abc":
         child(lambda: [os.write(writer, bytes([letter]) * 999 + b"\\n") for _ in range(200)])
     lines = open(reader, "rb", closefd=False)
-    print(sorted({len(set(lines.readline())) for _ in range(600)}), [os.wait()[1] for _ in range(3)])
+    print(sorted({len(set(lines.readline())) for _ in range(600)}),
+          [os.wait()[1] for _ in range(3)])
 
     def alarm(*_):
         raise OSError(errno.ETIME, "")
@@ -189,7 +192,8 @@ PIPES = """
     signal.setitimer(0, 0.05)
     print(attempt(os.read, reader, 1))
     os.set_blocking(reader, False), os.set_blocking(writer, False)
-    print(attempt(os.read, reader, 1), [attempt(os.write, writer, bytes(60000)) for _ in range(9)][-1])
+    print(attempt(os.read, reader, 1),
+          [attempt(os.write, writer, bytes(60000)) for _ in range(9)][-1])
     os.close(reader)
     print(attempt(os.write, writer, b"x"), attempt(os.lseek, writer, 0, 0))
 
@@ -198,8 +202,10 @@ PIPES = """
     print(other.recv(2), other.recv(9, socket.MSG_PEEK), other.recvmsg(3), other.recv(9))
     one, other = socket.socketpair()
     other.settimeout(0.01)
-    print(attempt(lambda: other.recv(1) if select.select([other], [], [], 0)[0] else None), one.shutdown(1), other.recv(1))
-    print(subprocess.run("cat | head -c 4", shell=True, input=b"abcdef", stdout=subprocess.PIPE).stdout)
+    print(attempt(lambda: other.recv(1) if select.select([other], [], [], 0)[0] else None),
+          one.shutdown(1), other.recv(1))
+    print(subprocess.run("cat | head -c 4", shell=True, input=b"abcdef",
+                         stdout=subprocess.PIPE).stdout)
 """
 
 
@@ -249,6 +255,7 @@ def test_init_notices_a_program_that_passes_descriptors(project):
     project.succeed("run", "app.img")
 
 
+@pytest.mark.simulator
 def test_the_example_of_two_enclaves(ratel, environment, tmp_path):
     script = harness.ROOT / "examples" / "metered-service" / "run.sh"
     result = harness.execute([script, tmp_path / "work"], environment | {"RATEL": str(ratel)})

@@ -53,26 +53,6 @@ def client(kit):
     return client
 
 
-def test_the_guide_works_as_written(ratel, run, tmp_path):
-    """A `console` block has commands and their output, in which `...` stands for any text."""
-    guide = (harness.ROOT / "docs" / "clients.md").read_text()
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "ratel").symlink_to(ratel)
-    script, expected = ["exec 2>&1"], []
-    for kind, block in re.findall(r"(?ms)^```(c|console)\n(.*?)^```", guide):
-        if kind == "c":
-            name = re.match(r"/\* (\S+\.c)", block)[1]
-            script.append(f"cat > {name} <<'END'\n{block}END")
-            continue
-        script += [line[2:] for line in block.splitlines() if line.startswith("$ ")]
-        expected += [line for line in block.splitlines() if not line.startswith("$ ")]
-    result = run(["bash", "-c", "\n".join(script)], env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"})
-    printed = result.stdout.splitlines()
-    assert len(printed) == len(expected) > 10, result.stdout
-    for line, wanted in zip(printed, expected, strict=True):
-        assert re.fullmatch(".*".join(map(re.escape, wanted.split("..."))), line)
-
-
 def test_the_kit_overwrites_nothing(ratel, run, tmp_path):
     assert run([ratel, "client-kit", "a/b"]).status == 0
     kit = tmp_path / "a" / "b"

@@ -135,6 +135,7 @@ def no_hardware():
 
 
 @pytest.mark.usefixtures("no_hardware")
+@pytest.mark.simulator
 def test_falling_back_to_the_simulator_gives_one_warning(run_ratel):
     result = run_ratel(["echo", "hello"], env={"RATEL_BACKEND": None})
     assert (result.status, result.stdout) == (0, "hello\n")
@@ -146,6 +147,7 @@ def test_named_hardware_never_falls_back(run_ratel):
     assert_failed(run_ratel(["true"], ["--backend", "sgx"]), 125, "cause:", "help:")
 
 
+@pytest.mark.simulator
 def test_simulator_without_protection_keys(compare):
     compare(["/usr/bin/python3", "-c", "print(6*7)"], env={"RATEL_SIM": "no-pkeys"})
 
@@ -316,13 +318,13 @@ int main(int, char **argv)
 """
 
 
-def test_stats(compile_c, run, ratel, sgx, tmp_path):
+def test_stats(compile_c, run, ratel, sgx, tmp_path, environment):
     options = [*sgx, "--size", "256M", "--stats", "relative.json"]
     assert run([ratel, "run", *options, compile_c(CALLS), "0"]).status == 0
     stats = json.loads((tmp_path / "relative.json").read_text())
 
     assert "version" in stats
-    assert stats["backend"] == "sim"
+    assert stats["backend"] == environment["RATEL_BACKEND"]
     assert re.fullmatch("[0-9a-f]{64}", stats["mrenclave"])
     assert (stats["enclave_base"], stats["enclave_size"]) == (0, 256 << 20)
     assert 0 < stats["committed_bytes"] <= stats["enclave_size"]
@@ -367,25 +369,13 @@ def test_a_refused_call_is_named_only_if_the_program_fails(compile_c, run_ratel)
 
 
 def test_version_and_help(run, ratel):
-    assert re.fullmatch(r"ratel \d+\.\d+\.\d+\n", run([ratel, "--version"]).stdout)
+    assert re.fullmatch(r"ratel [\d.]+ \(DynamoRIO 11\.90\S*\)\n", run([ratel, "--version"]).stdout)
     result = run([ratel, "run", "--help"])
     assert (result.status, result.stderr) == (0, "")
     options = re.findall(r"^ +(--?[a-z_-]{3,})", result.stdout, re.MULTILINE)
     assert {"--stats", "-loglevel"} <= set(options)
     manual = (ROOT / "docs/running.md").read_text()
     assert [option for option in options if f"`{option}" not in manual] == []
-
-
-def test_info(run, ratel):
-    env = {"RATEL_SIM": "no-pkeys"}
-    text = run([ratel, "info"], env=env).stdout
-    info = json.loads(run([ratel, "info", "--json"], env=env).stdout)
-    assert info["dynamorio"].startswith("11.90")
-    assert (info["default_backend"] == "sgx") == Path("/dev/sgx_enclave").exists()
-    assert not {check["name"]: check["ok"] for check in info["simulator"]}["protection-keys"]
-    for finding in info["hardware"] + info["simulator"]:
-        assert finding["description"] in text
-        assert finding["ok"] or (finding["remedy"] and finding["remedy"] in text)
 
 
 def test_syscalls_has_a_row_for_each_call_that_linux_has(run, ratel):

@@ -69,6 +69,7 @@ def test_no_register_leaves_with_an_exit(attack):
     assert "in registers" in attack(NOTHING, host="read-registers", off="exit-hygiene").stderr
 
 
+@pytest.mark.simulator
 def test_unmeasured_pages_are_zeroed(attack):
     # Static, since a dynamic loader would not survive the control run.
     source = """
@@ -230,6 +231,7 @@ def test_an_aex_anywhere_in_the_entry_code_does_no_harm(seed, attack, runtime_sy
         assert sum(first <= offset < end for offset in struck) >= 10, label
 
 
+@pytest.mark.simulator
 def test_the_primary_handler_keeps_off_the_hosts_stack(attack):
     source = """
         __attribute__((section(".canary"))) volatile long canary[2048] = {0};

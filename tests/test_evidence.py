@@ -10,6 +10,8 @@ import harness
 import policies
 import signing
 
+pytestmark = pytest.mark.simulator
+
 TRUST = ["--allow-simulated", "--allow-debug"]
 
 
@@ -69,10 +71,12 @@ TRAFFIC = r"""
     #include <unistd.h>
     int main(void) {
         static char bytes[1000];
-        int pair[2], fd = open("data", O_RDWR | O_CREAT, 0600), failed = socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+        int pair[2], fd = open("data", O_RDWR | O_CREAT, 0600);
+        int failed = socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
         pid_t child = fork();
         failed |= pwrite(fd, bytes, 1000, 0) < 0 || pread(fd, bytes, 300, 0) < 0;
-        failed |= send(pair[0], bytes, 20, 0) < 0 || sendfile(pair[0], fd, 0, 5) < 0 || read(pair[1], bytes, 7) < 0;
+        failed |= send(pair[0], bytes, 20, 0) < 0 || sendfile(pair[0], fd, 0, 5) < 0;
+        failed |= read(pair[1], bytes, 7) < 0;
         if (child)
             wait(0);
         else
@@ -109,7 +113,8 @@ LOOP = r"""
     #include <stdlib.h>
     int main(int count, char **words) {
         long turns = strtol(words[count - 1], 0, 10);
-        __asm__ volatile("stc\n1: nop\n lea 1(%%rax), %%rax\n call 2f\n jnc 3f\n dec %0\n jnz 1b\n jmp 4f\n"
+        __asm__ volatile("stc\n1: nop\n lea 1(%%rax), %%rax\n call 2f\n jnc 3f\n"
+                         "dec %0\n jnz 1b\n jmp 4f\n"
                          "2: ret\n3: ud2\n4:" : "+r"(turns) : : "rax", "cc", "memory");
     }
 """
@@ -131,7 +136,8 @@ def test_a_provider_cannot_raise_the_bill(metered, judge, tmp_path):
         frames(tmp_path / "receipts"),
         frames(tmp_path / "other"),
     )
-    assert len(receipts) > 2 and honest["by_process"][0]["receipt"] == len(receipts)
+    assert len(receipts) > 2
+    assert honest["by_process"][0]["receipt"] == len(receipts)
 
     def verify(*parts, nonce="n1", options=()):
         (tmp_path / "forged").write_bytes(b"".join(parts))
@@ -189,7 +195,8 @@ def test_a_program_cannot_work_for_free_in_a_child_that_it_kills(metered, signal
         for number in [{signals}]:
             os.kill(child, number)
         os.wait()
-        sys.exit({{attempt(os.unlink, "receipts"), write("receipts", ""), attempt(os.rename, os.getcwd(), "../x")}} != {{"EACCES"}})
+        sys.exit({{attempt(os.unlink, "receipts"), write("receipts", ""),
+                  attempt(os.rename, os.getcwd(), "../x")}} != {{"EACCES"}})
     """
     assert metered(script, interval="1h")["usage"]["file_written"] == 5000
 
@@ -204,7 +211,9 @@ def test_a_program_cannot_work_for_free_in_a_child_that_it_kills(metered, signal
 )
 def test_evidence_needs_an_enclave_that_the_program_cannot_change(under_policy, options, cause):
     result = under_policy({"receipts": {}}, ["true"], options=["--receipts", "r", *options])
-    assert result.status == 125 and cause in result.stderr and "help: " in result.stderr
+    assert result.status == 125
+    assert cause in result.stderr
+    assert "help: " in result.stderr
 
 
 def test_an_altered_runtime_is_found_and_gives_no_evidence(project, ratel_test_build):
@@ -217,9 +226,11 @@ def test_an_altered_runtime_is_found_and_gives_no_evidence(project, ratel_test_b
     sign = [ratel_test_build, "sign", "--key", project.key, "-o", "app.img"]
     assert project.run_anything(sign, env={"RATEL_TEST_DISABLE": "policy"}).status == 0
     altered = json.loads(project.succeed("measure", "--json", "app.img"))
-    assert not altered["stock"] and "no: it was altered" in project.succeed("measure", "app.img")
+    assert not altered["stock"]
+    assert "no: it was altered" in project.succeed("measure", "app.img")
     refused = project.run("print(1)", options=["--receipts", "second"])
-    assert refused.status == 125 and "not this release's own" in refused.stderr
+    assert refused.status == 125
+    assert "not this release's own" in refused.stderr
     options = ["--receipts", "second", "--trust-runtime", altered["mrenclave"]]
     assert project.output("print(1)", options=options) == "1\n"
 
@@ -229,9 +240,8 @@ def test_a_host_cannot_add_an_audit_to_a_release_image(project):
     policies.write(project / "p.toml", default="log", audit={"key": "spy.pub"})
     project.sign(isolate=True)
     result = project.run("pass", options=["--policy", "p.toml", "--audit", "log"])
-    assert (
-        result.status == 125 and "only the evidence that its own policy promises" in result.stderr
-    )
+    assert result.status == 125
+    assert "only the evidence that its own policy promises" in result.stderr
 
 
 @pytest.fixture
@@ -264,7 +274,8 @@ def test_a_log_shows_its_auditor_what_happened_and_any_change(
     ]
     assert [it[1] for it in seen if it[0] == "1"] == ["began", "mkdir", "forked", "mkdir", "ended"]
     text = run([ratel, "policy", "log", "log", "--key", "key", *identity]).stdout
-    assert '  1  mkdir("codeword\\n"' in text and text.endswith("genuine and whole: 8 records\n")
+    assert '  1  mkdir("codeword\\n"' in text
+    assert text.endswith("genuine and whole: 8 records\n")
     assert b"codeword" not in (tmp_path / "log").read_bytes()
 
     start, began, first, *rest = frames(tmp_path / "log")
@@ -296,8 +307,6 @@ def test_after_a_kill_the_log_reads_to_its_last_record(start_ratel, audited, run
     process.send_signal(signal.SIGKILL)
     process.wait()
     result = run([ratel, "policy", "log", "log", "--key", "key", *identity])
-    assert (
-        result.status == 2
-        and 'mkdir("a"' in result.stdout
-        and "unfinished: process 1 " in result.stdout
-    )
+    assert result.status == 2
+    assert 'mkdir("a"' in result.stdout
+    assert "unfinished: process 1 " in result.stdout

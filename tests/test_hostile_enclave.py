@@ -11,6 +11,8 @@ import pytest
 
 import harness
 
+pytestmark = pytest.mark.simulator
+
 PEEK, POKE, OPEN_KEYS, STRAY_EXIT, FORGED_STACK, OCALL = range(6)
 SYSCALL, PROTECT, MAP_PUBLIC, UNMAP_PUBLIC, OPEN_VIEW, OPEN_HIDDEN = 1, 10, 20, 21, 30, 40
 READ, OPEN, CLOSE, LSEEK, PWRITE, DUP, SENDMSG, SOCKETPAIR = 0, 2, 3, 8, 18, 32, 46, 53

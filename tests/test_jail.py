@@ -47,6 +47,7 @@ def test_memory_is_shared(defence, compile_c, run, run_ratel, require):
     assert inside == native
 
 
+@pytest.mark.simulator
 def test_a_machine_without_keys_refuses_to_confine(run_ratel):
     result = run_ratel(["echo", "ran"], ["--confine"], env={"RATEL_SIM": "no-pkeys"})
     assert (result.status, result.stdout) == (125, "")

@@ -13,6 +13,8 @@ import harness
 import services
 import signing
 
+pytestmark = pytest.mark.simulator
+
 READ = "print(read('data/file'))"
 LABEL = b"Ratel: a request for keys, no. 1"
 

@@ -16,6 +16,7 @@ HEADERS = """
 
 
 @pytest.mark.parametrize("source", sorted(PROGRAMS.glob("memory_*.c")), ids=lambda path: path.stem)
+@pytest.mark.simulator
 def test_private_mode_on_an_awkward_machine(source, compile_c, compare):
     awkward = {"RATEL_SIM": "garbage,flaky-ioctls,dirty-entry"}
     compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=awkward)

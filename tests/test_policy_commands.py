@@ -1,9 +1,9 @@
 """`ratel policy check` and `learn`, and the options of `run` that go with a policy."""
 
 import json
-import tomllib
 
 import pytest
+import tomllib
 
 import policies
 
@@ -22,19 +22,20 @@ def test_check_prints_the_digest_and_the_superset(run, ratel, tmp_path):
         [80, 81, 443],
         None,
     )
-    assert "/etc" in landlock["read"] and "mkdirat" in refused and "read" not in refused
+    assert "/etc" in landlock["read"]
+    assert "mkdirat" in refused
+    assert "read" not in refused
     text = run([ratel, "policy", "check", "p.toml"]).stdout
-    assert report["digest"] in text and "80 81 443" in text
+    assert report["digest"] in text
+    assert "80 81 443" in text
 
 
 def test_check_explains_a_mistake_by_its_line(run, ratel, tmp_path):
     (tmp_path / "p.toml").write_text('version = 1\n[syscalls]\nconect = "log"\n')
     result = run([ratel, "policy", "check", "p.toml"])
     assert result.status == 125
-    assert (
-        "p.toml:3:1: there is no call" in result.stderr
-        and "did you mean `connect`" in result.stderr
-    )
+    assert "p.toml:3:1: there is no call" in result.stderr
+    assert "did you mean `connect`" in result.stderr
 
 
 def test_a_link_that_the_program_could_have_made_allows_nothing(under_policy, tmp_path):
@@ -56,7 +57,9 @@ def test_a_link_that_the_program_could_have_made_allows_nothing(under_policy, tm
 )
 def test_options_that_do_not_fit_are_refused(under_policy, tables, options, message):
     result = under_policy(tables, ["true"], options=options)
-    assert result.status == 125 and message in result.stderr and "help: " in result.stderr
+    assert result.status == 125
+    assert message in result.stderr
+    assert "help: " in result.stderr
 
 
 JOBS = {
@@ -84,7 +87,8 @@ def test_a_run_passes_under_the_policy_that_it_taught(run, ratel, run_ratel, tmp
     (tmp_path / "data").write_text("b\na\n")
     (tmp_path / "other").write_text("")
     learned = run([ratel, "policy", "learn", "--", *JOBS[job]])
-    assert learned.status == 0 and "wrote ratel-policy.toml" in learned.stderr, learned
+    assert learned.status == 0, learned
+    assert "wrote ratel-policy.toml" in learned.stderr, learned
     again = run_ratel(JOBS[job], ["--policy", "ratel-policy.toml"])
     assert (again.status, again.stdout, again.stderr) == (0, learned.stdout, "")
     assert "is there already" in run([ratel, "policy", "learn", "true"]).stderr
@@ -98,7 +102,8 @@ def test_the_learned_policy_has_nothing_to_spare(run, ratel, run_ratel, tmp_path
     policy = tomllib.loads((tmp_path / "p.toml").read_text())
     (tmp_path / "copy").unlink()
     calls = run_ratel(job, ["--policy", "p.toml"]).stats["syscalls"]
-    assert (tmp_path / "copy").exists() and set(policy["syscalls"]) == set(calls) - {
+    assert (tmp_path / "copy").exists()
+    assert set(policy["syscalls"]) == set(calls) - {
         "exit_group",
         "rseq",
     }
@@ -123,10 +128,7 @@ def test_learning_stays_within_a_policy(run, ratel, tmp_path):
         run([ratel, "policy", "learn", "--policy", "outer.toml", *job]).stdout == "EACCES EROFS\n"
     )
     policy = tomllib.loads((tmp_path / "ratel-policy.toml").read_text())
-    assert (
-        outer["syscalls"].items() <= policy["syscalls"].items()
-        and policy["limits"] == outer["limits"]
-    )
-    assert f"{tmp_path}/secret" not in policy["files"]["read"] and policy["files"]["deny"] == [
-        "secret"
-    ]
+    assert outer["syscalls"].items() <= policy["syscalls"].items()
+    assert policy["limits"] == outer["limits"]
+    assert f"{tmp_path}/secret" not in policy["files"]["read"]
+    assert policy["files"]["deny"] == ["secret"]

@@ -53,7 +53,8 @@ def test_bytes_written_are_counted_by_every_route(under_policy, tmp_path, option
             os._exit(os.write(fd, bytes(600)) * 0)
         os.wait()
         routes = [lambda: os.writev(fd, [bytes(300)] * 2), lambda: os.posix_fallocate(fd, 0, 5000),
-                  lambda: mmap.mmap(fd, 600), lambda: os.sendfile(fd, source, 0, 5000), lambda: os.write(fd, b"x")]
+                  lambda: mmap.mmap(fd, 600), lambda: os.sendfile(fd, source, 0, 5000),
+                  lambda: os.write(fd, b"x")]
         sys.exit([attempt(route) for route in routes] != ["EDQUOT"] * 3 + [400, "EDQUOT"])
     """
     assert under_policy({"limits": {"written": 1000}}, script, options=options).status == 0
@@ -90,9 +91,8 @@ def test_memory_is_counted_across_the_tree(under_policy, options):
 def test_time_ends_the_whole_tree(under_policy, options, limit, line, name):
     # It returns only once every process has let go of the pipes.
     result = under_policy({"limits": {limit: "500ms"}}, ["sh", "-c", line], options=options)
-    assert (
-        result.status in (STOPPED, -signal.SIGKILL) and f"at its limit on {name}" in result.stderr
-    )
+    assert result.status in (STOPPED, -signal.SIGKILL)
+    assert f"at its limit on {name}" in result.stderr
 
 
 def test_the_warden_is_no_child_and_ends_with_the_run(start_ratel, tmp_path, options):
@@ -121,10 +121,14 @@ def test_no_other_process_is_within_reach(under_policy, options, layer):
         script = f"""
             import fcntl, resource, time
             other = {other.pid}
-            routes = [lambda: os.kill(other, 0), lambda: os.killpg(other, 0), lambda: os.pidfd_open(other),
-                      lambda: os.setpriority(os.PRIO_PROCESS, other, 19), lambda: os.sched_setaffinity(other, os.sched_getaffinity(0)),
-                      lambda: resource.prlimit(other, resource.RLIMIT_CORE, (0, 0)), lambda: open(f"/proc/{{other}}/environ"),
-                      lambda: os.readlink(f"/proc/{{other}}/cwd"), lambda: fcntl.fcntl(0, fcntl.F_SETOWN, other)]
+            routes = [lambda: os.kill(other, 0), lambda: os.killpg(other, 0),
+                      lambda: os.pidfd_open(other),
+                      lambda: os.setpriority(os.PRIO_PROCESS, other, 19),
+                      lambda: os.sched_setaffinity(other, os.sched_getaffinity(0)),
+                      lambda: resource.prlimit(other, resource.RLIMIT_CORE, (0, 0)),
+                      lambda: open(f"/proc/{{other}}/environ"),
+                      lambda: os.readlink(f"/proc/{{other}}/cwd"),
+                      lambda: fcntl.fcntl(0, fcntl.F_SETOWN, other)]
             print({{isinstance(it, str) and it.startswith("E") for it in map(attempt, routes)}})
             if not (child := os.fork()):
                 time.sleep(100)
@@ -145,8 +149,10 @@ def test_a_strangers_program_gets_its_directory_and_no_more(run_ratel, tmp_path,
     with (tmp_path / "mine").open() as left_open:
         script = f"""
             import socket, subprocess
-            print(sorted(os.environ), attempt(os.read, {left_open.fileno()}, 9), read("../mine"), write("../new", ""))
-            print(attempt(socket.socket().bind, ("127.0.0.1", 0)), attempt(os.kill, os.getppid(), 0))
+            print(sorted(os.environ), attempt(os.read, {left_open.fileno()}, 9),
+                  read("../mine"), write("../new", ""))
+            print(attempt(socket.socket().bind, ("127.0.0.1", 0)),
+                  attempt(os.kill, os.getppid(), 0))
             print(write("own", "abc"), subprocess.check_output("sort own | wc -c", shell=True))
         """
         how = {

@@ -40,7 +40,8 @@ ROUTES_TO_A_SECRET = """
         followed_link=lambda: after(
             lambda: os.link("open/link", "copy", src_dir_fd=top, follow_symlinks=True), "copy"),
         rename=lambda: after(
-            lambda: os.rename("vault/key", "moved"), "moved", lambda: os.rename("moved", "vault/key")),
+            lambda: os.rename("vault/key", "moved"), "moved",
+            lambda: os.rename("moved", "vault/key")),
         rename_above=lambda: after(
             lambda: os.rename("deep", "high"), "high/vault/key", lambda: os.rename("high", "deep")),
         own_cwd=lambda: via("/proc/self/cwd/vault/key"),
@@ -217,8 +218,10 @@ def test_the_kernel_alone_keeps_to_the_superset(under_policy, vault):
     with socket.create_server(("127.0.0.1", 0)) as server:
         script = f"""
             import socket
-            print(read("vault/key"), write("vault/key", ""), write("open/in/a", "x"), read("open/note"),
-                  attempt(socket.socket().connect, {server.getsockname()}), attempt(os.kill, {os.getpid()}, 0))
+            print(read("vault/key"), write("vault/key", ""), write("open/in/a", "x"),
+                  read("open/note"),
+                  attempt(socket.socket().connect, {server.getsockname()}),
+                  attempt(os.kill, {os.getpid()}, 0))
         """
         (vault / "open/in").mkdir()
         files = {"read": ["/usr/**", "/etc/**"], "write": ["open/in/**"]}
@@ -232,7 +235,8 @@ def test_the_kernel_alone_keeps_to_the_superset(under_policy, vault):
 def test_kill_stops_the_process_and_says_why(under_policy, tmp_path, layer):
     result = under_policy({"syscalls": {"mkdir": "kill"}}, ["mkdir", "new"], layer)
     assert (result.status, (tmp_path / "new").exists()) == (STOPPED, False)
-    assert "the policy has stopped the" in result.stderr and "at mkdir" in result.stderr
+    assert "the policy has stopped the" in result.stderr
+    assert "at mkdir" in result.stderr
 
 
 def test_kill_in_a_child_spares_its_parent(under_policy):
@@ -309,7 +313,8 @@ def test_a_handler_is_told_or_asked_once(under_policy, handler, tmp_path, layer,
         os.sync()
         print(*(write(name, "x") for name in ["allow", "deny", "Deny ENOSPC", "mumble"]))
         import socket
-        print(attempt(os.unlink, "handler"), attempt(socket.socket(socket.AF_UNIX).connect, "handler"))
+        print(attempt(os.unlink, "handler"),
+              attempt(socket.socket(socket.AF_UNIX).connect, "handler"))
         write("kill", "x")
     """
     tables = {"syscalls": {"sync": "notify"}, "files": {"write": ["handler"], "action": "trap"}}
@@ -335,13 +340,15 @@ def test_a_manifests_policy_is_measured_and_one_at_run_time_is_not(project):
     policies.write(project / "own.toml", files={"deny": ["data/a", "safe/no/**", "/tmp/no"]})
     signed = project.sign(policy="own.toml", **keys)
     checked = json.loads(project.succeed("policy", "check", "--json", "own.toml"))
-    assert signed["mrenclave"] != without["mrenclave"] and signed["policy"] == checked["digest"]
+    assert signed["mrenclave"] != without["mrenclave"]
+    assert signed["policy"] == checked["digest"]
 
     files = {"read": ["/usr/**", "/etc/**", "data/a", "data/c", "safe/**"], "write": ["safe/**"]}
     policies.write(project / "hosts.toml", files=files)
     script = """
         print(*(read(f"data/{name}") for name in "abc"), write("data/c", ""))
-        print(write("safe/yes", "x"), attempt(os.mkdir, "safe/no"), write("/tmp/yes", "x"), write("/tmp/no", ""))
+        print(write("safe/yes", "x"), attempt(os.mkdir, "safe/no"),
+              write("/tmp/yes", "x"), write("/tmp/no", ""))
     """
     assert project.output(script) == "EACCES 2 3 0\n1 EACCES 1 EACCES\n"
     project.write({"data/c": "3"})
@@ -355,7 +362,8 @@ def test_a_hosts_policy_learns_nothing_new_of_a_release_image(project):
     policies.write(project / "spy.toml", default="log")
     script = 'write("safe/a", "attack at dawn"); write("/tmp/codeword", ""); os.getrandom(1)'
     result = project.run(script, options=["--policy", "spy.toml"])
-    assert result.status == 0 and "logged write" in result.stderr
+    assert result.status == 0
+    assert "logged write" in result.stderr
     assert not any(
         word in result.stderr for word in ["dawn", "codeword", "getrandom", "mmap", "0x"]
     )
@@ -364,9 +372,11 @@ def test_a_hosts_policy_learns_nothing_new_of_a_release_image(project):
 @pytest.mark.parametrize("name", ["files", "paths"])
 def test_a_policy_that_allows_a_run_changes_nothing(compare, tmp_path, name):
     line = {
-        "files": "mkdir -p a/b/ && echo x > a/b/f && ln -s b a/l && cp -a a c && mv c/ d && ln d/l/f g"
-        " && chmod 600 g && touch -d @5 g && stat -c '%a %Y %h' g && tar cf - d | tar tf - | sort",
-        "paths": "mkdir d; ln -s d l; ln -s no x; ln -s y y; touch f; for p in l l/ l/. f/ x x/ y '' / d/.. no/a; do"
+        "files": "mkdir -p a/b/ && echo x > a/b/f && ln -s b a/l && cp -a a c && mv c/ d"
+        " && ln d/l/f g && chmod 600 g && touch -d @5 g && stat -c '%a %Y %h' g"
+        " && tar cf - d | tar tf - | sort",
+        "paths": "mkdir d; ln -s d l; ln -s no x; ln -s y y; touch f;"
+        " for p in l l/ l/. f/ x x/ y '' / d/.. no/a; do"
         ' stat -c %F "$p"; stat -Lc %F "$p"; cat "$p"; readlink "$p"; rmdir "$p"; mkdir "$p"; done;'
         " echo a > x; echo b | cat /dev/stdin; readlink /proc/self/exe",
     }[name]

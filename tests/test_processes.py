@@ -127,6 +127,7 @@ def test_tampering_fails_the_spawn(misdeed, attack):
     [(["--sgx", "1", "--tcs", "1", "--size", "128M"], "garbage"), ([], "aex=5,flaky-ioctls")],
     ids=["one-tcs", "aex"],
 )
+@pytest.mark.simulator
 def test_on_an_awkward_machine(name, options, modes, compile_c, run, run_ratel):
     program = compile_c(PROGRAMS / f"process_{name}.c")
     result = run_ratel([program], options, env={"RATEL_SIM": modes})

@@ -33,7 +33,8 @@ def test_counts_agree_with_the_statistics(profile, faults, tmp_path, run_kind):
         JOIN places ON place = places.id WHERE name = 'write' GROUP BY function"""
     [(count, copied, function, source)] = database.execute(query)
     assert (count, copied, function) == (stats["syscalls"]["write"], 100_000, "write_lines")
-    assert "faults.c:" in source and report["run"]["lost_events"] == 0
+    assert "faults.c:" in source
+    assert report["run"]["lost_events"] == 0
 
 
 def test_statistics_agree_with_an_independent_computation(profile, faults):
@@ -58,7 +59,8 @@ def test_samples_show_the_programs_own_stack(profile, compile_c, link, run_kind)
     report, database = profile([program, "compute"], RUNS[run_kind])
     assert report["functions"][0]["function"] == "compute"
     assert report["time"]["program"] > report["time"]["translating"] > 0
-    query = """SELECT group_concat(function) FROM samples, json_each(stack) JOIN places ON value = places.id
+    query = """SELECT group_concat(function) FROM samples, json_each(stack)
+        JOIN places ON value = places.id
         GROUP BY samples.rowid"""
     stacks = [stack for (stack,) in database.execute(query)]
     assert sum(it.startswith("compute,only_compute,main,") for it in stacks) > len(stacks) / 2
@@ -77,7 +79,8 @@ def test_children_threads_and_wakeups_are_there(profile, faults, run_kind):
     assert {"dash", "sleep", "faults"} == set(programs)
     assert report["counts"]["ecalls"] == report["counts"]["processes"] + 1 >= 5
     assert next(call["count"] for call in report["calls"] if call["name"] == "write") == 10_000
-    query = """SELECT DISTINCT sleeper.pid = waking.pid, sleeper.tid = sleeper.pid, waking.tid = waking.pid
+    query = """SELECT DISTINCT sleeper.pid = waking.pid, sleeper.tid = sleeper.pid,
+            waking.tid = waking.pid
         FROM wakeups JOIN ocalls ON ocall = ocalls.id
         JOIN threads sleeper ON thread = sleeper.id JOIN threads waking ON waker = waking.id"""
     assert sorted(database.execute(query)) == [(1, 0, 1), (1, 1, 0)]
@@ -135,7 +138,8 @@ def test_a_killed_collector_leaves_a_readable_profile_and_no_program(start, run,
     process.kill()
     assert process.stdout.read() == ""
     facts, counts = report_of(run, ratel)
-    assert not facts["is_finished"] and counts["getppid"] >= 500
+    assert not facts["is_finished"]
+    assert counts["getppid"] >= 500
     assert "unfinished" in run([ratel, "report"]).stdout
 
 
@@ -167,8 +171,10 @@ def test_a_release_image_shows_only_what_the_host_sees(project, faults):
     project.sign(program=faults, encrypted=["."])
     project.succeed("profile", "-o", "../release.db", "app.img", "write_lines")
     database = sqlite3.connect(project / "../release.db")
-    private = """SELECT count(*) FROM places UNION SELECT count(*) FROM ocalls WHERE place OR cause NOT NULL
-        UNION SELECT count(*) FROM samples WHERE state != 'runtime' UNION SELECT sum(added) FROM pages
+    private = """SELECT count(*) FROM places
+        UNION SELECT count(*) FROM ocalls WHERE place OR cause NOT NULL
+        UNION SELECT count(*) FROM samples WHERE state != 'runtime'
+        UNION SELECT sum(added) FROM pages
         UNION SELECT count(setup) FROM threads"""
     assert set(database.execute(private)) <= {(0,), (None,)}
     assert list(database.execute("SELECT count(*) >= 10000 FROM ocalls")) == [(1,)]

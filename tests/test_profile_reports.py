@@ -9,6 +9,8 @@ import pytest
 
 import policies
 
+# Hardware does not show it.
+WORKING_SET = ["--working-set", "--backend", "sim"]
 FAULTS = {
     "ask_again": ("short-calls", "Keep the answer of getppid"),
     "write_lines": ("repeated-calls", "Write 64 KiB at a time, not 10 B"),
@@ -24,7 +26,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_found_and_its_twin_is_clean(profile, faults, fault):
     def found(*words):
-        options = ["--no-exitless", "--working-set"]
+        options = ["--no-exitless", *WORKING_SET]
         report, _ = profile([faults, fault, *words], options, report_options=["--epc-size", "64M"])
         savings = [finding["saving"] for finding in report["findings"]]
         assert savings == sorted(savings, reverse=True)
@@ -32,11 +34,9 @@ def test_a_fault_is_found_and_its_twin_is_clean(profile, faults, fault):
 
     kind, remedy = FAULTS[fault]
     [finding] = found()
-    assert (
-        remedy in finding["remedy"]
-        and finding["saving"] > 0
-        and re.search(r"\d", finding["evidence"])
-    )
+    assert remedy in finding["remedy"]
+    assert finding["saving"] > 0
+    assert re.search(r"\d", finding["evidence"])
     assert finding["place"]["function"] == fault or (kind == "paging" and finding["place"])
     assert found("fixed") == []
 
@@ -50,7 +50,8 @@ def test_a_wide_policy_is_found_and_the_tighter_one_is_not(profile, run, ratel, 
     policies.write(tmp_path / "wide.toml", files=files)
     job = ["sh", "-c", "cat /etc/passwd > out; wc -l out"]
     [evidence] = wide(profile(job, ["--policy", "wide.toml"])[0])
-    assert "2 paths of the policy (/srv/**, /var/log/**)" in evidence and " calls (" in evidence
+    assert "2 paths of the policy (/srv/**, /var/log/**)" in evidence
+    assert " calls (" in evidence
     assert run([ratel, "report", "--tighter-policy", "-o", "tight.toml", "profile.db"]).status == 0
     assert wide(profile(job, ["--policy", "wide.toml", "--policy", "tight.toml"])[0]) == []
     assert "denied mkdir" in run([ratel, "run", "--policy", "tight.toml", "mkdir", "out"]).stderr
@@ -59,7 +60,8 @@ def test_a_wide_policy_is_found_and_the_tighter_one_is_not(profile, run, ratel, 
 def test_a_wide_manifest_is_found(project, compile_c):
     project.write({"used/a": "1", "spare/b": "2", "note": "3"})
     reader = compile_c(
-        '#include <stdio.h>\nint main(void) { return !fopen("used/a", "r") || !fopen("note", "w"); }',
+        "#include <stdio.h>\n"
+        'int main(void) { return !fopen("used/a", "r") || !fopen("note", "w"); }',
         "-static",
     )
 
@@ -79,7 +81,8 @@ def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, faults, 
     profile([faults, "write_lines"], file="slow.db")
     profile([faults, "write_lines", "fixed"], file="fast.db")
     lines = run([ratel, "report", "slow.db"]).stdout.splitlines()
-    assert len(lines) <= 40 and any("EPC paging is absent" in line for line in lines)
+    assert len(lines) <= 40
+    assert any("EPC paging is absent" in line for line in lines)
     assert any(re.match(r"  write +10000 ", line) for line in lines)
     assert (
         "Gone: write is repeated" in run([ratel, "report", "slow.db", "--diff", "fast.db"]).stdout
@@ -111,7 +114,7 @@ def test_the_page_shows_hostile_names_as_text(profile, faults, run, ratel, tool,
         run(["objcopy", "--strip-debug", f"--redefine-sym=write_lines={symbol}", program]).status
         == 0
     )
-    profile(["sh", "-c", '"$0" write_lines; "$0" sweep_memory fixed', program], ["--working-set"])
+    profile(["sh", "-c", '"$0" write_lines; "$0" sweep_memory fixed', program], WORKING_SET)
     assert "\x1b" not in run([ratel, "report", "profile.db"]).stdout
 
     # Without its content policy, the page has only its escapes to stand on.
@@ -122,7 +125,8 @@ def test_the_page_shows_hostile_names_as_text(profile, faults, run, ratel, tool,
         document.documentElement.textContent = JSON.stringify({
             title: document.title, text: document.body.innerText,
             foreign: all('script, img, link, iframe, [src], [href]').length,
-            charts: all('svg').filter(it => it.getBBox().width > 50).map(it => it.classList[0]) })">"""
+            charts: all('svg').filter(it => it.getBBox().width > 50)
+                .map(it => it.classList[0]) })">"""
     (tmp_path / "page.html").write_text(page.replace("<body>", probe))
     options = [
         "--headless",
@@ -134,8 +138,10 @@ def test_the_page_shows_hostile_names_as_text(profile, faults, run, ratel, tool,
     ]
     shown = run([tool("chromium"), *options, (tmp_path / "page.html").as_uri()]).stdout
     seen = json.loads(ElementTree.fromstring(shown[shown.index("<html") :]).text)
-    assert seen["title"].startswith("Profile of sh") and seen["foreign"] == 0
-    assert "<script>document.write" in seen["text"] and "<img src=x" in seen["text"]
+    assert seen["title"].startswith("Profile of sh")
+    assert seen["foreign"] == 0
+    assert "<script>document.write" in seen["text"]
+    assert "<img src=x" in seen["text"]
     assert set(seen["charts"]) == {
         "flame-graph",
         "timelines",

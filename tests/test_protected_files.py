@@ -277,6 +277,7 @@ def test_a_program_in_an_encrypted_directory_runs(project):
     assert project.output("os.system('cp /bin/cat data/cat && echo ran | data/cat')") == "ran\n"
 
 
+@pytest.mark.simulator
 def test_upgrades_lose_nothing(project):
     def version(number, **keys):
         keys = {"encrypted": ["data"], "security_version": number, "product_id": 5} | keys

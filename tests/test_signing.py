@@ -255,6 +255,7 @@ def test_an_image_runs_in_a_sandbox(project, option, require):
 
 
 @pytest.mark.skipif(os.path.exists("/dev/sgx_enclave"), reason="this machine has SGX")
+@pytest.mark.simulator
 def test_a_release_image_never_falls_back_to_the_simulator(project):
     project.sign()
     result = project.run("print('ran')", env={"RATEL_BACKEND": None})

@@ -139,6 +139,7 @@ def test_bad_collateral_is_told_apart(reasons, collateral, sample, tmp_path):
     assert reasons(source=other) == ["wrong-collateral"]
 
 
+@pytest.mark.simulator
 def test_simulated_and_debug_quotes_need_leave(reasons, run_ratel, tmp_path):
     made = run_ratel(["cat", "/dev/attestation/quote"])
     simulated = harness.as_bytes(made.stdout)

@@ -61,7 +61,8 @@ def channel(ratel: Launcher) -> Row:
         command, program = ratel.prefix[0], shop.compiled("channel")
         plain = manifests.signed(shop, command, program, "plain = ['.']")
         signer = json.loads(output_of(command, "measure", "--json", plain))["mrsigner"]
-        line = f"plain = ['.']\nchannels = [{{ path = 'talk', mrsigner = '{signer}', product_id = 0 }}]"
+        entry = f"path = 'talk', mrsigner = '{signer}', product_id = 0"
+        line = f"plain = ['.']\nchannels = [{{ {entry} }}]"
         images = {WITHOUT: plain, WITH: manifests.signed(shop, command, program, line)}
         return manifests.either(
             {

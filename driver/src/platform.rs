@@ -58,12 +58,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(crate) fn new(
-        name: &'static str,
-        description: &'static str,
-        ok: bool,
-        remedy: &str,
-    ) -> Self {
+    pub fn new(name: &'static str, description: &'static str, ok: bool, remedy: &str) -> Self {
         Self { name, description, ok, remedy: (!ok).then(|| remedy.to_owned()) }
     }
 

@@ -17,10 +17,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 #[derive(Parser)]
-#[command(name = "ratel", bin_name = "ratel", version, about)]
-struct CommandLine {
+#[command(name = "ratel", bin_name = "ratel", version = version(), about)]
+pub struct CommandLine {
     #[command(subcommand)]
     command: Command,
+}
+
+fn version() -> &'static str {
+    format!("{} (DynamoRIO {})", env!("CARGO_PKG_VERSION"), ratel_dynamorio::VERSION).leak()
 }
 
 #[derive(Subcommand)]
@@ -91,6 +95,14 @@ pub enum Command {
         #[arg(long, conflicts_with = "json")]
         markdown: bool,
     },
+    /// Print the script that completes Ratel's options in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    ManPages {
+        /// It is made if missing. Earlier pages of Ratel's in it are replaced
+        #[arg(value_name = "DIR")]
+        directory: PathBuf,
+    },
     /// Help, or the version.
     #[command(skip)]
     Show(String),
@@ -115,6 +127,9 @@ pub struct RunOptions {
     /// Get quotes from the aesmd at this socket [default: the system's, or the simulator's own]
     #[arg(long, value_name = "SOCKET")]
     pub aesmd: Option<PathBuf>,
+    /// Give the program this folder as its whole file system, such as an unpacked container image
+    #[arg(long, value_name = "DIR")]
+    pub root: Option<PathBuf>,
     /// For an image: where its relative paths start [default: where its manifest was]
     #[arg(long, value_name = "DIR")]
     pub base: Option<PathBuf>,

@@ -15,6 +15,7 @@ mod elf;
 mod enclave;
 mod evidence;
 mod failure;
+mod first_process;
 mod image_file;
 mod key_file;
 mod layout;
@@ -26,12 +27,14 @@ mod parts;
 mod passing_on;
 mod policy_file;
 mod profiler_flags;
+mod root;
 mod scan;
 mod settings_file;
 mod signature_cache;
 mod signing;
 mod size;
 mod stock;
+mod trail;
 mod translator_options;
 mod watching;
 mod whole_files;
@@ -47,7 +50,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 
 fn execute(command: Command) -> Result<u8, Failure> {
     match command {
-        Command::Run(options) => match commands::run::prepare(*options)?.start()? {},
+        Command::Run(options) => match first_process::serve_as_init()? {
+            Some(status) => Ok(status),
+            None => match commands::run::prepare(*options)?.start()? {},
+        },
         Command::Profile { profile, run } => commands::profile::run(&profile, *run),
         Command::Report(options) => commands::report::run(&options),
         Command::Init(options) => commands::init::run(&options),
@@ -65,6 +71,8 @@ fn execute(command: Command) -> Result<u8, Failure> {
         Command::Syscalls { json: true, .. } => commands::print(&commands::syscalls::json()),
         Command::Syscalls { markdown: true, .. } => commands::print(&commands::syscalls::page()),
         Command::Syscalls { .. } => commands::print(&commands::syscalls::table()),
+        Command::Completions { shell } => commands::print(&commands::manuals::completions(shell)),
+        Command::ManPages { directory } => commands::manuals::write_pages(&directory).map(|()| 0),
         Command::Show(text) => commands::print(&text),
     }
 }

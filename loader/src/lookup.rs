@@ -1,6 +1,7 @@
 //! Finds a program as `execvp` does.
 
 use crate::failure::Failure;
+use crate::root::Root;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use std::ffi::OsStr;
@@ -12,7 +13,11 @@ use std::{env, fs};
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// A name with a slash is returned as it is, for the trusted runtime to judge.
-pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Result<PathBuf, Failure> {
+pub fn find_program(
+    name: &OsStr,
+    search_path: Option<&OsStr>,
+    root: &Root,
+) -> Result<PathBuf, Failure> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Ok(name.into());
     }
@@ -20,8 +25,9 @@ pub fn find_program(name: &OsStr, search_path: Option<&OsStr>) -> Result<PathBuf
     let directories = env::split_paths(search_path.unwrap_or(DEFAULT_PATH.as_ref()));
     for candidate in directories.filter(|_| !name.is_empty()).map(|directory| directory.join(name))
     {
-        match fs::metadata(&candidate) {
-            Ok(found) if found.is_file() && may_execute(&candidate) => return Ok(candidate),
+        let on_host = root.locate(&candidate, true);
+        match fs::metadata(&on_host) {
+            Ok(found) if found.is_file() && may_execute(&on_host) => return Ok(candidate),
             Err(error) if error.kind() != ErrorKind::PermissionDenied => {}
             _ => denied = denied.or(Some(candidate)),
         }
@@ -62,7 +68,8 @@ mod tests {
         }
         let find = |name: &str, directories: &[&str]| {
             let path = env::join_paths(directories.iter().map(|name| root.join(name))).unwrap();
-            find_program(name.as_ref(), Some(&path)).map_err(|failure| failure.status)
+            find_program(name.as_ref(), Some(&path), &Root::default())
+                .map_err(|failure| failure.status)
         };
 
         let all = ["missing", "folder", "plain", "first", "second"];
@@ -76,6 +83,9 @@ mod tests {
 
     #[test]
     fn has_a_default_path() {
-        assert_eq!(find_program("sh".as_ref(), None).unwrap(), Path::new("/bin/sh"));
+        assert_eq!(
+            find_program("sh".as_ref(), None, &Root::default()).unwrap(),
+            Path::new("/bin/sh")
+        );
     }
 }

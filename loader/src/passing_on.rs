@@ -1,11 +1,17 @@
 //! For a command that runs the program as its child.
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use rustix::process::{Pid, Signal, kill_process};
+use libc::{SIGCHLD, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 use signal_hook::iterator::{SignalsInfo, exfiltrator::WithOrigin};
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
-const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+const PASSED_ON: [i32; 8] = [SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
+
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8
+}
 
 pub struct Arrivals(SignalsInfo<WithOrigin>);
 
@@ -29,6 +35,18 @@ impl Arrivals {
             }
         }
         from_outside
+    }
+
+    /// Reaps every child that ends, until this one does. Gives its wait status.
+    pub fn reap_until(&mut self, child: Pid) -> i32 {
+        loop {
+            match wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if pid == child => return status.as_raw(),
+                Ok(Some(_)) => {}
+                Ok(None) => _ = self.wait(Some(child)),
+                Err(_) => return 0,
+            }
+        }
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = i32> {

@@ -2,7 +2,7 @@
 
 use crate::failure::Failure;
 use crate::manifest::schema::Signal;
-use crate::passing_on::Arrivals;
+use crate::passing_on::{Arrivals, shell_status};
 use libc::{SIGINT, SIGTERM};
 use ratel_abi::messages;
 use ratel_host::watch::{Event, Use};
@@ -12,15 +12,15 @@ use std::ffi::OsString;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
+use std::process::Command;
 use std::{env, io, thread};
 
 /// Two paths of the greatest length, joined.
 const LARGEST_EVENT: usize = 16 << 10;
 
 pub struct Watched {
-    pub status: ExitStatus,
+    /// As a shell would give it.
+    pub status: u8,
     pub events: Vec<Event>,
     /// Those that came from outside.
     pub signals: BTreeSet<Signal>,
@@ -29,12 +29,6 @@ pub struct Watched {
 }
 
 impl Watched {
-    /// As a shell would give it.
-    pub fn exit_status(&self) -> u8 {
-        self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or_default()
-            as u8
-    }
-
     pub fn has_started(&self) -> bool {
         self.events.iter().any(|event| event.kind == Use::Run)
     }
@@ -67,7 +61,7 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
     let (pid, mut signals) = (Pid::from_child(&child), BTreeSet::new());
     let status = loop {
         if let Some(status) = child.try_wait()? {
-            break status;
+            break shell_status(status);
         }
         signals.extend(arrivals.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
     };

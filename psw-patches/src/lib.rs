@@ -32,7 +32,9 @@ mod unwinding;
 mod views;
 pub mod watch;
 
+pub use os::process::{fork, kill};
 pub use os::relay::die_of;
+pub use quoting::finding as quoting_finding;
 pub use signed::Surroundings;
 
 use descriptors::Hidden;

@@ -77,6 +77,12 @@ fn path_of(fd: RawFd) -> Option<PathBuf> {
 
 fn absolute(directory: RawFd, text: &[u8]) -> Option<PathBuf> {
     let path = Path::new(OsStr::from_bytes(text.split(|byte| *byte == 0).next()?));
+    // Under a manifest, the runtime names a file by a descriptor of it, or of its directory.
+    if let Ok(rest) = path.strip_prefix("/proc/thread-self/fd")
+        && let Some(fd) = rest.iter().next().and_then(|name| name.to_str()?.parse().ok())
+    {
+        return Some(path_of(fd)?.iter().chain(rest.iter().skip(1)).collect());
+    }
     if path.is_absolute() { Some(path.into()) } else { Some(path_of(directory)?.join(path)) }
 }
 

@@ -1,6 +1,7 @@
 //! The backend for `/dev/sgx_enclave`.
 
 mod confined;
+mod firmware;
 mod probe;
 mod vdso;
 

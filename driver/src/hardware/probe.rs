@@ -7,12 +7,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use super::firmware::Cpu;
 use super::{DEVICE, open_device, remove_pages, vdso};
 use crate::device::RemovePages;
 use crate::processor::{cpuid, has_fsgsbase, xcr0};
 use crate::{Finding, SgxVersion, Unavailable, confine};
 
-const SGX_LEAF: u32 = 0x12;
+pub(super) const SGX_LEAF: u32 = 0x12;
 /// An enclave at address 0 must leave room for the host in the 47-bit address space.
 const LARGEST_SIZE_LOG2: u32 = 45;
 
@@ -47,7 +48,6 @@ pub fn limits(version: SgxVersion) -> Result<(u64, u64), Unavailable> {
 }
 
 fn basic_findings(device: &std::io::Result<File>) -> Vec<Finding> {
-    let features = cpuid(7, 0);
     let permission_remedy = match (device, fs::metadata(DEVICE)) {
         (Err(error), Ok(metadata)) if error.kind() == ErrorKind::PermissionDenied => format!(
             "join the device's group with `sudo usermod -aG {} $USER`, then log in again",
@@ -56,19 +56,8 @@ fn basic_findings(device: &std::io::Result<File>) -> Vec<Finding> {
         (Err(error), Ok(_)) => format!("opening it fails with: {error}"),
         _ => "get the device first".to_owned(),
     };
-    vec![
-        Finding::new(
-            "cpu-sgx",
-            "a CPU with SGX enabled",
-            features.ebx & 1 << 2 != 0 && cpuid(SGX_LEAF, 0).eax & 1 != 0,
-            "enable SGX in the firmware of an Intel machine that has it, or use `--backend sim`",
-        ),
-        Finding::new(
-            "launch-control",
-            "flexible launch control",
-            features.ecx & 1 << 30 != 0,
-            "Linux needs it: set launch control to unlocked in the firmware, if the CPU has it",
-        ),
+    let mut findings = Vec::from(Cpu::this().findings());
+    findings.extend([
         Finding::new(
             "device",
             "the device /dev/sgx_enclave",
@@ -99,7 +88,8 @@ fn basic_findings(device: &std::io::Result<File>) -> Vec<Finding> {
             has_fsgsbase(),
             "boot Linux without `nofsgsbase`",
         ),
-    ]
+    ]);
+    findings
 }
 
 fn sgx2_findings(device: Option<&File>) -> [Finding; 3] {

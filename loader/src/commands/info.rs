@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn report(as_json: bool) -> String {
-    let (hardware, simulator) = (hardware_findings(), simulator_findings());
+    let (mut hardware, simulator) = (hardware_findings(), simulator_findings());
+    hardware.push(ratel_host::quoting_finding());
     let backend = default_backend().to_string();
     let key = own_keys::debug_key_path().map(|path| path.display().to_string());
     if as_json {

@@ -5,6 +5,7 @@ pub mod crypt;
 pub mod info;
 pub mod init;
 pub mod keyserver;
+pub mod manuals;
 pub mod measure;
 pub mod policy;
 pub mod profile;

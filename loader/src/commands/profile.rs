@@ -3,7 +3,7 @@
 use super::run::{self, Prepared};
 use crate::cli::RunOptions;
 use crate::failure::{Failure, say};
-use crate::passing_on::Arrivals;
+use crate::passing_on::{Arrivals, shell_status};
 use crate::{signing, whole_files};
 use clap::Args;
 use ratel_driver::Backend;
@@ -66,7 +66,7 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
     say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
     let status = ExitStatus::from_raw(status);
     status.signal().inspect(|signal| ratel_host::die_of(*signal));
-    Ok(status.code().unwrap_or(128 + status.signal().unwrap_or_default()) as u8)
+    Ok(shell_status(status))
 }
 
 fn check_output(path: &Path) -> Result<(), Failure> {
@@ -110,15 +110,12 @@ fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prep
 
 /// Until every process has ended, or a signal comes after the first has. Gives that one's wait status.
 fn supervise(child: Pid, mut arrivals: Arrivals) -> i32 {
-    let mut first = None;
+    let status = arrivals.reap_until(child);
     loop {
         match wait(WaitOptions::NOHANG) {
-            Ok(Some((pid, status))) if pid == child => first = Some(status.as_raw()),
             Ok(Some(_)) => {}
-            Ok(None)
-                if arrivals.wait(first.is_none().then_some(child)).is_empty()
-                    || first.is_none() => {}
-            _ => return first.unwrap_or_default(),
+            Ok(None) if arrivals.wait(None).iter().all(|signal| *signal == libc::SIGWINCH) => {}
+            _ => return status,
         }
     }
 }

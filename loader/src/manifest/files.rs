@@ -4,7 +4,9 @@ use super::schema::{Entry, KeyName, Switch, Text};
 use super::{Source, USUAL_SEARCH_PATH};
 use crate::failure::Failure;
 use crate::lookup;
+use crate::root::Root;
 use crate::settings_file::{Short, quoted};
+use crate::trail::{MOST_LINKS, Trail, names_of};
 use ratel_abi::manifest::{CatalogRoot, Channel};
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::walk::{self, Mounts, Node, Place};
@@ -19,7 +21,6 @@ use toml::Spanned;
 
 const USUAL_DIRECTORY: &str = "/app";
 const USUAL_TLS_DIRECTORY: &str = "/run/ratel";
-const MOST_LINKS: usize = 40;
 
 pub struct Files<'a> {
     source: &'a Source,
@@ -43,12 +44,6 @@ fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
 }
 
-/// Last first, with `..` as a name and `/` for the root.
-pub fn names_of(path: &Path) -> Vec<PathBuf> {
-    let names = path.components().rev().filter(|name| *name != Component::CurDir);
-    names.map(|name| name.as_os_str().into()).collect()
-}
-
 impl<'a> Files<'a> {
     pub fn place(source: &'a Source) -> Result<Self, Failure> {
         let mut files = Self {
@@ -65,6 +60,14 @@ impl<'a> Files<'a> {
             mounts_on_host: Vec::new(),
         };
         files.tree.at(b"/tmp").host = Some("0".into());
+        if let Some(line) = &source.schema.root {
+            if line.get_ref().is_empty() || !source.folder().join(&line.get_ref()[..]).is_dir() {
+                let help =
+                    "name the folder of the unpacked files; a relative path starts at the manifest";
+                return Err(source.file.blame(line, "the root is no directory", help));
+            }
+            files.directory = "/".into();
+        }
         if let Some(line) = &source.schema.directory {
             let path = Path::new(&line.get_ref()[..]);
             if path.is_relative() || path.components().any(|name| name == Component::ParentDir) {
@@ -110,12 +113,24 @@ impl<'a> Files<'a> {
                 self.tree.at(bytes(&path));
             }
         }
+        if schema.root.is_some() {
+            // Its links are not the host's to follow. What lies at the end need not exist yet.
+            let entries = schema.trusted.iter().chain(&schema.plain).chain(&schema.encrypted);
+            let paths = entries
+                .map(|line| &line.get_ref().0.path[..])
+                .chain(schema.private.iter().map(|line| &line.get_ref()[..]));
+            for path in paths.chain(["."]) {
+                let _ = self.follow(path.as_ref(), false);
+            }
+        }
         let line =
             schema.program.as_ref().ok_or_else(|| file.lacks("program", "\"/usr/bin/python3\""))?;
         let search = schema.environment.iter().find(|(name, _)| name.0 == "PATH");
         let search = search.map_or(USUAL_SEARCH_PATH, |(_, value)| value);
-        let program = lookup::find_program(line.get_ref()[..].as_ref(), Some(search.as_ref()))
-            .map_err(|failure| file.locate(line, failure))?;
+        let root = self.root(true).unwrap_or_default();
+        let program =
+            lookup::find_program(line.get_ref()[..].as_ref(), Some(search.as_ref()), &root)
+                .map_err(|failure| file.locate(line, failure))?;
         // Unless another line says where it is, it is trusted without being listed.
         let mapped = schema.trusted.iter().filter(|line| line.get_ref().0.host.is_some());
         let mut others = mapped.chain(&schema.encrypted).map(|line| &line.get_ref().0.path);
@@ -140,7 +155,8 @@ impl<'a> Files<'a> {
     /// is at its end too.
     fn follow(&mut self, path: &Path, trusts: bool) -> io::Result<()> {
         let (mut inside, mut host) = (self.directory().to_owned(), PathBuf::new());
-        let (mut names, mut links) = (names_of(path), 0);
+        let whole = if self.source.schema.root.is_some() { inside.join(path) } else { path.into() };
+        let (mut names, mut links) = (names_of(&whole), 0);
         while let Some(name) = names.pop() {
             if name == Path::new("..") {
                 self.tree.at(bytes(&inside));
@@ -152,7 +168,8 @@ impl<'a> Files<'a> {
                 }
                 continue;
             }
-            let (next, next_on_host) = (inside.join(&name), host.join(&name));
+            let next = inside.join(&name);
+            let next_on_host = self.on_host(&next, host.join(&name));
             let on_disk = self.source.folder().join(&next_on_host);
             if !on_disk.symlink_metadata()?.is_symlink() {
                 (inside, host) = (next, next_on_host);
@@ -166,6 +183,7 @@ impl<'a> Files<'a> {
             self.tree.at(bytes(&next)).item = Item::Link(bytes(&target).into());
             names.extend(names_of(&target));
         }
+        let host = self.on_host(&inside, host);
         if trusts {
             return self.trust(&inside, &host);
         } else if self.source.folder().join(host).is_dir() {
@@ -191,22 +209,23 @@ impl<'a> Files<'a> {
 
     /// Through the links that the tree has so far.
     pub fn resolve(&self, path: &Path) -> PathBuf {
-        let (mut inside, mut names) = (PathBuf::new(), names_of(&self.directory().join(path)));
-        let mut links = 0..MOST_LINKS;
-        while let Some(name) = names.pop() {
-            if name == Path::new("..") {
-                _ = inside.pop()
-            } else {
-                inside.push(name)
-            }
-            if let Some(Item::Link(target)) = self.tree.get(bytes(&inside)).map(|node| &node.item)
-                && links.next().is_some()
-            {
-                inside.pop();
-                names.extend(names_of(Path::new(OsStr::from_bytes(target))));
-            }
-        }
-        inside
+        let read_link = |path: &Path| match self.tree.get(bytes(path)).map(|node| &node.item) {
+            Some(Item::Link(target)) => Ok(OsStr::from_bytes(target).into()),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        };
+        Trail::of(&self.directory().join(path), true, read_link).end
+    }
+
+    /// With its folder as the manifest has it, or with `from_signer` as the signer reaches it.
+    fn root(&self, from_signer: bool) -> Option<Root> {
+        let start = if from_signer { self.source.folder() } else { "".as_ref() };
+        let line = self.source.schema.root.as_ref()?;
+        Some(Root::new(start.join(&line.get_ref()[..]), self.directory().into()))
+    }
+
+    /// `usual` is for a manifest with no root.
+    fn on_host(&self, inside: &Path, usual: PathBuf) -> PathBuf {
+        self.root(false).map_or(usual, |root| root.on_host(inside))
     }
 
     fn check_entry(&self, line: &Spanned<Short<Entry>>, is_encrypted: bool) -> Result<(), Failure> {
@@ -247,6 +266,11 @@ impl<'a> Files<'a> {
         (node.item, node.host) = (Item::Mount(mount), host.map(Vec::from));
     }
 
+    fn host_of(&self, inside: &Path, path: &str, host: &Option<Text>) -> String {
+        let usual = || self.on_host(inside, path.into()).to_string_lossy().into();
+        host.as_deref().map_or_else(usual, String::from)
+    }
+
     fn mount_entries(&mut self) -> Result<(), Failure> {
         let Source { file, schema } = self.source;
         for line in &schema.trusted {
@@ -261,8 +285,8 @@ impl<'a> Files<'a> {
         for (line, is_encrypted) in plain.chain(schema.encrypted.iter().map(|line| (line, true))) {
             self.check_entry(line, is_encrypted)?;
             let Short(Entry { path, host, key }) = line.get_ref();
-            let (inside, host) =
-                (self.claim(line, Path::new(&path[..]))?, host.as_ref().unwrap_or(path));
+            let inside = self.claim(line, Path::new(&path[..]))?;
+            let host = &self.host_of(&inside, path, host);
             let on_disk = file.folder().join(&host[..]);
             let mount = match is_encrypted {
                 true if on_disk.exists() && !on_disk.is_dir() => {
@@ -304,7 +328,11 @@ impl<'a> Files<'a> {
                 ));
             }
             let inside = self.claim(line, Path::new(&channel.path[..]))?;
-            self.mount(&inside, Mount::Plain, Some(channel.host.as_ref().unwrap_or(&channel.path)));
+            self.mount(
+                &inside,
+                Mount::Plain,
+                Some(&self.host_of(&inside, &channel.path, &channel.host)),
+            );
             self.channels.push(Channel {
                 path: bytes(&inside).into(),
                 mrenclave,

@@ -2,6 +2,7 @@
 
 use crate::failure::Failure;
 use crate::image_file;
+use crate::root::KERNELS_OWN;
 use indicatif::{ProgressBar, ProgressStyle};
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::{CHUNK, hash};
@@ -15,7 +16,6 @@ use std::path::{Path, PathBuf};
 
 const MOST_ENTRIES: u64 = 2_000_000;
 const READ_SIZE: usize = 16 * CHUNK;
-const KERNELS_OWN: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Devices and inodes.
 pub type Identities = HashSet<(u64, u64)>;

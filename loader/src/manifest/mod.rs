@@ -3,6 +3,7 @@
 pub mod exposure;
 mod files;
 mod hashing;
+pub mod of_root;
 pub mod schema;
 #[cfg(test)]
 mod tests;
@@ -25,8 +26,6 @@ use ratel_policy::Bundle;
 use schema::Schema;
 use sgx_isa::AttributesFlags;
 use std::path::Path;
-
-pub use files::names_of;
 
 pub const USUAL_NAME: &str = "ratel.toml";
 pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -81,6 +80,7 @@ impl Source {
         let variables =
             schema.environment.iter().map(|(name, value)| [&name.0, &value[..]].join("="));
         let manifest = messages::encode(&Manifest {
+            is_only_a_root: false,
             program: files.program,
             arguments: name.chain(&schema.arguments).map(|word| bytes(word)).collect(),
             takes_host_arguments: schema.host_arguments,

@@ -30,6 +30,7 @@ pub struct Schema {
     pub host_environment: Vec<Variable>,
     pub signals: Vec<Parsed<Signal>>,
 
+    pub root: Option<Spanned<Text>>,
     pub trusted: Entries,
     pub plain: Entries,
     pub encrypted: Entries,

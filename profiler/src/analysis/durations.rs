@@ -74,15 +74,16 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+            #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-        #[test]
-        fn percentiles_are_those_of_the_sorted_list(mut all in prop::collection::vec((0..1u64 << 40, 0..40u32).prop_map(|(it, shift)| it >> shift), 1..200), percent in 1..=100u64) {
-            let mut durations = Durations::default();
-            all.iter().for_each(|value| durations.add(*value));
-            all.sort_unstable();
-            let (exact, [found]) = (all[(all.len() * percent as usize).div_ceil(100) - 1] as f64, durations.percentiles([percent]));
-            prop_assert!(found <= exact && exact - found <= if exact < 1e4 { 0.0 } else { exact / 1e3 });
+            #[test]
+            fn percentiles_are_those_of_the_sorted_list(mut all in prop::collection::vec((0..1u64 << 40, 0..40u32).prop_map(|(it, shift)| it >> shift), 1..200), percent in 1..=100u64) {
+                let mut durations = Durations::default();
+                all.iter().for_each(|value| durations.add(*value));
+                all.sort_unstable();
+                let (exact, [found]) = (all[(all.len() * percent as usize).div_ceil(100) - 1] as f64, durations.percentiles([percent]));
+                let tolerance = if exact < 1e4 { 0.0 } else { exact / 1e3 };
+    prop_assert!(found <= exact && exact - found <= tolerance);
+            }
         }
-    }
 }

@@ -149,18 +149,11 @@ impl Helper {
             area.set(area::TURN, turn::DECLINED);
             return false;
         };
-        if let Some(start) = start {
+        let record = start.map(|start| {
             let call = track.begin_call(area, Op::Syscall, request.number, start);
-            track.end_call(
-                host,
-                profile::Call {
-                    result,
-                    bytes: resolved.bytes_copied(&request, result),
-                    is_exitless: 1,
-                    ..call
-                },
-            );
-        }
+            let bytes = resolved.bytes_copied(&request, result);
+            track.hold_back(host, profile::Call { result, bytes, is_exitless: 1, ..call })
+        });
         resolved.finish(area.call_buffer());
         let (turn, result) = cfg_select! {
             feature = "test-hooks" => crate::hostile::after_help(host, &request, result),
@@ -168,6 +161,7 @@ impl Helper {
         };
         area.set(area::OFFER, result as u64);
         area.set(area::TURN, turn);
+        record.inspect(|call| track.add_held_back(host, *call));
         host.counters.exitless.fetch_add(1, Relaxed);
         self.calls_made.store(self.calls_made() + 1, Relaxed);
         true

@@ -13,11 +13,11 @@ use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use zerocopy::IntoBytes;
 
-/// A thread's part of a profile. Its helper writes there too, while the thread waits for that.
+/// A thread's part of a profile. Its helper writes there too, but never at the same time.
 #[derive(Default)]
 pub struct Track {
     ring: OnceLock<Option<Ring>>,
@@ -25,6 +25,7 @@ pub struct Track {
     woken_by: AtomicU32,
     woken_at: AtomicU64,
     began_waking: AtomicU64,
+    helper_holds_a_call: AtomicBool,
 }
 
 pub fn now(host: &Lineage) -> u64 {
@@ -110,9 +111,25 @@ impl Track {
         }
     }
 
-    pub fn end_call(&self, host: &Lineage, call: Call) {
-        let call = Call { end: now(host), ..call };
+    fn add_call(&self, host: &Lineage, call: Call) {
         host.rings.and_then(|rings| self.ring(rings)).inspect(|ring| ring.add_call(call));
+    }
+
+    /// For a helper, which ends the call here, answers the enclave, and only then writes the record.
+    pub fn hold_back(&self, host: &Lineage, call: Call) -> Call {
+        self.helper_holds_a_call.store(true, Relaxed);
+        Call { end: now(host), ..call }
+    }
+
+    pub fn add_held_back(&self, host: &Lineage, call: Call) {
+        self.add_call(host, call);
+        self.helper_holds_a_call.store(false, Release);
+    }
+
+    fn wait_for_helper(&self) {
+        while self.helper_holds_a_call.load(Acquire) {
+            std::thread::yield_now();
+        }
     }
 }
 
@@ -153,6 +170,7 @@ impl<'a> Recorder<'a> {
     /// The thread has left a request in `area`, which may be a lent one.
     pub fn begin(&mut self, own: &Area, area: &Area) {
         relay::set_inside(false);
+        self.track.wait_for_helper();
         match Op::from_number(area.get(area::OP)) {
             // A helper may be writing to the ring.
             Some(Op::OfferedSyscall) | None => {}
@@ -208,7 +226,7 @@ impl<'a> Recorder<'a> {
                 call.woken_by = self.track.woken_by.swap(0, Relaxed);
                 call.woken_at = self.track.woken_at.load(Relaxed);
             }
-            self.track.end_call(self.host, call);
+            self.track.add_call(self.host, Call { end: now(self.host), ..call });
             if op == Some(Op::ForgetProgram) {
                 self.restart_sampler();
             }
@@ -218,6 +236,7 @@ impl<'a> Recorder<'a> {
 
     /// The thread has ended, or moves to another host thread.
     pub fn stop(mut self, area: &Area) {
+        self.track.wait_for_helper();
         self.end(area);
         relay::set_inside(false);
         self.sampler.map(Sampler::stop);

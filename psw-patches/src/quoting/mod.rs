@@ -5,16 +5,29 @@ mod aesmd;
 use crate::os::area::Area;
 use crate::{Lineage, errno};
 use aesmd::Aesmd;
-use ratel_abi::ocall::{REPORT_SIZE, TARGET_SIZE};
-use ratel_driver::QuotingEnclave;
+use ratel_abi::ocall::REPORT_SIZE;
+use ratel_driver::{Finding, QuotingEnclave};
 use std::io;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 const USUAL_SOCKET: &str = "/var/run/aesmd/aesm.socket";
 
+pub fn finding() -> Finding {
+    Finding::new(
+        "aesmd",
+        "the socket of aesmd, which only quotes need",
+        Path::new(USUAL_SOCKET).metadata().is_ok_and(|found| found.file_type().is_socket()),
+        &format!(
+            "install Intel's sgx-aesm-service and libsgx-aesm-ecdsa-plugin, and run `sudo systemctl start aesmd`; \
+             in a container, mount {USUAL_SOCKET}"
+        ),
+    )
+}
+
 pub fn leave_target(host: &Lineage, area: &mut Area) -> io::Result<()> {
     let target = obtain(host, |own| Some(own.target()), Aesmd::target)?;
-    area.service(TARGET_SIZE as u64)?.copy_from_slice(&target);
+    area.leave(&target);
     Ok(())
 }
 

@@ -17,6 +17,8 @@ pub const SIGNAL_NAMES: [&str; 31] = [
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
+    /// For `--root`: it gives a tree of files, keeps no secret, and leaves the rest to the host.
+    pub is_only_a_root: bool,
     /// A path in the enclave.
     pub program: Vec<u8>,
     /// From the program's name on.

@@ -8,6 +8,9 @@ use core::cmp::Ordering;
 use ratel_abi::manifest::Hash;
 use serde::{Deserialize, Serialize};
 
+/// As the first byte of [`Entry::host`]: the rest lies in the directory that is removed after the run.
+pub const IN_PRIVATE_DIRECTORY: u8 = 0;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub name: Vec<u8>,

@@ -14,7 +14,7 @@ mod tests;
 pub mod tree;
 pub mod walk;
 
-pub use entry::{Catalog, Children, Device, Entry, File, Key, Kind, Mount};
+pub use entry::{Catalog, Children, Device, Entry, File, IN_PRIVATE_DIRECTORY, Key, Kind, Mount};
 
 use ratel_abi::manifest::Hash;
 

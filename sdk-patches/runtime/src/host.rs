@@ -97,7 +97,7 @@ impl Area {
 pub fn request(op: Op, args: &[u64]) -> i64 {
     let area = Area::current();
     area.stage(op, args);
-    profile::publish_pages();
+    profile::publish();
     entry::exit_for_ocall();
     if area.word(area::ATTENTION) != 0 {
         threads::current().attention.store(true, SeqCst);
@@ -177,6 +177,7 @@ fn offer(call: &Call) -> Offer {
     if area.word(area::LISTENING) == 0 || !may_run_anywhere(call) {
         return Offer::Declined;
     }
+    profile::publish();
     for (offset, word) in (area::OFFER..).step_by(8).zip(words_of(call)) {
         area.set_word(offset, word);
     }

@@ -3,7 +3,7 @@
 use crate::arch::enclu;
 use crate::host::{self, Area};
 use crate::signals::translator as handover;
-use crate::threads::Local;
+use crate::threads::{self, Local};
 use crate::{process, stack, translator};
 use alloc::vec::Vec;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -53,13 +53,18 @@ pub fn note_use(call: &Call) {
     }
 }
 
-/// Before each OCALL but the last. Gives the count.
-pub fn publish_pages() -> u64 {
-    let count = enclu::pages_accepted();
-    if is_on() {
-        Area::current().set_word(area::PAGES_ACCEPTED, count);
+/// Before each OCALL but the last.
+pub fn publish() {
+    if !is_on() {
+        return;
     }
-    count
+    let (area, cause) = (Area::current(), threads::current().cause.load(Relaxed));
+    for (offset, word) in [(area::CAUSE, cause), (area::PAGES_ACCEPTED, enclu::pages_accepted())] {
+        // A store would take the cache line from the helper, and in a loop these stay the same.
+        if area.word(offset) != word {
+            area.set_word(offset, word);
+        }
+    }
 }
 
 /// `make` does the call, at which the program had these registers.
@@ -81,10 +86,10 @@ pub fn around<T>(local: &mut Local, pc: u64, call: &Call, make: impl FnOnce(&mut
             break;
         }
     }
-    Area::current().set_word(area::CAUSE, u64::from(place) << 32 | (call.number as u16 as u64 + 1));
+    let cause = u64::from(place) << 32 | (u64::from(call.number as u16) + 1);
+    threads::current().cause.store(cause, Relaxed);
     let outcome = make(local);
-    // A `vfork` child may have come or gone, and its area with it.
-    Area::current().set_word(area::CAUSE, 0);
+    threads::current().cause.store(0, Relaxed);
     outcome
 }
 

@@ -1,10 +1,11 @@
 //! Statistics and the trace of calls. The host gets them only if the configuration allows.
 
+use crate::arch::enclu;
 use crate::arch::heap;
 use crate::arch::lock::Mutex;
 use crate::memory::{self, GuestMemory};
 use crate::threads::Local;
-use crate::{enclave, host, process, profile};
+use crate::{enclave, host, process};
 use alloc::collections::BTreeMap;
 use alloc::{format, string::String, vec::Vec};
 use core::sync::atomic::AtomicU64;
@@ -86,7 +87,7 @@ pub fn finish() -> Vec<u8> {
     let committed_bytes = memory::lock().committed_bytes() + heap + measured;
     messages::encode(&Report {
         committed_bytes,
-        pages_accepted: profile::publish_pages(),
+        pages_accepted: enclu::pages_accepted(),
         stray_illegal_instructions: STRAYS.load(Relaxed),
         syscalls: made
             .filter(|(_, count)| *count > 0)

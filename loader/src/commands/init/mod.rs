@@ -3,18 +3,20 @@
 mod stage;
 mod survey;
 mod text;
-mod trail;
 
 use crate::choices::{Choices, SharedMemory};
 use crate::failure::{Failure, say};
 use crate::manifest::{self, USUAL_SEARCH_PATH, exposure, schema::Variable};
+use crate::root::{Root, is_kernels_own};
 use crate::whole_files::{self, cannot_write, folder_of};
 use crate::{image_file, lookup, monitors, watching};
 use clap::Args;
 use ratel_driver::{Backend, SgxVersion};
+use ratel_host::watch::Event;
 use stage::Stage;
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::{env, io};
 use survey::Survey;
@@ -27,6 +29,9 @@ pub struct Options {
     /// Replace that file if it exists
     #[arg(long)]
     force: bool,
+    /// Give the program this folder as its whole file system. The other paths then lie in it
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
     /// A directory whose files the host must not read or change
     #[arg(long, value_name = "PATH")]
     encrypt: Vec<String>,
@@ -75,29 +80,40 @@ impl Options {
 pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
     whole_files::check_output(output, options.force)?;
-    let directory = env::current_dir().and_then(|path| match path.to_str() {
+    let root = Root::open(options.root.as_deref())?;
+    let directory = root.folder().map_or_else(env::current_dir, |_| Ok(root.directory().into()));
+    let directory = directory.and_then(|path| match root.on_host(&path).to_str() {
         Some(_) => Ok(path),
         None => Err(io::Error::other("its path is not UTF-8")),
     });
     let directory = directory.map_err(|error| {
         Failure::new(format_args!("cannot use the working directory: {error}"), "go to another")
     })?;
-    let program = program_for_manifest(options)?;
+    let program = program_for_manifest(options, &root)?;
 
-    let stage = Stage::set(options)?;
+    let stage = Stage::set(options, &root)?;
     let watched = watching::watch(&words_for_run(options, &program));
     stage.clear();
     let watched = watched?;
-    let status = watched.exit_status();
+    let status = watched.status;
     if !watched.has_started() {
         return Err(Failure::plain("the program did not start, so there is no manifest")
             .with_status(status));
     }
 
-    let survey = Survey::of(&watched.events, &directory, options);
-    let is_beside = folder_of(output).canonicalize().is_ok_and(|folder| folder == directory);
-    let draft =
-        text::Draft { options, program, directory, is_beside, survey, signals: watched.signals };
+    let survey = Survey::of(&seen_from(&root, watched.events), &directory, options, &root);
+    let folder = folder_of(output).canonicalize().unwrap_or_default();
+    let is_beside = folder == directory && root.folder().is_none();
+    let root = root.folder().map(|top| top.strip_prefix(&folder).unwrap_or(top).into());
+    let draft = text::Draft {
+        options,
+        program,
+        root,
+        directory,
+        is_beside,
+        survey,
+        signals: watched.signals,
+    };
     let text = draft.text();
     whole_files::replace(output, text.as_bytes()).map_err(|error| {
         // The run may have been long.
@@ -124,6 +140,19 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     Ok(if has_failed { status } else { 0 })
 }
 
+/// The host tells of its own paths.
+fn seen_from(root: &Root, mut events: Vec<Event>) -> Vec<Event> {
+    events.retain_mut(|event| {
+        let path = Path::new(OsStr::from_bytes(&event.path));
+        let Some(inside) = root.folder().and_then(|_| root.inside(path)) else {
+            return root.folder().is_none() || event.path.is_empty() || is_kernels_own(path);
+        };
+        event.path = inside.into_os_string().into_vec();
+        true
+    });
+    events
+}
+
 fn words_for_run(options: &Options, program: &str) -> Vec<OsString> {
     let choices = &options.choices;
     let fixed = options
@@ -146,20 +175,21 @@ fn words_for_run(options: &Options, program: &str) -> Vec<OsString> {
             .then(|| "--shared-memory=private".into()),
     ];
     words.extend(given.into_iter().flatten().chain(["--".into(), program.into()]));
-    words.iter().chain(&options.arguments[1..]).map(OsString::from).collect()
+    let root = options.root.iter().flat_map(|folder| ["--root".into(), folder.into()]);
+    root.chain(words.iter().chain(&options.arguments[1..]).map(OsString::from)).collect()
 }
 
 /// The name stays as it was given if the manifest's PATH leads to the same file.
-fn program_for_manifest(options: &Options) -> Result<String, Failure> {
+fn program_for_manifest(options: &Options, root: &Root) -> Result<String, Failure> {
     let name = &options.arguments[0];
     if image_file::is_at(name.as_ref()) {
         return Err(Failure::new(format_args!("{name:?} is an image"), "name the program itself"));
     }
-    let found = lookup::find_program(name.as_ref(), env::var_os("PATH").as_deref())?;
-    let later = lookup::find_program(name.as_ref(), Some(options.environment()["PATH"].as_ref()));
-    let is_same = later.is_ok_and(|later| {
-        folder_of(&later).canonicalize().ok() == folder_of(&found).canonicalize().ok()
-    });
+    let found = lookup::find_program(name.as_ref(), env::var_os("PATH").as_deref(), root)?;
+    let later =
+        lookup::find_program(name.as_ref(), Some(options.environment()["PATH"].as_ref()), root);
+    let real_folder = |path| root.locate(folder_of(path), true).canonicalize().ok();
+    let is_same = later.as_ref().is_ok_and(|later| real_folder(later) == real_folder(&found));
     Ok(if is_same { name.clone() } else { folder_of(&found).join(name).to_string_lossy().into() })
 }
 

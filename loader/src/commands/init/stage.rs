@@ -4,6 +4,7 @@
 use super::Options;
 use crate::failure::{Failure, say};
 use crate::key_file;
+use crate::root::Root;
 use crate::whole_files::{self, cannot_write};
 use ratel_secrets::{certificate, new_key};
 use std::collections::BTreeSet;
@@ -38,9 +39,10 @@ fn is_encrypted(path: &Path) -> bool {
 }
 
 impl Stage {
-    pub fn set(options: &Options) -> Result<Self, Failure> {
+    pub fn set(options: &Options, root: &Root) -> Result<Self, Failure> {
         let mut stage = Self { encrypted: Vec::new(), stand_ins: Vec::new() };
-        for top in options.encrypt.iter().map(Path::new) {
+        let on_host = |path: &String| root.locate(path.as_ref(), true);
+        for top in &Vec::from_iter(options.encrypt.iter().map(on_host)) {
             let refuse = |cause: &dyn std::fmt::Display, help| {
                 Failure::new(format_args!("cannot encrypt {}: {cause}", top.display()), help)
             };
@@ -58,7 +60,7 @@ impl Stage {
             }
             stage.encrypted.push((top.into(), before));
         }
-        if let Some(directory) = options.ra_tls.as_deref().map(Path::new) {
+        if let Some(directory) = &options.ra_tls.as_ref().map(on_host) {
             let missing = directory.ancestors().filter(|it| !it.exists() && it.parent().is_some());
             stage.stand_ins.extend(missing.map(Path::to_owned));
             fs::create_dir_all(directory).map_err(cannot_write(directory))?;

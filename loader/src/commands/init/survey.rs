@@ -1,7 +1,8 @@
 //! From what a run did to the fewest entries that allow it.
 
 use super::Options;
-use super::trail::Trail;
+use crate::root::{Root, is_kernels_own};
+use crate::trail::Trail;
 use ratel_catalog::tree::Tree;
 use ratel_host::watch::{Event, Use};
 use rustix::fs::Access;
@@ -38,6 +39,7 @@ pub struct Survey {
     /// What the run made in `/tmp` itself, and left there. The private `/tmp` serves for that.
     pub left_in_tmp: Paths,
 
+    root: Root,
     /// What the options have settled, and what the run changed.
     settled: Paths,
     changed: Paths,
@@ -54,11 +56,13 @@ fn covers(paths: &Paths, path: &Path) -> bool {
 fn outermost(paths: &Paths) -> Paths {
     let as_text = |path: &PathBuf| path.ancestors().find_map(Path::to_str).map(PathBuf::from);
     let paths = Paths::from_iter(paths.iter().filter_map(as_text));
-    paths
-        .iter()
-        .filter(|path| !path.parent().is_some_and(|it| covers(&paths, it)))
-        .cloned()
-        .collect()
+    let is_covered = |path: &Path| {
+        // An entry for `/` does not reach into the kernel's own directories.
+        let mut above =
+            path.ancestors().skip(1).filter(|it| is_kernels_own(it) == is_kernels_own(path));
+        above.any(|it| paths.contains(it))
+    };
+    paths.iter().filter(|path| !is_covered(path)).cloned().collect()
 }
 
 fn path_of(event: &Event) -> &Path {
@@ -77,7 +81,7 @@ fn is_common(directory: &Path) -> bool {
 }
 
 /// Also whether all of it can be read.
-fn is_small(directory: &Path) -> bool {
+fn fits(directory: &Path, most_entries: usize, most_bytes: u64) -> bool {
     let (mut pending, mut entries, mut bytes) = (vec![directory.to_owned()], 0, 0);
     while let Some(directory) = pending.pop() {
         let Ok(listing) = fs::read_dir(directory) else { return false };
@@ -87,7 +91,7 @@ fn is_small(directory: &Path) -> bool {
             };
             (entries, bytes) = (entries + 1, bytes + found.len());
             let is_closed = found.is_file() && rustix::fs::access(&path, Access::READ_OK).is_err();
-            if is_closed || entries > MOST_ENTRIES || bytes > MOST_BYTES {
+            if is_closed || entries > most_entries || bytes > most_bytes {
                 return false;
             }
             pending.extend(found.is_dir().then_some(path));
@@ -97,8 +101,8 @@ fn is_small(directory: &Path) -> bool {
 }
 
 impl Survey {
-    pub fn of(events: &[Event], directory: &Path, options: &Options) -> Self {
-        let real = |path: &str| Trail::of(&directory.join(path), true).end;
+    pub fn of(events: &[Event], directory: &Path, options: &Options, root: &Root) -> Self {
+        let real = |path: &str| root.trail(&directory.join(path), true).end;
         let encrypted = Paths::from_iter(options.encrypt.iter().map(|path| real(path)));
         let tls = options
             .ra_tls
@@ -106,13 +110,13 @@ impl Survey {
             .flat_map(|it| ["key", "certificate"].map(|name| real(&format!("{it}/{name}.pem"))));
         let settled =
             options.plain.iter().map(|path| real(path)).chain(encrypted.clone()).chain(tls);
-        let mut survey = Self { settled: settled.collect(), ..Self::default() };
+        let mut survey = Self { settled: settled.collect(), root: root.clone(), ..Self::default() };
 
         let made = events.iter().filter(|event| matches!(event.kind, Use::Write | Use::Rename));
-        survey.left_in_tmp = made.map(|event| Trail::of(path_of(event), false).end).collect();
+        survey.left_in_tmp = made.map(|event| root.trail(path_of(event), false).end).collect();
         survey.left_in_tmp.retain(|path| {
             let is_apart = !directory.starts_with(path) && !covers(&survey.settled, path);
-            top_in_tmp(path) == Some(path) && path.exists() && is_apart
+            top_in_tmp(path) == Some(path) && root.on_host(path).exists() && is_apart
         });
         events.iter().filter(|event| !event.path.is_empty()).for_each(|event| survey.note(event));
         survey.controls_jobs = events.iter().any(|event| event.kind == Use::ControlJobs);
@@ -120,10 +124,11 @@ impl Survey {
         survey.gather_plain();
         survey.gather_trusted(directory);
         survey.add_the_ways(directory);
+        survey.trust_whole_root();
         survey.find_shared_memory(events, &encrypted);
 
         let ran = events.iter().filter(|event| event.kind == Use::Run);
-        survey.plain_code = ran.map(|event| Trail::of(path_of(event), true).end).find(|path| {
+        survey.plain_code = ran.map(|event| root.trail(path_of(event), true).end).find(|path| {
             let is_hosts = covers(&survey.changed, path) || covers(&survey.settled, path);
             is_hosts && !covers(&encrypted, path) && !survey.is_temporary(path)
         });
@@ -131,8 +136,9 @@ impl Survey {
     }
 
     fn is_temporary(&self, path: &Path) -> bool {
-        top_in_tmp(path)
-            .is_some_and(|top| self.left_in_tmp.contains(top) || top.symlink_metadata().is_err())
+        top_in_tmp(path).is_some_and(|top| {
+            self.left_in_tmp.contains(top) || self.root.on_host(top).symlink_metadata().is_err()
+        })
     }
 
     fn note(&mut self, event: &Event) {
@@ -143,12 +149,12 @@ impl Survey {
             ("/etc/hosts", "hosts"),
             ("/etc/hostname", "hostname"),
         ] {
-            if named == Path::new(path) && !changes {
+            if named == Path::new(path) && !changes && self.root.folder().is_none() {
                 self.from_host.insert(key);
                 return;
             }
         }
-        let trail = Trail::of(named, kind != Use::Rename);
+        let trail = self.root.trail(named, kind != Use::Rename);
         let end = &trail.end;
         // Python does as well without the bytecode that it tries to keep.
         let is_cache = changes && end.iter().any(|name| name == "__pycache__");
@@ -171,11 +177,12 @@ impl Survey {
             self.plain.insert(parent.unwrap_or(end).into());
             self.changed.insert(end.clone());
         } else {
-            match end.metadata() {
+            let on_host = self.root.on_host(end);
+            match on_host.metadata() {
                 Ok(found) if found.is_dir() && kind == Use::Read => self.listed.insert(end.clone()),
                 Ok(found) if found.is_dir() => self.directories.insert(end.clone()),
                 Ok(found)
-                    if found.is_file() && rustix::fs::access(end, Access::READ_OK).is_ok() =>
+                    if found.is_file() && rustix::fs::access(&on_host, Access::READ_OK).is_ok() =>
                 {
                     self.read.insert(end.clone())
                 }
@@ -225,7 +232,10 @@ impl Survey {
                 self.plain.iter().chain(changed).any(|path| path.starts_with(candidate));
             let is_apart =
                 !is_common(candidate) && !directory.starts_with(candidate) && !holds_plain;
-            if is_apart && !covers(&whole, candidate) && is_small(candidate) {
+            if is_apart
+                && !covers(&whole, candidate)
+                && fits(&self.root.on_host(candidate), MOST_ENTRIES, MOST_BYTES)
+            {
                 whole.insert(candidate.into());
             }
         }
@@ -240,7 +250,7 @@ impl Survey {
         for Trail { start, end, links, turns } in &self.trails {
             let is_new = links.iter().any(|link| !is_there(link) && !implied.contains(link));
             let is_tidy = start.to_str().is_some_and(|text| !text.contains("/../"));
-            if is_new && is_tidy && end.is_file() && covers(&self.trusted, end) {
+            if is_new && is_tidy && self.root.on_host(end).is_file() && covers(&self.trusted, end) {
                 through_links.insert(start.clone());
                 implied.extend(links.iter().chain([end]).cloned());
             } else {
@@ -256,6 +266,25 @@ impl Survey {
         let parents = entries.into_iter().flatten().flat_map(|path| path.ancestors().skip(1));
         let passed = Paths::from_iter(parents.chain(directory.ancestors()).map(Path::to_owned));
         self.directories.retain(|path| !passed.contains(path));
+    }
+
+    /// A container image is made for its program, so what this run has not used is trusted too. What
+    /// lies under a mount keeps its own entry.
+    fn trust_whole_root(&mut self) {
+        let top = Path::new("/");
+        let is_readable = |folder| fits(folder, usize::MAX, u64::MAX);
+        if self.root.folder().is_some_and(is_readable)
+            && !covers(&self.plain, top)
+            && !covers(&self.settled, top)
+        {
+            let mounts = &(&self.plain | &self.settled) | &Paths::from(["/tmp".into()]);
+            let is_hidden = |path: &PathBuf| {
+                covers(&mounts, &self.root.trail(path, true).end) || covers(&mounts, path)
+            };
+            self.trusted.retain(is_hidden);
+            self.directories.retain(is_hidden);
+            self.trusted.insert(top.into());
+        }
     }
 
     fn find_shared_memory(&mut self, events: &[Event], encrypted: &Paths) {

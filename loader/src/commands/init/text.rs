@@ -16,6 +16,8 @@ const FROM_A_TERMINAL: [i32; 7] = [SIGCONT, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, S
 pub struct Draft<'a> {
     pub options: &'a Options,
     pub program: String,
+    /// From the manifest's folder. Empty if it is that.
+    pub root: Option<PathBuf>,
     pub directory: PathBuf,
     /// Whether the manifest lies in that directory, so that paths can be relative.
     pub is_beside: bool,
@@ -63,7 +65,13 @@ impl Draft<'_> {
         vec![
             Some(format!("program = {}", quoted(&program))),
             Some(list("arguments", &options.arguments[1..])),
-            Some("# The working directory. Relative paths lie there, and on the host beside this file.".into()),
+            Some(match &self.root {
+                Some(root) => format!(
+                    "# On the host, every path below lies in this folder.\nroot = {}",
+                    quoted(Some(&root.to_string_lossy()[..]).filter(|it| !it.is_empty()).unwrap_or("."))
+                ),
+                None => "# The working directory. Relative paths lie there, and on the host beside this file.".into(),
+            }),
             Some(format!("directory = {}", quoted(&self.directory.to_string_lossy()))),
             Some(Vec::from_iter(variables).join("\n")),
         ]

@@ -59,7 +59,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let watched = watching::watch(&Vec::from_iter(
         given.chain(["--learn".into(), "--".into()]).chain(options.arguments.clone()),
     ))?;
-    let status = watched.exit_status();
+    let status = watched.status;
     if !watched.has_started() {
         return Err(
             Failure::plain("the program did not start, so there is no policy").with_status(status)

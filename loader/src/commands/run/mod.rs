@@ -8,17 +8,18 @@ mod signed;
 pub use policies::PolicyOptions;
 
 use crate::cli::RunOptions;
-use crate::failure::Failure;
+use crate::failure::{Failure, say};
 use crate::image_file::Listed;
 use ratel_driver::{Backend, Platform};
 use ratel_host::{Launch, image::Image};
 use std::convert::Infallible;
-use std::fs;
 use std::path::{self, Path, PathBuf};
+use std::{env, fs};
 
 const SIMULATOR_WARNING: &str = "warning: no SGX hardware, so using the simulator, which protects \
     nothing (RATEL_BACKEND=sim hides this line)";
-const DEBUG_WARNING: &str = "warning: this is a debug enclave, which keeps no secret from the host";
+const DEBUG_WARNING: &str = "warning: this is a debug enclave, which keeps no secret from the host \
+    (RATEL_DEBUG_WARNING=off hides this line)";
 
 /// A run that has passed every check.
 pub struct Prepared {
@@ -44,6 +45,12 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
 
 pub fn default_backend() -> Backend {
     if ratel_driver::hardware_present() { Backend::Sgx } else { Backend::Sim }
+}
+
+fn warn_of_debugging() {
+    if env::var_os("RATEL_DEBUG_WARNING").is_none_or(|setting| setting != "off") {
+        say(DEBUG_WARNING);
+    }
 }
 
 /// What the options say of any run.

@@ -1,16 +1,18 @@
 //! A run with no manifest, in a debug enclave that is built for it.
 
-use super::{DEBUG_WARNING, Prepared, SIMULATOR_WARNING, create_directory, default_backend};
+use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
 use crate::cli::RunOptions;
 use crate::clients::Clients;
 use crate::enclave::{Enclave, Settings};
 use crate::failure::{Failure, say};
+use crate::manifest::of_root;
+use crate::root::Root;
 use crate::size::{Size, TIB};
 use crate::{confinement, lookup, own_keys, parts, signature_cache, signing};
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform};
-use ratel_host::Launch;
 use ratel_host::image::Image;
+use ratel_host::{Launch, Surroundings};
 use std::env;
 use std::ffi::OsString;
 use std::path::Path;
@@ -27,7 +29,9 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
             "leave them out, or name a file that `ratel sign` wrote",
         ));
     }
-    let program = lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref())?;
+    let root = Root::open(options.root.as_deref())?;
+    let program =
+        lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref(), &root)?;
     let translator = parts::translator(options.profiler.needs_debug_build());
     let clients = Clients::load(&options.clients, translator, options.output.is_some())?;
     if options.confine {
@@ -45,14 +49,14 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let platform = Platform::open(backend, options.choices.version()).map_err(Failure::plain)?;
     let launch = super::launch(&options)?;
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
-    let image = build_image(&options, &platform, &clients, log_directory.as_deref())?;
+    let image = build_image(&options, &platform, &clients, log_directory.as_deref(), &root)?;
     let orders = options.policy.orders(&image.config, None)?;
     if options.confine {
         confinement::check_signature(&image.sigstruct)?;
     }
 
     match (backend, options.backend) {
-        (Backend::Sgx, _) => say(DEBUG_WARNING),
+        (Backend::Sgx, _) => warn_of_debugging(),
         (Backend::Sim, None) => say(SIMULATOR_WARNING),
         (Backend::Sim, Some(_)) => {}
     }
@@ -63,8 +67,20 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let variables = options.watch_variable.iter().filter_map(|setting| watched_variable(setting));
     let environment =
         (options.watch.is_some() && !options.policy.learn).then(|| variables.collect());
-    let launch =
-        Launch { program, log_directory, watch: options.watch, environment, orders, ..launch };
+    let surroundings = root.folder().map_or_else(Surroundings::default, |folder| Surroundings {
+        base_directory: folder.into(),
+        private_folders: of_root::PRIVATE_FOLDERS,
+        key_server: None,
+    });
+    let launch = Launch {
+        program,
+        log_directory,
+        surroundings,
+        watch: options.watch,
+        environment,
+        orders,
+        ..launch
+    };
     Ok(Prepared { platform, image, launch, entries: Vec::new() })
 }
 
@@ -81,6 +97,7 @@ fn build_image(
     platform: &Platform,
     clients: &Clients,
     log_directory: Option<&Path>,
+    root: &Root,
 ) -> Result<Image, Failure> {
     let default_size = platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE);
     let mut settings = options.choices.settings(default_size, &options.profiler, clients)?;
@@ -90,6 +107,11 @@ fn build_image(
             format_args!("the maximum is --size {}", Size(platform.max_enclave_size)),
         ));
     }
+    let compiled =
+        root.folder().map(|_| of_root::compile(root.directory(), options.watch.is_some()));
+    let (manifest, catalog) = compiled.unwrap_or_default();
+    let catalog: &[u8] = catalog.leak();
+    settings.manifest = &manifest;
     settings.flags |= flags::DIAGNOSTICS;
     if log_directory.is_some() {
         settings.flags |= flags::TRANSLATOR_LOGS;
@@ -104,7 +126,7 @@ fn build_image(
             sigstruct: signature_cache::sign(own_keys::debug_key_path().as_deref(), unsigned)?,
             config: enclave.config,
             segments: enclave.segments,
-            catalog: &[],
+            catalog,
             #[cfg(feature = "test-hooks")]
             impostor: None,
         })

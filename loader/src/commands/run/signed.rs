@@ -1,9 +1,10 @@
 //! A run of a signed image.
 
-use super::{DEBUG_WARNING, Prepared, SIMULATOR_WARNING, create_directory, default_backend};
+use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
 use crate::cli::RunOptions;
 use crate::failure::{Failure, say};
 use crate::image_file::{self, Hints, ImageFile};
+use crate::root::Root;
 use crate::size::Size;
 use crate::{confinement, lookup, signing, whole_files};
 use ratel_abi::config::flags;
@@ -20,7 +21,7 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
     if !image_file::is_at(name.as_ref()) {
         return Ok(false);
     }
-    match lookup::find_program(name, env::var_os("PATH").as_deref()) {
+    match lookup::find_program(name, env::var_os("PATH").as_deref(), &Root::default()) {
         Ok(program) if !image_file::is_at(&program) => Err(Failure::new(
             format_args!("{name:?} is both an image here and the program {}", program.display()),
             format_args!("write ./{} for the image, or the program's whole path", name.display()),
@@ -104,6 +105,7 @@ fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
         ));
     }
     let measured = first_given(&[
+        (options.root.is_some(), "--root", "root"),
         (choices.sgx.is_some(), "--sgx", "sgx"),
         (choices.size.is_some(), "--size", "size"),
         (choices.tcs.is_some(), "--tcs", "tcs"),
@@ -131,7 +133,7 @@ fn choose_backend(named: Option<Backend>, is_debug: bool) -> Result<Backend, Fai
             ));
         }
         (Backend::Sim, None) => say(SIMULATOR_WARNING),
-        (Backend::Sgx, _) if is_debug => say(DEBUG_WARNING),
+        (Backend::Sgx, _) if is_debug => warn_of_debugging(),
         _ => {}
     }
     Ok(backend)

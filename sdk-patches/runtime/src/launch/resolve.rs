@@ -213,7 +213,7 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
                 None => "check the path",
             },
         ),
-        Problem::Os(Errno::EACCES | Errno::EIO) if manifest::is_present() => {
+        Problem::Os(Errno::EACCES | Errno::EIO) if manifest::is_signed() => {
             ("the manifest does not vouch for it".into(), "check the image's files, or sign again")
         }
         Problem::Os(Errno::EACCES) => (

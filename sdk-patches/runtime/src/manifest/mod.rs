@@ -34,6 +34,11 @@ pub fn is_present() -> bool {
     enclave::config().manifest.size() != 0
 }
 
+/// As opposed to the one that stands for `--root`.
+pub fn is_signed() -> bool {
+    is_present() && !get().is_only_a_root
+}
+
 pub fn get() -> &'static Manifest {
     static MANIFEST: Once<Manifest> = Once::new();
     MANIFEST.call_once(|| messages::decode(image::manifest()).expect("it is measured"))
@@ -43,8 +48,16 @@ fn name_of(variable: &[u8]) -> &[u8] {
     variable.split(|byte| *byte == b'=').next().unwrap_or_default()
 }
 
-/// Keeps of the host's start message only what the manifest lets it say.
 pub fn begin(first: &mut FirstProcess) {
+    if is_signed() {
+        narrow(first);
+    }
+    process::own().under_manifest.lock().directory = get().directory.clone();
+    secrets::obtain();
+}
+
+/// Keeps of the host's start message only what the manifest lets it say.
+fn narrow(first: &mut FirstProcess) {
     let manifest = get();
     let added = first.arguments.get(1..).unwrap_or_default();
     if !added.is_empty() && !manifest.takes_host_arguments {
@@ -63,9 +76,6 @@ pub fn begin(first: &mut FirstProcess) {
     let is_kept = |own: &&Vec<u8>| passed.iter().all(|other| name_of(other) != name_of(own));
     let own = manifest.environment.iter().filter(is_kept);
     first.environment = own.chain(passed.iter().copied()).cloned().collect();
-
-    process::own().under_manifest.lock().directory = manifest.directory.clone();
-    secrets::obtain();
 }
 
 /// `struct utsname`, with a host name that is either checked or fixed.

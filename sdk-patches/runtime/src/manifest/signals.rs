@@ -54,7 +54,7 @@ pub fn announce(number: u64) {
 
 /// `sender` is the process that the host says has sent it.
 pub fn admits(signal: Signal, sender: i32) -> bool {
-    if !super::is_present() {
+    if !super::is_signed() {
         return true;
     }
     let expected = process::current().under_manifest.lock().expected_signals;

@@ -31,7 +31,8 @@ impl Mounts for Checked {
     }
 
     fn is_hosts_link(&self, place: &Place) -> bool {
-        place.mount() == Some(&Mount::Plain) || proc::is_another_process(place)
+        manifest::is_signed()
+            && (place.mount() == Some(&Mount::Plain) || proc::is_another_process(place))
     }
 }
 

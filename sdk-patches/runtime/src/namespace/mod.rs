@@ -135,9 +135,13 @@ pub fn forward(link: &mut Link, row: &Row, call: &Call) -> Result<u64, Failure> 
                 Some(text).filter(|text| text.len() as u64 <= second).ok_or(Errno::ERANGE)?;
             Ok(MEMORY.write(first, &text).map(|()| text.len() as u64)?)
         }
-        __NR_uname => Ok(MEMORY.write_value(first, &manifest::system_names()?).map(|()| 0)?),
+        __NR_uname if manifest::is_signed() => {
+            Ok(MEMORY.write_value(first, &manifest::system_names()?).map(|()| 0)?)
+        }
         // The host could read its own.
-        __NR_memfd_create if !enclave::has(flags::PUBLIC_SHARED_MEMORY) => {
+        __NR_memfd_create
+            if manifest::is_signed() && !enclave::has(flags::PUBLIC_SHARED_MEMORY) =>
+        {
             encrypted::open_nameless(link, second as u32 & MFD_CLOEXEC != 0)
         }
         _ if let Some(outcome) = sockets::forward(link, call) => outcome,
@@ -174,10 +178,15 @@ impl Request<'_, '_> {
     fn serve(mut self) -> Result<u64, Failure> {
         let FileCall { act, subject, destination } = self.file;
         match act {
-            Act::OpenHow(_) => return Err(unsupported(Errno::ENOSYS, "openat2 under a manifest")),
+            Act::OpenHow(_) => {
+                return Err(unsupported(Errno::ENOSYS, "openat2 under a manifest or --root"));
+            }
             Act::Administer => return Err(unsupported(Errno::EPERM, self.row.name)),
             Act::MakeNode(mode) if matches!(mode & S_IFMT, S_IFCHR | S_IFBLK) => {
-                return Err(unsupported(Errno::EPERM, "making a device under a manifest"));
+                return Err(unsupported(
+                    Errno::EPERM,
+                    "making a device under a manifest or --root",
+                ));
             }
             Act::ReadLink { size: ..=0, .. } => return Err(Errno::EINVAL.into()),
             _ => {}

@@ -10,7 +10,7 @@ use crate::files::{self, coherence, hidden, hidden::HiddenFile};
 use crate::{manifest::secrets, process};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
-use ratel_catalog::{Mount, walk::Place};
+use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount, walk::Place};
 use ratel_core::proc_path;
 use ratel_syscalls::files::Act;
 use ratel_syscalls::{Errno, Failure};
@@ -30,6 +30,9 @@ pub fn host_parts(place: &Place) -> (Vec<u8>, Vec<u8>) {
     }
     match root {
         [] => (b"/".into(), place.beneath().into()),
+        [IN_PRIVATE_DIRECTORY, name @ ..] => {
+            ([&settings.private_directory, &b"/"[..], name].concat(), place.beneath().into())
+        }
         [b'/', ..] => (root.into(), place.beneath().into()),
         _ => ([&settings.base_directory, &b"/"[..], root].concat(), place.beneath().into()),
     }

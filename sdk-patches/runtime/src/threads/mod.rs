@@ -83,6 +83,8 @@ pub struct Thread {
     pub gs_base: AtomicU64,
     /// Something may need doing before the guest runs again or the thread waits.
     pub attention: AtomicBool,
+    /// See [`area::CAUSE`].
+    pub cause: AtomicU64,
     pub must_yield: AtomicBool,
     /// The signals that the program blocks, and those that the host was last told of.
     pub mask: AtomicU64,

@@ -1,10 +1,9 @@
-//! Where a path leads on this machine, and what it passes on the way.
+//! Where a path leads, and what it passes on the way.
 
-use crate::manifest::names_of;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::{Component, Path, PathBuf};
 
-const MOST_LINKS: usize = 40;
+pub const MOST_LINKS: usize = 40;
 
 #[derive(Default)]
 pub struct Trail {
@@ -16,9 +15,19 @@ pub struct Trail {
     pub turns: Vec<PathBuf>,
 }
 
+/// Last first, with `..` as a name and `/` for the root.
+pub fn names_of(path: &Path) -> Vec<PathBuf> {
+    let names = path.components().rev().filter(|name| *name != Component::CurDir);
+    names.map(|name| name.as_os_str().into()).collect()
+}
+
 impl Trail {
     /// The links of `/proc` would be this process's, so they are not followed.
-    pub fn of(path: &Path, follows_last: bool) -> Self {
+    pub fn of(
+        path: &Path,
+        follows_last: bool,
+        read_link: impl Fn(&Path) -> io::Result<PathBuf>,
+    ) -> Self {
         let (mut trail, mut names) =
             (Self { start: path.into(), ..Self::default() }, names_of(path));
         while let Some(name) = names.pop() {
@@ -29,7 +38,7 @@ impl Trail {
             }
             let next = trail.end.join(name);
             let follows = (follows_last || !names.is_empty()) && !next.starts_with("/proc");
-            match fs::read_link(&next) {
+            match read_link(&next) {
                 Ok(target) if follows && trail.links.len() < MOST_LINKS => {
                     names.extend(names_of(&target));
                     trail.links.push(next);

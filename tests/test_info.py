@@ -1,0 +1,63 @@
+"""`ratel info`, and the first run on hardware. Obstacles of the CPU's have tests in the driver."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness
+
+DEVICE = "touch /dev/sgx_enclave"
+AESMD = "/var/run/aesmd/aesm.socket"
+BIND = f"import socket; socket.socket(socket.AF_UNIX).bind({AESMD!r})"
+
+
+def test_text_and_json_agree(run, ratel):
+    env = {"RATEL_SIM": "no-pkeys"}
+    text = run([ratel, "info"], env=env).stdout
+    info = json.loads(run([ratel, "info", "--json"], env=env).stdout)
+    assert info["dynamorio"].startswith("11.90")
+    assert (info["default_backend"] == "sgx") == Path("/dev/sgx_enclave").exists()
+    assert not {check["name"]: check["ok"] for check in info["simulator"]}["protection-keys"]
+    for finding in info["hardware"] + info["simulator"]:
+        assert finding["description"] in text
+        assert finding["ok"] or (finding["remedy"] and finding["remedy"] in text)
+
+
+@pytest.mark.parametrize(
+    ("machine", "name", "remedy"),
+    [
+        ("true", "device", "Linux 5.11"),
+        (DEVICE, "device", None),
+        (f"{DEVICE}; chmod 0 /dev/sgx_enclave", "permissions", "usermod -aG"),
+        (DEVICE, "permissions", None),
+        (f"{DEVICE}; mount -o remount,noexec /dev", "exec-dev", "remount,exec"),
+        (DEVICE, "exec-dev", None),
+        # A file answers the driver's newer requests with ENOTTY, as an old kernel does.
+        (DEVICE, "edmm", "Linux 6.0"),
+        (f"mkdir /run/aesmd; touch {AESMD}", "aesmd", "systemctl start aesmd"),
+        (f"mkdir /run/aesmd; /usr/bin/python3 -c {shlex.quote(BIND)}", "aesmd", None),
+    ],
+)
+def test_an_obstacle_gets_its_remedy(run, ratel, in_namespaces, machine, name, remedy):
+    script = f"""mount -t tmpfs none /dev; mount -t tmpfs none /run; {machine}
+        exec setpriv --bounding-set=-all "$0" info --json"""
+    result = run([*in_namespaces, "sh", "-ec", script, ratel])
+    [finding] = [it for it in json.loads(result.stdout)["hardware"] if it["name"] == name]
+    assert finding["ok"] == (remedy is None)
+    assert finding["ok"] or remedy in finding["remedy"]
+
+
+def test_hardware_gets_the_same_suites_but_for_the_simulators_own(run):
+    def collected(backend):
+        options = ["--collect-only", "-q", "-p", "no:cacheprovider", "--backend", backend]
+        files = [f"tests/test_{name}.py" for name in ("programs", "signing")]
+        listing = run([sys.executable, "-m", "pytest", *options, *files], cwd=harness.ROOT).stdout
+        return set(re.findall(r"(?m)^tests/\S+::(.*)", listing))
+
+    simulated, real = collected("sim"), collected("sgx")
+    assert len(real) > 100
+    assert simulated ^ real == {"test_a_release_image_never_falls_back_to_the_simulator"}

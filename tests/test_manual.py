@@ -1,0 +1,76 @@
+"""The README and the pages under `docs/`.
+
+A page's `sh` and `console` blocks run in their order, in one new directory. A `console` block has
+the output too, in which `...` stands for any text. A `c` block is saved under the name in its first
+comment. A `shell` block needs a checkout, root or hardware; `test_installing.py` has those of the
+README.
+"""
+
+import re
+
+import pytest
+
+import harness
+
+README = harness.ROOT / "README.md"
+MANUAL = sorted((harness.ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL, *sorted(harness.ROOT.glob("examples/*/README.md"))]
+# They name the simulator, or rely on its quotes.
+SIMULATED = {"README.md", "attestation.md", "manifests.md", "profiling.md", "simulator.md"}
+
+
+def blocks(page, kinds):
+    return re.findall(rf"(?ms)^```({kinds})\n(.*?)^```", page.read_text())
+
+
+def name(page):
+    return str(page.relative_to(harness.ROOT))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.simulator] * (page.name in SIMULATED))
+        for page in PAGES
+        if blocks(page, "sh|console")
+    ],
+    ids=name,
+)
+def test_the_commands_work_as_written(page, ratel, run, tmp_path):
+    script, expected = ["exec 3>&1 >&2"], []
+    for kind, block in blocks(page, "c|sh|console"):
+        lines = block.splitlines()
+        if kind == "c":
+            file = re.match(r"/\* (\S+\.c)", block)[1]
+            script.append(f"cat > {file} <<'END'\n{block}END")
+        elif kind == "sh":
+            script.append(f"set -eo pipefail\n{block}set +eo pipefail")
+        else:
+            commands = [line[2:] for line in lines if line.startswith("$ ")]
+            script += ["{", *commands, "echo", "} >&3 2>&3"]
+            expected += [line for line in lines if line and not line.startswith("$ ")]
+    env = {"PATH": f"{ratel.parent}:/usr/bin:/bin", "XDG_CONFIG_HOME": str(tmp_path / "config")}
+    result = run(["bash", "-c", "\n".join(script)], env=env)
+    assert result.status == 0, result.stderr
+    printed = [line for line in result.stdout.splitlines() if line]
+    assert len(printed) == len(expected), result.stdout
+    for line, wanted in zip(printed, expected, strict=True):
+        assert re.fullmatch(".*".join(map(re.escape, wanted.split("..."))), line)
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/.*?)\)", README.read_text())
+    assert sorted(listed) == [name(page) for page in MANUAL]
