@@ -52,7 +52,7 @@ def test_the_commands_work_as_written(page, ratel, run, tmp_path):
     env = {"PATH": f"{ratel.parent}:/usr/bin:/bin", "XDG_CONFIG_HOME": str(tmp_path / "config")}
     result = run(["bash", "-c", "\n".join(script)], env=env)
     assert result.status == 0, result.stderr
-    printed = [line for line in result.stdout.splitlines() if line]
+    printed = [line.rstrip() for line in result.stdout.splitlines() if line]
     assert len(printed) == len(expected), result.stdout
     for line, wanted in zip(printed, expected, strict=True):
         assert re.fullmatch(".*".join(map(re.escape, wanted.split("..."))), line)

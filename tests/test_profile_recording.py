@@ -146,7 +146,7 @@ def test_a_killed_collector_leaves_a_readable_profile_and_no_program(start, run,
 def test_events_that_do_not_fit_are_counted(start, run, ratel):
     script = """
         print(os.getpid()); input()
-        for _ in range(50_000): os.getpgrp()
+        for _ in range(100_000): os.getpgrp()
         print(); input()
     """
     process, _ = start(script)
@@ -156,7 +156,7 @@ def test_events_that_do_not_fit_are_counted(start, run, ratel):
     process.send_signal(signal.SIGCONT)
     assert "events were lost" in process.communicate("\n")[1]
     facts, counts = report_of(run, ratel)
-    assert 0 < counts["getpgrp"] < 50_000 <= counts["getpgrp"] + facts["lost_events"] < 52_000
+    assert 0 < counts["getpgrp"] < 100_000 <= counts["getpgrp"] + facts["lost_events"] < 102_000
 
 
 def test_signals_and_the_status_pass_through(start):

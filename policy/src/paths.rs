@@ -100,6 +100,9 @@ impl Patterns {
         let (mut here, mut next) = (Vec::new(), Vec::new());
         enter(&mut here, 0);
         for name in names(path) {
+            if here.is_empty() {
+                break;
+            }
             for (at, node) in here.drain(..).map(|at| (at, &self.0[at])) {
                 let wild = node.wild.iter().filter(|(pattern, _)| matches_name(pattern, name));
                 let children = node.exact.get(name).into_iter().chain(wild.map(|(_, child)| child));

@@ -19,8 +19,7 @@ use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 use writer::Writer;
 
-const DRAIN_INTERVAL: Duration = Duration::from_millis(3);
-const DRAINS_FOR_A_SWEEP: u64 = 8;
+const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
 const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// About 2% of a core.
 const RECORDS_AT_A_TIME: u64 = 2000;
@@ -76,10 +75,10 @@ type Ending = OnceLock<(i32, u64)>;
 
 fn drain(rings: Rings, spool: &Spool, ending: &Ending) {
     let mut words = Vec::new();
-    for round in 1u64.. {
+    loop {
         let is_last = ending.get().is_some();
         words.clear();
-        let records = rings.drain(&mut words, round.is_multiple_of(DRAINS_FOR_A_SWEEP), is_last);
+        let records = rings.drain(&mut words, is_last);
         spool.append(&words, records);
         if is_last {
             return;

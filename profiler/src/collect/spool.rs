@@ -1,7 +1,7 @@
 //! Records that wait to be written, in a file that has no name.
 
 use crate::Result;
-use ratel_host::profile::Record;
+use ratel_host::profile::{LONGEST_RECORD, Record};
 use rustix::fs::{FallocateFlags, fallocate};
 use std::fs::File;
 use std::io;
@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use zerocopy::IntoBytes;
 
-/// In words. No ring holds a longer record.
-const PIECE: u64 = 1 << 17;
+/// In words.
+const PIECE: u64 = 2 * LONGEST_RECORD as u64;
 
 pub struct Spool {
     file: File,
@@ -57,7 +57,7 @@ impl Reader<'_> {
         while self.records - before < most
             && let left @ 1.. = self.spool.length.load(SeqCst) - self.position
         {
-            self.piece.resize(left.min(2 * PIECE) as usize, 0);
+            self.piece.resize(left.min(PIECE) as usize, 0);
             self.spool.file.read_exact_at(self.piece.as_mut_bytes(), 8 * self.position)?;
             let (mut rest, start) = (&self.piece[..], self.position);
             while self.records - before < most

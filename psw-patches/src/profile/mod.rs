@@ -7,7 +7,7 @@ mod rings;
 
 pub use crate::os::sampler::count_calls;
 pub use events::{Call, Event, Record, State};
-pub use rings::Rings;
+pub use rings::{LONGEST_RECORD, Rings};
 
 use crate::os::process;
 use rustix::process::{

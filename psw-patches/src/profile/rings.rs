@@ -9,8 +9,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use zerocopy::{FromZeros, IntoBytes, transmute};
 
 const RINGS: usize = 2048;
-/// In words. That is about 12,000 calls.
-const CAPACITY: usize = 1 << 17;
+/// In words. That is about 47,000 calls, so the collector seldom needs to take a core from the run.
+const CAPACITY: usize = 1 << 19;
+/// In words. A longer one is rubbish.
+pub const LONGEST_RECORD: usize = 1 << 14;
 const CALL_WORDS: usize = size_of::<Call>() / 8;
 const HEADER_WORDS: usize = 32;
 const PAGE_WORDS: usize = 512;
@@ -91,13 +93,13 @@ impl Rings {
         Some(self.ring(index))
     }
 
-    /// Appends the new records. With `sweeps`, it also looks for rings whose process has gone. After
+    /// Appends the new records. It also ends the rings whose process has gone. After
     /// `is_last`, nothing more will be read.
-    pub fn drain(self, into: &mut Vec<u64>, sweeps: bool, is_last: bool) -> u64 {
+    pub fn drain(self, into: &mut Vec<u64>, is_last: bool) -> u64 {
         let rings = (0..RINGS.min(self.count(Total::Rings, 0) as usize)).map(|at| self.ring(at));
         let mut records = 0;
         for ring in rings.filter(|ring| ring.get(Field::Owner) != 0) {
-            let has_died = || sweeps && !process::exists(ring.get(Field::Owner) as i32);
+            let has_died = || !process::exists(ring.get(Field::Owner) as i32);
             let is_over = is_last || ring.get(Field::Released) != 0 || has_died();
             let start = into.len();
             ring.take_all(into);
@@ -108,7 +110,7 @@ impl Rings {
             while let Some(next) = into
                 .get(at)
                 .map(|head| at + Record::length(*head))
-                .filter(|next| *next <= into.len())
+                .filter(|next| *next <= into.len().min(at + LONGEST_RECORD))
             {
                 (at, records) = (next, records + 1);
             }
@@ -212,7 +214,7 @@ mod tests {
 
     fn drained(rings: Rings) -> (u64, Vec<Record>) {
         let mut words = Vec::new();
-        let (count, mut rest) = (rings.drain(&mut words, false, false), &words[..]);
+        let (count, mut rest) = (rings.drain(&mut words, false), &words[..]);
         (count, std::iter::from_fn(|| Record::take(&mut rest)).collect())
     }
 
@@ -221,10 +223,10 @@ mod tests {
         let rings = Rings::new().unwrap();
         let (ring, call) = (rings.claim().unwrap(), |start| Call { start, ..Call::default() });
         for round in 1..4 {
-            (0..20_000).for_each(|start| ring.add_call(call(start)));
+            (0..50_000).for_each(|start| ring.add_call(call(start)));
             let (count, records) = drained(rings);
             assert!(records.into_iter().eq((0..count).map(|start| Record::Call(call(start)))));
-            assert_eq!((count, rings.lost()), (CAPACITY as u64 / 11, round * (20_000 - count)));
+            assert_eq!((count, rings.lost()), (CAPACITY as u64 / 11, round * (50_000 - count)));
         }
     }
 
