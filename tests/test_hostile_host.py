@@ -39,6 +39,9 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
         has_stopped = result.status in (125, 126, 127, -signal.SIGBUS) and re.search(
             CLEAN_ENDS, result.stderr
         )
+        has_stopped = has_stopped or (
+            result.status == -signal.SIGKILL and "host: orders the end" in result.stderr
+        )
         # DynamoRIO's report of a fault would show the host its registers.
         if not (result.status == 0 or has_stopped) or re.search(
             "entry accepted|eflags", result.stderr

@@ -52,13 +52,18 @@ def test_statistics_agree_with_an_independent_computation(profile, faults):
     assert sum(report["time"].values()) == pytest.approx(lives, rel=0.02)
 
 
+def test_samples_count_the_time_spent_translating(profile):
+    report, _ = profile(["/usr/bin/python3", "-c", "import argparse, asyncio, decimal, unittest"])
+    assert report["time"]["translating"] > 0
+
+
 @pytest.mark.parametrize("link", [[], ["-static"]], ids=["dynamic", "static"])
 @pytest.mark.parametrize("run_kind", ["helpers", "jail"])
 def test_samples_show_the_programs_own_stack(profile, compile_c, link, run_kind):
     program = compile_c(harness.WORKLOADS / "faults.c", "-fno-optimize-sibling-calls", *link)
     report, database = profile([program, "compute"], RUNS[run_kind])
     assert report["functions"][0]["function"] == "compute"
-    assert report["time"]["program"] > report["time"]["translating"] > 0
+    assert report["time"]["program"] > report["time"]["translating"]
     query = """SELECT group_concat(function) FROM samples, json_each(stack)
         JOIN places ON value = places.id
         GROUP BY samples.rowid"""

@@ -18,14 +18,21 @@ static void give_up(int unused)
 int main(int argc, char **argv)
 {
     CHECK(argc > 3);
+    // Whoever sees the child's output may send it at once.
+    sigset_t alarms, before;
+    sigemptyset(&alarms);
+    sigaddset(&alarms, SIGALRM);
+    sigprocmask(SIG_BLOCK, &alarms, &before);
     double start = now();
     CHECK((child = fork()) >= 0);
     if (child == 0) {
+        sigprocmask(SIG_SETMASK, &before, NULL);
         execvp(argv[3], argv + 3);
         perror(argv[3]);
         _exit(127);
     }
     signal(SIGALRM, give_up);
+    sigprocmask(SIG_UNBLOCK, &alarms, NULL);
     alarm(atoi(argv[2]));
 
     int status;

@@ -4,7 +4,7 @@ use super::{enter_out_of_turn, setting};
 use crate::Host;
 use crate::os::area::Area;
 use fastrand::Rng;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Op, area, tick};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -66,7 +66,13 @@ fn spoil(host: &Host, area: &mut Area, is_call: bool, args: [u64; 7], random: &m
             *word = (u64::from_ne_bytes(*word) / 2).to_ne_bytes();
         }
         9 => enter_out_of_turn(host, area),
-        10 => area.post([random.u64(..80), random.u64(..3), random.u64(..)]),
+        10 => {
+            let [signal, code] = [random.u64(..80), random.u64(..3)];
+            if [signal, code] == [0, tick::END as u64] {
+                host.hidden.say("host: orders the end");
+            }
+            area.post([signal, code, random.u64(..)]);
+        }
         11..=13 => IS_SCRIBBLING.store(true, Relaxed),
         _ => (0..random.u32(1..8)).for_each(|_| scribble(buffer(area, is_call), random)),
     }

@@ -130,10 +130,10 @@ fn open_evidence(hidden: &Hidden, path: &Path) -> Result<File, Error> {
         file => Ok([file]),
     };
     let what = format!("write evidence to {}", path.display());
-    Ok(hidden
+    hidden
         .open(open)
         .map(|[file]| file.into())
-        .map_err(failed(what, "name a new file, where you may write"))?)
+        .map_err(failed(what, "name a new file, where you may write"))
 }
 
 /// It is held by its file, so that the program cannot put another in its place.

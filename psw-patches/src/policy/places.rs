@@ -207,7 +207,7 @@ impl Enforcer {
         } else if !rest.is_empty() {
             found.path = [found.path.strip_suffix(b"/").unwrap_or(&found.path), rest].concat();
         }
-        if !pin.found.exists && !(rest.is_empty() && act.creates()) {
+        if !(pin.found.exists || rest.is_empty() && act.creates()) {
             return errno(libc::ENOENT);
         }
         // It reads the programs that it runs, and what the kernel says of this process.

@@ -162,7 +162,9 @@ impl<'a> Recorder<'a> {
 
     /// The first tick comes at random, so that short threads get their share.
     fn restart_sampler(&mut self) {
-        self.sampler.take().map(Sampler::stop);
+        if let Some(sampler) = self.sampler.take() {
+            sampler.stop();
+        }
         let first = 1 + fastrand::Rng::with_seed(now(self.host)).u64(..SAMPLE_INTERVAL);
         self.sampler = Sampler::start(first as i64, SAMPLE_INTERVAL as i64).ok();
     }
@@ -239,7 +241,9 @@ impl<'a> Recorder<'a> {
         self.track.wait_for_helper();
         self.end(area);
         relay::set_inside(false);
-        self.sampler.map(Sampler::stop);
+        if let Some(sampler) = self.sampler {
+            sampler.stop();
+        }
     }
 }
 

@@ -98,7 +98,7 @@ pub fn walk(registers: &Registers) -> impl Iterator<Item = (u64, Frame)> {
 pub fn is_shown_at(signal: Signal) -> bool {
     use linux_raw_sys::general::*;
     let is_crash = matches!(
-        signal.number().into(),
+        signal.number(),
         SIGQUIT | SIGILL | SIGTRAP | SIGABRT | SIGBUS | SIGFPE | SIGSEGV | SIGSYS
     );
     is_crash && process::settings().shows_backtrace
