@@ -44,6 +44,10 @@ impl SettingsFile {
         &self.path
     }
 
+    pub fn is_blank(&self) -> bool {
+        self.text.trim().is_empty()
+    }
+
     /// Where its relative paths start.
     pub fn folder(&self) -> &Path {
         whole_files::folder_of(&self.path)

@@ -39,6 +39,13 @@ pub fn read(path: &Path) -> Result<Policy, Failure> {
 }
 
 fn parse(file: &SettingsFile) -> Result<Policy, Failure> {
+    // A failed export leaves such a file, and it would allow everything.
+    if file.is_blank() {
+        return Err(Failure::new(
+            format_args!("{} is empty", file.path().display()),
+            "write its rules; a policy that allows everything is the line `version = 1`",
+        ));
+    }
     let schema: Schema = file.parse()?;
     // The order of a list means nothing, so it must not change the digest.
     let sorted =

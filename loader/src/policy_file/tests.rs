@@ -20,6 +20,14 @@ fn the_digest_does_not_depend_on_the_spelling() {
 }
 
 #[test]
+fn an_empty_file_does_not_allow_everything() {
+    for text in ["", "\u{feff}\r\n \r\n"] {
+        assert!(parsed(text).unwrap_err().message.starts_with("p.toml is empty"));
+    }
+    assert_eq!(rule_count(&parsed("version = 1").unwrap()), 0);
+}
+
+#[test]
 fn a_mistake_is_explained_at_its_line() {
     for (table, line, explanation) in [
         ("syscalls", "mkdri = 'kill'", "did you mean `mkdir`"),
