@@ -165,8 +165,10 @@ def test_events_that_do_not_fit_are_counted(start, run, ratel):
 
 
 def test_signals_and_the_status_pass_through(start):
+    # Python forgets a signal that comes just before a call blocks, until that returns.
     process, _ = start(
-        "import signal; signal.signal(15, lambda *_: sys.exit(7)); print(0); input()"
+        "import signal, time; signal.signal(15, lambda *_: sys.exit(7)); print(0)\n"
+        "while True: time.sleep(0.01)"
     )
     process.terminate()
     assert process.wait() == 7

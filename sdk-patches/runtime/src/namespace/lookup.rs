@@ -75,6 +75,14 @@ pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<F
     Ok(Found::Place(place))
 }
 
+/// The walk leaves this to the host. But Linux finds it out before it looks at a call's other path.
+pub fn is_under_a_file(place: &Place) -> bool {
+    let parent = || self::place(AT_FDCWD, proc_path::split(&place.path).0, true);
+    place.mount().is_some()
+        && !place.is_root()
+        && parent().and_then(|parent| check_directory(&parent)) == Err(Errno::ENOTDIR)
+}
+
 pub fn check_directory(place: &Place) -> Result<(), Errno> {
     let on_host = |path: &[u8]| hidden::ask_about::<Status>(__NR_stat, path).map(|it| it.kind());
     let kind = match &place.node {

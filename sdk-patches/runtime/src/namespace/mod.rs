@@ -193,10 +193,12 @@ impl Request<'_, '_> {
         }
         let found = lookup::subject(self.link, &self.call, subject, act)?;
         if let Some(destination) = destination {
-            let Found::Place(to) =
-                lookup::subject(self.link, &self.call, destination, Act::MakeDirectory)?
-            else {
-                return Err(Errno::ENOENT.into());
+            let to = match lookup::subject(self.link, &self.call, destination, Act::MakeDirectory) {
+                Ok(Found::Place(to)) => to,
+                _ if matches!(&found, Found::Place(from) if lookup::is_under_a_file(from)) => {
+                    return Err(Errno::ENOTDIR.into());
+                }
+                other => return Err(other.err().unwrap_or(Errno::ENOENT).into()),
             };
             self.check_policy(&found, Some(&to))?;
             return self.give_name(found, &to);

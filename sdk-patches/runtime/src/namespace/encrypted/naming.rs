@@ -4,7 +4,7 @@
 use super::{Aside, Encrypted, Stored, entries};
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
-use crate::namespace::{Request, catalog::Checked, plain};
+use crate::namespace::{Request, catalog::Checked, lookup, plain};
 use alloc::vec;
 use linux_raw_sys::general::*;
 use ratel_catalog::walk::Place;
@@ -86,7 +86,10 @@ pub(in crate::namespace) fn give_name(
         Act::Rename(flags) if flags & !RENAME_NOREPLACE != 0 => return Err(Errno::EINVAL.into()),
         act => act != Act::Link,
     };
-    let source = Stored::at(from, false)?.status;
+    let source = match Stored::at(from, false) {
+        Err(_) if moves && lookup::is_under_a_file(to) => return Err(Errno::ENOTDIR.into()),
+        source => source?.status,
+    };
     let target = hidden::ask_about::<Status>(__NR_lstat, &plain::host_path(to)).ok();
     let is_same_file = target.is_some_and(|target| target.key() == source.key());
     let may_change = !is_same_file && (moves || target.is_none() && source.kind() == S_IFREG);
