@@ -52,8 +52,10 @@ def test_statistics_agree_with_an_independent_computation(profile, faults):
     assert sum(report["time"].values()) == pytest.approx(lives, rel=0.02)
 
 
-def test_samples_count_the_time_spent_translating(profile):
-    report, _ = profile(["/usr/bin/python3", "-c", "import argparse, asyncio, decimal, unittest"])
+@pytest.mark.parametrize("run_kind", ["helpers", "jail"])
+def test_samples_count_the_time_spent_translating(profile, run_kind):
+    script = "import argparse, asyncio, decimal, unittest"
+    report, _ = profile(["/usr/bin/python3", "-c", script], RUNS[run_kind])
     assert report["time"]["translating"] > 0
 
 

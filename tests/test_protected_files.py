@@ -90,7 +90,7 @@ def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defen
 
 
 @pytest.mark.parametrize(
-    "seed", [3, 4, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2, *range(5, 20)))]
+    "seed", [1, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.full) for n in range(5, 20))]
 )
 @pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])
 def test_files_behave_as_on_linux(project, tmp_path, kind, seed):
