@@ -24,7 +24,7 @@ pub fn create(path: &Path) -> Result<PathBuf, Failure> {
         (ratel_secrets::new_key(key_file::random), path.with_added_extension("pub"));
     let secret = key.to_pkcs8_pem(LineEnding::LF).expect("it is a key");
     let public = key.public_key().to_public_key_pem(LineEnding::LF).expect("it is a key");
-    if public_path.exists() {
+    if public_path.symlink_metadata().is_ok() {
         return Err(cannot_write(&public_path)(std::io::ErrorKind::AlreadyExists.into()));
     }
     whole_files::create(path, whole_files::SECRET, secret.as_bytes())

@@ -1,10 +1,15 @@
 //! Small files, read up to a limit; and files that appear whole or not at all.
 
 use crate::failure::Failure;
-use std::fs::{File, Permissions};
+use crate::trail::MOST_LINKS;
+use rustix::fs::{Access, OFlags, PROC_SUPER_MAGIC};
+use std::fs::{self, File, FileType, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
 // Modes, from which the umask is taken.
@@ -13,6 +18,8 @@ pub const ORDINARY: u32 = 0o666;
 
 /// Quotes, collateral and keys take a few KiB.
 const LARGEST_MIB: u64 = 4;
+/// For the reader of a FIFO, who may have been started just after Ratel.
+const READER_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Without a byte order mark.
 pub fn read(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
@@ -60,30 +67,145 @@ pub fn begin(path: &Path, mode: u32) -> io::Result<NamedTempFile> {
     builder.tempfile_in(folder_of(path)).map_err(|error| error.kind().into())
 }
 
-fn written(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<NamedTempFile> {
-    let mut file = begin(path, mode)?;
-    file.as_file_mut().write_all(bytes)?;
-    file.as_file().sync_all().map(|()| file)
-}
-
 /// Never in the place of another.
 pub fn create(path: &Path, mode: u32, bytes: &[u8]) -> io::Result<()> {
-    Ok(written(path, mode, bytes)?.persist_noclobber(path).map(drop)?)
+    let mut new = begin(path, mode)?;
+    new.as_file_mut().write_all(bytes)?;
+    new.as_file().sync_all()?;
+    Ok(new.persist_noclobber(path).map(drop)?)
 }
 
+/// As in "it is a FIFO".
+pub fn kind_name(kind: FileType) -> &'static str {
+    match kind {
+        _ if kind.is_dir() => "a directory",
+        _ if kind.is_symlink() => "a symbolic link",
+        _ if kind.is_fifo() => "a FIFO",
+        _ if kind.is_socket() => "a socket",
+        _ if kind.is_char_device() => "a device",
+        _ if kind.is_block_device() => "a block device",
+        _ => "a file",
+    }
+}
+
+/// Where the bytes for an output's name go.
+pub enum Destination {
+    /// An ordinary file, or a free name, at the end of any links.
+    File(PathBuf),
+    /// A FIFO, a character device or an open descriptor. It is written to, and never replaced.
+    Stream,
+    /// This process's stdout or stderr, whose position is shared with whoever writes next.
+    Standard(File),
+}
+
+impl Destination {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        // The kernel follows the links first, since it may forbid that in a shared directory.
+        let found = match path.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            found => Some(found?),
+        };
+        let (mut end, mut is_descriptor) = (path.to_owned(), false);
+        for _ in 0..MOST_LINKS {
+            let Ok(target) = fs::read_link(&end) else { break };
+            // Such a link stands for an open file, which a new one of that name would not be.
+            is_descriptor |= rustix::fs::statfs(folder_of(&end))?.f_type == PROC_SUPER_MAGIC;
+            end = folder_of(&end).join(target);
+        }
+        let Some(found) = found else { return Ok(Self::File(end)) };
+        let identity = |it: &fs::Metadata| (it.dev(), it.ino());
+        let standard = [io::stdout().as_fd(), io::stderr().as_fd()]
+            .into_iter()
+            .filter_map(|fd| fd.try_clone_to_owned().ok().map(File::from))
+            .find(|file| file.metadata().is_ok_and(|it| identity(&it) == identity(&found)));
+        match (found.file_type(), standard) {
+            (_, Some(file)) if is_descriptor => Ok(Self::Standard(file)),
+            (kind, _) if kind.is_file() && !is_descriptor => Ok(Self::File(end)),
+            (kind, _) if kind.is_file() || kind.is_fifo() || kind.is_char_device() => {
+                Ok(Self::Stream)
+            }
+            (kind, _) => Err(io::Error::new(
+                io::ErrorKind::AlreadyExists,
+                format!("it is {}", kind_name(kind)),
+            )),
+        }
+    }
+}
+
+/// A plain `open` would wait for a FIFO's reader for ever, also while signals are caught.
+fn open_stream(path: &Path) -> io::Result<File> {
+    let (mut options, began) = (File::options(), Instant::now());
+    options.append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+    let is_fifo = path.metadata()?.file_type().is_fifo();
+    let file = loop {
+        match options.open(path) {
+            Err(error) if is_fifo && error.raw_os_error() == Some(libc::ENXIO) => {
+                if began.elapsed() > READER_PATIENCE {
+                    let cause = "it is a FIFO that nothing reads";
+                    return Err(io::Error::new(io::ErrorKind::BrokenPipe, cause));
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
+            outcome => break outcome?,
+        }
+    };
+    rustix::fs::fcntl_setfl(&file, OFlags::APPEND)?;
+    Ok(file)
+}
+
+/// An output that is being written. A file changes only at [`Self::finish`].
+pub enum Output {
+    File(NamedTempFile, PathBuf),
+    Stream(File),
+}
+
+impl Output {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(match Destination::of(path)? {
+            Destination::File(end) => Self::File(begin(&end, ORDINARY)?, end),
+            Destination::Stream => Self::Stream(open_stream(path)?),
+            Destination::Standard(file) => Self::Stream(file),
+        })
+    }
+
+    pub fn file(&self) -> &File {
+        match self {
+            Self::File(new, _) => new.as_file(),
+            Self::Stream(file) => file,
+        }
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        if let Self::File(new, end) = self {
+            new.as_file().sync_all()?;
+            new.persist(end)?;
+        }
+        Ok(())
+    }
+}
+
+/// Only an ordinary file is ever replaced: see [`Destination`].
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    Ok(written(path, ORDINARY, bytes)?.persist(path).map(drop)?)
+    let output = Output::open(path)?;
+    output.file().write_all(bytes)?;
+    output.finish()
 }
 
 /// Before the long work whose result is to go there.
 pub fn check_output(output: &Path, may_replace: bool) -> Result<(), Failure> {
-    if output.symlink_metadata().is_ok() && !may_replace {
-        return Err(Failure::new(
-            format_args!("{} is there already", output.display()),
-            "add --force to replace it, or choose another file with -o",
-        ));
+    match Destination::of(output).map_err(cannot_write(output))? {
+        Destination::File(_) if output.symlink_metadata().is_ok() && !may_replace => {
+            return Err(Failure::new(
+                format_args!("{} is there already", output.display()),
+                "add --force to replace it, or choose another file with -o",
+            ));
+        }
+        Destination::File(end) => begin(&end, ORDINARY).map(drop),
+        // Opening and closing a FIFO would tell its reader that all has been said.
+        Destination::Stream => rustix::fs::access(output, Access::WRITE_OK).map_err(Into::into),
+        Destination::Standard(_) => Ok(()),
     }
-    begin(output, ORDINARY).map(drop).map_err(cannot_write(output))
+    .map_err(cannot_write(output))
 }
 
 pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Failure {
@@ -92,6 +214,8 @@ pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Failure {
             io::ErrorKind::AlreadyExists => {
                 "Ratel will not replace it: move it away, or choose another name"
             }
+            io::ErrorKind::BrokenPipe => "start its reader first, or choose another name",
+            io::ErrorKind::InvalidFilename => "choose a shorter path",
             _ => "choose a place that exists, has room, and that you may write to",
         };
         Failure::new(format_args!("cannot write {}: {error}", path.display()), help)

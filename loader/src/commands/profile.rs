@@ -4,7 +4,8 @@ use super::run::{self, Prepared};
 use crate::cli::RunOptions;
 use crate::failure::{Failure, say};
 use crate::passing_on::{Arrivals, shell_status};
-use crate::{signing, whole_files};
+use crate::signing;
+use crate::whole_files::{self, Destination, cannot_write};
 use clap::Args;
 use ratel_driver::Backend;
 use ratel_profiler::collect::{self, Facts, Interface};
@@ -29,7 +30,7 @@ pub struct Options {
 
 pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
     let path = &options.file;
-    check_output(path)?;
+    let file = file_for(path)?;
     let mut prepared = run::prepare(run)?;
     if options.working_set && prepared.platform.backend == Backend::Sgx {
         return Err(Failure::new(
@@ -51,7 +52,7 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
         match prepared.start()? {}
     };
     let arrivals = Arrivals::catch().map_err(cannot_start)?;
-    let (status, lost) = collect::collect(path, rings, facts, || supervise(child, arrivals));
+    let (status, lost) = collect::collect(&file, rings, facts, || supervise(child, arrivals));
     let lost = lost.map_err(|error| {
         Failure::new(
             format_args!("cannot write {}: {error}", path.display()),
@@ -69,19 +70,22 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
     Ok(shell_status(status))
 }
 
-fn check_output(path: &Path) -> Result<(), Failure> {
-    let is_other = path.symlink_metadata().is_ok_and(|found| found.len() > 0 || !found.is_file())
+/// At the end of any links. A database cannot go to a stream.
+fn file_for(path: &Path) -> Result<PathBuf, Failure> {
+    let is_other = path.metadata().is_ok_and(|found| found.len() > 0 || !found.is_file())
         && !database::is_profile(path);
-    match (is_other, !is_other && database::is_being_written(path)) {
-        (true, _) => Err(Failure::new(
+    match Destination::of(path).map_err(cannot_write(path))? {
+        Destination::File(file) if !is_other => match database::is_being_written(&file) {
+            true => Err(Failure::new(
+                format_args!("another run is writing {}", path.display()),
+                "give -o another name",
+            )),
+            false => whole_files::check_output(path, true).map(|()| file),
+        },
+        _ => Err(Failure::new(
             format_args!("{} is there already, and is no profile", path.display()),
             "Ratel will not replace it: give -o another name",
         )),
-        (_, true) => Err(Failure::new(
-            format_args!("another run is writing {}", path.display()),
-            "give -o another name",
-        )),
-        _ => whole_files::check_output(path, true),
     }
 }
 

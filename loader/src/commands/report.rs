@@ -3,7 +3,7 @@
 use super::{print, profile};
 use crate::failure::Failure;
 use crate::policy_file::schema::Bytes;
-use crate::whole_files::{self, cannot_write};
+use crate::whole_files::{self, Output, cannot_write};
 use clap::Args;
 use ratel_profiler::analysis::Analysis;
 use ratel_profiler::output::{diff::Diff, html, json, summary, trace};
@@ -106,7 +106,7 @@ fn write_trace(options: &Options) -> Result<(), Failure> {
     if options.output.is_none() {
         return trace::write(&database, BufWriter::new(io::stdout().lock())).map_err(explain);
     }
-    let file = whole_files::begin(target, whole_files::ORDINARY).map_err(cannot_write(target))?;
-    trace::write(&database, BufWriter::new(file.as_file())).map_err(explain)?;
-    file.persist(target).map(drop).map_err(|failure| cannot_write(target)(failure.error))
+    let output = Output::open(target).map_err(cannot_write(target))?;
+    trace::write(&database, BufWriter::new(output.file())).map_err(explain)?;
+    output.finish().map_err(cannot_write(target))
 }

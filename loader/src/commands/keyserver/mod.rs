@@ -114,7 +114,7 @@ fn create(path: &Path) -> Result<u8, Failure> {
         (&path.with_file_name(key_name), whole_files::SECRET, pem.as_bytes()),
         (&certificate_path, whole_files::ORDINARY, &certificate::certificate_file(&key, None)),
     ];
-    if let Some((path, ..)) = files.iter().find(|(path, ..)| path.exists()) {
+    if let Some((path, ..)) = files.iter().find(|(path, ..)| path.symlink_metadata().is_ok()) {
         return Err(cannot_write(path)(io::ErrorKind::AlreadyExists.into()));
     }
     for (path, mode, bytes) in files {

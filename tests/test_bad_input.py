@@ -1,0 +1,137 @@
+"""Odd outputs, and files that were damaged, reformatted or made far too large."""
+
+import contextlib
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import harness
+
+
+@pytest.fixture
+def command(run, ratel):
+    return lambda *words, **how: run([ratel, *words], **how)
+
+
+def succeeded(result):
+    assert result.status == 0, result
+    return result.stdout
+
+
+def failed(result):
+    assert (result.status, "help: " in result.stderr) == (125, True), result
+    return result.stderr
+
+
+@pytest.fixture(
+    params=[
+        ("report profile.db -o {}", "OCALL"),
+        ("report profile.db --trace -o {}", "traceEvents"),
+        ("init --force -o {} true", "program = "),
+        ("policy learn --force -o {} true", "[syscalls]"),
+        ("run --stats {} true", "mrenclave"),
+    ],
+    ids=["report", "trace", "init", "learn", "stats"],
+)
+def writer(request, command):
+    """What runs a command with an output of some name, and words that it writes there."""
+    line, words = request.param
+    succeeded(command("profile", "-o", "profile.db", "true"))
+    return lambda name, **how: command(*line.format(name).split(), **how), words
+
+
+def test_an_output_goes_through_links(writer, tmp_path):
+    write, words = writer
+    (tmp_path / "far").mkdir()
+    (tmp_path / "out").symlink_to("far/link")
+    (tmp_path / "far/link").symlink_to("file")
+    for _ in ["to a free name", "to a file"]:
+        succeeded(write("out"))
+        assert (tmp_path / "out").is_symlink()
+        assert (tmp_path / "far/link").is_symlink()
+        text = (tmp_path / "far/file").read_text()
+        assert words in text
+        assert "stale" not in text
+        (tmp_path / "far/file").write_text("stale" * 100_000)
+
+
+def test_an_output_goes_into_a_fifo_or_device(writer, tmp_path):
+    write, words = writer
+    os.mkfifo(tmp_path / "fifo")
+    with open(os.open(tmp_path / "fifo", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        succeeded(write("fifo"))
+        assert words in reader.read()
+        assert (tmp_path / "fifo").is_fifo()
+
+    # Were Ratel wrong, it could not replace a terminal, as it could /dev/null.
+    master, terminal = os.openpty()
+    (tmp_path / "device").symlink_to(os.ttyname(terminal))
+    with ThreadPoolExecutor() as pool, open(master, "rb", buffering=0) as screen:
+        shown = pool.submit(read_to_the_end, screen)
+        result = write("device")
+        os.close(terminal)
+        assert (result.status, words in shown.result()) == (0, True), result
+    assert (tmp_path / "device").is_symlink()
+
+
+def read_to_the_end(screen):
+    shown = b""
+    with contextlib.suppress(OSError):
+        while piece := screen.read(4096):
+            shown += piece
+    return shown.decode()
+
+
+def test_an_output_goes_to_an_open_descriptor(command, tmp_path):
+    succeeded(command("profile", "true"))
+    report = succeeded(command("report")).encode()
+    (tmp_path / "stdout").symlink_to("/proc/self/fd/1")
+    assert succeeded(command("report", "-o", "stdout")).encode() == report
+    assert "[syscalls]" in succeeded(command("policy", "learn", "-o", "stdout", "true"))
+    with (tmp_path / "log").open("wb", buffering=0) as log:
+        log.write(b"before\n")
+        succeeded(command("report", "-o", "stdout", stdout=log))
+        log.write(b"after\n")
+        succeeded(command("report", "-o", f"/dev/fd/{log.fileno()}", pass_fds=[log.fileno()]))
+    assert (tmp_path / "log").read_bytes() == b"before\n" + report + b"after\n" + report
+    assert (tmp_path / "stdout").is_symlink()
+
+
+def test_an_output_that_cannot_be_written_through_is_refused(command, tmp_path):
+    succeeded(command("profile", "true"))
+    os.mkfifo(tmp_path / "fifo")
+    os.mknod(tmp_path / "socket", stat.S_IFSOCK | 0o600)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "key.pub").symlink_to("absent")
+    (tmp_path / "server-key.pem").symlink_to("absent")
+    before = harness.snapshot(tmp_path)
+    for line, cause in [
+        ("report -o fifo", "fifo: it is a FIFO that nothing reads"),
+        ("report -o socket", "socket: it is a socket"),
+        ("init --force -o folder true", "folder: it is a directory"),
+        ("report -o loop", "loop: Too many levels"),
+        ("policy learn -o key.pub true", "add --force"),
+        ("profile -o fifo true", "will not replace"),
+        ("crypt keygen fifo", "will not replace"),
+        ("crypt keygen key.pub", "will not replace"),
+        ("policy keygen key", "will not replace"),
+        ("keyserver --new server.toml", "will not replace"),
+    ]:
+        assert cause in failed(command(*line.split())), line
+    assert harness.snapshot(tmp_path) == before
+
+
+def test_a_profile_or_an_image_goes_through_a_link(command, signing_key, tmp_path):
+    (tmp_path / "ratel.toml").write_text('program = "/usr/bin/true"')
+    for name, write, read in [
+        ("profile", ["profile", "-o", "profile", "true"], "report"),
+        ("image", ["sign", "--key", signing_key, "-o", "image"], "measure"),
+    ]:
+        (tmp_path / name).symlink_to(f"real-{name}")
+        for _ in ["to a free name", "to an earlier one"]:
+            succeeded(command(*write))
+            assert (tmp_path / name).is_symlink()
+            succeeded(command(read, f"real-{name}"))
