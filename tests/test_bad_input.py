@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import shutil
 import stat
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -135,3 +137,41 @@ def test_a_profile_or_an_image_goes_through_a_link(command, signing_key, tmp_pat
             succeeded(command(*write))
             assert (tmp_path / name).is_symlink()
             succeeded(command(read, f"real-{name}"))
+
+
+@pytest.mark.parametrize(("width", "end"), [(76, "\n"), (10_000, "\n"), (30, "\r\n"), (64, " ")])
+def test_pem_opens_at_any_line_width(command, run, signing_key, tmp_path, width, end):
+    def rewrap(name):
+        first, *body, last = (tmp_path / name).read_text().splitlines()
+        lines = [first, *textwrap.wrap("".join(body), width), last]
+        (tmp_path / name).write_text(end.join(lines))
+
+    shutil.copy(signing_key, tmp_path / "signer")
+    succeeded(command("keyserver", "--new"))
+    succeeded(command("policy", "keygen", "auditor"))
+    (tmp_path / "policy.toml").write_text('audit.key = "auditor.pub"')
+    (tmp_path / "ratel.toml").write_text(
+        'program = "/usr/bin/true"\nencrypted = [{ path = "data", key = "data" }]\n'
+        'key_server = { address = "127.0.0.1:1", certificate = "keyserver-certificate.pem" }'
+    )
+    succeeded(command("sign", "-o", "app.img", "--prepare", "data-to-sign"))
+    succeeded(run(["openssl", "rsa", "-in", "signer", "-pubout", "-out", "signer.pub"]))
+    succeeded(run(["openssl", "dgst", "-sign", "signer", "-out", "signature", "data-to-sign"]))
+    succeeded(command("run", "--isolate", "--policy", "policy.toml", "--audit", "log", "true"))
+
+    def outcomes():
+        for line in [
+            "measure --key signer",
+            "sign -o app.img --signature signature --public-key signer.pub",
+            "policy check policy.toml",
+        ]:
+            yield succeeded(command(*line.split()))
+        log = command("policy", "log", "log", "--key", "auditor", "--mrenclave", "00" * 32)
+        assert log.status == 1, log
+        yield log.stdout
+        assert "releases no key" in failed(command("keyserver"))
+
+    expected = list(outcomes())
+    for name in ["signer", "signer.pub", "auditor", "auditor.pub", *tmp_path.glob("*.pem")]:
+        rewrap(name)
+    assert list(outcomes()) == expected

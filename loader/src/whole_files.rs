@@ -18,6 +18,7 @@ pub const ORDINARY: u32 = 0o666;
 
 /// Quotes, collateral and keys take a few KiB.
 const LARGEST_MIB: u64 = 4;
+const PEM_WIDTH: usize = 64;
 /// For the reader of a FIFO, who may have been started just after Ratel.
 const READER_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -41,18 +42,20 @@ pub fn read_up_to(path: &Path, what: &str, most_mib: u64) -> Result<Vec<u8>, Fai
     Ok(bytes)
 }
 
-/// The first block whose label ends like this, without what editors and mailers add.
+/// The first block whose label ends like this, without what editors and mailers add, and in lines
+/// of the one width that the decoders take. It is empty if there is none.
 pub fn pem_block(text: &[u8], label_end: &str) -> String {
-    let (text, end) = (String::from_utf8_lossy(text), format!("{label_end}-----"));
-    let lines = text.split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty());
-    let mut block = String::new();
-    for line in lines.skip_while(|line| !line.ends_with(&end)) {
-        block = block + line + "\n";
-        if line.starts_with("-----END") {
-            break;
-        }
-    }
-    block
+    // A binary file is not PEM, though it may hold some, as a quote does.
+    let text = String::from_utf8_lossy(text.split(|byte| *byte == 0).next().unwrap_or_default());
+    let block = text.split("-----BEGIN ").skip(1).find_map(|rest| {
+        let (label, rest) = rest.split_once("-----").filter(|it| it.0.ends_with(label_end))?;
+        let (body, _) = rest.split_once(&format!("-----END {label}-----"))?;
+        let body = Vec::from_iter(body.chars().filter(|it| !it.is_whitespace()));
+        let lines =
+            String::from_iter(body.chunks(PEM_WIDTH).flat_map(|it| it.iter().chain(&['\n'])));
+        Some(format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n"))
+    });
+    block.unwrap_or_default()
 }
 
 /// The directory that holds a file.
@@ -219,5 +222,37 @@ pub fn cannot_write(path: &Path) -> impl Fn(io::Error) -> Failure {
             _ => "choose a place that exists, has room, and that you may write to",
         };
         Failure::new(format_args!("cannot write {}: {error}", path.display()), help)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::tests::seeded;
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use proptest::prelude::*;
+
+    fn pem(label: &str, bytes: &[u8], width: usize, end: &str) -> String {
+        let body = BASE64_STANDARD.encode(bytes);
+        let lines = body.as_bytes().chunks(width).map(|line| str::from_utf8(line).unwrap());
+        let lines = String::from_iter(lines.flat_map(|line| [line, end]));
+        format!("-----BEGIN {label}-----{end}{lines}-----END {label}-----{end}")
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn pem_is_the_same_in_any_layout(
+            bytes in prop::collection::vec(any::<u8>(), 1..300),
+            width in 1..500usize,
+            end in "\n|\r\n|\r| |\n\n  |",
+            before in "\\PC{0,20}",
+        ) {
+            let text = before + &pem("EC PARAMETERS", b"x", width, &end) + &pem("EC PRIVATE KEY", &bytes, width, &end);
+            prop_assert_eq!(pem_block(text.as_bytes(), "PRIVATE KEY"), pem("EC PRIVATE KEY", &bytes, 64, "\n"));
+            prop_assert_eq!(pem_block(text.as_bytes(), "PUBLIC KEY"), "");
+            prop_assert_eq!(pem_block(format!("\x03\0{text}").as_bytes(), "PRIVATE KEY"), "");
+        }
     }
 }
