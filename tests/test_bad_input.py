@@ -1,6 +1,7 @@
 """Odd outputs, and files that were damaged, reformatted or made far too large."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import stat
@@ -175,3 +176,58 @@ def test_pem_opens_at_any_line_width(command, run, signing_key, tmp_path, width,
     for name in ["signer", "signer.pub", "auditor", "auditor.pub", *tmp_path.glob("*.pem")]:
         rewrap(name)
     assert list(outcomes()) == expected
+
+
+DIGITS = "00112233445566778899aabbccddeeff"
+
+
+@pytest.fixture
+def decrypt_with(command, tmp_path):
+    def decrypt_with(key_file, written_under):
+        harness.populate(tmp_path / "in", {"file": "secret", "key": written_under, "try": key_file})
+        succeeded(command("crypt", "encrypt", "--key", "in/key", "in/file", "data"))
+        return command("crypt", "decrypt", "--key", "in/try", "data", "out")
+
+    return decrypt_with
+
+
+@pytest.mark.parametrize(
+    ("key_file", "cause"),
+    [
+        (DIGITS.encode("utf-16-le"), "UTF-16"),
+        (DIGITS.encode("utf-16-be"), "UTF-16"),
+        ((DIGITS * 2 + "\r\n").encode("utf-16"), "UTF-16"),
+        (DIGITS + "\u00a0\n", "U+00A0 at offset 32"),
+        ("\u200b" + DIGITS, "U+200B at offset 0"),
+        ("\ufeff\ufeff" + DIGITS, "U+FEFF at offset 3"),
+        (DIGITS + "\0", "U+0000 at offset 32"),
+        ("\u00a0".join(textwrap.wrap(DIGITS, 2)).encode("latin-1"), "byte 0xa0 at offset 2"),
+        ("0x" + DIGITS, "starts with 0x"),
+        (DIGITS + "0\n", "odd number of hexadecimal digits, 33"),
+    ],
+    ids=ascii,
+)
+def test_a_damaged_hexadecimal_key_is_not_taken_as_raw(decrypt_with, key_file, cause):
+    errors = failed(decrypt_with(key_file, DIGITS))
+    assert all(words in errors for words in ["in/try is no key", cause, "in ASCII"]), errors
+
+
+@pytest.mark.parametrize(
+    ("key_file", "key"),
+    [
+        (f"\ufeff {DIGITS[:7]}\r\n\t{DIGITS[7:].upper()} \r\n", bytes.fromhex(DIGITS)),
+        *(
+            (raw, raw)
+            for raw in [
+                bytes(32),
+                bytes(range(64)),
+                b"\xff\xfe" + hashlib.sha256().digest(),
+                b"\xef\xbb\xbf" + hashlib.sha256().digest() + b" \r\n",
+            ]
+        ),
+    ],
+    ids=["spaced", "zeros", "counting", "as-if-utf-16", "as-if-utf-8"],
+)
+def test_a_key_file_gives_its_key(decrypt_with, tmp_path, key_file, key):
+    succeeded(decrypt_with(key_file, key.hex()))
+    assert (tmp_path / "out/file").read_text() == "secret"
