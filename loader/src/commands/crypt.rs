@@ -1,6 +1,7 @@
 //! `ratel crypt`: encrypted directories, outside the enclave.
 
-use crate::failure::Failure;
+use crate::code::printable_path;
+use crate::failure::{Failure, say};
 use crate::key_file;
 use crate::whole_files;
 use clap::{Args, Subcommand};
@@ -86,7 +87,11 @@ fn plan(
         to: transfer.directory.join(&name),
         name: Path::new("/").join(name),
     };
-    if !source.is_dir() {
+    let kind = source.metadata()?.file_type();
+    if !kind.is_dir() && !kind.is_file() {
+        let kind = whole_files::kind_name(kind);
+        return Err(io::Error::other(format!("it is {kind}, and not a file or a directory")));
+    } else if kind.is_file() {
         jobs.push(job(source, transfer.source.file_name().unwrap_or_default().into()));
         return Ok(());
     }
@@ -95,12 +100,20 @@ fn plan(
         for entry in fs::read_dir(source.join(&parent))? {
             let entry = entry?;
             let (kind, name) = (entry.file_type()?, parent.join(entry.file_name()));
-            if kind.is_dir() && Some(entry.path()) != destination {
+            let skip = |what: &str| {
+                let path = printable_path(&transfer.source.join(&name));
+                say(format_args!("warning: skipped {path}: it is {what}"));
+            };
+            if kind.is_dir() && Some(entry.path()) == destination {
+                skip("the destination");
+            } else if kind.is_dir() {
                 directories.push(transfer.directory.join(&name));
                 pending.push(name);
-            } else if (kind.is_file() || kind.is_symlink())
-                && !names::is_unfinished(entry.file_name().as_bytes())
-            {
+            } else if !kind.is_file() && !kind.is_symlink() {
+                skip(whole_files::kind_name(kind));
+            } else if names::is_unfinished(entry.file_name().as_bytes()) {
+                skip("named like a file that Ratel has not finished; rename it if it is yours");
+            } else {
                 jobs.push(job(entry.path(), name));
             }
         }
