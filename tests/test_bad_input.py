@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import os
+import resource
 import shutil
 import stat
 import textwrap
@@ -255,3 +257,99 @@ def test_crypt_names_what_it_skips(command, tmp_path):
         alone = command("crypt", verb, "--key", "key", f"{source}/socket", "other")
         assert "socket: it is a socket" in failed(alone)
     assert (tmp_path / "top/to/to/deep/file").read_text() == "kept"
+
+
+def limit_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (512 << 20, 512 << 20))
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "end", "cause"),
+    [
+        ("x = [", "1,", "]", "numbers and keys"),
+        ("x = [", "'',", "]", "values, separators and lines"),
+        ("x = [", "{a=1},", "]", "tables and lists"),
+        ("", "[[release]]\n", "", "tables and lists"),
+        ("x = ", "[", "", "levels of nesting"),
+        ("x = ", "{a=", "", "levels of nesting"),
+        ("", "a.", "a = 1", "levels of nesting"),
+        ("version = '", "a", "'", "MiB in one value"),
+    ],
+    ids=ascii,
+)
+def test_an_enormous_file_of_settings_is_refused(command, tmp_path, start, piece, end, cause):
+    path = tmp_path / "large.toml"
+    path.write_text(start + piece * (60_000_000 // len(piece)) + end)
+    for words in [["measure"], ["policy", "check"], ["keyserver"]]:
+        errors = failed(command(*words, path.name, preexec_fn=limit_memory))
+        assert ("large.toml:" in errors, cause in errors, len(errors) < 1000) == (True,) * 3
+    path.unlink()
+
+
+def test_a_manifest_may_list_100_000_paths(command, tmp_path):
+    harness.populate(tmp_path / "files", {"0": "x"})
+    for number in range(1, 100_000):
+        (tmp_path / f"files/{number}").touch()
+    lines = "".join(f'    "files/{number}",  # a comment\n' for number in range(100_000))
+    (tmp_path / "ratel.toml").write_text(f'program = "/usr/bin/true"\ntrusted = [\n{lines}]\n')
+    report = succeeded(command("sign", "--json", "--prepare", "data-to-sign", "-o", "app.img"))
+    assert json.loads(report)["trusted_files"] >= 100_000
+    shutil.rmtree(tmp_path / "files")
+
+
+LONG_PATH = "a/" * 20_000 + "a"
+
+
+@pytest.mark.parametrize(
+    ("words", "text", "cause"),
+    [
+        ("policy check", "files.read = ['@']", "at most 4096 bytes"),
+        ("policy check", "network.connect = ['/@']", "at most 4096 bytes"),
+        ("policy check", "audit.key = '@'", "File name too long"),
+        ("keyserver", "private_key = '@'", "File name too long"),
+        ("keyserver", "private_key = 'keyserver-key.pem'\nkeys.a = '@'", "File name too long"),
+        ("keyserver", "private_key = 'keyserver-key.pem'\ncollateral = ['@']", "name too long"),
+    ],
+    ids=ascii,
+)
+def test_an_over_long_path_in_settings_is_named(command, tmp_path, words, text, cause):
+    succeeded(command("keyserver", "--new"))
+    (tmp_path / "long.toml").write_text(text.replace("@", LONG_PATH))
+    errors = failed(command(*words.split(), "long.toml"))
+    assert ("long.toml:" in errors, cause in errors, len(errors) < 1000) == (True,) * 3
+
+
+def test_a_policy_of_many_deep_paths_is_refused(command, tmp_path):
+    paths = [f"/{number}" + "/a" * 2000 for number in range(2000)]
+    (tmp_path / "deep.toml").write_text(f"files.deny = {json.dumps(paths)}")
+    errors = failed(command("policy", "check", "deep.toml", preexec_fn=limit_memory))
+    assert "deep.toml have 4002000 names in all" in errors
+
+
+def test_an_over_long_path_in_an_option_is_named(command):
+    succeeded(command("profile", "true"))
+    succeeded(command("crypt", "keygen", "key"))
+    for line in [
+        "run --root @ true",
+        "run --policy @ true",
+        "run --stats @ true",
+        "run --client @ true",
+        "run --tool icount --output @ true",
+        "profile -o @ true",
+        "report @",
+        "report -o @",
+        "init -o @ true",
+        "measure @",
+        "crypt keygen @",
+        "crypt encrypt --key @ key out",
+        "crypt encrypt --key key @ out",
+        "crypt encrypt --key key key @",
+        "keyserver @",
+        "keyserver --new @",
+        "policy learn -o @ true",
+        "policy keygen @",
+        "client-kit @",
+        "man-pages @",
+    ]:
+        errors = failed(command(*line.replace("@", LONG_PATH).split()))
+        assert "too long" in errors or "No such file" in errors, line

@@ -10,8 +10,18 @@ use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use toml::Spanned;
+use toml_parser::lexer::TokenKind;
 
 const LARGEST_MIB: u64 = 64;
+// The parser takes some 100 bytes for a token and 1,000 for a table, before any key is judged.
+// A million paths, one to a line, are within these limits.
+const MOST_TOKENS: usize = 5_000_000;
+const MOST_WORDS: usize = 1_000_000;
+const MOST_TABLES: usize = 250_000;
+const DEEPEST: usize = 32;
+const LONGEST_VALUE_MIB: usize = 1;
+/// A message may quote a value. This leaves room for any real path.
+const LONGEST_MESSAGE: usize = 8192;
 const VERSION: u32 = 1;
 const LONGEST_LINE: usize = 100;
 /// How alike two names must be, from 0 to 1, for one to be suggested.
@@ -58,6 +68,7 @@ impl SettingsFile {
         struct Head {
             version: Option<Spanned<u32>>,
         }
+        self.check_size()?;
         let head: Head = toml::from_str(&self.text).map_err(|error| self.explain(&error))?;
         if let Some(version) = head.version.filter(|version| *version.get_ref() != VERSION) {
             return Err(self.blame(
@@ -69,6 +80,46 @@ impl SettingsFile {
             ));
         }
         toml::from_str(&self.text).map_err(|error| self.explain(&error))
+    }
+
+    /// The lexer needs neither memory nor stack, so it can go first.
+    fn check_size(&self) -> Result<(), Failure> {
+        let (mut words, mut tables, mut brackets, mut dots) = (0, 0, 0usize, 0);
+        for (count, token) in toml_parser::Source::new(&self.text).lex().enumerate() {
+            match token.kind() {
+                TokenKind::Atom => words += 1,
+                TokenKind::Dot => (tables, dots) = (tables + 1, dots + 1),
+                TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket => {
+                    (tables, brackets) = (tables + 1, brackets + 1)
+                }
+                TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => {
+                    brackets = brackets.saturating_sub(1)
+                }
+                TokenKind::Comma | TokenKind::Newline => dots = 0,
+                _ => {}
+            }
+            let excess = match token.span().len() {
+                _ if brackets + dots > DEEPEST => format!("{DEEPEST} levels of nesting"),
+                _ if words > MOST_WORDS => format!("{MOST_WORDS} numbers and keys"),
+                _ if tables > MOST_TABLES => format!("{MOST_TABLES} tables and lists"),
+                _ if count > MOST_TOKENS => format!("{MOST_TOKENS} values, separators and lines"),
+                length
+                    if length > LONGEST_VALUE_MIB << 20 && token.kind() != TokenKind::Comment =>
+                {
+                    format!("{LONGEST_VALUE_MIB} MiB in one value")
+                }
+                _ => continue,
+            };
+            return Err(self.blame_at(
+                token.span().start(),
+                format_args!("the file has more than {excess}"),
+                format_args!(
+                    "check that it is the right file, or shorten it; {} describes each key",
+                    self.manual
+                ),
+            ));
+        }
+        Ok(())
     }
 
     pub fn blame<T>(&self, value: &Spanned<T>, what: impl Display, help: impl Display) -> Failure {
@@ -97,6 +148,7 @@ impl SettingsFile {
         let line = line.take(LONGEST_LINE).map(|c| if c.is_control() { ' ' } else { c });
         let (path, column, line) =
             (self.path.display(), start.chars().count() + 1, String::from_iter(line));
+        let what = abridged(what.to_string());
         Failure::new(format_args!("{path}:{number}:{column}: {what}\n  {number} | {line}"), help)
     }
 
@@ -117,6 +169,16 @@ impl SettingsFile {
             .unwrap_or(format!("the keys here are: {}", known.join(", ")));
         self.blame_at(offset, format_args!("unknown key `{}`", unknown.escape_debug()), help)
     }
+}
+
+/// The cause stands before or after a value that is quoted, so the middle goes.
+fn abridged(mut message: String) -> String {
+    if message.len() > LONGEST_MESSAGE {
+        let start = message.floor_char_boundary(LONGEST_LINE);
+        let end = message.floor_char_boundary(message.len() - LONGEST_LINE);
+        message.replace_range(start..end, "[...]");
+    }
+    message
 }
 
 pub fn suggestion(unknown: &str, known: &[&str]) -> Option<String> {
@@ -171,5 +233,34 @@ impl<'de, T: Deserialize<'de> + FromStr<Err: Display>> Deserialize<'de> for Shor
             }
         }
         deserializer.deserialize_any(Either(PhantomData)).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::tests::seeded;
+    use proptest::prelude::*;
+    use serde::de::IgnoredAny;
+
+    fn parsed(text: &str) -> Result<IgnoredAny, Failure> {
+        SettingsFile::new("f.toml".as_ref(), text, "the manual").parse()
+    }
+
+    #[test]
+    fn brackets_in_strings_and_comments_do_not_nest() {
+        let many = "[{.".repeat(100);
+        assert!(parsed(&format!("# {many}\n'{many}' = \"\"\"\n{many}\"\"\"")).is_ok());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn no_repetition_exhausts_the_stack(start in "(a = )?", piece in "(\\[|\\]|\\{|\\}|a\\.|a=|,|\n|'é'){1,5}") {
+            if let Err(Failure { message, .. }) = parsed(&(start + &piece.repeat(2000))) {
+                prop_assert!(message.starts_with("f.toml:") && message.contains("help: "), "{message}");
+            }
+        }
     }
 }

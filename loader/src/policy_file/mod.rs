@@ -22,6 +22,8 @@ use std::path::{Path, PathBuf};
 const MANUAL: &str = "docs/policy.md";
 const BUILT_IN: (&str, &str) = ("strangers", include_str!("../../../policy/strangers.toml"));
 const MOST_RULES: usize = 10_000;
+/// Each takes about 1 KiB in a run.
+const MOST_NAMES: usize = 200_000;
 const USUAL_INTERVAL: u64 = 10_000;
 const SHORTEST_INTERVAL: u64 = 50;
 
@@ -95,7 +97,19 @@ fn parse(file: &SettingsFile) -> Result<Policy, Failure> {
         audit_key: audit_key.transpose()?,
         receipts: schema.receipts.as_ref().map(|it| receipts(file, it)).transpose()?,
     };
+    let names: usize = lists(&policy)
+        .into_iter()
+        .flatten()
+        .map(|it| it.split('/').filter(|name| !name.is_empty()).count())
+        .sum();
     match rule_count(&policy) {
+        ..=MOST_RULES if names > MOST_NAMES => Err(Failure::new(
+            format_args!(
+                "the paths in {} have {names} names in all, and the most is {MOST_NAMES}",
+                file.path().display()
+            ),
+            "let patterns such as \"/usr/lib/**\" stand for many paths",
+        )),
         ..=MOST_RULES => Ok(policy),
         count => Err(Failure::new(
             format_args!(
