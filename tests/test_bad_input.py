@@ -353,3 +353,19 @@ def test_an_over_long_path_in_an_option_is_named(command):
     ]:
         errors = failed(command(*line.replace("@", LONG_PATH).split()))
         assert "too long" in errors or "No such file" in errors, line
+
+
+@pytest.mark.parametrize("frames", [1024, 1025, 200_000])
+def test_a_profile_with_too_deep_a_stack_is_refused(command, profile, tmp_path, frames):
+    _, database = profile(["true"])
+    shutil.copy(tmp_path / "profile.db", tmp_path / "sound.db")
+    with database:
+        stack = json.dumps([1] * frames)
+        database.execute("INSERT INTO samples VALUES (1, 1, 'program', ?)", [stack])
+    for form in ["", "--json", "--html", "--trace", "--diff sound.db"]:
+        result = command("report", "profile.db", *form.split())
+        if frames <= 1024:
+            assert succeeded(result)
+        else:
+            assert "profile.db: one of its stacks has more than 1024 frames" in failed(result)
+            assert result.stdout == ""

@@ -14,6 +14,9 @@ const VERSION: u32 = 1;
 const VERSION_AT: usize = 60;
 const APPLICATION_ID_AT: usize = 68;
 
+/// Far more than a run records. The flame graph recurses once for each.
+pub(crate) const MOST_FRAMES: u32 = 1024;
+
 const BUSY_PATIENCE: Duration = Duration::from_secs(3600);
 /// For the collector to notice that its program has been killed.
 const NOTICE: Duration = Duration::from_millis(500);
@@ -75,5 +78,10 @@ pub fn open(path: &Path) -> Result<Connection> {
         thread::sleep(Duration::from_millis(10));
     }
     database.execute_batch("BEGIN")?;
-    Ok(database)
+    let has_deep_stack = database.query_one(
+        "SELECT EXISTS (SELECT 1 FROM samples WHERE length(stack) - length(replace(stack, ',', '')) >= ?)",
+        [MOST_FRAMES],
+        |row| row.get(0),
+    )?;
+    if has_deep_stack { Err(Error::DeepStack) } else { Ok(database) }
 }

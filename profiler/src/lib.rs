@@ -14,6 +14,8 @@ pub enum Error {
     NoProfile,
     #[error("it has a newer format")]
     Newer,
+    #[error("one of its stacks has more than {} frames", database::MOST_FRAMES)]
+    DeepStack,
     #[error(transparent)]
     Database(#[from] rusqlite::Error),
     #[error(transparent)]

@@ -43,7 +43,9 @@ fn cannot_read(path: &Path) -> impl Fn(Error) -> Failure {
     move |error| {
         let help = match error {
             Error::Newer => "use a newer Ratel",
-            Error::Database(_) => "it may be damaged: copy it again, or record another",
+            Error::Database(_) | Error::DeepStack => {
+                "it may be damaged: copy it again, or record another"
+            }
             _ => "name a file that `ratel profile` wrote",
         };
         Failure::new(format_args!("cannot report on {}: {error}", path.display()), help)
