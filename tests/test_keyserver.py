@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
+import signal
 import socket
 import ssl
 
@@ -30,21 +32,33 @@ def keys(project):
     return {"encrypted": [{"path": "data", "key": "data"}], "key_server": server}
 
 
+def rules_text(release, **keys):
+    rules = {"private_key": "keyserver-key.pem", "keys": {"data": "data.key"}}
+    rules["release"] = [{"keys": ["data"], "allow_simulated": True} | release]
+    return signing.manifest_text(rules | keys)
+
+
+@contextlib.contextmanager
+def running_server(project, stdin=""):
+    """Gives the process, and the options with which an image reaches it."""
+    with project.start([project.ratel, "keyserver", "--listen", "127.0.0.1:0"]) as server:
+        try:
+            server.stdin.write(stdin)
+            server.stdin.close()
+            first = server.stderr.readline()
+            assert "listening on" in first, first + server.stderr.read()
+            yield server, ["--key-server", first.split()[-1]]
+        finally:
+            server.kill()
+
+
 @pytest.fixture
 def serving(project):
     @contextlib.contextmanager
     def serving(release, **keys):
-        """Gives the options with which an image reaches the server."""
-        rules = {"private_key": "keyserver-key.pem", "keys": {"data": "data.key"}}
-        rules["release"] = [{"keys": ["data"], "allow_simulated": True} | release]
-        project.write({"keyserver.toml": signing.manifest_text(rules | keys)})
-        with project.start([project.ratel, "keyserver", "--listen", "127.0.0.1:0"]) as server:
-            try:
-                first = server.stderr.readline()
-                assert "listening on" in first, first + server.stderr.read()
-                yield ["--key-server", first.split()[-1]]
-            finally:
-                server.kill()
+        project.write({"keyserver.toml": rules_text(release, **keys)})
+        with running_server(project) as (_, options):
+            yield options
 
     return serving
 
@@ -126,6 +140,108 @@ def test_keys_go_only_to_the_listed_enclaves(project, keys, serving):
             project.sign(**(keys | change))
             assert cause in refusal(project, options)
     assert "cannot ask the key server" in refusal(project, options)
+
+
+@pytest.fixture
+def rules(project, keys):
+    """The text of a server's file that releases the key to the image. Its last line can be cut."""
+    mrenclave = project.sign(**keys, security_version=1)["mrenclave"]
+    text = (
+        "private_key = 'keyserver-key.pem'\nkeys.data = 'data.key'\n[[release]]\nkeys = ['data']\n"
+        f"mrenclave = '{mrenclave}'\nallow_simulated = true\nmin_version = 1\n"
+    )
+    project.write({"keyserver.toml": text})
+    return text
+
+
+def raised(rules):
+    return rules.replace("min_version = 1", "min_version = 2")
+
+
+def test_a_changed_file_holds_from_the_next_request(project, rules):
+    with running_server(project) as (_, options):
+        assert project.output(READ, options=options) == "provisioned\n"
+        before = (project / "keyserver.toml").stat()
+        project.write({"keyserver.toml": raised(rules)})
+        os.utime(project / "keyserver.toml", ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert "security version, 1, is below 2" in refusal(project, options)
+
+        project.write({"new.toml": rules})
+        (project / "link").symlink_to("new.toml")
+        (project / "link").rename(project / "keyserver.toml")
+        assert project.output(READ, options=options) == "provisioned\n"
+
+
+def test_a_changed_key_holds_from_the_next_request(project, keys, serving):
+    keys["key_server"]["keys"] = ["data"]
+    release = {"mrenclave": project.sign(key_server=keys["key_server"])["mrenclave"]}
+    script = "print(open('/dev/attestation/keys/data', 'rb').read().hex())"
+    with serving(release) as options:
+        for key in ["ab" * 32 + "\n", "cd" * 32 + "\n"]:
+            project.write({"data.key": key})
+            assert project.output(script, options=options) == key
+        project.succeed("keyserver", "--new", "next.toml")
+        (project / "next-key.pem").rename(project / "keyserver-key.pem")
+        assert "pins the certificate of another server" in refusal(project, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("keyserver.toml", lambda path: path.write_text("keys = ['da"), "keyserver.toml:1:"),
+        ("keyserver.toml", lambda path: path.write_text("a = " + "[" * 99_999), "of nesting"),
+        ("keyserver.toml", lambda path: path.touch(), "has no `private_key`"),
+        ("keyserver.toml", os.mkfifo, "keyserver.toml is a FIFO"),
+        ("keyserver.toml", lambda _: None, "cannot read keyserver.toml"),
+        ("data.key", lambda path: path.write_text("abc"), "data.key is no key"),
+        ("keyserver-key.pem", lambda _: None, "keyserver-key.pem: No such file"),
+    ],
+    ids=["cut", "nested", "empty", "fifo", "missing", "cut-key", "missing-own-key"],
+)
+def test_nothing_is_released_until_a_bad_file_is_mended(project, rules, name, damage, cause):
+    with running_server(project) as (server, options):
+        (project / name).rename(project / "aside")
+        damage(project / name)
+        for _ in range(2):
+            assert "cannot use its files; its log says why" in refusal(project, options)
+        (project / "aside").rename(project / name)
+        assert project.output(READ, options=options) == "provisioned\n"
+        server.kill()
+        log = server.stderr.read()
+    assert (log.count(cause), log.count("reloaded keyserver.toml")) == (1, 1), log
+
+
+def test_the_valid_half_of_a_file_releases_nothing(project, rules):
+    first, key, last = raised(rules).partition("min_version")
+    with running_server(project) as (_, options):
+        with (project / "keyserver.toml").open("w") as file:
+            print(first, file=file, flush=True)
+            assert "cannot use its files" in refusal(project, options)
+            file.write(key + last)
+        assert "security version, 1, is below 2" in refusal(project, options)
+
+
+def test_sighup_reloads_and_says_how_it_went(project, rules):
+    with running_server(project) as (server, options):
+        for text, verdict in [
+            (rules, "reloaded keyserver.toml"),
+            ("junk", "no key is released"),
+            ("junk", "no key is released"),
+            (raised(rules), "reloaded keyserver.toml"),
+        ]:
+            project.write({"keyserver.toml": text})
+            server.send_signal(signal.SIGHUP)
+            lines = (line for line in server.stderr if "reloaded" in line or "released" in line)
+            assert verdict in next(lines)
+        assert "security version, 1, is below 2" in refusal(project, options)
+
+
+def test_a_key_from_a_pipe_outlasts_a_reload(project, rules):
+    rules = rules.replace("data.key", "/dev/stdin")
+    project.write({"keyserver.toml": raised(rules)})
+    with running_server(project, stdin=(project / "data.key").read_text()) as (_, options):
+        project.write({"keyserver.toml": rules})
+        assert project.output(READ, options=options) == "provisioned\n"
 
 
 def exchange(options, request):

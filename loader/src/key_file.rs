@@ -7,7 +7,7 @@ use std::path::Path;
 
 const LENGTHS: RangeInclusive<usize> = 16..=64;
 const BOM: &[u8] = "\u{feff}".as_bytes();
-const WHAT: &str =
+pub const WHAT: &str =
     "a key of 16 to 64 bytes, raw or in hexadecimal; `ratel crypt keygen FILE` makes one";
 
 pub fn random<const N: usize>() -> [u8; N] {
@@ -23,11 +23,14 @@ pub fn create(path: &Path) -> Result<(), Failure> {
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {
-    let file = whole_files::read_up_to(path, WHAT, 1)?;
-    parse(&file).map_err(|cause| {
-        let help = match is_meant_as_hexadecimal(&file) {
+    from_bytes(path, &whole_files::read_up_to(path, WHAT, 1)?)
+}
+
+pub fn from_bytes(path: &Path, file: &[u8]) -> Result<Vec<u8>, Failure> {
+    parse(file).map_err(|cause| {
+        let help = match is_meant_as_hexadecimal(file) {
             // Data may have been encrypted under the bytes of such a file.
-            true if LENGTHS.contains(&file.len()) && !is_plain_text(&file) => {
+            true if LENGTHS.contains(&file.len()) && !is_plain_text(file) => {
                 "save only its digits, in ASCII; or if its raw bytes are the key, use what `xxd -p FILE` prints".into()
             }
             true => "save only the key's 32 to 128 hexadecimal digits, in ASCII".into(),

@@ -12,7 +12,7 @@ use std::str::FromStr;
 use toml::Spanned;
 use toml_parser::lexer::TokenKind;
 
-const LARGEST_MIB: u64 = 64;
+pub const LARGEST_MIB: u64 = 64;
 // The parser takes some 100 bytes for a token and 1,000 for a table, before any key is judged.
 // A million paths, one to a line, are within these limits.
 const MOST_TOKENS: usize = 5_000_000;
@@ -36,13 +36,21 @@ pub struct SettingsFile {
 
 impl SettingsFile {
     pub fn read(path: &Path, what: &str, manual: &'static str) -> Result<Self, Failure> {
-        let text =
-            String::from_utf8(whole_files::read_up_to(path, what, LARGEST_MIB)?).map_err(|_| {
-                Failure::new(
-                    format_args!("{} is not text in UTF-8", path.display()),
-                    format_args!("save it in that encoding, or name {what}"),
-                )
-            })?;
+        Self::from_bytes(path, whole_files::read_up_to(path, what, LARGEST_MIB)?, what, manual)
+    }
+
+    pub fn from_bytes(
+        path: &Path,
+        bytes: Vec<u8>,
+        what: &str,
+        manual: &'static str,
+    ) -> Result<Self, Failure> {
+        let text = String::from_utf8(bytes).map_err(|_| {
+            Failure::new(
+                format_args!("{} is not text in UTF-8", path.display()),
+                format_args!("save it in that encoding, or name {what}"),
+            )
+        })?;
         Ok(Self::new(path, &text, manual))
     }
 

@@ -1,6 +1,8 @@
 //! `ratel keyserver`: takes one request from each connection, and answers it.
 
+mod current;
 mod rules;
+mod sources;
 
 use super::print;
 use crate::failure::{Failure, say};
@@ -8,14 +10,17 @@ use crate::key_file;
 use crate::settings_file::quoted;
 use crate::whole_files::{self, cannot_write};
 use clap::Args;
+use current::Current;
 use p256::pkcs8::{EncodePrivateKey, LineEnding};
 use ratel_abi::messages;
 use ratel_secrets::exchange::Reply;
 use ratel_secrets::{certificate, new_key};
-use rules::Rules;
+use signal_hook::consts::SIGHUP;
+use signal_hook::iterator::Signals;
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -41,8 +46,12 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     if options.new {
         return create(&options.rules);
     }
-    let rules = Rules::read(&options.rules)?;
-    let address = options.listen.as_ref().or(rules.listen.as_ref()).ok_or_else(|| {
+    let mut hangups = Signals::new([SIGHUP]).map_err(|error| {
+        Failure::new(format_args!("cannot catch SIGHUP: {error}"), "raise `ulimit -n`")
+    })?;
+    let (current, address) = Current::start(&options.rules, options.listen.as_deref())?;
+    let current = Mutex::new(current);
+    let address = &address.ok_or_else(|| {
         Failure::new(
             "the key server has no address to listen on",
             "give --listen HOST:PORT, or set `listen` in its file",
@@ -59,24 +68,45 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let serve = || {
         loop {
             match listener.accept() {
-                Ok((stream, peer)) => say(format_args!("{peer}: {}", answer(&rules, stream))),
+                Ok((stream, peer)) => say(format_args!("{peer}: {}", answer(&current, stream))),
                 Err(_) => thread::sleep(AFTER_A_FAILED_ACCEPT),
             }
         }
     };
     thread::scope(|scope| {
-        (1..WORKERS).for_each(|_| drop(scope.spawn(serve)));
-        serve()
+        (0..WORKERS).for_each(|_| drop(scope.spawn(serve)));
+        // The kernel gives a signal to the first thread if it can, so the workers are left in peace.
+        loop {
+            if hangups.wait().count() > 0 {
+                current.lock().expect("a panic ends the process").reload(None);
+            }
+        }
     })
 }
 
+/// By the rules that hold when the verdict is ready, since a PCCS can take long.
+fn judge(current: &Mutex<Current>, request: &[u8]) -> Result<(Reply, String), String> {
+    let look = || {
+        let rules = current.lock().expect("a panic ends the process").rules();
+        rules.ok_or("the server cannot use its files; its log says why")
+    };
+    let mut rules = look()?;
+    loop {
+        let (grant, latest) = (rules.judge(request)?, look()?);
+        if Arc::ptr_eq(&rules, &latest) {
+            return Ok(grant);
+        }
+        rules = latest;
+    }
+}
+
 /// Gives a line for the log.
-fn answer(rules: &Rules, mut stream: TcpStream) -> String {
+fn answer(current: &Mutex<Current>, mut stream: TcpStream) -> String {
     let request = match receive(&mut stream) {
         Ok(request) => request,
         Err(error) => return format!("no request: {error}"),
     };
-    let (reply, line) = match rules.judge(&request) {
+    let (reply, line) = match judge(current, &request) {
         Ok((reply, what)) => (reply, format!("released {what}")),
         Err(why) => (Reply::Refused(why.clone()), format!("refused: {why}")),
     };
@@ -94,9 +124,10 @@ fn receive(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
         let left =
             deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
         stream.set_read_timeout(Some(left))?;
-        match stream.read(&mut piece)? {
-            0 => return Ok(request),
-            count => request.extend(&piece[..count]),
+        match stream.read(&mut piece) {
+            Ok(0) => return Ok(request),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            count => request.extend(&piece[..count?]),
         }
     }
     Err(io::Error::other("it is too long"))

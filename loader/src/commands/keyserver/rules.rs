@@ -1,5 +1,6 @@
 //! A key server's file, and its verdict on a request.
 
+use super::sources::Sources;
 use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::expectation::{self, Expectation, STATUSES, UP_TO_DATE};
 use crate::attestation::genuine::{self, PlatformState};
@@ -55,17 +56,21 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn read(path: &Path) -> Result<Self, Failure> {
+    pub fn read(path: &Path, sources: &mut Sources) -> Result<Self, Failure> {
         let what = "a key server's file; `ratel keyserver --new` writes one";
-        let file = SettingsFile::read(path, what, "docs/attestation.md")?;
+        let file =
+            SettingsFile::from_bytes(path, sources.read(path, what)?, what, "docs/attestation.md")?;
         let schema: Schema = file.parse()?;
         let beside = |line: &Spanned<PathBuf>| file.folder().join(line.get_ref());
         let line = schema.private_key.ok_or_else(|| file.lacks("private_key", "\"key.pem\""))?;
         let own_key =
-            read_own_key(&beside(&line)).map_err(|failure| file.locate(&line, failure))?;
+            read_own_key(&beside(&line), sources).map_err(|failure| file.locate(&line, failure))?;
         let mut keys = BTreeMap::new();
         for (KeyName(name), line) in schema.keys {
-            keys.insert(name, key_file::read(&beside(&line)).map_err(|it| file.locate(&line, it))?);
+            let path = beside(&line);
+            let key =
+                sources.read(&path, key_file::WHAT).and_then(|it| key_file::from_bytes(&path, &it));
+            keys.insert(name, key.map_err(|failure| file.locate(&line, failure))?);
         }
         for line in &schema.collateral {
             collateral::read(&beside(line)).map_err(|failure| file.locate(line, failure))?;
@@ -145,9 +150,9 @@ impl Rules {
     }
 }
 
-fn read_own_key(path: &Path) -> Result<SecretKey, Failure> {
+fn read_own_key(path: &Path, sources: &mut Sources) -> Result<SecretKey, Failure> {
     const WHAT: &str = "a private key of P-256 in PEM, such as `ratel keyserver --new` writes";
-    let pem = whole_files::pem_block(&whole_files::read(path, WHAT)?, "PRIVATE KEY");
+    let pem = whole_files::pem_block(&sources.read(path, WHAT)?, "PRIVATE KEY");
     SecretKey::from_pkcs8_pem(&pem).or_else(|_| SecretKey::from_sec1_pem(&pem)).map_err(|_| {
         Failure::new(format_args!("{} is no such key", path.display()), format_args!("name {WHAT}"))
     })
