@@ -352,7 +352,7 @@ def test_an_over_long_path_in_an_option_is_named(command):
         "man-pages @",
     ]:
         errors = failed(command(*line.replace("@", LONG_PATH).split()))
-        assert "too long" in errors or "No such file" in errors, line
+        assert any(it in errors for it in ["too long", "shorter path", "No such file"]), line
 
 
 @pytest.mark.parametrize("frames", [1024, 1025, 200_000])
