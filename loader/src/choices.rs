@@ -15,7 +15,7 @@ use std::env;
 const SGX1_DEFAULT_SIZE: u64 = GIB;
 const SGX1_DEFAULT_TCS: u16 = 16;
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Choices {
     /// 2 adds memory on demand; 1 adds all of it before the start [default: 2]
     #[arg(long, value_name = "VERSION", value_parser = sgx_version())]

@@ -3,12 +3,14 @@
 use crate::choices::Choices;
 use crate::clients::Request;
 use crate::commands::{
-    crypt, init, keyserver, measure, policy, profile, report, run::PolicyOptions, sign, verify,
+    check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyOptions, sign,
+    verify,
 };
 use crate::failure::Failure;
 use crate::parts;
 use crate::profiler_flags::{self, ProfilerFlags};
 use clap::builder::PossibleValuesParser;
+use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use ratel_driver::Backend;
 use std::collections::BTreeSet;
@@ -47,12 +49,15 @@ pub enum Command {
     },
     /// Show what a profile holds, and what to change
     Report(report::Options),
-    /// Watch a program run, and write a manifest for it
+    /// Watch a program run, and write or update its manifest
     Init(Box<init::Options>),
     /// Hash a manifest's trusted files, and write a signed image
     Sign(sign::Options),
     /// Print the MRENCLAVE and MRSIGNER of an image
     Measure(measure::Options),
+    /// Compare an image with this machine's files and keys, without running its program
+    #[command(after_help = "Exits with 1 on a difference, and with 125 if it cannot compare them.")]
+    Check(check::Options),
     /// Make a key, or encrypt and decrypt files with one, outside the enclave
     #[command(subcommand)]
     Crypt(crypt::Action),
@@ -113,6 +118,8 @@ pub struct RunOptions {
     /// Hardware or the simulator [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
     pub backend: Option<Backend>,
+    #[arg(skip)]
+    pub is_backend_from_variable: bool,
     #[command(flatten)]
     pub choices: Choices,
     /// Keep the enclave from the host's memory with protection keys, and check its exits
@@ -143,6 +150,9 @@ pub struct RunOptions {
     pub watch: Option<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]
     pub watch_variable: Vec<String>,
+    // `ratel check` gives this.
+    #[arg(long, hide = true)]
+    pub only_check_keys: bool,
     /// Load a DynamoRIO client of your own into the enclave; see `ratel client-kit`
     #[arg(long, value_name = "FILE.so")]
     client: Vec<PathBuf>,
@@ -194,6 +204,8 @@ pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Command, F
         Ok((mut command, matches)) => {
             if let Command::Run(options) | Command::Profile { run: options, .. } = &mut command {
                 let (_, matches) = matches.subcommand().expect("it is that command");
+                options.is_backend_from_variable =
+                    matches.value_source("backend") == Some(ValueSource::EnvVariable);
                 (options.clients, options.profiler) =
                     (client_requests(options, matches)?, profiler);
             }

@@ -10,7 +10,7 @@
 
 use crate::enclave::Enclave;
 use crate::failure::Failure;
-use crate::whole_files;
+use crate::{file_kinds, whole_files};
 use ratel_abi::config::Config;
 use ratel_abi::messages;
 use ratel_host::image::Segment;
@@ -18,9 +18,10 @@ use ratel_sgx_arch::PAGE_SIZE;
 use serde::{Deserialize, Serialize};
 use sgx_isa::Sigstruct;
 use std::borrow::Cow;
-use std::fs::{self, File, Metadata};
-use std::io::Read;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::fs::{self, Metadata};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use zerocopy::{FromBytes, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"RATELIMG";
@@ -33,6 +34,8 @@ pub struct ImageFile {
     pub sigstruct: Sigstruct,
     pub enclave: Enclave,
     pub catalog: &'static [u8],
+    /// The names of the signer's own files that lay in trusted directories, such as the manifest's.
+    pub left_out: Vec<Vec<u8>>,
 }
 
 /// What the host needs to know of the manifest.
@@ -56,6 +59,7 @@ pub struct Listed {
     pub host: Option<String>,
 }
 
+/// A new field goes last, and means nothing if it is zero.
 #[derive(Serialize, Deserialize)]
 struct Head<H> {
     hints: H,
@@ -64,24 +68,35 @@ struct Head<H> {
     /// The offset, the size, SECINFO's flags, and how many bytes are stored.
     segments: Vec<(u64, u64, u64, Option<u64>)>,
     catalog_size: u64,
-}
-
-fn has_magic(path: &Path) -> bool {
-    let mut magic = [0; MAGIC.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == MAGIC
+    left_out: Vec<Vec<u8>>,
 }
 
 /// For each of many files.
 pub fn is_image(path: &Path, found: &Metadata) -> bool {
-    found.is_file() && found.len() >= SMALLEST && has_magic(path)
+    found.is_file() && found.len() >= SMALLEST && is_at(path)
 }
 
 /// Even a damaged one.
 pub fn is_at(path: &Path) -> bool {
-    path.is_file() && has_magic(path)
+    file_kinds::starts_with(path, &MAGIC)
 }
 
 impl ImageFile {
+    /// Where its relative paths start. `path` is its own.
+    pub fn base(&self, path: &Path, chosen: Option<&Path>) -> Result<PathBuf, Failure> {
+        let real_path = fs::canonicalize(path).unwrap_or(path.into());
+        let beside = whole_files::folder_of(&real_path);
+        let usual = beside.join(OsStr::from_bytes(&self.hints.base_directory));
+        // An image with no relative paths can be moved by itself.
+        let base = chosen.unwrap_or(if usual.is_dir() { &usual } else { beside });
+        fs::canonicalize(base.join(".")).map_err(|error| {
+            Failure::new(
+                format_args!("cannot use the directory {}: {error}", base.display()),
+                "give --base the directory that has the image's files",
+            )
+        })
+    }
+
     pub fn write(&self, path: &Path) -> Result<(), Failure> {
         whole_files::replace(path, &self.to_bytes()).map_err(whole_files::cannot_write(path))
     }
@@ -97,6 +112,7 @@ impl ImageFile {
             config: self.enclave.config.as_bytes().into(),
             segments: segments.iter().map(describe).collect(),
             catalog_size: self.catalog.len() as u64,
+            left_out: self.left_out.clone(),
         });
         let numbers = [VERSION, checked.len() as u32];
         segments.iter().flat_map(|it| &it.contents).for_each(|bytes| checked.extend(&bytes[..]));
@@ -126,7 +142,8 @@ impl ImageFile {
         let ([version, head_size], rest) =
             <[u32; 2]>::read_from_prefix(bytes.strip_prefix(&MAGIC)?).ok()?;
         let (checksum, rest) = rest.split_first_chunk::<32>()?;
-        let head: Head<Hints> = messages::decode(rest.get(..head_size as usize)?)?;
+        let head: Head<Hints> =
+            messages::decode(&[rest.get(..head_size as usize)?, &[0]].concat())?;
         let (checked, catalog) = rest.split_at(rest.len().checked_sub(head.catalog_size as usize)?);
         (version == VERSION && blake3::hash(checked) == *checksum).then_some(())?;
 
@@ -144,6 +161,7 @@ impl ImageFile {
             segments.push(Segment { offset, size, secinfo_flags, contents });
         }
         let sigstruct = Sigstruct::try_copy_from(&head.sigstruct)?;
-        Some(Self { hints: head.hints, sigstruct, enclave: Enclave { config, segments }, catalog })
+        let enclave = Enclave { config, segments };
+        Some(Self { hints: head.hints, sigstruct, enclave, catalog, left_out: head.left_out })
     }
 }

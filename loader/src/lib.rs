@@ -10,15 +10,18 @@ mod cli;
 mod clients;
 mod code;
 mod commands;
+mod comparison;
 mod confinement;
 mod elf;
 mod enclave;
 mod evidence;
 mod failure;
+mod file_kinds;
 mod first_process;
 mod image_file;
 mod key_file;
 mod layout;
+mod linking;
 mod lookup;
 mod manifest;
 mod monitors;
@@ -36,6 +39,7 @@ mod size;
 mod stock;
 mod trail;
 mod translator_options;
+mod upgrade;
 mod watching;
 mod whole_files;
 
@@ -59,6 +63,7 @@ fn execute(command: Command) -> Result<u8, Failure> {
         Command::Init(options) => commands::init::run(&options),
         Command::Sign(options) => commands::sign::run(&options),
         Command::Measure(options) => commands::measure::run(&options),
+        Command::Check(options) => commands::check::run(&options),
         Command::Crypt(action) => commands::crypt::run(&action),
         Command::Keyserver(options) => commands::keyserver::run(&options),
         Command::Policy(action) => commands::policy::run(&action),

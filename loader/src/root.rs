@@ -20,6 +20,14 @@ pub fn is_kernels_own(path: &Path) -> bool {
     KERNELS_OWN.iter().any(|top| path.starts_with(top))
 }
 
+/// Whether a directory's children belong to many programs, as those of `/` do.
+pub fn is_common(directory: &Path) -> bool {
+    const PARENTS: [&str; 5] = ["/", "/home", "/usr", "/usr/local", "/var"];
+    let is_among = |parent: &Path| PARENTS.iter().any(|it| parent == Path::new(it));
+    directory.parent().is_none_or(is_among) && directory != Path::new("/usr/include")
+        || directory.ends_with("lib/x86_64-linux-gnu")
+}
+
 impl Root {
     pub fn new(folder: PathBuf, directory: PathBuf) -> Self {
         Self { folder: Some(folder), directory }

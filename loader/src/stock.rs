@@ -5,6 +5,7 @@ use crate::enclave::{Enclave, Settings};
 use crate::image_file::ImageFile;
 use crate::profiler_flags::ProfilerFlags;
 use ratel_abi::config::{Span, tcs_slot};
+use ratel_abi::{manifest::Manifest, messages};
 use ratel_driver::SgxVersion;
 use ratel_policy::Bundle;
 use zerocopy::IntoBytes;
@@ -14,6 +15,16 @@ impl Enclave {
         let segment =
             self.segments.iter().find(|segment| segment.offset == span.start && span.size() > 0);
         segment.and_then(|segment| segment.contents.as_deref()).unwrap_or_default()
+    }
+
+    pub fn manifest(&self) -> Option<Manifest> {
+        // An older image's has fewer fields.
+        messages::decode(&[self.bytes_at(self.config.manifest), &[0; 64]].concat())
+    }
+
+    /// An older runtime would start the program instead.
+    pub fn can_check_keys(&self) -> bool {
+        self.manifest().is_some_and(|manifest| manifest.time_of_files != 0)
     }
 
     pub fn policy(&self) -> Option<Bundle> {

@@ -21,6 +21,12 @@ pub fn names_of(path: &Path) -> Vec<PathBuf> {
     names.map(|name| name.as_os_str().into()).collect()
 }
 
+/// As a relative path, which is empty if they are the same. Neither may lead through a link.
+pub fn way_between(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.iter().zip(to).take_while(|(left, right)| left == right).count();
+    from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect()
+}
+
 impl Trail {
     /// The links of `/proc` would be this process's, so they are not followed.
     pub fn of(

@@ -57,7 +57,7 @@ pub fn fork(
         timers::PROFILE.forget();
         *stats = None;
         if !host.is_traced && host.image.config.clients.size() == 0 {
-            hidden.let_go_of_stderr();
+            hidden.let_go_of_stderr(host.lineage.run.as_ref().map(|run| &run.stderr));
         }
         threads.iter().for_each(|thread| thread.channel.close());
         match host.inside() {
@@ -88,6 +88,7 @@ pub fn hang_up(thread: &HostThread, kill: bool) {
 
 /// Gives the child's own host, its first area, and its channel.
 pub fn grow_up(parent: &'static Host, birth: Birth) -> (&'static Host, Area, OwnedFd) {
+    parent.run.as_ref().inspect(|run| run.join(parent.hidden));
     let channel = match birth.borrowed {
         Some(area) => lending::borrow(parent, birth.channel, area),
         None => birth.channel,

@@ -1,10 +1,11 @@
 //! Ratel's own descriptors, which sit above every number that the program can get.
 
 use crate::lock;
+use crate::messages::{self, Messages, QueuedStderr};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard};
 
@@ -23,14 +24,6 @@ pub struct Hidden {
     messages: Mutex<Messages>,
 }
 
-enum Messages {
-    /// Stays what it was, whatever the program does with descriptor 2.
-    FirstStderr(File),
-    /// For a child: a copy would keep a pipe open after a daemon had let go of it.
-    CurrentStderr,
-    Nowhere,
-}
-
 /// Keeps other threads out of [`Hidden`] across a `fork`.
 pub struct Frozen<'a> {
     _lifting: MutexGuard<'a, ()>,
@@ -38,8 +31,8 @@ pub struct Frozen<'a> {
 }
 
 impl Frozen<'_> {
-    pub fn let_go_of_stderr(&mut self) {
-        *self.messages = Messages::CurrentStderr;
+    pub fn let_go_of_stderr(&mut self, queued: Option<&'static QueuedStderr>) {
+        *self.messages = queued.map_or(Messages::CurrentStderr, Messages::Queued);
     }
 }
 
@@ -116,13 +109,32 @@ impl Hidden {
         lock(&self.lifting)
     }
 
-    /// Where [`Self::say`] writes, for a signal handler.
+    /// In the first process: where [`Self::say`] writes.
     pub fn message_descriptor(&self) -> RawFd {
-        match &*lock(&self.messages) {
-            Messages::FirstStderr(stderr) => stderr.as_raw_fd(),
-            Messages::CurrentStderr => libc::STDERR_FILENO,
-            Messages::Nowhere => -1,
+        if let Messages::FirstStderr(stderr) = &*lock(&self.messages) {
+            stderr.as_raw_fd()
+        } else {
+            -1
         }
+    }
+
+    /// In the first process.
+    pub fn queue_stderr(&self) -> io::Result<QueuedStderr> {
+        let queue = || match &*lock(&self.messages) {
+            Messages::FirstStderr(stderr) => messages::queue(Some(stderr.as_fd())),
+            _ => messages::queue(None),
+        };
+        self.open(|| Ok([queue()?])).map(|[socket]| QueuedStderr::new(socket))
+    }
+
+    /// For a jail, whose descriptor 2 leads to its broker.
+    pub fn use_current_stderr(&self) {
+        *lock(&self.messages) = Messages::CurrentStderr;
+    }
+
+    /// For a signal handler.
+    pub fn write_last_words(&self, bytes: &[u8]) {
+        self.messages.try_lock().iter().for_each(|messages| messages.write(bytes));
     }
 
     pub fn show_program_file(&self, fd: RawFd) -> io::Result<()> {
@@ -139,11 +151,12 @@ impl Hidden {
         let indent = |line: &str| if line.starts_with("help: ") { "  " } else { "" };
         let lines: String =
             text.lines().map(|line| format!("ratel: {}{line}\n", indent(line))).collect();
-        // There is nowhere else to complain.
-        let _ = match &mut *lock(&self.messages) {
-            Messages::FirstStderr(stderr) => stderr.write_all(lines.as_bytes()),
-            Messages::CurrentStderr => io::stderr().write_all(lines.as_bytes()),
-            Messages::Nowhere => Ok(()),
-        };
+        let write = || lock(&self.messages).write(lines.as_bytes());
+        if matches!(*lock(&self.messages), Messages::Queued(_)) {
+            // The copy needs a descriptor for a moment.
+            let _ = self.lifted(|| Ok(write()));
+        } else {
+            write();
+        }
     }
 }

@@ -32,20 +32,43 @@ impl Counters {
     }
 }
 
+/// As opposed to success, or to a stop that somebody has asked for.
+fn is_failure(wait_status: i32) -> bool {
+    const STOPS: [i32; 6] =
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGKILL, libc::SIGPIPE, libc::SIGTERM];
+    // A shell or a JVM adds 128 to the signal's number.
+    let signal = match libc::WIFSIGNALED(wait_status) {
+        true => libc::WTERMSIG(wait_status),
+        false => libc::WEXITSTATUS(wait_status) - 128,
+    };
+    wait_status != 0 && !STOPS.contains(&signal) && !relay::was_asked_to_stop()
+}
+
+fn name_likely_causes(host: &Host, report: &Report) {
+    host.denials.show(host);
+    for call in &report.unsupported {
+        if let Some(reason) = &call.reason {
+            let name = &call.name;
+            host.hidden.say(&format!("the program failed after Ratel refused {name}: {reason}"));
+        }
+    }
+    if host.run.as_ref().is_some_and(|run| run.is_first_process() && run.has_denied()) {
+        host.hidden.say(
+            "the program failed, and the manifest had denied it a path, which may be the cause\n\
+             help: to see which, sign a test image with: explain_denials = true",
+        );
+    }
+}
+
 pub fn finish(host: &Host, wait_status: i32, report: &Report) -> ! {
     let stats = lock(&ENDING);
+    host.run.as_ref().inspect(|run| run.follow_if_ending());
+    let is_failure = is_failure(wait_status);
     let wait_status = policy::services::note_end(host, wait_status);
     lifeline::end_jail();
     host.tidy_up();
-    if wait_status != 0 {
-        for call in &report.unsupported {
-            if let Some(reason) = &call.reason {
-                host.hidden.say(&format!(
-                    "the program failed after Ratel refused {}: {reason}",
-                    call.name
-                ));
-            }
-        }
+    if is_failure {
+        name_likely_causes(host, report);
     }
     if let Some(mut file) = stats.as_ref()
         && let Err(error) = file.write_all(format!("{:#}\n", statistics(host, report)).as_bytes())
@@ -67,6 +90,16 @@ pub fn abort(host: &Host, status: u8, message: &str) -> ! {
     host.tidy_up();
     host.hidden.say(message);
     call::exit(status)
+}
+
+/// Outside a signed image, only this process ends.
+pub fn end_run(host: &Host, message: &str) -> ! {
+    let Some(run) = &host.run else { abort(host, RATEL_FAILED, message) };
+    let _ending = ENDING.lock();
+    lifeline::end_jail();
+    run.end(|| host.hidden.say(message));
+    host.private_files.as_ref().inspect(|files| files.remove(host.hidden));
+    call::exit(RATEL_FAILED)
 }
 
 pub fn stop_for_violation(host: &Host, message: &str) -> ! {

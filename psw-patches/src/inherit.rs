@@ -42,6 +42,7 @@ pub fn first_process(
             learns: launch.orders.learns,
             is_profiled: launch.profile.is_some(),
             shows_backtrace: launch.backtrace,
+            only_checks_keys: launch.surroundings.only_checks_keys,
         },
     }
 }

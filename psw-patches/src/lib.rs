@@ -16,6 +16,7 @@ mod inherit;
 mod inside;
 mod jail;
 mod lending;
+mod messages;
 mod ocalls;
 #[allow(unsafe_code)]
 mod os;
@@ -46,10 +47,10 @@ use jail::Broker;
 use os::{area::Area, relay, window::Window};
 use policy::{Denials, Enforcer, Orders, ledger::Ledger};
 use profile::Rings;
-use ratel_abi::messages::{self, FirstProcess, Start};
+use ratel_abi::messages::{FirstProcess, Start, encode};
 use ratel_abi::ocall::area;
 use ratel_driver::{Confinement, Platform};
-use signed::PrivateFiles;
+use signed::{PrivateFiles, Run};
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
@@ -127,6 +128,8 @@ struct Lineage {
     aesmd: Option<PathBuf>,
     surroundings: Surroundings,
     private_files: Option<PrivateFiles>,
+    /// For a signed image.
+    run: Option<Run>,
     watcher: Option<Watcher>,
     enforcer: Option<Enforcer>,
     rings: Option<Rings>,
@@ -141,6 +144,9 @@ impl Lineage {
     /// As this process ends.
     fn tidy_up(&self) {
         self.private_files.as_ref().inspect(|files| files.let_go(self.hidden));
+        if let Some(run) = self.run.as_ref().filter(|run| run.is_first_process()) {
+            let _ = self.hidden.lifted(|| Ok(run.stderr.let_go()));
+        }
     }
 }
 
@@ -228,7 +234,7 @@ impl Host {
 }
 
 fn leave_start_message(area: &mut Area, start: &Start) {
-    let message = messages::encode(start);
+    let message = encode(start);
     area.call_buffer()[..message.len()].copy_from_slice(&message);
     area.set(area::RESULT, message.len() as u64);
     area.set(area::BLOCKED, start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals));
@@ -260,7 +266,11 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
     let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
     let (aesmd, surroundings) = (launch.aesmd.clone(), launch.surroundings.clone());
-    let watcher = launch.watch.as_ref().map(|path| Watcher::connect(hidden, path)).transpose();
+    let run = (surroundings.is_signed.then(|| Run::begin(hidden)).transpose())
+        .map_err(failed("connect the run's processes", "raise `ulimit -n`, and mount /proc"))?;
+    let is_for_init = launch.environment.is_some();
+    let watcher =
+        launch.watch.as_ref().map(|it| Watcher::connect(hidden, it, is_for_init)).transpose();
     let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
     let folders = Some(surroundings.private_folders).filter(|count| *count > 0);
     let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
@@ -287,6 +297,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         aesmd,
         surroundings,
         private_files,
+        run,
         watcher,
         enforcer,
         rings,

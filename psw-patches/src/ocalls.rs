@@ -2,8 +2,9 @@
 
 use crate::children::{self, Birth, Forked};
 use crate::os::call::{self, Outcome};
-use crate::os::{area::Area, relay};
+use crate::os::{alarm, area::Area, relay};
 use crate::threads::HostThread;
+use crate::watch::Outlook;
 use crate::{Host, Role, errno, policy, services, streams, watch};
 use ratel_abi::ocall::{Op, area, timeout};
 use ratel_syscalls::{Call, Errno, host::Resolved};
@@ -80,6 +81,8 @@ pub fn serve(
         let text = area.service(area::SERVICE_SIZE).expect("that is its size");
         host.tell_of(thread, watch::after_service(op, args, text));
     }
+    // The program must not see that another of the run's processes has been ended.
+    alarm::end_if_raised();
     outcome.leave_in(area);
     #[cfg(feature = "test-hooks")]
     crate::hostile::after_ocall(host, area, op, args);
@@ -101,6 +104,9 @@ fn system_call(
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
     let attempt = host.is_watched().then(|| watch::attempt(&request, area.call_buffer()));
+    let survey = host.watcher.as_ref().filter(|watcher| watcher.is_for_init).zip(attempt.as_ref());
+    let outlook =
+        survey.map(|(it, attempt)| Outlook::of(host, it, &request, attempt)).transpose()?;
     area.shrink_towards(extent);
     let attention = interruptible.then(|| area.attention());
     let make = |resolved: &Resolved| {
@@ -122,6 +128,9 @@ fn system_call(
     };
     if let (Role::Broker(broker), true) = (&host.role, outcome.has_succeeded()) {
         broker.note(&request);
+    }
+    if let Some(outlook) = outlook {
+        host.tell_of(thread, outlook.after(&outcome));
     }
     if let Some(attempt) = attempt {
         host.tell_of(thread, watch::after_call(attempt, &outcome));

@@ -46,6 +46,7 @@ pub fn serve(
             let report = report.and_then(|report| messages::decode(&report));
             ending::finish(host, first as i32, &report.unwrap_or_default())
         }
+        Op::Abort if third == 1 => ending::end_run(host, &text(area, second)?),
         Op::Abort => ending::abort(host, first as u8, &text(area, second)?),
         Op::Log => host.hidden.say(&text(area, first)?),
         Op::LogPlace => {
@@ -66,6 +67,9 @@ pub fn serve(
         Op::ReadCatalog => signed::leave_catalog(host, area, first, second)?,
         Op::FileSteps => signed::do_steps(host, area, first as RawFd, second)?,
         Op::Denied => return signed::explain_denial(host, area, [first, second, third]),
+        Op::CgroupLimits => {
+            area.leave(host.hidden.lifted(|| Ok(signed::cgroups::limits()))?.as_bytes())
+        }
         Op::FetchKeys => return signed::leave_keys(host, area, first),
 
         Op::Protect if first >= host.image.config.enclave_size => {

@@ -1,5 +1,6 @@
 //! One module for each command.
 
+pub mod check;
 pub mod client_kit;
 pub mod crypt;
 pub mod info;

@@ -3,15 +3,18 @@
 use super::{measure, print};
 use crate::failure::{Failure, say};
 use crate::image_file::{self, ImageFile};
-use crate::manifest::{self, Compiled, Source, exposure};
+use crate::manifest::{self, Compiled, Source, exposure, needs::Need};
 use crate::own_keys;
+use crate::settings_file::quoted;
 use crate::signing::{self, PublicKey, SigningKey};
+use crate::trail::way_between;
+use crate::upgrade::{self, Identity};
 use crate::whole_files::{self, cannot_write, folder_of};
 use clap::Args;
 use indicatif::HumanBytes;
+use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 #[derive(Args)]
 pub struct Options {
@@ -32,6 +35,9 @@ pub struct Options {
     /// The public half of the key that made --signature
     #[arg(long, value_name = "FILE", requires = "signature")]
     public_key: Option<PathBuf>,
+    /// Replace an image even if another key has signed it
+    #[arg(long)]
+    force: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -52,7 +58,8 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             "Ratel will not replace it: give -o another name",
         ));
     }
-    let base = way_between(folder_of(output), source.folder()).map_err(cannot_write(output))?;
+    let folder = folder_of(output).canonicalize().map_err(cannot_write(output))?;
+    let base = way_between(&folder, &source.base().canonicalize().unwrap_or_default());
     let own_key = own_keys::signing_key_path();
     let key = options.prepare.is_none().then(|| key(options.key.as_deref(), own_key.as_deref()));
     let key = key.transpose()?;
@@ -65,10 +72,17 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     if let Some(key) = key {
         image.sigstruct = key.sign(image.sigstruct);
     }
+    let (identity, replaced) = (Identity::of(&image), Identity::at(output));
+    if !options.force {
+        upgrade::check_signer(replaced, identity, output)?;
+    }
     if let Some(path) = &options.prepare {
         write_data_to_sign(path, &signing::data_to_sign(&image.sigstruct))?;
     }
     image.write(output)?;
+    let needs = source.needs()?;
+    warn_of_needs(&needs);
+    upgrade::warn_of_older_images(&source.schema, replaced, identity, output);
 
     let exposed = exposure::list(&source.schema);
     if options.json {
@@ -76,6 +90,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         (report["trusted_files"], report["trusted_bytes"]) =
             (trusted_files.into(), trusted_bytes.into());
         report["host_can"] = exposed.into();
+        report["missing"] = needs.iter().map(|need| need.path.to_string_lossy()).collect();
         return print(&format!("{report:#}"));
     }
     let (identity, size) = (measure::report(&image, false), HumanBytes(trusted_bytes));
@@ -83,6 +98,23 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     print(&format!(
         "{identity}trusted files     {trusted_files}, with {size}\n\nThe host can still:\n{exposed}"
     ))
+}
+
+fn warn_of_needs(needs: &[Need]) {
+    const MOST_EXPLAINED: usize = 10;
+    if needs.is_empty() {
+        return;
+    }
+    let explained = needs.iter().take(MOST_EXPLAINED);
+    let lines = String::from_iter(
+        explained.map(|it| format!("  {:?} needs {:?}\n", it.needed_by, it.path)),
+    );
+    let entries = Vec::from_iter(needs.iter().map(|need| quoted(&need.path.to_string_lossy())));
+    say(format_args!(
+        "warning: the manifest lacks what some of its trusted files need:\n{lines}  \
+         help: run `ratel init` to complete it, or add these to `trusted`: {}",
+        entries.join(", ")
+    ));
 }
 
 fn key(given: Option<&Path>, own: Option<&Path>) -> Result<SigningKey, Failure> {
@@ -125,11 +157,4 @@ fn finish(path: &Path, signature: &Path, key: &PublicKey) -> Result<ImageFile, F
         )
     })?;
     image.write(path).map(|()| image)
-}
-
-/// As a relative path.
-fn way_between(from: &Path, to: &Path) -> io::Result<PathBuf> {
-    let (from, to) = (from.canonicalize()?, to.canonicalize()?);
-    let shared = from.iter().zip(&to).take_while(|(left, right)| left == right).count();
-    Ok(from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect())
 }

@@ -55,8 +55,11 @@ pub fn list(schema: &Schema) -> Vec<String> {
             true,
             "read the image and the trusted files, and see which parts of files are used".into(),
         ),
-        (schema.explain_denials != Some(false), "see the paths that the program is denied".into()),
-        (true, "lie about the time, and stop the program".into()),
+        (
+            schema.explain_denials.unwrap_or(schema.debug),
+            "see the paths that the program is denied".into(),
+        ),
+        (true, "lie about the time, the CPUs and the memory, and stop the program".into()),
     ];
     all.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
 }

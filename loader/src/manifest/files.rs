@@ -1,16 +1,17 @@
-//! Gives each path of a manifest its place in the enclave's file tree.
+//! Gives each trusted path of a manifest its place in the enclave's file tree.
 
-use super::schema::{Entry, KeyName, Switch, Text};
-use super::{Source, USUAL_SEARCH_PATH};
+use super::pattern::Pattern;
+use super::schema::{Entry, Text};
+use super::{Source, USUAL_DIRECTORY, USUAL_SEARCH_PATH, library_cache};
 use crate::failure::Failure;
 use crate::lookup;
 use crate::root::Root;
 use crate::settings_file::{Short, quoted};
-use crate::trail::{MOST_LINKS, Trail, names_of};
+use crate::trail::{MOST_LINKS, Trail, names_of, way_between};
 use ratel_abi::manifest::{CatalogRoot, Channel};
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::walk::{self, Mounts, Node, Place};
-use ratel_catalog::{Catalog, Key, Mount};
+use ratel_catalog::{Catalog, Mount};
 use ratel_syscalls::Errno;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -19,11 +20,8 @@ use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 use toml::Spanned;
 
-const USUAL_DIRECTORY: &str = "/app";
-const USUAL_TLS_DIRECTORY: &str = "/run/ratel";
-
 pub struct Files<'a> {
-    source: &'a Source,
+    pub(super) source: &'a Source,
     /// Its trusted files are not hashed yet, nor its trusted directories listed.
     pub tree: Tree,
     pub program: Vec<u8>,
@@ -35,12 +33,12 @@ pub struct Files<'a> {
     pub has_tls_identity: bool,
     pub channels: Vec<Channel>,
     /// The places that the manifest has filled.
-    taken: BTreeSet<PathBuf>,
+    pub(super) taken: BTreeSet<PathBuf>,
     /// From the signer's working directory.
-    mounts_on_host: Vec<PathBuf>,
+    pub(super) mounts_on_host: Vec<PathBuf>,
 }
 
-fn bytes(path: &Path) -> &[u8] {
+pub(super) fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
 }
 
@@ -60,8 +58,12 @@ impl<'a> Files<'a> {
             mounts_on_host: Vec::new(),
         };
         files.tree.at(b"/tmp").host = Some("0".into());
+        if let Some(line) = source.schema.base.as_ref().filter(|_| !source.base().is_dir()) {
+            let help = "name the folder in which the relative paths lie, from the manifest's";
+            return Err(source.file.blame(line, "the base is no directory", help));
+        }
         if let Some(line) = &source.schema.root {
-            if line.get_ref().is_empty() || !source.folder().join(&line.get_ref()[..]).is_dir() {
+            if line.get_ref().is_empty() || !source.base().join(&line.get_ref()[..]).is_dir() {
                 let help =
                     "name the folder of the unpacked files; a relative path starts at the manifest";
                 return Err(source.file.blame(line, "the root is no directory", help));
@@ -79,9 +81,7 @@ impl<'a> Files<'a> {
         }
         // Their links must be known before anything is mounted behind them.
         files.follow_entries()?;
-        files.mount_entries()?;
-        files.mount_channels()?;
-        files.mount_own_files()?;
+        files.mount_all()?;
         let directory = files.resolve(Path::new("."));
         files.tree.at(bytes(&directory));
         files.directory = bytes(&directory).strip_suffix(b"/").unwrap_or(bytes(&directory)).into();
@@ -92,7 +92,7 @@ impl<'a> Files<'a> {
         self.mounts_on_host.iter().map(PathBuf::as_path).collect()
     }
 
-    fn directory(&self) -> &Path {
+    pub(super) fn directory(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.directory))
     }
 
@@ -102,7 +102,10 @@ impl<'a> Files<'a> {
             let Short(entry) = line.get_ref();
             if entry.host.is_none() {
                 self.check_entry(line, false)?;
-                let followed = self.follow(Path::new(&entry.path[..]), true);
+                let followed = match &entry.pattern {
+                    Some(pattern) => self.follow_matches(pattern),
+                    None => self.follow(Path::new(&entry.path[..]), true),
+                };
                 followed.map_err(|error| self.cannot_trust(line, &entry.path, &error))?;
             }
         }
@@ -116,17 +119,17 @@ impl<'a> Files<'a> {
         if schema.root.is_some() {
             // Its links are not the host's to follow. What lies at the end need not exist yet.
             let entries = schema.trusted.iter().chain(&schema.plain).chain(&schema.encrypted);
-            let paths = entries
-                .map(|line| &line.get_ref().0.path[..])
-                .chain(schema.private.iter().map(|line| &line.get_ref()[..]));
-            for path in paths.chain(["."]) {
-                let _ = self.follow(path.as_ref(), false);
+            let paths = entries.chain(&schema.private).map(|line| match line.get_ref() {
+                Short(Entry { pattern: Some(pattern), .. }) => pattern.directory.as_path(),
+                Short(entry) => entry.path[..].as_ref(),
+            });
+            for path in paths.chain([".".as_ref()]) {
+                let _ = self.follow(path, false);
             }
         }
         let line =
             schema.program.as_ref().ok_or_else(|| file.lacks("program", "\"/usr/bin/python3\""))?;
-        let search = schema.environment.iter().find(|(name, _)| name.0 == "PATH");
-        let search = search.map_or(USUAL_SEARCH_PATH, |(_, value)| value);
+        let search = self.source.variable("PATH").unwrap_or(USUAL_SEARCH_PATH);
         let root = self.root(true).unwrap_or_default();
         let program =
             lookup::find_program(line.get_ref()[..].as_ref(), Some(search.as_ref()), &root)
@@ -143,12 +146,58 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    fn cannot_trust<T>(&self, line: &Spanned<T>, path: &str, error: &io::Error) -> Failure {
+    pub(super) fn cannot_trust<T>(
+        &self,
+        line: &Spanned<T>,
+        path: &str,
+        error: &io::Error,
+    ) -> Failure {
         self.source.file.blame(
             line,
             format_args!("cannot trust {}: {error}", quoted(path)),
             "it must be a file or a directory when you sign; relative paths start at the manifest",
         )
+    }
+
+    /// A name that another list has too is left to that.
+    fn follow_matches(&mut self, pattern: &Pattern) -> io::Result<()> {
+        let schema = &self.source.schema;
+        let others = schema.plain.iter().chain(&schema.encrypted).chain(&schema.private);
+        let others = Vec::from_iter(others.map(|line| &line.get_ref().0));
+        let is_anothers = |path: &Path| {
+            others.iter().any(|it| {
+                it.pattern.as_ref().map_or(Path::new(&it.path[..]) == path, |it| it.covers(path))
+            })
+        };
+        let directory = self.root(true).map_or_else(
+            || self.source.base().join(&pattern.directory),
+            |root| root.locate(&pattern.directory, true),
+        );
+        let mut outcome = Err(io::Error::other("no name matches"));
+        for entry in fs::read_dir(directory)? {
+            let (name, on_disk) = entry.map(|it| (it.file_name(), it.path()))?;
+            let path = pattern.directory.join(&name);
+            if pattern.matches(&name) && !is_anothers(&path) {
+                match self.follow(&path, true) {
+                    // An editor's lock file is a link that leads nowhere.
+                    Err(error)
+                        if error.kind() == io::ErrorKind::NotFound && on_disk.is_symlink() =>
+                    {
+                        self.forget(&path);
+                    }
+                    followed => outcome = Ok(followed?),
+                }
+            }
+        }
+        outcome
+    }
+
+    fn forget(&mut self, path: &Path) {
+        let directory = self.resolve(path.parent().unwrap_or(path));
+        self.tree
+            .at(bytes(&directory))
+            .children
+            .remove(path.file_name().unwrap_or_default().as_bytes());
     }
 
     /// Goes along a path on the host, and adds its links and directories. With `trusts`, adds what
@@ -170,7 +219,7 @@ impl<'a> Files<'a> {
             }
             let next = inside.join(&name);
             let next_on_host = self.on_host(&next, host.join(&name));
-            let on_disk = self.source.folder().join(&next_on_host);
+            let on_disk = self.source.base().join(&next_on_host);
             if !on_disk.symlink_metadata()?.is_symlink() {
                 (inside, host) = (next, next_on_host);
                 continue;
@@ -186,14 +235,14 @@ impl<'a> Files<'a> {
         let host = self.on_host(&inside, host);
         if trusts {
             return self.trust(&inside, &host);
-        } else if self.source.folder().join(host).is_dir() {
+        } else if self.source.base().join(host).is_dir() {
             self.tree.at(bytes(&inside));
         }
         Ok(())
     }
 
-    fn trust(&mut self, inside: &Path, host: &Path) -> io::Result<()> {
-        let found = self.source.folder().join(host).metadata()?;
+    pub(super) fn trust(&mut self, inside: &Path, host: &Path) -> io::Result<()> {
+        let found = self.source.base().join(host).metadata()?;
         if ["/proc", "/sys"].iter().any(|root| host.starts_with(root)) {
             return Err(io::Error::other(
                 "the kernel makes it anew each time, so list it in `plain`",
@@ -218,17 +267,21 @@ impl<'a> Files<'a> {
 
     /// With its folder as the manifest has it, or with `from_signer` as the signer reaches it.
     fn root(&self, from_signer: bool) -> Option<Root> {
-        let start = if from_signer { self.source.folder() } else { "".as_ref() };
+        let start = if from_signer { self.source.base() } else { PathBuf::new() };
         let line = self.source.schema.root.as_ref()?;
         Some(Root::new(start.join(&line.get_ref()[..]), self.directory().into()))
     }
 
     /// `usual` is for a manifest with no root.
-    fn on_host(&self, inside: &Path, usual: PathBuf) -> PathBuf {
+    pub(super) fn on_host(&self, inside: &Path, usual: PathBuf) -> PathBuf {
         self.root(false).map_or(usual, |root| root.on_host(inside))
     }
 
-    fn check_entry(&self, line: &Spanned<Short<Entry>>, is_encrypted: bool) -> Result<(), Failure> {
+    pub(super) fn check_entry(
+        &self,
+        line: &Spanned<Short<Entry>>,
+        is_encrypted: bool,
+    ) -> Result<(), Failure> {
         let (file, Short(entry)) = (&self.source.file, line.get_ref());
         let paths = || [&entry.path].into_iter().chain(&entry.host);
         if entry.key.is_some() && !is_encrypted {
@@ -237,6 +290,8 @@ impl<'a> Files<'a> {
                 "only an encrypted directory has a `key`",
                 "move it to `encrypted`",
             ))
+        } else if entry.pattern.is_some() && is_encrypted {
+            Err(file.blame(line, "only a whole directory can be encrypted", "give its `path`"))
         } else if paths().any(|path| path.is_empty()) {
             Err(file.blame(line, "the path is empty", "write \".\" for the manifest's folder"))
         } else if paths().any(|path| path.starts_with("~/")) {
@@ -246,159 +301,84 @@ impl<'a> Files<'a> {
         }
     }
 
-    /// Finds the place of a path, which no other line may have.
-    fn claim<T>(&mut self, line: &Spanned<T>, path: &Path) -> Result<PathBuf, Failure> {
-        let inside = self.resolve(path);
-        let is_file = |above: &Path| match self.tree.get(bytes(above)).map(|node| &node.item) {
-            Some(Item::Mount(mount)) => !mount.may_be_directory(),
-            item => matches!(item, Some(Item::File { .. })),
-        };
-        let what = match inside.ancestors().skip(1).find(|above| is_file(above)) {
-            Some(above) => format!("{} is a file, so nothing can lie under it", above.display()),
-            None if self.taken.insert(inside.clone()) => return Ok(inside),
-            None => format!("{} is listed in two ways", inside.display()),
-        };
-        Err(self.source.file.blame(line, what, "keep one of the two entries"))
+    /// The innermost thing on the way to a path that is more than a passage, and the rest of the way.
+    pub(super) fn innermost<'p>(&self, path: &'p Path) -> Option<(&Tree, &'p Path)> {
+        path.ancestors().find_map(|above| {
+            let node = self.tree.get(bytes(above)).filter(|node| node.item != Item::Passage)?;
+            Some((node, path.strip_prefix(above).ok()?))
+        })
     }
 
-    fn mount(&mut self, inside: &Path, mount: Mount, host: Option<&str>) {
-        let node = self.tree.at(bytes(inside));
-        (node.item, node.host) = (Item::Mount(mount), host.map(Vec::from));
-    }
-
-    fn host_of(&self, inside: &Path, path: &str, host: &Option<Text>) -> String {
-        let usual = || self.on_host(inside, path.into()).to_string_lossy().into();
-        host.as_deref().map_or_else(usual, String::from)
-    }
-
-    fn mount_entries(&mut self) -> Result<(), Failure> {
-        let Source { file, schema } = self.source;
-        for line in &schema.trusted {
-            if let Short(Entry { path, host: Some(host), .. }) = line.get_ref() {
-                self.check_entry(line, false)?;
-                let inside = self.claim(line, Path::new(&path[..]))?;
-                let trusted = self.trust(&inside, Path::new(&host[..]));
-                trusted.map_err(|error| self.cannot_trust(line, host, &error))?;
+    /// These differ from machine to machine, and any new account or package may change them.
+    pub fn carry_system_files(&mut self) {
+        for path in ["/etc/group", "/etc/nsswitch.conf", "/etc/passwd"].map(Path::new) {
+            let is_file =
+                matches!(self.tree.get(bytes(path)), Some(Tree { item: Item::File { .. }, .. }));
+            if is_file
+                && self.host_path(path) == path
+                && let Ok(contents) = fs::read(path)
+            {
+                self.tree.at(bytes(path)).item = Item::Carried(contents);
             }
         }
-        let plain = schema.plain.iter().map(|line| (line, false));
-        for (line, is_encrypted) in plain.chain(schema.encrypted.iter().map(|line| (line, true))) {
-            self.check_entry(line, is_encrypted)?;
-            let Short(Entry { path, host, key }) = line.get_ref();
-            let inside = self.claim(line, Path::new(&path[..]))?;
-            let host = &self.host_of(&inside, path, host);
-            let on_disk = file.folder().join(&host[..]);
-            let mount = match is_encrypted {
-                true if on_disk.exists() && !on_disk.is_dir() => {
-                    let help = "put the file in a directory of its own, and list that";
-                    return Err(file.blame(line, "only a directory can be encrypted", help));
-                }
-                true => {
-                    self.encrypted.push((bytes(&inside).into(), host.to_string()));
-                    Mount::Encrypted(self.key(line, key.as_ref())?)
-                }
-                false if inside == Path::new("/proc") => Mount::Processes { is_whole: true },
-                false => Mount::Plain,
-            };
-            self.mount(&inside, mount, Some(host));
-            self.mounts_on_host.push(on_disk);
-        }
-        for line in &schema.private {
-            let inside = self.claim(line, Path::new(&line.get_ref()[..]))?;
-            self.mount(&inside, Mount::Private, Some(&self.private_folders.to_string()));
-            self.private_folders += 1;
-        }
-        Ok(())
+        self.carry_library_cache();
     }
 
-    fn mount_channels(&mut self) -> Result<(), Failure> {
-        let Source { file, schema } = self.source;
-        for line in &schema.channels {
-            let channel = line.get_ref();
-            let mrenclave = channel.mrenclave.as_ref().map(|hash| hash.0.0);
-            let mrsigner = channel.mrsigner.as_ref().map(|hash| hash.0.0).zip(channel.product_id);
-            if mrenclave.is_none() && mrsigner.is_none()
-                || channel.mrsigner.is_some() != channel.product_id.is_some()
-            {
-                let help = "give its `mrenclave`, or its `mrsigner` with its `product_id`; `ratel measure` prints them";
-                return Err(file.blame(
+    /// Once the trusted directories are listed. A cache in an unknown format is hashed like any file.
+    fn carry_library_cache(&mut self) {
+        let path = self.resolve(library_cache::PATH.as_ref());
+        let is_file =
+            matches!(self.tree.get(bytes(&path)), Some(Tree { item: Item::File { .. }, .. }));
+        let file = is_file
+            .then(|| fs::read(self.source.base().join(self.host_path(&path))).ok())
+            .flatten();
+        let Some(mut libraries) = file.as_deref().and_then(library_cache::parse) else { return };
+        libraries.retain(|library| {
+            let path = self.resolve(library.path);
+            let found = self.innermost(&path).map(|(node, _)| &node.item);
+            matches!(found, Some(Item::File { .. } | Item::Mount(_)))
+        });
+        self.tree.at(bytes(&path)).item = Item::Carried(library_cache::write(&libraries));
+    }
+
+    /// Where the host has a path of the enclave's, or would if the manifest listed it.
+    pub(super) fn host_path(&self, inside: &Path) -> PathBuf {
+        let mapped = inside.ancestors().find_map(|above| {
+            let node =
+                self.tree.get(bytes(above)).filter(|it| it.item != Item::Mount(Mount::Private))?;
+            let host = Path::new(OsStr::from_bytes(node.host.as_ref()?));
+            Some(host.iter().chain(inside.strip_prefix(above).ok()?).collect())
+        });
+        mapped.unwrap_or_else(|| self.on_host(inside, self.as_entry(inside)))
+    }
+
+    /// How a manifest writes a path of the enclave's.
+    pub(super) fn as_entry(&self, inside: &Path) -> PathBuf {
+        let directory = self.directory();
+        let top = if directory.starts_with(USUAL_DIRECTORY) {
+            USUAL_DIRECTORY.as_ref()
+        } else {
+            directory
+        };
+        let is_relative =
+            inside.starts_with(top) && top.is_absolute() && self.source.schema.root.is_none();
+        if is_relative { way_between(directory, inside) } else { inside.into() }
+    }
+
+    /// Once the trusted directories are listed.
+    pub fn opened_for_writing(&self) -> Result<Vec<Vec<u8>>, Failure> {
+        let place = |line: &Spanned<Text>| {
+            let path = self.resolve(line.get_ref()[..].as_ref());
+            match self.tree.get(bytes(&path)) {
+                Some(Tree { item: Item::File { .. }, .. }) => Ok(bytes(&path).into()),
+                _ => Err(self.source.file.blame(
                     line,
-                    "the channel does not say who is at its other end",
-                    help,
-                ));
+                    "this is no trusted file",
+                    "list it in `trusted` too, or take it out here",
+                )),
             }
-            let inside = self.claim(line, Path::new(&channel.path[..]))?;
-            self.mount(
-                &inside,
-                Mount::Plain,
-                Some(&self.host_of(&inside, &channel.path, &channel.host)),
-            );
-            self.channels.push(Channel {
-                path: bytes(&inside).into(),
-                mrenclave,
-                mrsigner,
-                min_version: channel.min_version,
-            });
-        }
-        Ok(())
-    }
-
-    fn key<T>(&mut self, line: &Spanned<T>, name: Option<&KeyName>) -> Result<Key, Failure> {
-        let name = name.map_or("mrsigner", |KeyName(name)| name);
-        match name.to_lowercase().as_str() {
-            "mrsigner" => Ok(Key::Signer),
-            "mrenclave" => Ok(Key::Enclave),
-            _ if self.source.schema.key_server.is_none() => Err(self.source.file.blame(
-                line,
-                format_args!(
-                    "the key {} must come from a key server, and there is none",
-                    quoted(name)
-                ),
-                "add `key_server`, or use a sealing key: \"mrsigner\" or \"mrenclave\"",
-            )),
-            _ => {
-                self.key_names.insert(name.into());
-                Ok(Key::Provisioned(name.into()))
-            }
-        }
-    }
-
-    fn mount_own_files(&mut self) -> Result<(), Failure> {
-        let schema = &self.source.schema;
-        let chosen = |line: &'a Option<Spanned<Switch>>, usual| {
-            line.as_ref().and_then(|line| Some((line, line.get_ref().path(usual)?)))
         };
-        for (line, path, mount) in [
-            (&schema.resolv_conf, "/etc/resolv.conf", Mount::Resolvers),
-            (&schema.hosts, "/etc/hosts", Mount::Hosts),
-        ] {
-            if let Some((line, host)) = chosen(line, path) {
-                let inside = self.claim(line, Path::new(path))?;
-                self.mount(&inside, mount, Some(host));
-            }
-        }
-        if schema.hostname {
-            self.mount(&self.resolve(Path::new("/etc/hostname")), Mount::HostName, None);
-        }
-        if let Some((line, directory)) = chosen(&schema.ra_tls, USUAL_TLS_DIRECTORY) {
-            for (name, mount) in
-                [("key.pem", Mount::TlsKey), ("certificate.pem", Mount::TlsCertificate)]
-            {
-                let inside = self.claim(line, &Path::new(directory).join(name))?;
-                self.mount(&inside, mount, None);
-            }
-            self.has_tls_identity = true;
-        }
-        // The program sees only the keys that are listed by name.
-        for KeyName(name) in schema.key_server.iter().flat_map(|server| &server.keys) {
-            self.mount(
-                &Path::new("/dev/attestation/keys").join(name),
-                Mount::Key(name.clone()),
-                None,
-            );
-            self.key_names.insert(name.clone());
-        }
-        Ok(())
+        self.source.schema.opened_for_writing.iter().map(place).collect()
     }
 
     pub fn check_program(&self, catalog: &[u8], root: &CatalogRoot) -> Result<(), Failure> {
@@ -432,6 +412,10 @@ impl Mounts for InMemory<'_> {
     }
 
     fn is_hosts_link(&self, _: &Place) -> bool {
+        false
+    }
+
+    fn is_public(&self, _: &Place) -> bool {
         false
     }
 }

@@ -1,9 +1,14 @@
 //! Turns a manifest into an image that is ready to be signed.
 
+pub mod bytecode;
 pub mod exposure;
 mod files;
 mod hashing;
+mod library_cache;
+mod mounts;
+pub mod needs;
 pub mod of_root;
+pub mod pattern;
 pub mod schema;
 #[cfg(test)]
 mod tests;
@@ -18,6 +23,7 @@ use crate::settings_file::{SettingsFile, Short};
 use crate::size::GIB;
 use crate::{certificate, evidence, parts, policy_file, signing};
 use files::Files;
+pub use mounts::USUAL_TLS_DIRECTORY;
 use ratel_abi::config::flags;
 use ratel_abi::manifest::{KeyServer, Manifest};
 use ratel_abi::messages;
@@ -25,8 +31,9 @@ use ratel_driver::SgxVersion;
 use ratel_policy::Bundle;
 use schema::Schema;
 use sgx_isa::AttributesFlags;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub const USUAL_DIRECTORY: &str = "/app";
 pub const USUAL_NAME: &str = "ratel.toml";
 pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MANUAL: &str = "docs/manifests.md";
@@ -51,12 +58,32 @@ impl Source {
         Self::parse(SettingsFile::read(path, what, MANUAL)?)
     }
 
+    /// As if it lay at `path`.
+    pub fn of_text(path: &Path, text: &str) -> Result<Self, Failure> {
+        Self::parse(SettingsFile::new(path, text, MANUAL))
+    }
+
     fn parse(file: SettingsFile) -> Result<Self, Failure> {
         Ok(Self { schema: file.parse()?, file })
     }
 
     pub fn folder(&self) -> &Path {
         self.file.folder()
+    }
+
+    /// Where the relative paths of its files start on the host.
+    pub fn base(&self) -> PathBuf {
+        let base = self.schema.base.as_ref();
+        base.map_or(self.folder().into(), |line| self.folder().join(&line.get_ref()[..]))
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.schema.environment.iter().find(|(it, _)| it.0 == name).map(|(_, value)| &value[..])
+    }
+
+    /// What its trusted files need, and it lacks.
+    pub fn needs(&self) -> Result<Vec<needs::Need>, Failure> {
+        Files::place(self).map(|files| needs::missing(&files))
     }
 
     /// A trusted directory is taken without the files in `left_out`.
@@ -69,20 +96,25 @@ impl Source {
         let key_server = self.key_server(&files)?;
         let left_out = [left_out, &[self.file.path()], &files.mounts_on_host()].concat();
         let left_out = hashing::identities(&left_out);
-        let (trusted_files, trusted_bytes) =
-            hashing::fill(&mut files.tree, self.folder(), &left_out)?;
+        let skipped = hashing::list_all(&mut files.tree, &self.base(), &left_out)?;
+        files.carry_system_files();
+        let hashed = hashing::hash_all(&mut files.tree, &self.base())?;
+        let opened_for_writing = files.opened_for_writing()?;
         let policy = self.policy(&files)?;
         let (catalog, root) = files.tree.build();
         files.check_program(&catalog, &root)?;
 
         let bytes = |text: &str| Vec::from(text);
-        let name = schema.program.iter().map(toml::Spanned::get_ref);
+        let name = schema.program.iter().map(|line| &line.get_ref()[..]);
         let variables =
             schema.environment.iter().map(|(name, value)| [&name.0, &value[..]].join("="));
         let manifest = messages::encode(&Manifest {
             is_only_a_root: false,
             program: files.program,
-            arguments: name.chain(&schema.arguments).map(|word| bytes(word)).collect(),
+            arguments: name
+                .chain(schema.arguments.iter().map(|word| &word[..]))
+                .map(bytes)
+                .collect(),
             takes_host_arguments: schema.host_arguments,
             environment: variables.map(Vec::from).collect(),
             host_variables: schema.host_environment.iter().map(|name| bytes(&name.0)).collect(),
@@ -90,13 +122,15 @@ impl Source {
             host_signals: schema.signals.iter().fold(0, |all, signal| all | 1 << (signal.0.0 - 1)),
             takes_host_name: schema.hostname,
             runs_plain_code: schema.run_plain_code,
-            explains_denials: schema.explain_denials != Some(false),
+            explains_denials: schema.explain_denials.unwrap_or(schema.debug),
             encrypted_directories: files.encrypted.iter().map(|(path, _)| path.clone()).collect(),
             has_tls_identity: files.has_tls_identity,
             key_server,
             channels: files.channels,
             encrypts_pipes: schema.encrypt_pipes != Some(false),
             catalog: root,
+            time_of_files: hashed.time_of_files.into(),
+            opened_for_writing,
         });
 
         let mut settings = Settings {
@@ -105,6 +139,10 @@ impl Source {
             policy: &policy.as_ref().map(Bundle::to_bytes).unwrap_or_default(),
             ..choices.settings(SGX2_DEFAULT_SIZE, &profiler, &clients)?
         };
+        // An isolated program that has no use for the public window is kept out of it.
+        if !schema.isolate || !schema.plain.is_empty() {
+            settings.flags |= flags::PUBLIC_PLAIN_FILES;
+        }
         if schema.debug {
             settings.flags |= flags::DIAGNOSTICS;
             if profiler.log_directory().is_some() || !clients.0.is_empty() {
@@ -131,11 +169,12 @@ impl Source {
             translator_flags,
             entries: self.entries(),
         };
-        let image = ImageFile { hints, sigstruct, enclave, catalog: catalog.leak() };
-        Ok(Compiled { image, trusted_files, trusted_bytes })
+        let (catalog, left_out) = (catalog.leak(), skipped.into_iter().collect());
+        let image = ImageFile { hints, sigstruct, enclave, catalog, left_out };
+        Ok(Compiled { image, trusted_files: hashed.files, trusted_bytes: hashed.bytes })
     }
 
-    fn choices(&self) -> Result<Choices, Failure> {
+    pub fn choices(&self) -> Result<Choices, Failure> {
         let Self { file, schema } = self;
         let sgx = schema.sgx.as_ref().map(|version| match version.get_ref() {
             1 => Ok(SgxVersion::One),
@@ -167,12 +206,13 @@ impl Source {
         let all = lists
             .into_iter()
             .flat_map(|(key, lines)| lines.iter().map(move |line| (key, &line.get_ref().0)));
-        all.map(|(key, it)| Listed {
-            key: key.into(),
-            path: it.path.to_string(),
-            host: it.host.as_deref().map(String::from),
-        })
-        .collect()
+        all.filter(|(_, it)| it.pattern.is_none())
+            .map(|(key, it)| Listed {
+                key: key.into(),
+                path: it.path.to_string(),
+                host: it.host.as_deref().map(String::from),
+            })
+            .collect()
     }
 
     fn policy(&self, files: &Files) -> Result<Option<Bundle>, Failure> {

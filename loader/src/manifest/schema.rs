@@ -1,5 +1,6 @@
 //! The keys of a manifest, and the checks that each value can make by itself.
 
+use super::pattern::Pattern;
 use crate::attestation::expectation;
 use crate::choices::SharedMemory;
 use crate::settings_file::{Parsed, Short, suggestion};
@@ -14,6 +15,8 @@ use std::str::FromStr;
 use toml::Spanned;
 
 const LONGEST_KEY_NAME: usize = 64;
+/// As on Linux.
+const LONGEST_PATH: usize = 4095;
 
 pub type Entries = Vec<Spanned<Short<Entry>>>;
 
@@ -23,18 +26,20 @@ pub struct Schema {
     #[serde(rename = "version")]
     _version: u32,
     pub program: Option<Spanned<Text>>,
-    pub arguments: Vec<Text>,
+    pub arguments: Vec<Word>,
     pub host_arguments: bool,
     pub directory: Option<Spanned<Text>>,
-    pub environment: BTreeMap<Variable, Text>,
+    pub environment: BTreeMap<Variable, Word>,
     pub host_environment: Vec<Variable>,
     pub signals: Vec<Parsed<Signal>>,
 
+    pub base: Option<Spanned<Text>>,
     pub root: Option<Spanned<Text>>,
     pub trusted: Entries,
     pub plain: Entries,
     pub encrypted: Entries,
-    pub private: Vec<Spanned<Text>>,
+    pub private: Entries,
+    pub opened_for_writing: Vec<Spanned<Text>>,
     pub directories: Vec<Spanned<Text>>,
     pub run_plain_code: bool,
     pub resolv_conf: Option<Spanned<Switch>>,
@@ -62,20 +67,27 @@ pub struct Schema {
     pub translator_flags: Option<Spanned<Vec<String>>>,
 }
 
-/// A path or an argument.
+/// An argument, or a variable's value.
+pub type Word = Text<{ usize::MAX }>;
+
+/// A path.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Text(String);
+pub struct Text<const LONGEST: usize = LONGEST_PATH>(String);
 
-impl TryFrom<String> for Text {
+impl<const LONGEST: usize> TryFrom<String> for Text<LONGEST> {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        if text.contains('\0') { Err("Linux allows no NUL here") } else { Ok(Self(text)) }
+        match text {
+            _ if text.contains('\0') => Err("Linux allows no NUL here"),
+            _ if text.len() > LONGEST => Err("Linux allows no path of more than 4095 bytes"),
+            _ => Ok(Self(text)),
+        }
     }
 }
 
-impl Deref for Text {
+impl<const LONGEST: usize> Deref for Text<LONGEST> {
     type Target = str;
 
     fn deref(&self) -> &str {
@@ -99,18 +111,42 @@ impl TryFrom<String> for Variable {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "Table")]
 pub struct Entry {
+    /// For a pattern, its text.
     pub path: Text,
+    pub pattern: Option<Pattern>,
     pub host: Option<Text>,
     pub key: Option<KeyName>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Table {
+    path: Option<Text>,
+    pattern: Option<Text>,
+    host: Option<Text>,
+    key: Option<KeyName>,
+}
+
+impl TryFrom<Table> for Entry {
+    type Error = &'static str;
+
+    fn try_from(Table { path, pattern, host, key }: Table) -> Result<Self, Self::Error> {
+        match (path, pattern) {
+            (Some(path), None) => Ok(Self { path, pattern: None, host, key }),
+            (None, Some(_)) if host.is_some() => Err("a pattern cannot have a `host`"),
+            (None, Some(path)) => Ok(Self { pattern: Some(path.parse()?), path, host, key }),
+            _ => Err("an entry has either a `path` or a `pattern`"),
+        }
+    }
 }
 
 impl FromStr for Entry {
     type Err = &'static str;
 
     fn from_str(path: &str) -> Result<Self, Self::Err> {
-        Ok(Self { path: path.to_owned().try_into()?, host: None, key: None })
+        Ok(Self { path: path.to_owned().try_into()?, pattern: None, host: None, key: None })
     }
 }
 
@@ -119,7 +155,7 @@ impl FromStr for Entry {
 pub struct Client {
     pub file: Text,
     #[serde(default)]
-    pub arguments: Vec<Text>,
+    pub arguments: Vec<Word>,
 }
 
 impl FromStr for Client {

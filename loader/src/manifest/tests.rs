@@ -1,14 +1,17 @@
 use super::files::InMemory;
+use super::pattern::Pattern;
 use super::*;
 use crate::cli::tests::seeded;
 use crate::settings_file::quoted;
 use proptest::prelude::*;
 use ratel_catalog::walk::{self, Node, Place};
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 
 fn source(folder: &Path, text: &str) -> Result<Source, Failure> {
-    Source::parse(SettingsFile::new(&folder.join(USUAL_NAME), text, MANUAL))
+    Source::of_text(&folder.join(USUAL_NAME), text)
 }
 
 const EXAMPLE: &str = r#"version = 1
@@ -16,6 +19,7 @@ program = "/bin/sh"
 signals = ["SIGTERM", "34"]
 trusted = ["/bin/sh", { path = "/a", host = "/bin/sh" }]
 encrypted = [{ path = "data", key = "mrenclave" }]
+plain = [{ pattern = "logs/a-#.log" }]
 size = "1G"
 ra_tls = true
 [monitors]
@@ -46,6 +50,32 @@ proptest! {
         }
     }
 
+    #[test]
+    fn the_pattern_of_any_name_survives_as_text_and_matches_no_other(
+        names in prop::array::uniform3(prop::collection::vec(prop::sample::select(b"ax0*?#\\\n\xff\xc3\xa9".as_slice()), 1..5)),
+    ) {
+        let [directory, name, other] = [0, 1, 2].map(|at| OsStr::from_bytes(&names[at]));
+        let exact = Pattern::exactly(&Path::new(directory).join(name));
+        prop_assert_eq!(exact.to_string().parse(), Ok(exact.clone()));
+        prop_assert!(exact.matches(name));
+        prop_assert_eq!(exact.matches(other), other == name);
+    }
+
+    #[test]
+    fn a_library_cache_reads_back_and_damage_is_no_crash(
+        names in prop::collection::vec("[a-z./]{0,9}", 0..5), at in 0..200usize, junk: u8,
+    ) {
+        let libraries = Vec::from_iter(names.iter().map(|name| {
+            library_cache::Library { flags: 0x303, name: name.as_bytes(), path: name.as_ref() }
+        }));
+        let mut file = library_cache::write(&libraries);
+        prop_assert_eq!(library_cache::parse(&file), Some(libraries));
+        let at = at % file.len();
+        prop_assert_eq!(library_cache::parse(&file[..at]), None);
+        file[at] = junk;
+        library_cache::parse(&file);
+    }
+
     /// Linux is the oracle for where a path leads, through links and `..`.
     #[test]
     fn a_trusted_path_leads_to_the_file_that_it_does_on_the_host(
@@ -65,7 +95,8 @@ proptest! {
         let (files, on_host) = (Files::place(&source), folder.join(&path).metadata());
         prop_assert_eq!(files.is_ok(), on_host.is_ok());
         if let (Ok(mut files), Ok(on_host)) = (files, on_host) {
-            hashing::fill(&mut files.tree, &folder, &Default::default()).ok().unwrap();
+            hashing::list_all(&mut files.tree, &folder, &Default::default()).ok().unwrap();
+            hashing::hash_all(&mut files.tree, &folder).ok().unwrap();
             let (catalog, root) = files.tree.build();
             let top = Place::top(&mut InMemory(&catalog), root.top);
             let place = walk::resolve(&mut InMemory(&catalog), top, &files.directory, path.as_bytes(), true);

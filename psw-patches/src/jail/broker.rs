@@ -30,10 +30,10 @@ impl Broker {
     }
 
     /// Once the signal handlers are there.
-    pub fn watch_jail(&self, hidden: &Hidden) -> io::Result<()> {
+    pub fn watch_jail(&self, hidden: &'static Hidden) -> io::Result<()> {
         Bell::connect(Some(Bell::of(self.pool)));
         let [lifeline, post] = lock(&self.sockets).take().expect("this is called once");
-        lifeline::watch(self.jail, lifeline, post, hidden.message_descriptor())
+        lifeline::watch(self.jail, lifeline, post, Box::new(|bytes| hidden.write_last_words(bytes)))
     }
 
     pub fn jail(&self) -> i32 {

@@ -8,6 +8,7 @@ use crate::os::call::{self, Outcome};
 use crate::os::door::{Bell, Door, Errand};
 use crate::os::{area::Area, lifeline, pool::Pool, relay, timers, title, twin};
 use crate::profile::recorder::{self, Recorder};
+use crate::signed::Run;
 use crate::threads::HostThread;
 use crate::{Error, Host, Lineage, Role, ending, failed, ocalls};
 use ratel_abi::exit_status::RATEL_FAILED;
@@ -63,7 +64,8 @@ fn move_in(
     let leave_all_behind = || {
         relay::catch_signals_in_jail(&lineage.platform)?;
         rustix::process::setsid()?;
-        lineage.hidden.freeze().let_go_of_stderr();
+        lineage.hidden.use_current_stderr();
+        lineage.run.as_ref().map_or(Ok(()), Run::keep_from_jail)?;
         lineage.views.lock().clear();
         lineage.ledger().map_or(Ok(()), |ledger| ledger.keep_from_jail())?;
         let limits = getrlimit(Resource::Nofile);

@@ -84,8 +84,9 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
         (SYS_arch_prctl, &[ARCH_SET_CPUID]),
     ];
     // A file to map is closed at once. A segment has no descriptor to pass.
-    let for_public_memory: &[(i64, &[i32])] = match config.flags & flags::PUBLIC_SHARED_MEMORY {
+    let for_public_memory: &[(i64, &[i32])] = match config.flags & flags::ANY_PUBLIC_MEMORY {
         0 => &[],
+        flags::PUBLIC_PLAIN_FILES => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED])],
         _ => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED]), (SYS_shmat, &[])],
     };
     let device = device.as_ref().map(|fd| (SYS_ioctl, std::slice::from_ref(fd)));

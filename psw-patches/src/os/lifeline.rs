@@ -11,6 +11,7 @@ use rustix::process::Pid;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 const F_SETSIG: i32 = 10;
@@ -25,9 +26,13 @@ const JAILS_END: RawFd = 0;
 static JAIL: AtomicI32 = AtomicI32::new(0);
 static LIFELINE: AtomicI32 = AtomicI32::new(-1);
 static BROKERS_POST: AtomicI32 = AtomicI32::new(-1);
-static MESSAGES: AtomicI32 = AtomicI32::new(-1);
+static MESSAGES: OnceLock<Box<LastWords>> = OnceLock::new();
 
-fn signal_at_hang_up(fd: RawFd, signal: i32) -> io::Result<()> {
+/// Writes a message. A signal handler may call it.
+type LastWords = dyn Fn(&[u8]) + Send + Sync;
+
+/// A hang-up makes it readable too.
+pub(super) fn signal_when_readable(fd: RawFd, signal: i32) -> io::Result<()> {
     // SAFETY: these commands take no pointers.
     unsafe {
         check(libc::fcntl(fd, F_SETSIG, signal))?;
@@ -51,7 +56,7 @@ pub fn hang_from(lifeline: OwnedFd, post: OwnedFd) -> io::Result<()> {
     // The broker reads nothing while the jail lives.
     // SAFETY: the command takes no pointer.
     check(unsafe { libc::fcntl(POST, libc::F_SETFL, libc::O_NONBLOCK) })?;
-    signal_at_hang_up(JAILS_END, libc::SIGKILL)?;
+    signal_when_readable(JAILS_END, libc::SIGKILL)?;
     if has_hung_up(JAILS_END) {
         call::exit(RATEL_FAILED);
     }
@@ -59,12 +64,17 @@ pub fn hang_from(lifeline: OwnedFd, post: OwnedFd) -> io::Result<()> {
 }
 
 /// In the broker, once its signal handlers are there.
-pub fn watch(jail: Pid, lifeline: OwnedFd, post: OwnedFd, messages: RawFd) -> io::Result<()> {
+pub fn watch(
+    jail: Pid,
+    lifeline: OwnedFd,
+    post: OwnedFd,
+    messages: Box<LastWords>,
+) -> io::Result<()> {
     LIFELINE.store(lifeline.into_raw_fd(), SeqCst);
     BROKERS_POST.store(post.into_raw_fd(), SeqCst);
-    MESSAGES.store(messages, SeqCst);
+    MESSAGES.get_or_init(|| messages);
     JAIL.store(jail.as_raw_pid(), SeqCst);
-    signal_at_hang_up(LIFELINE.load(SeqCst), relay::OWN_SIGNAL)?;
+    signal_when_readable(LIFELINE.load(SeqCst), relay::OWN_SIGNAL)?;
     follow_if_ended();
     Ok(())
 }
@@ -140,8 +150,7 @@ pub(super) fn follow_if_ended() {
         Some(libc::SIGKILL) => b"",
         _ => b"ratel: the enclave's process crashed\n",
     };
-    // SAFETY: the pointer and the length are the slice's.
-    unsafe { libc::write(MESSAGES.load(SeqCst), message.as_ptr().cast(), message.len()) };
+    MESSAGES.get().inspect(|write| write(message));
     if let Some(signal @ (libc::SIGSYS | libc::SIGKILL)) = signal {
         relay::die_of(signal);
         call::exit(128 + signal as u8);

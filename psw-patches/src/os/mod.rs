@@ -1,5 +1,6 @@
 //! Everything that needs `unsafe`: raw system calls, mappings and signal handling.
 
+pub mod alarm;
 pub mod area;
 pub mod call;
 pub mod channel;

@@ -4,7 +4,7 @@
 use super::area::{Area, Header};
 use super::call::{self, Outcome};
 use super::timers::{PROFILE, PULSE};
-use super::{check, door, lifeline, sampler};
+use super::{alarm, check, door, lifeline, sampler};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
@@ -39,12 +39,18 @@ type Info = [u64; area::SIGINFO_SIZE as usize / 8];
 /// The kernel's `struct sigaction`: handler, flags, restorer and mask.
 type Action = [u64; 4];
 
+static WAS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
+
 thread_local! {
     static HEADER: AtomicPtr<Header> = const { AtomicPtr::new(ptr::null_mut()) };
     /// The mask that the kernel has for this thread.
     static APPLIED: AtomicU64 = const { AtomicU64::new(0) };
     /// Only a profiled thread keeps this up to date.
     static IS_INSIDE: AtomicBool = const { AtomicBool::new(false) };
+}
+
+pub fn was_asked_to_stop() -> bool {
+    WAS_ASKED_TO_STOP.load(Relaxed)
 }
 
 pub fn set_inside(is_inside: bool) {
@@ -100,8 +106,10 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     // SAFETY: the kernel fills all 128 bytes.
     let mut info: Info = unsafe { mem::transmute(*info) };
     if signal == OWN_SIGNAL {
+        alarm::end_if_raised();
         lifeline::follow_if_ended();
     }
+    WAS_ASKED_TO_STOP.fetch_or(matches!(signal, libc::SIGINT | libc::SIGTERM), Relaxed);
     let Some(header) = attached_header() else {
         // The C library starts a thread with signal 32 unblocked, which the program's timers use.
         if blockable() & bit(signal) != 0 {

@@ -78,8 +78,6 @@ pub fn note_end(host: &Host, wait_status: i32) -> i32 {
     });
     if ledger.is_some_and(|ledger| ledger.is_over()) && wait_status == libc::SIGKILL {
         return libc::SIGSYS;
-    } else if wait_status != 0 {
-        host.denials.show(host);
     }
     wait_status
 }

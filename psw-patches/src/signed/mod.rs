@@ -1,13 +1,16 @@
 //! What the host does only for a signed image.
 
+pub mod cgroups;
 mod denials;
 mod private;
+mod run;
 
 pub use private::PrivateFiles;
+pub use run::Run;
 
 use crate::os::{area::Area, steps};
 use crate::{Host, Lineage, errno, policy};
-use ratel_abi::ocall::{area, step};
+use ratel_abi::ocall::{area, denial, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
@@ -21,6 +24,10 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// What an image leaves to the host.
 #[derive(Clone, Default)]
 pub struct Surroundings {
+    /// As opposed to a run with `--root`, which has a manifest too.
+    pub is_signed: bool,
+    /// Whether the enclave is to end before the program starts.
+    pub only_checks_keys: bool,
     /// Absolute: where the manifest's relative paths start.
     pub base_directory: PathBuf,
     pub private_folders: u32,
@@ -82,6 +89,10 @@ pub fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Resu
 
 pub fn explain_denial(host: &Lineage, area: &mut Area, args: [u64; 3]) -> io::Result<u64> {
     let [length, directory_length, kind] = args;
+    if kind == denial::UNNAMED {
+        host.run.as_ref().inspect(|run| run.note_denial());
+        return Ok(0);
+    }
     let path = area.service(length)?.to_vec();
     let relative =
         path.get(directory_length.saturating_add(1) as usize..).filter(|_| directory_length != 0);

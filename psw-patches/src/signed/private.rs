@@ -52,6 +52,11 @@ impl PrivateFiles {
         Ok(Self { path, lock: Mutex::new(Some(held)) })
     }
 
+    /// When the run's other processes have been killed.
+    pub fn remove(&self, hidden: &Hidden) {
+        let _ = hidden.lifted(|| fs::remove_dir_all(&self.path));
+    }
+
     /// As this process ends.
     pub fn let_go(&self, hidden: &Hidden) {
         *lock(&self.lock) = None;

@@ -105,6 +105,10 @@ pub mod flags {
     pub const WRPKRU_OFF: u32 = 0x40;
     pub const EXIT_TARGET_LOG: u32 = 0x80;
     pub const EXIT_TARGET_OFF: u32 = 0x100;
+    /// Shared mappings of the host's own files are host memory, even if no others are.
+    pub const PUBLIC_PLAIN_FILES: u32 = 0x200;
+    /// With either, the public window is in use.
+    pub const ANY_PUBLIC_MEMORY: u32 = PUBLIC_SHARED_MEMORY | PUBLIC_PLAIN_FILES;
 }
 
 /// What a monitor does about a violation.
@@ -154,8 +158,10 @@ pub mod defence {
     pub const KEY_REQUESTS: u32 = 0x1_0000;
     pub const POLICY: u32 = 0x2_0000;
     pub const STREAM_CIPHER: u32 = 0x4_0000;
+    pub const HOST_LINKS: u32 = 0x8_0000;
+    pub const DIRECTORY_KEYS: u32 = 0x10_0000;
 
-    pub const NAMES: [(&str, u32); 19] = [
+    pub const NAMES: [(&str, u32); 21] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -175,6 +181,8 @@ pub mod defence {
         ("key-requests", KEY_REQUESTS),
         ("policy", POLICY),
         ("stream-cipher", STREAM_CIPHER),
+        ("host-links", HOST_LINKS),
+        ("directory-keys", DIRECTORY_KEYS),
     ];
 }
 

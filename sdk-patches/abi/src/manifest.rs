@@ -1,5 +1,5 @@
-//! A manifest as the runtime reads it, from [`crate::config::Config::manifest`]. An image holds the
-//! runtime that reads it, so this form can change freely. The host never looks at it.
+//! A manifest as the runtime reads it, from [`crate::config::Config::manifest`]. `ratel check` reads
+//! it from older images too, so a new field goes last and means nothing if it is zero.
 
 use alloc::{string::String, vec::Vec};
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,10 @@ pub struct Manifest {
     pub channels: Vec<Channel>,
     pub encrypts_pipes: bool,
     pub catalog: CatalogRoot,
+    /// In seconds since 1970: when all that the catalog lists is said to have been written.
+    pub time_of_files: u64,
+    /// The trusted files that may be opened for writing, though no write succeeds.
+    pub opened_for_writing: Vec<Vec<u8>>,
 }
 
 /// A socket's path, and who may be at its other end.

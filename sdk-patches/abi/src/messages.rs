@@ -46,6 +46,9 @@ pub struct Settings {
     pub is_profiled: bool,
     /// Whether a crash is to print the program's stack.
     pub shows_backtrace: bool,
+    /// For `ratel check`: the enclave ends once it has tried its keys. Only a runtime whose manifest
+    /// has a `time_of_files` knows of this.
+    pub only_checks_keys: bool,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.
@@ -62,7 +65,7 @@ pub struct Report {
 pub struct Unsupported {
     pub name: String,
     pub count: u64,
-    /// Why it was refused; `None` if healthy programs try it and fall back.
+    /// Why it was refused; `None` if healthy programs try it and fall back, or this one has.
     pub reason: Option<String>,
 }
 

@@ -141,6 +141,8 @@ pub mod denial {
     pub const READ: u64 = 0;
     pub const WRITE: u64 = 1;
     pub const CREATE: u64 = 2;
+    /// The host is not told what. It says so only if the run fails.
+    pub const UNNAMED: u64 = 3;
     /// A bit: the user has been told before.
     pub const QUIET: u64 = 8;
 }
@@ -209,7 +211,8 @@ pub enum Op {
     Syscall = 1,
     /// `(wait status, length of the report)`. The report is in the call buffer. Never returns.
     Exit = 2,
-    /// `(exit status, length of text)`: Ratel itself cannot go on. Never returns.
+    /// `(exit status, length of text, ends the run)`: Ratel itself cannot go on, in this process or
+    /// in any of the run's. Never returns.
     Abort = 3,
     /// `(length of text)`: lines for Ratel's own stderr.
     Log = 4,
@@ -296,6 +299,9 @@ pub enum Op {
     Denied = 47,
     /// `(length)`: sends a request to the image's key server. Leaves the reply, and gives its length.
     FetchKeys = 48,
+    /// Leaves three words about the process's cgroups: the microseconds of CPU time that it may use
+    /// in 100 ms, the bytes that it may use, and those in use. 0 stands for no limit.
+    CgroupLimits = 49,
 
     /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
     SetDisposition = 50,

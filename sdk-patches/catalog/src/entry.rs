@@ -1,7 +1,8 @@
 //! The catalog's records, and how they are read.
 //!
 //! An entry is a 32-bit length and its encoding. A directory's children are a table of 64-bit
-//! offsets of entries, in the order of their names.
+//! offsets of entries, in the order of their names. `ratel check` reads the catalogs of older
+//! images, so no record changes its form, and a new variant goes last.
 
 use alloc::{string::String, vec, vec::Vec};
 use core::cmp::Ordering;
@@ -10,6 +11,10 @@ use serde::{Deserialize, Serialize};
 
 /// As the first byte of [`Entry::host`]: the rest lies in the directory that is removed after the run.
 pub const IN_PRIVATE_DIRECTORY: u8 = 0;
+
+/// The name, which no file can have, of the child that holds a directory's patterns. Each of its own
+/// children is a mount of that directory, for the names that match the child's.
+pub const PATTERNS: &[u8] = b"/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
@@ -29,14 +34,16 @@ pub enum Kind {
     /// A directory that is listed only because it leads to its children.
     Passage,
     Mount(Mount),
+    /// A file that the catalog holds whole, so that the host need not have it.
+    Carried(File),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct File {
     pub size: u64,
     pub is_executable: bool,
-    /// Where the catalog has the hash of each chunk.
-    pub hashes: u64,
+    /// Where the catalog has the hash of each chunk, or the bytes of a carried file.
+    pub offset: u64,
 }
 
 /// A file or a tree whose contents are not known beforehand.
@@ -61,6 +68,50 @@ pub enum Mount {
     TlsCertificate,
     /// One from the key server.
     Key(String),
+    Machine(MachineFile),
+}
+
+/// What runtimes read to learn of the machine. The enclave writes these, from checked values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum MachineFile {
+    CpuInfo,
+    MemoryInfo,
+    /// Such as `0-3,8`.
+    CpuList,
+    /// Lines of names and numbers.
+    Counters,
+    FileSystems,
+    Mounts,
+    MountInfo,
+    OwnCgroup,
+    Cgroups,
+    Controllers,
+    CpuMax,
+    MemoryMax,
+    MemoryHigh,
+    MemoryCurrent,
+}
+
+impl MachineFile {
+    /// But for those in a process's own part of `/proc`.
+    pub const PATHS: [(&str, Self); 16] = [
+        ("/proc/cgroups", Self::Cgroups),
+        ("/proc/cpuinfo", Self::CpuInfo),
+        ("/proc/filesystems", Self::FileSystems),
+        ("/proc/loadavg", Self::Counters),
+        ("/proc/meminfo", Self::MemoryInfo),
+        ("/proc/stat", Self::Counters),
+        ("/proc/uptime", Self::Counters),
+        ("/sys/devices/system/cpu/kernel_max", Self::CpuList),
+        ("/sys/devices/system/cpu/online", Self::CpuList),
+        ("/sys/devices/system/cpu/possible", Self::CpuList),
+        ("/sys/devices/system/cpu/present", Self::CpuList),
+        ("/sys/fs/cgroup/cgroup.controllers", Self::Controllers),
+        ("/sys/fs/cgroup/cpu.max", Self::CpuMax),
+        ("/sys/fs/cgroup/memory.current", Self::MemoryCurrent),
+        ("/sys/fs/cgroup/memory.high", Self::MemoryHigh),
+        ("/sys/fs/cgroup/memory.max", Self::MemoryMax),
+    ];
 }
 
 impl Mount {
@@ -93,7 +144,7 @@ pub enum Device {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Children {
-    pub(crate) table: u64,
+    pub table: u64,
     pub count: u64,
 }
 
@@ -133,7 +184,7 @@ pub trait Catalog {
         None
     }
 
-    fn chunk_hash(&mut self, hashes: u64, chunk: u64) -> Hash {
-        self.array(hashes + chunk * size_of::<Hash>() as u64)
+    fn chunk_hash(&mut self, file: File, chunk: u64) -> Hash {
+        self.array(file.offset + chunk * size_of::<Hash>() as u64)
     }
 }

@@ -9,12 +9,14 @@
 extern crate alloc;
 
 mod entry;
+pub mod pattern;
 #[cfg(test)]
 mod tests;
 pub mod tree;
 pub mod walk;
 
-pub use entry::{Catalog, Children, Device, Entry, File, IN_PRIVATE_DIRECTORY, Key, Kind, Mount};
+pub use entry::{Catalog, Children, Device, Entry, File, Key, Kind, MachineFile, Mount};
+pub use entry::{IN_PRIVATE_DIRECTORY, PATTERNS};
 
 use ratel_abi::manifest::Hash;
 

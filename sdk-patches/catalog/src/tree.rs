@@ -1,6 +1,6 @@
 //! Builds a catalog. Only the signer does this.
 
-use crate::{CHUNK, Children, Device, Entry, File, Kind, Mount, hash};
+use crate::{CHUNK, Children, Device, Entry, File, Kind, MachineFile, Mount, PATTERNS, hash};
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use ratel_abi::manifest::{CatalogRoot, Hash};
@@ -13,6 +13,7 @@ pub enum Item {
         is_executable: bool,
         hashes: Vec<Hash>,
     },
+    Carried(Vec<u8>),
     Link(Vec<u8>),
     Directory,
     #[default]
@@ -53,6 +54,36 @@ impl Tree {
         tree
     }
 
+    /// What a signed image has besides, wherever its manifest has put nothing else.
+    pub fn add_machine_files(&mut self) {
+        let files =
+            MachineFile::PATHS.map(|(path, file)| (path, Item::Mount(Mount::Machine(file))));
+        let links = [
+            ("/etc/mtab", "/proc/self/mounts"),
+            ("/proc/mounts", "self/mounts"),
+            ("/proc/net", "self/net"),
+        ];
+        let links = links.map(|(path, target)| (path, Item::Link(target.into())));
+        for (path, item) in files.into_iter().chain(links) {
+            if self.get(path.as_bytes()).is_none() {
+                self.at(path.as_bytes()).item = item;
+            }
+        }
+    }
+
+    /// For the names in this directory that match and have no entry of their own. `host` is the
+    /// host's directory for them.
+    pub fn add_pattern(&mut self, pattern: &[u8], mount: Mount, host: Vec<u8>) {
+        let entry = Self { item: Item::Mount(mount), host: Some(host), ..Self::default() };
+        self.children.entry(PATTERNS.into()).or_default().children.insert(pattern.into(), entry);
+    }
+
+    pub fn has_pattern_for(&self, name: &[u8]) -> bool {
+        let mut patterns =
+            self.children.get(PATTERNS).into_iter().flat_map(|it| it.children.keys());
+        patterns.any(|pattern| crate::pattern::matches(pattern, name))
+    }
+
     /// Adds passages as needed. The path must hold no `.` or `..`, and lead through no link.
     pub fn at(&mut self, path: &[u8]) -> &mut Self {
         let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty());
@@ -86,7 +117,11 @@ impl Tree {
             &Item::File { size, is_executable, ref hashes } => {
                 assert_eq!(hashes.len() as u64, size.div_ceil(CHUNK as u64));
                 out.extend(hashes.as_flattened());
-                Kind::File(File { size, is_executable, hashes: offset })
+                Kind::File(File { size, is_executable, offset })
+            }
+            Item::Carried(bytes) => {
+                out.extend(bytes);
+                Kind::Carried(File { size: bytes.len() as u64, is_executable: false, offset })
             }
             Item::Link(target) => Kind::Link(target.clone()),
             Item::Directory => Kind::Directory,

@@ -1,6 +1,6 @@
 //! Follows a path, name by name, inside the enclave. The host never resolves a `..` or a link.
 
-use crate::{Catalog, Children, Entry, File, Kind, Mount};
+use crate::{Catalog, Children, Entry, File, Kind, Mount, PATTERNS, pattern};
 use alloc::vec::Vec;
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,10 @@ pub struct Place {
     pub inode: u64,
     /// Those that the catalog has.
     pub children: Children,
+    /// Whether it is a file whose bytes are in the catalog.
+    pub is_carried: bool,
+    /// Whether the way here went through a link whose target the host chose.
+    pub is_led_by_host: bool,
     /// The host's path for the start of `path`, and the length of that start.
     host_root: Vec<u8>,
     root_length: usize,
@@ -46,6 +50,8 @@ pub trait Mounts: Catalog {
     fn link_target(&mut self, place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno>;
     /// Whether the host chose that target.
     fn is_hosts_link(&self, place: &Place) -> bool;
+    /// Whether this place in `/proc` holds only what the host knows.
+    fn is_public(&self, place: &Place) -> bool;
 }
 
 impl Place {
@@ -55,6 +61,8 @@ impl Place {
             node: Node::Unlisted,
             inode: 0,
             children: Children::default(),
+            is_carried: false,
+            is_led_by_host: false,
             host_root: Vec::new(),
             root_length: 0,
         };
@@ -85,18 +93,32 @@ impl Place {
         if let Node::Mounted(mount) = &self.node { Some(mount) } else { None }
     }
 
+    /// Each pattern of this directory, with the directory as the mount that it is for those names.
+    pub fn patterns(&self, catalog: &mut impl Catalog) -> Vec<(Vec<u8>, Self)> {
+        let all = catalog.find(self.children, PATTERNS).map(|it| it.1.children).unwrap_or_default();
+        let entries = (0..all.count).map(|index| catalog.child(all, index).1);
+        entries.map(|entry| (entry.name.clone(), self.clone().with_entry(0, entry))).collect()
+    }
+
     pub fn step(&self, catalog: &mut impl Catalog, name: &[u8]) -> Self {
+        if let Some((inode, entry)) = catalog.find(self.children, name) {
+            return self.join(name).with_entry(inode, entry);
+        }
+        let patterns = self.patterns(catalog);
+        let matching = patterns.iter().filter(|(pattern, _)| pattern::matches(pattern, name));
+        let found = matching.max_by_key(|(pattern, _)| pattern::narrowness(pattern));
+        found.map_or(self, |(_, mount)| mount).join(name)
+    }
+
+    /// For a name that the catalog lacks.
+    fn join(&self, name: &[u8]) -> Self {
         let node = match &self.node {
             Node::Mounted(mount) => Node::Mounted(mount.clone()),
             Node::Directory { is_whole: true } => Node::Absent,
             _ => Node::Unlisted,
         };
         let (path, host_root) = ([&self.path, &b"/"[..], name].concat(), self.host_root.clone());
-        let next = Self { path, node, inode: 0, children: Children::default(), host_root, ..*self };
-        match catalog.find(self.children, name) {
-            Some((inode, entry)) => next.with_entry(inode, entry),
-            None => next,
-        }
+        Self { path, node, inode: 0, children: Children::default(), host_root, ..*self }
     }
 
     fn with_entry(mut self, inode: u64, entry: Entry) -> Self {
@@ -106,8 +128,9 @@ impl Place {
         if let Some(host) = host {
             (self.host_root, self.root_length) = (host, self.path.len());
         }
+        let is_carried = matches!(entry.kind, Kind::Carried(_));
         let node = match (entry.kind, self.node) {
-            (Kind::File(file), _) => Node::File(file),
+            (Kind::File(file) | Kind::Carried(file), _) => Node::File(file),
             (Kind::Link(target), _) => Node::Link(target),
             (Kind::Directory, _) | (Kind::Passage, Node::Absent) => {
                 Node::Directory { is_whole: true }
@@ -119,7 +142,7 @@ impl Place {
             (Kind::Passage, _) => Node::Directory { is_whole: false },
             (Kind::Mount(mount), _) => Node::Mounted(mount),
         };
-        Self { node, inode, children: entry.children, ..self }
+        Self { node, inode, children: entry.children, is_carried, ..self }
     }
 
     /// Whether the mount is the one at the start of this path.
@@ -128,13 +151,11 @@ impl Place {
     }
 
     /// Whether the host would learn something by leading the program here.
-    fn is_secret(&self) -> bool {
+    fn is_secret(&self, world: &impl Mounts) -> bool {
         match self.mount() {
             None | Some(Mount::Plain | Mount::Device(_) | Mount::TlsCertificate) => false,
-            Some(Mount::Resolvers | Mount::Hosts | Mount::HostName) => false,
-            Some(Mount::Processes { .. }) => {
-                self.path.rsplit(|byte| *byte == b'/').nth(1) != Some(b"fd")
-            }
+            Some(Mount::Resolvers | Mount::Hosts | Mount::HostName | Mount::Machine(_)) => false,
+            Some(Mount::Processes { .. }) => !world.is_public(self),
             Some(_) => true,
         }
     }
@@ -154,6 +175,27 @@ pub fn resolve(
     path: &[u8],
     follows: bool,
 ) -> Result<Place, Errno> {
+    walk(world, top, directory, path, follows, false)
+}
+
+/// Whether a link of the host's in `directory`, with this target, leads to a secret.
+pub fn leads_to_secret(
+    world: &mut impl Mounts,
+    top: Place,
+    directory: &[u8],
+    target: &[u8],
+) -> bool {
+    walk(world, top, directory, target, true, true) == Err(Errno::EACCES)
+}
+
+fn walk(
+    world: &mut impl Mounts,
+    top: Place,
+    directory: &[u8],
+    path: &[u8],
+    follows: bool,
+    mut is_led_by_host: bool,
+) -> Result<Place, Errno> {
     let mut trail = Vec::from([top]);
     if path.first().ok_or(Errno::ENOENT)? != &b'/' {
         for name in directory.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
@@ -161,7 +203,7 @@ pub fn resolve(
         }
     }
     let follows = follows || path.ends_with(b"/");
-    let (mut names, mut links, mut is_led_by_host) = (Vec::from_iter(names_of(path)), 0, false);
+    let (mut names, mut links) = (Vec::from_iter(names_of(path)), 0);
     while let Some(name) = names.pop() {
         let here = &trail[trail.len() - 1];
         match (&here.node, &name[..]) {
@@ -177,6 +219,10 @@ pub fn resolve(
             _ => {
                 let (next, is_last) = (here.step(world, &name), names.is_empty());
                 let target = match &next.node {
+                    // Even on the way elsewhere, it would learn whether there is such a name.
+                    Node::Mounted(it) if is_led_by_host && it.is_encrypted() && next.inode == 0 => {
+                        return Err(Errno::EACCES);
+                    }
                     _ if is_last && !follows => None,
                     Node::Link(target) => Some(target.clone()),
                     Node::Mounted(_) if next.inode == 0 => {
@@ -203,6 +249,6 @@ pub fn resolve(
             }
         }
     }
-    let place = trail.pop().expect("the top stays");
-    if is_led_by_host && place.is_secret() { Err(Errno::EACCES) } else { Ok(place) }
+    let place = Place { is_led_by_host, ..trail.pop().expect("the top stays") };
+    if is_led_by_host && place.is_secret(world) { Err(Errno::EACCES) } else { Ok(place) }
 }

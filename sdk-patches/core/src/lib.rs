@@ -17,6 +17,7 @@ pub mod fault;
 pub mod host_files;
 pub mod initial_stack;
 pub mod isolation;
+pub mod machine;
 pub mod memory;
 pub mod plain;
 pub mod proc_path;

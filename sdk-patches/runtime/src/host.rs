@@ -228,7 +228,7 @@ pub fn last_request(op: Op, args: &[u64]) -> ! {
 }
 
 /// Stops the enclave with a message. It does not allocate, since the heap may be what failed.
-pub fn fail(status: u8, message: fmt::Arguments) -> ! {
+fn stop(status: u8, ends_run: bool, message: fmt::Arguments) -> ! {
     struct Text(u64);
 
     impl Write for Text {
@@ -249,14 +249,24 @@ pub fn fail(status: u8, message: fmt::Arguments) -> ! {
     // A message that is too long is still worth showing in part.
     let _ = text.write_fmt(message);
     entry::refuse_entries();
-    last_request(Op::Abort, &[status.into(), text.0])
+    last_request(Op::Abort, &[status.into(), text.0, ends_run.into()])
+}
+
+pub fn fail(status: u8, message: fmt::Arguments) -> ! {
+    stop(status, false, message)
 }
 
 pub fn abort(message: fmt::Arguments) -> ! {
     fail(exit_status::RATEL_FAILED, message)
 }
 
+/// For evidence of tampering. The program would take an errno for the end of a file, and a parent a
+/// child's death for an ordinary failure, so in a signed image all of the run's processes end.
+pub fn end_run(message: fmt::Arguments) -> ! {
+    stop(exit_status::RATEL_FAILED, true, message)
+}
+
 /// Stops the enclave after a reply that Linux could never give.
 pub fn lied(what: impl fmt::Display) -> ! {
-    abort(format_args!("the enclave stopped because the host lied: {what}"))
+    end_run(format_args!("the enclave stopped because the host lied: {what}"))
 }

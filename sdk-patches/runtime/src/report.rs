@@ -17,14 +17,29 @@ use ratel_syscalls::{Action, Call, is_routine, row, rows, trace};
 /// A program that tries ever new things must not fill the runtime's heap with their names.
 const MAX_UNSUPPORTED_NAMES: usize = 256;
 
+/// A program that has made this many calls since a refusal has done without.
+const RECENT_CALLS: u64 = 400;
+
+#[derive(Default)]
+struct Refusals {
+    count: u64,
+    reason: Option<&'static str>,
+    /// How many calls there had been at the latest.
+    when: u64,
+}
+
 static CALLS: [AtomicU64; 512] = [const { AtomicU64::new(0) }; 512];
-static UNSUPPORTED: Mutex<BTreeMap<String, (u64, Option<&str>)>> = Mutex::new(BTreeMap::new());
+static UNSUPPORTED: Mutex<BTreeMap<String, Refusals>> = Mutex::new(BTreeMap::new());
 static STRAYS: AtomicU64 = AtomicU64::new(0);
 
 pub fn count_call(number: u64) {
     if !process::vfork::is_child() {
         CALLS.get(number as usize).map(|count| count.fetch_add(1, Relaxed));
     }
+}
+
+fn calls_so_far() -> u64 {
+    CALLS.iter().map(|count| count.load(Relaxed)).sum()
 }
 
 pub fn count_stray_instruction() {
@@ -39,7 +54,8 @@ pub fn count_unsupported(what: String, call: Option<&Call>) {
     };
     let mut unsupported = UNSUPPORTED.lock();
     let has_room = unsupported.len() < MAX_UNSUPPORTED_NAMES || unsupported.contains_key(&what);
-    unsupported.entry(if has_room { what } else { "others".into() }).or_insert((0, reason)).0 += 1;
+    let known = unsupported.entry(if has_room { what } else { "others".into() }).or_default();
+    *known = Refusals { count: known.count + 1, reason, when: calls_so_far() };
 }
 
 pub fn is_tracing() -> bool {
@@ -79,10 +95,11 @@ pub fn finish() -> Vec<u8> {
         if enclave::is_sgx2() { heap::committed_bytes() } else { config.runtime_heap.size() };
     let measured = config.tcs_slots.end - config.translator_file.start;
     let made = rows().iter().map(|row| (row.name, CALLS[row.number as usize].load(Relaxed)));
-    let refused = |(name, (count, reason)): (&String, &(u64, Option<&str>))| Unsupported {
+    let now = calls_so_far();
+    let refused = |(name, it): (&String, &Refusals)| Unsupported {
         name: name.clone(),
-        count: *count,
-        reason: reason.map(String::from),
+        count: it.count,
+        reason: it.reason.filter(|_| now <= it.when + RECENT_CALLS).map(String::from),
     };
     let committed_bytes = memory::lock().committed_bytes() + heap + measured;
     messages::encode(&Report {

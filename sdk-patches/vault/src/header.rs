@@ -21,6 +21,11 @@ pub fn tag_of(path: &[u8]) -> Tag {
     *blake3::hash(path).as_bytes().first_chunk().expect("a hash is longer")
 }
 
+/// Whether a stored file could have this size, unless a write to it was cut short.
+pub fn is_usual_size(stored_size: u64) -> bool {
+    stored_size % PAGE as u64 == SIZE as u64 || may_be_link(stored_size)
+}
+
 /// A symbolic link is stored with one byte more, so that following a path need not open each file.
 pub fn may_be_link(stored_size: u64) -> bool {
     stored_size % PAGE as u64 == SIZE as u64 + 1

@@ -17,7 +17,7 @@ mod tests;
 mod tree;
 
 pub use file::{File, MOST_AT_ONCE, Session};
-pub use header::{Facts, KeyRequest, KeySource, MAGIC, Tag, may_be_link, tag_of};
+pub use header::{Facts, KeyRequest, KeySource, MAGIC, Tag, is_usual_size, may_be_link, tag_of};
 pub use tree::LARGEST_SIZE;
 
 use ratel_syscalls::Errno;

@@ -1,32 +1,46 @@
-//! `ratel init`: runs a program with no manifest, and writes the one that would allow that run.
+//! `ratel init`: runs a program with no manifest, and writes or updates the one that allows that run.
+//!
+//! A [`plan`] says what to run. The [`history`] of that run gives the entries for its [`changes`] and
+//! its [`reads`]. They go into the [`document`] with the paths that the [`placement`] gives them.
 
+mod changes;
+mod contents;
+mod document;
+mod draft;
+mod entry;
+mod history;
+mod names;
+mod placement;
+mod plan;
+mod reads;
+mod secrets;
 mod stage;
-mod survey;
-mod text;
+mod warnings;
 
-use crate::choices::{Choices, SharedMemory};
+use crate::choices::Choices;
 use crate::failure::{Failure, say};
-use crate::manifest::{self, USUAL_SEARCH_PATH, exposure, schema::Variable};
-use crate::root::{Root, is_kernels_own};
-use crate::whole_files::{self, cannot_write, folder_of};
-use crate::{image_file, lookup, monitors, watching};
+use crate::manifest::{self, Source, exposure, schema::Variable};
+use crate::watching;
+use crate::whole_files::{self, cannot_write};
+use changes::Changes;
 use clap::Args;
-use ratel_driver::{Backend, SgxVersion};
-use ratel_host::watch::Event;
+use contents::Contents;
+use draft::Findings;
+use history::History;
+use placement::Placement;
+use plan::Plan;
+use ratel_driver::Backend;
+use reads::Reads;
 use stage::Stage;
-use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, io};
-use survey::Survey;
 
 #[derive(Args)]
 pub struct Options {
-    /// Where the manifest goes
+    /// The manifest to write, or to update
     #[arg(short, long, value_name = "FILE", default_value = manifest::USUAL_NAME)]
     output: PathBuf,
-    /// Replace that file if it exists
+    /// Replace that file if it cannot be updated, and drop trusted paths that are gone
     #[arg(long)]
     force: bool,
     /// Give the program this folder as its whole file system. The other paths then lie in it
@@ -38,6 +52,12 @@ pub struct Options {
     /// A file or directory to leave to the host, though the run only reads it
     #[arg(long, value_name = "PATH")]
     plain: Vec<String>,
+    /// A file or directory to trust, though the run does not read it, or it looks like a secret
+    #[arg(long, value_name = "PATH")]
+    trust: Vec<String>,
+    /// Let the program run plain files, and so let the host run its own code in the enclave
+    #[arg(long)]
+    run_plain_code: bool,
     /// A variable to fix in the manifest. With a name alone, its present value is copied
     #[arg(long, value_name = "NAME[=VALUE]", value_parser = setting)]
     env: Vec<(String, String)>,
@@ -52,8 +72,8 @@ pub struct Options {
     backend: Option<Backend>,
     #[command(flatten)]
     choices: Choices,
-    /// The program, which is looked up in PATH, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    /// The program, which is looked up in PATH, and its arguments [default: the manifest's]
+    #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
     arguments: Vec<String>,
 }
 
@@ -70,167 +90,57 @@ fn setting(text: &str) -> Result<(String, String), String> {
     }
 }
 
-impl Options {
-    /// The watched run has no others, so that it does what the signed one will.
-    fn environment(&self) -> BTreeMap<String, String> {
-        [("PATH".into(), USUAL_SEARCH_PATH.into())].into_iter().chain(self.env.clone()).collect()
-    }
-}
-
 pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
-    whole_files::check_output(output, options.force)?;
-    let root = Root::open(options.root.as_deref())?;
-    let directory = root.folder().map_or_else(env::current_dir, |_| Ok(root.directory().into()));
-    let directory = directory.and_then(|path| match root.on_host(&path).to_str() {
-        Some(_) => Ok(path),
-        None => Err(io::Error::other("its path is not UTF-8")),
-    });
-    let directory = directory.map_err(|error| {
-        Failure::new(format_args!("cannot use the working directory: {error}"), "go to another")
-    })?;
-    let program = program_for_manifest(options, &root)?;
+    whole_files::check_output(output, true)?;
+    let plan = Plan::of(options)?;
 
-    let stage = Stage::set(options, &root)?;
-    let watched = watching::watch(&words_for_run(options, &program));
-    stage.clear();
-    let watched = watched?;
-    let status = watched.status;
+    let stage = Stage::set(&plan)?;
+    let started = stage.started;
+    let watched = watching::watch(&plan.words_for_run());
+    let history = watched.as_ref().ok().map(|watched| History::of(&watched.events, &plan, started));
+    stage.clear(history.as_ref());
+    let (watched, history) = (watched?, history.unwrap_or_default());
+    secrets::check_no_ciphertext(&history)?;
     if !watched.has_started() {
         return Err(Failure::plain("the program did not start, so there is no manifest")
-            .with_status(status));
+            .with_status(watched.status));
     }
 
-    let survey = Survey::of(&seen_from(&root, watched.events), &directory, options, &root);
-    let folder = folder_of(output).canonicalize().unwrap_or_default();
-    let is_beside = folder == directory && root.folder().is_none();
-    let root = root.folder().map(|top| top.strip_prefix(&folder).unwrap_or(top).into());
-    let draft = text::Draft {
-        options,
-        program,
-        root,
-        directory,
-        is_beside,
-        survey,
-        signals: watched.signals,
-    };
-    let text = draft.text();
-    whole_files::replace(output, text.as_bytes()).map_err(|error| {
+    let contents = Contents::of(&history, &plan);
+    let changes = Changes::of(&history, &plan, &contents);
+    let reads = Reads::of(&history, &plan, &changes);
+    secrets::check_reads(&reads, &plan)?;
+    let placement = Placement::choose(&plan, &history, &contents);
+    let findings = Findings { history, changes, reads, placement, signals: watched.signals };
+    let draft = draft::compose(&plan, &findings)?;
+    whole_files::replace(output, draft.text.as_bytes()).map_err(|error| {
         // The run may have been long.
-        say(&text);
+        say(&draft.text);
         cannot_write(output)(error)
     })?;
-    warn(&draft);
-    let has_failed = status != 0 && !watched.was_interrupted;
+
+    warnings::all(&plan, &findings).into_iter().chain(draft.remarks).for_each(say);
+    let has_failed = watched.status != 0 && !watched.was_interrupted;
     if has_failed {
         say(format_args!(
-            "warning: the program ended with status {status}, so the manifest may lack what it needs\n  \
-             help: it had no variable but PATH and those of --env and --pass-env"
+            "warning: the program ended with status {}, so the manifest may lack what it needs\n  \
+             help: it had no variable but PATH and those of --env and --pass-env",
+            watched.status
         ));
     }
-    let manifest = if output == Path::new(manifest::USUAL_NAME) {
-        "".into()
-    } else {
-        format!(" {}", output.display())
-    };
+    conclude(output, &Source::of_text(output, &draft.text)?, plan.earlier.is_some());
+    Ok(if has_failed { watched.status } else { 0 })
+}
+
+fn conclude(output: &Path, source: &Source, is_update: bool) {
+    let is_usual = output == Path::new(manifest::USUAL_NAME);
+    let argument = if is_usual { "".into() } else { format!(" {}", output.display()) };
+    let exposed =
+        String::from_iter(exposure::list(&source.schema).iter().map(|it| format!("\n  {it}")));
     say(format_args!(
-        "wrote {}. Read it, and then run: ratel sign{manifest} -o IMAGE",
+        "{} {}. Read it, and then run: ratel sign{argument} -o IMAGE\nThe host can still:{exposed}",
+        if is_update { "updated" } else { "wrote" },
         output.display()
     ));
-    Ok(if has_failed { status } else { 0 })
-}
-
-/// The host tells of its own paths.
-fn seen_from(root: &Root, mut events: Vec<Event>) -> Vec<Event> {
-    events.retain_mut(|event| {
-        let path = Path::new(OsStr::from_bytes(&event.path));
-        let Some(inside) = root.folder().and_then(|_| root.inside(path)) else {
-            return root.folder().is_none() || event.path.is_empty() || is_kernels_own(path);
-        };
-        event.path = inside.into_os_string().into_vec();
-        true
-    });
-    events
-}
-
-fn words_for_run(options: &Options, program: &str) -> Vec<OsString> {
-    let choices = &options.choices;
-    let fixed = options
-        .environment()
-        .into_iter()
-        .filter(|(name, _)| !options.pass_env.contains(name) || env::var_os(name).is_none());
-    let variables =
-        fixed.map(|(name, value)| format!("{name}={value}")).chain(options.pass_env.clone());
-    let mut words = Vec::from_iter(variables.map(|setting| format!("--watch-variable={setting}")));
-    words.extend(
-        monitors::modes(&choices.monitor).map(|(name, mode)| format!("--monitor={name}={mode}")),
-    );
-    let given = [
-        options.backend.map(|backend| format!("--backend={backend}")),
-        (choices.version() == SgxVersion::One).then(|| "--sgx=1".into()),
-        choices.size.map(|size| format!("--size={size}")),
-        choices.tcs.map(|count| format!("--tcs={count}")),
-        choices.isolate.then(|| "--isolate".into()),
-        (choices.shared_memory == Some(SharedMemory::Private))
-            .then(|| "--shared-memory=private".into()),
-    ];
-    words.extend(given.into_iter().flatten().chain(["--".into(), program.into()]));
-    let root = options.root.iter().flat_map(|folder| ["--root".into(), folder.into()]);
-    root.chain(words.iter().chain(&options.arguments[1..]).map(OsString::from)).collect()
-}
-
-/// The name stays as it was given if the manifest's PATH leads to the same file.
-fn program_for_manifest(options: &Options, root: &Root) -> Result<String, Failure> {
-    let name = &options.arguments[0];
-    if image_file::is_at(name.as_ref()) {
-        return Err(Failure::new(format_args!("{name:?} is an image"), "name the program itself"));
-    }
-    let found = lookup::find_program(name.as_ref(), env::var_os("PATH").as_deref(), root)?;
-    let later =
-        lookup::find_program(name.as_ref(), Some(options.environment()["PATH"].as_ref()), root);
-    let real_folder = |path| root.locate(folder_of(path), true).canonicalize().ok();
-    let is_same = later.as_ref().is_ok_and(|later| real_folder(later) == real_folder(&found));
-    Ok(if is_same { name.clone() } else { folder_of(&found).join(name).to_string_lossy().into() })
-}
-
-fn warn(draft: &text::Draft) {
-    let survey = &draft.survey;
-    if let Some(why) = &survey.shares_memory {
-        let outcome = match draft.options.choices.shared_memory {
-            Some(SharedMemory::Private) => "It will fail as the manifest stands",
-            _ => "So the manifest has shared_memory = \"public\"",
-        };
-        say(format_args!(
-            "warning: the program needs public shared memory, since {why}. {outcome}\n\
-             With that, the host can read and change {}",
-            exposure::PUBLIC_MEMORY
-        ));
-    }
-    if let Some(path) = &survey.shared_encrypted_file {
-        say(format_args!(
-            "warning: processes share a mapping of {}, which an encrypted file does not allow\n  \
-             help: use it from one process; for SQLite, choose another journal mode than WAL",
-            path.display()
-        ));
-    }
-    if survey.passes_pipes {
-        say(
-            "warning: the program passes descriptors through a socket pair, or passes a pipe, so the manifest \
-             has encrypt_pipes = false. With that, the host can read and change what goes through its pipes",
-        );
-    }
-    if let Some(path) = survey.left_in_tmp.first() {
-        say(format_args!(
-            "/tmp is private under a manifest, so {} will not outlast a run\n  \
-             help: to keep it, list it in `plain`",
-            path.display()
-        ));
-    }
-    if let Some(path) = &survey.plain_code {
-        say(format_args!(
-            "warning: the program runs {}, which the host can change, so the manifest has \
-             run_plain_code = true\n  help: to close that, --encrypt its directory",
-            path.display()
-        ));
-    }
 }

@@ -1,75 +1,64 @@
-//! What the watched run needs beforehand, and what it must not leave behind: it has no encryption,
-//! so a signed run could not read the files that it makes.
+//! What the watched run needs beforehand, and what it must not leave behind: it has no encryption.
 
-use super::Options;
+use super::changes::is_bytecode;
+use super::entry::Paths;
+use super::history::History;
+use super::plan::Plan;
 use crate::failure::{Failure, say};
+use crate::file_kinds::is_ciphertext;
 use crate::key_file;
-use crate::root::Root;
 use crate::whole_files::{self, cannot_write};
 use ratel_secrets::{certificate, new_key};
-use std::collections::BTreeSet;
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::collections::HashSet;
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use walkdir::WalkDir;
 
-pub struct Stage {
-    /// Each with the paths that it had before, from its top.
-    encrypted: Vec<(PathBuf, BTreeSet<PathBuf>)>,
+pub struct Stage<'a> {
+    plan: &'a Plan<'a>,
+    /// Since 1970.
+    pub started: Duration,
+    /// Each on the host, with the paths that it had before.
+    encrypted: Vec<(PathBuf, Paths)>,
     /// Files and directories that stand in for the enclave's own, the innermost first.
     stand_ins: Vec<PathBuf>,
 }
 
-fn contents(top: &Path) -> io::Result<BTreeSet<PathBuf>> {
-    let (mut all, mut pending) = (BTreeSet::new(), vec![PathBuf::new()]);
-    while let Some(parent) = pending.pop() {
-        for entry in fs::read_dir(top.join(&parent))? {
-            let entry = entry?;
-            let path = parent.join(entry.file_name());
-            pending.extend(entry.file_type()?.is_dir().then(|| path.clone()));
-            all.insert(path);
-        }
-    }
-    Ok(all)
+fn contents(top: &Path) -> io::Result<Paths> {
+    WalkDir::new(top).min_depth(1).into_iter().map(|entry| Ok(entry?.into_path())).collect()
 }
 
-fn is_encrypted(path: &Path) -> bool {
-    let mut start = [0; ratel_vault::MAGIC.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && start == ratel_vault::MAGIC
+fn remove(path: &Path) -> io::Result<()> {
+    fs::remove_file(path).or_else(|_| fs::remove_dir(path))
 }
 
-impl Stage {
-    pub fn set(options: &Options, root: &Root) -> Result<Self, Failure> {
-        let mut stage = Self { encrypted: Vec::new(), stand_ins: Vec::new() };
-        let on_host = |path: &String| root.locate(path.as_ref(), true);
-        for top in &Vec::from_iter(options.encrypt.iter().map(on_host)) {
+impl<'a> Stage<'a> {
+    pub fn set(plan: &'a Plan) -> Result<Self, Failure> {
+        let mut stage =
+            Self { plan, started: Duration::ZERO, encrypted: Vec::new(), stand_ins: Vec::new() };
+        for top in plan.encrypted.paths.iter().map(|path| plan.root.on_host(path)) {
             let refuse = |cause: &dyn std::fmt::Display, help| {
                 Failure::new(format_args!("cannot encrypt {}: {cause}", top.display()), help)
             };
-            let before = fs::create_dir_all(top).and_then(|()| contents(top));
+            let before = fs::create_dir_all(&top).and_then(|()| contents(&top));
             let before = before.map_err(|error| refuse(&error, "give --encrypt a directory"))?;
-            if before
-                .iter()
-                .map(|path| top.join(path))
-                .any(|path| path.is_file() && is_encrypted(&path))
-            {
+            if before.iter().any(|path| is_ciphertext(path)) {
                 return Err(refuse(
                     &"it holds encrypted files, which the watched run could not read, and might overwrite",
                     "move the directory away for the length of this run",
                 ));
             }
-            stage.encrypted.push((top.into(), before));
+            stage.encrypted.push((top, before));
         }
-        if let Some(directory) = &options.ra_tls.as_ref().map(on_host) {
+        if let Some(directory) = &plan.ra_tls.as_ref().map(|path| plan.root.on_host(path)) {
             let missing = directory.ancestors().filter(|it| !it.exists() && it.parent().is_some());
             stage.stand_ins.extend(missing.map(Path::to_owned));
             fs::create_dir_all(directory).map_err(cannot_write(directory))?;
             let key = new_key(key_file::random);
-            let certificate = certificate::certificate_file(&key, None);
-            for (name, text) in
-                [("key.pem", certificate::key_file(&key)), ("certificate.pem", certificate)]
-            {
-                let path = directory.join(name);
+            let texts = [certificate::key_file(&key), certificate::certificate_file(&key, None)];
+            for (path, text) in plan.tls_files().map(|path| plan.root.on_host(&path)).zip(texts) {
                 if let Err(error) = whole_files::create(&path, whole_files::SECRET, &text) {
                     stage.remove_stand_ins();
                     return Err(cannot_write(&path)(error));
@@ -77,51 +66,55 @@ impl Stage {
                 stage.stand_ins.insert(0, path);
             }
         }
+        stage.started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Ok(stage)
     }
 
     fn remove_stand_ins(&self) {
-        for path in &self.stand_ins {
-            let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
-        }
+        self.stand_ins.iter().for_each(|path| _ = remove(path));
     }
 
-    pub fn clear(self) {
+    pub fn clear(self, history: Option<&History>) {
         self.remove_stand_ins();
+        let none = History::default();
+        let history = history.unwrap_or(&none);
+        // Another checkout would lack these, and so have another measurement.
+        let made = history.those(|usage| usage.is_new);
+        for path in made.iter().rev().filter(|path| is_bytecode(path)) {
+            let _ = remove(&self.plan.root.on_host(path));
+        }
+        let users = self.files_of_the_user(history);
         for (top, before) in &self.encrypted {
-            let moved = move_aside(top, before);
-            if let Ok(Some(aside)) = &moved {
+            let new = contents(top).unwrap_or_default().into_iter().rev();
+            let new = new
+                .filter(|it| !before.contains(it) && !it.ancestors().any(|it| users.contains(it)));
+            let removed = new.filter(|path| remove(path).is_ok()).count();
+            if removed > 0 {
                 say(format_args!(
-                    "the watched run's files in {} are not encrypted, so they are now in {}",
-                    top.display(),
-                    aside.display()
+                    "what the watched run made in {} was not encrypted, so it has been removed",
+                    top.display()
                 ));
             }
-            if moved.is_err() || before.iter().any(|path| top.join(path).is_file()) {
+            let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| !it.is_dir());
+            if contents(top).map_or(top.exists(), |left| left.iter().any(is_file)) {
                 say(format_args!(
-                    "warning: {} holds files that are not encrypted, and the enclave will refuse them\n  \
+                    "warning: {} holds files that are not encrypted, and a signed run that opens one will end\n  \
                      help: move them away, and let the enclave copy them in, or use `ratel crypt`",
                     top.display()
                 ));
             }
         }
     }
-}
 
-/// Says where to, if there was anything new.
-fn move_aside(top: &Path, before: &BTreeSet<PathBuf>) -> io::Result<Option<PathBuf>> {
-    let is_old = |path: &Path| path.as_os_str().is_empty() || before.contains(path);
-    let mut new = contents(top)?;
-    new.retain(|path| !is_old(path) && path.parent().is_some_and(is_old));
-    if new.is_empty() {
-        return Ok(None);
+    /// Where the run has moved what was there before it. That may be the only copy.
+    fn files_of_the_user(&self, history: &History) -> HashSet<PathBuf> {
+        let mut moved = HashSet::<&Path>::new();
+        for (old, new) in &history.moves {
+            let is_made = old.ancestors().any(|it| history.usage(it).is_new);
+            if !is_made || old.ancestors().any(|it| moved.contains(it)) {
+                moved.insert(new);
+            }
+        }
+        moved.into_iter().map(|path| self.plan.root.on_host(path)).collect()
     }
-    let top = top.canonicalize()?;
-    let mut names = (1..).map(|number| top.with_added_extension(format!("watched-{number}")));
-    let aside = names.find(|name| !name.exists()).expect("the numbers never end");
-    for path in new {
-        fs::create_dir_all(whole_files::folder_of(&aside.join(&path)))?;
-        fs::rename(top.join(&path), aside.join(&path))?;
-    }
-    Ok(Some(aside))
 }

@@ -5,6 +5,7 @@ mod plain;
 mod policies;
 mod signed;
 
+pub use plain::default_size;
 pub use policies::PolicyOptions;
 
 use crate::cli::RunOptions;

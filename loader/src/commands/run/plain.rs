@@ -17,10 +17,13 @@ use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 
-const SGX2_LARGEST_DEFAULT_SIZE: u64 = TIB;
+/// On SGX2.
+pub fn default_size(platform: &Platform) -> u64 {
+    platform.max_enclave_size.min(TIB)
+}
 
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
-    if options.base.is_some() || options.key_server.is_some() {
+    if options.base.is_some() || options.key_server.is_some() || options.only_check_keys {
         return Err(Failure::new(
             format_args!(
                 "--base and --key-server are for an image, and {:?} is none",
@@ -70,7 +73,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let surroundings = root.folder().map_or_else(Surroundings::default, |folder| Surroundings {
         base_directory: folder.into(),
         private_folders: of_root::PRIVATE_FOLDERS,
-        key_server: None,
+        ..Surroundings::default()
     });
     let launch = Launch {
         program,
@@ -99,8 +102,8 @@ fn build_image(
     log_directory: Option<&Path>,
     root: &Root,
 ) -> Result<Image, Failure> {
-    let default_size = platform.max_enclave_size.min(SGX2_LARGEST_DEFAULT_SIZE);
-    let mut settings = options.choices.settings(default_size, &options.profiler, clients)?;
+    let mut settings =
+        options.choices.settings(default_size(platform), &options.profiler, clients)?;
     if settings.size > platform.max_enclave_size {
         return Err(Failure::new(
             format_args!("an enclave of {} is too large for this machine", Size(settings.size)),

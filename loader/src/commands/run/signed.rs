@@ -2,19 +2,21 @@
 
 use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
 use crate::cli::RunOptions;
+use crate::comparison::Comparison;
 use crate::failure::{Failure, say};
 use crate::image_file::{self, Hints, ImageFile};
 use crate::root::Root;
 use crate::size::Size;
-use crate::{confinement, lookup, signing, whole_files};
+use crate::{confinement, lookup, signing};
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
 use ratel_host::{Launch, Surroundings};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
+
+/// So that a start never waits long. `ratel check` compares all of an image's entries.
+const MOST_COMPARED: usize = 50_000;
 
 pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
     let name = &options.arguments[0];
@@ -33,8 +35,16 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let path = Path::new(&options.arguments[0]);
     let image = ImageFile::read(path)?;
-    let orders = options.policy.orders(&image.enclave.config, Some(&image))?;
-    let ImageFile { hints, sigstruct, enclave, catalog } = image;
+    let base = image.base(path, options.base.as_deref())?;
+    let (orders, gained) = match options.only_check_keys {
+        true if image.enclave.can_check_keys() => Default::default(),
+        true => return Err(Failure::new("this image cannot only check its keys", "sign it again")),
+        false => (
+            options.policy.orders(&image.enclave.config, Some(&image))?,
+            Comparison::new(&image, &base).gained(MOST_COMPARED),
+        ),
+    };
+    let ImageFile { hints, sigstruct, enclave, catalog, .. } = image;
     let (config, is_debug) = (enclave.config, signing::is_debug(&sigstruct));
     if signing::mrsigner(&sigstruct).is_none() {
         return Err(Failure::new(
@@ -47,7 +57,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         confinement::check_segments(&enclave)?;
         confinement::check_signature(&sigstruct)?;
     }
-    let backend = choose_backend(options.backend, is_debug)?;
+    let backend = choose_backend(&options, is_debug)?;
     let version = if config.sgx_version == 1 { SgxVersion::One } else { SgxVersion::Two };
     let platform = Platform::open(backend, version).map_err(Failure::plain)?;
     if config.enclave_size > platform.max_enclave_size {
@@ -60,13 +70,20 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         ));
     }
 
+    if !options.only_check_keys {
+        make_encrypted_directories(&base, &hints)?;
+    }
+    warn_of_new_entries(&gained);
+
     let chosen = hints.log_directory.as_deref().map(Path::new).or(options.output.as_deref());
     let logs =
         (config.flags & flags::TRANSLATOR_LOGS != 0).then(|| chosen.unwrap_or(Path::new(".")));
     let launch = Launch {
         log_directory: logs.map(create_directory).transpose()?,
         surroundings: Surroundings {
-            base_directory: prepare_base(options.base.as_deref(), path, &hints)?,
+            is_signed: true,
+            only_checks_keys: options.only_check_keys,
+            base_directory: base,
             private_folders: hints.private_folders,
             key_server: options.key_server.clone().or(hints.key_server),
         },
@@ -123,9 +140,9 @@ fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
     })
 }
 
-fn choose_backend(named: Option<Backend>, is_debug: bool) -> Result<Backend, Failure> {
-    let backend = named.unwrap_or_else(default_backend);
-    match (backend, named) {
+fn choose_backend(options: &RunOptions, is_debug: bool) -> Result<Backend, Failure> {
+    let backend = options.backend.unwrap_or_else(default_backend);
+    match (backend, options.backend) {
         (Backend::Sim, None) if !is_debug => {
             return Err(Failure::new(
                 "this machine has no SGX, and a release image never falls back to the simulator",
@@ -133,25 +150,29 @@ fn choose_backend(named: Option<Backend>, is_debug: bool) -> Result<Backend, Fai
             ));
         }
         (Backend::Sim, None) => say(SIMULATOR_WARNING),
+        // A variable can be left over from a test.
+        (Backend::Sim, _) if options.is_backend_from_variable && !is_debug => {
+            say("warning: RATEL_BACKEND puts this release image on the simulator, which protects \
+             nothing (--backend sim hides this line)")
+        }
         (Backend::Sgx, _) if is_debug => warn_of_debugging(),
         _ => {}
     }
     Ok(backend)
 }
 
-/// Also makes the encrypted directories that are missing.
-fn prepare_base(chosen: Option<&Path>, image: &Path, hints: &Hints) -> Result<PathBuf, Failure> {
-    let real_image = fs::canonicalize(image).unwrap_or(image.into());
-    let beside = whole_files::folder_of(&real_image);
-    let usual = beside.join(OsStr::from_bytes(&hints.base_directory));
-    // An image with no relative paths can be moved by itself.
-    let base = chosen.unwrap_or(if usual.is_dir() { &usual } else { beside });
-    let base = fs::canonicalize(base.join(".")).map_err(|error| {
-        Failure::new(
-            format_args!("cannot use the directory {}: {error}", base.display()),
-            "give --base the directory that has the image's files",
-        )
-    })?;
+fn warn_of_new_entries(gained: &[PathBuf]) {
+    let Some((first, others)) = gained.split_first() else { return };
+    let more =
+        if others.is_empty() { String::new() } else { format!(", nor {} more", others.len()) };
+    say(format_args!(
+        "warning: a trusted directory has gained entries since the image was signed, so the program \
+         cannot see {first:?}{more}\n  \
+         help: sign again; or, for files that come and go, list the directory in `plain` or `encrypted`"
+    ));
+}
+
+fn make_encrypted_directories(base: &Path, hints: &Hints) -> Result<(), Failure> {
     for directory in hints.encrypted_directories.iter().map(|host| base.join(host)) {
         fs::create_dir_all(&directory).map_err(|error| {
             Failure::new(
@@ -163,5 +184,5 @@ fn prepare_base(chosen: Option<&Path>, image: &Path, hints: &Hints) -> Result<Pa
             )
         })?;
     }
-    Ok(base)
+    Ok(())
 }

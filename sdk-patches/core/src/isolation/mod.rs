@@ -46,7 +46,7 @@ pub struct Bounds {
 impl Bounds {
     pub fn new(config: &Config) -> Self {
         let end = config.enclave_size / 2;
-        let has_public = config.flags & flags::PUBLIC_SHARED_MEMORY != 0;
+        let has_public = config.flags & flags::ANY_PUBLIC_MEMORY != 0;
         Self {
             mask: !(end - 1) & !if has_public { config.enclave_size } else { 0 },
             end: end as i64,

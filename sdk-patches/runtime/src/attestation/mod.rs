@@ -5,8 +5,8 @@ pub mod peer;
 pub mod twin;
 
 use crate::arch::enclu;
-use crate::enclave;
 use crate::host::{self, Area};
+use crate::{enclave, manifest};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use ratel_abi::config::defence;
@@ -69,7 +69,13 @@ pub fn quote(data: &[u8]) -> Result<Vec<u8>, Errno> {
 
 /// Whether only the runtime may have this reported.
 pub fn is_reserved(data: &[u8]) -> bool {
-    data.starts_with(ratel_secrets::RESERVED) && enclave::defends(defence::KEY_REQUESTS)
+    // An RA-TLS certificate's quote has a key's SHA-256, and then zeros. Nobody can find a key whose
+    // hash ends in 16 zeros too.
+    let length = data.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    let could_name_a_key =
+        (17..=32).contains(&length) && manifest::is_present() && manifest::get().has_tls_identity;
+    (data.starts_with(ratel_secrets::RESERVED) || could_name_a_key)
+        && enclave::defends(defence::KEY_REQUESTS)
 }
 
 /// Of the enclave and of the CPU.

@@ -2,7 +2,7 @@
 
 use super::link::{self, OWN};
 use crate::memory::{self, GuestMemory};
-use crate::{files, launch, process};
+use crate::{files, launch, process, signals};
 use linux_raw_sys::general::*;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 use serde::{Deserialize, Serialize};
@@ -24,12 +24,19 @@ struct Limit {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Kept {
     descriptors_hard: u64,
+    /// As it was at the start, or as the program has set it. The host cannot lower it later.
+    descriptors_soft: u64,
     address_space: Option<Limit>,
     data: Option<Limit>,
 }
 
 impl Kept {
-    pub const NOTHING: Self = Self { descriptors_hard: u64::MAX, address_space: None, data: None };
+    pub const NOTHING: Self = Self {
+        descriptors_hard: u64::MAX,
+        descriptors_soft: u64::MAX,
+        address_space: None,
+        data: None,
+    };
 
     fn shown(&self, resource: u32, on_host: Limit) -> Limit {
         match resource {
@@ -51,6 +58,19 @@ pub fn apply_to_memory() {
     memory.address_space_limit = address_space.map_or(u64::MAX, |limit| limit.soft);
     // Linux lets mappings go up to the hard limit if the soft one is 0.
     memory.data_limit = data.map_or(u64::MAX, |it| if it.soft == 0 { it.hard } else { it.soft });
+}
+
+pub fn note_descriptor_limit() {
+    if let Ok([soft, _]) = soft_and_hard(RLIMIT_NOFILE) {
+        process::own().limits.lock().descriptors_soft = soft;
+    }
+}
+
+/// Whether Linux could give EMFILE now. Each other thread may be opening or closing a descriptor.
+pub fn may_lack_descriptors() -> bool {
+    let soft = process::current().limits.lock().descriptors_soft;
+    let others = signals::thread_count().saturating_sub(1);
+    (files::table().numbers().count() as u64).saturating_add(2 * others as u64) >= soft
 }
 
 pub fn stack_limit() -> u64 {
@@ -86,7 +106,7 @@ pub fn exchange(resource: u32, new_address: u64, old_address: u64) -> Result<u64
         }
         (RLIMIT_NOFILE, Some(new)) => {
             host_limit(resource, Some(Limit { soft: new.soft, hard: on_host.hard }))?;
-            kept.descriptors_hard = new.hard;
+            (kept.descriptors_soft, kept.descriptors_hard) = (new.soft, new.hard);
         }
         (RLIMIT_AS | RLIMIT_DATA, Some(new)) => {
             let wider =

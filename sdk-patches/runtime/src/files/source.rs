@@ -29,7 +29,7 @@ impl Source {
 
     pub fn read_at(&self, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
         if let Some(protected) = &self.protection {
-            return protected.read_into(self.descriptor(), offset, into);
+            return Ok(protected.read_into(self.descriptor(), offset, into));
         }
         let args = [self.descriptor() as u64, OWN, into.len() as u64, offset];
         own_call(__NR_pread64, &args, into).map(|count| count as usize)

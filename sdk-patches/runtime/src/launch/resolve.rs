@@ -125,13 +125,9 @@ fn examine_allowed(path: &[u8], follow: bool) -> Result<(Executable, Source, Vec
 
 fn examine(path: &[u8], follow: bool) -> Result<(Executable, Source, Vec<u8>), Problem> {
     let (file, real_path) = open(path, follow)?;
-    let read = |offset, into: &mut [u8]| file.read_at(offset, into).map_err(Problem::Os);
-    if file.protection.is_some() {
-        // A file that fails its check is not merely of an unknown format.
-        read(0, &mut [0])?;
-    }
+    let read = |offset, into: &mut [u8]| file.read_at(offset, into).unwrap_or(0);
     let size = file.size().map_err(Problem::Os)?;
-    let executable = executable::identify(size, |offset, into| read(offset, into).unwrap_or(0));
+    let executable = executable::identify(size, read);
     Ok((executable.map_err(Problem::Unfit)?, file, real_path))
 }
 
@@ -213,7 +209,7 @@ fn refuse(name: &[u8], interpreter: Option<&[u8]>, problem: Problem) -> ! {
                 None => "check the path",
             },
         ),
-        Problem::Os(Errno::EACCES | Errno::EIO) if manifest::is_signed() => {
+        Problem::Os(Errno::EACCES) if manifest::is_signed() => {
             ("the manifest does not vouch for it".into(), "check the image's files, or sign again")
         }
         Problem::Os(Errno::EACCES) => (

@@ -5,8 +5,9 @@ pub mod secrets;
 pub mod signals;
 
 use crate::arch::image;
+use crate::calls::limits;
 use crate::calls::link::{OWN, own_call};
-use crate::{enclave, host, process};
+use crate::{enclave, host, namespace, process};
 use alloc::vec::Vec;
 use linux_raw_sys::general::__NR_uname;
 use ratel_abi::manifest::Manifest;
@@ -54,6 +55,11 @@ pub fn begin(first: &mut FirstProcess) {
     }
     process::own().under_manifest.lock().directory = get().directory.clone();
     secrets::obtain();
+    limits::note_descriptor_limit();
+    namespace::check_keys();
+    if process::settings().only_checks_keys {
+        host::fail(0, format_args!(""));
+    }
 }
 
 /// Keeps of the host's start message only what the manifest lets it say.

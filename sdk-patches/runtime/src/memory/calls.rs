@@ -91,8 +91,16 @@ pub fn mmap(
         return Err(Errno::EPERM.into());
     }
 
-    let is_protected = matches!(mapped, Mapped::Protected { .. });
-    let public = shared && !is_protected && enclave::has(flags::PUBLIC_SHARED_MEMORY);
+    let public = shared
+        && match mapped {
+            Mapped::Protected { .. } => false,
+            _ if enclave::has(flags::PUBLIC_SHARED_MEMORY) => true,
+            // A copy would lose what the host's own processes write there.
+            Mapped::HostFile(_) => {
+                enclave::has(flags::PUBLIC_PLAIN_FILES) && !prot.contains(Prot::EXEC)
+            }
+            _ => false,
+        };
     let named_area = caller.area_at(address);
     if fixed && public != (named_area == Area::Public) {
         let what = "mmap at a fixed address, across the edge of public memory";

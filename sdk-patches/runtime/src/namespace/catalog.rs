@@ -4,6 +4,7 @@ use crate::arch::lock::Mutex;
 use crate::host::{self, Area};
 use crate::{enclave, manifest};
 use alloc::{collections::BTreeMap, vec, vec::Vec};
+use core::ops::Range;
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{Op, area};
 use ratel_catalog::{CHUNK, Catalog, hash};
@@ -18,12 +19,21 @@ fn fetch(index: usize) -> Vec<u8> {
     host::request(Op::ReadCatalog, &[(index * CHUNK) as u64, chunk.len() as u64]);
     Area::current().get(area::SERVICE, &mut chunk);
     if hash(&chunk) != root.hashes[index] && enclave::defends(defence::FILE_HASHES) {
-        host::abort(format_args!(
+        host::end_run(format_args!(
             "the image's list of files is not the one that was signed\n\
              help: copy the image again, or sign again"
         ));
     }
     chunk
+}
+
+/// For a carried file. Its bytes are read once, and would only push the entries out of the cache.
+pub fn read_uncached(offsets: Range<u64>) -> Vec<u8> {
+    let (start, end) = (offsets.start as usize, offsets.end as usize);
+    let mut bytes = Vec::from_iter((start / CHUNK..end.div_ceil(CHUNK)).map(fetch)).concat();
+    bytes.drain(..start % CHUNK);
+    bytes.truncate(end - start);
+    bytes
 }
 
 impl Catalog for Checked {

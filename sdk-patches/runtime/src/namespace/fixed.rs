@@ -1,18 +1,18 @@
 //! What the manifest has fixed: trusted files, links and directories, devices, and the few files
 //! whose contents are the runtime's own. None can be changed.
 
-use super::catalog::Checked;
 use super::handle::{Contents, Handle};
 use super::trusted::Trusted;
-use super::{MEMORY, Protected, Request, lookup, plain, proc, unsupported};
-use crate::calls::link::{OWN, own_call};
-use crate::files::hidden::{self, HiddenFile};
+use super::{MEMORY, Protected, Request, listing, lookup, machine, plain, proc, unsupported};
+use crate::calls::limits;
+use crate::calls::link::{Link, own_call};
+use crate::host::{self, shown};
 use crate::manifest::{self, secrets};
 use alloc::{sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_catalog::walk::{Node, Place};
-use ratel_catalog::{Catalog, Device, Kind, Mount};
-use ratel_core::{directory::Entry, host_files, status::Status};
+use ratel_catalog::{Device, File, Mount};
+use ratel_core::{host_files, status::Status};
 use ratel_syscalls::files::Act;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
@@ -32,14 +32,7 @@ pub fn kind(place: &Place) -> Result<u32, Errno> {
 }
 
 fn own_contents(place: &Place) -> Result<Vec<u8>, Errno> {
-    let from_host = || {
-        let file = HiddenFile::open(&plain::host_path(place), O_RDONLY, 0)?;
-        let size = hidden::status(file.descriptor())?.size.min(LARGEST_HOST_FILE as u64);
-        let mut text = vec![0; size as usize];
-        let length = own_call(__NR_read, &[file.descriptor() as u64, OWN, size], &mut text)?;
-        text.truncate(length as usize);
-        Ok::<_, Errno>(text)
-    };
+    let from_host = || machine::read_from_host(&plain::host_path(place), LARGEST_HOST_FILE);
     Ok(match place.mount() {
         Some(Mount::Resolvers) => host_files::resolvers(&from_host()?),
         Some(Mount::Hosts) => host_files::hosts(&from_host()?),
@@ -54,16 +47,14 @@ fn own_contents(place: &Place) -> Result<Vec<u8>, Errno> {
     })
 }
 
-/// A trusted file's owner and times are the host's word. Signing them would make the measurement
-/// depend on when the file was copied, and without them Python would compile all its modules anew.
-fn status(place: &Place, on_host: Status, own_size: usize) -> Result<Status, Errno> {
-    let mut status = Status { device: DEVICE, ..Status::inner(place.inode, kind(place)?, 0) };
+/// The host has no say in it.
+fn status(place: &Place, own_size: usize) -> Result<Status, Errno> {
+    let times = [[manifest::get().time_of_files, 0]; 3];
+    let mut status =
+        Status { device: DEVICE, times, ..Status::inner(place.inode, kind(place)?, 0) };
     let (rights, size) = match &place.node {
-        Node::File(file) => {
-            (status.user, status.group, status.times) =
-                (on_host.user, on_host.group, on_host.times);
-            (if file.is_executable { 0o755 } else { 0o644 }, file.size)
-        }
+        Node::File(file) => (if file.is_executable { 0o755 } else { 0o644 }, file.size),
+        Node::Mounted(Mount::Machine(_)) => (0o444, 0),
         Node::Link(target) => (0o777, target.len() as u64),
         Node::Mounted(Mount::Device(device)) => {
             status.represented_device = 0x100 + [3, 5, 7, 9][*device as usize];
@@ -78,20 +69,6 @@ fn status(place: &Place, on_host: Status, own_size: usize) -> Result<Status, Err
         _ => (0o755, 0),
     };
     Ok(Status { mode: status.mode | rights, size, blocks: size.div_ceil(512), ..status })
-}
-
-pub fn children(place: &Place) -> Vec<Entry> {
-    let entry = |index| {
-        let (inode, entry) = Checked.child(place.children, index);
-        let kind = match entry.kind {
-            Kind::File(_) => DT_REG,
-            Kind::Link(_) => DT_LNK,
-            Kind::Directory | Kind::Passage => DT_DIR,
-            Kind::Mount(_) => DT_UNKNOWN,
-        };
-        Entry { name: entry.name, inode, kind }
-    };
-    (0..place.children.count).map(entry).collect()
 }
 
 pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
@@ -112,11 +89,11 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
             request.replace_path(request.file.subject.path, "/".into());
             request.go_on()
         }
-        (Act::Stat(_) | Act::Statx(_), Node::File(_)) => {
-            let on_host = hidden::ask_about(__NR_stat, &plain::host_path(place));
-            answer(&status(place, on_host.unwrap_or_default(), 0)?, act)
+        (Act::Access(..8), Node::Directory { .. }) if listing::has_patterns(place) => Ok(0),
+        (Act::Access(wanted), Node::File(_)) if opens_for_writing(place) => {
+            answer(&status(place, 0)?, Act::Access(wanted & !W_OK))
         }
-        _ => answer(&status(place, Status::default(), own_contents(place)?.len())?, act),
+        _ => answer(&status(place, own_contents(place)?.len())?, act),
     }
 }
 
@@ -136,41 +113,79 @@ pub fn answer(status: &Status, act: Act) -> Result<u64, Failure> {
     Ok(outcome.map(|()| 0)?)
 }
 
+fn opens_for_writing(place: &Place) -> bool {
+    manifest::get().opened_for_writing.contains(&place.path)
+}
+
 fn open(request: Request, place: &Place, flags: u32) -> Result<u64, Failure> {
     let (act, kind) = (request.file.act, kind(place)?);
     let refusal = match kind {
         _ if flags & O_DIRECTORY != 0 && kind != S_IFDIR => Some(Errno::ENOTDIR),
         S_IFLNK if flags & O_PATH == 0 => Some(Errno::ELOOP),
         S_IFDIR if act.writes() || act.creates() => Some(Errno::EISDIR),
+        S_IFREG if flags & O_TRUNC == 0 && opens_for_writing(place) => None,
         S_IFREG if act.writes() => Some(lookup::deny(place, act)),
         _ => None,
     };
     refusal.map_or(Ok(()), Err)?;
     let kept = flags & (O_CLOEXEC | O_NONBLOCK);
     let bytes = own_contents(place)?;
-    let mut status = status(place, Status::default(), bytes.len())?;
-    let (fd, contents) = match &place.node {
+    let status = status(place, bytes.len())?;
+    let contents = match &place.node {
         Node::File(file) => {
-            let trusted = Trusted::new(place, *file);
-            let opened = plain::open_on_host(request.link, plain::host_path(place), kept, 0);
-            let fd = opened.map_err(|failure| match failure {
-                Failure::Errno(errno) => trusted.explain(errno).into(),
-                other => other,
-            })?;
-            status = self::status(place, hidden::status(fd as i32).unwrap_or_default(), 0)?;
-            (fd, Contents::File(Arc::new(Protected::Trusted(trusted))))
+            let (fd, trusted) = open_trusted(request.link, place, *file, kept, act.writes())?;
+            let contents = Contents::File(Arc::new(Protected::Trusted(trusted)));
+            return Ok(Handle::install(fd, place, flags, contents, Some(status)));
         }
-        node => {
-            let contents = match node {
-                Node::Directory { .. } => Contents::Directory(Default::default()),
-                Node::Mounted(Mount::Device(device)) => Contents::Device(*device),
-                _ => Contents::Bytes(bytes),
-            };
-            // It only holds the descriptor's place.
-            (plain::open_on_host(request.link, "/dev/null".into(), kept | O_RDWR, 0)?, contents)
-        }
+        Node::Directory { .. } => Contents::Directory(Default::default()),
+        Node::Mounted(Mount::Device(device)) => Contents::Device(*device),
+        Node::Mounted(Mount::Machine(file)) => Contents::Machine(*file, Default::default()),
+        _ => Contents::Bytes(bytes),
     };
+    let fd = open_placeholder(request.link, place, kept)?;
     Ok(Handle::install(fd, place, flags, contents, Some(status)))
+}
+
+/// It succeeds even if the host lacks the file. `writes` is only so that the program can lock it.
+fn open_trusted(
+    link: &mut Link,
+    place: &Place,
+    file: File,
+    flags: u32,
+    writes: bool,
+) -> Result<(u64, Trusted), Failure> {
+    if place.is_carried {
+        return Ok((open_placeholder(link, place, flags)?, Trusted::new(place, file, None)));
+    }
+    let mut open = |access| open_to_the_end(link, plain::host_path(place), flags | access);
+    let opened = if writes { open(O_RDWR).or_else(|_| open(O_RDONLY)) } else { open(O_RDONLY) };
+    let fd = opened.or_else(|_| open_placeholder(link, place, flags))?;
+    Ok((fd, Trusted::new(place, file, Some(opened.map(|fd| fd as i32)))))
+}
+
+/// A descriptor that only holds its number's place.
+fn open_placeholder(link: &mut Link, place: &Place, flags: u32) -> Result<u64, Errno> {
+    match open_to_the_end(link, "/dev/null".into(), flags | O_RDWR) {
+        Err(errno)
+            if manifest::is_signed()
+                && !(errno == Errno::EMFILE && limits::may_lack_descriptors()) =>
+        {
+            host::end_run(format_args!(
+                "the host gives no descriptor for {}: {errno}; check `ulimit -n` and /dev/null",
+                shown(place.name())
+            ))
+        }
+        outcome => outcome,
+    }
+}
+
+fn open_to_the_end(link: &mut Link, path: Vec<u8>, flags: u32) -> Result<u64, Errno> {
+    link.go_to_the_end();
+    plain::open_on_host(link, path, flags, 0).map_err(|failure| match failure {
+        Failure::Errno(errno) => errno,
+        Failure::HostLied(lie) => host::lied(lie),
+        _ => Errno::EIO,
+    })
 }
 
 pub fn read_device(device: Device, length: usize) -> Vec<u8> {

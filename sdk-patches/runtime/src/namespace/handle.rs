@@ -3,7 +3,8 @@
 
 use super::cursor::Cursor;
 use super::encrypted::{self, Encrypted};
-use super::{Description, MEMORY, Protected, Request, fixed, is_protected, lookup, unsupported};
+use super::{Description, MEMORY, Protected, Request, is_protected, unsupported};
+use super::{fixed, listing, lookup, machine};
 use crate::arch::lock::Mutex;
 use crate::calls::link::{Link, OWN, own_call};
 use crate::files::{self, directories, transfer::Transfer};
@@ -11,7 +12,7 @@ use crate::memory::calls::Mapped;
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX};
-use ratel_catalog::{Device, walk::Place};
+use ratel_catalog::{Device, MachineFile, walk::Place};
 use ratel_core::{directory::Entry, status::Status};
 use ratel_syscalls::files::Act;
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory, forward};
@@ -26,6 +27,8 @@ pub enum Contents {
     File(Arc<Protected>),
     Bytes(Vec<u8>),
     Device(Device),
+    /// With its text, as it was when reading began.
+    Machine(MachineFile, Mutex<Vec<u8>>),
     /// With its entries, as they were when the listing began.
     Directory(#[serde(skip)] Mutex<Arc<Vec<Entry>>>),
 }
@@ -46,7 +49,9 @@ pub fn share_positions() -> Result<(), Errno> {
     let descriptors =
         Vec::from_iter(files::table().numbers().filter(|_| crate::manifest::is_present()));
     let share = |handle: &Handle| match handle.contents {
-        Contents::File(_) | Contents::Bytes(_) => handle.cursor.lock().share(),
+        Contents::File(_) | Contents::Bytes(_) | Contents::Machine(..) => {
+            handle.cursor.lock().share()
+        }
         _ => Ok(()),
     };
     let share_stream = |fd| super::stream_of(fd).map(|stream| stream.share());
@@ -79,11 +84,29 @@ impl Handle {
         if let Protected::Encrypted(encrypted) = &**file { Some(encrypted) } else { None }
     }
 
+    pub fn is_led_by_host(&self) -> bool {
+        let Contents::File(file) = &self.contents else { return false };
+        matches!(&**file, Protected::Trusted(trusted) if trusted.is_led_by_host)
+    }
+
+    /// An errno here would pass for the end of the file.
+    fn for_reading<T>(&self, outcome: Result<T, Errno>) -> Result<T, Errno> {
+        match &self.contents {
+            Contents::File(file) if outcome.is_err() => Ok(file.require(outcome)),
+            _ => outcome,
+        }
+    }
+
+    fn place(&self) -> Result<Place, Errno> {
+        lookup::place(AT_FDCWD, &[&self.path, &b"/."[..]].concat(), true)
+    }
+
     pub fn mappable(&self, fd: i32) -> Result<Mapped, Errno> {
         match &self.contents {
             _ if !self.allows(false) => Err(Errno::EACCES),
             Contents::File(file) => {
-                Ok(Mapped::Protected { fd, file: file.clone(), is_writable: self.allows(true) })
+                let is_writable = self.allows(true) && self.encrypted().is_some();
+                Ok(Mapped::Protected { fd, file: file.clone(), is_writable })
             }
             Contents::Device(Device::Zero) => Ok(Mapped::Nothing),
             _ => Err(Errno::ENODEV),
@@ -116,7 +139,12 @@ impl Handle {
                 let replaced = super::with_handle(target as i32, replace);
                 replaced.unwrap_or_else(|| forward(link, call))
             }
-            (__NR_fsync | __NR_fdatasync, _) if self.fixed_status.is_some() => Ok(0),
+            (__NR_fsync | __NR_fdatasync, _) if self.fixed_status.is_some() => {
+                match self.contents {
+                    Contents::Directory(_) => Ok(listing::sync(&self.place()?).map(|()| 0)?),
+                    _ => Ok(0),
+                }
+            }
             (__NR_fsync | __NR_fdatasync, _) => {
                 self.encrypted().inspect(|file| file.write_back_copies());
                 forward(link, call)
@@ -169,8 +197,11 @@ impl Handle {
         }
         let (length, mut total) = (transfer.length(), 0);
         let Some(file) = file else {
-            let is_full = matches!(self.contents, Contents::Device(Device::Full));
-            return if is_full { Err(Errno::ENOSPC) } else { Ok(length) };
+            return match self.contents {
+                Contents::Device(Device::Full) => Err(Errno::ENOSPC),
+                Contents::Device(_) => Ok(length),
+                _ => Err(Errno::EROFS),
+            };
         };
         let appends = *self.flags.lock() & O_APPEND != 0 || transfer.flags & RWF_APPEND != 0;
         while total < length {
@@ -189,19 +220,26 @@ impl Handle {
     }
 
     fn read(&self, fd: i32, offset: Option<u64>, length: usize) -> Result<Vec<u8>, Errno> {
+        let part =
+            |all: &[u8], start| all.iter().skip(start as usize).take(length).copied().collect();
         let read = |start: u64| match &self.contents {
-            Contents::File(file) => file.read(fd, start, length),
-            Contents::Bytes(all) => {
-                Ok(all.iter().skip(start as usize).take(length).copied().collect())
+            Contents::File(file) => Ok(file.read(fd, start, length)),
+            Contents::Bytes(all) => Ok(part(all, start)),
+            Contents::Machine(file, latest) => {
+                if start == 0 || latest.lock().is_empty() {
+                    let text = machine::contents(*file, &self.path)?;
+                    *latest.lock() = text;
+                }
+                Ok(part(&latest.lock(), start))
             }
             Contents::Device(device) => Ok(fixed::read_device(*device, length)),
             Contents::Directory(_) => Err(Errno::EISDIR),
         };
         let Some(offset) = offset else {
             let mut cursor = self.cursor.lock();
-            let start = cursor.get()?;
+            let start = self.for_reading(cursor.get())?;
             let bytes = read(start)?;
-            return cursor.set(start + bytes.len() as u64).map(|()| bytes);
+            return self.for_reading(cursor.set(start + bytes.len() as u64)).map(|()| bytes);
         };
         read(offset)
     }
@@ -233,7 +271,7 @@ impl Handle {
     fn base(&self, fd: i32, whence: u32) -> Result<u64, Errno> {
         match (whence, &self.contents) {
             (SEEK_SET, _) => Ok(0),
-            (SEEK_CUR, _) => self.cursor.lock().get(),
+            (SEEK_CUR, _) => self.for_reading(self.cursor.lock().get()),
             (SEEK_END, Contents::File(file)) => file.size(fd),
             (SEEK_END, Contents::Bytes(bytes)) => Ok(bytes.len() as u64),
             _ => Err(Errno::EINVAL),
@@ -252,17 +290,16 @@ impl Handle {
         };
         let position = position.and_then(|it| u64::try_from(it).ok()).ok_or(Errno::EINVAL)?;
         let mut cursor = self.cursor.lock();
-        cursor.get()?;
-        cursor.set(position).map(|()| position)
+        self.for_reading(cursor.get().and_then(|_| cursor.set(position))).map(|()| position)
     }
 
     fn list(&self, fd: i32, call: &Call) -> Result<u64, Errno> {
         let Contents::Directory(latest) = &self.contents else { return Err(Errno::ENOTDIR) };
         let (position, mut entries) = (self.cursor.lock().get()?, latest.lock().clone());
         if position == 0 || entries.is_empty() {
-            let place = lookup::place(AT_FDCWD, &[&self.path, &b"/."[..]].concat(), true)?;
+            let place = self.place()?;
             let dots = [".", ".."].map(|name| Entry { name: name.into(), inode: 1, kind: DT_DIR });
-            let mut children = fixed::children(&place);
+            let mut children = listing::entries(&place)?;
             if self.fixed_status.is_none() {
                 children.extend(encrypted::entries(fd, &place)?);
                 children.sort_by(|left, right| left.name.cmp(&right.name));

@@ -5,15 +5,19 @@ use super::{encrypted, fixed, path_of, plain, proc};
 use crate::calls::link::Link;
 use crate::files::{self, hidden};
 use crate::host::{self, Area};
-use crate::{manifest, process};
+use crate::{enclave, manifest, process};
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use linux_raw_sys::general::*;
+use ratel_abi::config::defence;
 use ratel_abi::ocall::{Op, area, denial};
 use ratel_catalog::Mount;
 use ratel_catalog::walk::{self, Mounts, Node, Place};
 use ratel_core::{attestation_tree, directory::is_dots, proc_path, status::Status};
 use ratel_syscalls::files::{Act, Subject};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
+
+static HAS_DENIED: AtomicBool = AtomicBool::new(false);
 
 pub enum Found {
     Descriptor(i32),
@@ -33,7 +37,23 @@ impl Mounts for Checked {
     fn is_hosts_link(&self, place: &Place) -> bool {
         manifest::is_signed()
             && (place.mount() == Some(&Mount::Plain) || proc::is_another_process(place))
+            && enclave::defends(defence::HOST_LINKS)
     }
+
+    fn is_public(&self, place: &Place) -> bool {
+        proc::is_public(place)
+    }
+}
+
+fn top() -> Place {
+    Place::top(&mut Checked, manifest::get().catalog.top)
+}
+
+/// For a target that the program is to be given: `realpath` and its like follow it by themselves.
+pub fn check_link(link: &Place, target: &[u8]) -> Result<(), Errno> {
+    let is_trap = Checked.is_hosts_link(link)
+        && walk::leads_to_secret(&mut Checked, top(), proc_path::split(&link.path).0, target);
+    if is_trap { Err(Errno::EACCES) } else { Ok(()) }
 }
 
 pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<Place, Errno> {
@@ -44,8 +64,7 @@ pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<Place, Errno>
         // One that the host has given could be anywhere.
         fd => path_of(fd).ok_or(Errno::EACCES)?,
     };
-    let top = Place::top(&mut Checked, manifest::get().catalog.top);
-    walk::resolve(&mut Checked, top, &start, path, follows)
+    walk::resolve(&mut Checked, top(), &start, path, follows)
 }
 
 pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<Found, Errno> {
@@ -100,33 +119,43 @@ pub fn check_directory(place: &Place) -> Result<(), Errno> {
     if kind == S_IFDIR { Ok(()) } else { Err(Errno::ENOTDIR) }
 }
 
-/// Programs look for many files that no machine has. So the user is told, and the program gets
-/// EACCES, only if the host has such a file or the call would have made one.
+/// What is not listed is absent, whatever the host has.
 pub fn deny(place: &Place, act: Act) -> Errno {
-    let manifest = manifest::get();
-    let (kind, unasked) = match act {
-        _ if act.creates() => (denial::CREATE, Errno::EACCES),
-        _ if act.writes() => (denial::WRITE, Errno::EACCES),
-        _ => (denial::READ, Errno::ENOENT),
-    };
     let is_listed = place.node != Node::Unlisted;
-    if !manifest.explains_denials {
-        return if is_listed { Errno::EROFS } else { unasked };
+    let kind = match act {
+        _ if act.creates() => denial::CREATE,
+        _ if act.writes() => denial::WRITE,
+        _ => denial::READ,
+    };
+    // Every program looks for the one, and Python does as well without the other.
+    let is_routine = place.path == b"/etc/ld.so.preload"
+        || place.path.split(|byte| *byte == b'/').any(|name| name == b"__pycache__");
+    match manifest::get().explains_denials {
+        _ if is_routine || !manifest::is_signed() => {}
+        true => explain(place, kind, is_listed),
+        false if !HAS_DENIED.swap(true, Relaxed) => {
+            host::request(Op::Denied, &[0, 0, denial::UNNAMED]);
+        }
+        false => {}
     }
-    let (path, home) = (place.name(), &manifest.directory);
+    match kind {
+        _ if is_listed => Errno::EROFS,
+        denial::CREATE => Errno::EACCES,
+        _ => Errno::ENOENT,
+    }
+}
+
+/// Programs look for many files that no machine has. So the user is told only if the host has such a
+/// file, or the call would have made one.
+fn explain(place: &Place, kind: u64, is_listed: bool) {
+    let (path, home) = (place.name(), &manifest::get().directory);
     let is_at_home = path.strip_prefix(&home[..]).is_some_and(|rest| rest.starts_with(b"/"));
     let ask = |kind| {
         Area::current().put(area::SERVICE, path);
         let args = [path.len() as u64, if is_at_home { home.len() as u64 } else { 0 }, kind];
         host::request(Op::Denied, &args) == 1
     };
-    let matters = ask(kind | denial::QUIET) || is_listed;
-    if matters && host::is_news(&[path, &[kind as u8]].concat()) {
+    if (is_listed || ask(kind | denial::QUIET)) && host::is_news(&[path, &[kind as u8]].concat()) {
         ask(kind);
-    }
-    match (is_listed, matters) {
-        (true, _) => Errno::EROFS,
-        (_, true) => Errno::EACCES,
-        _ => Errno::ENOENT,
     }
 }

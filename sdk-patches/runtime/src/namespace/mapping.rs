@@ -5,7 +5,6 @@ use super::protected::{Protected, fill};
 use super::{fixed, unsupported};
 use crate::calls::link::own_call;
 use crate::memory::view;
-use crate::{enclave, host};
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -19,6 +18,8 @@ enum Backing {
     /// For a trusted file. It costs no descriptor.
     View(Arc<dyn File>),
     Descriptor(Aside),
+    /// For a carried file.
+    Catalog,
 }
 
 struct Mapping {
@@ -38,9 +39,17 @@ pub fn map(
 ) -> Result<Arc<dyn File>, Failure> {
     let (backing, (device, inode), path, protection) = match &*file {
         Protected::Trusted(trusted) => {
-            let view = view::open(fd, 0, trusted.file.size.max(1), Prot::READ, false)?;
+            let backing = if trusted.is_carried {
+                Backing::Catalog
+            } else {
+                let view = match view::open(fd, 0, trusted.file.size.max(1), Prot::READ, false) {
+                    Err(Failure::Errno(errno)) => Err(errno),
+                    view => view?.ok_or(Errno::EIO),
+                };
+                Backing::View(trusted.require(view))
+            };
             let (key, protection) = ((fixed::DEVICE, trusted.inode), (&*file, None::<&Aside>));
-            (Backing::View(view.ok_or(Errno::EIO)?), key, &trusted.path, encode(&protection))
+            (backing, key, &trusted.path, encode(&protection))
         }
         Protected::Encrypted(encrypted) => {
             let aside = Aside::open(fd, encrypted.host_file, writable)?;
@@ -57,14 +66,17 @@ pub fn map(
 }
 
 pub fn inherited_mapping(identity: FileIdentity, handle: Option<u64>) -> Arc<dyn File> {
-    let (file, aside): (_, Option<Aside>) = decode(&identity.protection).expect("a twin wrote it");
-    let view = || Backing::View(view::inherited(FileIdentity::default(), handle));
-    let backing = aside.map_or_else(view, Backing::Descriptor);
+    let (file, aside): (Arc<Protected>, _) = decode(&identity.protection).expect("a twin wrote it");
+    let backing = match (&*file, aside) {
+        (_, Some(aside)) => Backing::Descriptor(aside),
+        (Protected::Trusted(trusted), _) if trusted.is_carried => Backing::Catalog,
+        _ => Backing::View(view::inherited(FileIdentity::default(), handle)),
+    };
     Arc::new(Mapping { identity, file, backing, lost_write: AtomicU16::new(0) })
 }
 
 impl Mapping {
-    fn read_some(&self, offset: u64, length: usize) -> Result<Vec<u8>, Errno> {
+    fn read_some(&self, offset: u64, length: usize) -> Vec<u8> {
         match (&*self.file, &self.backing) {
             (Protected::Trusted(trusted), Backing::View(view)) => {
                 trusted.read(offset, length, |start, into| {
@@ -75,7 +87,7 @@ impl Mapping {
                 })
             }
             (file, Backing::Descriptor(aside)) => file.read(aside.descriptor(), offset, length),
-            _ => Err(Errno::EIO),
+            (file, _) => file.read(-1, offset, length),
         }
     }
 }
@@ -90,13 +102,7 @@ impl File for Mapping {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> usize {
-        let Ok(length) = fill(offset, into, |offset, length| self.read_some(offset, length)) else {
-            // The program gets SIGBUS, unless the host could hide that fault and show its own bytes.
-            if enclave::is_sgx2() {
-                return 0;
-            }
-            host::abort(format_args!("a protected file that is mapped cannot be read"));
-        };
+        let length = fill(offset, into, |offset, length| self.read_some(offset, length));
         let filled = length.next_multiple_of(PAGE);
         into[length..filled].fill(0);
         filled
@@ -118,7 +124,7 @@ impl File for Mapping {
 
     fn sync(&self) -> Result<(), Errno> {
         match (self.lost_write.swap(0, Relaxed), &self.backing) {
-            (0, Backing::View(_)) => Ok(()),
+            (0, Backing::View(_) | Backing::Catalog) => Ok(()),
             (0, Backing::Descriptor(aside)) => {
                 own_call(__NR_fdatasync, &[aside.descriptor() as u64], &mut []).map(drop)
             }

@@ -8,7 +8,9 @@ pub mod cursor;
 mod encrypted;
 mod fixed;
 mod handle;
+mod listing;
 mod lookup;
+mod machine;
 mod mapping;
 mod plain;
 mod proc;
@@ -17,6 +19,7 @@ mod sockets;
 pub mod steps;
 mod trusted;
 
+pub use encrypted::check_keys;
 pub use handle::share_positions;
 pub use lookup::place;
 pub use mapping::{inherited_mapping, map};
@@ -260,7 +263,7 @@ impl Request<'_, '_> {
         }
         match from {
             from if to.mount() == Some(&Mount::Plain) => plain::give_name(self, from, to),
-            Found::Place(from) if from.root() == to.root() && is_writable(&from) => {
+            Found::Place(from) if (from.root(), from.mount()) == (to.root(), to.mount()) => {
                 encrypted::give_name(self, &from, to)
             }
             _ => Err(Errno::EXDEV.into()),
@@ -296,7 +299,7 @@ fn check_plain_code(path: &[u8]) -> Result<(), Errno> {
         return Ok(());
     }
     host::log_once(format_args!(
-        "the manifest denies running {}, which the host can change\n\
+        "the manifest denies running {}, which the host can change or choose\n\
          help: list it in `trusted`; or this line would allow it: run_plain_code = true",
         host::shown(path)
     ));
@@ -307,6 +310,9 @@ pub fn mappable(fd: i32, opened: Option<Arc<Opened>>, prot: u64) -> Result<Mappe
     if let Some(Description::Protected(handle)) =
         opened.as_ref().and_then(|it| it.description.as_ref())
     {
+        if prot as u32 & PROT_EXEC != 0 && handle.is_led_by_host() {
+            check_plain_code(&handle.path)?;
+        }
         return handle.mappable(fd);
     }
     if prot as u32 & PROT_EXEC != 0 {
@@ -320,9 +326,13 @@ pub fn find_program(path: &[u8], follows: bool) -> Result<(Source, Vec<u8>), Err
     let place = lookup::place(AT_FDCWD, path, follows)?;
     let (file, protection) = match &place.node {
         Node::File(file) if file.is_executable => {
-            let trusted = trusted::Trusted::new(&place, *file);
-            let opened = HiddenFile::open(&plain::host_path(&place), O_RDONLY, 0);
-            (opened.map_err(|errno| trusted.explain(errno))?, Some(Protected::Trusted(trusted)))
+            if place.is_led_by_host {
+                check_plain_code(path)?;
+            }
+            let opened = HiddenFile::open(&plain::host_path(&place), O_RDONLY | O_NONBLOCK, 0);
+            let fd = opened.as_ref().map(HiddenFile::descriptor).map_err(|errno| *errno);
+            let trusted = trusted::Trusted::new(&place, *file, Some(fd));
+            (trusted.require(opened), Some(Protected::Trusted(trusted)))
         }
         Node::Mounted(Mount::Plain) => {
             let file = plain::pin(&place)?;

@@ -3,7 +3,7 @@
 //! The host gets no path of the program's. It opens the place or its directory without following any
 //! link, and the call goes through that descriptor. So no race with a rename leads outside.
 
-use super::lookup::Found;
+use super::lookup::{self, Found};
 use super::{Description, Request, is_protected, proc};
 use crate::calls::link::Link;
 use crate::files::{self, coherence, hidden, hidden::HiddenFile};
@@ -97,6 +97,11 @@ pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failu
         Act::MakeSymlink(_) if place.inode != 0 => return Err(Errno::EEXIST.into()),
         Act::ReadLink { .. } if place.is_root() => {
             return Err(pin(place).err().unwrap_or(Errno::EINVAL).into());
+        }
+        Act::ReadLink { buffer, size } => {
+            let target = link_target(&hold(request.link, place, false)?)?.ok_or(Errno::EINVAL)?;
+            lookup::check_link(place, &target)?;
+            return Ok(proc::give_target(&target, buffer, size)?);
         }
         _ => {}
     }

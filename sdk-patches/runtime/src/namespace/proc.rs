@@ -1,11 +1,12 @@
 //! `/proc` and `/dev/attestation` under a manifest. The links in `/proc` lead to the enclave's paths,
 //! and other processes are there only if the manifest lists all of it.
 
-use super::{Description, MEMORY, Request, lookup, path_of, plain, stream_of, with_handle};
-use crate::{files, launch, process, signals};
+use super::{Description, MEMORY, Request, fixed, lookup, path_of, plain, stream_of, with_handle};
+use crate::{files, launch, manifest, process, signals};
 use alloc::{format, vec::Vec};
-use ratel_catalog::Mount;
+use linux_raw_sys::general::AT_FDCWD;
 use ratel_catalog::walk::{Node, Place};
+use ratel_catalog::{MachineFile, Mount};
 use ratel_core::proc_path::number;
 use ratel_syscalls::files::Act;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -38,6 +39,28 @@ pub fn descriptor_at(place: &Place) -> Option<i32> {
         }
         _ => None,
     }
+}
+
+/// The host's own would tell of its mounts and cgroups, which the program does not have.
+fn machine_file(place: &Place) -> Option<MachineFile> {
+    let is_in_proc =
+        manifest::is_signed() && matches!(place.mount(), Some(Mount::Processes { .. }));
+    match own_part(&names(place)).filter(|_| is_in_proc)? {
+        [b"mounts"] => Some(MachineFile::Mounts),
+        [b"mountinfo"] => Some(MachineFile::MountInfo),
+        [b"cgroup"] => Some(MachineFile::OwnCgroup),
+        _ => None,
+    }
+}
+
+/// Of the descriptors, only those of the host's own files are, such as standard output.
+pub fn is_public(place: &Place) -> bool {
+    let Some(fd) = descriptor_at(place) else { return machine_file(place).is_some() };
+    let is_plain = |path: Vec<u8>| {
+        lookup::place(AT_FDCWD, &path, false).is_ok_and(|it| it.mount() == Some(&Mount::Plain))
+    };
+    let is_described = files::table().inner_file(fd).is_some();
+    !is_described || path_of(fd).is_some_and(is_plain)
 }
 
 /// The host follows the link to a file of its own, if that ends the path.
@@ -76,10 +99,16 @@ pub fn check(place: &Place, act: Act) -> Result<(), Errno> {
 pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
     let act = request.file.act;
     check(place, act)?;
+    if let Some(file) = machine_file(place) {
+        let mut place = place.clone();
+        place.node = Node::Mounted(Mount::Machine(file));
+        return fixed::serve(request, &place);
+    }
     let descriptor = descriptor_at(place);
     if let (Act::ReadLink { buffer, size }, Some(Mount::Processes { .. })) = (act, place.mount()) {
         let known = descriptor.map_or_else(|| link_target(place, true), |fd| Ok(path_of(fd)))?;
         if let Some(target) = known {
+            lookup::check_link(place, &target)?;
             return Ok(give_target(&target, buffer, size)?);
         }
     }

@@ -15,24 +15,28 @@ pub enum Protected {
 }
 
 /// Calls `read` until `into` is full or the file ends, and says how much that gave.
-pub fn fill(
-    offset: u64,
-    into: &mut [u8],
-    read: impl Fn(u64, usize) -> Result<Vec<u8>, Errno>,
-) -> Result<usize, Errno> {
+pub fn fill(offset: u64, into: &mut [u8], read: impl Fn(u64, usize) -> Vec<u8>) -> usize {
     let mut done = 0;
     while done < into.len() {
-        let bytes = read(offset.saturating_add(done as u64), into.len() - done)?;
+        let bytes = read(offset.saturating_add(done as u64), into.len() - done);
         into[done..][..bytes.len()].copy_from_slice(&bytes);
         done += bytes.len();
         if bytes.is_empty() {
             break;
         }
     }
-    Ok(done)
+    done
 }
 
 impl Protected {
+    /// For what the host does on the way to the contents.
+    pub fn require<T>(&self, outcome: Result<T, Errno>) -> T {
+        match self {
+            Self::Trusted(trusted) => trusted.require(outcome),
+            Self::Encrypted(file) => outcome.unwrap_or_else(|errno| file.end_run(errno.into())),
+        }
+    }
+
     pub fn size(&self, fd: i32) -> Result<u64, Errno> {
         match self {
             Self::Trusted(trusted) => Ok(trusted.file.size),
@@ -40,17 +44,18 @@ impl Protected {
         }
     }
 
-    /// At most [`ratel_vault::MOST_AT_ONCE`] bytes.
-    pub fn read(&self, fd: i32, offset: u64, length: usize) -> Result<Vec<u8>, Errno> {
+    /// At most [`ratel_vault::MOST_AT_ONCE`] bytes. A failure ends the run.
+    pub fn read(&self, fd: i32, offset: u64, length: usize) -> Vec<u8> {
         match self {
             Self::Trusted(trusted) => {
-                trusted.read(offset, length, |at, into| steps::run(fd, &mut [Step::Read(at, into)]))
+                let fetch = |at, into: &mut [u8]| steps::run(fd, &mut [Step::Read(at, into)]);
+                trusted.read(offset, length, fetch)
             }
-            Self::Encrypted(encrypted) => encrypted.look(fd, |file| file.read(offset, length)),
+            Self::Encrypted(encrypted) => encrypted.read(fd, offset, length),
         }
     }
 
-    pub fn read_into(&self, fd: i32, offset: u64, into: &mut [u8]) -> Result<usize, Errno> {
+    pub fn read_into(&self, fd: i32, offset: u64, into: &mut [u8]) -> usize {
         fill(offset, into, |offset, length| self.read(fd, offset, length))
     }
 }

@@ -7,7 +7,7 @@ use crate::host::{self, shown};
 use crate::manifest::{self, secrets};
 use crate::namespace::steps;
 use crate::{attestation, enclave, memory, random};
-use alloc::vec::Vec;
+use alloc::{format, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ratel_abi::config::defence;
@@ -95,7 +95,7 @@ pub fn has_name(facts: &Facts, place: &Place) -> bool {
 }
 
 impl Encrypted {
-    fn new(place: &Place, host_file: (u64, u64)) -> Self {
+    pub fn new(place: &Place, host_file: (u64, u64)) -> Self {
         let (path, key, (file, is_changed)) =
             (place.path.clone(), key_of(place), Default::default());
         Self { path, host_file, key, origin: None, file, is_changed }
@@ -120,14 +120,35 @@ impl Encrypted {
         Ok((file, facts))
     }
 
+    /// Why the file's key is not this enclave's. `None` if it is, and an error if nothing tells.
+    pub fn wrong_key(fd: i32, place: &Place) -> Result<Option<Error>, Error> {
+        let file = Self::new(place, (0, 0));
+        match file.attempt(fd, |file, store| file.look(store, |_| Ok(()))) {
+            Ok(()) | Err(Error::Altered) => Ok(None),
+            Err(error @ (Error::Host(_) | Error::NotEncrypted)) => Err(error),
+            Err(error) => Ok(Some(error)),
+        }
+    }
+
     fn with<T>(
         &self,
         fd: i32,
         action: impl FnOnce(&mut File, &mut OnHost) -> Result<T, Error>,
     ) -> Result<T, Errno> {
+        self.attempt(fd, action).map_err(|error| match error {
+            Error::Host(errno) => errno,
+            _ => self.end_run(error),
+        })
+    }
+
+    fn attempt<T>(
+        &self,
+        fd: i32,
+        action: impl FnOnce(&mut File, &mut OnHost) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let (_turn, mut file) = (locks::take_turn(), self.file.lock());
         file.id_and_generation = file.id_and_generation.or(self.origin);
-        action(&mut file, &mut OnHost { fd, key: self.key.as_ref() }).map_err(|it| self.explain(it))
+        action(&mut file, &mut OnHost { fd, key: self.key.as_ref() })
     }
 
     pub fn look<T>(
@@ -136,6 +157,11 @@ impl Encrypted {
         look: impl Fn(&mut Session<OnHost>) -> Result<T, Error>,
     ) -> Result<T, Errno> {
         self.with(fd, |file, store| file.look(store, |session| look(session)))
+    }
+
+    pub fn read(&self, fd: i32, offset: u64, length: usize) -> Vec<u8> {
+        let outcome = self.look(fd, |session| session.read(offset, length));
+        outcome.unwrap_or_else(|errno| self.end_run(errno.into()))
     }
 
     pub fn change<T>(
@@ -185,11 +211,12 @@ impl Encrypted {
         }
     }
 
-    pub fn explain(&self, error: Error) -> Errno {
+    /// A program would take an errno for the file's absence, and write a new one in its place.
+    pub fn end_run(&self, error: Error) -> ! {
         const ELSEWHERE: &str = "sealed files open only on the machine that wrote them; for data \
             that moves, use a provisioned key from `ratel keyserver`";
         let (cause, help) = match (error, &self.key) {
-            (Error::Host(errno), _) => return errno,
+            (Error::Host(errno), _) => (&*format!("cannot be read: {errno}"), "check the disk"),
             (Error::NotEncrypted, _) => {
                 ("is not encrypted", "move it away, or encrypt it with `ratel crypt`")
             }
@@ -217,7 +244,6 @@ impl Encrypted {
             (Error::Altered, _) => ("was changed, moved or damaged", "restore it from a backup"),
         };
         let path = if self.key.is_some() { shown(&self.path) } else { "of this run".into() };
-        host::log_once(format_args!("the encrypted file {path} {cause}\nhelp: {help}"));
-        Errno::EIO
+        host::end_run(format_args!("the encrypted file {path} {cause}\nhelp: {help}"))
     }
 }

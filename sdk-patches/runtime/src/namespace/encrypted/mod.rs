@@ -2,10 +2,12 @@
 //! of its own, in the format of [`ratel_vault`].
 
 mod file;
+mod keys;
 mod locks;
 mod naming;
 
 pub use file::Encrypted;
+pub use keys::check_keys;
 pub use locks::{Aside, close};
 pub(super) use naming::give_name;
 
@@ -24,7 +26,7 @@ use ratel_syscalls::{Errno, Failure, ProgramMemory};
 use ratel_vault::{Error, Facts, may_be_link, names};
 
 /// Another process may be renaming the file that was found.
-const ATTEMPTS: usize = 3;
+const ATTEMPTS: usize = 100;
 /// Ratel must read a file to write it, and write it to rename it. The header has the real mode.
 const OWNERS_RIGHTS: u32 = 0o600;
 /// A hostile host could list for ever.
@@ -50,7 +52,7 @@ impl Stored {
                 let (file, facts) = Encrypted::open(aside.descriptor(), place, &status)?;
                 Some((aside, file, facts))
             }
-            _ => return Err(Errno::EIO),
+            _ => Encrypted::new(place, status.key()).end_run(Error::NotEncrypted),
         };
         Ok(Self { pin, status, file })
     }
@@ -60,7 +62,7 @@ impl Stored {
             let stored = Self::any(place, writes)?;
             match &stored.file {
                 Some((_, file, facts)) if !file::has_name(facts, place) && attempt == ATTEMPTS => {
-                    return Err(file.explain(Error::Altered));
+                    file.end_run(Error::Altered)
                 }
                 Some((_, _, facts)) if !file::has_name(facts, place) => {}
                 _ => return Ok(stored),

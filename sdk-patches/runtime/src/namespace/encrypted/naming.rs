@@ -1,7 +1,7 @@
 //! `rename` and `link`. A file's header lists the paths that it may have, so that the host cannot
 //! swap two files. It gets the new one before it moves, and loses the old one afterwards.
 
-use super::{Aside, Encrypted, Stored, entries};
+use super::{Aside, Encrypted, Stored, entries, keys};
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
 use crate::namespace::{Request, catalog::Checked, lookup, plain};
@@ -94,6 +94,7 @@ pub(in crate::namespace) fn give_name(
     let is_same_file = target.is_some_and(|target| target.key() == source.key());
     let may_change = !is_same_file && (moves || target.is_none() && source.kind() == S_IFREG);
     if may_change {
+        target.inspect(|_| keys::check_key(to));
         amend_all(from, [from, to], add_name)?;
     }
     request.link.go_to_the_end();

@@ -1,6 +1,10 @@
 //! Tells `ratel init`, `ratel policy learn` or a profile what a run does with files and shared memory. Each process sends its own
 //! datagrams to that command's socket.
 
+mod outlook;
+
+pub(crate) use outlook::Outlook;
+
 use crate::descriptors::Hidden;
 use crate::os::call::{self, Outcome};
 use crate::threads::HostThread;
@@ -44,6 +48,20 @@ pub enum Use {
     PassPipe,
     /// In place of the path there is an encoded incident, for `ratel policy learn`.
     Learn,
+
+    // Only `ratel init` hears of these.
+    /// The path did not exist before.
+    Make,
+    /// The program would have made this directory, had it not been there.
+    Ensure,
+    /// A socket or a FIFO was made there.
+    MakeNode,
+    /// A file got a second or another name. A NUL parts the old path from the new one.
+    Move,
+    /// It was looked for, and is not there.
+    Miss,
+    /// The run was stopped before it changed this encrypted file.
+    Overwrite,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -54,7 +72,10 @@ pub struct Event {
     pub path: Vec<u8>,
 }
 
-pub(crate) struct Watcher(OwnedFd);
+pub(crate) struct Watcher {
+    socket: OwnedFd,
+    pub is_for_init: bool,
+}
 
 /// What a call will have done, if it succeeds.
 pub(crate) type Attempt = Vec<(Use, PathBuf)>;
@@ -154,17 +175,17 @@ pub(crate) fn passes_a_pipe(resolved: &Resolved) -> bool {
 }
 
 impl Watcher {
-    pub fn connect(hidden: &Hidden, path: &Path) -> io::Result<Self> {
+    pub fn connect(hidden: &Hidden, path: &Path, is_for_init: bool) -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
         socket.connect(path)?;
-        hidden.open(|| Ok([socket])).map(|[socket]| Self(socket))
+        hidden.open(|| Ok([socket])).map(|[socket]| Self { socket, is_for_init })
     }
 
     pub fn send(&self, kind: Use, path: PathBuf) {
         if let Some(event) = news(kind, path) {
             // A daemon may outlive the command.
             let send =
-                || rustix::net::send(&self.0, &messages::encode(&event), SendFlags::NOSIGNAL);
+                || rustix::net::send(&self.socket, &messages::encode(&event), SendFlags::NOSIGNAL);
             let _ = rustix::io::retry_on_intr(send);
         }
     }

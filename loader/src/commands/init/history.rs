@@ -1,0 +1,201 @@
+//! What the watched run did to each path.
+
+use super::entry::Paths;
+use super::plan::Plan;
+use crate::root::{Root, is_kernels_own};
+use crate::trail::Trail;
+use ratel_catalog::MachineFile;
+use ratel_catalog::tree::Tree;
+use ratel_host::watch::{Event, Use};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// The host's own, checked, by their keys in a manifest.
+const FROM_HOST: [(&str, &str); 3] =
+    [("/etc/resolv.conf", "resolv_conf"), ("/etc/hosts", "hosts"), ("/etc/hostname", "hostname")];
+/// These describe one machine. A signed image has its own, with the counts that runtimes need.
+const OF_THIS_MACHINE: [&str; 5] = [
+    "/proc/mounts",
+    "/proc/net",
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/sys/fs/cgroup",
+];
+/// The names in these differ from run to run.
+const TAKEN_WHOLE: [&str; 3] = ["/dev/mqueue", "/dev/pts", "/dev/shm"];
+
+/// A path that was only examined has none of these.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    /// It was not there before the run.
+    pub is_new: bool,
+    /// Or opened for that.
+    pub is_written: bool,
+    /// Or removed, or made so that it must not be there the next time.
+    pub is_renamed: bool,
+    /// For a directory: it was opened, perhaps to be listed.
+    pub is_read: bool,
+    pub is_run: bool,
+    /// A directory that the program would have made.
+    pub is_ensured: bool,
+    /// A socket or a FIFO.
+    pub is_node: bool,
+    /// Whether its name or its contents are other than before the run.
+    pub is_changed: bool,
+}
+
+#[derive(Default)]
+pub struct History {
+    /// Each is real. None is in `/proc`, or among what every program has.
+    pub paths: BTreeMap<PathBuf, Usage>,
+    pub trails: Vec<Trail>,
+    /// The old and the new path of each `rename` and `link`.
+    pub moves: Vec<(PathBuf, PathBuf)>,
+    /// What was looked for, and never there.
+    pub misses: Paths,
+    /// What the run used of `/proc` and of [`TAKEN_WHOLE`].
+    pub kernels: Paths,
+    pub from_host: BTreeSet<&'static str>,
+    pub controls_jobs: bool,
+    pub passes_pipes: bool,
+    /// What several processes had mapped. An empty path stands for anonymous memory.
+    pub shared: Vec<PathBuf>,
+    pub attaches_segment: bool,
+    /// The encrypted file at which the run was stopped.
+    pub ciphertext: Option<PathBuf>,
+}
+
+/// The host tells of its own paths.
+fn seen_from(root: &Root, on_host: &[u8]) -> Option<PathBuf> {
+    let path = Path::new(OsStr::from_bytes(on_host));
+    let is_same = root.folder().is_none() || on_host.is_empty();
+    if is_same {
+        Some(path.into())
+    } else {
+        root.inside(path).or(is_kernels_own(path).then(|| path.into()))
+    }
+}
+
+/// `started` counts from 1970. A file system with no nanoseconds may round down by two seconds.
+fn has_changed_since(found: &Metadata, started: Duration) -> bool {
+    let slack = if found.ctime_nsec() == 0 { 2 } else { 0 };
+    (found.ctime() + slack, found.ctime_nsec())
+        > (started.as_secs() as i64, started.subsec_nanos().into())
+}
+
+impl History {
+    pub fn of(events: &[Event], plan: &Plan, started: Duration) -> Self {
+        let (mut history, root, standard) = (Self::default(), &plan.root, Tree::standard());
+        for event in events {
+            let mut paths = event.path.split(|byte| *byte == 0).map(|path| seen_from(root, path));
+            let Some(path) = paths.next().flatten() else { continue };
+            let real = |path: &Path| root.trail(path, false).end;
+            match event.kind {
+                Use::ControlJobs => history.controls_jobs = true,
+                Use::PassPipe => history.passes_pipes = true,
+                Use::AttachSegment => history.attaches_segment = true,
+                Use::Overwrite => history.ciphertext = Some(path),
+                Use::Miss => _ = history.misses.insert(real(&path)),
+                Use::Move => history
+                    .moves
+                    .extend(paths.next().flatten().map(|new| (real(&path), real(&new)))),
+                _ if event.path.is_empty() => {}
+                _ => history.note(&path, event, plan, &standard),
+            }
+        }
+        history.misses.retain(|path| !history.paths.contains_key(path));
+        for (path, usage) in &mut history.paths {
+            usage.is_changed = usage.is_new
+                || match root.on_host(path).symlink_metadata() {
+                    Ok(found) if found.is_dir() => usage.is_renamed,
+                    Ok(found) => {
+                        (usage.is_written || usage.is_renamed) && has_changed_since(&found, started)
+                    }
+                    Err(_) => usage.is_written || usage.is_renamed,
+                };
+        }
+        history.shared =
+            shared_mappings(events).into_iter().filter_map(|it| seen_from(root, it)).collect();
+        history
+    }
+
+    fn note(&mut self, named: &Path, event: &Event, plan: &Plan, standard: &Tree) {
+        let (kind, root) = (event.kind, &plan.root);
+        let only_reads = matches!(kind, Use::Look | Use::Read);
+        let from_host = FROM_HOST.iter().find(|(path, _)| named == Path::new(path));
+        if let Some((_, key)) = from_host.filter(|_| only_reads && root.folder().is_none()) {
+            let real = plan.real(named);
+            self.from_host
+                .extend((!plan.trusted.covers(&real) && !plan.is_settled(&real)).then_some(key));
+            return;
+        }
+        let trail = root.trail(named, !matches!(kind, Use::Rename | Use::Make | Use::MakeNode));
+        let end = &trail.end;
+        let mut machines = OF_THIS_MACHINE.iter().chain(MachineFile::PATHS.iter().map(|it| &it.0));
+        if machines.any(|top| end.starts_with(top)) || named == Path::new("/etc/mtab") {
+            return;
+        } else if end.starts_with("/proc") {
+            return self.note_in_proc(end, event);
+        } else if let Some(top) =
+            TAKEN_WHOLE.iter().find(|top| end.starts_with(top)).filter(|_| kind != Use::Look)
+        {
+            self.kernels.insert(top.into());
+        } else if standard.get(end.as_os_str().as_bytes()).is_none() {
+            let is_new = kind == Use::Make;
+            let usage =
+                self.paths.entry(end.clone()).or_insert(Usage { is_new, ..Usage::default() });
+            usage.is_written |= matches!(kind, Use::Write | Use::Share | Use::Make);
+            usage.is_renamed |= kind == Use::Rename;
+            usage.is_read |= matches!(kind, Use::Read | Use::Run);
+            usage.is_run |= kind == Use::Run;
+            usage.is_ensured |= kind == Use::Ensure;
+            usage.is_node |= kind == Use::MakeNode;
+        }
+        self.trails.push(trail);
+    }
+
+    /// Every program has its own part.
+    fn note_in_proc(&mut self, path: &Path, event: &Event) {
+        let entry = match path.iter().nth(2).map(OsStr::to_string_lossy).as_deref() {
+            Some("self" | "thread-self") => return,
+            Some(name) if name.parse() == Ok(event.process) => return,
+            _ if event.kind == Use::Look => return,
+            Some(name) if name.parse::<u32>().is_err() => path,
+            _ => Path::new("/proc"),
+        };
+        self.kernels.insert(entry.into());
+    }
+
+    pub fn usage(&self, path: &Path) -> Usage {
+        self.paths.get(path).copied().unwrap_or_default()
+    }
+
+    pub fn those(&self, is_wanted: impl Fn(&Usage) -> bool) -> Paths {
+        self.paths
+            .iter()
+            .filter(|(_, usage)| is_wanted(usage))
+            .map(|(path, _)| path.clone())
+            .collect()
+    }
+}
+
+fn shared_mappings(events: &[Event]) -> Vec<&[u8]> {
+    let (mut by_process, mut by_file) = (BTreeMap::<u32, Vec<&[u8]>>::new(), BTreeMap::new());
+    let mut shared = Vec::new();
+    for event in events {
+        let path = if event.path == b"/dev/zero" { &[] } else { &event.path[..] };
+        if event.kind == Use::Fork {
+            shared.extend(by_process.remove(&event.process).unwrap_or_default());
+        } else if event.kind == Use::Share {
+            by_process.entry(event.process).or_default().push(path);
+            let first = *by_file.entry(path).or_insert(event.process);
+            shared.extend((!path.is_empty() && first != event.process).then_some(path));
+        }
+    }
+    shared
+}

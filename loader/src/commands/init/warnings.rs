@@ -1,0 +1,188 @@
+//! What the user must know of the watched run: where the signed one will differ, or be less safe.
+
+use super::changes::SCRATCH;
+use super::draft::Findings;
+use super::entry::{Paths, covers, parent};
+use super::names::is_code;
+use super::plan::Plan;
+use super::secrets::looks_secret;
+use crate::choices::SharedMemory;
+use crate::manifest::exposure;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+const MOST_SHOWN: usize = 5;
+
+struct Review<'a> {
+    plan: &'a Plan<'a>,
+    findings: &'a Findings,
+    lines: Vec<String>,
+}
+
+pub fn all(plan: &Plan, findings: &Findings) -> Vec<String> {
+    let mut review = Review { plan, findings, lines: Vec::new() };
+    review.of_protection();
+    review.of_files();
+    review.of_processes();
+    review.lines
+}
+
+impl Review<'_> {
+    /// `text` gets the paths as one list, if there are any.
+    fn about<'p>(
+        &mut self,
+        paths: impl IntoIterator<Item = &'p PathBuf>,
+        text: impl Fn(&str) -> String,
+    ) {
+        let entries = paths.into_iter().map(|path| self.findings.placement.entry(path));
+        let mut shown = Vec::from_iter(
+            entries.map(|it| format!("{:?}", if it == Path::new("") { ".".into() } else { it })),
+        );
+        if shown.len() > MOST_SHOWN {
+            let more = format!("and {} more", shown.len() - MOST_SHOWN);
+            shown.splice(MOST_SHOWN.., [more]);
+        }
+        self.lines.extend((!shown.is_empty()).then(|| text(&shown.join(", "))));
+    }
+
+    fn is_plain(&self, path: &Path) -> bool {
+        let is_inner = self.plan.encrypted.covers(path)
+            || self.plan.trusted.paths.contains(path)
+            || self.findings.changes.private.covers(path);
+        !is_inner && (self.plan.plain.covers(path) || self.findings.changes.plain.covers(path))
+    }
+
+    fn of_protection(&mut self) {
+        let Self { plan, findings: Findings { history, .. }, .. } = *self;
+        let schema = plan.earlier.as_ref().map(|(source, _)| &source.schema);
+        let given = Paths::from_iter(plan.options.encrypt.iter().map(|path| plan.real(path)));
+        let is_used = |top: &Path| {
+            history.paths.keys().chain(&history.misses).any(|it| parent(it).starts_with(top))
+        };
+        self.about(given.iter().filter(|top| !is_used(top)), |paths| {
+            format!(
+                "warning: the run never used {paths}, so none of its files were encrypted\n  \
+             help: check the spelling of --encrypt against the plain files below"
+            )
+        });
+        let is_wide = |path: &&PathBuf| {
+            plan.directory.starts_with(path) || SCRATCH.iter().any(|it| *path == Path::new(it))
+        };
+        self.about(plan.plain.paths.iter().filter(is_wide), |paths| format!(
+            "warning: `plain` has {paths}, where the host can read temporary files, and add modules that the program would load\n  \
+             help: take that out and run `ratel init` again, which lists only the names that are needed"
+        ));
+        let code = history
+            .paths
+            .iter()
+            .filter(|(path, it)| (it.is_run || it.is_read && is_code(path)) && self.is_plain(path));
+        let (run, read): (Vec<_>, Vec<_>) =
+            code.map(|(path, _)| path).partition(|path| history.usage(path).is_run);
+        if !plan.options.run_plain_code && !schema.is_some_and(|it| it.run_plain_code) {
+            self.about(run, |paths| format!(
+                "warning: the program runs {paths}, which the host can change, so the signed run will be denied that\n  \
+                 help: --encrypt the directory; or add --run-plain-code, with which the host can run any code in the enclave"
+            ));
+        }
+        self.about(read, |paths| format!(
+            "warning: the program reads {paths}, which the host can change. If it runs that as code, so can the host\n  \
+             help: --encrypt the directory"
+        ));
+        let variables = plan.variables();
+        for name in plan
+            .options
+            .pass_env
+            .iter()
+            .filter(|it| variables.get(*it).is_some_and(|value| looks_secret(it, value)))
+        {
+            self.lines.push(format!(
+                "warning: {name} looks like a secret, and the host that passes it knows it"
+            ));
+        }
+        if schema.is_some_and(|it| it.product_id == 0) && !plan.encrypted.paths.is_empty() {
+            self.lines.push(
+                "warning: the manifest keeps product_id 0, so your other images with that id can open its sealed files\n  \
+                 help: give it an id of its own, unless files are already sealed under this one".into(),
+            );
+        }
+    }
+
+    fn of_files(&mut self) {
+        let Self { plan, findings: Findings { history, changes, reads, placement, .. }, .. } =
+            *self;
+        let is_left =
+            |path: &&PathBuf| changes.changed.contains(*path) && plan.root.on_host(path).is_file();
+        let left = changes.scratch.iter().filter(|it| is_left(it) || history.usage(it).is_node);
+        self.about(left, |paths| format!(
+            "scratch space is private, so {paths} will not outlast a run, and no other program can reach it\n  \
+             help: to change that, name it with --plain"
+        ));
+        self.about(&reads.unchanged, |paths| format!(
+            "the run opened {paths} for writing and changed nothing, so that is trusted, and every write will fail\n  \
+             help: if the program must write there, name it with --plain, or its directory with --encrypt"
+        ));
+        self.about(&changes.kept_trusted, |paths| format!(
+            "warning: the run changed {paths}, which the manifest trusts, so the signed run cannot\n  \
+             help: if it must, name it with --plain, or its directory with --encrypt"
+        ));
+        self.about(&reads.not_whole, |paths| format!(
+            "warning: of {paths}, the program will see only the files that this run used: the rest is too large or cannot be read\n  \
+             help: to trust all of it, name it with --trust"
+        ));
+        self.about(&changes.partly_plain, |paths| format!(
+            "the program lists {paths}, and will see there only the names that the manifest has\n  \
+             help: if any file may arrive there, name the directory with --plain or --encrypt"
+        ));
+        let place = |path: &Path| {
+            let private = [&changes.private, &plan.private].iter().any(|it| it.covers(path))
+                || covers(&changes.scratch, path);
+            (private, plan.encrypted.paths.iter().find(|top| path.starts_with(top)))
+        };
+        let crossing = history.moves.iter().filter(|(old, new)| place(old) != place(new));
+        self.about(crossing.map(|(_, new)| new).collect::<BTreeSet<_>>(), |paths| format!(
+            "warning: the program moves a file to {paths} from a place with another protection. That fails in the signed run, as between file systems\n  \
+             help: unless the program then copies it, as `mv` does, have it make the file in the same directory"
+        ));
+        match &placement.obstacle {
+            Some(why) if placement.is_moved() => self.lines.push(format!(
+                "warning: the signed run has {} at another path, but {why}\n  help: if it fails, write that path as `directory` in the manifest",
+                plan.directory.display()
+            )),
+            Some(why) => self.lines.push(format!(
+                "the manifest names {}, since {why}. A checkout elsewhere will have another measurement",
+                plan.directory.display()
+            )),
+            None => {}
+        }
+    }
+
+    fn of_processes(&mut self) {
+        let Self { plan, findings, .. } = *self;
+        let schema = plan.earlier.as_ref().map(|(source, _)| &source.schema);
+        let earlier =
+            schema.map(|it| it.shared_memory.as_ref().map_or(SharedMemory::Private, |mode| mode.0));
+        if let Some(why) = findings.needs_public_memory() {
+            let outcome = match plan.options.choices.shared_memory.or(earlier) {
+                Some(SharedMemory::Private) => "It will fail unless you add --shared-memory public",
+                _ => "So the manifest has shared_memory = \"public\"",
+            };
+            self.lines.push(format!(
+                "warning: the program needs public shared memory, since {why}. {outcome}\n\
+                 With that, the host can read and change {}",
+                exposure::PUBLIC_MEMORY
+            ));
+        }
+        let protected =
+            findings.history.shared.iter().filter(|it| it.is_absolute() && !self.is_plain(it));
+        self.about(Paths::from_iter(protected.cloned()).iter(), |paths| format!(
+            "warning: processes share a mapping of {paths}, which an encrypted or private file does not allow\n  \
+             help: use it from one process; for SQLite, choose another journal mode than WAL"
+        ));
+        if findings.history.passes_pipes && schema.is_none_or(|it| it.encrypt_pipes != Some(true)) {
+            self.lines.push(
+                "warning: the program passes descriptors through a socket pair, or passes a pipe, so the manifest \
+                 has encrypt_pipes = false. With that, the host can read and change what goes through its pipes".into(),
+            );
+        }
+    }
+}
