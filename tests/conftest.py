@@ -19,7 +19,7 @@ under_policy(tables, argv, layer="all", options=(), **how)
 profile(argv, options=(), file="profile.db", report_options=(), **how)
     `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
 project
-    A `signing.Project`: a folder in which to write a manifest, sign it, and run the image.
+    A `signing.Project`: a folder in which to write or `init` a manifest, sign it, and run the image.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
 require(options)
@@ -187,6 +187,7 @@ def start_ratel(request, environment, tmp_path, added_options):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         variables = (environment | (env or {})).items()
         env = {name: value for name, value in variables if value is not None}
+        options = harness.naming_backend(options, env)
         command = [str(word) for word in [ratel, "run", *added_options, *options, *argv]]
         started.append(subprocess.Popen(command, env=env, cwd=tmp_path, **(pipes | how)))
         return started[-1]

@@ -40,6 +40,13 @@ def execute(argv, env, stdin=b"", **options):
     return Result(done.returncode, as_text(done.stdout), as_text(done.stderr))
 
 
+def naming_backend(options, env):
+    """With only RATEL_BACKEND, a release image warns of the simulator."""
+    is_named = any(str(word).startswith("--backend") for word in options)
+    backend = env.get("RATEL_BACKEND")
+    return [*options] if is_named or not backend else [f"--backend={backend}", *options]
+
+
 def wait_until(condition):
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():

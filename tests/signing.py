@@ -3,6 +3,7 @@
 import json
 import subprocess
 import textwrap
+import tomllib
 
 import harness
 
@@ -73,7 +74,38 @@ class Project:
         return subprocess.Popen(argv, env=variables, cwd=self.directory, text=True, **pipes)
 
     def command(self, *words, **how):
+        if words[0] in ("run", "profile"):
+            variables = self.environment | (how.get("env") or {})
+            words = [words[0], *harness.naming_backend(words[1:], variables)]
         return self.run_anything([self.ratel, *words], **how)
+
+    def init(self, script, *options, **how):
+        """Watches a script of Python's. Gives the result, and the manifest as a dictionary."""
+        self.write({"main.py": PRELUDE + textwrap.dedent(script)})
+        result = self.command("init", *options, "--", PYTHON, "main.py", **how)
+        return result, self.manifest()
+
+    def manifest(self):
+        path = self / "ratel.toml"
+        return tomllib.loads(path.read_text()) if path.exists() else None
+
+    def seal(self, image="app.img"):
+        """Signs the manifest as it is."""
+        result = self.command("sign", "--key", self.key, "-o", image)
+        assert result.status == 0, result
+        return result
+
+    def signed_output(self, **how):
+        """Signs the manifest as it is, and gives what a run prints. Ratel must have no word."""
+        self.seal()
+        result = self.command("run", "app.img", **how)
+        assert (result.status, result.stderr) == (0, ""), result
+        return result.stdout
+
+    def without(self, test_build, defence):
+        """The variables with which to sign an image that lacks a defence."""
+        self.ratel = test_build
+        return {"RATEL_TEST_DISABLE": defence}
 
     def succeed(self, *words, **how):
         result = self.command(*words, **how)
@@ -86,9 +118,8 @@ class Project:
             "program": PYTHON,
             "host_arguments": True,
             "trusted": [*self.system_files, *trusted],
+            "plain": [*plain],
         }
-        # `cp` and its like look for SELinux.
-        defaults["plain"] = ["/proc/filesystems", "/proc/mounts", *plain]
         self.write({"ratel.toml": manifest_text(defaults | keys)})
 
     def sign(self, image="app.img", env=None, key=None, **keys):

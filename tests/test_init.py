@@ -1,77 +1,47 @@
 """`ratel init`. `test_jobs.py` and `test_servers.py` also take their jobs through it."""
 
 import os
-import re
 import signal
 
 import pytest
 
 import harness
-import signing
-
-
-def init(project, script, *options, **how):
-    """Gives the result and the manifest."""
-    project.write({"main.py": signing.PRELUDE + script})
-    result = project.command("init", *options, "--", signing.PYTHON, "main.py", **how)
-    return result, (project / "ratel.toml").read_text()
-
-
-def signed_run(project, **how):
-    project.succeed("sign", "--key", project.key, "-o", "app.img")
-    result = project.command("run", "app.img", **how)
-    assert (result.status, result.stderr) == (0, "")
-    return result.stdout
-
-
-def entries(manifest, key):
-    return re.findall(r'"(.*?)"', re.search(rf"^{key} = \[(.*?)\]$", manifest, re.M | re.S)[1])
 
 
 def test_two_steps_lead_from_a_command_to_a_signed_enclave(project):
-    project.write({"input": "in", "unused": "secret", "logs/old": "", "helper.py": "WORD = 'help'"})
+    project.write({"input": "in", "unused": "secret", "helper.py": "WORD = 'help'"})
     project.write({f"assets/{name}": name for name in "abcde"})
     script = """
-import helper, json, sqlite3, tempfile
-print(read("input"), helper.WORD, *(read("assets/" + name) for name in "abcd"))
-write("output", "out"), write("logs/draft", "log"), os.rename("logs/draft", "logs/new")
-with tempfile.TemporaryDirectory() as scratch, sqlite3.connect("data/db") as database:
-    write(scratch + "/file", "x")
-    database.execute("create table secrets(text)")
-"""
-    result, manifest = init(project, script, "--encrypt", "data")
+        import helper, json, sqlite3, tempfile
+        print(read("input"), helper.WORD, *(read("assets/" + name) for name in "abcd"))
+        os.makedirs("logs", exist_ok=True)
+        write("output", "out"), write("logs/draft", "log"), os.rename("logs/draft", "logs/new")
+        with tempfile.TemporaryDirectory() as scratch, sqlite3.connect("data/db") as database:
+            write(scratch + "/file", "x")
+            database.execute("create table secrets(text)")
+    """
+    result, manifest = project.init(script, "--encrypt", "data")
     assert (result.status, result.stdout) == (0, "in help a b c d\n")
-    assert len(manifest.splitlines()) < 70
-    assert {"/usr/lib/python3.11", "assets", "helper.py", "input", "main.py"} <= set(
-        entries(manifest, "trusted")
-    )
-    assert (entries(manifest, "plain"), entries(manifest, "encrypted")) == (
-        ["logs", "output"],
-        ["data"],
-    )
-    assert "unused" not in manifest
-    assert 'shared_memory = "private"' in manifest
-    assert "are now in" in result.stderr
-    assert (project / "data.watched-1/db").read_bytes().startswith(b"SQLite")
+    expected = {"/usr/lib/python3.11", "assets", "helper.py", "input", "main.py"}
+    assert expected <= set(manifest["trusted"]) - {"unused"} == set(manifest["trusted"])
+    assert (manifest["plain"], manifest["encrypted"]) == (["logs", "output"], ["data"])
+    assert manifest["shared_memory"] == "private"
+    assert 'the plain files: "logs", "output"' in result.stderr.split("The host can still:")[1]
 
-    assert signed_run(project) == result.stdout
+    assert project.signed_output() == result.stdout
     assert b"secrets" not in (project / "data/db").read_bytes()
-    assert "is there already" in project.command("init", "true").stderr
-    assert (
-        "holds encrypted files"
-        in project.command("init", "--force", "--encrypt", "data", "true").stderr
-    )
-    assert (project / "ratel.toml").read_text() == manifest
+    project.write({"main.py": (project / "main.py").read_text().replace("output", "outpuT")})
+    assert project.command("run", "app.img").status == 125
 
 
 def test_no_value_of_a_variable_is_copied_unasked(project):
     variables = {"TOKEN": "hunter2", "PASSED": "first", "ASKED": "yes", "PATH": "/own/bin:/usr/bin"}
     options = ["--pass-env", "PASSED", "--env", "ASKED", "--env", 'ODD.NAME=a "b"\n\\']
     script = "print([os.environ.get(name) for name in ['TOKEN', 'PASSED', 'ASKED', 'ODD.NAME']])"
-    result, manifest = init(project, script, *options, env=variables)
-    assert not any(value in manifest for value in ["hunter2", "first", "/own/bin"])
+    result, manifest = project.init(script, *options, env=variables)
+    assert not any(value in str(manifest) for value in ["hunter2", "first", "/own/bin"])
     assert result.stdout == str([None, "first", "yes", 'a "b"\n\\']) + "\n"
-    assert signed_run(project, env=variables | {"PASSED": "second"}) == result.stdout.replace(
+    assert project.signed_output(env=variables | {"PASSED": "second"}) == result.stdout.replace(
         "first", "second"
     )
 
@@ -87,7 +57,7 @@ def test_an_interrupted_server_still_gets_its_manifest(project, number):
 
     script = "trap 'echo caught; exit 3' INT TERM; echo ready; read -r line"
     assert interrupt("init", "sh", "-c", script) == 0
-    project.succeed("sign", "--key", project.key, "-o", "app.img")
+    project.seal()
     assert interrupt("run", "app.img") == 3
 
 
@@ -100,19 +70,19 @@ if {forks} and os.fork():
     os.wait(), print(memory[0]), os._exit(sys.stdout.flush() or 0)
 memory[0] = 7
 """
-    result, manifest = init(project, script)
+    result, manifest = project.init(script)
     assert ("needs public shared memory" in result.stderr) == forks
     assert ("the host can read and change all" in result.stderr) == forks
-    assert ('shared_memory = "public"' in manifest) == forks
-    assert signed_run(project) == result.stdout == ("7\n" if forks else "")
+    assert (manifest["shared_memory"] == "public") == forks
+    assert project.signed_output() == result.stdout == ("7\n" if forks else "")
 
 
 def test_what_the_run_makes_in_tmp_stays_private(project):
     path = f"/tmp/ratel-test-{os.urandom(8).hex()}"
-    result, manifest = init(project, f"write({path!r}, 'secret'), print(read({path!r}))")
+    result, manifest = project.init(f"write({path!r}, 'secret'), print(read({path!r}))")
     os.unlink(path)
-    assert f"{path} will not outlast a run" in result.stderr
-    assert (entries(manifest, "plain"), signed_run(project)) == ([], "secret\n")
+    assert f'"{path}" will not outlast a run' in result.stderr
+    assert (manifest["plain"], project.signed_output()) == ([], "secret\n")
     assert not os.path.exists(path)
 
 
@@ -126,18 +96,66 @@ def test_odd_names_and_links_are_followed(project, tmp_path):
 print(read("odd/../link"))
 write("mounted/out", "5")"""
     for options in [[], ["-o", "../ratel.toml"]]:
-        assert init(project, script, *options)[0].stdout == "1 2 3 4\n"
-    assert signed_run(project) == "1 2 3 4\n"
-    os.replace(tmp_path / "ratel.toml", project / "ratel.toml")
-    assert signed_run(project) == "1 2 3 4\n"
+        assert project.init(script, *options)[0].stdout == "1 2 3 4\n"
+    assert project.signed_output() == "1 2 3 4\n"
+    project.succeed("sign", "../ratel.toml", "--key", project.key, "-o", "../other.img")
+    assert project.succeed("run", "../other.img") == "1 2 3 4\n"
 
 
 def test_a_failure_is_passed_on(project):
-    result, manifest = init(
-        project, "sys.exit(4)", "--monitor", "wrpkru=log", "--isolate", "--sgx", "1"
+    result, manifest = project.init(
+        "sys.exit(4)", "--monitor", "wrpkru=log", "--isolate", "--sgx", "1"
     )
     assert (result.status, "ended with status 4" in result.stderr) == (4, True)
-    assert all(line in manifest for line in ['wrpkru = "log"', "isolate = true", "sgx = 1"])
+    assert (manifest["monitors"]["wrpkru"], manifest["isolate"], manifest["sgx"]) == (
+        "log",
+        True,
+        1,
+    )
     for name in ["no-such-program", "./no-such-program"]:
         assert project.command("init", "-o", "other.toml", name).status == 127
     assert "other.toml" not in harness.snapshot(project.directory)
+
+
+def test_run_again_it_keeps_the_identity_the_comments_and_every_edit(project):
+    project.write({"first": "1", "second": "2", "by hand": "", "key/a": ""})
+    script = "print(read(os.environ['FILE']), sys.argv[1:])"
+    _, first = project.init(script, "--env", "FILE=first", "--encrypt", "data")
+    edits = {
+        "security_version = 1": "security_version = 7  # after the audit",
+        "trusted = [\n": 'trusted = [\n    "by hand",  # for the night job\n',
+        'arguments = ["main.py"]': 'arguments = ["main.py", "-v"]',
+        'encrypted = ["data"]': 'encrypted = [{ path = "data", key = "mrenclave" }]',
+        '"SIGINT", ': "",
+    }
+    text = (project / "ratel.toml").read_text()
+    for old, new in edits.items():
+        text = text.replace(old, new)
+    project.write({"ratel.toml": text})
+    for options in [[], ["--force"], ["--encrypt", "./data/"]]:
+        assert project.init(script, *options)[0].stdout == "1 []\n"
+        assert (project / "ratel.toml").read_text() == text
+
+    result = project.command("init", "--env", "FILE=second")
+    assert (result.stdout, 'added to `trusted`: "second"' in result.stderr) == ("2 ['-v']\n", True)
+    assert project.manifest()["product_id"] == first["product_id"] != 0
+    assert all(new in (project / "ratel.toml").read_text() for new in edits.values())
+    assert project.signed_output() == result.stdout
+    project.succeed("init", "/bin/echo", "another")
+    assert project.signed_output() == "another\n"
+
+
+def test_a_damaged_manifest_is_replaced_only_by_force_and_keeps_its_identity(project):
+    project.write({"ratel.toml": "product_id = 9\nsecurity_version = 4\ntrusted = [\n"})
+    result = project.command("init", "true")
+    assert (result.status, "--force" in result.stderr) == (125, True)
+    project.succeed("init", "--force", "true")
+    assert (project.manifest()["product_id"], project.manifest()["security_version"]) == (9, 4)
+
+
+def test_what_is_newly_encrypted_loses_its_plain_entries(project):
+    project.write({"state/other": ""})
+    script = "write('state/a', 'x'), write('state/b', 'x'), os.rename('state/b', 'state/c')"
+    assert len(project.init(script)[1]["plain"]) == 3
+    _, manifest = project.init(script, "--encrypt", "state")
+    assert (manifest["plain"], manifest["encrypted"]) == ([], ["state"])

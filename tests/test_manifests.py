@@ -16,9 +16,9 @@ def test_a_denial_names_the_path_and_the_line_that_allows_it(project, tmp_path):
     project.write({"../outside": "secret", "beside": "near", "code": "fixed"})
     outside = str(tmp_path / "outside")
     script = f"print(read({outside!r}), read('beside'), write('new', 'x'), read('none'))"
-    project.sign(trusted=["code"], directory=project.directory)
+    project.sign(trusted=["code"], directory=project.directory, explain_denials=True)
     denied = project.run(script + "; print(write('code', 'x'))")
-    assert denied.stdout == "EACCES EACCES EACCES ENOENT\nEROFS\n"
+    assert denied.stdout == "ENOENT ENOENT EACCES ENOENT\nEROFS\n"
     for verb, path, line in [
         ("reading", outside, f'trusted = ["{outside}"]'),
         ("reading", project / "beside", 'trusted = ["beside"]'),
@@ -29,8 +29,112 @@ def test_a_denial_names_the_path_and_the_line_that_allows_it(project, tmp_path):
     assert "none" not in denied.stderr
     project.sign(trusted=[outside, "beside"], plain=["new"])
     assert project.output(script) == "secret near 1 ENOENT\n"
-    project.sign(explain_denials=False)
-    assert project.output(script) == "ENOENT ENOENT EACCES ENOENT\n"
+
+
+@pytest.mark.parametrize("explains", [False, True])
+def test_a_release_image_tells_the_host_no_path_that_was_denied(
+    project, ratel_test_build, explains
+):
+    project.ratel = ratel_test_build
+    project.sign(**({"explain_denials": True} if explains else {}))
+    script = (
+        "print(read('/etc/' + 'TOP' 'secret'.upper()), write('/' + 'TOP' 'secret'.upper(), ''))"
+    )
+    result = project.run(script, env={"RATEL_TEST_HOST": "seek=" + b"TOPSECRET".hex()})
+    assert (result.stdout, "found the secret" in result.stderr) == ("ENOENT EACCES\n", explains)
+
+
+def test_a_denial_is_mentioned_only_if_the_run_fails(project):
+    project.sign(program="/bin/sh", signals=["SIGTERM"])
+    for script, is_mentioned in [
+        ("(: </etc/shadow) 2>/dev/null; exit 3", True),
+        ("(: </etc/shadow) 2>/dev/null; exit 0", False),
+        ("(: </etc/shadow) 2>/dev/null; kill $$", False),
+        ("exit 3", False),
+    ]:
+        said = project.command("run", "app.img", "-c", script).stderr
+        assert ("explain_denials = true" in said, said != "") == (is_mentioned, is_mentioned), (
+            script
+        )
+        assert "shadow" not in said
+
+
+def test_a_pattern_lets_in_only_the_names_that_match(project):
+    project.write({"log-1.txt": "old", "log-x.txt": "other", "a.conf": "a", "b.conf": "b"})
+    project.sign(
+        trusted=[{"pattern": "*.conf"}],
+        plain=[{"pattern": "log-#.txt"}, {"pattern": "tmp1"}],
+        private=[{"pattern": "tmp?"}],
+    )
+    project.write({"c.conf": "late", "tmpa": "the host's"})
+    script = """
+        print(read("log-1.txt"), read("log-x.txt"), read("b.conf"), read("c.conf"), read("tmpa"))
+        write("tmp1", "new"), os.rename("tmp1", "log-22.txt"), os.unlink("log-1.txt")
+        os.mkdir("tmpb"), write("tmpb/file", "secret"), os.rename("tmpb", "tmpc")
+        print(sorted(os.listdir()), read("tmpc/file"), write("tmp.", ""), write("log-.txt", ""))
+        print(attempt(os.rename, "tmpc/file", "tmp1"), os.fsync(os.open(".", os.O_RDONLY)))
+        os.symlink("/etc/shadow", "log-3.txt"), print(read("log-3.txt"))
+    """
+    assert project.output(script).splitlines() == [
+        "old ENOENT b ENOENT ENOENT",
+        "['a.conf', 'b.conf', 'log-22.txt', 'tmpc'] secret EACCES EACCES",
+        "EXDEV None",
+        "ENOENT",
+    ]
+    assert ((project / "log-22.txt").read_text(), (project / "tmpc").exists()) == ("new", False)
+
+
+@pytest.mark.parametrize("options", [[], ["--jail"]], ids=["whole", "jail"])
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_shared_mapping_of_a_plain_file_agrees_with_the_host(
+    project, start_ratel, options, isolate
+):
+    project.write({"file": "...."})
+    project.sign(plain=["file"], isolate=isolate)
+    script = """
+        import mmap
+        shared = mmap.mmap(os.open("file", os.O_RDWR), 0)
+        shared[0] = ord("a"); print("mapped"); input(); print(shared[:].decode())
+    """
+    process = start_ratel([project / "app.img", *project.script(script)], options, text=True)
+    assert process.stdout.readline() == "mapped\n"
+    with (project / "file").open("r+") as file:
+        assert file.read(1) == "a"
+        os.pwrite(file.fileno(), b"b", 1)
+    assert process.communicate("\n") == ("ab..\n", "")
+
+
+def test_the_counts_of_cpus_and_memory_need_no_entry(project):
+    project.sign()
+    script = """
+        lines = lambda path, start: [it.split() for it in open(path) if it.startswith(start)]
+        print(os.cpu_count(), os.sysconf("SC_NPROCESSORS_CONF"), lines("/proc/meminfo", "MemTotal"))
+        print(len(lines("/proc/cpuinfo", "processor")), len(lines("/proc/stat", "cpu")))
+        print(sum(name[3:].isdigit() for name in os.listdir("/sys/devices/system/cpu")))
+        print(len({read(path) for path in ["/etc/mtab", "/proc/mounts", "/proc/self/mounts"]}))
+    """
+    native = project.run_anything([signing.PYTHON, *project.script(script)])
+    assert project.output(script) == native.stdout
+    script = """
+        print(read("/proc/self/cgroup"), read("/sys/fs/cgroup/cpu.max").split()[1])
+        print([line.split()[4] for line in open("/proc/self/mountinfo")])
+    """
+    assert project.output(script) == "0::/\n 100000\n['/', '/proc', '/sys/fs/cgroup']\n"
+
+
+def test_the_hosts_counts_and_limits_are_checked(project, in_namespaces):
+    project.sign()
+    project.write({"cpus": "0-99999\n", "cgroup/cpu.max": "25000 50000\n"})
+    project.write({"cgroup/memory.max": "1048576\n", "cgroup/memory.current": "4096\n"})
+    mounts = "mount --bind cpus /sys/devices/system/cpu/present; mount --bind cgroup /sys/fs/cgroup"
+    script = """
+        print(*(read("/sys/fs/cgroup/" + name).strip() for name in ["cpu.max", "memory.max"]))
+        print(read("/sys/devices/system/cpu/present"))
+    """
+    ratel = [project.ratel, "run", "app.img", *project.script(script)]
+    result = project.run_anything([*in_namespaces, "sh", "-c", mounts + '; "$@"', "sh", *ratel])
+    assert (result.status, result.stdout) == (125, "50000 100000 1048576\n")
+    assert "the host lied: the contents of /sys/devices/system/cpu/present" in result.stderr
 
 
 ESCAPES = """
@@ -65,8 +169,9 @@ ESCAPES = """
 
 @pytest.mark.parametrize("kind", ["plain", "encrypted", "nothing is denied"])
 def test_no_path_leads_outside(project, tmp_path, kind):
-    project.write({"../outside/file": "secret", "box/.keep": "", "code/a": ""})
+    project.write({"../outside/file": "secret", "code/a": ""})
     outside = tmp_path / "outside"
+    (project / "box").mkdir()
     (project / "box/hosts").symlink_to(outside)
     (project / "code/link").symlink_to(outside / "file")
     inherited = os.open(outside, os.O_RDONLY)
@@ -223,7 +328,8 @@ def test_an_image_signed_in_one_root_runs_in_another(project, tmp_path, in_names
         print(read("/etc/resolv.conf") + read("/etc/hosts"), end="")
         write("/data/file", "secret"), write("/logs/file", "public")
     """
-    inside = ["/ratel", "run", "/srv/app/app.img", *project.script(script)]
+    options = harness.naming_backend([], project.environment)
+    inside = ["/ratel", "run", *options, "/srv/app/app.img", *project.script(script)]
     result = run(
         [*in_namespaces, sys.executable, harness.WORKLOADS / "other_root.py", root, *inside],
         env={"MODE": "live"},
@@ -246,7 +352,7 @@ def test_an_image_finds_its_files_from_anywhere(project, tmp_path):
     assert project.output("print(read('file'))", image=tmp_path / "moved.img", cwd="/") == "found\n"
     project.directory.rename(tmp_path / "elsewhere")
     how = {"image": "moved.img", "cwd": tmp_path}
-    assert "--base" in project.run("print(read('file'))", **how).stderr
+    assert "ratel check" in project.run("print(read('file'))", **how).stderr
     assert (
         project.output("print(read('file'))", options=["--base", "elsewhere"], **how) == "found\n"
     )

@@ -14,7 +14,12 @@ import harness
 
 README = harness.ROOT / "README.md"
 MANUAL = sorted((harness.ROOT / "docs").glob("*.md"))
-PAGES = [README, *MANUAL, *sorted(harness.ROOT.glob("examples/*/README.md"))]
+PAGES = [
+    README,
+    harness.ROOT / "CHANGELOG.md",
+    *MANUAL,
+    *sorted(harness.ROOT.glob("examples/*/README.md")),
+]
 # They name the simulator, or rely on its quotes.
 SIMULATED = {"README.md", "attestation.md", "manifests.md", "profiling.md", "simulator.md"}
 

@@ -1,8 +1,6 @@
-"""Trusted and encrypted files, against a host that changes them."""
+"""Encrypted files and shared positions, against a host that changes them."""
 
 import random
-import shutil
-import signal
 import time
 
 import pytest
@@ -11,64 +9,6 @@ import harness
 import signing
 
 HEADER, PAGE = 512, 4096
-CONTENTS = random.Random(1).randbytes(100_000)
-
-
-def without(project, ratel_test_build, defence):
-    """The variables with which to sign an image that lacks a defence."""
-    project.ratel = ratel_test_build
-    return {"RATEL_TEST_DISABLE": defence}
-
-
-@pytest.mark.parametrize("defended", [True, False])
-def test_a_trusted_file_that_changes_after_open_is_caught(
-    project, ratel_test_build, start_ratel, defended
-):
-    project.write({"file": CONTENTS})
-    project.sign(
-        trusted=["file"], env=without(project, ratel_test_build, "" if defended else "file-hashes")
-    )
-    script = """
-        import mmap
-        fd = os.open("file", os.O_RDONLY)
-        mapping = mmap.mmap(fd, 0, prot=mmap.PROT_READ, flags=mmap.MAP_PRIVATE)
-        print(len(os.read(fd, 10))), input()
-        print(len(os.pread(fd, 10, 20_000)), attempt(os.pread, fd, 4, 90_000))
-        print(mapping[90_000:90_004])
-    """
-    process = start_ratel([project / "app.img", *project.script(script)], text=True)
-    assert process.stdout.readline() == "10\n"
-    with (project / "file").open("r+b") as file:
-        file.seek(90_000)
-        file.write(b"evil")
-    output, errors = process.communicate("\n")
-    if defended:
-        assert (process.returncode, output) == (-signal.SIGBUS, "10 EIO\n")
-        assert "the trusted file /app/file has changed since it was signed" in errors
-    else:
-        assert output == "10 b'evil'\nb'evil'\n"
-
-
-def test_a_trusted_directory_stays_as_it_was_signed(project, sgx):
-    project.write({"d/longer": "abc", "d/shorter": "abc", "d/gone": "abc", "d/e/empty": ""})
-    project.sign(trusted=["d"], sgx=int(sgx[1]))
-    project.write({"d/longer": "abcdef", "d/shorter": "ab", "d/planted": "evil"})
-    (project / "d/gone").unlink()
-    script = """
-        print(os.listdir("d"), os.path.getsize("d/longer"))
-        print([read("d/" + name) for name in ["longer", "shorter", "gone", "planted", "e/empty"]])
-    """
-    expected = "['e', 'gone', 'longer', 'shorter'] 3\n['abc', 'EIO', 'EIO', 'ENOENT', '']\n"
-    assert project.run(script).stdout == expected
-
-
-def test_a_changed_program_does_not_start(project, sgx):
-    shutil.copy("/bin/true", project / "program")
-    project.sign(program="./program", sgx=int(sgx[1]))
-    assert project.succeed("run", "app.img") == ""
-    shutil.copy("/bin/false", project / "program")
-    result = project.command("run", "app.img")
-    assert (result.status, "has changed since it was signed" in result.stderr) == (126, True)
 
 
 @pytest.mark.parametrize("defended", [True, False])
@@ -76,7 +16,7 @@ def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defen
     project.write({"lines": "check!\npay\n"})
     project.sign(
         trusted=["lines"],
-        env=without(project, ratel_test_build, "" if defended else "file-positions"),
+        env=project.without(ratel_test_build, "" if defended else "file-positions"),
     )
     script = """
         fd = os.open("lines", os.O_RDONLY)
@@ -136,7 +76,7 @@ ATTACKS = {
 }
 
 
-def test_every_change_to_an_encrypted_file_gives_eio(project):
+def test_every_change_to_an_encrypted_file_ends_the_run(project):
     project.sign(encrypted=["data"])
     names = [*ATTACKS, "untouched", "other"]
     fill = """
@@ -151,18 +91,17 @@ def test_every_change_to_an_encrypted_file_gives_eio(project):
     for name, attack in ATTACKS.items():
         path = project / "data" / name
         path.write_bytes(attack(path.read_bytes(), other, older[name]))
-    result = project.run("for name in sys.argv[1:]: print(read('data/' + name)[:3])", *names)
-    assert dict(zip(names, result.stdout.split(), strict=True)) == {
-        name: "EIO" if name in ATTACKS else "bbb" for name in names
-    }
-    assert "the encrypted file /app/data/reordered was changed" in result.stderr
+    for name in names:
+        result = project.run("print(read('data/' + sys.argv[1])[:3])", name)
+        assert (result.status, result.stdout) == ((125, "") if name in ATTACKS else (0, "bbb\n"))
+        assert (f"the encrypted file /app/data/{name} " in result.stderr) == (name in ATTACKS)
 
 
 @pytest.mark.parametrize("defended", [True, False])
 def test_the_host_cannot_swap_files_or_directories(project, ratel_test_build, defended):
     project.sign(
         encrypted=["a", "b"],
-        env=without(project, ratel_test_build, "" if defended else "file-names"),
+        env=project.without(ratel_test_build, "" if defended else "file-names"),
     )
     project.output(
         "os.mkdir('a/sub')\nfor path in ['a/x', 'a/y', 'b/y', 'a/sub/z']: write(path, path)"
@@ -170,8 +109,9 @@ def test_the_host_cannot_swap_files_or_directories(project, ratel_test_build, de
     (project / "a/x").rename(project / "a/renamed")
     (project / "b/y").rename(project / "a/y")
     (project / "a/sub").rename(project / "a/moved")
-    result = project.run("print(*map(read, ['a/renamed', 'a/y', 'a/moved/z']))")
-    assert result.stdout == ("EIO EIO EIO\n" if defended else "a/x b/y a/sub/z\n")
+    for path, contents in {"a/renamed": "a/x", "a/y": "b/y", "a/moved/z": "a/sub/z"}.items():
+        result = project.run(f"print(read({path!r}))")
+        assert (result.status, result.stdout) == ((125, "") if defended else (0, contents + "\n"))
 
 
 WRITER = """
@@ -285,11 +225,11 @@ def test_upgrades_lose_nothing(project):
 
     def reading(name, modes=""):
         result = project.run(f"print(read('data/{name}'))", env={"RATEL_SIM": modes})
-        return result.stdout.strip(), result.stderr
+        return result.stdout.strip() or result.status, result.stderr
 
     def is_refused(name, *words, modes=""):
         value, errors = reading(name, modes)
-        return value == "EIO" and all(word in errors for word in words)
+        return value == 125 and all(word in errors for word in words)
 
     version(1)
     project.output("write('data/old', 'one'), write('data/changed', 'one')")
@@ -320,4 +260,48 @@ def test_a_directory_sealed_to_mrenclave_opens_only_in_that_enclave(project):
     project.output("write('data/a', 'mine')")
     assert project.output("print(read('data/a'))") == "mine\n"
     result = project.run("print(read('data/a'))", image="other.img")
-    assert (result.stdout, "by another enclave" in result.stderr) == ("EIO\n", True)
+    assert (result.status, "by another enclave" in result.stderr) == (125, True)
+
+
+WALLET = """
+    print("started")
+    os.makedirs("data/a/b", exist_ok=True), write("data/new", sys.argv[1])
+    os.replace("data/new", "data/a/b/wallet")
+"""
+
+
+@pytest.mark.parametrize("defended", [True, False])
+def test_a_wrong_key_ends_the_run_before_the_program_starts(project, ratel_test_build, defended):
+    env = project.without(ratel_test_build, "" if defended else "directory-keys")
+    project.sign(encrypted=["data"], product_id=1, env=env)
+    project.sign("other.img", encrypted=["data"], product_id=2, env=env)
+    project.output(WALLET, "savings")
+    result = project.run(WALLET, "nothing", image="other.img")
+    assert (result.status, result.stdout) == ((125, "") if defended else (0, "started\n"))
+    assert (project.run("print(read('data/a/b/wallet'))").stdout == "savings\n") == defended
+
+
+def test_an_older_version_cannot_replace_a_newer_ones_file(project):
+    for version in [1, 2]:
+        project.sign(f"{version}.img", encrypted=["data"], security_version=version)
+    project.output("write('data/old', 'one')", image="1.img")
+    project.output(WALLET, "savings", image="2.img")
+    result = project.run(WALLET, "nothing", image="1.img")
+    assert (result.status, "higher security version" in result.stderr) == (125, True)
+    assert project.output("print(read('data/a/b/wallet'))", image="2.img") == "savings\n"
+
+
+def test_renames_by_another_process_are_no_tampering(project):
+    project.sign(encrypted=["data"])
+    script = """
+        write("data/a", "text")
+        if os.fork() == 0:
+            for _ in range(150):
+                os.rename("data/a", "data/b"), os.rename("data/b", "data/a")
+            os._exit(0)
+        seen = {"text", "ENOENT"}
+        while os.waitpid(-1, os.WNOHANG)[0] == 0:
+            seen.add(read("data/a"))
+        print(sorted(seen))
+    """
+    assert project.output(script) == "['ENOENT', 'text']\n"

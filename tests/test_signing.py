@@ -187,6 +187,13 @@ def test_sign_replaces_only_an_image(project):
         ('translator_flags = ["-loglevel", "2"]', "-loglevel would show the host|debug = true"),
         ('clients = ["missing.so"]', "cannot load the client"),
         ('key_server = { address = "x", certificate = "c" }', "HOST:PORT"),
+        ('plain = [{ pattern = "*/a" }]', "only the last name"),
+        ('plain = [{ pattern = "a", path = "b" }]', "either a `path` or a `pattern`"),
+        ("plain = [{ pattern = 'a\\q' }]", "a backslash comes before"),
+        ('trusted = [{ pattern = "*.none" }]', "no name matches"),
+        ('encrypted = [{ pattern = "a*" }]', "only a whole directory"),
+        ('opened_for_writing = ["a"]', "no trusted file"),
+        ('base = "missing"', "no directory"),
         ("version = 2", "newer Ratel"),
         ('program = "/bin/false"', "duplicate key"),
         ('plain = ["a"', "`]`"),
@@ -200,6 +207,31 @@ def test_a_mistake_is_blamed_on_its_line(project, line, words):
     for part in [f"3 | {line}", "help: ", *words.split("|")]:
         assert part in result.stderr
     assert not (project / "app.img").exists()
+
+
+@pytest.mark.parametrize("key", ["trusted", "plain", "encrypted", "private", "directories"])
+def test_a_path_of_any_length_is_taken_or_refused(project, key):
+    for names, status in [(20_000, 125), (2000, 125 if key == "trusted" else 0)]:
+        project.write({"ratel.toml": f'{MINIMAL}\n{key} = ["{"/a" * names}"]'})
+        result = project.command("measure")
+        assert (result.status, "4095 bytes" in result.stderr) == (status, names > 2000)
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("defended", [True, False])
+def test_a_quote_of_a_nonce_cannot_pass_for_the_tls_certificates(
+    project, ratel_test_build, defended
+):
+    env = project.without(ratel_test_build, "" if defended else "key-requests")
+    project.sign(ra_tls=True, env=env)
+    project.sign("other.img")
+    script = """
+        for length in [0, 16, 32, 33]:
+            write("/dev/attestation/user_report_data", "x" * length)
+            print(attempt(lambda: open("/dev/attestation/quote", "rb").read()[368:432].count(b"x")))
+    """
+    assert project.output(script).split() == ["0", "16", "EPERM" if defended else "32", "33"]
+    assert project.output(script, image="other.img").split() == ["0", "16", "32", "33"]
 
 
 def test_a_manifest_as_people_save_it(project):

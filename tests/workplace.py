@@ -162,7 +162,8 @@ class Workplaces:
             sign = [self.ratel, "sign", manifest, "-o", image]
             result = harness.execute(sign, self.environment | home, **self.account)
             assert result.status == 0, result.stderr + manifest.read_text()
-            return [f"TMPDIR={manifest.parent}", self.ratel, "run", image]
+            options = harness.naming_backend([], self.environment)
+            return [f"TMPDIR={manifest.parent}", self.ratel, "run", *options, image]
 
         return self.fresh(launch)
 

@@ -20,7 +20,6 @@ arguments = ["-IS", "$1.py"]
 trusted = ["$1.py", "/etc/ld.so.cache", "/lib64/ld-linux-x86-64.so.2", "/usr/lib/python3.11",
     "/lib/x86_64-linux-gnu/libc.so.6", "/lib/x86_64-linux-gnu/libm.so.6",
     "/lib/x86_64-linux-gnu/libz.so.1", "/lib/x86_64-linux-gnu/libexpat.so.1"]
-explain_denials = false
 isolate = true
 policy = "audited.toml"
 product_id = $2

@@ -39,21 +39,39 @@ impl<'a> Comparison<'a> {
         offsets.filter_map(|offset| self.entry(u64::from_le_bytes(*offset))).collect()
     }
 
-    /// Each entry with its children and its path on the host, the outer ones first.
-    fn walk(&self) -> impl Iterator<Item = (Entry, Vec<Entry>, PathBuf)> {
+    /// Each directory with its children and its path on the host, as long as there are at most `room`
+    /// children in all. The tops of the trusted directories come first.
+    fn walk(
+        &self,
+        mut room: u64,
+        with_bytecode: bool,
+    ) -> impl Iterator<Item = (Entry, Vec<Entry>, PathBuf)> {
         let top =
             self.image.enclave.manifest().and_then(|manifest| self.entry(manifest.catalog.top));
-        let mut pending = VecDeque::from_iter(top.map(|top| (top, PathBuf::from("/"))));
+        let mut pending = VecDeque::from_iter(top.map(|top| (self.host(&top, "/".as_ref()), top)));
         std::iter::from_fn(move || {
-            let (entry, inherited) = pending.pop_front()?;
-            let host =
-                entry.host.as_ref().map_or(inherited, |it| self.base.join(OsStr::from_bytes(it)));
+            let (host, entry) = std::iter::from_fn(|| pending.pop_front())
+                .find(|it| it.1.children.count <= room)?;
+            room -= entry.children.count;
             let children = self.children(&entry);
-            pending.extend(
-                children.iter().map(|it| (it.clone(), host.join(OsStr::from_bytes(&it.name)))),
-            );
-            Some((entry, children, host.components().collect()))
+            for child in
+                children.iter().filter(|it| it.children.count > 0 || it.kind == Kind::Directory)
+            {
+                let next = (self.host(child, &host), child.clone());
+                match entry.kind {
+                    _ if child.name == bytecode::DIRECTORY.as_bytes() && !with_bytecode => {}
+                    Kind::Directory => pending.push_back(next),
+                    _ => pending.push_front(next),
+                }
+            }
+            Some((entry, children, host))
         })
+    }
+
+    fn host(&self, entry: &Entry, parent: &Path) -> PathBuf {
+        let (start, rest) =
+            entry.host.as_ref().map_or((parent, &entry.name), |host| (self.base, host));
+        start.join(OsStr::from_bytes(rest)).components().collect()
     }
 
     /// What trusted directories have on the host and not in the image, among the first `most` entries.
@@ -61,8 +79,8 @@ impl<'a> Comparison<'a> {
         let hosts = self.image.hints.entries.iter().filter_map(|it| it.host.as_ref());
         let mounted = Vec::from_iter(hosts.map(|host| self.base.join(host)));
         let mut gained = Vec::new();
-        for (entry, children, host) in self.walk().take(most) {
-            if entry.kind != Kind::Directory || entry.name == bytecode::DIRECTORY.as_bytes() {
+        for (entry, children, host) in self.walk(most as u64, false) {
+            if entry.kind != Kind::Directory {
                 continue;
             }
             let patterns = Vec::from_iter(
@@ -93,7 +111,10 @@ impl<'a> Comparison<'a> {
 
     /// Each trusted file that is not as it was signed: with an error if it cannot be read.
     pub fn flawed(&self) -> impl Iterator<Item = (PathBuf, Option<io::Error>)> {
-        self.walk().filter_map(|(entry, _, host)| {
+        let with_hosts = |(_, children, parent): (_, Vec<Entry>, PathBuf)| {
+            children.into_iter().map(move |entry| (self.host(&entry, &parent), entry))
+        };
+        self.walk(u64::MAX, true).flat_map(with_hosts).filter_map(|(host, entry)| {
             let Kind::File(file) = entry.kind else { return None };
             match self.is_unchanged(file, &host) {
                 Ok(true) => None,

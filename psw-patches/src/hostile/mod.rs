@@ -15,7 +15,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use zerocopy::IntoBytes;
 
 static MISDEEDS: LazyLock<String> =
@@ -135,6 +135,22 @@ pub fn look_at_registers(host: &Host, [_, _, unused @ ..]: [u64; 5]) {
     }
 }
 
+/// `failed-opens=ERRNO` and `failed-reads=ERRNO`, from the program's first `getppid` on.
+fn fail_on_request(area: &mut Area, op: Option<Op>, number: i64) {
+    static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
+    let is_call = matches!(op, Some(Op::Syscall | Op::WholeSyscall | Op::OfferedSyscall));
+    HAS_BEGUN.fetch_or(is_call && number == libc::SYS_getppid, Relaxed);
+    let errno = match op {
+        Some(Op::FileSteps) => setting("failed-reads"),
+        _ => setting("failed-opens").filter(|_| is_call && number == libc::SYS_openat),
+    };
+    if let Some(errno) =
+        errno.and_then(|it| it.parse::<i64>().ok()).filter(|_| HAS_BEGUN.load(Relaxed))
+    {
+        area.set(area::RESULT, -errno as u64);
+    }
+}
+
 pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7]) {
     let result = area.get(area::RESULT);
     let call = (op == Some(Op::Syscall)).then_some(args[0] as i64);
@@ -142,6 +158,7 @@ pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7])
         host.hidden.say(&format!("host: {op:?} {args:x?}"));
     }
     op.inspect(|op| lies::tell(host, area, *op, args));
+    fail_on_request(area, op, args[0] as i64);
     match (op, call) {
         (Some(Op::FileSteps), _) if does("forged-position") => {
             // A read of a shared position gets that of byte 7, after very many moves.

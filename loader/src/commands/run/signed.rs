@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// So that a start never waits long. `ratel check` compares all of an image's entries.
-const MOST_COMPARED: usize = 50_000;
+const MOST_COMPARED: usize = 20_000;
 
 pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
     let name = &options.arguments[0];

@@ -1,0 +1,210 @@
+"""`ratel init` never lowers a file's protection by itself."""
+
+import base64
+import itertools
+import json
+import os
+import sqlite3
+
+import pytest
+
+import harness
+import signing
+
+
+def patterns(entries):
+    return {entry["pattern"] if isinstance(entry, dict) else entry for entry in entries}
+
+
+def test_no_directory_with_code_or_trusted_files_becomes_plain(project):
+    project.write({"lib/module.py": "", "conf/settings": "a"})
+    for name in ["plugins", "listed", "logs"]:
+        (project / name).mkdir()
+    script = """
+        sys.path.insert(0, "listed")
+        import json, module, queue
+        read("conf/settings"), os.makedirs("queue", exist_ok=True), write("queue/job", "")
+        for folder in ["", "lib/", "conf/", "plugins/", "listed/", "logs/"]:
+            write(folder + "state.tmp", "x"), os.replace(folder + "state.tmp", folder + "state")
+        print("honest")
+    """
+    _, manifest = project.init(script, "--env", "PYTHONPATH=lib:plugins")
+    folders = ["", "lib/", "conf/", "plugins/", "listed/"]
+    names = {folder + name for folder in folders for name in ["state", "state.tmp"]}
+    assert patterns(manifest["plain"]) == names | {"logs", "queue"}
+    project.seal()
+    planted = [folder + "json.py" for folder in folders] + ["queue/__init__.py"]
+    project.write(dict.fromkeys(planted, "print('planted')"))
+    assert project.succeed("run", "app.img") == "honest\n"
+
+
+def test_an_odd_name_widens_nothing(project):
+    project.write({os.fsdecode(b"in/\xff"): "a", "in/other": "hidden", "~/file": "b"})
+    script = r"""
+        print(read(b"in/\xff"), read("~/file"))
+        for name in [b"\xfe", b"*", b"a?#\\\n"]:
+            write(name, "x"), os.rename(name, name + b"~")
+        input() and print(read("in/other"), *(write(name, "") for name in ["x", "x~", b"\xfd"]))
+    """
+    project.init(script, stdin="\n")
+    assert project.signed_output(stdin="x\n") == "a b\nENOENT EACCES EACCES EACCES\n"
+
+
+def test_what_was_only_examined_or_left_unchanged_is_not_opened_up(project):
+    with sqlite3.connect(project / "roles.db") as database:
+        database.executescript(
+            "pragma journal_mode=wal; create table t(v); insert into t values(1)"
+        )
+    database.close()
+    project.write({"table": "rows", "seen": ""})
+    os.mkfifo(project / "fifo")
+    script = """
+        import sqlite3
+        for path in ["/dev/tty", "/dev/ptmx", "/proc/version", "fifo", "seen"]:
+            os.path.exists(path)
+        print(*sqlite3.connect("roles.db").execute("select v from t"), open("table", "r+").read())
+    """
+    result, manifest = project.init(script)
+    assert (manifest["plain"], '"roles.db", "table" for writing' in result.stderr) == ([], True)
+    assert project.signed_output() == result.stdout == "(1,) rows\n"
+    project.write({"table": "ROWS"})
+    assert project.command("run", "app.img").status == 125
+
+
+def test_scratch_space_is_private_and_a_journal_goes_with_its_file(project, ratel_test_build):
+    project.ratel = ratel_test_build
+    project.write({"db/notes": "unused"})
+    (project / "spare").mkdir()
+    script = """
+        import shutil, sqlite3, tempfile
+        secret = "TOP" + "secret".upper()
+        for folder in ["/tmp", "/var/tmp", ".", "spare"]:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                write(scratch + "/file", secret)
+            for make in [tempfile.TemporaryFile, tempfile.NamedTemporaryFile]:
+                with make("w", dir=folder, suffix=".csv") as file:
+                    file.write(secret), file.flush()
+        os.mkdir("work"), write("work/file", secret), shutil.rmtree("work")
+        sqlite3.connect("db/app.db").executescript("create table if not exists t(v)")
+        write("report.lock", ""), write(f"report.{os.getpid()}", "x")
+        os.replace(f"report.{os.getpid()}", "report"), os.unlink("report.lock")
+    """
+    _, manifest = project.init(script)
+    assert patterns(manifest["private"]) == {
+        "/var/tmp",
+        "spare",
+        "work",
+        "tmp????????",
+        "tmp????????.csv",
+    }
+    sidecars = {"db/app.db" + ending for ending in ["", "-journal", "-shm", "-wal"]}
+    assert patterns(manifest["plain"]) == sidecars | {"report", "report.#", "report.lock"}
+    assert project.signed_output(env={"RATEL_TEST_HOST": "seek=" + b"TOPSECRET".hex()}) == ""
+
+
+def test_plain_code_is_allowed_only_on_request(project):
+    script = "import shutil; shutil.copy('/bin/true', 'tool'); print(os.system('./tool') == 0)"
+    result, manifest = project.init(script)
+    assert ("--run-plain-code" in result.stderr, "run_plain_code" in manifest) == (True, False)
+    project.seal()
+    assert project.succeed("run", "app.img") == "False\n"
+    project.init(script, "--run-plain-code")
+    assert project.succeed("sign", "--key", project.key, "-o", "app.img")
+    assert project.succeed("run", "app.img") == "True\n"
+
+
+def test_no_plaintext_is_left_and_nothing_of_the_users_is_lost(project):
+    project.write({"data/old": "old", "upload": "upload"})
+    (project / "data").chmod(0o700)
+    script = """
+        os.mkdir("data/sub"), write("data/sub/a", "TOP" + "secret".upper()), write("data/b", "x")
+        os.rename("data/b", "data/c"), os.rename("data/old", "data/moved")
+        os.rename("upload", "data/sub/upload")
+    """
+    result, _ = project.init(script, "--encrypt", "data")
+    assert sorted(harness.snapshot(project / "data")) == ["moved", "sub", "sub/upload"]
+    assert not any(
+        b"TOPSECRET" in it.read_bytes() for it in project.directory.rglob("*") if it.is_file()
+    )
+    assert (project / "data").stat().st_mode & 0o777 == 0o700
+    assert "holds files that are not encrypted" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "way", ["write('data/a', 'x')", "os.unlink('data/a')", "open('data/a', 'rb')"]
+)
+def test_the_program_never_runs_over_ciphertext(project, way):
+    project.init("write('data/a', 'kept')", "--encrypt", "data")
+    project.signed_output()
+    before = harness.snapshot(project / "data")
+    for options in [[], ["-o", "other.toml"]]:
+        result, _ = project.init(way, *options)
+        assert (result.status, "move th" in result.stderr) == (125, True)
+    assert (harness.snapshot(project / "data"), (project / "other.toml").exists()) == (
+        before,
+        False,
+    )
+
+
+@pytest.mark.parametrize("form", ["pem", "json", "der"])
+def test_it_stops_at_a_private_key(project, form):
+    pem = project.key.read_text()
+    der = base64.b64decode("".join(pem.splitlines()[1:-1]))
+    key = {"pem": "\ufeff" + pem.replace("\n", "\r\n"), "json": json.dumps({"k": pem}), "der": der}
+    project.write({"tls/server": key[form], "notes": "It starts with -----BEGIN PRIVATE KEY-----."})
+    script = "read('notes'), open('tls/server', 'rb').read()"
+    result, manifest = project.init(script)
+    assert (result.status, manifest, 'private key "tls/server"' in result.stderr) == (
+        125,
+        None,
+        True,
+    )
+    assert "tls/server" in project.init(script, "--trust", "tls/server")[1]["trusted"]
+    assert project.init(script)[0].status == 0
+
+
+def test_it_stops_at_a_variable_that_looks_like_a_secret(project):
+    for setting in ["DB_PASSWORD", "URL=postgres://app:hunter2@db"]:
+        result = project.command(
+            "init", "--env", setting, "echo", "ran", env={"DB_PASSWORD": "hunter2"}
+        )
+        assert (result.status, result.stdout, project.manifest()) == (125, "", None)
+        assert ("--pass-env" in result.stderr, "hunter2" in result.stderr) == (True, False)
+
+
+def test_an_unused_encrypted_directory_is_a_warning(project):
+    result, _ = project.init("write('used/a', '')", "--encrypt", "used", "--encrypt", "typo")
+    assert 'warning: the run never used "typo",' in result.stderr
+
+
+def test_two_applications_of_one_signer_cannot_open_each_others_files(project):
+    ids = set()
+    # Two ids are the same once in 65,535 times.
+    for _ in itertools.takewhile(lambda _: len(ids) < 2, range(3)):
+        (project / "ratel.toml").unlink(missing_ok=True)
+        ids.add(project.init("write('data/a', 'x')", "--encrypt", "data")[1]["product_id"])
+        project.seal(f"{len(ids)}.img")
+    measured = [json.loads(project.succeed("measure", "--json", f"{n}.img")) for n in [1, 2]]
+    assert measured[0]["mrenclave"] == measured[1]["mrenclave"]
+    assert [project.command("run", f"{n}.img").status for n in [1, 2]] == [0, 125]
+
+
+def test_sign_does_not_replace_another_signers_image_unasked(project):
+    project.sign()
+    before = (project / "app.img").read_bytes()
+    other = ["sign", "--key", signing.new_key(project / "other.pem"), "-o", "app.img"]
+    result = project.command(*other)
+    assert (result.status, "another key" in result.stderr) == (125, True)
+    assert (project / "app.img").read_bytes() == before
+    project.succeed(*other, "--force")
+
+
+def test_sign_says_when_an_older_image_will_open_new_data(project):
+    def is_warned(image, **keys):
+        project.write_manifest(encrypted=["data"], **keys)
+        return "security_version = 1" in project.seal(image).stderr
+
+    assert [is_warned("app.img"), is_warned("app.img")] == [False, False]
+    assert is_warned("app.img", arguments=["a"])
+    assert is_warned("new.img", arguments=["b"])
+    assert not is_warned("new.img", arguments=["b"], security_version=1)
