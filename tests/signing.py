@@ -125,7 +125,7 @@ class Project:
     def sign(self, image="app.img", env=None, key=None, **keys):
         """Gives what `ratel measure` would."""
         self.write_manifest(**keys)
-        options = ["--json", "--key", key or self.key, "-o", image]
+        options = ["--json", "--force", "--key", key or self.key, "-o", image]
         return json.loads(self.succeed("sign", *options, env=env))
 
     @staticmethod

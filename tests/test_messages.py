@@ -65,8 +65,10 @@ int main(int count, char **words) {
     syscall(SYS_ptrace, 0, 0, 0, 0);
     for (int left = atoi(words[1]); left > 0; left--)
         syscall(SYS_getppid);
-    if (count > 2)
-        raise(atoi(words[2]));
+    if (count > 2 && fork() == 0)
+        return kill(getppid(), atoi(words[2]));
+    while (count > 2)
+        pause();
     return 1;
 }
 """

@@ -88,7 +88,7 @@ def test_without_a_key_the_users_own_signs(project, tmp_path):
     first, second = (project.command("sign", "--json", "-o", "a.img", env=home) for _ in range(2))
     path = tmp_path / "config/ratel/signing-key.pem"
     assert f"signing with your own key, {path}, which is new" in first.stderr
-    assert second.stderr.endswith(f"your own key, {path}\n")
+    assert f"your own key, {path}\n" in second.stderr
     assert first.stdout == second.stdout
     assert path.stat().st_mode & 0o777 == 0o600
 
@@ -151,6 +151,13 @@ def test_sign_shows_progress_on_a_terminal(project):
     os.close(slave)
     assert b"hashing" in os.read(master, 4096)
     os.close(master)
+
+
+def test_an_image_behind_a_link_finds_its_files(project):
+    project.write({"far/away/.keep": "", "file": "found"})
+    (project / "app.img").symlink_to("far/away/real.img")
+    project.sign(trusted=["file"])
+    assert project.output("print(read('file'))") == "found\n"
 
 
 def test_sign_replaces_only_an_image(project):

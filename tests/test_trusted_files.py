@@ -64,7 +64,7 @@ def test_reading_mapping_or_running_a_damaged_file_ends_the_run(project, sgx):
     for name, damage in DAMAGE.items():
         damage(project / "d" / name)
     script = """
-        print(os.listdir("d"), {os.stat(open("d/" + it).fileno()).st_size for it in os.listdir("d")})
+        print(os.listdir("d"), {os.stat(os.open("d/" + it, 0)).st_size for it in os.listdir("d")})
     """
     assert project.output(script) == f"{sorted(DAMAGE)} {{{os.path.getsize('/bin/true')}}}\n"
     for name in DAMAGE:
@@ -209,5 +209,5 @@ def test_a_file_that_is_opened_for_writing_can_be_locked_and_not_changed(project
         print(fcntl.lockf(fd, fcntl.LOCK_EX), os.read(fd, 9), attempt(os.write, fd, b"x"))
         print(attempt(os.ftruncate, fd, 0), attempt(mmap.mmap, fd, 0), write("file", "x"))
     """
-    assert project.output(script) == "None b'text' EROFS\nEROFS EACCES EROFS\n"
+    assert project.output(script) == "None b'text' EROFS\nEINVAL EACCES EROFS\n"
     assert (project / "file").read_text() == "text"

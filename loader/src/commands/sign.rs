@@ -9,7 +9,7 @@ use crate::settings_file::quoted;
 use crate::signing::{self, PublicKey, SigningKey};
 use crate::trail::way_between;
 use crate::upgrade::{self, Identity};
-use crate::whole_files::{self, cannot_write, folder_of};
+use crate::whole_files::{self, Destination, cannot_write, folder_of};
 use clap::Args;
 use indicatif::HumanBytes;
 use std::fs;
@@ -58,7 +58,12 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             "Ratel will not replace it: give -o another name",
         ));
     }
-    let folder = folder_of(output).canonicalize().map_err(cannot_write(output))?;
+    // A run starts from the image's real folder.
+    let real = match Destination::of(output).map_err(cannot_write(output))? {
+        Destination::File(end) => end,
+        _ => output.clone(),
+    };
+    let folder = folder_of(&real).canonicalize().map_err(cannot_write(output))?;
     let base = way_between(&folder, &source.base().canonicalize().unwrap_or_default());
     let own_key = own_keys::signing_key_path();
     let key = options.prepare.is_none().then(|| key(options.key.as_deref(), own_key.as_deref()));

@@ -19,7 +19,8 @@ mod warnings;
 
 use crate::choices::Choices;
 use crate::failure::{Failure, say};
-use crate::manifest::{self, Source, exposure, schema::Variable};
+use crate::manifest::schema::{Text, Variable};
+use crate::manifest::{self, Source, exposure};
 use crate::watching;
 use crate::whole_files::{self, cannot_write};
 use changes::Changes;
@@ -47,13 +48,13 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
     /// A directory whose files the host must not read or change
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = path)]
     encrypt: Vec<String>,
     /// A file or directory to leave to the host, though the run only reads it
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = path)]
     plain: Vec<String>,
     /// A file or directory to trust, though the run does not read it, or it looks like a secret
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", value_parser = path)]
     trust: Vec<String>,
     /// Let the program run plain files, and so let the host run its own code in the enclave
     #[arg(long)]
@@ -65,7 +66,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = name)]
     pass_env: Vec<String>,
     /// Where the program is to find key.pem and certificate.pem for RA-TLS
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path)]
     ra_tls: Option<String>,
     /// Hardware or the simulator, for the watched run [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
@@ -75,6 +76,10 @@ pub struct Options {
     /// The program, which is looked up in PATH, and its arguments [default: the manifest's]
     #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
     arguments: Vec<String>,
+}
+
+fn path(text: &str) -> Result<String, &'static str> {
+    <Text>::try_from(text.to_owned()).map(|_| text.into())
 }
 
 fn name(text: &str) -> Result<String, &'static str> {

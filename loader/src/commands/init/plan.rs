@@ -11,7 +11,7 @@ use crate::manifest::{Source, USUAL_SEARCH_PATH, USUAL_TLS_DIRECTORY, schema};
 use crate::root::Root;
 use crate::settings_file::Short;
 use crate::size::Size;
-use crate::whole_files::folder_of;
+use crate::whole_files::{Destination, folder_of};
 use crate::{image_file, lookup, monitors};
 use ratel_driver::{Platform, SgxVersion};
 use std::collections::{BTreeMap, BTreeSet};
@@ -44,7 +44,8 @@ pub struct Plan<'a> {
 }
 
 fn read_earlier(options: &Options) -> Result<Option<Source>, Failure> {
-    let is_there = options.output.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+    let is_there = matches!(Destination::of(&options.output), Ok(Destination::File(_)))
+        && options.output.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
     match is_there.then(|| Source::read(&options.output)).transpose() {
         Err(failure) if !options.force => Err(Failure::plain(format_args!(
             "{} is there already, and cannot be updated: {}\n  help: or add --force to replace it",
