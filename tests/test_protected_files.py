@@ -305,3 +305,27 @@ def test_renames_by_another_process_are_no_tampering(project):
         print(sorted(seen))
     """
     assert project.output(script) == "['ENOENT', 'text']\n"
+
+
+def test_a_copy_into_a_file_of_the_enclaves_stays_inside(project, ratel_test_build):
+    project.ratel = ratel_test_build
+    project.sign(encrypted=["data"])
+    script = """
+        import shutil
+        write("data/nonce", "TOP" + "secret".upper())
+        shutil.copyfile("data/nonce", "/dev/attestation/user_report_data")
+        print(open("/dev/attestation/report", "rb").read()[320:329].lower())
+    """
+    env = {"RATEL_TEST_HOST": "seek=" + b"TOPSECRET".hex()}
+    assert project.output(script, env=env) == "b'topsecret'\n"
+
+
+def test_children_with_pipes_use_up_no_descriptors(project):
+    project.sign()
+    script = """
+        import subprocess
+        print({subprocess.check_output(["env", "-i", "A=b"]) for _ in range(24)})
+    """
+    ratel = [project.ratel, "run", "app.img", *project.script(script)]
+    result = project.run_anything(["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *ratel])
+    assert result.stdout == "{b'A=b\\n'}\n", result

@@ -111,7 +111,7 @@ impl<'a> Comparison<'a> {
 
     /// Each trusted file that is not as it was signed: with an error if it cannot be read.
     pub fn flawed(&self) -> impl Iterator<Item = (PathBuf, Option<io::Error>)> {
-        let with_hosts = |(_, children, parent): (_, Vec<Entry>, PathBuf)| {
+        let with_hosts = move |(_, children, parent): (_, Vec<Entry>, PathBuf)| {
             children.into_iter().map(move |entry| (self.host(&entry, &parent), entry))
         };
         self.walk(u64::MAX, true).flat_map(with_hosts).filter_map(|(host, entry)| {

@@ -43,7 +43,7 @@ pub struct Opened {
 }
 
 /// A table for a child, in which copies of a descriptor still share their file.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Heritage {
     files: Vec<Arc<Opened>>,
     pub places: Descriptors<usize>,
@@ -78,6 +78,12 @@ pub fn describe(fd: u64, description: Description) -> u64 {
 
 pub fn table() -> Guard<'static, Table> {
     process::current().descriptors.lock()
+}
+
+/// Whether what the host reads and writes on a descriptor is what the program would.
+pub fn is_hosts(fd: i32) -> bool {
+    let opened = table().inner_file(fd);
+    opened.is_none_or(|opened| opened.inner.is_none()) && !namespace::is_protected(fd)
 }
 
 pub fn descriptor_limit() -> i32 {

@@ -3,7 +3,7 @@
 
 use super::cursor::Cursor;
 use super::encrypted::{self, Encrypted};
-use super::{Description, MEMORY, Protected, Request, is_protected, unsupported};
+use super::{Description, MEMORY, Protected, Request, unsupported};
 use super::{fixed, listing, lookup, machine};
 use crate::arch::lock::Mutex;
 use crate::calls::link::{Link, OWN, own_call};
@@ -131,7 +131,7 @@ impl Handle {
         match (call.number as u32, second as u32) {
             (__NR_lseek, _) => Ok(self.seek(fd, second as i64, third as u32)?),
             (__NR_getdents | __NR_getdents64, _) => Ok(self.list(fd, call)?),
-            (__NR_sendfile, _) if !is_protected(first as i32) => Ok(self.send(fd, call)?),
+            (__NR_sendfile, _) if files::is_hosts(first as i32) => Ok(self.send(fd, call)?),
             (__NR_close, _) => encrypted::close(link, call, fd, self.encrypted()),
             (__NR_dup2 | __NR_dup3, target) => {
                 let replace =

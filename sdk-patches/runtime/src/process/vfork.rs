@@ -8,7 +8,7 @@ use crate::arch::lock::Mutex;
 use crate::host::{self, Area};
 use crate::signals::{self, LocalHeritage};
 use crate::threads::{self, Local};
-use crate::{memory, report};
+use crate::{files, memory, report};
 use alloc::{boxed::Box, format};
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -42,6 +42,8 @@ pub struct Suspended {
     signals: LocalHeritage,
     clear_tid_address: u64,
     announced: Option<Call>,
+    /// Were the child the last to drop one of these, Ratel's descriptors for it would close only there.
+    _files: files::Heritage,
 }
 
 impl Loan {
@@ -85,6 +87,7 @@ pub(super) fn begin(local: &mut Local, request: Request) -> Result<u64, Failure>
         signals: LocalHeritage::of(local),
         clear_tid_address: local.clear_tid_address,
         announced: local.announced.take(),
+        _files: heritage.descriptors.clone(),
     }));
     let loan = &threads::current().loan;
     let borrower = loan.borrower.call_once(|| Box::new(Process::new()));
@@ -113,6 +116,9 @@ pub fn reclaim() {
 /// After [`reclaim`]: makes the context the parent's, and gives the result of its call.
 pub(super) fn resume_parent(local: &mut Local) -> u64 {
     let parent = *local.suspended.take().expect("the thread was lent");
+    if let Some(child) = threads::current().loan.borrower.get() {
+        *child.descriptors.lock() = files::Table::new(0);
+    }
     if local.clear_tid_address != 0 {
         threads::lifecycle::clear_tid(local);
     }
