@@ -19,7 +19,7 @@ under_policy(tables, argv, layer="all", options=(), **how)
 profile(argv, options=(), file="profile.db", report_options=(), **how)
     `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
 project
-    A `signing.Project`: a folder in which to write or `init` a manifest, sign it, and run the image.
+    A `signing.Project`: a folder in which to make a manifest, sign it, and run the image.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
 require(options)

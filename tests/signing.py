@@ -3,6 +3,7 @@
 import json
 import subprocess
 import textwrap
+
 import tomllib
 
 import harness
@@ -70,6 +71,8 @@ class Project:
 
     def start(self, argv):
         variables = {name: value for name, value in self.environment.items() if value is not None}
+        if argv[1] == "run":
+            argv = [*argv[:2], *harness.naming_backend(argv[2:], variables)]
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen(argv, env=variables, cwd=self.directory, text=True, **pipes)
 

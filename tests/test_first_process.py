@@ -36,7 +36,7 @@ def start(ratel, environment, tmp_path, run):
         volume = ["--bind", tmp_path / "data", tmp_path / "data", "--info-fd", str(writer)]
         env = {name: value for name, value in environment.items() if value is not None}
         container = subprocess.Popen(
-            [*CONTAINER.split(), *volume, ratel, "run", *words],
+            [*CONTAINER.split(), *volume, ratel, "run", *harness.naming_backend(words, env)],
             env=env | variables,
             cwd=tmp_path,
             pass_fds=[writer],

@@ -10,9 +10,9 @@ import pytest
 
 import harness
 
-# Bytes that fail their check cannot be mapped, so the program gets SIGBUS as from a bad disk.
 CLEAN_ENDS = (
-    "host lied|host could not|cannot (run|make|load|be read)|not the one that|has changed since"
+    "host (lied|could not|cannot read|gives no descriptor)|cannot (run|make|load|be read)"
+    "|not the one that|has changed since|the encrypted file"
 )
 
 
@@ -36,9 +36,7 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
             "run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"}
         )
         lies.update(re.findall(r"host: lie (\w+)", result.stderr))
-        has_stopped = result.status in (125, 126, 127, -signal.SIGBUS) and re.search(
-            CLEAN_ENDS, result.stderr
-        )
+        has_stopped = result.status in (125, 126, 127) and re.search(CLEAN_ENDS, result.stderr)
         has_stopped = has_stopped or (
             result.status == -signal.SIGKILL and "host: orders the end" in result.stderr
         )

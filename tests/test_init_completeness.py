@@ -20,11 +20,16 @@ def test_what_a_later_run_imports_is_there(project):
         import used
         if "LATER" in os.environ:
             import bz2, ctypes, late, lzma, own, package, sqlite3, ssl
+            import socket, zoneinfo
             print(*sqlite3.connect(":memory:").execute("select 6 * 7"))
+            print(zoneinfo.ZoneInfo("Asia/Tokyo"), socket.gethostbyname("localhost"))
+            print(len(ssl.create_default_context().get_ca_certs()))
     """
     project.init(script, *LATER, "--env", "PYTHONPATH=site")
     assert "lacks" not in project.seal().stderr
-    assert project.succeed("run", "app.img", env={"LATER": ""}) == "(42,)\n"
+    later = {"LATER": "", "PYTHONPATH": "site"}
+    signed = project.succeed("run", "app.img", env=later)
+    assert signed == project.run_anything([signing.PYTHON, "main.py"], env=later).stdout != ""
 
 
 def chain_of_needs(project):
@@ -103,8 +108,9 @@ def test_the_image_is_as_large_as_the_watched_enclave(project):
 @pytest.mark.full
 def test_node_has_its_packages_and_the_machines_counts(project, tool):
     script = """const os = require("os"); require("./used");
-        console.log(os.cpus().length, os.totalmem(), process.env.LATER && require("late"))"""
+        console.log(os.cpus().length, os.totalmem(), process.env.LATER && require("./lib/late"))"""
     project.write({"app.js": script, "used.js": "", "node_modules/late/index.js": "exports.a = 1"})
+    project.write({"lib/late.js": "module.exports = require('late')"})
     watched = project.succeed("init", *LATER, tool("node"), "app.js")
     assert "cgroup" not in str(project.manifest())
     assert project.signed_output(env={"LATER": "1"}) == watched.replace("undefined", "{ a: 1 }")

@@ -22,7 +22,7 @@ def test_no_directory_with_code_or_trusted_files_becomes_plain(project):
         (project / name).mkdir()
     script = """
         sys.path.insert(0, "listed")
-        import json, module, queue
+        import json, module
         read("conf/settings"), os.makedirs("queue", exist_ok=True), write("queue/job", "")
         for folder in ["", "lib/", "conf/", "plugins/", "listed/", "logs/"]:
             write(folder + "state.tmp", "x"), os.replace(folder + "state.tmp", folder + "state")
@@ -33,9 +33,50 @@ def test_no_directory_with_code_or_trusted_files_becomes_plain(project):
     names = {folder + name for folder in folders for name in ["state", "state.tmp"]}
     assert patterns(manifest["plain"]) == names | {"logs", "queue"}
     project.seal()
-    planted = [folder + "json.py" for folder in folders] + ["queue/__init__.py"]
-    project.write(dict.fromkeys(planted, "print('planted')"))
+    project.write({folder + "json.py": "print('planted')" for folder in folders})
     assert project.succeed("run", "app.img") == "honest\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--run-plain-code"]])
+def test_no_module_is_loaded_from_a_plain_directory(project, options):
+    script = """
+        os.makedirs("org", exist_ok=True), write("org/report", ""), write("org/made.py", "")
+        for name in input().split():
+            attempt(__import__, "org." + name)
+    """
+    project.init(script, *options, stdin="\n")
+    project.seal()
+    project.write(dict.fromkeys(["org/python.py", "org/text"], "print('planted')"))
+    (project / "org/linked.py").symlink_to("text")
+    assert project.succeed("run", "app.img", stdin="python linked") == "planted\n" * 2 * len(
+        options
+    )
+
+
+def test_scratch_in_a_directory_that_the_run_makes_is_private(project):
+    script = """
+        import tempfile
+        for name in ["work", "out", "unused"]:
+            os.makedirs(name, exist_ok=True)
+        os.makedirs("bodies", 0o700, exist_ok=True), write("out/result", "")
+        write("out/1.log", ""), os.unlink("out/1.log"), write("out/2.log", "")
+        for name in ["work", "out"]:
+            tempfile.NamedTemporaryFile(dir=name).close()
+    """
+    result, manifest = project.init(script)
+    assert patterns(manifest["private"]) == {"/var/tmp", "bodies", "work", "out/tmp????????"}
+    assert (manifest["plain"], 'made "unused"' in result.stderr) == (["out"], True)
+    assert project.signed_output() == ""
+
+
+def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
+    script = "(read -r line <&3; echo secret >data/late) &"
+    with project.start(
+        [project.ratel, "init", "--encrypt", "data", "sh", "-c", "exec 3<&0; " + script]
+    ) as init:
+        assert "waiting for the program's other processes" in init.stderr.readline()
+        assert "has been removed" in init.communicate("\n")[1]
+    assert (init.returncode, os.listdir(project / "data")) == (0, [])
 
 
 def test_an_odd_name_widens_nothing(project):
@@ -161,6 +202,11 @@ def test_it_stops_at_a_private_key(project, form):
     )
     assert "tls/server" in project.init(script, "--trust", "tls/server")[1]["trusted"]
     assert project.init(script)[0].status == 0
+
+
+def test_a_private_key_that_comes_with_a_directory_is_a_warning(project):
+    project.write({"conf/key": project.key.read_text()})
+    assert 'the private key "conf/key"' in project.init("os.listdir('conf')")[0].stderr
 
 
 def test_it_stops_at_a_variable_that_looks_like_a_secret(project):

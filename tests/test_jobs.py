@@ -24,7 +24,7 @@ def check(ratel, environment, sgx):
 
 @pytest.mark.parametrize("shell", ["bash", "dash"])
 def test_shell_script(shell, check):
-    output = check(lambda place: place.run([shell, "posix.sh"]))
+    output = check(lambda place: place.run([shell, "posix.sh"]), "--run-plain-code")
     assert output.endswith("exit trap: 0\n")
 
 
@@ -115,13 +115,13 @@ def test_make_with_gcc(check):
         again = place.run([*make, "primes"])
         return built, again, harness.snapshot(place.directory / "project")
 
-    built, again, _ = check(job)
+    built, again, _ = check(job, "--run-plain-code")
     assert "9592 primes below 100000" in built
     assert "up to date" in again
 
 
 def test_git(check):
-    output = check(lambda place: place.run(["sh", "git.sh"]))
+    output = check(lambda place: place.run(["sh", "git.sh"]), "--run-plain-code")
     assert "Change the clone" in output
 
 

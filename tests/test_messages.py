@@ -7,8 +7,8 @@ import pytest
 NOISY_CHILD = """
     def noisy_child(stderr):
         if os.fork() == 0:
-            os.dup2(stderr, 2), os.write(2, b"before "), read("/etc/hostname"), os.write(2, b"after")
-            os._exit(0)
+            os.dup2(stderr, 2), os.write(2, b"before "), read("/etc/hostname")
+            os.write(2, b"after"), os._exit(0)
         os.wait()
 """
 

@@ -307,6 +307,24 @@ def test_renames_by_another_process_are_no_tampering(project):
     assert project.output(script) == "['ENOENT', 'text']\n"
 
 
+@pytest.mark.parametrize("way", ["link", "rename"])
+def test_a_name_goes_to_the_right_file_while_another_process_replaces_it(project, way):
+    project.sign(encrypted=["data"])
+    script = f"""
+        if os.fork() == 0:
+            for _ in range(600):
+                write("data/new", "text"), attempt(os.unlink, "data/" + "ab"[_ % 2])
+                os.replace("data/new", "data/a")
+            os._exit(0)
+        seen = set()
+        while os.waitpid(-1, os.WNOHANG)[0] == 0:
+            if attempt(os.{way}, "data/a", "data/c") is None:
+                seen.add(read("data/c")), os.unlink("data/c")
+        print(*seen)
+    """
+    assert project.output(script) == "text\n"
+
+
 def test_a_copy_into_a_file_of_the_enclaves_stays_inside(project, ratel_test_build):
     project.ratel = ratel_test_build
     project.sign(encrypted=["data"])

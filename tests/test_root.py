@@ -184,7 +184,9 @@ def signed(run, ratel, signing_key, tmp_path):
     return signed
 
 
-def test_init_trusts_the_whole_root_but_what_is_written(signed, run, ratel, root, tmp_path):
+def test_init_trusts_the_whole_root_but_what_is_written(
+    signed, run, ratel, root, tmp_path, environment
+):
     script = """
         print(read("/etc/passwd").strip(), read("/tmp/given"), write("/var/run/pid", "12"))
         print(write("/tmp/own", "x"), write("/var/run/vault/key", "abc"), read(sys.argv[1]))"""
@@ -199,22 +201,25 @@ def test_init_trusts_the_whole_root_but_what_is_written(signed, run, ratel, root
     for name in ("app", "root"):
         (tmp_path / name).rename(moved / name)
     (moved / "root/run/pid").unlink()
-    assert run([ratel, "run", "moved/app"]) == harness.Result(0, "inside given 2\n1 3 ENOENT\n", "")
+    command = [ratel, "run", *harness.naming_backend(["moved/app"], environment)]
+    assert run(command) == harness.Result(0, "inside given 2\n1 3 ENOENT\n", "")
     assert (moved / "root/run/pid").read_text() == "12"
     assert b"abc" not in (moved / "root/run/vault/key").read_bytes()
 
     (moved / "root/etc/passwd").unlink()
     (moved / "root/etc/passwd").write_text("forged\n")
-    assert run([ratel, "run", "moved/app"]).stdout.startswith("EIO")
+    assert run(command).status == 125
     refused = run([ratel, "run", "--root", "moved/root", "moved/app"])
     assert (refused.status, "set `root` in the manifest" in refused.stderr) == (125, True)
 
 
-def test_init_lists_the_files_if_the_top_itself_changes(signed, run, ratel, root):
+def test_init_keeps_the_top_trusted_though_names_change_there(signed, run, ratel, environment):
     manifest = signed("sh", "-c", "echo one > /new; mv /new /old; cat /old /etc/passwd")
-    assert "/" in manifest["plain"]
-    assert "/etc/passwd" in manifest["trusted"]
-    assert run([ratel, "run", "app"]) == harness.Result(0, "one\ninside\n", "")
+    assert manifest["plain"] == [{"pattern": "/new"}, {"pattern": "/old"}]
+    assert manifest["trusted"] == ["/"]
+    assert run([ratel, "run", *harness.naming_backend(["app"], environment)]) == harness.Result(
+        0, "one\ninside\n", ""
+    )
 
 
 def test_a_manifest_names_a_root_that_is_missing(project):

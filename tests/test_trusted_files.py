@@ -53,6 +53,7 @@ DAMAGE = {
     "longer": lambda path: overwrite(path, path.stat().st_size, b"\n"),
     "missing": lambda path: path.unlink(),
     "a directory": lambda path: (path.unlink(), path.mkdir()),
+    "a FIFO": lambda path: (path.unlink(), os.mkfifo(path)),
 }
 
 
@@ -139,6 +140,17 @@ def test_the_host_has_no_say_in_a_status(project):
     assert project.output(script) != before
 
 
+def test_a_trusted_file_belongs_to_the_user_and_keeps_its_flags(project):
+    project.write({"file": ""})
+    project.sign(trusted=["file"])
+    script = """
+        fd = os.open("file", os.O_RDONLY)
+        print(os.get_blocking(fd), os.set_blocking(fd, False), os.get_blocking(fd))
+        attempt(os.setuid, 65534), print(os.stat("file").st_uid == os.getuid())
+    """
+    assert project.output(script) == "True None False\nTrue\n"
+
+
 def test_a_run_says_when_a_trusted_directory_has_gained_entries(project):
     project.write({"d/e/old": ""})
     project.sign(trusted=["."], plain=[{"pattern": "d/log-#"}])
@@ -194,6 +206,7 @@ def test_bytecode_does_not_tie_the_measurement_to_a_checkout(project, tmp_path):
         copy = shutil.copytree(project.directory, tmp_path / name)
         os.utime(copy / "lib/module.py", (number, number))
         project.run_anything([signing.PYTHON, "-m", "compileall", copy / "lib"])
+        copy = copy.rename(copy.with_suffix(".moved" * number))
         seen.add(json.loads(project.succeed("measure", "--json", cwd=copy))["mrenclave"])
         os.utime(copy / "lib/module.py")
         assert json.loads(project.succeed("measure", "--json", cwd=copy))["mrenclave"] == without

@@ -31,7 +31,8 @@ END
 
 # Runs an image as the provider does, with the customer's nonce.
 provide() {
-    "$RATEL" run --policy policy.toml --audit "$1.log" --receipts "$1.receipts" --nonce "$nonce" "$1.img"
+    "$RATEL" run --backend "$RATEL_BACKEND" --policy policy.toml --audit "$1.log" \
+        --receipts "$1.receipts" --nonce "$nonce" "$1.img"
 }
 
 echo "# The customer adds an auditor to the agreed policy, and signs both programs."

@@ -39,7 +39,7 @@ allow_simulated = true
 END
     start "$RATEL" keyserver --listen 127.0.0.1:0
     key_server=$server
-    run=("$RATEL" run --key-server "$address")
+    run=("$RATEL" run --backend "$RATEL_BACKEND" --key-server "$address")
 }
 
 ask() {

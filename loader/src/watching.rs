@@ -1,12 +1,12 @@
 //! Runs the program as a child, passes signals on to it, and collects what it does.
 
-use crate::failure::Failure;
+use crate::failure::{Failure, say};
 use crate::manifest::schema::Signal;
 use crate::passing_on::{Arrivals, shell_status};
 use libc::{SIGINT, SIGTERM};
 use ratel_abi::messages;
 use ratel_host::watch::{Event, Use};
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitOptions, getpid, set_child_subreaper, wait};
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
@@ -34,9 +34,9 @@ impl Watched {
     }
 }
 
-/// `words` are those of `ratel run`.
-pub fn watch(words: &[OsString]) -> Result<Watched, Failure> {
-    supervise(words).map_err(|error| {
+/// `words` are those of `ratel run`. With `awaits_all`, it lasts until the program's last process has ended.
+pub fn watch(words: &[OsString], awaits_all: bool) -> Result<Watched, Failure> {
+    supervise(words, awaits_all).map_err(|error| {
         Failure::new(
             format_args!("cannot watch the program: {error}"),
             "check that TMPDIR is a short path that you may write to, and that /proc is mounted",
@@ -44,7 +44,7 @@ pub fn watch(words: &[OsString]) -> Result<Watched, Failure> {
     })
 }
 
-fn supervise(words: &[OsString]) -> io::Result<Watched> {
+fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
     let directory = tempfile::Builder::new().prefix("ratel-").tempdir()?;
     fs::set_permissions(&directory, Permissions::from_mode(0o700))?;
     let path = directory.path().join("s");
@@ -53,6 +53,9 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
     let collector = thread::spawn(move || collect(&socket));
 
     let mut arrivals = Arrivals::catch()?;
+    if awaits_all {
+        set_child_subreaper(Some(getpid()))?;
+    }
     let mut child = Command::new(env::current_exe()?)
         .args(["run", "--watch"])
         .arg(&path)
@@ -65,11 +68,37 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
         }
         signals.extend(arrivals.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
     };
+    if awaits_all {
+        signals.extend(await_orphans(&mut arrivals));
+    }
     signals.extend(arrivals.pending().map(|it| Signal(it as u8)));
     closer.send(&[])?;
     let (events, processes) = collector.join().expect("a panic ends the process")?;
     let was_interrupted = [SIGINT, SIGTERM].iter().any(|it| signals.contains(&Signal(*it as u8)));
     Ok(Watched { status, events, signals, was_interrupted, processes })
+}
+
+/// Gives the signals that it has passed on to them.
+fn await_orphans(arrivals: &mut Arrivals) -> Vec<Signal> {
+    let (mut signals, mut has_said) = (Vec::new(), false);
+    while let Ok(ended) = wait(WaitOptions::NOHANG) {
+        if ended.is_some() {
+            continue;
+        } else if !std::mem::replace(&mut has_said, true) {
+            say(
+                "waiting for the program's other processes; SIGINT and SIGTERM are passed on to them",
+            );
+        }
+        for signal in arrivals.wait(None) {
+            let children =
+                fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()));
+            let children =
+                children.iter().flat_map(|list| list.split_whitespace()).flat_map(str::parse);
+            children.for_each(|pid| _ = ratel_host::kill(pid, signal));
+            signals.push(Signal(signal as u8));
+        }
+    }
+    signals
 }
 
 /// Until an empty datagram. Only for shared memory does it matter which process did what, and when.

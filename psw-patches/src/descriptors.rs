@@ -154,7 +154,10 @@ impl Hidden {
         let write = || lock(&self.messages).write(lines.as_bytes());
         if matches!(*lock(&self.messages), Messages::Queued(_)) {
             // The copy needs a descriptor for a moment.
-            let _ = self.lifted(|| Ok(write()));
+            let _ = self.lifted(|| {
+                write();
+                Ok(())
+            });
         } else {
             write();
         }

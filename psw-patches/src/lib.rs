@@ -145,7 +145,10 @@ impl Lineage {
     fn tidy_up(&self) {
         self.private_files.as_ref().inspect(|files| files.let_go(self.hidden));
         if let Some(run) = self.run.as_ref().filter(|run| run.is_first_process()) {
-            let _ = self.hidden.lifted(|| Ok(run.stderr.let_go()));
+            let _ = self.hidden.lifted(|| {
+                run.stderr.let_go();
+                Ok(())
+            });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::print;
 use crate::comparison::Comparison;
-use crate::failure::Failure;
+use crate::failure::{Failure, say};
 use crate::file_kinds::is_ciphertext;
 use crate::image_file::ImageFile;
 use crate::signing::{self, SigningKey};
@@ -149,9 +149,8 @@ fn of_encrypted_files(
 /// Only the enclave can derive its sealing keys, or be given the key server's. It ends before the program starts.
 fn try_keys(options: &Options, image: &ImageFile, base: &Path) -> io::Result<Option<String>> {
     if !image.enclave.can_check_keys() {
-        return Ok(Some(
-            "its keys cannot be tried without running it; sign it again with this Ratel".into(),
-        ));
+        say("warning: the keys were not tried, since an older Ratel has signed this image");
+        return Ok(None);
     }
     let backend = options.backend.unwrap_or_else(super::run::default_backend);
     let mut command = Command::new(env::current_exe()?);

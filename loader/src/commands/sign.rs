@@ -5,7 +5,6 @@ use crate::failure::{Failure, say};
 use crate::image_file::{self, ImageFile};
 use crate::manifest::{self, Compiled, Source, exposure, needs::Need};
 use crate::own_keys;
-use crate::settings_file::quoted;
 use crate::signing::{self, PublicKey, SigningKey};
 use crate::trail::way_between;
 use crate::upgrade::{self, Identity};
@@ -114,11 +113,12 @@ fn warn_of_needs(needs: &[Need]) {
     let lines = String::from_iter(
         explained.map(|it| format!("  {:?} needs {:?}\n", it.needed_by, it.path)),
     );
-    let entries = Vec::from_iter(needs.iter().map(|need| quoted(&need.path.to_string_lossy())));
+    let more = needs.len().checked_sub(MOST_EXPLAINED).filter(|more| *more > 0);
+    let more =
+        more.map_or(String::new(), |more| format!("  and {more} more, which --json lists\n"));
     say(format_args!(
-        "warning: the manifest lacks what some of its trusted files need:\n{lines}  \
-         help: run `ratel init` to complete it, or add these to `trusted`: {}",
-        entries.join(", ")
+        "warning: the manifest lacks what some of its trusted files need:\n{lines}{more}  \
+         help: add those to `trusted`, or run `ratel init` to complete the manifest"
     ));
 }
 

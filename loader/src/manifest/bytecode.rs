@@ -99,29 +99,25 @@ fn if_current(cache: &Path, source: &Metadata, time: u32) -> Option<Vec<u8>> {
 fn without_checkout(mut bytes: Vec<u8>, base: &Path, source: &Path) -> Vec<u8> {
     /// `marshal` has short ASCII strings as a type, a length and the bytes. The type may have a flag.
     const TYPES: [u8; 4] = [b'z', b'Z', 0x80 | b'z', 0x80 | b'Z'];
-    let with_length = |path: &Path| {
-        let text = path.as_os_str().as_bytes();
-        Some([&[u8::try_from(text.len()).ok()?], text].concat())
+    let relative = source.strip_prefix(".").unwrap_or(source).as_os_str().as_bytes();
+    let ending = [b"/", relative].concat();
+    // The checkout may have moved since, so any path with that ending counts.
+    let whole_string = |at: usize| {
+        let end = at + ending.len();
+        let is_start = |start: &usize| {
+            usize::from(bytes[start - 1]) == end - start
+                && TYPES.contains(&bytes[start - 2])
+                && b"/.".contains(&bytes[*start])
+        };
+        (end.saturating_sub(u8::MAX.into()).max(2)..=at).find(is_start).map(|start| start - 1..end)
     };
-    let relative = source.strip_prefix(".").unwrap_or(source);
-    let found = source.is_relative().then(|| {
-        let absolute = base.canonicalize().ok()?.join(relative);
-        let spellings = [absolute, Path::new(".").join(relative)];
-        let (at, old) = spellings.iter().find_map(|path| {
-            let old = with_length(path)?;
-            Some((
-                memmem::find(&bytes, &old)
-                    .filter(|at| *at > 0 && TYPES.contains(&bytes[at - 1]))?,
-                old,
-            ))
-        })?;
-        // Otherwise the string might be one of the program's constants.
-        let is_only_the_name =
-            memmem::find(&fs::read(base.join(source)).ok()?, &old[1..]).is_none();
-        Some((at..at + old.len(), with_length(relative)?)).filter(|_| is_only_the_name)
-    });
-    if let Some((range, new)) = found.flatten() {
-        bytes.splice(range, new);
+    let found =
+        source.is_relative().then(|| memmem::find_iter(&bytes, &ending).find_map(whole_string));
+    // Otherwise the string might be one of the program's constants.
+    let is_only_the_name =
+        || fs::read(base.join(source)).is_ok_and(|it| memmem::find(&it, &ending).is_none());
+    if let Some(range) = found.flatten().filter(|_| is_only_the_name()) {
+        bytes.splice(range, [&[relative.len() as u8], relative].concat());
     }
     bytes
 }

@@ -321,6 +321,11 @@ impl<'a> Files<'a> {
                 self.tree.at(bytes(path)).item = Item::Carried(contents);
             }
         }
+        let hosts = self.resolve("/etc/hosts".as_ref());
+        if self.innermost(&hosts).is_none() {
+            self.tree.at(bytes(&hosts)).item =
+                Item::Carried("127.0.0.1 localhost\n::1 localhost\n".into());
+        }
         self.carry_library_cache();
     }
 

@@ -54,7 +54,10 @@ pub fn list_all(tree: &mut Tree, base: &Path, left_out: &Identities) -> Result<N
             _ => Ok(()),
         }
     })?;
-    visit(tree, base, Path::new("/"), &mut |node, _| Ok(bytecode::leave_out(node)))?;
+    visit(tree, base, Path::new("/"), &mut |node, _| {
+        bytecode::leave_out(node);
+        Ok(())
+    })?;
     Ok(skipped)
 }
 
@@ -94,7 +97,8 @@ pub fn hash_all(tree: &mut Tree, base: &Path) -> Result<Hashed, Failure> {
         u32::from_le_bytes(*whole.finalize().as_bytes().first_chunk().expect("it is longer"));
     let time_of_files = TIMES.start + digest % (TIMES.end - TIMES.start);
     visit(tree, base, Path::new("/"), &mut |node, host| {
-        Ok(bytecode::carry(node, base, host, time_of_files))
+        bytecode::carry(node, base, host, time_of_files);
+        Ok(())
     })?;
     Ok(Hashed { files, bytes, time_of_files })
 }

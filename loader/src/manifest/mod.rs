@@ -131,6 +131,7 @@ impl Source {
             catalog: root,
             time_of_files: hashed.time_of_files.into(),
             opened_for_writing,
+            code_names: schema.code_names.iter().map(|pattern| pattern.0.0.clone()).collect(),
         });
 
         let mut settings = Settings {

@@ -85,6 +85,20 @@ impl FromStr for Pattern {
     }
 }
 
+/// One that holds in any directory.
+pub struct NamePattern(pub Vec<u8>);
+
+impl FromStr for NamePattern {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains('/') {
+            return Err("this pattern is for a name in any directory, so it has no slash");
+        }
+        text.parse().map(|Pattern { names, .. }| Self(names))
+    }
+}
+
 impl Display for Pattern {
     fn fmt(&self, text: &mut fmt::Formatter) -> fmt::Result {
         let directory = escape(self.directory.join("").as_os_str().as_bytes());

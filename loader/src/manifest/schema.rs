@@ -1,6 +1,6 @@
 //! The keys of a manifest, and the checks that each value can make by itself.
 
-use super::pattern::Pattern;
+use super::pattern::{NamePattern, Pattern};
 use crate::attestation::expectation;
 use crate::choices::SharedMemory;
 use crate::settings_file::{Parsed, Short, suggestion};
@@ -42,6 +42,7 @@ pub struct Schema {
     pub opened_for_writing: Vec<Spanned<Text>>,
     pub directories: Vec<Spanned<Text>>,
     pub run_plain_code: bool,
+    pub code_names: Vec<Parsed<NamePattern>>,
     pub resolv_conf: Option<Spanned<Switch>>,
     pub hosts: Option<Spanned<Switch>>,
     pub hostname: bool,

@@ -47,6 +47,8 @@ pub struct Manifest {
     pub time_of_files: u64,
     /// The trusted files that may be opened for writing, though no write succeeds.
     pub opened_for_writing: Vec<Vec<u8>>,
+    /// Patterns. To open a plain file with such a name for reading counts as running it.
+    pub code_names: Vec<Vec<u8>>,
 }
 
 /// A socket's path, and who may be at its other end.

@@ -40,8 +40,9 @@ pub fn cpu_info(text: &str) -> Option<String> {
     let (mut checked, mut latest) = (String::new(), None);
     for line in text.lines() {
         let (name, value) = line.split_once(':').unwrap_or_default();
-        if name.trim_end() == "processor" {
-            latest = Some(cpu(value.trim()).filter(|number| Some(*number) > latest)?);
+        if name.trim_end_matches([' ', '\t']) == "processor" {
+            latest =
+                Some(cpu(value.trim_start_matches(' ')).filter(|number| Some(*number) > latest)?);
         }
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b" ()[]@+,./_-".contains(&byte);
         let is_kept =

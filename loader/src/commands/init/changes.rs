@@ -11,9 +11,11 @@ use crate::manifest::bytecode;
 use crate::manifest::pattern::{Pattern, escape};
 use crate::root::{is_common, is_kernels_own};
 use ratel_catalog::pattern::narrowness;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
+use walkdir::WalkDir;
 
 /// Both are private under a manifest that `init` has written.
 pub const SCRATCH: [&str; 2] = ["/tmp", "/var/tmp"];
@@ -32,6 +34,8 @@ pub struct Changes {
     pub kept_trusted: Paths,
     /// Directories that the run listed, and of which it will see only some names.
     pub partly_plain: Paths,
+    /// Directories that the run made and never used, so that nothing tells what they are for.
+    pub unused: Paths,
 }
 
 struct Sorter<'a> {
@@ -72,6 +76,7 @@ impl Changes {
         changes.kept_trusted = rest.extract_if(.., is_trusted).collect();
         changes.changed.retain(|path| !covers(&changes.kept_trusted, path));
 
+        rest.retain(|path| !changes.add_if_empty(&sorter, path));
         let private = sorter.private(&rest);
         for (directory, paths) in by_directory(&rest) {
             let (private, plain): (Vec<_>, Vec<_>) =
@@ -80,7 +85,7 @@ impl Changes {
         }
         changes.plain.patterns.retain(|pattern| !changes.private.patterns.contains(pattern));
         changes.add_the_hosts_own(&sorter);
-        changes.shield_modules(&sorter);
+        changes.add_scratch_inside(&sorter);
         changes
     }
 
@@ -158,25 +163,67 @@ impl Changes {
         self.plain.paths.extend(outermost(&own));
     }
 
-    /// With an `__init__.py` from the host, a plain `queue` beside the program would be imported in place
-    /// of Python's own. The host cannot supply a private file.
-    fn shield_modules(&mut self, sorter: &Sorter) {
-        let Sorter { history, plan, .. } = sorter;
-        let listed = history.those(|usage| usage.is_read && !usage.is_changed);
-        let listed = Vec::from_iter(listed.iter().filter(|it| plan.root.on_host(it).is_dir()));
-        for path in self.plain.paths.iter().filter(|path| history.usage(parent(path)).is_read) {
-            let name = path.file_name().unwrap_or_default();
-            let has_module = |directory: &&PathBuf| {
-                let module = plan.root.on_host(&directory.join(name));
-                module.with_added_extension("py").exists()
-                    || module.join("__init__.py").exists() && directory.join(name) != *path
-            };
-            if listed.iter().any(has_module) {
-                self.private
-                    .patterns
-                    .insert(Pattern { directory: path.clone(), names: b"__init__.*".into() });
-            }
+    /// A directory that the run made and left without files. Says whether it is one.
+    fn add_if_empty(&mut self, sorter: &Sorter, path: &Path) -> bool {
+        let on_host = sorter.plan.root.on_host(path);
+        let is_empty =
+            WalkDir::new(&on_host).into_iter().all(|it| it.is_ok_and(|it| it.file_type().is_dir()));
+        let inside = Vec::from_iter(under(&self.changed, path).skip(1));
+        let passes_files_on = sorter
+            .history
+            .moves
+            .iter()
+            .any(|(old, new)| old.starts_with(path) != new.starts_with(path));
+        if !is_empty
+            || passes_files_on
+            || !sorter.history.usage(path).is_new
+            || inside.iter().any(|it| sorter.history.usage(it).is_node)
+        {
+            return false;
         }
+        let is_closed = on_host.metadata().is_ok_and(|found| found.mode() & 0o077 == 0);
+        if is_closed
+            || names::is_for_scratch(name_of(path))
+            || inside.iter().any(|it| sorter.is_temporary(it))
+        {
+            self.private.patterns.insert(Pattern::exactly(path));
+            return true;
+        }
+        self.unused.insert(path.into());
+        true
+    }
+
+    /// Those of the temporary files in a plain directory that are for no file there.
+    fn add_scratch_inside(&mut self, sorter: &Sorter) {
+        let moved = Paths::from_iter(
+            sorter.history.moves.iter().flat_map(|(old, new)| [old.clone(), new.clone()]),
+        );
+        let is_scratch = |path: &&PathBuf| {
+            let plain = |it: &Path| self.plain.covers(it) && sorter.is_there(it);
+            sorter.is_temporary(path)
+                && plain(parent(path))
+                && under(&moved, path).next().is_none()
+                && !sorter.history.usage(path).is_node
+        };
+        let pattern = |path: &Path| Pattern {
+            directory: parent(path).into(),
+            names: names::of_temporary(name_of(path), sorter.contents),
+        };
+        // A database's own files come and go too, so only a name that was made up at random counts.
+        let is_unmistakable = |it: &Pattern| {
+            let is_anothers = |path: &PathBuf| {
+                parent(path) == it.directory
+                    && it.covers(path)
+                    && (moved.contains(path) || sorter.is_there(path))
+            };
+            it.names.contains(&b'?')
+                && (names::is_for_scratch(&it.names) || it.names.ends_with(b"??????"))
+                && !under(&self.changed, &it.directory).any(is_anothers)
+        };
+        let patterns =
+            BTreeSet::from_iter(self.changed.iter().filter(is_scratch).map(|path| pattern(path)));
+        let patterns = Vec::from_iter(patterns.into_iter().filter(is_unmistakable));
+        self.private.patterns.extend(patterns);
     }
 }
 
@@ -275,7 +322,13 @@ impl Sorter<'_> {
                     && !self.plan.root.on_host(it).is_dir()
             })
         };
-        private.retain(|path| !has_plain_owner(path));
+        // As the numbered logs of a database are.
+        let series = BTreeSet::from_iter(
+            lasting.iter().map(|it| (parent(it), names::with_any_numbers(name_of(it)))),
+        );
+        let is_in_series =
+            |path: &Path| series.contains(&(parent(path), names::with_any_numbers(name_of(path))));
+        private.retain(|path| !has_plain_owner(path) && !is_in_series(path));
         // A file moves only between places of one kind. The latest move comes first, for chains of them.
         for (old, new) in self.history.moves.iter().rev() {
             let is_plain = |path: &Path| {

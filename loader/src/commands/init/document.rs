@@ -7,7 +7,7 @@ const LONGEST_LINE: usize = 100;
 const INDENT: &str = "\n    ";
 
 /// An item of a list.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Line {
     Text(String),
     Pattern(String),

@@ -5,9 +5,11 @@ use super::changes::{Changes, SCRATCH};
 use super::document::{Document, Line, string};
 use super::entry::{Entries, Paths, covers};
 use super::history::History;
+use super::names;
 use super::placement::Placement;
 use super::plan::Plan;
 use super::reads::Reads;
+use super::warnings;
 use crate::choices::SharedMemory;
 use crate::failure::Failure;
 use crate::manifest::pattern::Pattern;
@@ -27,6 +29,9 @@ const FROM_A_TERMINAL: [i32; 7] = [SIGCONT, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, S
 /// It tells an edit of the command by hand from a new command.
 const WATCHED: &str = "# Digest of the command that was last watched: ";
 
+const CODE_NAMES: &str =
+    "The program cannot read a plain file with such a name, which could be the host's code.";
+
 const TEMPLATE: &str = r#"# Written by `ratel init`. The program is denied all that is not listed here.
 version = 1
 
@@ -45,6 +50,8 @@ trusted = []
 directories = []
 # The host can read and change these.
 plain = []
+# CODE_NAMES
+code_names = []
 # Directories that the host can neither read nor change.
 encrypted = []
 # The same for scratch space, which lasts for one run. /tmp is private too.
@@ -99,7 +106,7 @@ fn shown(lines: &[Line]) -> String {
     let shown = |line: &Line| match line {
         Line::Text(text) | Line::Pattern(text) => format!("{text:?}"),
     };
-    Vec::from_iter(lines.iter().map(shown)).join(", ")
+    warnings::shortened(lines.iter().map(shown).collect())
 }
 
 fn text_of(path: &Path) -> String {
@@ -122,7 +129,9 @@ pub fn compose(plan: &Plan, findings: &Findings) -> Result<Draft, Failure> {
         Some(_) => {
             String::from_utf8_lossy(&whole_files::read_up_to(output, "a manifest", 64)?).into()
         }
-        None => TEMPLATE.replace("PUBLIC_MEMORY", exposure::PUBLIC_MEMORY),
+        None => TEMPLATE
+            .replace("PUBLIC_MEMORY", exposure::PUBLIC_MEMORY)
+            .replace("CODE_NAMES", CODE_NAMES),
     };
     plan.earlier.as_ref().map(|_| Source::of_text(output, &text)).transpose()?;
     let document = Document::parse(&text).map_err(Failure::plain)?;
@@ -140,8 +149,10 @@ pub fn compose(plan: &Plan, findings: &Findings) -> Result<Draft, Failure> {
     editor.remarks.extend(
         obstacle.map(|it| format!("warning: the manifest cannot be signed yet: {}", it.message)),
     );
-    if plan.earlier.is_none() && editor.document.lines("directories").is_empty() {
-        editor.document.remove("directories");
+    for key in ["directories", "code_names"] {
+        if plan.earlier.is_none() && editor.document.lines(key).is_empty() {
+            editor.document.remove(key);
+        }
     }
     Ok(Draft { text: editor.document.text(), remarks: editor.remarks })
 }
@@ -350,7 +361,13 @@ impl Editor<'_> {
         self.add_entries("trusted", &reads.trusted);
         self.add_entries("plain", &changes.plain);
         self.add_entries("private", &private);
-        self.add("directories", self.lines(&reads.directories), "");
+        self.add("directories", self.lines(&(&reads.directories | &changes.unused)), "");
+        let read = self.findings.history.those(|usage| usage.is_read);
+        self.add(
+            "code_names",
+            read.iter().flat_map(|path| names::of_the_language(path)).map(Line::Text),
+            CODE_NAMES,
+        );
         let unchanged = self
             .lines(&reads.opened_for_writing)
             .into_iter()

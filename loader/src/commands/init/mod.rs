@@ -102,7 +102,8 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
 
     let stage = Stage::set(&plan)?;
     let started = stage.started;
-    let watched = watching::watch(&plan.words_for_run());
+    // A process that lived on could write plaintext after the stage is cleared.
+    let watched = watching::watch(&plan.words_for_run(), !plan.encrypted.paths.is_empty());
     let history = watched.as_ref().ok().map(|watched| History::of(&watched.events, &plan, started));
     stage.clear(history.as_ref());
     let (watched, history) = (watched?, history.unwrap_or_default());

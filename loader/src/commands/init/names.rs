@@ -40,6 +40,28 @@ pub fn is_code(path: &Path) -> bool {
         || path.file_name().is_some_and(|name| name.to_string_lossy().contains(".so."))
 }
 
+pub fn is_for_scratch(name: &[u8]) -> bool {
+    static SCRATCH: LazyLock<Regex> = LazyLock::new(|| pattern("(?i)tmp|temp($|[^l])|scratch"));
+    SCRATCH.is_match(name)
+}
+
+/// The patterns of all the names from which the language of this file loads code.
+pub fn of_the_language(path: &Path) -> impl Iterator<Item = String> {
+    const LOADED: [&[&str]; 8] = [
+        &["py", "pyc"],
+        &["js", "cjs", "mjs"],
+        &["class", "jar"],
+        &["rb"],
+        &["pm", "pl"],
+        &["php"],
+        &["lua"],
+        &["sh", "bash"],
+    ];
+    let is_its =
+        |endings: &&[&str]| endings.iter().any(|it| path.extension() == Some(OsStr::new(it)));
+    LOADED.into_iter().find(is_its).into_iter().flatten().map(|ending| format!("*.{ending}"))
+}
+
 /// Whether `name` is that of a journal or a lock for the file called `owner`.
 pub fn is_journal_or_lock(name: &[u8], owner: &[u8]) -> bool {
     let stem = Path::new(OsStr::from_bytes(owner)).file_stem().unwrap_or_default().as_bytes();

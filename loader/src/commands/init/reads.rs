@@ -3,7 +3,7 @@
 use super::changes::{Changes, SCRATCH, is_bytecode};
 use super::entry::{Entries, Paths, covers, outermost, parent, under};
 use super::history::History;
-use super::names::{self, LANGUAGES};
+use super::names::{self, LANGUAGES, name_of};
 use super::plan::Plan;
 use super::secrets;
 use crate::file_kinds::is_sqlite_database;
@@ -25,6 +25,16 @@ const MOST_BYTES: u64 = 300 << 20;
 const PACKAGE_DIRECTORIES: [&str; 3] = ["dist-packages", "node_modules", "site-packages"];
 /// What Python and a JVM have at the top of their own libraries.
 const LANDMARKS: [&str; 2] = ["os.py", "lib/server/libjvm.so"];
+/// What a language's library reads only once a program uses TLS, a time zone or a service's name.
+const DATA_OF_LANGUAGES: [&str; 7] = [
+    "/etc/nsswitch.conf",
+    "/etc/protocols",
+    "/etc/services",
+    "/usr/lib/locale/C.utf8",
+    "/usr/lib/ssl/cert.pem",
+    "/usr/lib/ssl/openssl.cnf",
+    "/usr/share/zoneinfo",
+];
 /// The C library loads this only when a thread is cancelled, or ends by `pthread_exit`.
 const UNWINDER: &str = "libgcc_s.so.1";
 
@@ -40,6 +50,10 @@ pub struct Reads {
     pub opened_for_writing: Paths,
     /// Directories that the run listed, and that are too large or too closed to be trusted whole.
     pub not_whole: Paths,
+    /// Directories in the checkout, of whose files the run read only a few.
+    pub partly_trusted: Paths,
+    /// In directories that are taken whole, and are no language's.
+    pub unread_keys: Paths,
 }
 
 struct Gatherer<'a> {
@@ -48,6 +62,10 @@ struct Gatherer<'a> {
     /// Those that no earlier entry covers.
     files: Paths,
     listed: Paths,
+}
+
+fn is_module(path: &Path) -> bool {
+    LANGUAGES.into_iter().flatten().any(|it| path.extension() == Some(OsStr::new(it)))
 }
 
 fn is_readable(path: &Path) -> bool {
@@ -119,9 +137,34 @@ impl Reads {
             .cloned()
             .chain(examined)
             .chain(unwinder.filter(|it| plan.root.on_host(it).exists()));
+        reads.unread_keys = gatherer.keys_in(&whole);
+        let data = gatherer.data_of_languages(&whole);
         reads.trusted.paths.extend(files.chain(whole));
         reads.trusted.paths = outermost(&reads.trusted.paths);
+        let is_partial = |directory: &&Path| {
+            let entries =
+                fs::read_dir(plan.root.on_host(directory)).into_iter().flatten().flatten();
+            let mut paths = entries.map(|it| directory.join(it.file_name()));
+            *directory != plan.directory
+                && paths.any(|it| {
+                    !reads.trusted.covers(&it)
+                        && !plan.trusted.covers(&it)
+                        && !gatherer.needs_no_hash(&it)
+                })
+        };
+        let beside =
+            BTreeSet::from_iter(under(&gatherer.files, &plan.directory).map(|path| parent(path)));
+        reads.partly_trusted = beside
+            .into_iter()
+            .filter(|_| plan.root.folder().is_none())
+            .filter(is_partial)
+            .map(Path::to_owned)
+            .collect();
         reads.add_the_ways(&history.trails, &gatherer);
+        let data = Vec::from_iter(
+            data.filter(|it| !reads.trusted.covers(it) && !plan.trusted.covers(&plan.real(it))),
+        );
+        reads.trusted.paths.extend(data);
         reads.trust_whole_root(&gatherer);
         reads
     }
@@ -220,6 +263,11 @@ impl Gatherer<'_> {
         !is_common(directory) && !self.plan.directory.starts_with(directory)
     }
 
+    fn has_changes_under(&self, directory: &Path) -> bool {
+        let lists = [&self.changes.plain, &self.changes.private, &self.plan.plain];
+        lists.iter().any(|list| list.has_any_under(directory))
+    }
+
     fn is_of_a_language(&self, directory: &Path) -> bool {
         PACKAGE_DIRECTORIES.iter().any(|name| directory.ends_with(name))
             || LANDMARKS.iter().any(|it| self.plan.root.on_host(&directory.join(it)).is_file())
@@ -238,9 +286,7 @@ impl Gatherer<'_> {
             }
             let (is_of_a_language, is_listed) =
                 (self.is_of_a_language(directory), self.listed.contains(directory));
-            let lists = [&self.changes.plain, &self.changes.private, &self.plan.plain];
-            let is_apart = !lists.iter().any(|list| list.has_any_under(directory));
-            if !is_of_a_language && (weight < MANY || !is_apart) {
+            if !is_of_a_language && (weight < MANY || self.has_changes_under(directory)) {
                 continue;
             }
             let has_modules =
@@ -257,6 +303,40 @@ impl Gatherer<'_> {
             }
         }
         whole
+    }
+
+    fn data_of_languages(&self, whole: &Paths) -> impl Iterator<Item = PathBuf> + use<> {
+        let is_used = whole.iter().any(|it| self.is_of_a_language(it))
+            || self.files.iter().any(|it| is_module(it));
+        let is_fit = |path: &PathBuf| {
+            let real = self.plan.real(path);
+            !self.needs_no_hash(&real)
+                && fits(&self.plan.root.on_host(&real), MOST_ENTRIES, MOST_BYTES)
+        };
+        Vec::from_iter(
+            DATA_OF_LANGUAGES.iter().filter(|_| is_used).map(PathBuf::from).filter(is_fit),
+        )
+        .into_iter()
+    }
+
+    /// Packages are full of keys for their tests.
+    fn keys_in(&self, whole: &Paths) -> Paths {
+        let own = whole
+            .iter()
+            .filter(|top| top.starts_with(&self.plan.directory) || top.starts_with("/etc"));
+        let files = own.flat_map(|top| {
+            let walk = WalkDir::new(self.plan.root.on_host(top)).into_iter();
+            walk.filter_entry(|it| {
+                !self.plan.root.inside(it.path()).is_some_and(|it| self.is_of_a_language(&it))
+            })
+            .flatten()
+            .take(MOST_ENTRIES)
+        });
+        let keys =
+            files.filter(|it| it.file_type().is_file() && secrets::is_private_key(it.path()));
+        keys.filter_map(|it| self.plan.root.inside(it.path()))
+            .filter(|it| !self.plan.trusted.paths.contains(it))
+            .collect()
     }
 
     /// A program may load a module of its own only on another day. So a module brings the others of
@@ -286,11 +366,25 @@ impl Gatherer<'_> {
                     "js" => path.ends_with("node_modules"),
                     _ => false,
                 };
-                let is_wanted = !self.needs_no_hash(&path)
-                    && !self.plan.trusted.covers(&path)
-                    && (is_package && self.can_be_whole(&path)
-                        || language(&path) == Some(endings) && on_host.is_file());
-                if is_wanted && fits(&on_host, usize::MAX, u64::MAX) {
+                let has_modules = || {
+                    let mut inner = fs::read_dir(&on_host).into_iter().flatten().flatten();
+                    !is_common(directory)
+                        && !name_of(&path).starts_with(b".")
+                        && inner.any(|it| language(&it.path()) == Some(endings))
+                };
+                let is_module = language(&path) == Some(endings)
+                    || endings[0] == "js"
+                        && path.extension() == Some("json".as_ref())
+                        && !secrets::is_private_key(&on_host);
+                let limits = match on_host.is_dir() {
+                    _ if self.needs_no_hash(&path) || self.plan.trusted.covers(&path) => None,
+                    true if !self.can_be_whole(&path) => None,
+                    true if is_package => Some((usize::MAX, u64::MAX)),
+                    true => (!self.has_changes_under(&path) && has_modules())
+                        .then_some((MOST_ENTRIES, MOST_BYTES)),
+                    false => (is_module && on_host.is_file()).then_some((MOST_ENTRIES, MOST_BYTES)),
+                };
+                if limits.is_some_and(|(entries, bytes)| fits(&on_host, entries, bytes)) {
                     found.insert(path);
                 }
             }

@@ -3,7 +3,7 @@
 use super::changes::SCRATCH;
 use super::draft::Findings;
 use super::entry::{Paths, covers, parent};
-use super::names::is_code;
+use super::names;
 use super::plan::Plan;
 use super::secrets::looks_secret;
 use crate::choices::SharedMemory;
@@ -27,6 +27,15 @@ pub fn all(plan: &Plan, findings: &Findings) -> Vec<String> {
     review.lines
 }
 
+/// As one list, with the first few of many.
+pub fn shortened(mut items: Vec<String>) -> String {
+    if items.len() > MOST_SHOWN {
+        let more = format!("and {} more", items.len() - MOST_SHOWN);
+        items.splice(MOST_SHOWN.., [more]);
+    }
+    items.join(", ")
+}
+
 impl Review<'_> {
     /// `text` gets the paths as one list, if there are any.
     fn about<'p>(
@@ -35,14 +44,10 @@ impl Review<'_> {
         text: impl Fn(&str) -> String,
     ) {
         let entries = paths.into_iter().map(|path| self.findings.placement.entry(path));
-        let mut shown = Vec::from_iter(
-            entries.map(|it| format!("{:?}", if it == Path::new("") { ".".into() } else { it })),
-        );
-        if shown.len() > MOST_SHOWN {
-            let more = format!("and {} more", shown.len() - MOST_SHOWN);
-            shown.splice(MOST_SHOWN.., [more]);
-        }
-        self.lines.extend((!shown.is_empty()).then(|| text(&shown.join(", "))));
+        let shown =
+            |it: PathBuf| format!("{:?}", if it == Path::new("") { ".".into() } else { it });
+        let shown = Vec::from_iter(entries.map(shown));
+        self.lines.extend((!shown.is_empty()).then(|| text(&shortened(shown))));
     }
 
     fn is_plain(&self, path: &Path) -> bool {
@@ -72,21 +77,18 @@ impl Review<'_> {
             "warning: `plain` has {paths}, where the host can read temporary files, and add modules that the program would load\n  \
              help: take that out and run `ratel init` again, which lists only the names that are needed"
         ));
-        let code = history
-            .paths
-            .iter()
-            .filter(|(path, it)| (it.is_run || it.is_read && is_code(path)) && self.is_plain(path));
-        let (run, read): (Vec<_>, Vec<_>) =
-            code.map(|(path, _)| path).partition(|path| history.usage(path).is_run);
+        let is_loaded = |path: &Path| names::of_the_language(path).next().is_some();
+        let mut code = history.those(|usage| usage.is_read);
+        code.retain(|path| (history.usage(path).is_run || is_loaded(path)) && self.is_plain(path));
         if !plan.options.run_plain_code && !schema.is_some_and(|it| it.run_plain_code) {
-            self.about(run, |paths| format!(
-                "warning: the program runs {paths}, which the host can change, so the signed run will be denied that\n  \
+            self.about(&code, |paths| format!(
+                "warning: the program runs or loads {paths}, which the host can change, so the signed run will be denied that\n  \
                  help: --encrypt the directory; or add --run-plain-code, with which the host can run any code in the enclave"
             ));
         }
-        self.about(read, |paths| format!(
-            "warning: the program reads {paths}, which the host can change. If it runs that as code, so can the host\n  \
-             help: --encrypt the directory"
+        self.about(&self.findings.reads.unread_keys, |paths| format!(
+            "warning: a trusted directory holds the private key {paths}, which the host could read there\n  \
+             help: move it out of that directory before you sign"
         ));
         let variables = plan.variables();
         for name in plan
@@ -128,6 +130,16 @@ impl Review<'_> {
         self.about(&reads.not_whole, |paths| format!(
             "warning: of {paths}, the program will see only the files that this run used: the rest is too large or cannot be read\n  \
              help: to trust all of it, name it with --trust"
+        ));
+        self.about(&reads.partly_trusted, |paths| {
+            format!(
+                "of {paths}, the program will see only the files that this run used\n  \
+             help: if it may need the others, name the directory with --trust"
+            )
+        });
+        self.about(&changes.unused, |paths| format!(
+            "warning: the run made {paths} and put nothing there, so the signed run cannot either\n  \
+             help: name it with --encrypt or --plain, or list it in `private`"
         ));
         self.about(&changes.partly_plain, |paths| format!(
             "the program lists {paths}, and will see there only the names that the manifest has\n  \

@@ -19,8 +19,8 @@ pub struct Secrets {
     provisioned: Vec<Vec<u8>>,
     pub tls_key: Vec<u8>,
     pub tls_certificate: Vec<u8>,
-    /// See [`super::signals::announce`].
-    pub(super) notices: HiddenFile,
+    /// A file that all of the run's processes have. See [`super::signals::announce`].
+    pub notices: HiddenFile,
 }
 
 static SECRETS: Once<Secrets> = Once::new();

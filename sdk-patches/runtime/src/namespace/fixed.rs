@@ -5,7 +5,7 @@ use super::handle::{Contents, Handle};
 use super::trusted::Trusted;
 use super::{MEMORY, Protected, Request, listing, lookup, machine, plain, proc, unsupported};
 use crate::calls::limits;
-use crate::calls::link::{Link, own_call};
+use crate::calls::link::{self, Link, own_call};
 use crate::host::{self, shown};
 use crate::manifest::{self, secrets};
 use alloc::{sync::Arc, vec, vec::Vec};
@@ -47,11 +47,13 @@ fn own_contents(place: &Place) -> Result<Vec<u8>, Errno> {
     })
 }
 
-/// The host has no say in it.
+/// The host's own file has no part in it.
 fn status(place: &Place, own_size: usize) -> Result<Status, Errno> {
+    // Git and its like refuse another user's files.
+    let user = if matches!(place.node, Node::Mounted(_)) { 0 } else { link::real_uid() };
     let times = [[manifest::get().time_of_files, 0]; 3];
     let mut status =
-        Status { device: DEVICE, times, ..Status::inner(place.inode, kind(place)?, 0) };
+        Status { device: DEVICE, times, user, ..Status::inner(place.inode, kind(place)?, 0) };
     let (rights, size) = match &place.node {
         Node::File(file) => (if file.is_executable { 0o755 } else { 0o644 }, file.size),
         Node::Mounted(Mount::Machine(_)) => (0o444, 0),
@@ -157,7 +159,9 @@ fn open_trusted(
     if place.is_carried {
         return Ok((open_placeholder(link, place, flags)?, Trusted::new(place, file, None)));
     }
-    let mut open = |access| open_to_the_end(link, plain::host_path(place), flags | access);
+    // A FIFO in the file's place must not make this wait.
+    let mut open =
+        |access| open_to_the_end(link, plain::host_path(place), flags | O_NONBLOCK | access);
     let opened = if writes { open(O_RDWR).or_else(|_| open(O_RDONLY)) } else { open(O_RDONLY) };
     let fd = opened.or_else(|_| open_placeholder(link, place, flags))?;
     Ok((fd, Trusted::new(place, file, Some(opened.map(|fd| fd as i32)))))
@@ -171,7 +175,7 @@ fn open_placeholder(link: &mut Link, place: &Place, flags: u32) -> Result<u64, E
                 && !(errno == Errno::EMFILE && limits::may_lack_descriptors()) =>
         {
             host::end_run(format_args!(
-                "the host gives no descriptor for {}: {errno}; check `ulimit -n` and /dev/null",
+                "the host gives no descriptor for {}: {errno}; it needs /dev/null, and room under `ulimit -n`",
                 shown(place.name())
             ))
         }

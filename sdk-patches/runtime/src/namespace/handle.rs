@@ -20,7 +20,7 @@ use ratel_vault::MOST_AT_ONCE;
 use serde::{Deserialize, Serialize};
 
 /// The flags that the host's descriptor does not have as the program gave them.
-const OWN_FLAGS: u32 = O_ACCMODE | O_PATH | O_APPEND | O_NOFOLLOW | O_DIRECT;
+const OWN_FLAGS: u32 = O_ACCMODE | O_PATH | O_APPEND | O_NOFOLLOW | O_DIRECT | O_NONBLOCK;
 
 #[derive(Serialize, Deserialize)]
 pub enum Contents {
@@ -72,6 +72,12 @@ impl Handle {
         let (path, flags) = (place.path.clone(), Mutex::new(flags & OWN_FLAGS));
         let handle = Self { path, contents, fixed_status, flags, cursor: Mutex::default() };
         files::describe(fd, Description::Protected(Box::new(handle)))
+    }
+
+    fn set_flags(&self, mask: u32, new: u32) -> u64 {
+        let mut flags = self.flags.lock();
+        *flags = *flags & !mask | new & mask;
+        0
     }
 
     fn allows(&self, writes: bool) -> bool {
@@ -152,12 +158,10 @@ impl Handle {
             (__NR_fcntl, F_GETFL) => {
                 Ok(forward(link, call)? & !u64::from(OWN_FLAGS) | u64::from(*self.flags.lock()))
             }
-            (__NR_fcntl, F_SETFL) => {
-                let args = [first, second, third & u64::from(O_NONBLOCK), 0, 0, 0];
-                forward(link, &Call { args, ..*call })?;
-                let mut flags = self.flags.lock();
-                *flags = *flags & !O_APPEND | third as u32 & O_APPEND;
-                Ok(0)
+            (__NR_fcntl, F_SETFL) => Ok(self.set_flags(O_APPEND | O_NONBLOCK, third as u32)),
+            (__NR_ioctl, FIONBIO) => {
+                let is_on = MEMORY.read_value::<u32>(third)? != 0;
+                Ok(self.set_flags(O_NONBLOCK, if is_on { O_NONBLOCK } else { 0 }))
             }
             (__NR_fcntl, F_GETLK..=F_SETLKW | F_OFD_GETLK..=F_OFD_SETLKW) => match self.encrypted()
             {
@@ -165,7 +169,7 @@ impl Handle {
                 None => forward(link, call),
             },
             (__NR_fcntl, F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD)
-            | (__NR_ioctl, FIOCLEX | FIONCLEX | FIONBIO)
+            | (__NR_ioctl, FIOCLEX | FIONCLEX)
             | (__NR_dup | __NR_flock | __NR_syncfs | __NR_sync_file_range, _)
             | (__NR_fadvise64 | __NR_readahead | __NR_epoll_ctl, _) => forward(link, call),
             (__NR_ioctl, _) => Err(Errno::ENOTTY.into()),

@@ -1,7 +1,7 @@
 //! From a path of the program's to its place, or to a denial.
 
 use super::catalog::Checked;
-use super::{encrypted, fixed, path_of, plain, proc};
+use super::{check_plain_code, encrypted, fixed, path_of, plain, proc};
 use crate::calls::link::Link;
 use crate::files::{self, hidden};
 use crate::host::{self, Area};
@@ -51,6 +51,9 @@ fn top() -> Place {
 
 /// For a target that the program is to be given: `realpath` and its like follow it by themselves.
 pub fn check_link(link: &Place, target: &[u8]) -> Result<(), Errno> {
+    if Checked.is_hosts_link(link) && plain::is_name_of_code(proc_path::split(&link.path).1) {
+        check_plain_code(&link.path)?;
+    }
     let is_trap = Checked.is_hosts_link(link)
         && walk::leads_to_secret(&mut Checked, top(), proc_path::split(&link.path).0, target);
     if is_trap { Err(Errno::EACCES) } else { Ok(()) }
@@ -87,6 +90,12 @@ pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<F
         _ => &path[..],
     };
     let place = place(subject.descriptor, path, subject.follows)?;
+    if place.is_led_by_host
+        && matches!(act, Act::Open { .. })
+        && plain::is_name_of_code(proc_path::split(bare).1)
+    {
+        check_plain_code(path)?;
+    }
     if (slashes > 0 || ends_in_dots) && act != Act::MakeDirectory && place.node != Node::Unlisted {
         check_directory(&place)
             .map_err(|errno| if act.creates() { Errno::EISDIR } else { errno })?;

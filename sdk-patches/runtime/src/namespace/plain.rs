@@ -4,13 +4,14 @@
 //! link, and the call goes through that descriptor. So no race with a rename leads outside.
 
 use super::lookup::{self, Found};
-use super::{Description, Request, is_protected, proc};
+use super::{Description, Request, check_plain_code, is_protected, proc};
 use crate::calls::link::Link;
 use crate::files::{self, coherence, hidden, hidden::HiddenFile};
-use crate::{manifest::secrets, process};
+use crate::manifest::{self, secrets};
+use crate::process;
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
-use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount, walk::Place};
+use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount, pattern, walk::Place};
 use ratel_core::proc_path;
 use ratel_syscalls::files::Act;
 use ratel_syscalls::{Errno, Failure};
@@ -79,8 +80,22 @@ fn is_link_to_directory(path: &[u8]) -> bool {
         && HiddenFile::open(path, O_PATH | O_DIRECTORY, 0).is_ok()
 }
 
+pub fn is_name_of_code(name: &[u8]) -> bool {
+    manifest::get().code_names.iter().any(|pattern| pattern::matches(pattern, name))
+}
+
 pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
     let Act::Open { flags, mode } = request.file.act else { return forward(&mut request, place) };
+    // The host can change even a file that the program has just made.
+    if flags & (O_PATH | O_DIRECTORY) == 0
+        && flags & O_ACCMODE != O_WRONLY
+        && is_name_of_code(proc_path::split(&place.path).1)
+    {
+        if flags & O_CREAT == 0 {
+            pin(place)?;
+        }
+        check_plain_code(&place.path)?;
+    }
     let path = hold(request.link, place, false)?;
     let flags = if place.is_root() { flags & !O_NOFOLLOW } else { flags | O_NOFOLLOW };
     let fd = open_on_host(request.link, path, flags, mode)?;

@@ -8,6 +8,7 @@ use super::Encrypted;
 use crate::arch::lock::{Guard, Mutex};
 use crate::calls::link::{Link, OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
+use crate::manifest::secrets;
 use crate::namespace::{MEMORY, steps::LOCKED_BYTE};
 use crate::process::vfork;
 use alloc::collections::btree_map::Entry;
@@ -31,6 +32,31 @@ static LOCKED: Mutex<Locked> = Mutex::new(BTreeMap::new());
 /// memory's lock, and the program's memory is never touched under it.
 pub fn take_turn() -> Guard<'static, Locked> {
     LOCKED.lock()
+}
+
+/// Keeps the run's other threads and processes from changing names in encrypted directories. A file gets
+/// its new name in two steps, between which no other file may take its old one.
+pub struct NamesLock(Arc<HiddenFile>);
+
+impl NamesLock {
+    pub fn take() -> Result<Self, Errno> {
+        let lock = Self(reopen(secrets::get().notices.descriptor(), O_RDWR)?);
+        while let Err(errno) =
+            own_call(__NR_flock, &[lock.0.descriptor() as u64, LOCK_EX.into()], &mut [])
+        {
+            if errno != Errno::EINTR {
+                return Err(errno);
+            }
+        }
+        Ok(lock)
+    }
+}
+
+impl Drop for NamesLock {
+    /// Closing is not enough if a child has a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = own_call(__NR_flock, &[self.0.descriptor() as u64, LOCK_UN.into()], &mut []);
+    }
 }
 
 /// `struct flock`

@@ -108,7 +108,12 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
             remove_unfinished(place);
             return plain::forward(&mut request, place);
         }
-        Act::MakeDirectory | Act::Unlink | Act::RemoveDirectory => {
+        Act::Unlink => {
+            let _names = locks::NamesLock::take()?;
+            request.link.go_to_the_end();
+            return plain::forward(&mut request, place);
+        }
+        Act::MakeDirectory | Act::RemoveDirectory => {
             return plain::forward(&mut request, place);
         }
         Act::StatFs(_) | Act::SetOwnerOrTimes => return plain::forward(&mut request, place),

@@ -1,6 +1,7 @@
 //! `rename` and `link`. A file's header lists the paths that it may have, so that the host cannot
 //! swap two files. It gets the new one before it moves, and loses the old one afterwards.
 
+use super::locks::NamesLock;
 use super::{Aside, Encrypted, Stored, entries, keys};
 use crate::calls::link::{OWN, own_call};
 use crate::files::hidden::{self, HiddenFile};
@@ -86,6 +87,7 @@ pub(in crate::namespace) fn give_name(
         Act::Rename(flags) if flags & !RENAME_NOREPLACE != 0 => return Err(Errno::EINVAL.into()),
         act => act != Act::Link,
     };
+    let _names = NamesLock::take()?;
     let source = match Stored::at(from, false) {
         Err(_) if moves && lookup::is_under_a_file(to) => return Err(Errno::ENOTDIR.into()),
         source => source?.status,
