@@ -85,7 +85,7 @@ def test_orphans_are_reaped(start):
 
 @pytest.mark.parametrize("options", [[], ["--jail"]], ids=["plain", "jail"])
 def test_workers_drain_after_their_parent_has_died(start, options):
-    worker = "trap 'sleep 0.2; echo drained; exit' TERM; echo up; sleep 1000 & wait"
+    worker = "trap 'sleep 0.2; echo drained; exit' TERM; sleep 1000 & echo up; wait"
     container = start(*options, "sh", "-c", 'sh -c "$0" & sh -c "$0" & wait', worker)
     assert [container.stdout.readline() for _ in range(2)] == ["up\n"] * 2
     os.kill(container.first, signal.SIGTERM)

@@ -55,7 +55,8 @@ def test_an_interrupted_server_still_gets_its_manifest(project, number):
             assert process.stdout.read() == "caught\n"
         return process.returncode
 
-    script = "trap 'echo caught; exit 3' INT TERM; echo ready; read -r line"
+    # A signal that came just before a `read` would wait for that to end.
+    script = "trap 'echo caught; exit 3' INT TERM; echo ready; while :; do :; done"
     assert interrupt("init", "sh", "-c", script) == 0
     project.seal()
     assert interrupt("run", "app.img") == 3

@@ -69,6 +69,18 @@ def test_scratch_in_a_directory_that_the_run_makes_is_private(project):
     assert project.signed_output() == ""
 
 
+def test_a_file_that_the_run_would_have_removed_can_be_removed(project):
+    project.init("print(attempt(os.unlink, 'out'), write('out', 'x'))")
+    assert project.signed_output() == "None 1\n"
+
+
+def test_a_closed_directory_that_is_partly_changed_is_a_warning(project):
+    project.write({"state/table": "", "state/log": ""})
+    (project / "state").chmod(0o700)
+    result, _ = project.init("read('state/table'), write('state/log', 'x')")
+    assert 'changed some files in "state" and only read others' in result.stderr
+
+
 def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
     script = "(read -r line <&3; echo secret >data/late) &"
     with project.start(

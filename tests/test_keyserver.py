@@ -381,5 +381,6 @@ def test_the_example_runs(ratel, run, tmp_path):
         "4711",
         "door",
         "version 1 is refused its key",
-        "the database is damaged: disk I/O error",
+        "the service ends with 125: the encrypted file /app/data/secrets.db was changed, moved or "
+        "damaged",
     ]

@@ -213,7 +213,9 @@ def test_init_trusts_the_whole_root_but_what_is_written(
     assert (refused.status, "set `root` in the manifest" in refused.stderr) == (125, True)
 
 
-def test_init_keeps_the_top_trusted_though_names_change_there(signed, run, ratel, environment):
+def test_init_keeps_the_top_trusted_though_names_change_there(
+    signed, run, ratel, root, environment
+):
     manifest = signed("sh", "-c", "echo one > /new; mv /new /old; cat /old /etc/passwd")
     assert manifest["plain"] == [{"pattern": "/new"}, {"pattern": "/old"}]
     assert manifest["trusted"] == ["/"]

@@ -159,6 +159,7 @@ def test_postgresql(ratel, environment, sgx):
         assert "database system is shut down" in place.finish(server)
         return seen
 
-    _, queries, counter = compare_job(job, ratel, environment, sgx, ordinary_user=True)
+    how = {"ordinary_user": True, "for_init": ["--plain=data"]}
+    _, queries, counter = compare_job(job, ratel, environment, sgx, **how)
     assert "Workers Launched: 2" in queries
     assert counter == "301\n"

@@ -151,6 +151,20 @@ def test_a_trusted_file_belongs_to_the_user_and_keeps_its_flags(project):
     assert project.output(script) == "True None False\nTrue\n"
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_image_can_be_replaced_under_a_run_only_by_a_rename(project, start_ratel, in_place):
+    project.sign()
+    script = "print('up'), input(); import json; os.fork() or print(json.dumps(1))"
+    process = start_ratel([project / "app.img", *project.script(script)], text=True)
+    assert process.stdout.readline() == "up\n"
+    if not in_place:
+        (project / "app.img").unlink()
+    project.write({"app.img": "another"})
+    output, errors = process.communicate("\n")
+    assert (process.returncode, output) == ((125, "") if in_place else (0, "1\n"))
+    assert ("not the one that was signed" in errors) == in_place
+
+
 def test_a_run_says_when_a_trusted_directory_has_gained_entries(project):
     project.write({"d/e/old": ""})
     project.sign(trusted=["."], plain=[{"pattern": "d/log-#"}])

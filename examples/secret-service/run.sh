@@ -76,4 +76,4 @@ refusal=$("${run[@]}" 1.img 2>&1) || true
 
 echo "# The host changes the database."
 printf 'changed!' | dd of=data/secrets.db bs=1 seek=1000 conv=notrunc status=none
-ask door
+ask door &>/dev/null || wait "$server" || echo "the service ends with $?: $(grep -o 'the encrypted file.*' log)"

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use sgx_isa::Sigstruct;
 use std::borrow::Cow;
 use std::ffi::OsStr;
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use zerocopy::{FromBytes, IntoBytes};
@@ -129,7 +129,8 @@ impl ImageFile {
         if !is_at(path) {
             return Err(failure("it is no image, or cannot be read", OTHER));
         }
-        let bytes = fs::read(path).map_err(|error| failure(&error.to_string(), OTHER))?.leak();
+        let bytes = File::open(path).and_then(|file| ratel_host::map_file(&file));
+        let bytes = bytes.map_err(|error| failure(&error.to_string(), OTHER))?;
         match bytes.get(MAGIC.len()..).and_then(|rest| u32::read_from_prefix(rest).ok()) {
             Some((2.., _)) => Err(failure("it has a newer format", "use a newer Ratel")),
             _ => Self::parse(bytes).ok_or_else(|| {
@@ -153,7 +154,8 @@ impl ImageFile {
         let (mut stored, mut segments) = (checked.get(head_size as usize..)?, Vec::new());
         for (offset, size, secinfo_flags, length) in head.segments {
             let contents = match length {
-                Some(length) => Some(Cow::Borrowed(stored.split_off(..length as usize)?)),
+                // Each child's enclave is built from these, whatever happens to the file.
+                Some(length) => Some(Cow::Owned(stored.split_off(..length as usize)?.into())),
                 None => None,
             };
             let fits = offset.checked_add(size)? <= config.enclave_size && length <= Some(size);

@@ -33,6 +33,7 @@ mod unwinding;
 mod views;
 pub mod watch;
 
+pub use os::mapped::map_file;
 pub use os::process::{fork, kill};
 pub use os::relay::die_of;
 pub use quoting::finding as quoting_finding;

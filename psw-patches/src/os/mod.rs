@@ -6,6 +6,7 @@ pub mod call;
 pub mod channel;
 pub mod door;
 pub mod lifeline;
+pub mod mapped;
 pub mod pool;
 pub mod process;
 pub mod relay;

@@ -8,7 +8,7 @@ mod run;
 pub use private::PrivateFiles;
 pub use run::Run;
 
-use crate::os::{area::Area, steps};
+use crate::os::{area::Area, mapped, steps};
 use crate::{Host, Lineage, errno, policy};
 use ratel_abi::ocall::{area, denial, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
@@ -53,8 +53,7 @@ pub fn open(path: &[u8], root_length: usize, flags: OFlags, mode: Mode) -> io::R
 pub fn leave_catalog(host: &Lineage, area: &mut Area, offset: u64, size: u64) -> io::Result<()> {
     let part = host.image.catalog.get(offset as usize..offset.saturating_add(size) as usize);
     let Some(part) = part else { return errno(libc::EINVAL) };
-    area.service(size)?.copy_from_slice(part);
-    Ok(())
+    mapped::copy(part, area.service(size)?)
 }
 
 pub fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {

@@ -54,6 +54,8 @@ pub enum Use {
     Make,
     /// The program would have made this directory, had it not been there.
     Ensure,
+    /// The program would have removed this file, had it been there.
+    Clear,
     /// A socket or a FIFO was made there.
     MakeNode,
     /// A file got a second or another name. A NUL parts the old path from the new one.

@@ -43,6 +43,9 @@ impl Outlook {
                 outlook.if_missing.push((Use::Miss, path.clone()));
             } else if !path.exists() && !path.is_symlink() {
                 outlook.if_done.push((Use::Make, path.clone()));
+                outlook
+                    .if_missing
+                    .extend((*kind == Use::Rename).then(|| (Use::Clear, path.clone())));
                 outlook.if_done.extend(makes_node.then(|| (Use::MakeNode, path.clone())));
             } else if act == Some(Act::MakeDirectory) {
                 outlook.if_there.push((Use::Ensure, path.clone()));

@@ -91,6 +91,7 @@ fn has_changed_since(found: &Metadata, started: Duration) -> bool {
 impl History {
     pub fn of(events: &[Event], plan: &Plan, started: Duration) -> Self {
         let (mut history, root, standard) = (Self::default(), &plan.root, Tree::standard());
+        let mut cleared = Paths::new();
         for event in events {
             let mut paths = event.path.split(|byte| *byte == 0).map(|path| seen_from(root, path));
             let Some(path) = paths.next().flatten() else { continue };
@@ -100,6 +101,7 @@ impl History {
                 Use::PassPipe => history.passes_pipes = true,
                 Use::AttachSegment => history.attaches_segment = true,
                 Use::Overwrite => history.ciphertext = Some(path),
+                Use::Clear => _ = cleared.insert(real(&path)),
                 Use::Miss => _ = history.misses.insert(real(&path)),
                 Use::Move => history
                     .moves
@@ -110,6 +112,7 @@ impl History {
         }
         history.misses.retain(|path| !history.paths.contains_key(path));
         for (path, usage) in &mut history.paths {
+            usage.is_renamed |= usage.is_new && cleared.contains(path);
             usage.is_changed = usage.is_new
                 || match root.on_host(path).symlink_metadata() {
                     Ok(found) if found.is_dir() => usage.is_renamed,

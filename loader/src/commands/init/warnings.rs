@@ -2,13 +2,14 @@
 
 use super::changes::SCRATCH;
 use super::draft::Findings;
-use super::entry::{Paths, covers, parent};
+use super::entry::{Paths, covers, outermost, parent};
 use super::names;
 use super::plan::Plan;
 use super::secrets::looks_secret;
 use crate::choices::SharedMemory;
 use crate::manifest::exposure;
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 const MOST_SHOWN: usize = 5;
@@ -137,6 +138,26 @@ impl Review<'_> {
              help: if it may need the others, name the directory with --trust"
             )
         });
+        let is_closed = |it: &&Path| {
+            plan.root.on_host(it).metadata().is_ok_and(|found| found.mode() & 0o077 == 0)
+        };
+        let above = changes
+            .changed
+            .iter()
+            .filter(|it| changes.plain.covers(it))
+            .flat_map(|path| path.ancestors().skip(1));
+        let mixed = above.filter(|it| {
+            !plan.directory.starts_with(it)
+                && !changes.plain.covers(it)
+                && reads.trusted.has_any_under(it)
+        });
+        let mixed = Paths::from_iter(
+            BTreeSet::from_iter(mixed).into_iter().filter(is_closed).map(Path::to_owned),
+        );
+        self.about(&outermost(&mixed), |paths| format!(
+            "warning: the run changed some files in {paths} and only read others, which are now trusted and can never change\n  \
+             help: if the directory holds the program's data, name it with --encrypt or --plain"
+        ));
         self.about(&changes.unused, |paths| format!(
             "warning: the run made {paths} and put nothing there, so the signed run cannot either\n  \
              help: name it with --encrypt or --plain, or list it in `private`"
