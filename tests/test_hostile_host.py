@@ -71,7 +71,7 @@ def test_a_secret_reaches_the_host_only_in_a_plain_file(project, ratel_test_buil
             mapping[64:128] = secret.encode()
         os.write(os.memfd_create("memory"), secret.encode())
         write("/dev/null", secret), attempt(os.write, 999, secret.encode())
-        os.readv(os.open("/etc/passwd", os.O_RDONLY), [bytearray(secret.encode() * 99)])
+        os.readv(os.open(sys.executable, os.O_RDONLY), [bytearray(secret.encode() * 99)])
         os.readv(0, [bytearray(secret.encode() * 99)])
         threading.Thread(target=write, args=["data/thread", secret]).start()
         subprocess.run(["cp", "/tmp/" + secret, "data/copy"], env={"SECRET": secret}, check=True)

@@ -154,6 +154,14 @@ def test_a_damaged_manifest_is_replaced_only_by_force_and_keeps_its_identity(pro
     assert (project.manifest()["product_id"], project.manifest()["security_version"]) == (9, 4)
 
 
+def test_an_option_that_is_given_again_undoes_no_edit(project):
+    project.write({"io/settings": ""})
+    project.succeed("init", "--plain", "io", "true")
+    project.succeed("init", "--trust", "io/settings")
+    project.succeed("init", "--plain", "io", "true")
+    assert "io/settings" in project.manifest()["trusted"]
+
+
 def test_what_is_newly_encrypted_loses_its_plain_entries(project):
     project.write({"state/other": ""})
     script = "write('state/a', 'x'), write('state/b', 'x'), os.rename('state/b', 'state/c')"

@@ -308,7 +308,7 @@ def test_an_image_signed_in_one_root_runs_in_another(project, tmp_path, in_names
     }:
         if path.is_relative_to("/etc"):
             copy = root / path.relative_to("/")
-            copy.parent.mkdir(exist_ok=True)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
     links = {
         "srv/app/data": "/mnt/volume",

@@ -335,7 +335,7 @@ def test_a_second_policy_only_narrows(under_policy, vault):
 
 def test_a_manifests_policy_is_measured_and_one_at_run_time_is_not(project):
     project.write({"data/a": "1", "data/b": "2", "data/c": "3"})
-    keys = {"plain": ["data"], "encrypted": ["safe"], "debug": True}
+    keys = {"plain": ["data"], "encrypted": ["safe"], "debug": True, "explain_denials": False}
     without = project.sign(**keys)
     policies.write(project / "own.toml", files={"deny": ["data/a", "safe/no/**", "/tmp/no"]})
     signed = project.sign(policy="own.toml", **keys)

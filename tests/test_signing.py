@@ -224,7 +224,6 @@ def test_a_path_of_any_length_is_taken_or_refused(project, key):
         assert (result.status, "4095 bytes" in result.stderr) == (status, names > 2000)
 
 
-@pytest.mark.simulator
 @pytest.mark.parametrize("defended", [True, False])
 def test_a_quote_of_a_nonce_cannot_pass_for_the_tls_certificates(
     project, ratel_test_build, defended
