@@ -50,6 +50,8 @@ PROFILED_PROGRAMS = [
     *["ls", "mawk", "objdump", "pigz", "ps", "sed", "sha256sum", "sort", "tar", "timeout"],
     *["xargs", "yes"],
 ]
+# What runs without `--full`: those, and the first program of each package.
+SAMPLE = {*PROFILED_PROGRAMS, *{case.package: case.program for case in reversed(CASES)}.values()}
 
 
 class BrokenLine(Exception):
@@ -95,13 +97,17 @@ def assert_same(case, native, inside, stats):
     assert [each["stray_illegal_instructions"] for each in stats] == [0] * len(case.statuses)
 
 
-def expecting_its_result(case):
+def expecting_its_result(case, *, sampled=True):
     cause = EXCEPTIONS.get(case.program)
     marks = [pytest.mark.xfail(reason=cause, raises=AssertionError)] if cause else []
+    if not sampled:
+        marks.append(pytest.mark.full)
     return pytest.param(case, id=case.program, marks=marks)
 
 
-@pytest.mark.parametrize("case", [expecting_its_result(case) for case in CASES])
+@pytest.mark.parametrize(
+    "case", [expecting_its_result(case, sampled=case.program in SAMPLE) for case in CASES]
+)
 @pytest.mark.parametrize(
     "version", [pytest.param("2", id="sgx2"), pytest.param("1", id="sgx1", marks=pytest.mark.full)]
 )

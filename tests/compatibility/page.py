@@ -28,7 +28,7 @@ def generated_part():
         "program.",
         "",
         "[`tests/compatibility/programs.txt`](../tests/compatibility/programs.txt) has the jobs. "
-        "`scripts/test` runs them on SGX2, and `scripts/test --full` on SGX1 too.",
+        "`scripts/test` runs a sample, and `scripts/test --full` runs all on SGX2 and SGX1.",
         "",
         "### Exceptions",
         "",
