@@ -258,7 +258,8 @@ def compare(run, run_ratel, sgx, tmp_path):
 def system_files(ratel, environment, tmp_path_factory):
     """What Python, with the modules that tests use, and a few tools need."""
     directory = tmp_path_factory.mktemp("system")
-    script = f"""{signing.PYTHON} -ISc 'import {signing.MODULES}; socket.getaddrinfo("localhost", 1)'
+    code = f'import {signing.MODULES}; socket.getaddrinfo("localhost", 1)'
+    script = f"""{signing.PYTHON} -ISc '{code}'
         for tool in {signing.TOOLS}; do env $tool --version; done >/dev/null 2>&1"""
     result = harness.execute([ratel, "init", "/bin/sh", "-c", script], environment, cwd=directory)
     assert result.status == 0, result
