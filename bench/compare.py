@@ -24,7 +24,7 @@ from workshop import RunFailed, Workshop, output_of
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "bench" / "results.json"
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs" / "reference" / "performance.md"
 
 Groups = dict[str, list[Row]]
 GROUPS: Groups = {

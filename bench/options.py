@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 DESCRIPTION = """Runs workloads natively, under unpatched DynamoRIO and under Ratel, in turns, and
-checks every output. See docs/performance.md."""
+checks every output. See docs/how-to/benchmark.md."""
 VARIABLES = """RATEL, RATEL_BASELINE and RATEL_TEST_BUILD name binaries to use in place of building
 ratel, dynamorio-baseline and ratel-test-build."""
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).resolve().parents[1] / "target"))
@@ -45,7 +45,7 @@ def parse(groups: list[str]) -> argparse.Namespace:
         metavar="DIR",
         help="for this run's results, tables and plot (default: target/bench)",
     )
-    add("--write", action="store_true", help="also merge them into docs/performance.md")
+    add("--write", action="store_true", help="also merge them into docs/reference/performance.md")
     add("--render", action="store_true", help="only rewrite that page from bench/results.json")
     arguments = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""The tables of docs/performance.md, from results."""
+"""The tables of docs/reference/performance.md, from results."""
 
 import re
 import statistics

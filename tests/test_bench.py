@@ -62,7 +62,8 @@ def test_the_example_of_the_page_is_read(tmp_path):
     (tmp_path / "505.mcf_r/run").mkdir(parents=True)
     for name in "505.mcf_r/run/mcf_r", "lat_syscall":
         (tmp_path / name).touch(0o755)
-    [example] = re.findall(r"```toml\n(.*?)```", compare.PAGE.read_text(), re.DOTALL)
+    guide = (compare.ROOT / "docs/how-to/benchmark.md").read_text()
+    [example] = re.findall(r"```toml\n(.*?)```", guide, re.DOTALL)
     assert [own.row(entry).unit for entry in entries(tmp_path, example)] == ["s", "µs"]
 
 

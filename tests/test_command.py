@@ -374,7 +374,7 @@ def test_version_and_help(run, ratel):
     assert (result.status, result.stderr) == (0, "")
     options = re.findall(r"^ +(--?[a-z_-]{3,})", result.stdout, re.MULTILINE)
     assert {"--stats", "-loglevel"} <= set(options)
-    manual = (ROOT / "docs/running.md").read_text()
+    manual = (ROOT / "docs/reference/run.md").read_text()
     assert [option for option in options if f"`{option}" not in manual] == []
 
 
@@ -393,4 +393,5 @@ def test_syscalls_has_a_row_for_each_call_that_linux_has(run, ratel):
 
 def test_the_syscalls_page_is_current(run, ratel):
     page = run([ratel, "syscalls", "--markdown"]).stdout
-    assert (ROOT / "docs/syscalls.md").read_text() == page, "regenerate it as its first line says"
+    stored = (ROOT / "docs/reference/syscalls.md").read_text()
+    assert stored == page, "regenerate it as its first line says"

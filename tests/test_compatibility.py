@@ -191,7 +191,7 @@ def test_at_most_one_program_in_a_hundred_is_an_exception():
 
 
 def test_every_documented_profiler_flag_is_tried():
-    section = (harness.ROOT / "docs/running.md").read_text().split("## Profiler flags")[1]
+    section = (harness.ROOT / "docs/reference/run.md").read_text().split("## Profiler flags")[1]
     first_column = "".join(re.findall(r"^\| `-[^|]*", section, re.MULTILINE))
     assert sorted(re.findall(r"`(-\w+)", first_column)) == sorted(PROFILER_FLAGS)
 

@@ -13,7 +13,7 @@ import pytest
 import harness
 
 README = harness.ROOT / "README.md"
-MANUAL = sorted((harness.ROOT / "docs").glob("*.md"))
+MANUAL = sorted((harness.ROOT / "docs").rglob("*.md"))
 PAGES = [
     README,
     harness.ROOT / "CHANGELOG.md",
@@ -21,7 +21,7 @@ PAGES = [
     *sorted(harness.ROOT.glob("examples/*/README.md")),
 ]
 # They name the simulator, or rely on its quotes.
-SIMULATED = {"README.md", "attestation.md", "manifests.md", "profiling.md", "simulator.md"}
+SIMULATED = {"README.md", "attestation.md", "manifest.md", "profile.md", "simulator.md"}
 
 
 def blocks(page, kinds):

@@ -1,4 +1,4 @@
-"""The size of the trusted code, as `docs/architecture.md` states it."""
+"""The size of the trusted code, as `docs/internals/architecture.md` states it."""
 
 import re
 
@@ -19,7 +19,7 @@ def lines_of_code(folder):
 
 
 def test_the_stated_sizes_are_true_and_the_runtime_is_small():
-    page = (harness.ROOT / "docs" / "architecture.md").read_text().split("### Trusted code")[1]
+    page = (harness.ROOT / "docs/internals/architecture.md").read_text().split("# Trusted code")[1]
     rows = re.findall(r"^\| (.*?) \| (`.*`) \| ([\d,]+) \|$", page, re.MULTILINE)
     folders = {part: re.findall("`(.*?)`", names) for part, names, _ in rows}
     counted = {part: sum(map(lines_of_code, names)) for part, names in folders.items()}

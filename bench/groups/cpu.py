@@ -7,7 +7,7 @@ from measuring import Measure, Program, whole_run
 from rounds import Row
 from workshop import WORKLOADS, Command, Workshop, installed, output_of
 
-# The sizes give each a little over 10 s natively, on the machine of docs/performance.md.
+# The sizes give each a little over 10 s natively, on the machine of docs/reference/performance.md.
 
 
 def bzip2(shop: Workshop) -> Command:

@@ -1,4 +1,4 @@
-"""The user's own programs, from a TOML file. docs/performance.md describes its keys."""
+"""The user's own programs, from a TOML file. docs/how-to/benchmark.md describes its keys."""
 
 import re
 import shlex

@@ -1,9 +1,9 @@
-"""Writes the generated part of docs/compatibility.md. `scripts/test --compatibility` runs this."""
+"""Writes the generated part of docs/reference/compatibility.md, for `scripts/test`."""
 
 import harness
 from compatibility.table import CASES, EXCEPTIONS
 
-PAGE = harness.ROOT / "docs" / "compatibility.md"
+PAGE = harness.ROOT / "docs" / "reference" / "compatibility.md"
 BEGIN = "<!-- From here to the end mark, `scripts/test --compatibility` writes this page. -->\n"
 END = "<!-- End of the generated part. -->\n"
 
@@ -27,8 +27,8 @@ def generated_part():
         "that varies from run to run, such as a pid, is left out. Links to one file count as one "
         "program.",
         "",
-        "[`tests/compatibility/programs.txt`](../tests/compatibility/programs.txt) has the jobs. "
-        "`scripts/test` runs a sample, and `scripts/test --full` runs all on SGX2 and SGX1.",
+        "[`tests/compatibility/programs.txt`](../../tests/compatibility/programs.txt) has the "
+        "jobs. `scripts/test` runs a sample, and `scripts/test --full` runs all on SGX2 and SGX1.",
         "",
         "### Exceptions",
         "",
