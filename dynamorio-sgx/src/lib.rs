@@ -1,4 +1,4 @@
-//! DynamoRIO's core library, patched to run inside an enclave. See `docs/translator.md`.
+//! DynamoRIO's core library, patched to run inside an enclave. See `docs/internals/translator.md`.
 #![no_std]
 #![forbid(unsafe_code)]
 

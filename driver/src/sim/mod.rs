@@ -1,5 +1,5 @@
 //! A strict simulator of SGX and its Linux driver. Enclave code runs natively; each ENCLU, fault or
-//! signal traps back here. `docs/simulator.md` lists what is enforced and what is not.
+//! signal traps back here. `docs/internals/simulator.md` lists what is enforced and what is not.
 
 mod driver;
 mod epc;

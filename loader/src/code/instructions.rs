@@ -58,7 +58,7 @@ pub fn sweep(code: &Code, symbols: &[Symbol], mut visit: impl FnMut(Range<usize>
     }
 }
 
-/// The name of an instruction that never runs as it is. `docs/translator.md` lists them.
+/// The name of an instruction that never runs as it is. `docs/internals/translator.md` lists them.
 pub fn rewritten(instruction: &Instruction) -> Option<&'static str> {
     use Mnemonic::*;
     let is_segment = |register| (Register::ES..=Register::GS).contains(&register);

@@ -31,7 +31,7 @@ pub fn json() -> String {
     format!("{:#}", rows.collect::<Value>())
 }
 
-/// `docs/syscalls.md`.
+/// `docs/reference/syscalls.md`.
 pub fn page() -> String {
     let summary = STATUSES.map(|(status, meaning)| {
         let count = rows().iter().filter(|row| row.status() == status).count();
@@ -43,8 +43,8 @@ pub fn page() -> String {
     });
     format!(
         "# System calls\n\n\
-         `scripts/ratel syscalls --markdown > docs/syscalls.md` makes this page from the table in \
-         `syscall-stubs/`.\n\n\
+         `scripts/ratel syscalls --markdown > docs/reference/syscalls.md` makes this page from \
+         the table in `syscall-stubs/`.\n\n\
          | Status | Calls | Meaning |\n|---|--:|---|\n{}\n\
          | Number | Name | Status | Note |\n|--:|---|---|---|\n{}",
         summary.concat(),

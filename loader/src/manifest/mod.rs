@@ -36,7 +36,7 @@ use std::path::{Path, PathBuf};
 pub const USUAL_DIRECTORY: &str = "/app";
 pub const USUAL_NAME: &str = "ratel.toml";
 pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const MANUAL: &str = "docs/manifests.md";
+const MANUAL: &str = "docs/reference/manifest.md";
 
 /// Every CPU allows this.
 const SGX2_DEFAULT_SIZE: u64 = 32 * GIB;

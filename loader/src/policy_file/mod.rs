@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-const MANUAL: &str = "docs/policy.md";
+const MANUAL: &str = "docs/reference/policy.md";
 const BUILT_IN: (&str, &str) = ("strangers", include_str!("../../../policy/strangers.toml"));
 const MOST_RULES: usize = 10_000;
 /// Each takes about 1 KiB in a run.

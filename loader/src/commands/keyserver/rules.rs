@@ -58,8 +58,12 @@ pub struct Rules {
 impl Rules {
     pub fn read(path: &Path, sources: &mut Sources) -> Result<Self, Failure> {
         let what = "a key server's file; `ratel keyserver --new` writes one";
-        let file =
-            SettingsFile::from_bytes(path, sources.read(path, what)?, what, "docs/attestation.md")?;
+        let file = SettingsFile::from_bytes(
+            path,
+            sources.read(path, what)?,
+            what,
+            "docs/reference/attestation.md",
+        )?;
         let schema: Schema = file.parse()?;
         let beside = |line: &Spanned<PathBuf>| file.folder().join(line.get_ref());
         let line = schema.private_key.ok_or_else(|| file.lacks("private_key", "\"key.pem\""))?;

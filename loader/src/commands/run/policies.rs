@@ -105,7 +105,7 @@ impl PolicyOptions {
             } else if is_given && !is_needed && !has_use {
                 return Err(Failure::new(
                     format_args!("there is {option}, but no policy asks for {what}"),
-                    "leave it out, or see docs/policy.md",
+                    "leave it out, or see docs/reference/evidence.md",
                 ));
             }
         }
