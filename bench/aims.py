@@ -144,13 +144,13 @@ def targets(results: Rows) -> Iterator[Verdict]:
         ("servers", "servers", servers.ROWS),
     ]:
         rows = pick(results, group, *(row.name for row in members))
-        bound = Bound(extra_memory, 32, "DynamoRIO's {:+.1f} MiB")
+        bound = Bound(extra_memory, 32, "{:.1f} MiB more than DynamoRIO")
         yield judge(f"Resident memory, {work}", rows, bound)
 
 
 def further_aims(results: Rows) -> Iterator[Verdict]:
     memory = Bound(lambda result: figures.resident(result, RATEL), 64, "{:.1f} MiB")
-    yield judge(f"{startup.TRUE}, resident", pick(results, "startup", startup.TRUE), memory)
+    yield judge(f"Resident memory, {startup.TRUE}", pick(results, "startup", startup.TRUE), memory)
     for name, bound in [
         ("Create and join a thread", times(3, DYNAMORIO)),
         ("Contended mutex, 2 threads", times(1.5, DYNAMORIO)),
@@ -177,7 +177,7 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
     ]:
         rows = [row(defence, workload) for workload in workloads]
         yield judge(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))
-    bound = Bound(share_of_aim, 1, "{:.2f} × the lower of 500 MB/s and half of plain", True)  # noqa: RUF001
+    bound = Bound(share_of_aim, 1, "{:.0%} of the target rate", at_least=True)
     size = operations.in_units(policies.RECORD_SIZE)
     yield judge(f"{policies.CHANNEL}, records of {size}", [row(policies.CHANNEL, size)], bound)
     for size in map(operations.in_units, manifests.RECORD_SIZES):

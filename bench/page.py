@@ -74,6 +74,11 @@ def failures(result: Result) -> list[str]:
     return [f"- {result.name} fails ({who}): {why}" for who, why in result.failures.items()]
 
 
+def round_counts(counts: set[int]) -> str:
+    *fewer, most = map(str, sorted(counts or {0}))
+    return f"{', '.join(fewer)} or {most}, depending on the row" if fewer else most
+
+
 def conditions(rows: Rows) -> list[str]:
     """One line, unless some rows were measured apart from the others."""
     rounds: dict[str, set[int]] = {}
@@ -84,12 +89,9 @@ def conditions(rows: Rows) -> list[str]:
         if setting.jobs > 1:
             text += f" {setting.jobs} workloads ran at a time."
         if setting.scale != 1:
-            text += f" Inputs at {setting.scale:.0%} of their size."
+            text += f" The inputs had {setting.scale:.0%} of their full size."
         rounds.setdefault(text, set()).update(map(len, result.samples.values()))
-    return [
-        f"{text} Rounds: {', '.join(map(str, sorted(counts))) or 0}."
-        for text, counts in rounds.items()
-    ]
+    return [f"{text} Rounds: {round_counts(counts)}." for text, counts in rounds.items()]
 
 
 def group_section(group: str, rows: Rows) -> str:
@@ -109,14 +111,14 @@ def memory_section(results: Rows) -> str:
             extra = aims.extra_memory(result)
             sizes = [f"{rounded(peak)} MiB" if peak else "" for peak in peaks]
             body.append([result.name, *sizes, "" if extra is None else f"{extra:+.1f} MiB"])
-    return table(["Workload", *THREE, "Ratel less DynamoRIO"], body)
+    return table(["Workload", *THREE, "Ratel minus DynamoRIO"], body)
 
 
 def simulator_section(results: Rows) -> str:
     def cell(microseconds: float | None) -> str:
         if microseconds is None:
             return "none accepted"
-        return f"{microseconds:.2f} µs, charged {figures.shortfall(microseconds):.2f}"
+        return f"{microseconds:.2f} µs, plus a charge of {figures.shortfall(microseconds):.2f} µs"
 
     measured = [(result.setting.costs, TITLES[result.group]) for result in results]
     body = [
@@ -130,7 +132,8 @@ def simulator_section(results: Rows) -> str:
         for costs in dict.fromkeys(costs for costs, _ in measured)
         if costs
     ]
-    return table(["Measured for", "Forwarded call", "Exit", "Page accept", "Hardware"], body)
+    columns = ["Sections", "Forwarded call", "Exit", "Page accept", "Assumed for hardware"]
+    return table(columns, body)
 
 
 def verdicts(judged: Iterable[aims.Verdict]) -> str:

@@ -13,6 +13,8 @@ import pytest
 import harness
 
 README = harness.ROOT / "README.md"
+INDEX = harness.ROOT / "docs/README.md"
+GLOSSARY = harness.ROOT / "docs/concepts/glossary.md"
 MANUAL = sorted((harness.ROOT / "docs").rglob("*.md"))
 PAGES = [
     README,
@@ -21,7 +23,15 @@ PAGES = [
     *sorted(harness.ROOT.glob("examples/*/README.md")),
 ]
 # They name the simulator, or rely on its quotes.
-SIMULATED = {"README.md", "attestation.md", "manifest.md", "profile.md", "simulator.md"}
+SIMULATED = {
+    "README.md",
+    "docs/how-to/profile.md",
+    "docs/internals/simulator.md",
+    "docs/reference/attestation.md",
+    "docs/tutorials/attest.md",
+    "docs/tutorials/run.md",
+    "docs/tutorials/sign.md",
+}
 
 
 def blocks(page, kinds):
@@ -35,7 +45,7 @@ def name(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.simulator] * (page.name in SIMULATED))
+        pytest.param(page, marks=[pytest.mark.simulator] * (name(page) in SIMULATED))
         for page in PAGES
         if blocks(page, "sh|console")
     ],
@@ -76,6 +86,20 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"(?m)^\| \[.*?\]\((docs/.*?)\)", README.read_text())
-    assert sorted(listed) == [name(page) for page in MANUAL]
+def test_the_index_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((.*?)\)", INDEX.read_text())
+    assert sorted(INDEX.parent / file for file in listed) == [it for it in MANUAL if it != INDEX]
+
+
+@pytest.mark.parametrize("page", [it for it in MANUAL if it not in (INDEX, GLOSSARY)], ids=name)
+def test_an_abbreviation_is_spelt_out_or_linked_to_the_glossary(page):
+    abbreviations = re.findall(r"(?m)^### ([A-Z]+)$", GLOSSARY.read_text())
+    assert "OCALL" in abbreviations
+    prose = re.sub(r"(?ms)^```.*?^```|`[^`]*`", "", page.read_text())
+    used = [word for word in abbreviations if re.search(rf"\b{word}s?\b", prose)]
+    unexplained = [
+        word
+        for word in used
+        if f"({word})" not in prose and f"glossary.md#{word.lower()})" not in prose
+    ]
+    assert unexplained == []
