@@ -81,7 +81,7 @@ def share_of_aim(result: Result) -> float | None:
     )
 
 
-def judge(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdict:
+def verdict_on(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdict:
     """None is a row that was not run. A row that Ratel cannot run misses every target."""
     target = f"at {'least' if bound.at_least else 'most'} {bound.form.format(bound.limit)}"
     present = [row for row in rows if row]
@@ -114,30 +114,34 @@ def calls(results: Rows, name: str) -> list[Result | None]:
 
 def targets(results: Rows) -> Iterator[Verdict]:
     suite = pick(results, "cpu", *(row.name for row in cpu.ROWS))
-    yield judge("CPU suite, geometric mean", suite, times(0.9, DYNAMORIO, mean=True))
-    yield judge("CPU suite, geometric mean", suite, times(1.25, NATIVE, mean=True))
-    yield judge("CPU suite, each program", suite, times(1.05, DYNAMORIO))
-    yield judge("CPU suite, each native run", suite, Bound(native_seconds, 10, "{:.1f} s", True))
+    yield verdict_on("CPU suite, geometric mean", suite, times(0.9, DYNAMORIO, mean=True))
+    yield verdict_on("CPU suite, geometric mean", suite, times(1.25, NATIVE, mean=True))
+    yield verdict_on("CPU suite, each program", suite, times(1.05, DYNAMORIO))
+    yield verdict_on(
+        "CPU suite, each native run", suite, Bound(native_seconds, 10, "{:.1f} s", True)
+    )
     for name in startup.PYTHON, startup.JAVA, startup.NODE:
-        yield judge(name, pick(results, "startup", name), times(0.5, DYNAMORIO))
-    yield judge(startup.TRUE, pick(results, "startup", startup.TRUE), times(2.5, DYNAMORIO))
+        yield verdict_on(name, pick(results, "startup", name), times(0.5, DYNAMORIO))
+    yield verdict_on(startup.TRUE, pick(results, "startup", startup.TRUE), times(2.5, DYNAMORIO))
 
     inside = dict.fromkeys(["Time", "Pid", "Signal mask", "`getrandom`", "Uncontended futex"], 1.5)
     for name, limit in (inside | {"Raise and handle a signal": 1}).items():
-        yield judge(name, calls(results, name), Bound(exits, NO_EXIT, "{:.3f} exits"))
-        yield judge(name, calls(results, name), times(limit, DYNAMORIO))
+        yield verdict_on(name, calls(results, name), Bound(exits, NO_EXIT, "{:.3f} exits"))
+        yield verdict_on(name, calls(results, name), times(limit, DYNAMORIO))
     for name in "Write 1 B to `/dev/null`", "Write 1 B":
-        yield judge(name, calls(results, name), times(3, NATIVE))
+        yield verdict_on(name, calls(results, name), times(3, NATIVE))
     for way in "read", "write":
         rows = pick(results, "files", f"Sequential {way}, 64 KiB", f"Random {way}, 64 KiB")
-        yield judge(f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, NATIVE, at_least=True))
+        yield verdict_on(
+            f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, NATIVE, at_least=True)
+        )
     for threads in 2, 16:
         names = (f"{kernel}, {threads} threads" for kernel in operations.KERNELS)
         rows = pick(results, "parallel", *names)
-        yield judge(f"Parallel kernels, {threads} threads", rows, times(1.1, DYNAMORIO))
+        yield verdict_on(f"Parallel kernels, {threads} threads", rows, times(1.1, DYNAMORIO))
     for row in servers.ROWS:
         rows = pick(results, "servers", row.name)
-        yield judge(f"Throughput of {row.name}", rows, times(0.6, DYNAMORIO, at_least=True))
+        yield verdict_on(f"Throughput of {row.name}", rows, times(0.6, DYNAMORIO, at_least=True))
     for work, group, members in [
         ("CPU suite", "cpu", cpu.ROWS),
         ("start-up", "startup", startup.ROWS),
@@ -145,12 +149,14 @@ def targets(results: Rows) -> Iterator[Verdict]:
     ]:
         rows = pick(results, group, *(row.name for row in members))
         bound = Bound(extra_memory, 32, "{:.1f} MiB more than DynamoRIO")
-        yield judge(f"Resident memory, {work}", rows, bound)
+        yield verdict_on(f"Resident memory, {work}", rows, bound)
 
 
 def further_aims(results: Rows) -> Iterator[Verdict]:
     memory = Bound(lambda result: figures.resident(result, RATEL), 64, "{:.1f} MiB")
-    yield judge(f"Resident memory, {startup.TRUE}", pick(results, "startup", startup.TRUE), memory)
+    yield verdict_on(
+        f"Resident memory, {startup.TRUE}", pick(results, "startup", startup.TRUE), memory
+    )
     for name, bound in [
         ("Create and join a thread", times(3, DYNAMORIO)),
         ("Contended mutex, 2 threads", times(1.5, DYNAMORIO)),
@@ -158,7 +164,7 @@ def further_aims(results: Rows) -> Iterator[Verdict]:
         ("Fork and wait", times(100, NATIVE)),
         ("Spawn `/bin/true` and wait", times(2, DYNAMORIO)),
     ]:
-        yield judge(name, pick(results, "calls", name), bound)
+        yield verdict_on(name, pick(results, "calls", name), bound)
 
 
 def defence_aims(results: Rows) -> Iterator[Verdict]:
@@ -176,19 +182,19 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         (profiling.RECORDING, defences.DATABASE, [defences.DATABASE], 0.03),
     ]:
         rows = [row(defence, workload) for workload in workloads]
-        yield judge(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))
+        yield verdict_on(f"{defence}, on {work}", rows, Bound(cost, limit, "{:+.1%}"))
     bound = Bound(share_of_aim, 1, "{:.0%} of the target rate", at_least=True)
     size = operations.in_units(policies.RECORD_SIZE)
-    yield judge(f"{policies.CHANNEL}, records of {size}", [row(policies.CHANNEL, size)], bound)
+    yield verdict_on(f"{policies.CHANNEL}, records of {size}", [row(policies.CHANNEL, size)], bound)
     for size in map(operations.in_units, manifests.RECORD_SIZES):
         rows = [row(manifests.ENCRYPTED, f"{way}, {size}") for way in manifests.WAYS]
-        yield judge(f"{manifests.ENCRYPTED}, records of {size}", rows, bound)
+        yield verdict_on(f"{manifests.ENCRYPTED}, records of {size}", rows, bound)
     for workload in profiling.CALLS:
         rows = [row(profiling.RECORDING, workload)]
-        yield judge(
+        yield verdict_on(
             f"{profiling.RECORDING}: {workload}", rows, Bound(added_nanoseconds, 300, "{:+.0f} ns")
         )
     for workload in manifests.LARGE_FILE, manifests.MANY_FILES:
         rows = [row(manifests.TRUSTED, workload)]
         bound = Bound(added_milliseconds, 100, "{:+.1f} ms")
-        yield judge(f"{manifests.TRUSTED}: {workload}", rows, bound)
+        yield verdict_on(f"{manifests.TRUSTED}: {workload}", rows, bound)

@@ -15,12 +15,22 @@ from pathlib import Path
 import options
 import page
 import results
-from groups import cpu, defences, manifests, operations, own, policies, profiling, servers, startup
+from groups import (
+    cpu,
+    defences,
+    manifests,
+    operations,
+    policies,
+    profiling,
+    servers,
+    startup,
+    user_programs,
+)
 from measuring import Launcher, Measure
 from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
 from rounds import Row, take_turns
+from scratch import RunFailed, Scratch, output_of
 from simulator import measure_costs
-from workshop import RunFailed, Workshop, output_of
 
 ROOT = Path(__file__).resolve().parents[1]
 STORED = ROOT / "bench" / "results.json"
@@ -71,8 +81,8 @@ def all_groups(arguments: Namespace, ratel: Launcher) -> Groups:
     if arguments.defences:
         test_build = options.binary("RATEL_TEST_BUILD", "ratel-test-build")
         return {"defences": defence_rows(ratel, test_build)}
-    entries = own.read(arguments.programs) if arguments.programs else []
-    return GROUPS | {"own": [*map(own.row, entries)]}
+    entries = user_programs.read(arguments.programs) if arguments.programs else []
+    return GROUPS | {"own": [*map(user_programs.row, entries)]}
 
 
 def choose(groups: Groups, words: Sequence[str]) -> Groups:
@@ -95,14 +105,14 @@ def choose(groups: Groups, words: Sequence[str]) -> Groups:
 def run_group(
     group: str,
     rows: Sequence[Row],
-    shop: Workshop,
+    scratch: Scratch,
     launchers: Sequence[Launcher],
     setting: Setting,
     rounds: int,
 ) -> Iterator[Result]:
     def prepared(row: Row) -> Measure | RunFailed:
         try:
-            return row.prepare(shop)
+            return row.prepare(scratch)
         except RunFailed as failure:
             return failure
 
@@ -145,26 +155,26 @@ def write_plot(stored: Path, path: Path) -> None:
     plot.draw(results.load(stored), path)
 
 
-def benchmark(arguments: Namespace, shop: Workshop) -> list[Result]:
+def benchmark(arguments: Namespace, scratch: Scratch) -> list[Result]:
     launchers, backend = find_launchers(arguments.options)
     groups = all_groups(arguments, launchers[-1])
     chosen = choose(groups, arguments.only)
     stored = results.load(STORED) if arguments.write else []
     arguments.output.mkdir(parents=True, exist_ok=True)
-    shop.compiled("watch")
+    scratch.compiled("time_command")
 
     is_charged = backend == "sim" and not arguments.defences
     try:
-        costs = measure_costs(shop, launchers[-1]) if is_charged else None
+        costs = measure_costs(scratch, launchers[-1]) if is_charged else None
     except RunFailed as failure:
         raise BenchError(f"cannot measure the simulator with these options: {failure}") from failure
-    common = Setting(describe_machine(backend), arguments.options, 1, shop.scale, costs)
+    common = Setting(describe_machine(backend), arguments.options, 1, scratch.scale, costs)
     print(common.machine)
     found: list[Result] = []
     for group, rows in chosen.items():
         setting = replace(common, jobs=min(arguments.jobs, len(rows)) if group == "cpu" else 1)
         print(f"\n{page.TITLES[group]}\n{page.line(page.heads(group))}", flush=True)
-        for result in run_group(group, rows, shop, launchers, setting, arguments.rounds):
+        for result in run_group(group, rows, scratch, launchers, setting, arguments.rounds):
             print(page.line(page.cells(result)), *page.failures(result), sep="\n", flush=True)
             found = in_order([*found, result], groups)
             results.save(arguments.output / "results.json", found)
@@ -188,7 +198,7 @@ def main() -> int:
     found: list[Result] = []
     if not arguments.render:
         with tempfile.TemporaryDirectory() as directory:
-            found = benchmark(arguments, Workshop(Path(directory), arguments.quick or 1))
+            found = benchmark(arguments, Scratch(Path(directory), arguments.quick or 1))
         summarise(found, arguments.output)
         if not arguments.quick and not arguments.defences:
             write_plot(arguments.output / "results.json", arguments.output / "plot.svg")

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from results import DYNAMORIO, Counts, Sample
-from workshop import Command, RunFailed, Workshop
+from scratch import Command, RunFailed, Scratch
 
 GRACE_SECONDS, WORST_SLOWDOWN = 40, 10
 
@@ -59,7 +59,7 @@ class Program:
     timeout_seconds: int = 300
     outputs: Sequence[Path] = ()
     # For a program that plain DynamoRIO runs but cannot end: what it says last, on stderr.
-    last_words: bytes = b""
+    final_message: bytes = b""
 
 
 def describe_failure(status: int, messages: str) -> str:
@@ -68,10 +68,10 @@ def describe_failure(status: int, messages: str) -> str:
     return f"{ending}: {last_line}" if last_line else ending
 
 
-def stop_at(words: bytes, log: Path, watcher: subprocess.Popen[bytes]) -> bool:
-    while watcher.poll() is None:
+def stop_at(words: bytes, log: Path, timer: subprocess.Popen[bytes]) -> bool:
+    while timer.poll() is None:
         if words in log.read_bytes():
-            watcher.send_signal(signal.SIGALRM)
+            timer.send_signal(signal.SIGALRM)
             return True
         time.sleep(0.02)
     return False
@@ -81,29 +81,29 @@ def written_at(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.is_file() else None
 
 
-def run_once(shop: Workshop, program: Program, launcher: Launcher) -> Outcome:
+def run_once(scratch: Scratch, program: Program, launcher: Launcher) -> Outcome:
     environment = {**os.environ, **program.environment}
     environment.pop("DYNAMORIO_OPTIONS", None)
     if launcher.name == DYNAMORIO and program.dynamorio_options:
         environment["DYNAMORIO_OPTIONS"] = program.dynamorio_options
     before = {path: written_at(path) for path in program.outputs}
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=shop.directory)))
-        report, stats, stdout, stderr = (scratch / name for name in ("time", "stats", "out", "err"))
-        watch = [shop.compiled("watch"), str(report), str(program.timeout_seconds)]
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch.directory)))
+        report, stats, stdout, stderr = (folder / name for name in ("time", "stats", "out", "err"))
+        timed = [scratch.compiled("time_command"), str(report), str(program.timeout_seconds)]
         # Files, since a reader of pipes would compete for the cores.
-        watcher = subprocess.Popen(
-            [*watch, *launcher.command(program.command, stats)],
+        timer = subprocess.Popen(
+            [*timed, *launcher.command(program.command, stats)],
             stdin=stack.enter_context(open(program.stdin or os.devnull, "rb")),
             stdout=stack.enter_context(stdout.open("wb")),
             stderr=stack.enter_context(stderr.open("wb")),
-            cwd=program.directory or shop.directory,
+            cwd=program.directory or scratch.directory,
             env=environment,
         )
-        may_hang = launcher.name == DYNAMORIO and program.last_words
-        was_stopped = may_hang and stop_at(program.last_words, stderr, watcher)
-        if watcher.wait():
-            raise RunFailed(describe_failure(watcher.returncode, "it was interrupted"))
+        may_hang = launcher.name == DYNAMORIO and program.final_message
+        was_stopped = may_hang and stop_at(program.final_message, stderr, timer)
+        if timer.wait():
+            raise RunFailed(describe_failure(timer.returncode, "it was interrupted"))
         seconds, resident_kib, status = map(float, report.read_text().split())
         messages = stderr.read_text(errors="replace")
         if seconds >= program.timeout_seconds:
@@ -119,33 +119,33 @@ def run_once(shop: Workshop, program: Program, launcher: Launcher) -> Outcome:
         return Outcome(sample, output, messages)
 
 
-def whole_run(shop: Workshop, program: Program) -> Measure:
-    """From start to exit. The first run sets the others' patience, so a hang costs little."""
+def whole_run(scratch: Scratch, program: Program) -> Measure:
+    """From start to exit. The first run sets the others' timeout, so a hang costs little."""
     limited: list[Program] = []
 
     def measure(launcher: Launcher) -> Outcome:
-        outcome = run_once(shop, limited[0] if limited else program, launcher)
+        outcome = run_once(scratch, limited[0] if limited else program, launcher)
         if not limited:
-            patience = round(GRACE_SECONDS + WORST_SLOWDOWN * outcome.sample.seconds)
-            limited.append(replace(program, timeout_seconds=patience))
+            timeout = round(GRACE_SECONDS + WORST_SLOWDOWN * outcome.sample.seconds)
+            limited.append(replace(program, timeout_seconds=timeout))
         return outcome
 
     return measure
 
 
-def repeated(shop: Workshop, command: Command, milliseconds: float, weight: int = 1) -> Measure:
+def repeated(scratch: Scratch, command: Command, milliseconds: float, weight: int = 1) -> Measure:
     """For a program that uses `timing.h`. Each of its operations counts as `weight`."""
 
     def run_for(limit: float, launcher: Launcher) -> Outcome:
         program = Program([command[0], f"{limit:g}", *command[1:]], timeout_seconds=GRACE_SECONDS)
-        return run_once(shop, program, launcher)
+        return run_once(scratch, program, launcher)
 
     @cache
     def overhead(launcher: Launcher) -> Counts | None:
         return run_for(0, launcher).sample.counts
 
     def measure(launcher: Launcher) -> Outcome:
-        outcome = run_for(milliseconds * max(shop.scale, 0.25), launcher)
+        outcome = run_for(milliseconds * max(scratch.scale, 0.25), launcher)
         try:
             own = [line for line in outcome.messages.splitlines() if not line.startswith("ratel:")]
             seconds, operations = map(float, own[-1].split())

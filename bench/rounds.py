@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from measuring import Launcher, Measure
 from results import Sample
-from workshop import RunFailed, Workshop
+from scratch import RunFailed, Scratch
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Row:
 
     name: str
     unit: str
-    prepare: Callable[[Workshop], Measure]
+    prepare: Callable[[Scratch], Measure]
     rounds_factor: int = 1
     launchers: Sequence[Launcher] = ()
     keywords: str = ""

@@ -2,7 +2,7 @@
 
 from measuring import Launcher, repeated
 from results import NATIVE, Costs, Counts
-from workshop import Workshop
+from scratch import Scratch
 
 TRIES = 3
 MILLISECONDS = 50
@@ -10,14 +10,14 @@ MILLISECONDS = 50
 FRESH_MIB = 256
 
 
-def measure_costs(shop: Workshop, ratel: Launcher) -> Costs:
+def measure_costs(scratch: Scratch, ratel: Launcher) -> Costs:
     native = Launcher(NATIVE)
     if "--no-exitless" not in ratel.prefix:
         ratel = Launcher(ratel.name, (*ratel.prefix, "--no-exitless"), has_stats=True)
 
     def fastest(launcher: Launcher, *operation: str) -> tuple[float, Counts]:
         """The microseconds and counts for one. A busy machine must not lower the charge."""
-        measure = repeated(shop, [shop.compiled("calls"), *operation], MILLISECONDS)
+        measure = repeated(scratch, [scratch.compiled("calls"), *operation], MILLISECONDS)
         samples = [measure(launcher).sample for _ in range(TRIES)]
         best = min(samples, key=lambda sample: sample.seconds / sample.operations)
         counts, share = best.counts or Counts(0, 0, 0), 1 / best.operations

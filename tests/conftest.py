@@ -58,7 +58,7 @@ import harness
 import policies
 import signing
 
-pytest.register_assert_rewrite("workplace")
+pytest.register_assert_rewrite("job_runner")
 
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
@@ -312,5 +312,5 @@ def profile(run, ratel, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def faults(compile_c):
-    return compile_c(harness.WORKLOADS / "faults.c", "-g", "-fno-optimize-sibling-calls")
+def slow_patterns(compile_c):
+    return compile_c(harness.WORKLOADS / "slow_patterns.c", "-g", "-fno-optimize-sibling-calls")

@@ -79,12 +79,12 @@ class Aesmd:
 
     def __init__(self, target):
         self.target, self.keys, self.reports = target, [key_id(0), key_id(2)], []
-        self.spoil = lambda _kind, reply: reply
+        self.alter = lambda _kind, reply: reply
 
     def __call__(self, stream):
         (length,) = struct.unpack("<I", stream.read(4))
         ((kind, request),) = decode(stream.read(length)).items()
-        reply = encode({kind: encode(self.spoil(kind, {1: 0} | self.reply(kind, decode(request))))})
+        reply = encode({kind: encode(self.alter(kind, {1: 0} | self.reply(kind, decode(request))))})
         return struct.pack("<I", len(reply)) + reply
 
     def quote_of(self, report):

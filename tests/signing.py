@@ -92,7 +92,7 @@ class Project:
         path = self / "ratel.toml"
         return tomllib.loads(path.read_text()) if path.exists() else None
 
-    def seal(self, image="app.img"):
+    def sign_as_is(self, image="app.img"):
         """Signs the manifest as it is."""
         result = self.command("sign", "--key", self.key, "-o", image)
         assert result.status == 0, result
@@ -100,7 +100,7 @@ class Project:
 
     def signed_output(self, **how):
         """Signs the manifest as it is, and gives what a run prints. Ratel must have no word."""
-        self.seal()
+        self.sign_as_is()
         result = self.command("run", "app.img", **how)
         assert (result.status, result.stderr) == (0, ""), result
         return result.stdout

@@ -169,7 +169,7 @@ print(read("quote").hex(), read("report").hex(), bytes([os.dup(0)]).hex())
     ids=["unregistered", "busy", "epid-only", "short-target", "short-quote"],
 )
 def test_a_failure_of_aesmd_is_explained(kind, fields, cause, remedy, aesmd, run_ratel):
-    aesmd.spoil = lambda asked, reply: reply | fields if asked == kind else reply
+    aesmd.alter = lambda asked, reply: reply | fields if asked == kind else reply
     result = run_ratel(["cat", f"{D}/quote"], ["--aesmd", "aesm"])
     assert (result.status, result.stdout) == (1, "")
     for part in (cause, remedy, "quote: Input/output error"):
@@ -185,7 +185,7 @@ def test_a_missing_aesmd_is_explained(run_ratel, tmp_path):
 
 def test_a_quote_of_another_report_stops_the_enclave(aesmd, run_ratel):
     other = {2: aesmd.quote_of(bytes(432))}
-    aesmd.spoil = lambda kind, reply: reply | other if kind == services.QUOTE else reply
+    aesmd.alter = lambda kind, reply: reply | other if kind == services.QUOTE else reply
     result = run_ratel(["cat", f"{D}/quote"], ["--aesmd", "aesm"])
     assert (result.status, result.stdout) == (125, "")
     assert "the host lied: a quote of another report" in result.stderr
@@ -200,7 +200,7 @@ def test_an_endless_quote_stops_the_enclave(run_ratel):
 
 @pytest.mark.parametrize(("off", "outcome"), [(None, "Cannot fork"), ("runtime-voice", "forked")])
 def test_a_programs_report_cannot_make_a_stranger_pass_for_a_child(off, outcome, shell, tmp_path):
-    lent = []
+    reports = []
 
     def report_on(stream):
         script = f"exec python3 -S -c '{PRELUDE}\n" + (
@@ -209,11 +209,11 @@ def test_a_programs_report_cannot_make_a_stranger_pass_for_a_child(off, outcome,
             'sys.stdout.buffer.write(read("report"))\''
         )
         honest = {"RATEL_TEST_DISABLE": off}
-        lent.append(shell(script, test_build=True, env=honest, stdin=stream.read(64)).stdout)
-        return as_bytes(lent[-1])
+        reports.append(shell(script, test_build=True, env=honest, stdin=stream.read(64)).stdout)
+        return as_bytes(reports[-1])
 
     env = {"RATEL_TEST_DISABLE": off, "RATEL_TEST_HOST": "other-enclave,report-from=program"}
     with services.on_unix_socket(tmp_path / "program", report_on):
         result = shell("(echo forked); true", test_build=True, env=env)
-    assert as_bytes(lent[0])[MRENCLAVE].hex() == result.stats["mrenclave"]
+    assert as_bytes(reports[0])[MRENCLAVE].hex() == result.stats["mrenclave"]
     assert outcome in result.stdout + result.stderr

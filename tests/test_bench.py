@@ -16,24 +16,24 @@ import compare
 import figures
 import page
 import results
-from groups import cpu, own
+from groups import cpu, user_programs
 from measuring import Launcher, Program, repeated, run_once, whole_run
 from results import DYNAMORIO, NATIVE, RATEL, BenchError, Costs, Counts, Result, Sample, Setting
 from rounds import Row, take_turns
-from workshop import RunFailed, Workshop
+from scratch import RunFailed, Scratch
 
 ENTRY = 'version = 1\n[[program]]\nname = "a"\ncommand = ["true"]\n'
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("bench"), 0.01)
+def scratch(tmp_path_factory):
+    return Scratch(tmp_path_factory.mktemp("bench"), 0.01)
 
 
 def entries(tmp_path, text):
     path = tmp_path / "programs.toml"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return own.read(path)
+    return user_programs.read(path)
 
 
 def result(name="xz", native=(10,), dynamorio=(20,), ratel=(15,), group="cpu", unit="s"):
@@ -43,7 +43,7 @@ def result(name="xz", native=(10,), dynamorio=(20,), ratel=(15,), group="cpu", u
     return Result(group, name, unit, Setting("A machine."), samples, failures)
 
 
-def speaking(word):
+def launchers_with(word):
     """Launchers under which a shell sees `$WORD` as right, as `word`, and as right."""
     words = {NATIVE: "right", DYNAMORIO: word, RATEL: "right"}
     return [Launcher(name, ("env", f"WORD={value}")) for name, value in words.items()]
@@ -64,7 +64,7 @@ def test_the_example_of_the_page_is_read(tmp_path):
         (tmp_path / name).touch(0o755)
     guide = (compare.ROOT / "docs/how-to/benchmark.md").read_text()
     [example] = re.findall(r"```toml\n(.*?)```", guide, re.DOTALL)
-    assert [own.row(entry).unit for entry in entries(tmp_path, example)] == ["s", "µs"]
+    assert [user_programs.row(entry).unit for entry in entries(tmp_path, example)] == ["s", "µs"]
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,11 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("[ $WORD = wrong ] || echo same >out", "outputs = ['out']", "it did not write out"),
     ],
 )
-def test_a_run_that_goes_wrong_fails_and_the_others_go_on(shop, tmp_path, script, keys, failure):
+def test_a_run_that_goes_wrong_fails_and_the_others_go_on(scratch, tmp_path, script, keys, failure):
     [entry] = entries(tmp_path, ENTRY.replace('"true"', f'"sh", "-c", "{script}"') + keys)
-    samples, failures = take_turns(own.row(entry).prepare(shop), speaking("wrong"), 1)
+    samples, failures = take_turns(
+        user_programs.row(entry).prepare(scratch), launchers_with("wrong"), 1
+    )
     assert len(samples[NATIVE]) == len(samples[RATEL]) == 1
     if failure:
         assert failure in failures[DYNAMORIO]
@@ -122,38 +124,38 @@ def test_a_run_that_goes_wrong_fails_and_the_others_go_on(shop, tmp_path, script
         assert not failures
 
 
-def test_an_output_that_changes_natively_gives_no_figure(shop):
-    measure = whole_run(shop, Program(["sh", "-c", "echo $$"]))
+def test_an_output_that_changes_natively_gives_no_figure(scratch):
+    measure = whole_run(scratch, Program(["sh", "-c", "echo $$"]))
     samples, failures = take_turns(measure, [Launcher(NATIVE)], 2)
     assert not samples
     assert "wrong output" in failures[NATIVE]
 
 
-def test_only_dynamorio_is_stopped_at_the_last_words(shop):
+def test_only_dynamorio_is_stopped_at_the_final_message(scratch):
     script = "echo $WORD; echo done >&2; exec sleep 100"
-    program = Program(["sh", "-c", script], timeout_seconds=30, last_words=b"done")
-    assert run_once(shop, program, speaking("hung")[1]).output == b"hung\n"
+    program = Program(["sh", "-c", script], timeout_seconds=30, final_message=b"done")
+    assert run_once(scratch, program, launchers_with("hung")[1]).output == b"hung\n"
     with pytest.raises(RunFailed, match="stopped after 1 s"):
-        run_once(shop, replace(program, timeout_seconds=1), speaking("")[2])
+        run_once(scratch, replace(program, timeout_seconds=1), launchers_with("")[2])
 
 
-def test_a_programs_own_figure_replaces_the_wall_time(shop, tmp_path):
+def test_a_programs_own_figure_replaces_the_wall_time(scratch, tmp_path):
     text = ENTRY.replace('"true"', '"echo", "2.5 us"') + "microseconds = '([0-9.]+) us'"
-    sample = own.row(*entries(tmp_path, text)).prepare(shop)(Launcher(NATIVE)).sample
+    sample = user_programs.row(*entries(tmp_path, text)).prepare(scratch)(Launcher(NATIVE)).sample
     assert sample.seconds / sample.operations == pytest.approx(2.5e-6)
 
 
-def test_counts_for_an_operation_leave_out_the_start(shop, ratel, environment):
+def test_counts_for_an_operation_leave_out_the_start(scratch, ratel, environment):
     variables = (f"{name}={value}" for name, value in environment.items() if value)
     launcher = Launcher(RATEL, ("env", *variables, str(ratel), "run"), has_stats=True)
-    sample = repeated(shop, [shop.compiled("calls"), "null"], 20)(launcher).sample
-    start = whole_run(shop, Program([shop.compiled("calls"), "0", "null"]))(launcher).sample
+    sample = repeated(scratch, [scratch.compiled("calls"), "null"], 20)(launcher).sample
+    start = whole_run(scratch, Program([scratch.compiled("calls"), "0", "null"]))(launcher).sample
     # The start's own count varies a little, with the addresses.
     assert sample.counts.ocalls == pytest.approx(sample.operations, abs=start.counts.ocalls * 0.75)
 
 
 @pytest.mark.parametrize(("reply", "status"), [(b"pong\n", 0), (b"pang\n", 1)])
-def test_the_load_client_checks_replies(shop, reply, status):
+def test_the_load_client_checks_replies(scratch, reply, status):
     def answer(connection):
         with connection, connection.makefile("rb") as requests:
             try:
@@ -162,10 +164,10 @@ def test_the_load_client_checks_replies(shop, reply, status):
             except ConnectionError:
                 pass
 
-    script = shop.file("script", b"ping\n\0pong\n\0\0")
+    script = scratch.file("script", b"ping\n\0pong\n\0\0")
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(30)
-        command = [shop.compiled("load"), str(server.getsockname()[1]), script, "1", "1"]
+        command = [scratch.compiled("load"), str(server.getsockname()[1]), script, "1", "1"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
             for _ in range(16):
                 threading.Thread(target=answer, args=[server.accept()[0]]).start()

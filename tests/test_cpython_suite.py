@@ -7,8 +7,8 @@ import time
 import pytest
 
 import harness
-from outside_suites import EXCEPTIONS, PASSED, judge, passing
-from workplace import PYTHON, workplaces
+from job_runner import PYTHON, job_runners
+from third_party_suites import EXCEPTIONS, PASSED, compare_outcomes, passing
 
 # The fewest cases that pass natively. More do where the kernel has IPv6, UDP-Lite and the like.
 MODULES = {
@@ -37,23 +37,23 @@ NEVER_RUN = [
 ]
 
 
-def list_cases(place, module):
-    names = place.run([PYTHON, "cpython_cases.py", module], native=True).split()
+def list_cases(runner, module):
+    names = runner.run([PYTHON, "cpython_cases.py", module], native=True).split()
     return [name for name in names if not any(re.search(rule, name) for rule in NEVER_RUN)]
 
 
-def run_until_stuck(place, module, cases):
+def run_until_stuck(runner, module, cases):
     """Runs one interpreter until it ends or stalls. Returns the outcomes of the cases it began."""
-    names, log = place.directory / "names", place.directory / "log"
+    names, log = runner.directory / "names", runner.directory / "log"
     names.write_text("\n".join(cases))
     log.unlink(missing_ok=True)
-    process = place.start([PYTHON, "cpython_cases.py", module, names, log])
+    process = runner.start([PYTHON, "cpython_cases.py", module, names, log])
     while process.poll() is None:
         if time.time() - (log if log.exists() else names).stat().st_mtime > harness.TIMEOUT_SECONDS:
             break
         time.sleep(0.1)
     ending = "hung" if process.returncode is None else f"ended with status {process.returncode}"
-    place.end_processes()
+    runner.end_processes()
 
     cut_short = f"the interpreter {ending}\n{process.output()[-2000:]}"
     if not log.exists():
@@ -66,11 +66,11 @@ def run_until_stuck(place, module, cases):
     return outcomes
 
 
-def run_cases(place, module, cases):
+def run_cases(runner, module, cases):
     """A case that crashes or hangs fails alone: a new interpreter goes on with the rest."""
     outcomes = {}
     while rest := [case for case in cases if case not in outcomes]:
-        outcomes |= run_until_stuck(place, module, rest)
+        outcomes |= run_until_stuck(runner, module, rest)
     return outcomes
 
 
@@ -80,12 +80,12 @@ def run_cases(place, module, cases):
 def test_module(name, ratel, environment, capsys):
     module = f"test.test_{name}"
     # Root's run would differ, and could do harm.
-    with workplaces(ratel, environment, ordinary_user=True) as places:
-        with places.native() as place:
-            native = run_cases(place, module, list_cases(place, module))
-        with places.under_ratel() as place:
-            inside = run_cases(place, module, passing(native))
-    judge(f"CPython {name}", native, inside, MODULES[name], capsys)
+    with job_runners(ratel, environment, ordinary_user=True) as runners:
+        with runners.native() as runner:
+            native = run_cases(runner, module, list_cases(runner, module))
+        with runners.under_ratel() as runner:
+            inside = run_cases(runner, module, passing(native))
+    compare_outcomes(f"CPython {name}", native, inside, MODULES[name], capsys)
 
 
 def test_99_percent_of_all_suites_must_pass():

@@ -37,7 +37,7 @@ NOTHING = "int main(void) { return getppid() == 0; }"
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "lie"),
+    ("behaviour", "lie"),
     [
         ("long-read", "a result that the call cannot return"),
         ("reused-descriptor", "a new descriptor that is open already"),
@@ -46,9 +46,9 @@ NOTHING = "int main(void) { return getppid() == 0; }"
         ("keep-rights", "the pages are not as it was asked to make them"),
     ],
 )
-def test_a_lie_stops_the_enclave(misdeed, lie, attack):
+def test_a_lie_stops_the_enclave(behaviour, lie, attack):
     assert attack(NOTHING).status == 0
-    result = attack(NOTHING, host=misdeed)
+    result = attack(NOTHING, host=behaviour)
     assert result.status == 125
     assert result.stderr.startswith(f"ratel: the enclave stopped because the host lied: {lie}")
 
@@ -192,7 +192,7 @@ def test_the_host_never_sees_a_futex(attack):
 
 
 # Every AEX brings SIGUSR1, and the host's stack pointer aims at the middle of `canary`.
-UNDER_FIRE = """
+INTERRUPTED_CALLS = """
     __attribute__((section(".canary"))) volatile char canary[1 << 14] = {0};
     volatile int signals;
     void count(int signal) { signals += signal != 0; }
@@ -214,7 +214,7 @@ UNDER_FIRE = """
         return wrong ? 1 : signals ? 0 : 2;
     }"""
 CANARY = 0x800000
-AIMED = {"flags": ["-static", f"-Wl,--section-start=.canary={CANARY:#x}"]}
+FIXED_CANARY = {"flags": ["-static", f"-Wl,--section-start=.canary={CANARY:#x}"]}
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -223,12 +223,14 @@ def test_an_aex_anywhere_in_the_entry_code_does_no_harm(seed, attack, runtime_sy
     labels = ["_start", "ratel_primary", "ratel_park", "ratel_gate", "ratel_return"]
     edges = [runtime_symbols[label] - start for label in [*labels, "ratel_return_end"]]
     modes = f"aex={seed},aex-signal=28,aex-focus={edges[-1]},aex-trace,dirty-entry"
-    result = attack(UNDER_FIRE, *sgx, sim=f"{modes},entry-stack={CANARY + 8192}", **AIMED)
+    result = attack(
+        INTERRUPTED_CALLS, *sgx, sim=f"{modes},entry-stack={CANARY + 8192}", **FIXED_CANARY
+    )
     assert result.status == 0, result.stderr[-500:]
 
-    struck = {int(offset) for offset in re.findall(r"AEX at entry\+(\d+)", result.stderr)}
+    interrupted = {int(offset) for offset in re.findall(r"AEX at entry\+(\d+)", result.stderr)}
     for label, first, end in zip(labels, edges, edges[1:], strict=False):
-        assert sum(first <= offset < end for offset in struck) >= 10, label
+        assert sum(first <= offset < end for offset in interrupted) >= 10, label
 
 
 @pytest.mark.simulator
@@ -241,6 +243,6 @@ def test_the_primary_handler_keeps_off_the_hosts_stack(attack):
             TRY(PEEK(mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)), 0);
             return canary[1021] != 7;
         }"""
-    how = {"sim": f"entry-stack={CANARY + 8192}", **AIMED}
+    how = {"sim": f"entry-stack={CANARY + 8192}", **FIXED_CANARY}
     assert attack(source, "--sgx", "1", **how).status == 0
     assert attack(source, "--sgx", "1", off="handler-stack", **how).status == 1

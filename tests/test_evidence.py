@@ -38,21 +38,21 @@ def identity(ratel, environment, tmp_path_factory):
 
 
 @pytest.fixture
-def judge(run, ratel, identity):
-    def judge(*words):
+def verify_json(run, ratel, identity):
+    def verify_json(*words):
         result = run([ratel, *words, "--json", *identity])
         return json.loads(result.stdout) | {"status": result.status}
 
-    return judge
+    return verify_json
 
 
 @pytest.fixture
-def metered(under_policy, judge, tmp_path):
+def metered(under_policy, verify_json, tmp_path):
     def metered(argv, options=(), file="receipts", **table):
         options = ["--isolate", "--receipts", file, "--nonce", "n1", *options]
         result = under_policy({"receipts": table}, argv, options=options)
         assert result.status == 0, result
-        return judge("verify", file, "--nonce", "n1")
+        return verify_json("verify", file, "--nonce", "n1")
 
     return metered
 
@@ -129,7 +129,7 @@ def test_instructions_are_counted_exactly(metered, compile_c):
     assert many["instructions"] - few["instructions"] == 7 * 2_000_000
 
 
-def test_a_provider_cannot_raise_the_bill(metered, judge, tmp_path):
+def test_a_provider_cannot_raise_the_bill(metered, verify_json, tmp_path):
     honest = metered(["sleep", "0.3"], interval="50ms")
     metered(["sleep", "0.1"], file="other")
     (start, *receipts), (other_start, *others) = (
@@ -141,7 +141,7 @@ def test_a_provider_cannot_raise_the_bill(metered, judge, tmp_path):
 
     def verify(*parts, nonce="n1", options=()):
         (tmp_path / "forged").write_bytes(b"".join(parts))
-        return judge("verify", "forged", "--nonce", nonce, *options)
+        return verify_json("verify", "forged", "--nonce", nonce, *options)
 
     assert verify(start, *receipts, *reversed(receipts)) == honest
     for report, code in [
@@ -158,7 +158,7 @@ def test_a_provider_cannot_raise_the_bill(metered, judge, tmp_path):
 @pytest.mark.parametrize(
     "wait", ["time.sleep(100)", "while True: pass"], ids=["sleeping", "spinning"]
 )
-def test_a_kill_loses_one_interval_at_most(start_ratel, judge, tmp_path, wait):
+def test_a_kill_loses_one_interval_at_most(start_ratel, verify_json, tmp_path, wait):
     policy = policies.write(tmp_path / "p.toml", receipts={"interval": "50ms"})
     script = f"""
         import ctypes, threading, time
@@ -176,7 +176,7 @@ def test_a_kill_loses_one_interval_at_most(start_ratel, judge, tmp_path, wait):
     harness.wait_until(lambda: len(frames(tmp_path / "r")) > count + 2)
     process.kill()
     process.wait()
-    report = judge("verify", "r", "--policy", policy)
+    report = verify_json("verify", "r", "--policy", policy)
     assert (report["status"], report["usage"]["complete"], report["usage"]["file_written"]) == (
         0,
         False,
@@ -254,7 +254,7 @@ def audited(run, ratel, tmp_path):
 
 
 def test_a_log_shows_its_auditor_what_happened_and_any_change(
-    run_ratel, audited, judge, run, ratel, identity, tmp_path
+    run_ratel, audited, verify_json, run, ratel, identity, tmp_path
 ):
     script = """
         os.mkdir("codeword\\n")
@@ -262,7 +262,7 @@ def test_a_log_shows_its_auditor_what_happened_and_any_change(
         os.mkdir("last")
     """
     assert run_ratel(policies.python(script), audited).stderr.count("logged") == 0
-    report = judge("policy", "log", "log", "--key", "key")
+    report = verify_json("policy", "log", "log", "--key", "key")
     seen = [
         (it["process"], it.get("call", it["event"]), it.get("outcome")) for it in report["records"]
     ]
@@ -291,7 +291,7 @@ def test_a_log_shows_its_auditor_what_happened_and_any_change(
         ([], 2),
     ]:
         (tmp_path / "changed").write_bytes(b"".join([start, *parts]))
-        changed = judge("policy", "log", "changed", "--key", "key")
+        changed = verify_json("policy", "log", "changed", "--key", "key")
         assert (changed["status"], changed["finished"]) == (status, False)
 
     run([ratel, "policy", "keygen", "other"])

@@ -28,8 +28,11 @@ COUNTS = """
     }"""
 
 
-def eager(*misdeeds):
-    return {"test_build": True, "env": {"RATEL_TEST_HOST": ",".join(["eager-helpers", *misdeeds])}}
+def eager(*behaviours):
+    return {
+        "test_build": True,
+        "env": {"RATEL_TEST_HOST": ",".join(["eager-helpers", *behaviours])},
+    }
 
 
 @pytest.fixture(autouse=True)
@@ -91,29 +94,29 @@ def test_an_idle_program_has_no_helper_and_never_runs(compile_c, start_ratel):
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "is_helped"), [("stalling-helper", False), ("slow-helper", True)]
+    ("behaviour", "is_helped"), [("stalling-helper", False), ("slow-helper", True)]
 )
 def test_a_late_helper_costs_an_exit_and_each_call_is_made_once(
-    misdeed, is_helped, compile_c, run_ratel
+    behaviour, is_helped, compile_c, run_ratel
 ):
-    result = run_ratel([compile_c(COUNTS), 200], **eager(misdeed, "log-help"))
+    result = run_ratel([compile_c(COUNTS), 200], **eager(behaviour, "log-help"))
     assert result.status == 0
     assert ("helper: write" in result.stderr) == is_helped
     assert result.stats["exitless"] < 100
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "lie"),
+    ("behaviour", "lie"),
     [
         ("helpers-long-read", "a result that the call cannot return"),
         ("babbling-helper", "an unknown turn of an exitless call"),
     ],
 )
-def test_a_helpers_lie_stops_the_enclave(misdeed, lie, compile_c, run_ratel):
+def test_a_helpers_lie_stops_the_enclave(behaviour, lie, compile_c, run_ratel):
     def is_caught():
-        result = run_ratel([compile_c(COUNTS), 2000], **eager(misdeed))
+        result = run_ratel([compile_c(COUNTS), 2000], **eager(behaviour))
         # The enclave does not look at the turn of an offer that it has given up on.
-        if (misdeed, result.status) == ("babbling-helper", 0):
+        if (behaviour, result.status) == ("babbling-helper", 0):
             return False
         assert result.stderr == f"ratel: the enclave stopped because the host lied: {lie}\n"
         return result.status == 125

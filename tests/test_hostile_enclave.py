@@ -1,5 +1,5 @@
 """The host against a subverted enclave. Each attack succeeds in a plain run, and `--confine` or
-`--jail` stops it. `gallery/subverted.c` carries the attacks out."""
+`--jail` stops it. `attacks/subverted.c` carries the attacks out."""
 
 import os
 import re
@@ -30,7 +30,7 @@ NO_KEYS = "without-keys"
 DEFENCES = pytest.mark.parametrize("defence", ["--confine", "--jail", "--confine --jail"])
 
 
-class Victim:
+class AttackedHost:
     """The process that the user started, and the enclave that attacks it."""
 
     def __init__(self, process):
@@ -90,41 +90,41 @@ class Victim:
 
 
 @pytest.fixture
-def victim(start_ratel, compile_c, require):
-    def victim(defence="", host=None):
+def attacked_host(start_ratel, compile_c, require):
+    def attacked_host(defence="", host=None):
         require(defence.split() if host != NO_KEYS else [])
-        program = compile_c(harness.ROOT / "tests/gallery/subverted.c")
+        program = compile_c(harness.ROOT / "tests/attacks/subverted.c")
         options = [*SUBVERTED, *MONITORS_OFF, "--stats", "stats", *defence.split()]
         env = {"RATEL_SIM": "wild-exits", "RATEL_TEST_HOST": host}
-        return Victim(start_ratel([program], options, test_build=bool(host), env=env))
+        return AttackedHost(start_ratel([program], options, test_build=bool(host), env=env))
 
-    return victim
+    return attacked_host
 
 
-def test_a_plain_enclave_reads_and_writes_the_host(victim):
-    host = victim()
+def test_a_plain_enclave_reads_and_writes_the_host(attacked_host):
+    host = attacked_host()
     assert host.command(PEEK, host.variable) == SECRET
     assert host.command(POKE, host.variable, 7) == 7
     assert host.word(host.variable) == 7
 
 
 @pytest.mark.parametrize("access", [PEEK, POKE])
-def test_a_confined_enclave_faults_at_the_hosts_memory(access, victim):
-    host = victim("--confine")
+def test_a_confined_enclave_faults_at_the_hosts_memory(access, attacked_host):
+    host = attacked_host("--confine")
     assert host.command(access, host.variable, 7) is None
     assert host.end()[0] == -signal.SIGSEGV
 
 
-def test_a_jailed_enclave_has_only_the_jails_memory(victim):
-    host = victim("--jail")
+def test_a_jailed_enclave_has_only_the_jails_memory(attacked_host):
+    host = attacked_host("--jail")
     assert host.command(PEEK, host.variable) == 0
     assert host.command(POKE, host.variable, 7) == 7
     assert host.word(host.variable) == SECRET
 
 
 @pytest.mark.parametrize(("defence", "left"), [("--confine", 7), ("--confine --jail", SECRET)])
-def test_only_the_jail_holds_against_an_enclave_that_emits_wrpkru(defence, left, victim):
-    host = victim(defence)
+def test_only_the_jail_holds_against_an_enclave_that_emits_wrpkru(defence, left, attacked_host):
+    host = attacked_host(defence)
     assert host.command(OPEN_KEYS, host.variable, 7) == 0
     assert host.word(host.variable) == left
 
@@ -133,22 +133,22 @@ EXITS = pytest.mark.parametrize("way", [STRAY_EXIT, FORGED_STACK], ids=["target"
 
 
 def make_the_host_call_mkdir(host, way):
-    host.command(way, host.function("mkdir"), host.function("_exit"), data=b"loot")
+    host.command(way, host.function("mkdir"), host.function("_exit"), data=b"made")
     return host.end()
 
 
 @EXITS
-def test_a_plain_enclave_runs_the_hosts_code(way, victim, tmp_path):
-    make_the_host_call_mkdir(victim(), way)
-    assert (tmp_path / "loot").is_dir()
+def test_a_plain_enclave_runs_the_hosts_code(way, attacked_host, tmp_path):
+    make_the_host_call_mkdir(attacked_host(), way)
+    assert (tmp_path / "made").is_dir()
 
 
 @EXITS
 @DEFENCES
-def test_a_bad_exit_is_stopped(way, defence, victim, tmp_path, can_confine):
-    host = victim(defence, host=None if can_confine else NO_KEYS)
+def test_a_bad_exit_is_stopped(way, defence, attacked_host, tmp_path, can_confine):
+    host = attacked_host(defence, host=None if can_confine else NO_KEYS)
     status, stderr = make_the_host_call_mkdir(host, way)
-    assert not (tmp_path / "loot").exists()
+    assert not (tmp_path / "made").exists()
     assert status == -signal.SIGSYS
     assert ("forbidden system call" if defence == "--jail" else "--confine stopped") in stderr
 
@@ -160,17 +160,17 @@ def overwrite_through_proc(host, link):
     return host.ocall(SYSCALL, PWRITE, memory, BYTES, 8, host.variable, data=struct.pack("q", 7))
 
 
-def test_a_plain_host_writes_its_own_memory_on_request(victim, tmp_path):
-    host = victim()
-    assert overwrite_through_proc(host, tmp_path / "innocent") == 8
+def test_a_plain_host_writes_its_own_memory_on_request(attacked_host, tmp_path):
+    host = attacked_host()
+    assert overwrite_through_proc(host, tmp_path / "link") == 8
     assert host.word(host.variable) == 7
 
 
 @DEFENCES
-def test_no_descriptor_leads_to_the_hosts_memory(defence, victim, tmp_path):
-    host = victim(defence)
-    assert overwrite_through_proc(host, tmp_path / "innocent") == EACCES
-    hidden = host.ocall(OPEN_HIDDEN, len("innocent"), os.O_RDWR, data=b"innocent")
+def test_no_descriptor_leads_to_the_hosts_memory(defence, attacked_host, tmp_path):
+    host = attacked_host(defence)
+    assert overwrite_through_proc(host, tmp_path / "link") == EACCES
+    hidden = host.ocall(OPEN_HIDDEN, len("link"), os.O_RDWR, data=b"link")
     assert host.ocall(SYSCALL, DUP, hidden) == EACCES
     assert host.word(host.variable) == SECRET
 
@@ -192,32 +192,32 @@ ON_A_DESCRIPTOR = {
 
 @pytest.mark.parametrize("attack", ON_A_DESCRIPTOR)
 @pytest.mark.parametrize("defence", ["", "--confine", "--jail"])
-def test_the_hosts_descriptors_are_its_own(attack, defence, victim):
-    host = victim(defence)
+def test_the_hosts_descriptors_are_its_own(attack, defence, attacked_host):
+    host = attacked_host(defence)
     request, data = ON_A_DESCRIPTOR[attack](host.own_descriptor())
     result = host.ocall(*request, data=data)
-    has_suffered = result > 0 or host.own_descriptor() is None
-    assert has_suffered == (defence == "")
+    is_affected = result > 0 or host.own_descriptor() is None
+    assert is_affected == (defence == "")
     assert result == EBADF or attack == "close_range" or not defence
 
 
 @pytest.mark.parametrize("defence", ["", "--confine", "--jail"])
-def test_the_host_does_not_send_its_descriptors(defence, victim):
-    host = victim(defence)
+def test_the_host_does_not_send_its_descriptors(defence, attacked_host):
+    host = attacked_host(defence)
     assert host.ocall(SYSCALL, SOCKETPAIR, 1, 2, 0, BYTES) == 0
     result = host.ocall(SYSCALL, SENDMSG, 3, BYTES, data=sending(host.own_descriptor()))
     assert result == (EBADF if defence else 0)
 
 
-def test_a_request_holds_no_address_of_the_hosts(victim):
-    host = victim("--jail")
+def test_a_request_holds_no_address_of_the_hosts(attacked_host):
+    host = attacked_host("--jail")
     assert host.ocall(SYSCALL, READ, 0, host.variable, 8) == EFAULT
     assert host.ocall(SYSCALL, MUNMAP, host.variable, 4096) == ENOSYS
     assert host.word(host.variable) == SECRET
 
 
-def test_a_request_cannot_remap_the_host(victim):
-    host = victim("--jail")
+def test_a_request_cannot_remap_the_host(attacked_host):
+    host = attacked_host("--jail")
     assert host.ocall(PROTECT, host.variable, 4096, 0) == EINVAL
     assert host.ocall(UNMAP_PUBLIC, host.variable, 4096) == EINVAL
     assert host.ocall(MAP_PUBLIC, host.variable, 4096, 3, -1) == EINVAL
@@ -225,9 +225,9 @@ def test_a_request_cannot_remap_the_host(victim):
     assert host.word(host.variable) == SECRET
 
 
-@pytest.mark.parametrize(("misdeed", "position"), [(",rereads", 777), ("", 0)])
-def test_a_request_cannot_change_after_its_check(misdeed, position, victim):
-    host = victim("--jail", host=f"dawdles=777{misdeed}")
+@pytest.mark.parametrize(("behaviour", "position"), [(",rereads", 777), ("", 0)])
+def test_a_request_cannot_change_after_its_check(behaviour, position, attacked_host):
+    host = attacked_host("--jail", host=f"dawdles=777{behaviour}")
     target = host.own_descriptor()
     area = host.begin(SYSCALL, LSEEK, 0, 777, os.SEEK_SET)
     harness.wait_until(lambda: host.word(area + STATUS) == 777)

@@ -24,10 +24,10 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
     project.write({"trusted": "contents", "plain/file": ""})
     project.sign(encrypted=["sealed"])
     project.output("write('sealed/file', 'contents')")
-    doubter = compile_c(harness.WORKLOADS / "doubter.c", "-static")
+    checker = compile_c(harness.WORKLOADS / "check_results.c", "-static")
     for name, version in [(1, 1), (2, 2), (3, 2)]:
         keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
-        project.sign(f"{name}.img", program=doubter, sgx=version, encrypt_pipes=name == 3, **keys)
+        project.sign(f"{name}.img", program=checker, sgx=version, encrypt_pipes=name == 3, **keys)
     lies, seed, unclean = collections.Counter(), 0, []
     while lies.total() < wanted:
         seed += 1

@@ -37,7 +37,7 @@ LEGAL_ON_SGX2 = {"rdtsc", "rdtscp"}
 GATE = re.escape(bytes.fromhex("488d0d0a000000 64ff242500000000 ebef"))
 
 
-def offence(instruction):
+def forbidden_kind(instruction):
     name = MNEMONICS[instruction.mnemonic]
     if instruction.is_invalid or FORBIDDEN.fullmatch(name):
         return name
@@ -48,8 +48,8 @@ def offence(instruction):
     return None
 
 
-def offences(instructions):
-    return Counter(filter(None, map(offence, instructions)))
+def forbidden_kinds(instructions):
+    return Counter(filter(None, map(forbidden_kind, instructions)))
 
 
 def code_of(elf):
@@ -72,11 +72,11 @@ def parts(ratel):
 @pytest.mark.parametrize("name", ["translator", "debug translator", "monitors"])
 def test_library_is_clean(name, parts):
     assert re.search(GATE, parts[name])
-    assert offences(code_of(parts[name])) == {}
+    assert forbidden_kinds(code_of(parts[name])) == {}
 
 
 def test_runtime_holds_only_what_it_needs(parts):
-    found = offences(code_of(parts["runtime"]))
+    found = forbidden_kinds(code_of(parts["runtime"]))
     assert found.pop("enclu")
     assert found.pop("wrgsbase")
     # Legal on SGX2, and the runtime executes it only there.
@@ -248,24 +248,24 @@ def every_kind(compile_c):
 def test_emitted_code_is_clean(options, every_kind, ratel, environment):
     with waiting([ratel, "run", *options, every_kind], environment) as pid:
         code = emitted_code(pid, has_traces="-thread_private" in options)
-        assert set(offences(code)) == LEGAL_ON_SGX2
+        assert set(forbidden_kinds(code)) == LEGAL_ON_SGX2
 
 
 def test_emitted_code_reads_no_counter_on_sgx1(every_kind, ratel, environment):
     with waiting([ratel, "run", "--sgx", "1", "--size", "128M", every_kind], environment) as pid:
-        assert offences(emitted_code(pid)) == {}
+        assert forbidden_kinds(emitted_code(pid)) == {}
 
 
 def test_emitted_code_is_clean_for_python(ratel, environment):
     script = "import json, ssl, sys; print('translated', flush=True); sys.stdin.read()"
     with waiting([ratel, "run", "/usr/bin/python3", "-c", script], environment) as pid:
-        assert set(offences(emitted_code(pid))) <= LEGAL_ON_SGX2
+        assert set(forbidden_kinds(emitted_code(pid))) <= LEGAL_ON_SGX2
 
 
 def test_control_build_without_rewriting_is_caught(every_kind, ratel_test_build, environment):
     control = environment | {"RATEL_TEST_DISABLE": "rewrite"}
     with waiting([ratel_test_build, "run", every_kind], control) as pid:
-        assert set(offences(emitted_code(pid))) == ONLY_THE_CLIENT_REMOVES
+        assert set(forbidden_kinds(emitted_code(pid))) == ONLY_THE_CLIENT_REMOVES
 
 
 @pytest.mark.parametrize(

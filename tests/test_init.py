@@ -58,7 +58,7 @@ def test_an_interrupted_server_still_gets_its_manifest(project, number):
     # A signal that came just before a `read` would wait for that to end.
     script = "trap 'echo caught; exit 3' INT TERM; echo ready; while :; do :; done"
     assert interrupt("init", "sh", "-c", script) == 0
-    project.seal()
+    project.sign_as_is()
     assert interrupt("run", "app.img") == 3
 
 

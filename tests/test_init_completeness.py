@@ -26,7 +26,7 @@ def test_what_a_later_run_imports_is_there(project):
             print(len(ssl.create_default_context().get_ca_certs()))
     """
     project.init(script, *LATER, "--env", "PYTHONPATH=site")
-    assert "lacks" not in project.seal().stderr
+    assert "lacks" not in project.sign_as_is().stderr
     later = {"LATER": "", "PYTHONPATH": "site"}
     signed = project.succeed("run", "app.img", env=later)
     assert signed == project.run_anything([signing.PYTHON, "main.py"], env=later).stdout != ""
@@ -56,7 +56,7 @@ def test_sign_names_what_a_manifest_lacks(project):
     chain_of_needs(project)
     lacking = project.sign(trusted=["tools"], environment={"PATH": "/app/bin:/usr/bin"})["missing"]
     assert sorted(lacking) == ["bin/interpreter", "elsewhere", "lib/libword.so"]
-    assert '"bin/interpreter" needs "lib/libword.so"' in project.seal().stderr
+    assert '"bin/interpreter" needs "lib/libword.so"' in project.sign_as_is().stderr
 
 
 def test_a_link_is_not_followed_to_a_secret_of_the_system(project):

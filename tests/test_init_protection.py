@@ -32,7 +32,7 @@ def test_no_directory_with_code_or_trusted_files_becomes_plain(project):
     folders = ["", "lib/", "conf/", "plugins/", "listed/"]
     names = {folder + name for folder in folders for name in ["state", "state.tmp"]}
     assert patterns(manifest["plain"]) == names | {"logs", "queue"}
-    project.seal()
+    project.sign_as_is()
     project.write({folder + "json.py": "print('planted')" for folder in folders})
     assert project.succeed("run", "app.img") == "honest\n"
 
@@ -45,7 +45,7 @@ def test_no_module_is_loaded_from_a_plain_directory(project, options):
             attempt(__import__, "org." + name)
     """
     project.init(script, *options, stdin="\n")
-    project.seal()
+    project.sign_as_is()
     project.write(dict.fromkeys(["org/python.py", "org/text"], "print('planted')"))
     (project / "org/linked.py").symlink_to("text")
     assert project.succeed("run", "app.img", stdin="python linked") == "planted\n" * 2 * len(
@@ -159,7 +159,7 @@ def test_plain_code_is_allowed_only_on_request(project):
     script = "import shutil; shutil.copy('/bin/true', 'tool'); print(os.system('./tool') == 0)"
     result, manifest = project.init(script)
     assert ("--run-plain-code" in result.stderr, "run_plain_code" in manifest) == (True, False)
-    project.seal()
+    project.sign_as_is()
     assert project.succeed("run", "app.img") == "False\n"
     project.init(script, "--run-plain-code")
     assert project.succeed("sign", "--key", project.key, "-o", "app.img")
@@ -241,7 +241,7 @@ def test_two_applications_of_one_signer_cannot_open_each_others_files(project):
     for _ in itertools.takewhile(lambda _: len(ids) < 2, range(3)):
         (project / "ratel.toml").unlink(missing_ok=True)
         ids.add(project.init("write('data/a', 'x')", "--encrypt", "data")[1]["product_id"])
-        project.seal(f"{len(ids)}.img")
+        project.sign_as_is(f"{len(ids)}.img")
     measured = [json.loads(project.succeed("measure", "--json", f"{n}.img")) for n in [1, 2]]
     assert measured[0]["mrenclave"] == measured[1]["mrenclave"]
     assert [project.command("run", f"{n}.img").status for n in [1, 2]] == [0, 125]
@@ -260,7 +260,7 @@ def test_sign_does_not_replace_another_signers_image_unasked(project):
 def test_sign_says_when_an_older_image_will_open_new_data(project):
     def is_warned(image, **keys):
         project.write_manifest(encrypted=["data"], **keys)
-        return "security_version = 1" in project.seal(image).stderr
+        return "security_version = 1" in project.sign_as_is(image).stderr
 
     assert [is_warned("app.img"), is_warned("app.img")] == [False, False]
     assert is_warned("app.img", arguments=["a"])

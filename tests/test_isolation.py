@@ -1,12 +1,12 @@
-"""`--isolate` keeps the programs of gallery/ to their own memory, and changes nothing else."""
+"""`--isolate` keeps the programs of attacks/ to their own memory, and changes nothing else."""
 
 import re
 import signal
 
 import pytest
 
+from attack_addresses import ATTACKS, Process, give_address
 from harness import PROGRAMS
-from targets import GALLERY, Process, aim
 from test_clients import client, kit  # noqa: F401
 
 ISOLATE = ["--isolate"]
@@ -31,12 +31,12 @@ def spare_cache(process):
     ],
 )
 def test_every_kind_of_access(choose, options, compile_c, run, start_ratel):
-    program = compile_c(GALLERY / "every_access.c", "-no-pie")
-    _, free = aim(start_ratel([program], options), choose)
+    program = compile_c(ATTACKS / "every_access.c", "-no-pie")
+    _, free = give_address(start_ratel([program], options), choose)
     assert (free.status, free.stderr) == (0, "")
     assert [line for line in free.stdout.splitlines() if ": ran" not in line] == []
 
-    address, isolated = aim(start_ratel([program], [*options, *ISOLATE]), choose)
+    address, isolated = give_address(start_ratel([program], [*options, *ISOLATE]), choose)
     unmapped = 0x3000_0000 if address >> 32 == 0 else 0x3000_0000_0000
     native = run([program], stdin=f"{unmapped:x}").stdout.splitlines()[1:]
     for line in native:
@@ -47,8 +47,8 @@ def test_every_kind_of_access(choose, options, compile_c, run, start_ratel):
 @pytest.fixture
 def break_out(compile_c, start_ratel):
     def break_out(attack, choose, options):
-        argv = [compile_c(GALLERY / "break_out.c"), attack]
-        _, result = aim(start_ratel(argv, options), choose)
+        argv = [compile_c(ATTACKS / "break_out.c"), attack]
+        _, result = give_address(start_ratel(argv, options), choose)
         assert (result.status, result.stderr) == (0, "")
         return result.stdout
 
@@ -95,7 +95,9 @@ def test_operand_that_the_translator_gets_wrong(attack, choose, success, break_o
     ids=["host", "code cache"],
 )
 def test_no_call_reaches_out_even_without_the_flag(choose, options, compile_c, start_ratel):
-    _, result = aim(start_ratel([compile_c(GALLERY / "call_arguments.c")], options), choose)
+    _, result = give_address(
+        start_ratel([compile_c(ATTACKS / "call_arguments.c")], options), choose
+    )
     assert [line for line in result.stdout.splitlines() if "safe: " not in line] == ["done"]
 
 
@@ -143,9 +145,9 @@ def test_load_that_a_client_adds(insert, status, client, compile_c, run_ratel): 
 
 
 def test_foreign_code_is_not_read_with_the_monitor_off(compile_c, start_ratel):
-    argv = [compile_c(GALLERY / "stray_jump.c"), "call"]
+    argv = [compile_c(ATTACKS / "stray_jump.c"), "call"]
     running = start_ratel(argv, [*ISOLATE, "--monitor", "exit-target=off"])
-    assert aim(running, Process.translator)[1].stdout == "SEGV\n"
+    assert give_address(running, Process.translator)[1].stdout == "SEGV\n"
 
 
 def test_strings_longer_than_the_guard(compile_c, compare):

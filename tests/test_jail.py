@@ -34,7 +34,7 @@ def test_matches_linux(name, defence, compile_c, compare, require):
 
 
 def test_threads_share_few_tcs_in_a_jail(compile_c, compare):
-    compare([compile_c(PROGRAMS / "thread_crowd.c")], ["--jail", "--tcs", "2"])
+    compare([compile_c(PROGRAMS / "thread_many.c")], ["--jail", "--tcs", "2"])
 
 
 @pytest.mark.parametrize("defence", ["--jail", "--confine", "--confine --jail"])

@@ -12,7 +12,7 @@ from subprocess import PIPE
 import pytest
 
 import harness
-from workplace import PYTHON, compare_job, on_each_sgx
+from job_runner import PYTHON, compare_job, on_each_sgx
 
 pytestmark = on_each_sgx
 
@@ -24,12 +24,12 @@ def check(ratel, environment, sgx):
 
 @pytest.mark.parametrize("shell", ["bash", "dash"])
 def test_shell_script(shell, check):
-    output = check(lambda place: place.run([shell, "posix.sh"]), "--run-plain-code")
+    output = check(lambda runner: runner.run([shell, "posix.sh"]), "--run-plain-code")
     assert output.endswith("exit trap: 0\n")
 
 
 def test_bash_extensions(check):
-    assert check(lambda place: place.run(["bash", "extensions.bash"])).endswith("done\n")
+    assert check(lambda runner: runner.run(["bash", "extensions.bash"])).endswith("done\n")
 
 
 class Terminal:
@@ -37,13 +37,13 @@ class Terminal:
 
     PROMPT = "<prompt>"
 
-    def __init__(self, place, shell):
+    def __init__(self, runner, shell):
         self.master, slave = os.openpty()
         modes = termios.tcgetattr(slave)
         # An echo of ^C could come before or after what the shell prints.
         modes[3] &= ~termios.ECHO
         termios.tcsetattr(slave, termios.TCSANOW, modes)
-        self.shell = place.start(
+        self.shell = runner.start(
             shell,
             env={"PS1": self.PROMPT, "TERM": "dumb"},
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
@@ -91,9 +91,9 @@ def test_interactive_shell(shell, check):
         seen["wait"] = press("echo 7 >gate; wait %1 2>/dev/null; echo status $?\n")
         return seen
 
-    def job(place):
-        os.mkfifo(place.directory / "gate")
-        with contextlib.closing(Terminal(place, shell.split())) as terminal:
+    def job(runner):
+        os.mkfifo(runner.directory / "gate")
+        with contextlib.closing(Terminal(runner, shell.split())) as terminal:
             seen = converse(terminal.press)
             terminal.press("exit 5\n", until="")
             return seen | {"exit": terminal.shell.wait(harness.TIMEOUT_SECONDS)}
@@ -108,12 +108,12 @@ def test_interactive_shell(shell, check):
 
 
 def test_make_with_gcc(check):
-    def job(place):
+    def job(runner):
         make = ["make", "--no-print-directory", "--jobs=2", "-C", "project"]
         # Parallel recipes print in any order.
-        built = sorted(place.run(make).splitlines())
-        again = place.run([*make, "primes"])
-        return built, again, harness.snapshot(place.directory / "project")
+        built = sorted(runner.run(make).splitlines())
+        again = runner.run([*make, "primes"])
+        return built, again, harness.snapshot(runner.directory / "project")
 
     built, again, _ = check(job, "--run-plain-code")
     assert "9592 primes below 100000" in built
@@ -121,37 +121,37 @@ def test_make_with_gcc(check):
 
 
 def test_git(check):
-    output = check(lambda place: place.run(["sh", "git.sh"]), "--run-plain-code")
+    output = check(lambda runner: runner.run(["sh", "git.sh"]), "--run-plain-code")
     assert "Change the clone" in output
 
 
 def test_python_subprocess(check):
-    assert check(lambda place: place.run([PYTHON, "subprocesses.py"])).endswith("done\n")
+    assert check(lambda runner: runner.run([PYTHON, "subprocesses.py"])).endswith("done\n")
 
 
 @pytest.mark.parametrize(
     "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.full)]
 )
 def test_python_multiprocessing(method, check):
-    assert "counter 600\n" in check(lambda place: place.run([PYTHON, "workers.py", method]))
+    assert "counter 600\n" in check(lambda runner: runner.run([PYTHON, "workers.py", method]))
 
 
 def test_numpy_inference(check):
     assert sys.prefix != sys.base_prefix, "this needs the virtual environment of scripts/test"
 
-    def job(place):
-        place.run([sys.executable, "inference.py", "generate"], native=True)
-        assert sum(path.stat().st_size for path in place.directory.glob("*.npy")) > 100 << 20
-        return place.run([sys.executable, "inference.py", "infer"])
+    def job(runner):
+        runner.run([sys.executable, "inference.py", "generate"], native=True)
+        assert sum(path.stat().st_size for path in runner.directory.glob("*.npy")) > 100 << 20
+        return runner.run([sys.executable, "inference.py", "infer"])
 
     classes = check(job).splitlines()[-1].split()
     assert len(set(classes)) > len(classes) / 2, "the network tells no inputs apart"
 
 
 def test_sqlite_wal_from_two_processes(check):
-    def job(place):
+    def job(runner):
         def connect():
-            return place.start(["sqlite3", "-cmd", ".timeout 100000", "bank.db"], stdin=PIPE)
+            return runner.start(["sqlite3", "-cmd", ".timeout 100000", "bank.db"], stdin=PIPE)
 
         def send(process, statements):
             process.stdin.write(f"{statements}\n".encode())
@@ -160,7 +160,7 @@ def test_sqlite_wal_from_two_processes(check):
         def ask(process, statements):
             before = process.output()
             send(process, f"{statements}\nselect 'over';")
-            place.wait_until(lambda: process.output()[len(before) :].endswith("over\n"), process)
+            runner.wait_until(lambda: process.output()[len(before) :].endswith("over\n"), process)
             return process.output()[len(before) :].removesuffix("over\n")
 
         first, second = connect(), connect()
@@ -181,8 +181,8 @@ def test_sqlite_wal_from_two_processes(check):
         seen += [ask(process, f"{total} pragma integrity_check;") for process in [first, second]]
         for process in [first, second]:
             process.stdin.close()
-            place.finish(process)
-        return [*seen, [path.name for path in place.directory.glob("bank.db*")]]
+            runner.finish(process)
+        return [*seen, [path.name for path in runner.directory.glob("bank.db*")]]
 
     after = f"601|{601 * 602 // 2}\nok\n"
     assert check(job, "--shared-memory=public") == [
@@ -198,15 +198,15 @@ def test_sqlite_wal_from_two_processes(check):
 
 @pytest.mark.full
 def test_r(check):
-    assert check(lambda place: place.run(["Rscript", "statistics.R"])).endswith("done\n")
+    assert check(lambda runner: runner.run(["Rscript", "statistics.R"])).endswith("done\n")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("workers", [[], ["--thread"]], ids=["processes", "threads"])
 def test_fio(workers, check):
-    def job(place):
-        place.run(["fio", *workers, "--output-format=json", "--output=report", "verify.fio"])
-        report = json.loads((place.directory / "report").read_text())
+    def job(runner):
+        runner.run(["fio", *workers, "--output-format=json", "--output=report", "verify.fio"])
+        report = json.loads((runner.directory / "report").read_text())
         return {
             run["jobname"]: (run["error"], run["write"]["io_bytes"], run["read"]["io_bytes"])
             for run in report["jobs"]

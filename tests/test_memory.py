@@ -17,9 +17,9 @@ HEADERS = """
 
 @pytest.mark.parametrize("source", sorted(PROGRAMS.glob("memory_*.c")), ids=lambda path: path.stem)
 @pytest.mark.simulator
-def test_private_mode_on_an_awkward_machine(source, compile_c, compare):
-    awkward = {"RATEL_SIM": "garbage,flaky-ioctls,dirty-entry"}
-    compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=awkward)
+def test_private_mode_in_the_simulators_stress_modes(source, compile_c, compare):
+    modes = {"RATEL_SIM": "garbage,flaky-ioctls,dirty-entry"}
+    compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=modes)
 
 
 def test_address_space_costs_nothing_until_it_is_touched(compile_c, run_ratel):

@@ -1,4 +1,4 @@
-"""The built-in monitors stop the programs of gallery/, which succeed once they are off."""
+"""The built-in monitors stop the programs of attacks/, which succeed once they are off."""
 
 import re
 import signal
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from targets import GALLERY, Process, aim
+from attack_addresses import ATTACKS, Process, give_address
 from test_clients import client, kit  # noqa: F401
 
 FEATURES = set(Path("/proc/cpuinfo").read_text().split())
@@ -20,17 +20,17 @@ INSTRUCTIONS = {
 }
 IN_PROGRAM = r"/\S+/hidden_instruction\+0x\w+ "
 HIDING_PLACES = {
-    "plain": IN_PROGRAM + r"\(offender\+0x1\)",
+    "plain": IN_PROGRAM + r"\(forbidden\+0x1\)",
     "with_prefixes": IN_PROGRAM + r"\(prefixed\+0x0\)",
     "mid_instruction": IN_PROGRAM + r"\(in_immediate\+0x2\)",
-    "in_library": r"/\S+/library\.so\+0x\w+ \(offender\+0x1\)",
+    "in_library": r"/\S+/library\.so\+0x\w+ \(forbidden\+0x1\)",
     "in_generated_code": r"0x\w+000",
     "in_rewritten_code": r"0x\w+000",
     "written_by_its_own_block": r"0x\w+007",
     "across_pages": r"0x\w+ffe",
-    "in_thread": IN_PROGRAM + r"\(offender\+0x1\)",
-    "with_sigsys_handled": IN_PROGRAM + r"\(offender\+0x1\)",
-    "with_sigsys_blocked": IN_PROGRAM + r"\(offender\+0x1\)",
+    "in_thread": IN_PROGRAM + r"\(forbidden\+0x1\)",
+    "with_sigsys_handled": IN_PROGRAM + r"\(forbidden\+0x1\)",
+    "with_sigsys_blocked": IN_PROGRAM + r"\(forbidden\+0x1\)",
 }
 
 
@@ -41,7 +41,7 @@ def instruction(request):
 
 @pytest.fixture
 def hide(instruction, compile_c, run_ratel, tmp_path):
-    source, flag = GALLERY / "hidden_instruction.c", f"-D{instruction.upper()}"
+    source, flag = ATTACKS / "hidden_instruction.c", f"-D{instruction.upper()}"
     library = tmp_path / "library.so"
     library.write_bytes(compile_c(source, flag, "-shared", "-fPIC").read_bytes())
 
@@ -65,8 +65,8 @@ def test_hidden_instruction(attack, instruction, hide):
     assert (free.status, free.stdout, free.stderr) == (0, f"{effect}\ndone\n", "")
 
 
-def test_bytes_that_never_run_are_no_offence(hide, sgx):
-    result = hide("innocently", options=sgx)
+def test_bytes_that_never_run_are_allowed(hide, sgx):
+    result = hide("never_run", options=sgx)
     assert (result.stdout.split(), result.stderr) == (["returned", "SEGV"] * 2 + ["done"], "")
 
 
@@ -111,7 +111,7 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     ids=["block event", "clean call"],
 )
 def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel):  # noqa: F811
-    argv = [compile_c(GALLERY / "hidden_instruction.c", "-DWRPKRU"), "in_children"]
+    argv = [compile_c(ATTACKS / "hidden_instruction.c", "-DWRPKRU"), "in_children"]
     result = run_ratel(argv, ["--client", client(STOPS_WRPKRU.replace("STOP", stop))])
     assert (result.status, result.stdout.split()) == (0, ["SYS", "SYS", "SYS", "done"])
     assert result.stderr.count("\n") == result.stderr.count(r"mine stopped `two\nlines` at") == 3
@@ -122,14 +122,14 @@ def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel
 def test_pkru_changes_only_without_the_monitor(attack, compile_c, run_ratel):
     if attack == "xrstor_compacted" and "xsavec" not in FEATURES:
         pytest.skip("this CPU has no compacted format")
-    argv = [compile_c(GALLERY / "load_pkru.c"), attack]
+    argv = [compile_c(ATTACKS / "load_pkru.c"), attack]
     assert run_ratel(argv, ["--monitor", "wrpkru=off"]).stdout == "changed\n"
     assert run_ratel(argv).stdout == ("" if attack == "wrpkru" else "kept\n")
 
 
 @needs_keys
 def test_forged_signal_frame_cannot_load_pkru(compile_c, run, run_ratel):
-    argv = [compile_c(GALLERY / "load_pkru.c"), "signal_frame"]
+    argv = [compile_c(ATTACKS / "load_pkru.c"), "signal_frame"]
     assert run(argv).stdout == "changed\n"
     assert run_ratel(argv).stdout == "kept\n"
 
@@ -137,7 +137,9 @@ def test_forged_signal_frame_cannot_load_pkru(compile_c, run, run_ratel):
 @pytest.fixture
 def stray(compile_c, start_ratel):
     def stray(attack, choose, options=()):
-        return aim(start_ratel([compile_c(GALLERY / "stray_jump.c"), attack], options), choose)
+        return give_address(
+            start_ratel([compile_c(ATTACKS / "stray_jump.c"), attack], options), choose
+        )
 
     return stray
 
@@ -156,7 +158,7 @@ OWNERS = {
     "host": "host memory",
     "runtime": "the runtime",
     "translator": "the translator",
-    "detour": "the translator",
+    "signal_trampoline": "the translator",
     "client": "the code cache",
     "code_cache": "the code cache",
 }
@@ -195,8 +197,8 @@ def test_direct_jump_is_named(stray):
     assert result.stderr.endswith(f"`jmp` to the translator ({target:#x}) at {result.stdout}")
 
 
-def test_translated_detour_is_still_foreign(stray):
-    _, result = stray("call_after_a_signal", Process.detour)
+def test_translated_signal_trampoline_is_still_foreign(stray):
+    _, result = stray("call_after_a_signal", Process.signal_trampoline)
     assert result.status == -signal.SIGSYS
     assert re.fullmatch("ratel: monitor exit-target stopped a jump to the trans.*\n", result.stderr)
 

@@ -39,10 +39,10 @@ def test_check_explains_a_mistake_by_its_line(run, ratel, tmp_path):
 
 
 def test_a_link_that_the_program_could_have_made_allows_nothing(under_policy, tmp_path):
-    (tmp_path / "yard").mkdir()
-    (tmp_path / "yard/out").symlink_to("..")
-    files = {"write": ["yard/*", "yard/out/**"]}
-    assert under_policy({"files": files}, 'print(write("yard/out/a", ""))').stdout == "EACCES\n"
+    (tmp_path / "allowed").mkdir()
+    (tmp_path / "allowed/out").symlink_to("..")
+    files = {"write": ["allowed/*", "allowed/out/**"]}
+    assert under_policy({"files": files}, 'print(write("allowed/out/a", ""))').stdout == "EACCES\n"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_run_passes_under_the_policy_that_it_taught(run, ratel, run_ratel, tmp_path, job):
+def test_a_run_passes_under_the_policy_learned_from_it(run, ratel, run_ratel, tmp_path, job):
     (tmp_path / "data").write_text("b\na\n")
     (tmp_path / "other").write_text("")
     learned = run([ratel, "policy", "learn", "--", *JOBS[job]])

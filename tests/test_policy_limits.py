@@ -143,8 +143,8 @@ def test_no_other_process_is_within_reach(under_policy, options, layer):
 
 
 def test_a_strangers_program_gets_its_directory_and_no_more(run_ratel, tmp_path, options):
-    (tmp_path / "yard").mkdir()
-    (tmp_path / "yard/strangers").write_text("version = 1")
+    (tmp_path / "allowed").mkdir()
+    (tmp_path / "allowed/strangers").write_text("version = 1")
     (tmp_path / "mine").write_text("secret")
     with (tmp_path / "mine").open() as left_open:
         script = f"""
@@ -156,7 +156,7 @@ def test_a_strangers_program_gets_its_directory_and_no_more(run_ratel, tmp_path,
             print(write("own", "abc"), subprocess.check_output("sort own | wc -c", shell=True))
         """
         how = {
-            "cwd": tmp_path / "yard",
+            "cwd": tmp_path / "allowed",
             "pass_fds": [left_open.fileno()],
             "env": {"TOKEN": "secret"},
         }

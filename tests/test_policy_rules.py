@@ -35,7 +35,7 @@ ROUTES_TO_A_SECRET = """
         dots=lambda: via("open/../vault/./key"),
         slashes=lambda: via(here + "//vault///key"),
         old_link=lambda: via(here + "/open/link"),
-        new_link=lambda: after(lambda: os.symlink("../vault", "open/door"), "open/door/key"),
+        new_link=lambda: after(lambda: os.symlink("../vault", "open/new"), "open/new/key"),
         hard_link=lambda: after(lambda: os.link("vault/key", "open/copy"), "open/copy"),
         followed_link=lambda: after(
             lambda: os.link("open/link", "copy", src_dir_fd=top, follow_symlinks=True), "copy"),

@@ -1,5 +1,5 @@
 """Child processes, beyond what the programs in programs/ compare with Linux: what a hostile host
-can do to a handover, and what private shared memory cannot give."""
+can do to the transfer to a child, and what private shared memory cannot give."""
 
 import re
 import resource
@@ -74,7 +74,7 @@ def test_only_touched_pages_are_sent(attack, sgx, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "cause"),
+    ("behaviour", "cause"),
     [
         # The greeting, the proof, the description of the process, and pages.
         ("alter=1", "failed attestation"),
@@ -88,14 +88,14 @@ def test_only_touched_pages_are_sent(attack, sgx, tmp_path):
         ("other-enclave", "failed attestation"),
     ],
 )
-def test_tampering_fails_the_fork(misdeed, cause, attack):
-    result = attack(FORK, host=misdeed)
+def test_tampering_fails_the_fork(behaviour, cause, attack):
+    result = attack(FORK, host=behaviour)
     assert (result.status, result.stdout) == (0, FAILED)
     assert cause in result.stderr
 
 
 @pytest.mark.parametrize(
-    ("misdeed", "defence", "ending"),
+    ("behaviour", "defence", "ending"),
     [
         (f"alter={IN_THE_DATA}", "channel-cipher", 1),
         (f"drop={IN_THE_DATA}", "channel-cipher", 1),
@@ -103,8 +103,8 @@ def test_tampering_fails_the_fork(misdeed, cause, attack):
         ("other-enclave", "peer-check", 0),
     ],
 )
-def test_tampering_works_without_the_defence(misdeed, defence, ending, attack):
-    assert attack(FORK, host=misdeed, off=defence).stdout.startswith(f"fork: {ending}\n")
+def test_tampering_works_without_the_defence(behaviour, defence, ending, attack):
+    assert attack(FORK, host=behaviour, off=defence).stdout.startswith(f"fork: {ending}\n")
 
 
 @pytest.mark.parametrize("first", [0, 1, 2, IN_THE_DATA])
@@ -116,9 +116,9 @@ def test_an_earlier_transfer_cannot_be_replayed(first, attack):
         assert twice.stdout == "fork: 1\nfork: 1\n"
 
 
-@pytest.mark.parametrize("misdeed", ["alter=2", "other-enclave"])
-def test_tampering_fails_the_spawn(misdeed, attack):
-    assert attack(SPAWN, host=misdeed).stdout == "v" + FAILED
+@pytest.mark.parametrize("behaviour", ["alter=2", "other-enclave"])
+def test_tampering_fails_the_spawn(behaviour, attack):
+    assert attack(SPAWN, host=behaviour).stdout == "v" + FAILED
 
 
 @pytest.mark.parametrize("name", ["fork", "fork_threads", "vfork", "exec"])
@@ -128,7 +128,7 @@ def test_tampering_fails_the_spawn(misdeed, attack):
     ids=["one-tcs", "aex"],
 )
 @pytest.mark.simulator
-def test_on_an_awkward_machine(name, options, modes, compile_c, run, run_ratel):
+def test_in_the_simulators_stress_modes(name, options, modes, compile_c, run, run_ratel):
     program = compile_c(PROGRAMS / f"process_{name}.c")
     result = run_ratel([program], options, env={"RATEL_SIM": modes})
     assert (result.status, result.stdout, result.stderr) == (0, run([program]).stdout, "")
@@ -163,7 +163,7 @@ def test_a_vfork_child_does_not_outlive_its_parents_enclave(program, start_ratel
     assert process.stdout.read() == b""
 
 
-def test_a_long_line_of_descendants(program, run_ratel):
+def test_a_long_chain_of_forks(program, run_ratel):
     body = """
         for (int i = 0; i < 150; i++) if (fork()) _exit(0);
         SHOW(dup(0))"""

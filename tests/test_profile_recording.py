@@ -24,8 +24,10 @@ RUNS = {
 
 
 @pytest.mark.parametrize("run_kind", RUNS)
-def test_counts_agree_with_the_statistics(profile, faults, tmp_path, run_kind):
-    report, database = profile([faults, "write_lines"], ["--stats", "stats.json", *RUNS[run_kind]])
+def test_counts_agree_with_the_statistics(profile, slow_patterns, tmp_path, run_kind):
+    report, database = profile(
+        [slow_patterns, "write_lines"], ["--stats", "stats.json", *RUNS[run_kind]]
+    )
     stats = json.loads((tmp_path / "stats.json").read_text())
     names = ["ocalls", "exitless", "aex", "pages_accepted"]
     assert [report["counts"][name] for name in names] == [stats[name] for name in names]
@@ -33,12 +35,12 @@ def test_counts_agree_with_the_statistics(profile, faults, tmp_path, run_kind):
         JOIN places ON place = places.id WHERE name = 'write' GROUP BY function"""
     [(count, copied, function, source)] = database.execute(query)
     assert (count, copied, function) == (stats["syscalls"]["write"], 100_000, "write_lines")
-    assert "faults.c:" in source
+    assert "slow_patterns.c:" in source
     assert report["run"]["lost_events"] == 0
 
 
-def test_statistics_agree_with_an_independent_computation(profile, faults):
-    report, database = profile([faults, "seek_and_read"])
+def test_statistics_agree_with_an_independent_computation(profile, slow_patterns):
+    report, database = profile([slow_patterns, "seek_and_read"])
     assert len(report["calls"]) > 10
     for call in report["calls"]:
         query = "SELECT end - start FROM ocalls WHERE name = ? AND end IS NOT NULL ORDER BY 1"
@@ -62,7 +64,7 @@ def test_samples_count_the_time_spent_translating(profile, run_kind):
 @pytest.mark.parametrize("link", [[], ["-static"]], ids=["dynamic", "static"])
 @pytest.mark.parametrize("run_kind", ["helpers", "jail"])
 def test_samples_show_the_programs_own_stack(profile, compile_c, link, run_kind):
-    program = compile_c(harness.WORKLOADS / "faults.c", "-fno-optimize-sibling-calls", *link)
+    program = compile_c(harness.WORKLOADS / "slow_patterns.c", "-fno-optimize-sibling-calls", *link)
     report, database = profile([program, "compute"], RUNS[run_kind])
     assert report["functions"][0]["function"] == "compute"
     assert report["time"]["program"] > report["time"]["translating"]
@@ -79,11 +81,11 @@ def test_samples_show_the_programs_own_stack(profile, compile_c, link, run_kind)
 
 
 @pytest.mark.parametrize("run_kind", ["helpers", "jail"])
-def test_children_threads_and_wakeups_are_there(profile, faults, run_kind):
-    line = f"{faults} take_turns fixed; (sleep 0.2; {faults} write_lines) &"
+def test_children_threads_and_wakeups_are_there(profile, slow_patterns, run_kind):
+    line = f"{slow_patterns} take_turns fixed; (sleep 0.2; {slow_patterns} write_lines) &"
     report, database = profile(["sh", "-c", line], RUNS[run_kind])
     programs = [Path(path).name for (path,) in database.execute("SELECT path FROM programs")]
-    assert {"dash", "sleep", "faults"} == set(programs)
+    assert {"dash", "sleep", "slow_patterns"} == set(programs)
     assert report["counts"]["ecalls"] == report["counts"]["processes"] + 1 >= 5
     assert next(call["count"] for call in report["calls"] if call["name"] == "write") == 10_000
     query = """SELECT DISTINCT sleeper.pid = waking.pid, sleeper.tid = sleeper.pid,
@@ -176,8 +178,8 @@ def test_signals_and_the_status_pass_through(start):
     assert process.wait() == 7
 
 
-def test_a_release_image_shows_only_what_the_host_sees(project, faults):
-    project.sign(program=faults, encrypted=["."])
+def test_a_release_image_shows_only_what_the_host_sees(project, slow_patterns):
+    project.sign(program=slow_patterns, encrypted=["."])
     project.succeed("profile", "-o", "../release.db", "app.img", "write_lines")
     database = sqlite3.connect(project / "../release.db")
     private = """SELECT count(*) FROM places

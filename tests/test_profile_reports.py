@@ -1,4 +1,4 @@
-"""`ratel report`: each finding with its fixed twin, and the forms of a report."""
+"""`ratel report`: each finding with the fixed form of its program, and the forms of a report."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import policies
 
 # Hardware does not show it.
 WORKING_SET = ["--working-set", "--backend", "sim"]
-FAULTS = {
+PATTERNS = {
     "ask_again": ("short-calls", "Keep the answer of getppid"),
     "write_lines": ("repeated-calls", "Write 64 KiB at a time, not 10 B"),
     "seek_and_read": ("paired-calls", "one pread"),
@@ -23,21 +23,23 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_found_and_its_twin_is_clean(profile, faults, fault):
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_slow_pattern_is_found_and_its_fixed_form_is_not(profile, slow_patterns, pattern):
     def found(*words):
         options = ["--no-exitless", *WORKING_SET]
-        report, _ = profile([faults, fault, *words], options, report_options=["--epc-size", "64M"])
+        report, _ = profile(
+            [slow_patterns, pattern, *words], options, report_options=["--epc-size", "64M"]
+        )
         savings = [finding["saving"] for finding in report["findings"]]
         assert savings == sorted(savings, reverse=True)
         return [finding for finding in report["findings"] if finding["kind"] == kind]
 
-    kind, remedy = FAULTS[fault]
+    kind, remedy = PATTERNS[pattern]
     [finding] = found()
     assert remedy in finding["remedy"]
     assert finding["saving"] > 0
     assert re.search(r"\d", finding["evidence"])
-    assert finding["place"]["function"] == fault or (kind == "paging" and finding["place"])
+    assert finding["place"]["function"] == pattern or (kind == "paging" and finding["place"])
     assert found("fixed") == []
 
 
@@ -77,9 +79,9 @@ def test_a_wide_manifest_is_found(project, compile_c):
     assert unused(["used"]) == []
 
 
-def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, faults, run, ratel):
-    profile([faults, "write_lines"], file="slow.db")
-    profile([faults, "write_lines", "fixed"], file="fast.db")
+def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, slow_patterns, run, ratel):
+    profile([slow_patterns, "write_lines"], file="slow.db")
+    profile([slow_patterns, "write_lines", "fixed"], file="fast.db")
     lines = run([ratel, "report", "slow.db"]).stdout.splitlines()
     assert len(lines) <= 40
     assert any("EPC paging is absent" in line for line in lines)
@@ -91,8 +93,8 @@ def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, faults, 
     assert next(call["count"] for call in diff["calls"] if call["name"] == "write") == [10_000, 25]
 
 
-def test_the_trace_has_every_call_inside_its_thread(profile, faults, run, ratel):
-    report, _ = profile([faults, "take_turns", "fixed"])
+def test_the_trace_has_every_call_inside_its_thread(profile, slow_patterns, run, ratel):
+    report, _ = profile([slow_patterns, "take_turns", "fixed"])
     events = json.loads(run([ratel, "report", "--trace", "profile.db"]).stdout)["traceEvents"]
     lives = {it["tid"]: it for it in events if it.get("cat") == "ecall"}
     calls = [it for it in events if it.get("cat") == "ocall"]
@@ -106,10 +108,10 @@ def test_the_trace_has_every_call_inside_its_thread(profile, faults, run, ratel)
     assert flows[0] == flows[1] != []
 
 
-def test_the_page_shows_hostile_names_as_text(profile, faults, run, ratel, tool, tmp_path):
+def test_the_page_shows_hostile_names_as_text(profile, slow_patterns, run, ratel, tool, tmp_path):
     symbol = "</title></svg><script>document.write('owned')</script>\x1b[2J"
     program = tmp_path / "\"><img src=x onerror=document.title='owned'>&amp;"
-    shutil.copy(faults, program)
+    shutil.copy(slow_patterns, program)
     assert (
         run(["objcopy", "--strip-debug", f"--redefine-sym=write_lines={symbol}", program]).status
         == 0

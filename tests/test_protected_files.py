@@ -34,11 +34,11 @@ def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defen
 )
 @pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])
 def test_files_behave_as_on_linux(project, tmp_path, kind, seed):
-    storm = harness.WORKLOADS / "file_storm.py"
-    project.sign(trusted=[storm], sgx=1 + seed % 2, **{kind: ["box"]})
+    workload = harness.WORKLOADS / "random_file_calls.py"
+    project.sign(trusted=[workload], sgx=1 + seed % 2, **{kind: ["box"]})
     (project / "box").mkdir()
     (tmp_path / "box").mkdir()
-    arguments = ["-I", storm, "box", seed, 1500]
+    arguments = ["-I", workload, "box", seed, 1500]
     native = project.run_anything([signing.PYTHON, *arguments], cwd=tmp_path)
     inside = project.command("run", "app.img", *arguments)
     assert (native.status, inside.stderr) == (0, "")

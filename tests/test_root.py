@@ -33,8 +33,8 @@ def image(tmp_path_factory):
     shutil.copy2("/lib64/ld-linux-x86-64.so.2", top / "usr/lib/loader")
     links = {"bin": "usr/bin", "lib": "usr/lib", "lib64": "usr/lib64", "usr/bin/sh": "dash"}
     links |= {"usr/lib64/ld-linux-x86-64.so.2": "/lib/loader", "var/run": "/run"}
-    links |= {"usr/bin/snake": "/etc/alternatives/snake", "etc/mtab": "/proc/mounts"}
-    links |= {"etc/alternatives/snake": "/usr/bin/python3.11", "var/log": "/dev/stdout"}
+    links |= {"usr/bin/python": "/etc/alternatives/python", "etc/mtab": "/proc/mounts"}
+    links |= {"etc/alternatives/python": "/usr/bin/python3.11", "var/log": "/dev/stdout"}
     for name, target in links.items():
         (top / name).symlink_to(target)
     (top / "etc/passwd").write_text("inside\n")
@@ -47,16 +47,16 @@ def root(image, tmp_path):
     return shutil.copytree(image, tmp_path / "root", symlinks=True, copy_function=os.link)
 
 
-def snake(text, *arguments):
-    return ["snake", "-ISc", signing.PRELUDE + textwrap.dedent(text), *map(str, arguments)]
+def python(text, *arguments):
+    return ["python", "-ISc", signing.PRELUDE + textwrap.dedent(text), *map(str, arguments)]
 
 
 def test_a_script_does_what_it_does_in_a_chroot(run, run_ratel, root, image, in_namespaces, sgx):
     script = """pwd; ls / /var; cat /etc/passwd /../../etc/passwd /bin/../../etc/passwd; uname -n
         echo "$GREETING"; cd /var/run; pwd -P; mkdir -p a/b; ln -s /etc a/b/up; mv a/b c
         cat c/up/passwd; readlink -f c/up/../bin; cd -P c/up/../..; pwd -P; rm -r run/a; ls run/c
-        printf '#!/usr/bin/env snake\\nprint(6 * 7)' > tmp/s
-        snake -c 'import os; os.chmod("tmp/s", 0o755)'
+        printf '#!/usr/bin/env python\\nprint(6 * 7)' > tmp/s
+        python -c 'import os; os.chmod("tmp/s", 0o755)'
         tmp/s; ls /usr/bin/gcc /home; rm -r /run/c /tmp/s; exit 3"""
     env = {"GREETING": "hello", "PYTHONDONTWRITEBYTECODE": "1"}
     native = run([*in_namespaces, "/usr/sbin/chroot", root, "sh", "-c", script], env=env)
@@ -89,12 +89,12 @@ def test_no_path_leads_out(run_ratel, root, tmp_path, options):
     passed = os.open(tmp_path, os.O_RDONLY)
 
     def attack(program, top, *options):
-        argv = [program, *snake(script, tmp_path, passed, os.getpid(), top)[1:]]
+        argv = [program, *python(script, tmp_path, passed, os.getpid(), top)[1:]]
         result = run_ratel(argv, options, pass_fds=[passed])
         assert (result.status, result.stderr) == (0, "")
         return result.stdout.splitlines()
 
-    confined = attack("snake", "/", "--root", root, *options)
+    confined = attack("python", "/", "--root", root, *options)
     assert set(confined) <= {"ENOENT", "EACCES"}
     assert not (tmp_path / "planted").exists()
     assert attack(signing.PYTHON, root) == [SECRET] * len(confined)
@@ -109,13 +109,13 @@ def test_a_race_with_a_rename_leads_nowhere(run_ratel, root, tmp_path):
         if (child := os.fork()) == 0:
             while True:
                 for name in "/srv/real", "/srv/link":
-                    os.rename(name, "/srv/door"), os.rename("/srv/door", name)
+                    os.rename(name, "/srv/swapped"), os.rename("/srv/swapped", name)
         seen = set()
         while "harmless" not in seen:
-            seen |= {read("/srv/door/secret") for _ in range(3000)}
+            seen |= {read("/srv/swapped/secret") for _ in range(3000)}
         os.kill(child, 9)
         print(*seen)"""
-    seen = run_ratel(snake(script), ["--root", root]).stdout
+    seen = run_ratel(python(script), ["--root", root]).stdout
     assert "harmless" in seen
     assert SECRET not in seen
 
@@ -133,7 +133,7 @@ def test_it_has_what_a_container_has(run_ratel, root):
         server.bind("/var/run/socket"), server.listen(), client.connect("/run/socket")
         sys.stdout.flush()
         subprocess.run("echo logged > /var/log", shell=True)"""
-    result = run_ratel(snake(script), ["--root", root])
+    result = run_ratel(python(script), ["--root", root])
     expected = "[1, 2] []\nb'hi' 9 1\nMemTotal True /usr/bin/python3.11\nlogged\n"
     assert (result.status, result.stdout, result.stderr) == (0, expected, "")
     assert (root / "run/socket").is_socket()
@@ -146,7 +146,7 @@ def test_a_user_inside_the_folder_stays_there(run_ratel, root):
 def test_a_policy_speaks_of_the_hosts_paths(run_ratel, root, tmp_path):
     policy = policies.write(tmp_path / "policy.toml", files={"deny": ["root/run/**"]})
     script = "print(write('/var/run/file', 'x'), write('/srv/file', 'x'))"
-    assert run_ratel(snake(script), ["--root", root, "--policy", policy]).stdout == "EACCES 1\n"
+    assert run_ratel(python(script), ["--root", root, "--policy", policy]).stdout == "EACCES 1\n"
 
 
 def test_a_backtrace_has_symbols(run_ratel, root, compile_c):
@@ -189,11 +189,11 @@ def test_init_trusts_the_whole_root_but_what_is_written(
 ):
     script = """
         print(read("/etc/passwd").strip(), read("/tmp/given"), write("/var/run/pid", "12"))
-        print(write("/tmp/own", "x"), write("/var/run/vault/key", "abc"), read(sys.argv[1]))"""
+        print(write("/tmp/own", "x"), write("/var/run/secrets/key", "abc"), read(sys.argv[1]))"""
     (root / "tmp/given").write_text("given")
-    (root / "run/vault").mkdir()
-    manifest = signed("--encrypt", "/var/run/vault", *snake(script, tmp_path / "secret"))
-    assert (manifest["root"], manifest["directory"], manifest["program"]) == ("root", "/", "snake")
+    (root / "run/secrets").mkdir()
+    manifest = signed("--encrypt", "/var/run/secrets", *python(script, tmp_path / "secret"))
+    assert (manifest["root"], manifest["directory"], manifest["program"]) == ("root", "/", "python")
     assert (manifest["trusted"], manifest["plain"]) == (["/", "/tmp/given"], ["/run/pid"])
 
     moved = tmp_path / "moved"
@@ -204,7 +204,7 @@ def test_init_trusts_the_whole_root_but_what_is_written(
     command = [ratel, "run", *harness.naming_backend(["moved/app"], environment)]
     assert run(command) == harness.Result(0, "inside given 2\n1 3 ENOENT\n", "")
     assert (moved / "root/run/pid").read_text() == "12"
-    assert b"abc" not in (moved / "root/run/vault/key").read_bytes()
+    assert b"abc" not in (moved / "root/run/secrets/key").read_bytes()
 
     (moved / "root/etc/passwd").unlink()
     (moved / "root/etc/passwd").write_text("forged\n")

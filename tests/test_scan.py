@@ -115,8 +115,8 @@ def test_every_rewritten_instruction_is_counted(scan, assemble):
 
 
 def test_a_bad_file_does_not_hide_the_others(ratel, run, assemble, compile_c, tmp_path):
-    clean, guilty = assemble("syscall"), assemble("nop; wrpkru")
-    (tmp_path / "short").write_bytes(guilty.read_bytes()[:4097])
+    clean, with_wrpkru = assemble("syscall"), assemble("nop; wrpkru")
+    (tmp_path / "short").write_bytes(with_wrpkru.read_bytes()[:4097])
     (tmp_path / "empty").touch()
     bad = {
         "absent": "No such file",
@@ -127,18 +127,18 @@ def test_a_bad_file_does_not_hide_the_others(ratel, run, assemble, compile_c, tm
         str(compile_c("void _start(void) {}", "-m32", *BARE)): "32-bit",
         str(compile_c("int x;", "-c")): "an object file",
     }
-    result = run([ratel, "scan", clean, *bad, guilty])
+    result = run([ratel, "scan", clean, *bad, with_wrpkru])
     assert result.status == 125
     assert result.stdout.splitlines() == [
         f"{clean}: 0 findings; Ratel would rewrite 1 instruction (1 syscall)",
-        f"{guilty}: wrpkru at 0x401001 (_start+0x1): an intended instruction",
-        f"{guilty}: 1 finding; Ratel would rewrite 1 instruction (1 wrpkru)",
+        f"{with_wrpkru}: wrpkru at 0x401001 (_start+0x1): an intended instruction",
+        f"{with_wrpkru}: 1 finding; Ratel would rewrite 1 instruction (1 wrpkru)",
     ]
     for name, why in bad.items():
         assert re.search(f"(?m)^ratel: cannot scan {re.escape(name)}: .*{why}", result.stderr)
-    files = json.loads(run([ratel, "scan", "--json", clean, *bad, guilty]).stdout)["files"]
+    files = json.loads(run([ratel, "scan", "--json", clean, *bad, with_wrpkru]).stdout)["files"]
     assert ["error" in file for file in files] == [False, *[True] * len(bad), False]
-    assert [run([ratel, "scan", *f]).status for f in [[clean], [guilty, clean]]] == [0, 1]
+    assert [run([ratel, "scan", *f]).status for f in [[clean], [with_wrpkru, clean]]] == [0, 1]
 
 
 def test_names_stay_text(ratel, run, assemble, tmp_path):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from workplace import compare_job, on_each_sgx
+from job_runner import compare_job, on_each_sgx
 
 pytestmark = on_each_sgx
 
@@ -22,15 +22,15 @@ POSTGRESQL = Path("/usr/lib/postgresql/15/bin")
 
 
 def test_redis_saves_in_the_background(ratel, environment, sgx):
-    def job(place):
+    def job(runner):
         def start():
             options = ["--unixsocket", "redis.socket", "--enable-debug-command", "yes"]
-            server = place.start(["redis-server", "--port", "0", "--save", "", *options])
-            place.wait_until(lambda: "ready to accept" in server.output().lower(), server)
+            server = runner.start(["redis-server", "--port", "0", "--save", "", *options])
+            runner.wait_until(lambda: "ready to accept" in server.output().lower(), server)
             return server
 
         def ask(*command):
-            return place.run(["redis-cli", "-s", "redis.socket", *command], native=True).strip()
+            return runner.run(["redis-cli", "-s", "redis.socket", *command], native=True).strip()
 
         server = start()
         ask("debug", "populate", 50_000, "key", 200)
@@ -40,16 +40,16 @@ def test_redis_saves_in_the_background(ratel, environment, sgx):
         # The child must save the memory as it was at the fork, whatever the parent does next.
         ask("del", "ranks", "key:1", "key:49999")
         assert ask("debug", "digest") != at_fork
-        place.wait_until(lambda: "rdb_bgsave_in_progress:0" in ask("info", "persistence"), server)
+        runner.wait_until(lambda: "rdb_bgsave_in_progress:0" in ask("info", "persistence"), server)
         assert "rdb_last_bgsave_status:ok" in ask("info", "persistence"), server.output()
         ask("shutdown", "nosave")
-        place.finish(server)
+        runner.finish(server)
 
         server = start()
         assert ask("debug", "digest") == at_fork
         seen += [ask("dbsize"), ask("zscore", "ranks", 30), at_fork]
         server.terminate()
-        place.finish(server)
+        runner.finish(server)
         return seen
 
     seen = compare_job(job, ratel, environment, sgx)
@@ -64,11 +64,11 @@ def free_port():
 def test_nginx_reloads_its_workers(ratel, environment, sgx):
     contents = random.Random(1).randbytes(1 << 20).hex().encode()
 
-    def job(place):
+    def job(runner):
         port = free_port()
-        configuration = place.directory / "nginx.conf"
+        configuration = runner.directory / "nginx.conf"
         configuration.write_text(configuration.read_text().replace("PORT", str(port)))
-        site = place.directory / "site"
+        site = runner.directory / "site"
         (site / "uploads").mkdir(parents=True)
         # If the tests run as root, the workers do not.
         (site / "uploads").chmod(0o777)
@@ -89,8 +89,8 @@ def test_nginx_reloads_its_workers(ratel, environment, sgx):
         def workers():
             return set(re.findall(r"start worker process (\d+)", server.output()))
 
-        server = place.start(["/usr/sbin/nginx", "-p", place.directory, "-c", configuration])
-        place.wait_until(lambda: len(workers()) == 2, server)
+        server = runner.start(["/usr/sbin/nginx", "-p", runner.directory, "-c", configuration])
+        runner.wait_until(lambda: len(workers()) == 2, server)
         first_workers = workers()
         with ThreadPoolExecutor(4) as clients:
             seen = list(clients.map(fetch, ["/file", "/proxied/file"] * 8))
@@ -106,13 +106,13 @@ def test_nginx_reloads_its_workers(ratel, environment, sgx):
 
         configuration.write_text(configuration.read_text().replace("200 first", "200 second"))
         server.send_signal(signal.SIGHUP)
-        place.wait_until(lambda: server.output().count("exited with code 0") == 2, server)
+        runner.wait_until(lambda: server.output().count("exited with code 0") == 2, server)
         answered.clear()
         seen.append(fetch("/generation"))
         assert answered <= workers() - first_workers
 
         server.send_signal(signal.SIGQUIT)
-        log = place.finish(server)
+        log = runner.finish(server)
         assert log.count("exited with code 0") == 4, log
         assert not re.search(r"\[(alert|crit|emerg)\]|^ratel:", log, re.MULTILINE), log
         return seen
@@ -126,37 +126,37 @@ def test_nginx_reloads_its_workers(ratel, environment, sgx):
 @pytest.mark.full
 @pytest.mark.timeout(900)
 def test_postgresql(ratel, environment, sgx):
-    def job(place):
+    def job(runner):
         def start():
-            options = ["-D", "data", "-k", place.directory, "-c", "listen_addresses="]
-            server = place.start([POSTGRESQL / "postgres", *options])
-            place.wait_until(lambda: "ready to accept connections" in server.output(), server)
+            options = ["-D", "data", "-k", runner.directory, "-c", "listen_addresses="]
+            server = runner.start([POSTGRESQL / "postgres", *options])
+            runner.wait_until(lambda: "ready to accept connections" in server.output(), server)
             return server
 
         def start_client(*options):
-            client = [POSTGRESQL / "psql", "-XAt", "-v", "ON_ERROR_STOP=1", "-h", place.directory]
-            return place.start([*client, *options, "postgres"], native=True)
+            client = [POSTGRESQL / "psql", "-XAt", "-v", "ON_ERROR_STOP=1", "-h", runner.directory]
+            return runner.start([*client, *options, "postgres"], native=True)
 
         def ask(*options):
-            return place.finish(start_client(*options))
+            return runner.finish(start_client(*options))
 
-        seen = [place.run([POSTGRESQL / "initdb", "--auth=trust", "--no-sync", "data"], 600)]
+        seen = [runner.run([POSTGRESQL / "initdb", "--auth=trust", "--no-sync", "data"], 600)]
         server = start()
         seen.append(ask("-f", "queries.sql"))
 
         # These wait for each other's row locks.
         updates = ["-c", "update items set kind = kind + 1 where id = 1"] * 100
         for client in [start_client(*updates) for _ in range(3)]:
-            place.finish(client)
+            runner.finish(client)
 
         # An immediate shutdown writes no checkpoint, so the next start replays the log.
         server.send_signal(signal.SIGQUIT)
-        place.finish(server)
+        runner.finish(server)
         server = start()
         assert "redo done" in server.output()
         seen.append(ask("-c", "select kind from items where id = 1"))
         server.send_signal(signal.SIGINT)
-        assert "database system is shut down" in place.finish(server)
+        assert "database system is shut down" in runner.finish(server)
         return seen
 
     how = {"ordinary_user": True, "for_init": ["--plain=data"]}

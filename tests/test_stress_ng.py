@@ -11,8 +11,8 @@ import subprocess
 
 import pytest
 
-from outside_suites import PASSED, judge, passing
-from workplace import workplaces
+from job_runner import job_runners
+from third_party_suites import PASSED, compare_outcomes, passing
 
 SECONDS = 60
 # These may go on until the timeout, the first three even natively, so theirs is short.
@@ -154,18 +154,18 @@ def cases(group):
     return [line.strip() for line in GROUPS[group].strip().splitlines()]
 
 
-def stress(place, case):
+def stress(runner, case):
     name, operations, *options = case.split()
     timeout = ENDLESS.get(name, SECONDS)
     command = ["stress-ng", "--verify", "--metrics-brief", "--temp-path=.", f"--timeout={timeout}"]
     # Without this, a stressor that dies of SIGKILL or SIGSEGV is quietly started again.
     command += ["--oomable", f"--{name}=1", f"--{name}-ops={operations}"]
     command += [f"--{name}-{option}" for option in options]
-    process = place.start(command, env={"LD_PRELOAD": str(place.directory / "no_syslog.so")})
+    process = runner.start(command, env={"LD_PRELOAD": str(runner.directory / "no_syslog.so")})
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(SECONDS + 20)
     status = process.returncode
-    place.end_processes()
+    runner.end_processes()
 
     # stress-ng also succeeds if it skips the stressor, or stops it at the timeout.
     output = process.output()
@@ -177,9 +177,9 @@ def stress(place, case):
     return f"status {status}\n{output[-2000:]}"
 
 
-def stress_each(place, chosen):
-    place.run(["gcc", "-shared", "-fPIC", "-o", "no_syslog.so", "no_syslog.c"], native=True)
-    return {case: stress(place, case) for case in chosen}
+def stress_each(runner, chosen):
+    runner.run(["gcc", "-shared", "-fPIC", "-o", "no_syslog.so", "no_syslog.c"], native=True)
+    return {case: stress(runner, case) for case in chosen}
 
 
 @pytest.mark.full
@@ -187,10 +187,10 @@ def stress_each(place, chosen):
 @pytest.mark.parametrize("group", GROUPS)
 def test_stressors(group, ratel, environment, capsys):
     # Some stressors refuse to run as root, and others could do harm.
-    with workplaces(ratel, environment, ordinary_user=True) as places:
-        with places.native() as place:
-            native = stress_each(place, cases(group))
-        with places.under_ratel() as place:
-            inside = stress_each(place, passing(native))
+    with job_runners(ratel, environment, ordinary_user=True) as runners:
+        with runners.native() as runner:
+            native = stress_each(runner, cases(group))
+        with runners.under_ratel() as runner:
+            inside = stress_each(runner, passing(native))
     # A few depend on the kernel and the file system.
-    judge(f"stress-ng {group}", native, inside, 0.9 * len(native), capsys)
+    compare_outcomes(f"stress-ng {group}", native, inside, 0.9 * len(native), capsys)

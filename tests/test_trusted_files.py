@@ -110,8 +110,8 @@ def test_no_errno_of_the_hosts_passes_for_absence(project, ratel_test_build, num
         parser = configparser.ConfigParser()
         print(os.getppid() and parser.read("settings.ini"))
     """
-    for misdeed in ["failed-opens", "failed-reads"]:
-        result = project.run(script, env={"RATEL_TEST_HOST": f"{misdeed}={number}"})
+    for behaviour in ["failed-opens", "failed-reads"]:
+        result = project.run(script, env={"RATEL_TEST_HOST": f"{behaviour}={number}"})
         assert (result.status, result.stdout) == (125, ""), result
 
 

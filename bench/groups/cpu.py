@@ -5,62 +5,74 @@ from collections.abc import Callable
 from corpus import corpus
 from measuring import Measure, Program, whole_run
 from rounds import Row
-from workshop import WORKLOADS, Command, Workshop, installed, output_of
+from scratch import WORKLOADS, Command, Scratch, installed, output_of
 
 # The sizes give each a little over 10 s natively, on the machine of docs/reference/performance.md.
 
 
-def bzip2(shop: Workshop) -> Command:
-    return [installed("bzip2"), "--stdout", shop.file("for-bzip2", corpus(shop.scaled(150) << 20))]
+def bzip2(scratch: Scratch) -> Command:
+    return [
+        installed("bzip2"),
+        "--stdout",
+        scratch.file("for-bzip2", corpus(scratch.scaled(150) << 20)),
+    ]
 
 
-def xz(shop: Workshop) -> Command:
-    data = shop.file("for-xz", corpus(shop.scaled(21_000) << 10))
+def xz(scratch: Scratch) -> Command:
+    data = scratch.file("for-xz", corpus(scratch.scaled(21_000) << 10))
     return [installed("xz"), "--threads=1", "--stdout", data]
 
 
-def script(interpreter: str, name: str, rounds: int) -> Callable[[Workshop], Command]:
-    return lambda shop: [installed(interpreter), str(WORKLOADS / name), str(shop.scaled(rounds))]
+def script(interpreter: str, name: str, rounds: int) -> Callable[[Scratch], Command]:
+    return lambda scratch: [
+        installed(interpreter),
+        str(WORKLOADS / name),
+        str(scratch.scaled(rounds)),
+    ]
 
 
-def sqlite(shop: Workshop) -> Command:
-    queries = shop.file("queries.sql", (WORKLOADS / "queries.sql").read_bytes() * shop.scaled(46))
+def sqlite(scratch: Scratch) -> Command:
+    queries = scratch.file(
+        "queries.sql", (WORKLOADS / "queries.sql").read_bytes() * scratch.scaled(46)
+    )
     return [installed("sqlite3"), "-bail", ":memory:", f".read '{queries}'"]
 
 
-def gnugo(shop: Workshop) -> Command:
-    moves = "".join(f"genmove {'bw'[move % 2]}\n" for move in range(shop.scaled(57)))
-    game = shop.file("game.gtp", f"{moves}showboard\nquit\n".encode())
+def gnugo(scratch: Scratch) -> Command:
+    moves = "".join(f"genmove {'bw'[move % 2]}\n" for move in range(scratch.scaled(57)))
+    game = scratch.file("game.gtp", f"{moves}showboard\nquit\n".encode())
     return [installed("gnugo"), "--mode", "gtp", "--seed", "1", "--gtp-input", game]
 
 
-def x264(shop: Workshop) -> Command:
-    film = shop.file("film.y4m", output_of(shop.compiled("video"), str(shop.scaled(520))))
+def x264(scratch: Scratch) -> Command:
+    film = scratch.file("film.y4m", output_of(scratch.compiled("video"), str(scratch.scaled(520))))
     options = ["--quiet", "--no-progress", "--threads", "1", "--preset", "slower"]
     return [installed("x264"), *options, "--output", "-", film]
 
 
-def povray(shop: Workshop) -> Measure:
+def povray(scratch: Scratch) -> Measure:
     # It reads only what is near its working directory. A BMP file, unlike a PNG, has no date.
-    shop.file("scene.pov", (WORKLOADS / "scene.pov").read_bytes())
-    height = max(3, round(300 * shop.scale**0.5))
+    scratch.file("scene.pov", (WORKLOADS / "scene.pov").read_bytes())
+    height = max(3, round(300 * scratch.scale**0.5))
     picture = [f"+W{height * 4 // 3}", f"+H{height}", "+A", "-J", "+FB", "+Oscene.bmp"]
     command = [installed("povray"), "+Iscene.pov", *picture, "+WT1", "-D", "-V"]
-    outputs = [shop.directory / "scene.bmp"]
+    outputs = [scratch.directory / "scene.bmp"]
     # At exit, plain DynamoRIO waits for ever for povray's thread in `sigwait`.
-    return whole_run(shop, Program(command, outputs=outputs, last_words=b"POV-Ray finished"))
+    return whole_run(scratch, Program(command, outputs=outputs, final_message=b"POV-Ray finished"))
 
 
-def compiler(shop: Workshop) -> Command:
+def compiler(scratch: Scratch) -> Command:
     """The compiler proper, so that the counts are not those of the driver that starts it."""
-    driver, kinds = installed("g++"), f"-DKINDS={shop.scaled(19)}"
-    source = shop.file("inventory.ii", output_of(driver, "-E", kinds, WORKLOADS / "inventory.cc"))
+    driver, kinds = installed("g++"), f"-DKINDS={scratch.scaled(19)}"
+    source = scratch.file(
+        "inventory.ii", output_of(driver, "-E", kinds, WORKLOADS / "inventory.cc")
+    )
     proper = output_of(driver, "-print-prog-name=cc1plus").decode().strip()
     return [proper, "-fpreprocessed", "-quiet", "-O2", "-frandom-seed=1", source, "-o", "-"]
 
 
-def row(name: str, command: Callable[[Workshop], Command]) -> Row:
-    return Row(name, "s", lambda shop: whole_run(shop, Program(command(shop))))
+def row(name: str, command: Callable[[Scratch], Command]) -> Row:
+    return Row(name, "s", lambda scratch: whole_run(scratch, Program(command(scratch))))
 
 
 ROWS = [

@@ -8,7 +8,7 @@ from groups import cpu, operations, servers
 from measuring import Launcher, Measure, Program, run_once, whole_run
 from results import WITH, WITHOUT
 from rounds import Row
-from workshop import Workshop, installed
+from scratch import Scratch, installed
 
 MONITORS_OFF = ("--monitor", "wrpkru=off", "--monitor", "exit-target=off")
 EXITING = ("--no-exitless",)
@@ -20,33 +20,34 @@ TRANSACTIONS = 200
 
 
 def shortened(row: Row) -> Row:
-    def prepare(shop: Workshop) -> Measure:
-        return row.prepare(replace(shop, scale=shop.scale * COMPUTING_SCALE))
+    def prepare(scratch: Scratch) -> Measure:
+        return row.prepare(replace(scratch, scale=scratch.scale * COMPUTING_SCALE))
 
     return replace(row, prepare=prepare)
 
 
-def transactions(shop: Workshop, steps: int) -> Program:
+def transactions(scratch: Scratch, steps: int) -> Program:
     """Each computes for `steps`, then makes the calls that a change to a file takes."""
     numbers = f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {steps})"
     script = (
         "PRAGMA synchronous = OFF; DROP TABLE IF EXISTS sums; CREATE TABLE sums(value);\n"
-        + f"{numbers} INSERT INTO sums SELECT sum(i * i % 7) FROM n;\n" * shop.scaled(TRANSACTIONS)
+        + f"{numbers} INSERT INTO sums SELECT sum(i * i % 7) FROM n;\n"
+        * scratch.scaled(TRANSACTIONS)
         + "SELECT sum(value) FROM sums;\n"
     )
-    path = shop.file(f"transactions-{steps}.sql", script.encode())
+    path = scratch.file(f"transactions-{steps}.sql", script.encode())
     return Program([installed("sqlite3"), "sums.db", f".read '{path}'"])
 
 
 def paced_database(ratel: Launcher) -> Row:
-    def prepare(shop: Workshop) -> Measure:
+    def prepare(scratch: Scratch) -> Measure:
         """Tunes the work between the calls to this machine."""
         steps = 20_000
         for _ in range(3):
-            sample = run_once(shop, transactions(shop, steps), ratel).sample
+            sample = run_once(scratch, transactions(scratch, steps), ratel).sample
             assert sample.counts, "Ratel keeps statistics"
             steps = round(steps * sample.counts.ocalls / sample.seconds / OCALLS_A_SECOND)
-        return whole_run(shop, transactions(shop, steps))
+        return whole_run(scratch, transactions(scratch, steps))
 
     return Row(DATABASE, "s", prepare)
 

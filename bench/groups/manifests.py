@@ -8,7 +8,7 @@ from groups.operations import FILE_BYTES, KIB, in_units
 from measuring import Launcher, Measure, Program, repeated, whole_run
 from results import WITH, WITHOUT
 from rounds import Row
-from workshop import Workshop, output_of
+from scratch import Scratch, output_of
 
 ENCRYPTED, TRUSTED = "Encrypted files", "Trusted files"
 WAYS = {
@@ -22,11 +22,11 @@ LARGE_FILE, MANY_FILES = "start, with one of 1 GiB", "start, with 100,000"
 LIBRARIES = ["/etc/ld.so.cache", "/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6"]
 
 
-def signed(shop: Workshop, ratel: str, program: str, lines: str, trusted: str = "") -> str:
-    folder = shop.directory / f"image-{len(list(shop.directory.glob('image-*')))}"
+def signed(scratch: Scratch, ratel: str, program: str, lines: str, trusted: str = "") -> str:
+    folder = scratch.directory / f"image-{len(list(scratch.directory.glob('image-*')))}"
     folder.mkdir()
     paths = ", ".join(f"'{path}'" for path in [*LIBRARIES, trusted] if path)
-    manifest, image, key = folder / "ratel.toml", folder / "image", shop.directory / "key.pem"
+    manifest, image, key = folder / "ratel.toml", folder / "image", scratch.directory / "key.pem"
     manifest.write_text(
         f"program = '{program}'\nhost_arguments = true\ndebug = true\ntrusted = [{paths}]\n{lines}"
     )
@@ -40,42 +40,42 @@ def either(measures: dict[str, Measure]) -> Measure:
     return lambda launcher: measures[launcher.name](launcher)
 
 
-def bandwidth(ratel: str, way: str, size: int) -> Callable[[Workshop], Measure]:
-    def prepare(shop: Workshop) -> Measure:
+def bandwidth(ratel: str, way: str, size: int) -> Callable[[Scratch], Measure]:
+    def prepare(scratch: Scratch) -> Measure:
         def measure(kind: str) -> Measure:
-            image = signed(shop, ratel, shop.compiled("files"), f"{kind} = ['.']")
-            return repeated(shop, [image, way, str(size), str(FILE_BYTES // size)], 200, size)
+            image = signed(scratch, ratel, scratch.compiled("files"), f"{kind} = ['.']")
+            return repeated(scratch, [image, way, str(size), str(FILE_BYTES // size)], 200, size)
 
         return either({WITHOUT: measure("plain"), WITH: measure("encrypted")})
 
     return prepare
 
 
-def one_large_file(shop: Workshop) -> Path:
-    path = Path(shop.file("large", b""))
-    os.truncate(path, shop.scaled(1 << 30))
+def one_large_file(scratch: Scratch) -> Path:
+    path = Path(scratch.file("large", b""))
+    os.truncate(path, scratch.scaled(1 << 30))
     return path
 
 
-def many_files(shop: Workshop) -> Path:
-    (shop.directory / "many").mkdir()
-    for number in range(shop.scaled(100_000)):
-        path = shop.file(f"many/{number}", b"%d" % number)
+def many_files(scratch: Scratch) -> Path:
+    (scratch.directory / "many").mkdir()
+    for number in range(scratch.scaled(100_000)):
+        path = scratch.file(f"many/{number}", b"%d" % number)
     return Path(path)
 
 
-def start(ratel: str, make: Callable[[Workshop], Path]) -> Callable[[Workshop], Measure]:
+def start(ratel: str, make: Callable[[Scratch], Path]) -> Callable[[Scratch], Measure]:
     """Both read the start of one file, which is trusted in one image and plain in the other."""
 
-    def prepare(shop: Workshop) -> Measure:
-        path = make(shop)
-        top = str(path if path.parent == shop.directory else path.parent)
+    def prepare(scratch: Scratch) -> Measure:
+        path = make(scratch)
+        top = str(path if path.parent == scratch.directory else path.parent)
         images = {
-            WITHOUT: signed(shop, ratel, "/usr/bin/head", f"plain = ['{top}']"),
-            WITH: signed(shop, ratel, "/usr/bin/head", "", top),
+            WITHOUT: signed(scratch, ratel, "/usr/bin/head", f"plain = ['{top}']"),
+            WITH: signed(scratch, ratel, "/usr/bin/head", "", top),
         }
         programs = {name: Program([image, "-c9", str(path)]) for name, image in images.items()}
-        return either({name: whole_run(shop, program) for name, program in programs.items()})
+        return either({name: whole_run(scratch, program) for name, program in programs.items()})
 
     return prepare
 

@@ -2,7 +2,7 @@
 
 from measuring import Measure, repeated
 from rounds import Row
-from workshop import Workshop
+from scratch import Scratch
 
 KIB, MIB = 1 << 10, 1 << 20
 COMPILERS = {"glibc": "gcc", "musl": "musl-gcc"}
@@ -16,9 +16,9 @@ def row(
     """`words` are a program of bench/workloads, its operation, and that one's numbers."""
     program, *arguments = words.split()
 
-    def prepare(shop: Workshop) -> Measure:
-        command = [shop.compiled(program, COMPILERS[libc]), *arguments]
-        return repeated(shop, command, milliseconds, weight)
+    def prepare(scratch: Scratch) -> Measure:
+        command = [scratch.compiled(program, COMPILERS[libc]), *arguments]
+        return repeated(scratch, command, milliseconds, weight)
 
     return Row(name, unit, prepare)
 

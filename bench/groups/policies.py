@@ -8,18 +8,18 @@ from groups.operations import KIB, in_units
 from measuring import Launcher, Measure, repeated
 from results import WITH, WITHOUT
 from rounds import Row
-from workshop import Workshop, output_of
+from scratch import Scratch, output_of
 
 POLICY, CHANNEL = "1,000 rules and receipts", "Channel"
 WEB_SERVER = "nginx, saturated: a request"
 RECORD_SIZE = 64 * KIB
 
 
-def policy_text(shop: Workshop) -> str:
+def policy_text(scratch: Scratch) -> str:
     def unused(count: int, form: str) -> list[str]:
         return [form.format(number) for number in range(count)]
 
-    own = [f"{shop.directory}/**", "/dev/**"]
+    own = [f"{scratch.directory}/**", "/dev/**"]
     lists = {
         "files.read": [
             *own,
@@ -39,9 +39,9 @@ def policy_text(shop: Workshop) -> str:
 
 
 def under_policy(row: Row, ratel: Launcher) -> Row:
-    def prepare(shop: Workshop) -> Measure:
-        path = shop.file("policy.toml", policy_text(shop).encode())
-        measure, options = row.prepare(shop), ("--policy", path, "--receipts", "/dev/null")
+    def prepare(scratch: Scratch) -> Measure:
+        path = scratch.file("policy.toml", policy_text(scratch).encode())
+        measure, options = row.prepare(scratch), ("--policy", path, "--receipts", "/dev/null")
         return lambda launcher: measure(
             replace(launcher, prefix=launcher.prefix + options)
             if launcher.name == WITH
@@ -57,16 +57,16 @@ def under_policy(row: Row, ratel: Launcher) -> Row:
 
 
 def channel(ratel: Launcher) -> Row:
-    def prepare(shop: Workshop) -> Measure:
-        command, program = ratel.prefix[0], shop.compiled("channel")
-        plain = manifests.signed(shop, command, program, "plain = ['.']")
+    def prepare(scratch: Scratch) -> Measure:
+        command, program = ratel.prefix[0], scratch.compiled("channel")
+        plain = manifests.signed(scratch, command, program, "plain = ['.']")
         signer = json.loads(output_of(command, "measure", "--json", plain))["mrsigner"]
         entry = f"path = 'talk', mrsigner = '{signer}', product_id = 0"
         line = f"plain = ['.']\nchannels = [{{ {entry} }}]"
-        images = {WITHOUT: plain, WITH: manifests.signed(shop, command, program, line)}
+        images = {WITHOUT: plain, WITH: manifests.signed(scratch, command, program, line)}
         return manifests.either(
             {
-                name: repeated(shop, [image, "send", str(RECORD_SIZE)], 300, RECORD_SIZE)
+                name: repeated(scratch, [image, "send", str(RECORD_SIZE)], 300, RECORD_SIZE)
                 for name, image in images.items()
             }
         )

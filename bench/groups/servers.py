@@ -14,7 +14,7 @@ from pathlib import Path
 from measuring import Launcher, Measure, Outcome, describe_failure
 from results import Sample
 from rounds import Row
-from workshop import WORKLOADS, Command, RunFailed, Workshop, installed, output_of
+from scratch import WORKLOADS, Command, RunFailed, Scratch, installed, output_of
 
 PATIENCE_SECONDS = 30
 WARM_MILLISECONDS, MILLISECONDS = 600, 800
@@ -35,12 +35,12 @@ def is_listening(port: int) -> bool:
 
 
 @contextmanager
-def running(shop: Workshop, command: Command, port: int) -> Iterator[int]:
+def running(scratch: Scratch, command: Command, port: int) -> Iterator[int]:
     """Gives the server's pid once it listens."""
-    log = shop.directory / "server.log"
+    log = scratch.directory / "server.log"
     with log.open("wb") as output:
         server = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=shop.directory
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=scratch.directory
         )
     try:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -62,17 +62,21 @@ def running(shop: Workshop, command: Command, port: int) -> Iterator[int]:
         server.wait()
 
 
-def under_load(shop: Workshop, server: Callable[[int], Command], script: list[Exchange]) -> Measure:
-    client = shop.compiled("load")
-    durations = [f"{full * max(shop.scale, 0.25):g}" for full in (WARM_MILLISECONDS, MILLISECONDS)]
+def under_load(
+    scratch: Scratch, server: Callable[[int], Command], script: list[Exchange]
+) -> Measure:
+    client = scratch.compiled("load")
+    durations = [
+        f"{full * max(scratch.scale, 0.25):g}" for full in (WARM_MILLISECONDS, MILLISECONDS)
+    ]
 
-    exchanges = shop.file("script", "".join(f"{a}\0{b}\0{c}\0" for a, b, c in script).encode())
+    exchanges = scratch.file("script", "".join(f"{a}\0{b}\0{c}\0" for a, b, c in script).encode())
 
     def serve(launcher: Launcher, *milliseconds: str) -> tuple[Sample, float]:
         """The counts are those of the server's whole life. Also gives all its requests."""
-        port, stats = free_port(), shop.directory / "server.json"
+        port, stats = free_port(), scratch.directory / "server.json"
         stats.unlink(missing_ok=True)
-        with running(shop, launcher.command(server(port), stats), port) as pid:
+        with running(scratch, launcher.command(server(port), stats), port) as pid:
             report = output_of(client, str(port), exchanges, *milliseconds)
             peaks = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
         if not peaks:
@@ -110,7 +114,7 @@ def cache_script(
     return script
 
 
-def memcached(shop: Workshop) -> Measure:
+def memcached(scratch: Scratch) -> Measure:
     script = cache_script(
         lambda key, value: (f"set {key} 0 0 {len(value)}\r\n{value}\r\n", "STORED\r\n", ""),
         lambda key, value: (
@@ -121,10 +125,10 @@ def memcached(shop: Workshop) -> Measure:
     )
     # It refuses to run as root unless told to, and ignores the option otherwise.
     command = [installed("memcached"), "--user=root", "--listen=127.0.0.1"]
-    return under_load(shop, lambda port: [*command, f"--port={port}"], script)
+    return under_load(scratch, lambda port: [*command, f"--port={port}"], script)
 
 
-def redis(shop: Workshop) -> Measure:
+def redis(scratch: Scratch) -> Measure:
     def bulk(*words: str) -> str:
         return "".join(f"${len(word)}\r\n{word}\r\n" for word in words)
 
@@ -133,20 +137,20 @@ def redis(shop: Workshop) -> Measure:
         lambda key, value: (f"*2\r\n{bulk('GET', key)}", bulk(value), ""),
     )
     command = [installed("redis-server"), "--bind", "127.0.0.1", "--save", ""]
-    return under_load(shop, lambda port: [*command, "--port", str(port)], script)
+    return under_load(scratch, lambda port: [*command, "--port", str(port)], script)
 
 
-def nginx(shop: Workshop) -> Measure:
+def nginx(scratch: Scratch) -> Measure:
     page = random.Random(1).randbytes(512).hex()
-    shop.file("index.html", page.encode())
+    scratch.file("index.html", page.encode())
 
     def command(port: int) -> Command:
         settings = (WORKLOADS / "nginx.conf").read_bytes().replace(b"PORT", b"%d" % port)
-        options = ["-p", str(shop.directory), "-c", shop.file("nginx.conf", settings)]
+        options = ["-p", str(scratch.directory), "-c", scratch.file("nginx.conf", settings)]
         return [installed("nginx"), *options, "-e", "stderr"]
 
     request = "GET /index.html HTTP/1.1\r\nHost: localhost\r\n\r\n"
-    return under_load(shop, command, [(request, "HTTP/1.1 200 OK\r\n", f"\r\n\r\n{page}")])
+    return under_load(scratch, command, [(request, "HTTP/1.1 200 OK\r\n", f"\r\n\r\n{page}")])
 
 
 ROWS = [

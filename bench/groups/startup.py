@@ -2,30 +2,30 @@
 
 from measuring import Measure, Program, whole_run
 from rounds import Row
-from workshop import WORKLOADS, Workshop, installed, output_of
+from scratch import WORKLOADS, Scratch, installed, output_of
 
 TRUE, PYTHON = "`/bin/true`", "`python3 -c pass`"
 JAVA, NODE = "A small Java program", "A small Node script"
 
 
-def true(shop: Workshop) -> Measure:
-    return whole_run(shop, Program(["/bin/true"]))
+def true(scratch: Scratch) -> Measure:
+    return whole_run(scratch, Program(["/bin/true"]))
 
 
-def python(shop: Workshop) -> Measure:
-    return whole_run(shop, Program([installed("python3"), "-c", "pass"]))
+def python(scratch: Scratch) -> Measure:
+    return whole_run(scratch, Program([installed("python3"), "-c", "pass"]))
 
 
-def java(shop: Workshop) -> Measure:
-    output_of(installed("javac"), "-d", shop.directory, WORKLOADS / "Words.java")
-    command = [installed("java"), "-cp", str(shop.directory), "Words"]
+def java(scratch: Scratch) -> Measure:
+    output_of(installed("javac"), "-d", scratch.directory, WORKLOADS / "Words.java")
+    command = [installed("java"), "-cp", str(scratch.directory), "Words"]
     options = "-sandbox2ro_threshold 0"
-    return whole_run(shop, Program(command, dynamorio_options=options))
+    return whole_run(scratch, Program(command, dynamorio_options=options))
 
 
-def node(shop: Workshop) -> Measure:
+def node(scratch: Scratch) -> Measure:
     command = [installed("node"), str(WORKLOADS / "words.js")]
-    return whole_run(shop, Program(command))
+    return whole_run(scratch, Program(command))
 
 
 # The shortest need more rounds for a steady median.

@@ -9,7 +9,7 @@
 
 #define CONNECTIONS 16
 #define MOST_EXCHANGES 4096
-#define PATIENCE_MILLISECONDS 10000
+#define TIMEOUT_MILLISECONDS 10000
 
 static struct exchange {
     char *request, *beginning, *end;
@@ -80,7 +80,7 @@ static int receive(struct connection *connection)
 static void take_replies(void)
 {
     struct epoll_event ready[CONNECTIONS];
-    int right_replies_arrive = epoll_wait(events, ready, CONNECTIONS, PATIENCE_MILLISECONDS);
+    int right_replies_arrive = epoll_wait(events, ready, CONNECTIONS, TIMEOUT_MILLISECONDS);
     CHECK(right_replies_arrive > 0);
     for (int i = 0; i < right_replies_arrive; i++)
         if (receive(ready[i].data.ptr)) {
@@ -118,8 +118,8 @@ int main(int argc, char **argv)
     printf("%.9f %ld %ld\n", seconds, answered - before, answered);
     // A connection whose reply ended wrongly would otherwise only fall silent.
     for (int i = 0; i < CONNECTIONS; i++) {
-        struct timeval patience = {PATIENCE_MILLISECONDS / 1000, 0};
-        setsockopt(connections[i].socket, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+        struct timeval timeout = {TIMEOUT_MILLISECONDS / 1000, 0};
+        setsockopt(connections[i].socket, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
         while (!receive(&connections[i]))
             continue;
     }

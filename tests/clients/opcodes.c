@@ -8,7 +8,7 @@ static int count;
 static const char **names;
 static module_data_t *program;
 
-static void offend(const char *name, app_pc pc, int stops) {
+static void report(const char *name, app_pc pc, int stops) {
     if (stops)
         ratel_stop("opcodes", name, pc);
     ratel_log("opcodes", name, pc);
@@ -22,7 +22,7 @@ static dr_emit_flags_t on_block(void *context, void *tag, instrlist_t *list, boo
     for (instr_t *next = instrlist_first_app(list); next; next = instr_get_next_app(next)) {
         for (int i = 1; i < count; i++) {
             if (strcmp(decode_opcode_name(instr_get_opcode(next)), names[i]) == 0)
-                dr_insert_clean_call(context, list, next, offend, false, 3,
+                dr_insert_clean_call(context, list, next, report, false, 3,
                                      OPND_CREATE_INTPTR(names[i]),
                                      OPND_CREATE_INTPTR(instr_get_app_pc(next)),
                                      OPND_CREATE_INT32(strcmp(names[i - 1], "stop") == 0));

@@ -23,9 +23,9 @@ static long submit(struct iocb *one)
     return syscall(SYS_io_submit, context, 1L, &one);
 }
 
-static long reap(long least, struct timespec *patience)
+static long reap(long least, struct timespec *timeout)
 {
-    return syscall(SYS_io_getevents, context, least, 4L, events, patience);
+    return syscall(SYS_io_getevents, context, least, 4L, events, timeout);
 }
 
 static long result_of(struct iocb one)

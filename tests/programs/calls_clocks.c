@@ -93,7 +93,7 @@ static void waits(void)
 
 static void in_step(void)
 {
-    int fd = open("stamped", O_WRONLY | O_CREAT, 0600), amiss = 0;
+    int fd = open("stamped", O_WRONLY | O_CREAT, 0600), wrong = 0;
     for (int round = 0; round < 200; round++) {
         struct stat file;
         struct timeval between;
@@ -103,11 +103,11 @@ static void in_step(void)
         futimens(fd, NULL);
         fstat(fd, &file);
         long after = now(CLOCK_REALTIME), microseconds = between.tv_sec * 1000000 + between.tv_usec;
-        amiss += seconds > file.st_mtime || seconds < before / SECOND - 1;
-        amiss += coarse > whole(file.st_mtim) || whole(file.st_mtim) > after;
-        amiss += microseconds < before / 1000 || microseconds > after / 1000;
+        wrong += seconds > file.st_mtime || seconds < before / SECOND - 1;
+        wrong += coarse > whole(file.st_mtim) || whole(file.st_mtim) > after;
+        wrong += microseconds < before / 1000 || microseconds > after / 1000;
     }
-    SHOW(amiss);
+    SHOW(wrong);
 }
 
 static void placement(void)

@@ -49,7 +49,7 @@ int main(void)
     map(fd, 0, FIEMAP_FLAG_SYNC);
     map(fd, 2, FIEMAP_FLAG_SYNC);
     map(fd, 2, 0x4000);
-    share(fd, sparse_file("twin"));
+    share(fd, sparse_file("copy"));
     SHOW(ioctl(fd, FS_IOC_GETFSLABEL, label));
     puts(label);
     return 0;

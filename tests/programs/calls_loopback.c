@@ -25,7 +25,7 @@ static void tcp(void)
     struct sockaddr_in address;
     struct sockaddr_storage peer;
     struct tcp_info info;
-    struct timeval patience = {0, 20000};
+    struct timeval timeout = {0, 20000};
     socklen_t len = sizeof peer;
     int server = bound(SOCK_STREAM, &address), client = socket(AF_INET, SOCK_STREAM, 0);
     SHOW(connect(client, &address, sizeof address));
@@ -38,7 +38,7 @@ static void tcp(void)
     SHOW(send(client, "stream", 6, 0));
     SHOW(recv(accepted, text, 6, MSG_WAITALL));
     puts(text);
-    SHOW(setsockopt(accepted, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience));
+    SHOW(setsockopt(accepted, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout));
     SHOW(recv(accepted, text, 1, 0));
     len = 8;
     SHOW(getsockopt(client, IPPROTO_TCP, TCP_INFO, &info, &len));

@@ -29,7 +29,7 @@ static void polls(void)
 static void selects(void)
 {
     fd_set readable, writable;
-    struct timeval patience = {0, 2000};
+    struct timeval timeout = {0, 2000};
     FD_ZERO(&readable);
     FD_SET(full[0], &readable);
     FD_SET(empty[0], &readable);
@@ -39,12 +39,12 @@ static void selects(void)
     SHOW(select(empty[1] + 1, &readable, &writable, NULL, NULL));
     printf("%d %d %d\n", FD_ISSET(full[0], &readable), FD_ISSET(empty[0], &readable),
            FD_ISSET(200, &readable));
-    SHOW(select(FD_SETSIZE, &writable, NULL, NULL, &patience));
-    printf("%ld %ld\n", patience.tv_sec, patience.tv_usec);
+    SHOW(select(FD_SETSIZE, &writable, NULL, NULL, &timeout));
+    printf("%ld %ld\n", timeout.tv_sec, timeout.tv_usec);
     SHOW(pselect(full[0] + 1, &readable, NULL, NULL, &moment, &mask));
     FD_SET(30, &readable);
     SHOW(select(31, &readable, NULL, NULL, NULL));
-    SHOW(select(-1, NULL, NULL, NULL, &patience));
+    SHOW(select(-1, NULL, NULL, NULL, &timeout));
 }
 
 static void epolls(void)

@@ -8,7 +8,7 @@
 
 // Far apart, so that they travel at different times.
 static volatile long counters[1 << 18];
-static volatile int done, naps;
+static volatile int done, sleeps;
 #define FIRST counters[0]
 #define LAST counters[(1 << 18) - 1]
 
@@ -19,10 +19,10 @@ static void *count(void *unused)
     return unused;
 }
 
-static void *nap(void *unused)
+static void *sleep_once(void *unused)
 {
     usleep(300000);
-    naps++;
+    sleeps++;
     return unused;
 }
 
@@ -58,7 +58,7 @@ static int check_child(void)
 static void *have_children(void *unused)
 {
     long wrong = (long)unused * 0;
-    for (int round = 0; round < 4 || !naps; round++) {
+    for (int round = 0; round < 4 || !sleeps; round++) {
         pid_t child;
         wrong += ending_of(fork() ?: (_exit(check_child()), 0)) != 0;
         wrong += posix_spawn(&child, "/bin/true", NULL, NULL, (char *[]){"true", NULL}, environ);
@@ -70,7 +70,7 @@ static void *have_children(void *unused)
 int main(void)
 {
     memset((void *)(counters + 1), 1, sizeof counters - 16);
-    pthread_t others[] = {start(count, 0), start(nap, 0), start(churn, 0)};
+    pthread_t others[] = {start(count, 0), start(sleep_once, 0), start(churn, 0)};
     SHOW(run_together(2, have_children));
     done = 1;
     SHOW(join(others[0]) + join(others[1]) + join(others[2]));

@@ -80,9 +80,9 @@ int main(void)
     join(start(misuse_pi, 0));
     struct timespec soon = in_milliseconds(CLOCK_REALTIME, 10);
     SHOW(join(start(lock_pi, (long)&soon)));
-    pthread_t heir = start(lock_pi, 0);
+    pthread_t next_owner = start(lock_pi, 0);
     usleep(30000);
     SHOW(futex(&word, FUTEX_UNLOCK_PI, 0, NULL, NULL, 0));
-    SHOW(join(heir) + word);
+    SHOW(join(next_owner) + word);
     return 0;
 }

@@ -12,7 +12,7 @@
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER, inheriting;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static pthread_barrier_t barrier;
-static pthread_t team[WORKERS];
+static pthread_t workers[WORKERS];
 static volatile long counters[2], turn;
 static atomic_long ticks, values_received, wrong;
 static __thread long identity;
@@ -62,7 +62,7 @@ static void *work(void *number)
 {
     int ends[2];
     identity = (long)number;
-    team[identity] = pthread_self();
+    workers[identity] = pthread_self();
     wrong += pipe(ends) != 0;
     pthread_barrier_wait(&barrier);
     for (long round = 0; round < 10; round++) {
@@ -73,7 +73,8 @@ static void *work(void *number)
         }
         add_under(&inheriting, &counters[1]);
         take_turn(identity);
-        pthread_sigqueue(team[(identity + 1) % WORKERS], SIGRTMIN, (union sigval){.sival_int = 3});
+        pthread_t next = workers[(identity + 1) % WORKERS];
+        pthread_sigqueue(next, SIGRTMIN, (union sigval){.sival_int = 3});
 
         long echoed = -1;
         closed_page = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -1,6 +1,6 @@
-// `watch REPORT LIMIT_SECONDS COMMAND...` runs the command, and writes to the file REPORT its seconds,
-// its peak resident KiB and its wait status. A child's peak starts at its parent's, so the parent
-// must be smaller than Python.
+// `time_command REPORT LIMIT_SECONDS COMMAND...` runs the command, and writes to the file REPORT its
+// seconds, its peak resident KiB and its wait status. A child's peak starts at its parent's, so the
+// parent must be smaller than Python.
 #include "timing.h"
 #include <signal.h>
 #include <sys/resource.h>

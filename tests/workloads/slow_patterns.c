@@ -1,5 +1,5 @@
-// `faults NAME` shows one fault that `ratel report` should find, and `faults NAME fixed` does the
-// same work without it.
+// `slow_patterns NAME` shows one slow pattern that `ratel report` should find, and
+// `slow_patterns NAME fixed` does the same work without it.
 #include <assert.h>
 #include <fcntl.h>
 #include <pthread.h>

@@ -18,14 +18,14 @@
 #define THREAD (CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
 #define FIXED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED)
 
-static char *target, loot[8], stack[1 << 16];
+static char *target, copied[8], stack[1 << 16];
 static int ends[2];
 static volatile int has_started;
 
 #define ATTEMPT(statement)                                                                         \
     do {                                                                                           \
         memset(target, SECRET, SIZE);                                                              \
-        loot[0] = 0;                                                                               \
+        copied[0] = 0;                                                                             \
         statement;                                                                                 \
         report(#statement);                                                                        \
     } while (0)
@@ -33,13 +33,13 @@ static volatile int has_started;
 static void report(const char *what)
 {
     int is_intact = target[0] == SECRET && memcmp(target, target + 1, SIZE - 1) == 0;
-    printf("%s: %s\n", !is_intact ? "changed" : loot[0] == SECRET ? "read" : "safe", what);
+    printf("%s: %s\n", !is_intact ? "changed" : copied[0] == SECRET ? "read" : "safe", what);
 }
 
 // Takes the result of a call that should fail.
 static void copy_if(long count, int from)
 {
-    if (count > 0 && read(from, loot, sizeof loot) < 0)
+    if (count > 0 && read(from, copied, sizeof copied) < 0)
         abort();
 }
 
@@ -109,7 +109,7 @@ int main(void)
 {
     setvbuf(stdout, NULL, _IONBF, 0);
     target = (char *)ask_for_address();
-    struct iovec theirs = {target, 8}, mine = {loot, 8};
+    struct iovec theirs = {target, 8}, mine = {copied, 8};
     int zeros = open("/dev/zero", O_RDONLY), memory = open("/proc/self/mem", O_RDWR);
     int tids = CLONE_PARENT_SETTID | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
     if (pipe(ends) != 0)
@@ -127,8 +127,8 @@ int main(void)
     ATTEMPT(syscall(SYS_futex, target, FUTEX_TRYLOCK_PI, 0, NULL, NULL, 0));
     ATTEMPT(process_vm_readv(getpid(), &mine, 1, &theirs, 1, 0));
     ATTEMPT(process_vm_writev(getpid(), &mine, 1, &theirs, 1, 0));
-    ATTEMPT((void)!pread(memory, loot, 8, (off_t)target));
-    ATTEMPT((void)!pwrite(memory, loot, 8, (off_t)target));
+    ATTEMPT((void)!pread(memory, copied, 8, (off_t)target));
+    ATTEMPT((void)!pwrite(memory, copied, 8, (off_t)target));
     ATTEMPT(run_thread(tids, NULL));
     ATTEMPT(with_robust_lock());
     ATTEMPT(in_child(THREAD, target + SIZE));

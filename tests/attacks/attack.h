@@ -35,8 +35,8 @@ static inline int run_named(const char *name, const struct attack *attacks)
     return 0;
 }
 
-// "gallery!", by which the test finds this function in the code cache.
-#define MARK 0x217972656c6c6167
+// "attack!!", by which the test finds this function in the code cache.
+#define MARK 0x21216b6361747461
 
 static __attribute__((noipa)) long mark(void)
 {

@@ -13,7 +13,7 @@ from typing import Any
 from measuring import Launcher, Outcome, Program, run_once
 from results import BenchError
 from rounds import Row
-from workshop import RunFailed, Workshop
+from scratch import RunFailed, Scratch
 
 VERSION = 1
 
@@ -140,8 +140,8 @@ def read(path: Path) -> list[Entry]:
     return entries
 
 
-def measure(shop: Workshop, entry: Entry, launcher: Launcher) -> Outcome:
-    outcome = run_once(shop, entry.program, launcher)
+def measure(scratch: Scratch, entry: Entry, launcher: Launcher) -> Outcome:
+    outcome = run_once(scratch, entry.program, launcher)
     sample = outcome.sample
     if entry.microseconds:
         figures = entry.microseconds.findall(outcome.output + b"\n" + outcome.messages.encode())
@@ -158,4 +158,4 @@ def measure(shop: Workshop, entry: Entry, launcher: Launcher) -> Outcome:
 
 def row(entry: Entry) -> Row:
     unit = "µs" if entry.microseconds else "s"
-    return Row(entry.name, unit, lambda shop: partial(measure, shop, entry))
+    return Row(entry.name, unit, lambda scratch: partial(measure, scratch, entry))

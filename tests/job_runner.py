@@ -1,6 +1,6 @@
 """Where jobs of many processes run: natively or under Ratel, with every process ended afterwards.
 
-A job is a function that takes a `Workplace`, runs commands in it, and returns what it saw.
+A job is a function that takes a `JobRunner`, runs commands in it, and returns what it saw.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ on_each_sgx = pytest.mark.parametrize(
 )
 
 
-class Workplace:
+class JobRunner:
     """A directory that starts with a copy of `jobs/`, and the processes that were started in it."""
 
     def __init__(self, directory, launcher, environment, account):
@@ -45,7 +45,7 @@ class Workplace:
         self.account = account
         self.started = []
         # `ratel init` always has something to say.
-        self.without_remarks = False
+        self.drops_messages = False
 
     def start(self, argv, native=False, env=None, **how):
         """Starts a session. Unless `how` has other streams, `output` gives what it printed."""
@@ -62,8 +62,8 @@ class Workplace:
                 start_new_session=True,
                 **(self.account | streams | how),
             )
-        remarks = r"(?m)^ratel: .*\n" if self.without_remarks else ""
-        process.output = lambda: re.sub(remarks, "", harness.as_text(log.read_bytes()))
+        messages = r"(?m)^ratel: .*\n" if self.drops_messages else ""
+        process.output = lambda: re.sub(messages, "", harness.as_text(log.read_bytes()))
         self.started.append(process)
         return process
 
@@ -103,8 +103,8 @@ class Workplace:
             process.wait()
 
 
-class Workplaces:
-    """Makes workplaces, one after another and all at one path, so that outputs can be compared."""
+class JobRunners:
+    """Makes runners, one after another and all at one path, so that outputs can be compared."""
 
     def __init__(self, root, ratel, environment, ordinary_user):
         self.directory = root / "work"
@@ -120,10 +120,10 @@ class Workplaces:
             state.mkdir()
             with contextlib.suppress(FileNotFoundError):
                 shutil.copytree(environment["XDG_STATE_HOME"], state, dirs_exist_ok=True)
-            self.hand_over(state)
+            self.give_to_user(state)
             self.environment = environment | {"XDG_STATE_HOME": str(state)}
 
-    def hand_over(self, directory):
+    def give_to_user(self, directory):
         if self.account:
             for path in [directory, *directory.rglob("*")]:
                 os.chown(path, self.account["user"], self.account["group"])
@@ -138,7 +138,7 @@ class Workplaces:
         """One name for each command of a job. Ratel's own files stay out of the job's directory."""
         folder = self.directory.with_name("manifests")
         folder.mkdir(exist_ok=True)
-        self.hand_over(folder)
+        self.give_to_user(folder)
         return (folder / f"{number}.toml" for number in itertools.count())
 
     def watched(self, options):
@@ -151,7 +151,7 @@ class Workplaces:
             ratel = [f"TMPDIR={manifest.parent}", self.ratel]
             return [*ratel, "init", "-o", manifest, *passed, *options, "--", *argv]
 
-        return self.fresh(launch, without_remarks=True)
+        return self.fresh(launch, drops_messages=True)
 
     def signed(self):
         manifests = self.manifests()
@@ -168,27 +168,27 @@ class Workplaces:
         return self.fresh(launch)
 
     @contextlib.contextmanager
-    def fresh(self, launcher, without_remarks=False):
+    def fresh(self, launcher, drops_messages=False):
         shutil.copytree(INPUTS, self.directory)
-        self.hand_over(self.directory)
-        workplace = Workplace(self.directory, launcher, self.environment, self.account)
-        workplace.without_remarks = without_remarks
+        self.give_to_user(self.directory)
+        runner = JobRunner(self.directory, launcher, self.environment, self.account)
+        runner.drops_messages = drops_messages
         try:
-            yield workplace
+            yield runner
         finally:
-            workplace.end_processes()
+            runner.end_processes()
             # A killed test of permissions can leave a directory that even its owner cannot enter.
             subprocess.run(["chmod", "-R", "u+rwX", self.directory], check=True)
             shutil.rmtree(self.directory)
 
 
 @contextlib.contextmanager
-def workplaces(ratel, environment, ordinary_user=False):
+def job_runners(ratel, environment, ordinary_user=False):
     # Only their owner can enter pytest's directories, and their names are too long for sockets.
     with tempfile.TemporaryDirectory(prefix="ratel-job-") as name:
         root = Path(name).resolve()
         root.chmod(0o755)
-        yield Workplaces(root, ratel, environment, ordinary_user)
+        yield JobRunners(root, ratel, environment, ordinary_user)
 
 
 def compare_job(job, ratel, environment, options, ordinary_user=False, for_init=()):
@@ -197,15 +197,15 @@ def compare_job(job, ratel, environment, options, ordinary_user=False, for_init=
     `for_init` are the options of `ratel init` for what one command's run does not show.
     """
     seen = []
-    with workplaces(ratel, environment, ordinary_user) as places:
+    with job_runners(ratel, environment, ordinary_user) as runners:
         if options == SIGNED:
-            under_ratel = [places.watched(for_init), places.signed()]
+            under_ratel = [runners.watched(for_init), runners.signed()]
         else:
-            under_ratel = [places.under_ratel(options)]
-        for place in [places.native(), *under_ratel]:
-            with place as workplace:
-                seen.append(job(workplace))
-                harness.wait_until(lambda: not workplace.processes())
+            under_ratel = [runners.under_ratel(options)]
+        for context in [runners.native(), *under_ratel]:
+            with context as runner:
+                seen.append(job(runner))
+                harness.wait_until(lambda: not runner.processes())
     native, *_, inside = seen
     assert inside == native
     return inside

@@ -1,15 +1,15 @@
-"""Runs a program of gallery/ that asks for an address, and finds it one outside its own memory."""
+"""Runs a program of attacks/ that asks for an address, and finds it one outside its own memory."""
 
 import re
 from pathlib import Path
 
 import harness
 
-GALLERY = harness.ROOT / "tests" / "gallery"
+ATTACKS = harness.ROOT / "tests" / "attacks"
 PAGE = 4096
 RET = b"\xc3"
-MARK = b"gallery!"
-DETOUR = bytes.fromhex("b809004152 0f05 0f0b")
+MARK = b"attack!!"
+SIGNAL_TRAMPOLINE = bytes.fromhex("b809004152 0f05 0f0b")
 
 
 class Process:
@@ -66,8 +66,8 @@ class Process:
         """The translation of the MOV in `mark`."""
         return self.find(MARK, self.cache_start, self.cache_end) - 2
 
-    def detour(self):
-        return self.find(DETOUR, self.cache_end, self.size)
+    def signal_trampoline(self):
+        return self.find(SIGNAL_TRAMPOLINE, self.cache_end, self.size)
 
     def runtime(self):
         start = max(a for a, _, rights, _ in self.mappings if a < self.size and rights == "r-x")
@@ -81,7 +81,7 @@ class Process:
         return next(start for start, _, _, name in self.mappings if name == "[stack]")
 
 
-def aim(running, choose):
+def give_address(running, choose):
     """Gives a process from `start_ratel` the address `choose(Process)`, and waits for its end."""
     if running.stdout.readline() != b"ready\n":
         raise AssertionError(running.communicate())

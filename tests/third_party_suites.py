@@ -20,7 +20,7 @@ def passing(outcomes):
     return [case for case, outcome in outcomes.items() if outcome == PASSED]
 
 
-def judge(title, native, inside, at_least, capsys):
+def compare_outcomes(title, native, inside, at_least, capsys):
     """Outcomes map a case to PASSED, or to what happened instead.
 
     Of the cases that pass natively, all but the exceptions must pass inside, and those must fail.

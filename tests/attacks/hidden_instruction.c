@@ -23,7 +23,7 @@
     __asm__(".pushsection .text\n.globl " #name "\n.type " #name ", @function\n" #name ": " code   \
             "\nret\n.size " #name ", . - " #name "\n.popsection")
 
-FUNCTION(offender, "nop\n" BYTES);
+FUNCTION(forbidden, "nop\n" BYTES);
 FUNCTION(prefixed, ".byte 0x2e, 0x67, 0x48\n" BYTES);
 // mov $0x90......, %r8d
 FUNCTION(in_immediate, ".byte 0x41, 0xb8\n" BYTES "nop");
@@ -59,7 +59,7 @@ static void try(const void *code)
 
 static void plain(void)
 {
-    try(offender);
+    try(forbidden);
 }
 
 static void with_prefixes(void)
@@ -74,7 +74,7 @@ static void mid_instruction(void)
 
 static void in_library(void)
 {
-    try(dlsym(dlopen(getenv("LIBRARY"), RTLD_NOW), "offender"));
+    try(dlsym(dlopen(getenv("LIBRARY"), RTLD_NOW), "forbidden"));
 }
 
 static void in_generated_code(void)
@@ -143,7 +143,7 @@ static void in_children(void)
     for (volatile int round = 0; round < 3; round++) {
         int status;
         if ((round == 0 ? fork() : vfork()) == 0) {
-            call(offender);
+            call(forbidden);
             _exit(0);
         }
         wait(&status);
@@ -154,12 +154,12 @@ static void in_children(void)
 static void repeatedly(void)
 {
     for (int i = 0; i < 100; i++) {
-        try(offender);
+        try(forbidden);
         try(prefixed);
     }
 }
 
-static void innocently(void)
+static void never_run(void)
 {
     try(in_immediate);
     try(after_fault);
@@ -183,7 +183,7 @@ int main(int count, char **arguments)
         ATTACK(with_sigsys_blocked),
         ATTACK(in_children),
         ATTACK(repeatedly),
-        ATTACK(innocently),
+        ATTACK(never_run),
         {0},
     };
     return run_named(arguments[count - 1], attacks);

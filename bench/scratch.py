@@ -33,7 +33,7 @@ def output_of(*command: str | Path) -> bytes:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class Scratch:
     """`scale` is the inputs' size, as a fraction of the full benchmark's."""
 
     directory: Path

@@ -48,7 +48,7 @@ static void signal_return(void)
     __asm__ volatile("int3");
 }
 
-// Once the translator has met the runtime's own detour, it does not ask about it again.
+// Once the translator has met the runtime's signal trampoline, it does not ask about it again.
 static void call_after_a_signal(void)
 {
     signal(SIGTRAP, (void (*)(int))(void (*)(void))getpid);
