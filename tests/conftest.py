@@ -4,7 +4,8 @@ compare(argv, options=(), files={}, status=0, **how)
     Runs argv natively and under `ratel run OPTIONS`, each in the same fresh directory, which starts
     with `files` (name: text or bytes). The native run must end with `status`. Stdout, stderr,
     status and the files left behind must be equal, and no illegal instruction may have reached the
-    CPU. A test that uses it runs once for each SGX version. Returns Ratel's result.
+    CPU. A native run that ends with 77 skips the test. A test that uses it runs once for each SGX
+    version. Returns Ratel's result.
 run_ratel(argv, options=(), test_build=False, **how)
     `ratel run --stats ... OPTIONS argv`, in the test's `tmp_path`.
 start_ratel(argv, options=(), test_build=False, **how)
@@ -57,6 +58,7 @@ import pytest
 import harness
 import policies
 import signing
+import third_party_suites
 
 pytest.register_assert_rewrite("job_runner")
 
@@ -84,6 +86,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
+    for line in third_party_suites.summary(reports):
+        terminalreporter.write_line(line)
 
 
 def pytest_configure():
@@ -236,6 +244,8 @@ def compare(run, run_ratel, sgx, tmp_path):
 
         harness.populate(directory, files or {})
         native = run(argv, cwd=directory, **how)
+        if native.status == harness.SKIP_STATUS:
+            pytest.skip(native.stderr.strip())
         assert native.status == status, f"the native run is broken: {native}"
         native_files = harness.snapshot(directory)
         shutil.rmtree(directory)

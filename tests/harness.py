@@ -18,6 +18,8 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 # A broken runtime usually hangs. This is far above what any test needs on a busy machine.
 TIMEOUT_SECONDS = 120
 FILE_TIME = 1_000_000_000
+# The status of a native run that lacks something on this machine. Its stderr says what.
+SKIP_STATUS = 77
 
 
 @dataclass

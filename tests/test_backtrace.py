@@ -63,8 +63,10 @@ def test_a_crash_shows_the_programs_own_stack(run_ratel, compile_c, how, options
 
 
 def test_nothing_is_printed_without_a_crash_or_without_the_option(run_ratel, compile_c):
-    assert run_ratel(["sh", "-c", "kill $$"], ["--backtrace"]).stderr == ""
-    assert run_ratel([compile_c(CRASHER, "-g"), "store"]).stderr == ""
+    killed = run_ratel(["sh", "-c", "kill $$"], ["--backtrace"])
+    assert (killed.status, killed.stderr) == (-signal.SIGTERM, "")
+    crashed = run_ratel([compile_c(CRASHER, "-g"), "store"])
+    assert (crashed.status, crashed.stderr) == (-signal.SIGSEGV, "")
 
 
 def test_only_a_debug_image_shows_its_stack(project, compile_c):

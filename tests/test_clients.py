@@ -148,7 +148,8 @@ def test_the_extensions_work(options, client, run_ratel, compile_c):
 
 def test_drreg_keeps_the_registers_of_code_that_patches_itself(client, run, run_ratel, compile_c):
     program = compile_c(harness.PROGRAMS / "insn_generated_code.c")
-    assert run_ratel([program], ["--client", client("stores")]).stdout == run([program]).stdout
+    result = run_ratel([program], ["--client", client("stores")])
+    assert (result.status, result.stdout) == (0, run([program]).stdout)
 
 
 FORBIDDEN_PROGRAM = r"""
@@ -171,7 +172,7 @@ def test_a_client_sees_the_original_instructions(client, run_ratel, compile_c):
     assert re.findall(r"monitor opcodes saw `(\w+)` at \S+ \(main\+", result.stderr) == names
     # The monitors still have the last word.
     assert (result.status, result.stdout) == (plain.status, plain.stdout)
-    assert result.status < 0
+    assert result.status == -signal.SIGSYS
     assert result.stats["stray_illegal_instructions"] == 0
 
 

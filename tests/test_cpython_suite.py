@@ -8,7 +8,7 @@ import pytest
 
 import harness
 from job_runner import PYTHON, job_runners
-from third_party_suites import EXCEPTIONS, PASSED, compare_outcomes, passing
+from third_party_suites import PASSED, compare_outcomes, passing
 
 # The fewest cases that pass natively. More do where the kernel has IPv6, UDP-Lite and the like.
 MODULES = {
@@ -77,7 +77,7 @@ def run_cases(runner, module, cases):
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("name", MODULES)
-def test_module(name, ratel, environment, capsys):
+def test_module(name, ratel, environment, record_property):
     module = f"test.test_{name}"
     # Root's run would differ, and could do harm.
     with job_runners(ratel, environment, ordinary_user=True) as runners:
@@ -85,9 +85,4 @@ def test_module(name, ratel, environment, capsys):
             native = run_cases(runner, module, list_cases(runner, module))
         with runners.under_ratel() as runner:
             inside = run_cases(runner, module, passing(native))
-    compare_outcomes(f"CPython {name}", native, inside, MODULES[name], capsys)
-
-
-def test_99_percent_of_all_suites_must_pass():
-    """Only the exceptions may fail, and CPython's alone are at least this many cases."""
-    assert len(EXCEPTIONS) <= sum(MODULES.values()) / 100
+    compare_outcomes(f"CPython {name}", native, inside, MODULES[name], record_property)

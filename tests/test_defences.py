@@ -61,11 +61,14 @@ def test_entries_out_of_turn_are_refused(attack):
 def test_the_hosts_flags_do_not_reach_the_runtime(attack, sgx):
     assert attack(NOTHING, *sgx, sim="dirty-entry").status == 0
     assert attack(NOTHING, *sgx, off="entry-hygiene").status == 0
-    assert attack(NOTHING, *sgx, sim="dirty-entry", off="entry-hygiene").status != 0
+    undefended = attack(NOTHING, *sgx, sim="dirty-entry", off="entry-hygiene")
+    assert undefended.status == 125
+    assert re.search(r"stopped after a fault at offset \w+ of its runtime", undefended.stderr)
 
 
 def test_no_register_leaves_with_an_exit(attack):
-    assert attack(NOTHING, host="read-registers").stderr == ""
+    defended = attack(NOTHING, host="read-registers")
+    assert (defended.status, defended.stderr) == (0, "")
     assert "in registers" in attack(NOTHING, host="read-registers", off="exit-hygiene").stderr
 
 

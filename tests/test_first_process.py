@@ -133,7 +133,8 @@ def test_the_example_finishes_a_request_and_keeps_its_counts(
             slow.sendall(b"GET / HTTP/1.0\r\n\r\n")
             assert slow.recv(100).startswith(b"HTTP/1.0 200")
         assert ending(container) == (0, "", "")
-    assert all(len(file.read_bytes()) > 10 for file in tmp_path.glob("data/visits-*"))
+    stored = [file.read_bytes() for file in (tmp_path / "data").iterdir()]
+    assert {contents[:8] for contents in stored} == {b"RATELENC"}
 
 
 def test_the_deployment_fits_the_schema_and_asks_for_sgx():

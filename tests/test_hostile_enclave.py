@@ -145,8 +145,9 @@ def test_a_plain_enclave_runs_the_hosts_code(way, attacked_host, tmp_path):
 
 @EXITS
 @DEFENCES
-def test_a_bad_exit_is_stopped(way, defence, attacked_host, tmp_path, can_confine):
-    host = attacked_host(defence, host=None if can_confine else NO_KEYS)
+@pytest.mark.parametrize("keys", [None, NO_KEYS], ids=["with-keys", "without-keys"])
+def test_a_bad_exit_is_stopped(keys, way, defence, attacked_host, tmp_path):
+    host = attacked_host(defence, host=keys)
     status, stderr = make_the_host_call_mkdir(host, way)
     assert not (tmp_path / "made").exists()
     assert status == -signal.SIGSYS

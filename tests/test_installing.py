@@ -20,7 +20,9 @@ README = (harness.ROOT / "README.md").read_text()
 
 def commands(ratel, run):
     listing = run([ratel, "--help"]).stdout.split("Commands:")[1].split("Options:")[0]
-    return set(re.findall(r"(?m)^  (\S+)", listing)) - {"help"}
+    names = set(re.findall(r"(?m)^  (\S+)", listing))
+    assert {"run", "sign"} <= names
+    return names - {"help"}
 
 
 def test_every_command_has_a_man_page(ratel, run, tmp_path):

@@ -39,6 +39,7 @@ def test_every_kind_of_access(choose, options, compile_c, run, start_ratel):
     address, isolated = give_address(start_ratel([program], [*options, *ISOLATE]), choose)
     unmapped = 0x3000_0000 if address >> 32 == 0 else 0x3000_0000_0000
     native = run([program], stdin=f"{unmapped:x}").stdout.splitlines()[1:]
+    assert any("SIGSEGV" in line for line in native)
     for line in native:
         assert ("SIGSEGV" in line) != ("harmless" in line or "allowed" in line), line
     assert (isolated.stdout.splitlines(), isolated.stderr) == (native, "")

@@ -41,7 +41,9 @@ def test_threads_share_few_tcs_in_a_jail(compile_c, compare):
 def test_memory_is_shared(defence, compile_c, run, run_ratel, require):
     require(defence.split())
     program = compile_c(PROGRAMS / f"{COUNTS_ATTACHMENTS}.c")
-    native, inside = run([program]).stdout, run_ratel([program], defence.split()).stdout
+    result = run_ratel([program], defence.split())
+    assert result.status == 0, result
+    native, inside = run([program]).stdout, result.stdout
     if "--jail" in defence:
         native, inside = (re.sub(r".*shm_nattch.*\n", "", text) for text in (native, inside))
     assert inside == native

@@ -86,7 +86,9 @@ def test_few_freed_pages_are_kept(compile_c, run_ratel):
         char *space = ANONYMOUS(64 << 20);
         for (int mib = 0; mib < 64; mib++) munmap(memset(space + (mib << 20), 1, 1 << 20), 1 << 20);
         return 0;"""
-    kept = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")]).stats["committed_bytes"]
+    result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")])
+    assert result.status == 0
+    kept = result.stats["committed_bytes"]
     assert kept < run_ratel(["/bin/true"]).stats["committed_bytes"] + (10 << 20)
 
 
@@ -111,7 +113,8 @@ def test_addresses_differ_from_run_to_run(compile_c, run_ratel, sgx):
 
 def test_the_translators_housekeeping_needs_no_exit(run_ratel, sgx):
     # DynamoRIO alone makes over 6,000 calls as it starts.
-    assert run_ratel(["/bin/true"], sgx).stats["ocalls"] < 250
+    result = run_ratel(["/bin/true"], sgx)
+    assert (result.status, 0 < result.stats["ocalls"] < 250) == (0, True), result
 
 
 def test_public_memory_is_shared_with_other_processes(compile_c, start_ratel, sgx, tmp_path):

@@ -75,13 +75,13 @@ int main(int count, char **words) {
 
 
 def test_a_refused_call_is_blamed_only_if_it_is_a_likely_cause(compile_c, run_ratel):
-    for arguments, is_blamed in [
-        ([0], True),
-        ([0, signal.SIGABRT.value], True),
-        ([1000], False),
-        ([0, signal.SIGTERM.value], False),
-        ([0, signal.SIGINT.value], False),
+    for arguments, status, is_blamed in [
+        ([0], 1, True),
+        ([0, signal.SIGABRT.value], -signal.SIGABRT, True),
+        ([1000], 1, False),
+        ([0, signal.SIGTERM.value], 1, False),
+        ([0, signal.SIGINT.value], -signal.SIGINT, False),
     ]:
         result = run_ratel([compile_c(REFUSED), *arguments])
-        assert result.status != 0
+        assert result.status == status
         assert ("failed after Ratel refused ptrace" in result.stderr) == is_blamed, arguments

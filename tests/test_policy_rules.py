@@ -187,8 +187,6 @@ def test_no_route_leads_to_a_forbidden_address(under_policy, tmp_path, layer):
                 bind=lambda: socket().bind(("127.0.0.1", 0)),
                 netlink=lambda: socket(AF_NETLINK, SOCK_RAW),
             )
-            if not isinstance(attempt(socket, AF_INET6), str):
-                routes["mapped"] = lambda: socket(AF_INET6).connect(("::ffff:127.0.0.1", {bad[1]}))
             if {layer != "none"}:
                 routes["listen"] = lambda: socket().listen()
             for name, route in routes.items():
@@ -199,6 +197,19 @@ def test_no_route_leads_to_a_forbidden_address(under_policy, tmp_path, layer):
         seen = results(under_policy({"network": network}, script, layer).stdout)
         assert (seen.pop("allowed"), friendly.recv(9)) == ("None 2", b"hi")
     assert seen == dict.fromkeys(seen, str(layer != "none"))
+
+
+@pytest.mark.parametrize("layer", [*SIDES, "none"])
+def test_a_forbidden_address_stays_so_when_mapped_to_ipv6(under_policy, layer):
+    try:
+        socket.socket(socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this kernel has no IPv6")
+    with socket.create_server(("127.0.0.1", 0)) as forbidden:
+        address = ("::ffff:127.0.0.1", forbidden.getsockname()[1])
+        script = f"from socket import *; print(attempt(socket(AF_INET6).connect, {address}))"
+        result = under_policy({"network": {"connect": ["127.0.0.0/8:1"]}}, script, layer)
+    assert result.stdout == ("None\n" if layer == "none" else "EACCES\n")
 
 
 @pytest.mark.parametrize("layer", [*SIDES, "kernel", "none"])

@@ -41,15 +41,17 @@ def test_counts_agree_with_the_statistics(profile, slow_patterns, tmp_path, run_
 
 def test_statistics_agree_with_an_independent_computation(profile, slow_patterns):
     report, database = profile([slow_patterns, "seek_and_read"])
-    assert len(report["calls"]) > 10
-    for call in report["calls"]:
+    calls = {call["name"]: call for call in report["calls"]}
+    finished = {name for (name,) in database.execute("SELECT name FROM ocalls WHERE end NOT NULL")}
+    assert {"lseek", "read"} <= finished
+    for call in (calls[name] for name in finished):
         query = "SELECT end - start FROM ocalls WHERE name = ? AND end IS NOT NULL ORDER BY 1"
-        if times := [time for (time,) in database.execute(query, [call["name"]])]:
-            assert call["mean"] == pytest.approx(statistics.mean(times))
-            assert call["deviation"] == pytest.approx(statistics.pstdev(times))
-            for name, percent in {"median": 50, "p90": 90, "p95": 95, "p99": 99}.items():
-                exact = times[math.ceil(len(times) * percent / 100) - 1]
-                assert call[name] == pytest.approx(exact, rel=1e-3)
+        times = [time for (time,) in database.execute(query, [call["name"]])]
+        assert call["mean"] == pytest.approx(statistics.mean(times))
+        assert call["deviation"] == pytest.approx(statistics.pstdev(times))
+        for name, percent in {"median": 50, "p90": 90, "p95": 95, "p99": 99}.items():
+            exact = times[math.ceil(len(times) * percent / 100) - 1]
+            assert call[name] == pytest.approx(exact, rel=1e-3)
     [(lives,)] = database.execute("SELECT sum(end - start) FROM ecalls")
     assert sum(report["time"].values()) == pytest.approx(lives, rel=0.02)
 

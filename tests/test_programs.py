@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from harness import PROGRAMS
+from harness import PROGRAMS, SKIP_STATUS
 
 SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
 # On a kernel that lacks their calls, these have nothing to be compared with. See newer.h.
@@ -53,7 +53,7 @@ def test_every_call_that_works_is_made(measured, compile_c, run, run_ratel, rate
         directory = tmp_path / source.name
         directory.mkdir()
         result = run_ratel([compile_c(source)], cwd=directory)
-        assert result.status == 0, source.name
+        assert result.status in (0, SKIP_STATUS), source.name
         return result.stats
 
     rows = json.loads(run([ratel, "syscalls", "--json"]).stdout)

@@ -185,7 +185,7 @@ def stress_each(runner, chosen):
 @pytest.mark.full
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("group", GROUPS)
-def test_stressors(group, ratel, environment, capsys):
+def test_stressors(group, ratel, environment, record_property):
     # Some stressors refuse to run as root, and others could do harm.
     with job_runners(ratel, environment, ordinary_user=True) as runners:
         with runners.native() as runner:
@@ -193,4 +193,4 @@ def test_stressors(group, ratel, environment, capsys):
         with runners.under_ratel() as runner:
             inside = stress_each(runner, passing(native))
     # A few depend on the kernel and the file system.
-    compare_outcomes(f"stress-ng {group}", native, inside, 0.9 * len(native), capsys)
+    compare_outcomes(f"stress-ng {group}", native, inside, 0.9 * len(native), record_property)

@@ -1,5 +1,6 @@
 """Time on SGX2 comes from the runtime's vDSO. programs/calls_clocks.c compares it with Linux."""
 
+import itertools
 import os
 import time
 
@@ -72,7 +73,9 @@ def test_it_keeps_in_step_with_another_process(compile_c, start_ratel):
     process.stdin.write(b".")
     process.stdout.read(16)
     end = time.monotonic() + 0.4
-    while time.monotonic() < end:
+    for rounds in itertools.count():
+        if rounds >= 100 and time.monotonic() > end:
+            break
         before = time.monotonic_ns()
         process.stdin.write(b".")
         seconds, rest = memoryview(process.stdout.read(16)).cast("q")

@@ -81,6 +81,8 @@ def test_reading_mapping_or_running_a_damaged_file_ends_the_run(project, sgx):
 @pytest.mark.parametrize("options", [[], ["--jail"]], ids=["whole", "jail"])
 @pytest.mark.parametrize("user", [0, 65534])
 def test_any_process_ends_all_of_the_run(project, options, user, tmp_path):
+    if user != 0 and os.geteuid() != 0:
+        pytest.skip("only root can change its user")
     project.write({"file": "signed"})
     project.sign(trusted=["file"])
     project.write({"file": "forged"})
@@ -113,6 +115,7 @@ def test_no_errno_of_the_hosts_passes_for_absence(project, ratel_test_build, num
     for behaviour in ["failed-opens", "failed-reads"]:
         result = project.run(script, env={"RATEL_TEST_HOST": f"{behaviour}={number}"})
         assert (result.status, result.stdout) == (125, ""), result
+        assert "/app/settings.ini" in result.stderr
 
 
 def test_a_program_that_has_used_up_its_descriptors_gets_emfile(project):

@@ -1,8 +1,7 @@
 """What the runs of suites that others wrote have in common: the verdict, and its counts."""
 
-import sys
-
 PASSED = "passed"
+COUNTS = "counts of a suite"
 
 PUBLIC_CODE = "PROT_EXEC is refused on a shared mapping, because the host could change the code"
 SHARED_SPACE = "clone refuses a process that shares its parent's memory, unless the parent waits"
@@ -16,24 +15,31 @@ EXCEPTIONS = {
 }
 
 
+def summary(reports):
+    """The lines that end the session: the counts of each part that ran, and their sums."""
+    parts = sorted(value for it in reports for name, value in it.user_properties if name == COUNTS)
+    sums = {}
+    for title, *counts in parts:
+        for name in [title.split()[0], "All suites"]:
+            sums[name] = [sum(pair) for pair in zip(sums.get(name, [0] * 3), counts, strict=True)]
+    return [
+        f"{title}: {cases:,} cases, {native:,} pass natively, {inside:,} of those under Ratel"
+        for title, cases, native, inside in [*parts, *([name, *it] for name, it in sums.items())]
+    ]
+
+
 def passing(outcomes):
     return [case for case, outcome in outcomes.items() if outcome == PASSED]
 
 
-def compare_outcomes(title, native, inside, at_least, capsys):
+def compare_outcomes(title, native, inside, at_least, record_property):
     """Outcomes map a case to PASSED, or to what happened instead.
 
     Of the cases that pass natively, all but the exceptions must pass inside, and those must fail.
     """
     expected = passing(native)
     failed = {case: inside[case] for case in expected if inside[case] != PASSED}
-    with capsys.disabled():
-        # The stdout of a parallel worker goes nowhere.
-        print(
-            f"\n{title}: {len(native)} cases, {len(expected)} pass natively,"
-            f" {len(expected) - len(failed)} of those under Ratel",
-            file=sys.stderr,
-        )
+    record_property(COUNTS, [title, len(native), len(expected), len(expected) - len(failed)])
     for case, outcome in failed.items():
         print(f"--- {case}: {EXCEPTIONS.get(case, 'not a known exception')}\n{outcome}")
     assert sorted(failed) == sorted(EXCEPTIONS.keys() & expected)

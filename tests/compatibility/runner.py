@@ -13,7 +13,6 @@ NAMESPACES = ["--map-root-user", "--mount", "--uts", "--ipc", "--net", "--pid", 
 PRIVATE = ["unshare", *NAMESPACES, "--kill-child"]
 # This ends the line's whole process group, and does so before the harness gives up on the shell.
 DEADLINE = ["timeout", "--signal=KILL", harness.TIMEOUT_SECONDS - 10]
-NEED_FAILED = 77
 
 
 class Unavailable(Exception):
@@ -42,7 +41,7 @@ class Runner:
         if case.private and (probe := self.run([*PRIVATE, "true"])).status != 0:
             raise Unavailable(probe.stderr)
         outcome = self.launch(case, "env")
-        if outcome.line_status == NEED_FAILED:
+        if outcome.line_status == harness.SKIP_STATUS:
             raise Unavailable(outcome.stderr)
         return outcome
 

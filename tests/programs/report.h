@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 // Prints the expression and its value, or errno's name if that is -1. Yields the value.
@@ -10,6 +11,9 @@
 
 // Prints the condition and whether it holds: for values that differ from run to run.
 #define CHECK(condition) report_condition(#condition, !!(condition))
+
+// For a machine on which the program can check nothing. The test is then reported as skipped.
+#define SKIP(reason) (fputs(reason, stderr), exit(77))
 
 static inline long report_value(const char *text, long value)
 {

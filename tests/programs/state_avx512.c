@@ -45,7 +45,7 @@ int main(void)
     // The C library's first use of YMM17 is in finding this name.
     puts(program_invocation_short_name);
     if (!__builtin_cpu_supports("avx512f"))
-        return 0;
+        SKIP("this CPU has no AVX-512");
     for (unsigned i = 0; i < sizeof before; i++)
         before[i] = i * 7 + i / 256 + 1;
     page = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

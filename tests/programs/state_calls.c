@@ -78,7 +78,7 @@ int main(void)
     overwritten_by_its_own_call();
     buffer_taken_away();
     if (!__builtin_cpu_supports("avx"))
-        return 0;
+        SKIP("this CPU has no AVX");
     int ends[2];
     char byte;
     SHOW(pipe(ends));
