@@ -15,6 +15,13 @@ say() {
     echo "ratel: $*" >&2
 }
 
+# Runs a command, and says how long it took. `set -e` ends the script if it fails.
+phase() {
+    local start=$SECONDS
+    "${@:2}"
+    say "$(printf '%d:%02d' $(((SECONDS - start) / 60)) $(((SECONDS - start) % 60))) for $1"
+}
+
 has() {
     command -v "$1" >/dev/null
 }

@@ -42,6 +42,8 @@ A test marked `@pytest.mark.full` runs only under `--full`. `packages/` lists th
 that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -140,21 +142,35 @@ def environment(pytestconfig, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def compile_c(tmp_path_factory):
-    root = tmp_path_factory.mktemp("compiled")
+def shared_directory(tmp_path_factory):
+    """Locks a directory that all workers of the session share, to make something there once."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
 
+    @contextlib.contextmanager
+    def shared_directory(name):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        with (root / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield root / name
+
+    return shared_directory
+
+
+@pytest.fixture(scope="session")
+def compile_c(shared_directory):
     def compile_c(source, *flags, compiler="gcc"):
-        directory = root / hashlib.sha256(repr((source, flags, compiler)).encode()).hexdigest()[:16]
-        directory.mkdir(exist_ok=True)
-        if isinstance(source, str):
-            text, source = source, directory / "program.c"
-            source.write_text(text)
-        program = directory / source.stem
-        if not program.exists():
-            compiler = "g++" if source.suffix == ".cc" else compiler
-            command = [compiler, *C_FLAGS, "-I", harness.PROGRAMS, source, "-o", program, *flags]
-            result = harness.execute(command, os.environ)
-            assert result.status == 0, result.stderr
+        name = hashlib.sha256(repr((source, flags, compiler)).encode()).hexdigest()[:16]
+        with shared_directory(name) as directory:
+            path = directory / "program.c" if isinstance(source, str) else source
+            program = directory / path.stem
+            if not program.exists():
+                if isinstance(source, str):
+                    path.write_text(source)
+                compiler = "g++" if path.suffix == ".cc" else compiler
+                command = [compiler, *C_FLAGS, "-I", harness.PROGRAMS, path, "-o", program, *flags]
+                result = harness.execute(command, os.environ)
+                assert result.status == 0, result.stderr
         return program
 
     return compile_c
@@ -280,8 +296,10 @@ def system_files(ratel, environment, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def signing_key(tmp_path_factory):
-    return signing.new_key(tmp_path_factory.mktemp("key") / "key.pem")
+def signing_key(shared_directory):
+    with shared_directory("key") as directory:
+        key = directory / "key.pem"
+        return key if key.exists() else signing.new_key(key)
 
 
 @pytest.fixture

@@ -53,6 +53,21 @@ def client(kit):
     return client
 
 
+def test_the_clients_compile_without_warnings(kit, run):
+    sources = [*(harness.ROOT / "dynamorio-sgx/clients").rglob("*.c"), *CLIENTS.glob("*.c")]
+    clients = [path for path in sources if not path.stem.endswith("_target")]
+    warnings = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE"]
+    # The kit's own headers come first, since gcc does not warn of a system directory's.
+    headers = [
+        "-I",
+        harness.ROOT / "dynamorio-sgx/clients/kit/include",
+        "-isystem",
+        kit / "include",
+    ]
+    result = run(["gcc", *warnings, *headers, f"@{kit}/compile_flags.txt", *clients])
+    assert (result.status, result.stderr) == (0, "")
+
+
 def test_the_kit_overwrites_nothing(ratel, run, tmp_path):
     assert run([ratel, "client-kit", "a/b"]).status == 0
     kit = tmp_path / "a" / "b"

@@ -10,9 +10,7 @@ import socket
 import subprocess
 from pathlib import Path
 
-import kubernetes_validate
 import pytest
-import yaml
 
 import harness
 
@@ -137,7 +135,12 @@ def test_the_example_finishes_a_request_and_keeps_its_counts(
     assert {contents[:8] for contents in stored} == {b"RATELENC"}
 
 
+@pytest.mark.full
 def test_the_deployment_fits_the_schema_and_asks_for_sgx():
+    # Only --full installs these.
+    import kubernetes_validate
+    import yaml
+
     deployment, claim = yaml.safe_load_all((EXAMPLE / "deployment.yaml").read_text())
     for resource in (deployment, claim):
         kubernetes_validate.validate(resource, KUBERNETES_VERSION, strict=True)

@@ -18,13 +18,10 @@ def each(sources):
 
 
 @pytest.fixture(scope="session")
-def measured(tmp_path_factory):
+def measured(shared_directory):
     """The statistics of each program that has been compared, so that it need not run again."""
-    session = tmp_path_factory.getbasetemp()
-    # The workers of one parallel session have one parent directory.
-    directory = (session.parent if "PYTEST_XDIST_WORKER" in os.environ else session) / "calls"
-    directory.mkdir(exist_ok=True)
-    return directory
+    with shared_directory("statistics") as directory:
+        return directory
 
 
 @each(SOURCES)
