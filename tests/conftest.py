@@ -21,6 +21,8 @@ profile(argv, options=(), file="profile.db", report_options=(), **how)
     `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
 project
     A `signing.Project`: a folder in which to make a manifest, sign it, and run the image.
+signed_command(work, folder)
+    A `SignedCommand`: the steps from `ratel init` to a run in the encrypted directory `work`.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
 require(options)
@@ -44,6 +46,7 @@ that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -61,6 +64,7 @@ import harness
 import policies
 import signing
 import third_party_suites
+from signed_command import SignedCommand
 
 pytest.register_assert_rewrite("job_runner")
 
@@ -305,6 +309,12 @@ def signing_key(shared_directory):
 @pytest.fixture
 def project(ratel, environment, tmp_path, system_files, signing_key):
     return signing.Project(tmp_path / "app", ratel, environment, system_files, signing_key)
+
+
+@pytest.fixture(scope="session")
+def signed_command(ratel, signing_key, compile_c, environment):
+    copy_tree = compile_c(harness.WORKLOADS / "copy_tree.c", "-static")
+    return functools.partial(SignedCommand, ratel, signing_key, copy_tree, environment)
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,11 @@ import signal
 import pytest
 
 from attack_addresses import ATTACKS, Process, give_address
-from harness import PROGRAMS
+from harness import PROGRAMS, SOURCES
 from test_clients import client, kit  # noqa: F401
 
 ISOLATE = ["--isolate"]
 SMALL = ["--size", "1G"]
-SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
 SAMPLE = {"insn_generated_code", "insn_indirect", "insn_segments", "insn_xrstor"}
 SAMPLE |= {"signal_faults", "signal_state", "memory_protection", "process_sharing"}
 

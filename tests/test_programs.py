@@ -6,9 +6,8 @@ import os
 
 import pytest
 
-from harness import PROGRAMS, SKIP_STATUS
+from harness import PROGRAMS, SKIP_STATUS, SOURCES
 
-SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
 # On a kernel that lacks their calls, these have nothing to be compared with. See newer.h.
 WITH_NEWER_CALLS = [source for source in SOURCES if "exists(" in source.read_text()]
 

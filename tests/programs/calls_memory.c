@@ -93,6 +93,8 @@ static void second_addresses(void)
 {
     char *first = map(WRITABLE, MAP_SHARED, -1);
     char *second = mremap(first + PAGE, 0, PAGE, MREMAP_MAYMOVE);
+    if (SHOW(second == MAP_FAILED))
+        return;
     *second = 's';
     SHOW(first[PAGE]);
     SHOW(mremap(first, 0, PAGE, 0));

@@ -45,6 +45,11 @@ static void take_turns(struct shared *shared, int parity)
 
 static void use(struct shared *shared, int protocol)
 {
+    // Were the memory not shared, the rest would wait for ever.
+    IN_FORK(shared->counter = 1);
+    if (SHOW(shared->counter) != 1)
+        return;
+    shared->counter = 0;
     set_up(shared, protocol);
     pid_t child = START_CHILD(fork, take_turns(shared, 1), pthread_mutex_lock(&shared->mutex),
                               sem_post(&shared->posted), usleep(30000));
