@@ -5,7 +5,7 @@ use crate::*;
 use linux_raw_sys::general::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use ratel_syscalls::{files::Act, rows};
+use ratel_syscalls::{files::FileOp, rows};
 
 fn name_matches(pattern: &[u8], name: &[u8]) -> bool {
     match (pattern, name) {
@@ -71,14 +71,14 @@ proptest! {
     #[test]
     fn paths_are_judged_as_by_the_model(files in files(), path in PATH) {
         let rules = rules(Policy { files: files.clone(), ..Policy::default() });
-        let open = |flags| Act::Open { flags, mode: 0 };
+        let open = |flags| FileOp::Open { flags, mode: 0 };
         let allows = |act| rules.file(act, &found(&path, false), None) == Action::Allow;
         let [read, write, execute] = model_rights(&files, &path);
         prop_assert_eq!(
-            [open(O_RDONLY), open(O_WRONLY), Act::Unlink, Act::Execute, open(O_RDWR), open(O_TRUNC)].map(allows),
+            [open(O_RDONLY), open(O_WRONLY), FileOp::Unlink, FileOp::Execute, open(O_RDWR), open(O_TRUNC)].map(allows),
             [read, write, write, execute, read && write, read && write]
         );
-        prop_assert_eq!(allows(Act::Stat(0)), !listed(&files.deny, &path));
+        prop_assert_eq!(allows(FileOp::Stat(0)), !listed(&files.deny, &path));
     }
 
     #[test]
@@ -86,7 +86,7 @@ proptest! {
         files in files(), from in PATH, to in PATH, below in "(/(a|b|ab)){0,3}"
     ) {
         let rules = rules(Policy { files: files.clone(), ..Policy::default() });
-        let verdict = rules.file(Act::Rename(0), &found(&from, !below.is_empty()), Some(&found(&to, false)));
+        let verdict = rules.file(FileOp::Rename(0), &found(&from, !below.is_empty()), Some(&found(&to, false)));
         let [old, new] = [&from, &to].map(|top| model_rights(&files, &format!("{top}{below}")));
         let gains = old.iter().zip(new).any(|(old, new)| new && !old);
         if below.is_empty() {

@@ -22,7 +22,7 @@ const LEAVE: &[u8] = &[0];
 /// In the parent: sees to the request in the lent area.
 pub fn serve(host: &'static Host, thread: &HostThread, area: &mut Area) -> Step {
     match Op::from_number(area.get(area::OP)) {
-        Some(Op::EndLoan) => {
+        Some(Op::EndVfork) => {
             // The child may have exited.
             let _ = thread.channel.send(LEAVE);
             Step::Reclaim

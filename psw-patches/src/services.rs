@@ -224,7 +224,7 @@ pub fn serve(
         Op::Syscall | Op::WholeSyscall | Op::WaitSignal | Op::PublicFutex | Op::Sleep => {
             return Err(invalid());
         }
-        Op::ExitThread | Op::BecomeLeader | Op::Fork | Op::EndLoan => return Err(invalid()),
+        Op::ExitThread | Op::BecomeLeader | Op::Fork | Op::EndVfork => return Err(invalid()),
         Op::OfferedSyscall | Op::Stream => return Err(invalid()),
     }
     Ok(0)

@@ -6,7 +6,7 @@ use linux_raw_sys::general::*;
 
 /// A `u64` is an address, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Act {
+pub enum FileOp {
     Open {
         flags: u32,
         mode: u32,
@@ -46,16 +46,16 @@ pub enum Act {
     Administer,
 }
 
-impl Act {
+impl FileOp {
     /// Whether it makes or removes a name, other than by opening a file.
     pub fn changes_names(self) -> bool {
-        use Act::*;
+        use FileOp::*;
         matches!(self, MakeDirectory | MakeNode(_) | MakeSymlink(_) | Link | Rename(_))
             || matches!(self, Unlink | RemoveDirectory)
     }
 
     pub fn writes(self) -> bool {
-        use Act::*;
+        use FileOp::*;
         match self {
             Open { flags, .. } => flags & O_PATH == 0 && flags & (O_ACCMODE | O_TRUNC) != O_RDONLY,
             Truncate { .. } | SetMode(_) | SetOwnerOrTimes | SetAttribute => true,
@@ -65,12 +65,15 @@ impl Act {
 
     /// Whether it changes a file through a descriptor that need not be open for writing.
     pub fn alters_open_file(self) -> bool {
-        matches!(self, Act::SetMode(_) | Act::SetOwnerOrTimes | Act::SetAttribute | Act::Link)
+        matches!(
+            self,
+            FileOp::SetMode(_) | FileOp::SetOwnerOrTimes | FileOp::SetAttribute | FileOp::Link
+        )
     }
 
     /// Whether it may succeed where there is no file.
     pub fn creates(self) -> bool {
-        use Act::*;
+        use FileOp::*;
         match self {
             Open { flags, .. } => flags & (O_CREAT | O_PATH) == O_CREAT,
             _ => matches!(self, MakeDirectory | MakeNode(_) | MakeSymlink(_)),
@@ -80,7 +83,7 @@ impl Act {
 
 /// How a call names a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Subject {
+pub struct PathArg {
     /// Where a relative path starts, or the file itself.
     pub descriptor: i32,
     /// The position of the path among the arguments.
@@ -93,31 +96,31 @@ pub struct Subject {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileCall {
-    pub act: Act,
-    pub subject: Subject,
-    /// The new name, for [`Act::Link`] and [`Act::Rename`].
-    pub destination: Option<Subject>,
+    pub act: FileOp,
+    pub subject: PathArg,
+    /// The new name, for [`FileOp::Link`] and [`FileOp::Rename`].
+    pub destination: Option<PathArg>,
 }
 
 impl FileCall {
     pub fn of(call: &Call) -> Option<Self> {
-        use Act::*;
+        use FileOp::*;
         let [a, b, c, d, e, _] = call.args;
         let subject =
-            |descriptor, path| Subject { descriptor, path, follows: true, may_be_empty: false };
+            |descriptor, path| PathArg { descriptor, path, follows: true, may_be_empty: false };
         let path = |index| subject(AT_FDCWD, Some(index));
         let at = |index: usize| subject(call.args[index - 1] as i32, Some(index));
         let itself = subject(a as i32, None);
-        let link = |subject| Subject { follows: false, ..subject };
-        let by = |flags: u64| Subject {
+        let link = |subject| PathArg { follows: false, ..subject };
+        let by = |flags: u64| PathArg {
             follows: flags as u32 & AT_SYMLINK_NOFOLLOW == 0,
             may_be_empty: flags as u32 & AT_EMPTY_PATH != 0,
             ..at(1)
         };
-        let open = |flags: u64, mode: u64, subject: Subject| {
+        let open = |flags: u64, mode: u64, subject: PathArg| {
             let (flags, is_new) = (flags as u32, O_CREAT | O_EXCL);
             let follows = flags & O_NOFOLLOW == 0 && flags & is_new != is_new;
-            (Open { flags, mode: mode as u32 & 0o7777 }, Subject { follows, ..subject })
+            (Open { flags, mode: mode as u32 & 0o7777 }, PathArg { follows, ..subject })
         };
         let pair = |act, subject, new| Some(Self { act, subject, destination: Some(link(new)) });
         let (act, subject) = match call.number as u32 {
@@ -137,7 +140,7 @@ impl FileCall {
             __NR_faccessat2 => (Access(c as u32), by(d)),
             __NR_readlink => (ReadLink { buffer: b, size: c as i32 }, link(path(0))),
             __NR_readlinkat => {
-                let subject = Subject { may_be_empty: a as i32 != AT_FDCWD, ..link(at(1)) };
+                let subject = PathArg { may_be_empty: a as i32 != AT_FDCWD, ..link(at(1)) };
                 (ReadLink { buffer: c, size: d as i32 }, subject)
             }
             __NR_getxattr => (GetAttribute, path(0)),
@@ -184,7 +187,7 @@ impl FileCall {
             __NR_link => return pair(Link, link(path(0)), path(1)),
             __NR_linkat => {
                 let follows = e as u32 & AT_SYMLINK_FOLLOW != 0;
-                return pair(Link, Subject { follows, ..by(e) }, at(3));
+                return pair(Link, PathArg { follows, ..by(e) }, at(3));
             }
             __NR_rename => return pair(Rename(0), link(path(0)), path(1)),
             __NR_renameat => return pair(Rename(0), link(at(1)), at(3)),
@@ -215,7 +218,7 @@ mod tests {
             let described = FileCall::of(&Call { number: row.number, args: [1; 6] });
             let subjects = described.iter().flat_map(|it| [Some(it.subject), it.destination]);
             let paths = (0..6).filter(|at| matches!(row.base.args[*at], Arg::Path));
-            let is_refused_whole = described.is_some_and(|it| it.act == Act::Administer);
+            let is_refused_whole = described.is_some_and(|it| it.act == FileOp::Administer);
             assert!(
                 is_refused_whole || subjects.flatten().filter_map(|it| it.path).eq(paths),
                 "{}",

@@ -28,7 +28,7 @@ mod wire;
 pub use errno::Errno;
 pub use forward::forward;
 pub use guest::{Failure, Guest, Interruption, Lie, ProgramMemory};
-pub use row::{Action, Place, Row, is_routine, may_run_anywhere, row, rows};
+pub use row::{Action, Row, RunsOn, is_routine, may_run_anywhere, row, rows};
 pub use table::Emulated;
 pub use watches::Watches;
 

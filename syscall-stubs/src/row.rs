@@ -12,7 +12,7 @@ pub struct Row {
     pub action: Action,
     /// Why the call is refused, or what is missing from it. Often empty.
     pub note: &'static str,
-    pub place: Place,
+    pub runs_on: RunsOn,
     pub(crate) assisted: bool,
     pub(crate) base: Signature,
     pub(crate) refine: Option<Refine>,
@@ -33,7 +33,7 @@ pub enum Action {
 
 /// Where the host must do its part of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum RunsOn {
     /// In the process that holds the enclave.
     AddressSpace,
     /// On the caller's own host thread: the call may block, raise a signal in its thread, or
@@ -80,13 +80,13 @@ impl Row {
 
     pub(crate) const fn new(number: u64, name: &'static str, action: Action, args: &[Arg]) -> Self {
         let base = Signature { args: [Arg::Unused; 6], returns: Returns::Zero }.with(0, args);
-        let place = Place::Anywhere;
+        let runs_on = RunsOn::Anywhere;
         Self {
             number,
             name,
             action,
             note: "",
-            place,
+            runs_on,
             assisted: false,
             base,
             refine: None,
@@ -94,8 +94,8 @@ impl Row {
         }
     }
 
-    pub(crate) const fn runs(self, returns: Returns, place: Place) -> Self {
-        Self { base: self.base.returning(returns), place, ..self }
+    pub(crate) const fn runs(self, returns: Returns, runs_on: RunsOn) -> Self {
+        Self { base: self.base.returning(returns), runs_on, ..self }
     }
 
     pub(crate) const fn errnos(self, errnos: &'static [Errno]) -> Self {
@@ -145,14 +145,14 @@ macro_rules! syscalls {
 
         pub const DECLARED: &[Row] = &[
             $(Row::new($f_number, stringify!($f_name), Action::Forward, &[$($f_arg),*])
-                .runs($f_returns, Place::$f_place)
+                .runs($f_returns, RunsOn::$f_place)
                 $(.errnos(&[$(Errno::$f_errno),*]))? $(.$f_option($($f_value)?))*,)*
             $(Row::new(
                 $e_number,
                 stringify!($e_name),
                 Action::Emulate(Emulated::$e_name),
                 &[$($e_arg),*],
-            ).runs($e_returns, Place::$e_place)
+            ).runs($e_returns, RunsOn::$e_place)
                 $(.errnos(&[$(Errno::$e_errno),*]))? $(.$e_option($($e_value)?))*,)*
             $(Row::new(
                 $r_number,
@@ -210,7 +210,7 @@ pub fn may_run_anywhere(call: &Call) -> bool {
         // C libraries make `fstat` of these. The host must see that the path is empty.
         __NR_newfstatat => is_by_descriptor(3),
         __NR_statx => is_by_descriptor(2),
-        _ => matches!(row.place, Place::Anywhere | Place::ByDescriptor),
+        _ => matches!(row.runs_on, RunsOn::Anywhere | RunsOn::ByDescriptor),
     })
 }
 

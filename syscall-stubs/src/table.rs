@@ -1,12 +1,12 @@
 //! Every x86-64 system call.
 //!
-//! A row gives the shapes of the arguments, the rule for the result and the [`Place`]. A list in
+//! A row gives the shapes of the arguments, the rule for the result and the [`RunsOn`]. A list in
 //! brackets holds the errnos that the call may give besides those of any call (see
 //! `forward::results`); an empty list means that it never fails.
 
 use crate::layouts::*;
 use crate::names::*;
-use crate::row::{Action, Place, Row, syscalls};
+use crate::row::{Action, Row, RunsOn, syscalls};
 use crate::shape::{self, Arg, Arg::*, Content, Direction, Direction::*, Limit, Limit::*};
 use crate::shape::{Measure, Returns, Returns::*};
 use crate::{Errno, ioctls, variants};

@@ -6,7 +6,9 @@ use crate::key_file;
 use crate::whole_files;
 use clap::{Args, Subcommand};
 use ratel_syscalls::Errno;
-use ratel_vault::{Error, Facts, KeyRequest, KeySource, MOST_AT_ONCE, Step, Store, names, tag_of};
+use ratel_vault::{
+    Error, FileIo, KeyRequest, KeySource, MOST_AT_ONCE, Metadata, Store, names, tag_of,
+};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -157,9 +159,9 @@ fn encrypt(job: &Job, key: [u8; 32]) -> Result<(), Error> {
     let new =
         whole_files::begin(&job.to, found.mode() & 0o666 | whole_files::SECRET).map_err(errno)?;
     let store = &mut OnDisk { file: new.as_file(), key };
-    let facts = Facts::new(found.mode(), Default::default(), job.name.as_os_str().as_bytes());
+    let metadata = Metadata::new(found.mode(), Default::default(), job.name.as_os_str().as_bytes());
     let (mut file, mut offset, mut bytes) =
-        (ratel_vault::File::create(store, facts)?, 0, Vec::new());
+        (ratel_vault::File::create(store, metadata)?, 0, Vec::new());
     while plain.by_ref().take(MOST_AT_ONCE as u64).read_to_end(&mut bytes).map_err(errno)? > 0 {
         file.change(store, |session| session.write(offset, &bytes))?;
         offset += bytes.len() as u64;
@@ -174,20 +176,20 @@ fn decrypt(job: &Job, key: [u8; 32]) -> Result<(), Error> {
     let stored = found.is_file().then(|| File::open(&job.from)).ok_or(Error::NotEncrypted)?;
     let store = &mut OnDisk { file: &stored.map_err(errno)?, key };
     ratel_vault::File::default().look(store, |session| {
-        let (facts, whole) = (session.facts(), job.from.as_os_str().as_bytes());
+        let (metadata, whole) = (session.metadata(), job.from.as_os_str().as_bytes());
         // The encrypted directory may start anywhere above the source.
         let starts = 0..=whole.len().saturating_sub(job.name.as_os_str().len());
         let mut paths = starts.map(|start| &whole[start..]).filter(|path| path.starts_with(b"/"));
-        if !paths.any(|path| facts.names.contains(&tag_of(path))) {
+        if !paths.any(|path| metadata.names.contains(&tag_of(path))) {
             return Err(Error::Altered);
-        } else if facts.is_link() {
+        } else if metadata.is_link() {
             let target = session.read(0, MOST_AT_ONCE)?;
             return Ok(
                 std::os::unix::fs::symlink(OsStr::from_bytes(&target), &job.to).map_err(errno)?
             );
         }
-        let mut new = whole_files::begin(&job.to, facts.mode & 0o777).map_err(errno)?;
-        for offset in (0..facts.size).step_by(MOST_AT_ONCE) {
+        let mut new = whole_files::begin(&job.to, metadata.mode & 0o777).map_err(errno)?;
+        for offset in (0..metadata.size).step_by(MOST_AT_ONCE) {
             new.as_file_mut().write_all(&session.read(offset, MOST_AT_ONCE)?).map_err(errno)?;
         }
         keep(new, &found, &job.to)
@@ -212,15 +214,15 @@ impl OnDisk<'_> {
 }
 
 impl Store for OnDisk<'_> {
-    fn run(&mut self, steps: &mut [Step]) -> Result<(), Errno> {
+    fn run(&mut self, steps: &mut [FileIo]) -> Result<(), Errno> {
         let lock = |operation| Ok(fcntl_lock(self.file, operation)?);
         let outcome = steps.iter_mut().try_for_each(|step| match step {
-            Step::Read(offset, into) => self.read(*offset, into),
-            Step::Write(offset, bytes) => self.file.write_all_at(bytes, *offset),
-            Step::Truncate(size) => self.file.set_len(*size),
-            Step::Lock { is_exclusive: true } => lock(FlockOperation::LockExclusive),
-            Step::Lock { is_exclusive: false } => lock(FlockOperation::LockShared),
-            Step::Unlock => lock(FlockOperation::Unlock),
+            FileIo::Read(offset, into) => self.read(*offset, into),
+            FileIo::Write(offset, bytes) => self.file.write_all_at(bytes, *offset),
+            FileIo::Truncate(size) => self.file.set_len(*size),
+            FileIo::Lock { is_exclusive: true } => lock(FlockOperation::LockExclusive),
+            FileIo::Lock { is_exclusive: false } => lock(FlockOperation::LockShared),
+            FileIo::Unlock => lock(FlockOperation::Unlock),
         });
         outcome.map_err(errno)
     }

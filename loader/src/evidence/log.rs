@@ -2,22 +2,22 @@
 
 use super::{Frames, altered, name_of};
 use crate::attestation::Reason;
-use ratel_secrets::evidence::{Chain, Event, Frame, Lineage, Record};
+use ratel_secrets::evidence::{Chain, Event, Frame, ProcessPath, Record};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
 pub struct Log {
     /// By their times, since only those of one process are chained to each other.
-    pub records: Vec<(Lineage, Record)>,
+    pub records: Vec<(ProcessPath, Record)>,
     /// The processes whose last record is missing.
-    pub unfinished: BTreeSet<Lineage>,
+    pub unfinished: BTreeSet<ProcessPath>,
     pub is_cut: bool,
 }
 
 impl Log {
     /// Stops at the first record that does not open.
     pub fn read(secret: &[u8; 32], mut frames: Frames) -> (Self, Option<Reason>) {
-        let mut log = Self { unfinished: [Lineage::new()].into(), ..Self::default() };
+        let mut log = Self { unfinished: [ProcessPath::new()].into(), ..Self::default() };
         let problem = log.add_all(secret, &mut frames).err();
         log.is_cut = frames.is_cut;
         log.records.sort_by_key(|(_, record)| record.nanoseconds);

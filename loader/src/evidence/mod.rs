@@ -9,7 +9,7 @@ use crate::policy_file;
 use clap::Args;
 use ratel_abi::config::{Config, flags};
 use ratel_policy::{Digest, Policy};
-use ratel_secrets::evidence::{Frame, Lineage, Magic, Run, Unreadable};
+use ratel_secrets::evidence::{Frame, Magic, ProcessPath, Run, Unreadable};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -119,7 +119,7 @@ pub fn facts(run: &Run) -> Vec<(&'static str, Value)> {
 }
 
 /// The first process is 1, its second child 1.2, and so on.
-pub fn name_of(process: &Lineage) -> String {
+pub fn name_of(process: &ProcessPath) -> String {
     process.iter().fold("1".into(), |name, number| format!("{name}.{number}"))
 }
 

@@ -2,13 +2,13 @@
 
 use super::{Frames, altered, name_of};
 use crate::attestation::Reason;
-use ratel_secrets::evidence::{BYTES, Frame, Lineage, Receipt, Run};
+use ratel_secrets::evidence::{BYTES, Frame, ProcessPath, Receipt, Run};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 /// Each process's newest receipt. They are cumulative, so a copy of one adds nothing.
 pub struct Bill {
-    newest: BTreeMap<Lineage, Receipt>,
+    newest: BTreeMap<ProcessPath, Receipt>,
     is_cut: bool,
 }
 

@@ -10,7 +10,7 @@ use crate::settings_file::{Short, quoted};
 use crate::trail::{MOST_LINKS, Trail, names_of, way_between};
 use ratel_abi::manifest::{CatalogRoot, Channel};
 use ratel_catalog::tree::{Item, Tree};
-use ratel_catalog::walk::{self, Mounts, Node, Place};
+use ratel_catalog::walk::{self, Mounts, Node, ResolvedPath};
 use ratel_catalog::{Catalog, Mount};
 use ratel_syscalls::Errno;
 use std::collections::BTreeSet;
@@ -388,7 +388,7 @@ impl<'a> Files<'a> {
 
     pub fn check_program(&self, catalog: &[u8], root: &CatalogRoot) -> Result<(), Failure> {
         let (mut catalog, line) = (InMemory(catalog), self.source.schema.program.as_ref());
-        let top = Place::top(&mut catalog, root.top);
+        let top = ResolvedPath::top(&mut catalog, root.top);
         let place = walk::resolve(&mut catalog, top, &self.directory, &self.program, true);
         let (what, help) = match place.map(|place| place.node) {
             Ok(Node::File(file)) if file.is_executable => return Ok(()),
@@ -412,15 +412,15 @@ impl Catalog for InMemory<'_> {
 }
 
 impl Mounts for InMemory<'_> {
-    fn link_target(&mut self, _: &Place, _: bool) -> Result<Option<Vec<u8>>, Errno> {
+    fn link_target(&mut self, _: &ResolvedPath, _: bool) -> Result<Option<Vec<u8>>, Errno> {
         Ok(None)
     }
 
-    fn is_hosts_link(&self, _: &Place) -> bool {
+    fn is_hosts_link(&self, _: &ResolvedPath) -> bool {
         false
     }
 
-    fn is_public(&self, _: &Place) -> bool {
+    fn is_public(&self, _: &ResolvedPath) -> bool {
         false
     }
 }

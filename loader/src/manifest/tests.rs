@@ -4,7 +4,7 @@ use super::*;
 use crate::cli::tests::seeded;
 use crate::settings_file::quoted;
 use proptest::prelude::*;
-use ratel_catalog::walk::{self, Node, Place};
+use ratel_catalog::walk::{self, Node, ResolvedPath};
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -98,7 +98,7 @@ proptest! {
             hashing::list_all(&mut files.tree, &folder, &Default::default()).ok().unwrap();
             hashing::hash_all(&mut files.tree, &folder).ok().unwrap();
             let (catalog, root) = files.tree.build();
-            let top = Place::top(&mut InMemory(&catalog), root.top);
+            let top = ResolvedPath::top(&mut InMemory(&catalog), root.top);
             let place = walk::resolve(&mut InMemory(&catalog), top, &files.directory, path.as_bytes(), true);
             match place.unwrap().node {
                 Node::File(file) => prop_assert_eq!(file.size, on_host.len()),

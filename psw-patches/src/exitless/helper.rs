@@ -8,7 +8,7 @@ use crate::profile::recorder::{self, Track};
 use crate::{Host, lock, profile};
 use ratel_abi::ocall::{Op, area, status, turn};
 use ratel_syscalls::host::{Descriptor, Resolved, resolve};
-use ratel_syscalls::{Call, Place, may_run_anywhere, row};
+use ratel_syscalls::{Call, RunsOn, may_run_anywhere, row};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -206,7 +206,7 @@ impl Helper {
             }
             Kind::Other => return None,
             Kind::File if resolved.extent() > LARGEST_FILE_TRANSFER => return None,
-            Kind::Pipe | Kind::Socket if row.place == Place::ByDescriptor => {
+            Kind::Pipe | Kind::Socket if row.runs_on == RunsOn::ByDescriptor => {
                 transfer_without_waiting(&resolved, kind, fd)?
             }
             _ => call::make_resolved(&resolved, None).result,

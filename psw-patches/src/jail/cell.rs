@@ -147,7 +147,7 @@ impl Cell {
                 }
                 Door::of(&own).ask(Errand::Ocall);
                 let area = lent.as_mut().unwrap_or(&mut own);
-                match op.filter(|op| *op == Op::EndLoan || area.get(area::RESULT) as i64 >= 0) {
+                match op.filter(|op| *op == Op::EndVfork || area.get(area::RESULT) as i64 >= 0) {
                     Some(Op::Fork) if args[0] == 1 => {
                         let area = Area::of_broker(self.pool, named_area(area))
                             .open_to(own.key().cloned());
@@ -162,7 +162,7 @@ impl Cell {
                             true,
                         );
                     }
-                    Some(Op::EndLoan) => is_lent = false,
+                    Some(Op::EndVfork) => is_lent = false,
                     Some(op) if !(is_lent && op.is_the_childs()) => self.follow(thread, area, op),
                     _ => {}
                 }

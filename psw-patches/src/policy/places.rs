@@ -7,7 +7,7 @@ use crate::os::call::{self, Outcome};
 use ratel_abi::ocall::{area, incident};
 use ratel_policy::network::Address;
 use ratel_policy::{Action, Found, Incident, Origin, Rules, Topic, right};
-use ratel_syscalls::files::{Act, FileCall, Subject};
+use ratel_syscalls::files::{FileCall, FileOp, PathArg};
 use ratel_syscalls::host::Resolved;
 use rustix::fs::OFlags;
 use std::io;
@@ -27,7 +27,7 @@ fn is_under(path: &[u8], directory: &[u8]) -> bool {
 }
 
 impl Enforcer {
-    pub(super) fn minds(&self, act: Act) -> bool {
+    pub(super) fn minds(&self, act: FileOp) -> bool {
         self.judge.minds(act) || self.is_alone || !self.guarded.is_empty() && act.writes()
     }
 
@@ -36,9 +36,9 @@ impl Enforcer {
     }
 
     /// What no policy can allow.
-    fn is_out_of_reach(&self, act: Act, found: &Found) -> bool {
+    fn is_out_of_reach(&self, act: FileOp, found: &Found) -> bool {
         let is_changed = |own: &Vec<u8>| match act {
-            Act::Rename(_) => is_under(own, &found.path),
+            FileOp::Rename(_) => is_under(own, &found.path),
             _ => act.writes() && *own == found.path,
         };
         let is_strangers = |(id, _)| self.ledger.as_ref().is_some_and(|it| it.find(id).is_none());
@@ -49,13 +49,13 @@ impl Enforcer {
     fn check_file(
         &self,
         request: &Request,
-        act: Act,
+        act: FileOp,
         from: &Found,
         to: Option<&Found>,
     ) -> io::Result<()> {
         // Under a manifest, this holds the place of a descriptor that lives in the enclave.
         let is_stand_in =
-            self.has_manifest && from.path == b"/dev/null" && matches!(act, Act::Open { .. });
+            self.has_manifest && from.path == b"/dev/null" && matches!(act, FileOp::Open { .. });
         let both = || [from].into_iter().chain(to);
         if both().any(|found| self.is_out_of_reach(act, found)) {
             return errno(libc::EACCES);
@@ -83,7 +83,7 @@ impl Enforcer {
         else {
             return Ok(Rest::Make(Vec::new()));
         };
-        let path_of = |subject: Subject| match subject.path {
+        let path_of = |subject: PathArg| match subject.path {
             Some(at) if resolved.call().args[at] != 0 || !subject.may_be_empty => {
                 match resolved.path(at) {
                     Some([]) if !subject.may_be_empty => errno(libc::ENOENT),
@@ -93,16 +93,16 @@ impl Enforcer {
             _ => Ok(Vec::new()),
         };
         let (path, new_path) = (path_of(subject)?, destination.map(path_of).transpose()?);
-        if path.is_empty() && !act.alters_open_file() || act == Act::Administer {
+        if path.is_empty() && !act.alters_open_file() || act == FileOp::Administer {
             return Ok(Rest::Make(Vec::new()));
         } else if let Some(rest) = self.without_links(request, resolved, act, subject, &path) {
             return Ok(rest);
         }
 
-        let follows = |subject: Subject, path: &[u8]| {
+        let follows = |subject: PathArg, path: &[u8]| {
             subject.follows || path.ends_with(b"/") && !act.changes_names()
         };
-        let find = |subject: Subject, path: &[u8]| {
+        let find = |subject: PathArg, path: &[u8]| {
             let pin = Pin::find(self.hidden, subject.descriptor, path, follows(subject, path))?;
             Ok::<_, io::Error>((
                 subject.path.filter(|_| path.iter().any(|byte| *byte != b'/')),
@@ -113,7 +113,7 @@ impl Enforcer {
         let to =
             destination.zip(new_path).map(|(subject, path)| find(subject, &path)).transpose()?;
         // The runtime tries each `open` in this way first.
-        let refuses_links = matches!(act, Act::Open { flags, .. } if flags as i32 & (libc::O_NOFOLLOW | libc::O_PATH | libc::O_EXCL | libc::O_DIRECTORY) == libc::O_NOFOLLOW);
+        let refuses_links = matches!(act, FileOp::Open { flags, .. } if flags as i32 & (libc::O_NOFOLLOW | libc::O_PATH | libc::O_EXCL | libc::O_DIRECTORY) == libc::O_NOFOLLOW);
         if refuses_links && from.1.is_link() {
             return errno(libc::ELOOP);
         }
@@ -125,7 +125,7 @@ impl Enforcer {
         match (act, &from.1.name) {
             // A file that has appeared since has not been judged.
             _ if !found.exists && !act.creates() => return errno(libc::ENOENT),
-            (Act::Open { flags, mode }, Some(name)) => {
+            (FileOp::Open { flags, mode }, Some(name)) => {
                 let directory = from.1.file.as_raw_fd();
                 return Ok(Rest::Nothing(call::open_without_links(
                     directory,
@@ -151,8 +151,8 @@ impl Enforcer {
         &self,
         request: &Request,
         resolved: &mut Resolved,
-        act: Act,
-        subject: Subject,
+        act: FileOp,
+        subject: PathArg,
         path: &[u8],
     ) -> Option<Rest> {
         let own_directory = || Some(rustix::process::getcwd(Vec::new()).ok()?.into_bytes());
@@ -165,7 +165,7 @@ impl Enforcer {
             return None;
         }
         let outcome = match act {
-            Act::Open { flags, mode } => call::open_without_links(
+            FileOp::Open { flags, mode } => call::open_without_links(
                 libc::AT_FDCWD,
                 &guess.path,
                 [flags, mode],
@@ -195,7 +195,7 @@ impl Enforcer {
         rest: &[u8],
         flags: OFlags,
     ) -> io::Result<Option<Pin>> {
-        let act = Act::Open { flags: flags.bits(), mode: 0 };
+        let act = FileOp::Open { flags: flags.bits(), mode: 0 };
         if !self.minds(act) && !self.learns {
             return Ok(None);
         }

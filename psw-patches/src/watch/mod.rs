@@ -12,7 +12,7 @@ use crate::{Lineage, profile};
 use ratel_abi::messages;
 use ratel_abi::ocall::Op;
 use ratel_syscalls::Call;
-use ratel_syscalls::files::{Act, FileCall, Subject};
+use ratel_syscalls::files::{FileCall, FileOp, PathArg};
 use ratel_syscalls::host::{Descriptor, Resolved};
 use rustix::fs::{FileType, fstat};
 use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, getpeername, getsockname};
@@ -109,13 +109,15 @@ fn absolute(directory: RawFd, text: &[u8]) -> Option<PathBuf> {
     if path.is_absolute() { Some(path.into()) } else { Some(path_of(directory)?.join(path)) }
 }
 
-fn use_of(act: Act) -> Use {
+fn use_of(act: FileOp) -> Use {
     match act {
-        Act::Open { flags, .. } if flags as i32 & libc::O_EXCL != 0 && act.creates() => Use::Rename,
-        Act::MakeDirectory => Use::Write,
+        FileOp::Open { flags, .. } if flags as i32 & libc::O_EXCL != 0 && act.creates() => {
+            Use::Rename
+        }
+        FileOp::MakeDirectory => Use::Write,
         _ if act.changes_names() => Use::Rename,
         _ if act.writes() || act.creates() => Use::Write,
-        Act::Open { flags, .. } if flags as i32 & libc::O_PATH == 0 => Use::Read,
+        FileOp::Open { flags, .. } if flags as i32 & libc::O_PATH == 0 => Use::Read,
         _ => Use::Look,
     }
 }
@@ -124,11 +126,12 @@ fn use_of(act: Act) -> Use {
 pub(crate) fn attempt(request: &Call, buffer: &[u8]) -> Attempt {
     let at = |index: usize| buffer.get(request.args[index] as usize..).unwrap_or_default();
     if let Some(mut file) = FileCall::of(request) {
-        if let Act::OpenHow(how) = file.act {
+        if let FileOp::OpenHow(how) = file.act {
             let flags = buffer.get(how as usize..).and_then(<[u8]>::first_chunk);
-            file.act = Act::Open { flags: flags.map_or(0, |it| u32::from_ne_bytes(*it)), mode: 0 };
+            file.act =
+                FileOp::Open { flags: flags.map_or(0, |it| u32::from_ne_bytes(*it)), mode: 0 };
         }
-        let named = |subject: Subject| match subject.path.map(at) {
+        let named = |subject: PathArg| match subject.path.map(at) {
             Some(text @ [1..=255, ..]) => absolute(subject.descriptor, text),
             _ if file.act.writes() => path_of(subject.descriptor),
             _ => None,

@@ -5,7 +5,7 @@ use crate::os::call::Outcome;
 use crate::{Host, ending, errno};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_syscalls::Call;
-use ratel_syscalls::files::{Act, FileCall};
+use ratel_syscalls::files::{FileCall, FileOp};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -31,13 +31,13 @@ impl Outlook {
     /// An error is the call's result.
     pub fn of(host: &Host, watcher: &Watcher, call: &Call, attempt: &Attempt) -> io::Result<Self> {
         let (act, mut outlook) = (FileCall::of(call).map(|file| file.act), Self::default());
-        if matches!(act, Some(Act::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
+        if matches!(act, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
         {
             // So the program makes a file with a name, as it must in a signed image.
             return errno(libc::EOPNOTSUPP);
         }
         let makes_node =
-            matches!(act, Some(Act::MakeNode(_))) || call.number == libc::SYS_bind as u64;
+            matches!(act, Some(FileOp::MakeNode(_))) || call.number == libc::SYS_bind as u64;
         for (kind, path) in attempt {
             if !matches!(kind, Use::Write | Use::Rename) {
                 outlook.if_missing.push((Use::Miss, path.clone()));
@@ -47,7 +47,7 @@ impl Outlook {
                     .if_missing
                     .extend((*kind == Use::Rename).then(|| (Use::Clear, path.clone())));
                 outlook.if_done.extend(makes_node.then(|| (Use::MakeNode, path.clone())));
-            } else if act == Some(Act::MakeDirectory) {
+            } else if act == Some(FileOp::MakeDirectory) {
                 outlook.if_there.push((Use::Ensure, path.clone()));
             } else if host.hidden.lifted(|| is_encrypted(path)).unwrap_or(false) {
                 watcher.send(Use::Overwrite, path.clone());

@@ -1,5 +1,5 @@
 use crate::tree::{Item, Tree};
-use crate::walk::{Mounts, Node, Place, resolve};
+use crate::walk::{Mounts, Node, ResolvedPath, resolve};
 use crate::{Catalog, Key, Mount, pattern};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -15,7 +15,7 @@ impl Catalog for World {
 }
 
 impl Mounts for World {
-    fn link_target(&mut self, place: &Place, _: bool) -> Result<Option<Vec<u8>>, Errno> {
+    fn link_target(&mut self, place: &ResolvedPath, _: bool) -> Result<Option<Vec<u8>>, Errno> {
         Ok(match &place.path[..] {
             b"/out/trap" => Some("../vault/x".into()),
             b"/out/probe" => Some("/tmp/name/../../app/file".into()),
@@ -25,16 +25,16 @@ impl Mounts for World {
         })
     }
 
-    fn is_hosts_link(&self, place: &Place) -> bool {
+    fn is_hosts_link(&self, place: &ResolvedPath) -> bool {
         place.mount() == Some(&Mount::Plain)
     }
 
-    fn is_public(&self, place: &Place) -> bool {
+    fn is_public(&self, place: &ResolvedPath) -> bool {
         place.path == b"/proc/self/fd/1"
     }
 }
 
-fn find(path: &str) -> Result<Place, Errno> {
+fn find(path: &str) -> Result<ResolvedPath, Errno> {
     let mut tree = Tree::standard();
     for (path, item) in [
         ("/app", Item::Directory),
@@ -50,7 +50,7 @@ fn find(path: &str) -> Result<Place, Errno> {
     tree.at(b"/app").add_pattern(b"f*", Mount::Plain, ".".into());
     let (bytes, root) = tree.build();
     let mut world = World(bytes);
-    let top = Place::top(&mut world, root.top);
+    let top = ResolvedPath::top(&mut world, root.top);
     resolve(&mut world, top, b"/app", path.as_bytes(), true)
 }
 

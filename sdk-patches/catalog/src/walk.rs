@@ -12,7 +12,7 @@ const MAX_PATH: usize = 4095;
 
 /// Where a path leads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct ResolvedPath {
     /// Absolute, through no link, and with no `.` or `..`. Empty for the root.
     pub path: Vec<u8>,
     pub node: Node,
@@ -47,14 +47,18 @@ pub enum Node {
 /// What the catalog cannot tell.
 pub trait Mounts: Catalog {
     /// The target, if this place under a mount is a link.
-    fn link_target(&mut self, place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno>;
+    fn link_target(
+        &mut self,
+        place: &ResolvedPath,
+        is_last: bool,
+    ) -> Result<Option<Vec<u8>>, Errno>;
     /// Whether the host chose that target.
-    fn is_hosts_link(&self, place: &Place) -> bool;
+    fn is_hosts_link(&self, place: &ResolvedPath) -> bool;
     /// Whether this place in `/proc` holds only what the host knows.
-    fn is_public(&self, place: &Place) -> bool;
+    fn is_public(&self, place: &ResolvedPath) -> bool;
 }
 
-impl Place {
+impl ResolvedPath {
     pub fn top(catalog: &mut impl Catalog, offset: u64) -> Self {
         let outside = Self {
             path: Vec::new(),
@@ -166,22 +170,22 @@ fn names_of(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()).map(Vec::from)
 }
 
-/// `directory` is the [`Place::path`] at which a relative path starts. A link at the end is followed
+/// `directory` is the [`ResolvedPath::path`] at which a relative path starts. A link at the end is followed
 /// if `follows`, or if a slash comes after it.
 pub fn resolve(
     world: &mut impl Mounts,
-    top: Place,
+    top: ResolvedPath,
     directory: &[u8],
     path: &[u8],
     follows: bool,
-) -> Result<Place, Errno> {
+) -> Result<ResolvedPath, Errno> {
     walk(world, top, directory, path, follows, false)
 }
 
 /// Whether a link of the host's in `directory`, with this target, leads to a secret.
 pub fn leads_to_secret(
     world: &mut impl Mounts,
-    top: Place,
+    top: ResolvedPath,
     directory: &[u8],
     target: &[u8],
 ) -> bool {
@@ -190,12 +194,12 @@ pub fn leads_to_secret(
 
 fn walk(
     world: &mut impl Mounts,
-    top: Place,
+    top: ResolvedPath,
     directory: &[u8],
     path: &[u8],
     follows: bool,
     mut is_led_by_host: bool,
-) -> Result<Place, Errno> {
+) -> Result<ResolvedPath, Errno> {
     let mut trail = Vec::from([top]);
     if path.first().ok_or(Errno::ENOENT)? != &b'/' {
         for name in directory.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
@@ -249,6 +253,6 @@ fn walk(
             }
         }
     }
-    let place = Place { is_led_by_host, ..trail.pop().expect("the top stays") };
+    let place = ResolvedPath { is_led_by_host, ..trail.pop().expect("the top stays") };
     if is_led_by_host && place.is_secret(world) { Err(Errno::EACCES) } else { Ok(place) }
 }

@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 const LABEL: &[u8; 32] = b"Ratel: the evidence of a run, 1.";
 
 /// The first process is `[]`, its children are `[1]`, `[2]`, and so on.
-pub type Lineage = Vec<u32>;
+pub type ProcessPath = Vec<u32>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
@@ -50,7 +50,7 @@ pub enum Frame {
     },
     /// An encrypted [`Record`].
     Record {
-        process: Lineage,
+        process: ProcessPath,
         bytes: Vec<u8>,
     },
 }
@@ -59,7 +59,7 @@ pub enum Frame {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Receipt {
     pub run: [u8; 16],
-    pub process: Lineage,
+    pub process: ProcessPath,
     pub number: u64,
     pub is_last: bool,
     pub children: u64,
@@ -135,7 +135,7 @@ impl Receipt {
 pub struct Chain(Records);
 
 impl Chain {
-    pub fn new(secret: &[u8; 32], process: &Lineage) -> Self {
+    pub fn new(secret: &[u8; 32], process: &ProcessPath) -> Self {
         let key = labelled(LABEL, &(secret, process));
         Self(Records::new(*key.last_chunk().expect("it ends in a hash")))
     }

@@ -1,9 +1,9 @@
 //! Reads and changes one file. Nothing is held back, so other processes see each change at once.
 
-use crate::header::{self, Body, Facts, Stored};
+use crate::header::{self, Body, Metadata, Stored};
 use crate::journal::{self, Pages};
-use crate::tree::{self, FANOUT, HEIGHTS, LARGEST_SIZE, Link, Node, Spot, offset_of};
-use crate::{Error, PAGE, Step, Store};
+use crate::tree::{self, FANOUT, HEIGHTS, LARGEST_SIZE, Node, PageKey, TreePosition, offset_of};
+use crate::{Error, FileIo, PAGE, Store};
 use alloc::collections::BTreeMap;
 use alloc::{boxed::Box, vec, vec::Vec};
 use core::ops::Range;
@@ -23,8 +23,8 @@ pub struct File {
     /// Once these are known, the host can neither swap the file nor roll it back.
     pub id_and_generation: Option<([u8; 16], u64)>,
     header: Option<Box<(Stored, Body)>>,
-    /// By their pages. One is good for as long as its parent has the same link.
-    nodes: BTreeMap<u64, (Link, Box<Node>)>,
+    /// By their pages. One is good for as long as its parent has the same key for it.
+    nodes: BTreeMap<u64, (PageKey, Box<Node>)>,
 }
 
 pub struct Session<'a, S> {
@@ -48,11 +48,11 @@ struct Change {
 
 impl File {
     /// Writes the header of an empty file.
-    pub fn create(store: &mut impl Store, facts: Facts) -> Result<Self, Error> {
-        let mut body = Body { facts, ..Body::new_zeroed() };
+    pub fn create(store: &mut impl Store, metadata: Metadata) -> Result<Self, Error> {
+        let mut body = Body { metadata, ..Body::new_zeroed() };
         store.random(&mut body.id);
         let stored = header::seal(store, body)?;
-        store.run(&mut [Step::Write(0, &stored)])?;
+        store.run(&mut [FileIo::Write(0, &stored)])?;
         Ok(Self { id_and_generation: Some((body.id, 0)), ..Self::default() })
     }
 
@@ -65,7 +65,7 @@ impl File {
     ) -> Result<T, Error> {
         self.begin(store, None).and_then(|mut session| look(&mut session)).or_else(|_| {
             let outcome = self.begin(store, Some(false)).and_then(|mut session| look(&mut session));
-            store.run(&mut [Step::Unlock])?;
+            store.run(&mut [FileIo::Unlock])?;
             outcome
         })
     }
@@ -78,7 +78,7 @@ impl File {
     ) -> Result<T, Error> {
         let outcome = self.begin(store, Some(true)).and_then(Session::recover).and_then(change);
         if outcome.is_err() {
-            store.run(&mut [Step::Unlock])?;
+            store.run(&mut [FileIo::Unlock])?;
         }
         outcome
     }
@@ -89,8 +89,8 @@ impl File {
         is_exclusive: Option<bool>,
     ) -> Result<Session<'a, S>, Error> {
         let mut stored = [0; header::SIZE];
-        let lock = is_exclusive.map(|is_exclusive| Step::Lock { is_exclusive });
-        store.run(&mut Vec::from_iter(lock.into_iter().chain([Step::Read(0, &mut stored)])))?;
+        let lock = is_exclusive.map(|is_exclusive| FileIo::Lock { is_exclusive });
+        store.run(&mut Vec::from_iter(lock.into_iter().chain([FileIo::Read(0, &mut stored)])))?;
         let body = match self.header.as_deref() {
             Some((known, body)) if *known == stored => *body,
             _ => header::open(store, stored)?,
@@ -111,13 +111,14 @@ impl File {
 }
 
 impl<S: Store> Session<'_, S> {
-    pub fn facts(&self) -> Facts {
-        self.body.facts
+    pub fn metadata(&self) -> Metadata {
+        self.body.metadata
     }
 
     /// Gives the bytes from `offset`, up to `length`, [`MOST_AT_ONCE`] or the end.
     pub fn read(&mut self, offset: u64, length: usize) -> Result<Vec<u8>, Error> {
-        let end = offset.saturating_add(length.min(MOST_AT_ONCE) as u64).min(self.body.facts.size);
+        let end =
+            offset.saturating_add(length.min(MOST_AT_ONCE) as u64).min(self.body.metadata.size);
         if end <= offset {
             return Ok(Vec::new());
         }
@@ -133,7 +134,7 @@ impl<S: Store> Session<'_, S> {
     pub fn write(mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         assert!(bytes.len() <= MOST_AT_ONCE);
         if bytes.is_empty() {
-            return Ok(self.store.run(&mut [Step::Unlock])?);
+            return Ok(self.store.run(&mut [FileIo::Unlock])?);
         }
         let end = offset.checked_add(bytes.len() as u64).filter(|end| *end <= LARGEST_SIZE);
         let end = end.ok_or(Errno::EFBIG)?;
@@ -145,8 +146,8 @@ impl<S: Store> Session<'_, S> {
             }
         }
         whole[(offset % BLOCK) as usize..][..bytes.len()].copy_from_slice(bytes);
-        let facts = Facts { size: self.body.facts.size.max(end), ..self.body.facts };
-        self.commit(facts, blocks, whole)
+        let metadata = Metadata { size: self.body.metadata.size.max(end), ..self.body.metadata };
+        self.commit(metadata, blocks, whole)
     }
 
     /// Commits.
@@ -155,29 +156,31 @@ impl<S: Store> Session<'_, S> {
             return Err(Errno::EFBIG.into());
         }
         let last = size / BLOCK;
-        let cuts_a_block = size < self.body.facts.size && !size.is_multiple_of(BLOCK);
-        let (blocks, facts) = (last..last + u64::from(cuts_a_block), self.body.facts);
+        let cuts_a_block = size < self.body.metadata.size && !size.is_multiple_of(BLOCK);
+        let (blocks, metadata) = (last..last + u64::from(cuts_a_block), self.body.metadata);
         let mut bytes = self.read(last * BLOCK, (size % BLOCK) as usize)?;
         bytes.resize(usize::from(cuts_a_block) * PAGE, 0);
-        self.commit(Facts { size, ..facts }, blocks, bytes)
+        self.commit(Metadata { size, ..metadata }, blocks, bytes)
     }
 
     /// Commits a change of the mode or the names.
-    pub fn set_facts(self, facts: Facts) -> Result<(), Error> {
-        let facts = Facts { size: self.body.facts.size, journal_pages: 0, ..facts };
-        self.commit(facts, 0..0, Vec::new())
+    pub fn set_metadata(self, metadata: Metadata) -> Result<(), Error> {
+        let metadata = Metadata { size: self.body.metadata.size, journal_pages: 0, ..metadata };
+        self.commit(metadata, 0..0, Vec::new())
     }
 
     /// Removes what journals have left past the end, and unlocks.
     pub fn trim(self) -> Result<(), Error> {
-        Ok(self.store.run(&mut [Step::Truncate(stored_size(&self.body.facts)), Step::Unlock])?)
+        Ok(self
+            .store
+            .run(&mut [FileIo::Truncate(stored_size(&self.body.metadata)), FileIo::Unlock])?)
     }
 
     fn recover(mut self) -> Result<Self, Error> {
         if !self.journal.is_empty() {
-            self.body.facts.journal_pages = 0;
+            self.body.metadata.journal_pages = 0;
             let stored = header::seal(self.store, self.body)?;
-            let steps = self.journal.writes().chain([Step::Write(0, &stored)]);
+            let steps = self.journal.writes().chain([FileIo::Write(0, &stored)]);
             self.store.run(&mut Vec::from_iter(steps))?;
             self.journal.clear();
         }
@@ -186,114 +189,131 @@ impl<S: Store> Session<'_, S> {
 
     fn read_blocks(&mut self, blocks: &Range<u64>, into: &mut [u8]) -> Result<(), Error> {
         let mut stored = Vec::new();
-        for (height, link) in self.body.roots.into_iter().enumerate() {
-            self.find(Spot::root(height), link, blocks, &mut stored)?;
+        for (height, page_key) in self.body.roots.into_iter().enumerate() {
+            self.find(TreePosition::root(height), page_key, blocks, &mut stored)?;
         }
-        let place = |spot: &Spot| (spot.first_block - blocks.start) as usize * PAGE;
+        let place = |position: &TreePosition| (position.first_block - blocks.start) as usize * PAGE;
         let (mut steps, mut rest, mut taken) = (Vec::new(), &mut *into, 0);
         for run in stored.chunk_by(|(left, _), (right, _)| left.page + 1 == right.page) {
             let (start, length) = (place(&run[0].0) - taken, run.len() * PAGE);
             let part = rest.split_off_mut(..start + length).expect("the blocks are in order");
-            steps.push(Step::Read(offset_of(run[0].0.page), &mut part[start..]));
+            steps.push(FileIo::Read(offset_of(run[0].0.page), &mut part[start..]));
             taken += start + length;
         }
         self.store.run(&mut steps)?;
-        stored
-            .iter()
-            .try_for_each(|(spot, link)| self.open(*spot, link, &mut into[place(spot)..][..PAGE]))
+        stored.iter().try_for_each(|(position, page_key)| {
+            self.open(*position, page_key, &mut into[place(position)..][..PAGE])
+        })
     }
 
-    fn open(&self, spot: Spot, link: &Link, page: &mut [u8]) -> Result<(), Error> {
-        self.journal.get(spot.page).inspect(|newer| page.copy_from_slice(newer));
-        link.open(page)
+    fn open(
+        &self,
+        position: TreePosition,
+        page_key: &PageKey,
+        page: &mut [u8],
+    ) -> Result<(), Error> {
+        self.journal.get(position.page).inspect(|newer| page.copy_from_slice(newer));
+        page_key.open(page)
     }
 
     /// Lists those of the blocks that are not holes.
     fn find(
         &mut self,
-        spot: Spot,
-        link: Link,
+        position: TreePosition,
+        page_key: PageKey,
         blocks: &Range<u64>,
-        found: &mut Vec<(Spot, Link)>,
+        found: &mut Vec<(TreePosition, PageKey)>,
     ) -> Result<(), Error> {
-        if link == Link::HOLE || !spot.overlaps(blocks) {
+        if page_key == PageKey::HOLE || !position.overlaps(blocks) {
             return Ok(());
-        } else if spot.height == 0 {
-            found.push((spot, link));
+        } else if position.height == 0 {
+            found.push((position, page_key));
             return Ok(());
         }
-        let node = self.take_node(spot, link)?;
-        for (index, child) in spot.children(blocks) {
+        let node = self.take_node(position, page_key)?;
+        for (index, child) in position.children(blocks) {
             self.find(child, node[index], blocks, found)?;
         }
-        self.keep_node(spot, link, node);
+        self.keep_node(position, page_key, node);
         Ok(())
     }
 
-    fn take_node(&mut self, spot: Spot, link: Link) -> Result<Box<Node>, Error> {
-        if let Some((_, node)) = self.file.nodes.remove(&spot.page).filter(|it| it.0 == link) {
+    fn take_node(&mut self, position: TreePosition, page_key: PageKey) -> Result<Box<Node>, Error> {
+        if let Some((_, node)) =
+            self.file.nodes.remove(&position.page).filter(|it| it.0 == page_key)
+        {
             return Ok(node);
         }
-        let mut node = Box::new([Link::HOLE; FANOUT]);
-        if link != Link::HOLE {
-            self.store.run(&mut [Step::Read(offset_of(spot.page), node.as_mut_bytes())])?;
-            self.open(spot, &link, node.as_mut_bytes())?;
+        let mut node = Box::new([PageKey::HOLE; FANOUT]);
+        if page_key != PageKey::HOLE {
+            self.store.run(&mut [FileIo::Read(offset_of(position.page), node.as_mut_bytes())])?;
+            self.open(position, &page_key, node.as_mut_bytes())?;
         }
         Ok(node)
     }
 
-    fn keep_node(&mut self, spot: Spot, link: Link, node: Box<Node>) {
+    fn keep_node(&mut self, position: TreePosition, page_key: PageKey, node: Box<Node>) {
         if self.file.nodes.len() >= MOST_CACHED_NODES {
             self.file.nodes.clear();
         }
-        self.file.nodes.insert(spot.page, (link, node));
+        self.file.nodes.insert(position.page, (page_key, node));
     }
 
-    fn commit(mut self, facts: Facts, blocks: Range<u64>, bytes: Vec<u8>) -> Result<(), Error> {
-        let old = self.body.facts;
+    fn commit(
+        mut self,
+        metadata: Metadata,
+        blocks: Range<u64>,
+        bytes: Vec<u8>,
+    ) -> Result<(), Error> {
+        let old = self.body.metadata;
         // A change reaches at most two nodes of each height.
         let mut keys = vec![[0; 16]; bytes.len() / PAGE + 2 * HEIGHTS];
         self.store.random(keys.as_mut_bytes());
         let (dropped, (fresh, replaced)) =
-            (facts.size.div_ceil(BLOCK)..old.size.div_ceil(BLOCK), Default::default());
+            (metadata.size.div_ceil(BLOCK)..old.size.div_ceil(BLOCK), Default::default());
         let mut change = Change { blocks, bytes, dropped, keys, fresh, replaced };
-        let mut body = Body { facts, generation: self.body.generation + 1, ..self.body };
+        let mut body = Body { metadata, generation: self.body.generation + 1, ..self.body };
         for (height, root) in body.roots.iter_mut().enumerate() {
-            *root = self.rewrite(Spot::root(height), *root, &mut change)?;
+            *root = self.rewrite(TreePosition::root(height), *root, &mut change)?;
         }
-        let end = tree::pages_for(old.size.max(facts.size));
-        let new_length = (facts.size < old.size).then(|| stored_size(&facts));
+        let end = tree::pages_for(old.size.max(metadata.size));
+        let new_length = (metadata.size < old.size).then(|| stored_size(&metadata));
         let pages = [&change.fresh, &change.replaced];
         let stored = journal::commit(self.store, body, pages, end, new_length)?;
         self.file.remember(stored, body)
     }
 
-    fn rewrite(&mut self, spot: Spot, old: Link, change: &mut Change) -> Result<Link, Error> {
-        let loses_blocks = old != Link::HOLE && spot.overlaps(&change.dropped);
-        if loses_blocks && spot.first_block >= change.dropped.start {
-            return Ok(Link::HOLE);
-        } else if !loses_blocks && !spot.overlaps(&change.blocks) {
+    fn rewrite(
+        &mut self,
+        position: TreePosition,
+        old: PageKey,
+        change: &mut Change,
+    ) -> Result<PageKey, Error> {
+        let loses_blocks = old != PageKey::HOLE && position.overlaps(&change.dropped);
+        if loses_blocks && position.first_block >= change.dropped.start {
+            return Ok(PageKey::HOLE);
+        } else if !loses_blocks && !position.overlaps(&change.blocks) {
             return Ok(old);
         }
         let mut node = None;
-        if spot.height > 0 {
-            let links = node.insert(self.take_node(spot, old)?);
+        if position.height > 0 {
+            let keys = node.insert(self.take_node(position, old)?);
             let end = if loses_blocks { change.dropped.end } else { change.blocks.end };
-            for (index, child) in spot.children(&(change.blocks.start..end)) {
-                links[index] = self.rewrite(child, links[index], change)?;
+            for (index, child) in position.children(&(change.blocks.start..end)) {
+                keys[index] = self.rewrite(child, keys[index], change)?;
             }
         }
-        let block = || (spot.first_block - change.blocks.start) as usize * PAGE;
+        let block = || (position.first_block - change.blocks.start) as usize * PAGE;
         let page =
             node.as_ref().map_or_else(|| &change.bytes[block()..][..PAGE], |it| it.as_bytes());
-        let pages = if old == Link::HOLE { &mut change.fresh } else { &mut change.replaced };
+        let pages = if old == PageKey::HOLE { &mut change.fresh } else { &mut change.replaced };
         let key = change.keys.pop().expect("there is one for each page");
-        let link = Link::seal(key, pages.push(spot.page, page));
-        node.into_iter().for_each(|node| self.keep_node(spot, link, node));
-        Ok(link)
+        let page_key = PageKey::seal(key, pages.push(position.page, page));
+        node.into_iter().for_each(|node| self.keep_node(position, page_key, node));
+        Ok(page_key)
     }
 }
 
-fn stored_size(facts: &Facts) -> u64 {
-    offset_of(tree::pages_for(facts.size)) + u64::from(facts.is_link())
+fn stored_size(metadata: &Metadata) -> u64 {
+    offset_of(tree::pages_for(metadata.size)) + u64::from(metadata.is_link())
 }

@@ -1,6 +1,6 @@
 //! The first bytes of a file: which key it needs, and under that key, all that is known of it.
 
-use crate::tree::{HEIGHTS, Link};
+use crate::tree::{HEIGHTS, PageKey};
 use crate::{Error, PAGE, Store};
 use aegis::aegis128l::Aegis128L;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
@@ -70,7 +70,7 @@ struct Clear {
 /// What the user of a file sees of its header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Facts {
+pub struct Metadata {
     pub size: u64,
     /// As in `struct stat`.
     pub mode: u32,
@@ -81,11 +81,11 @@ pub struct Facts {
     pub names: [Tag; 9],
 }
 
-impl Facts {
+impl Metadata {
     pub fn new(mode: u32, home: Tag, name: &[u8]) -> Self {
-        let mut facts = Self { mode, home, ..Self::new_zeroed() };
-        facts.names[0] = tag_of(name);
-        facts
+        let mut metadata = Self { mode, home, ..Self::new_zeroed() };
+        metadata.names[0] = tag_of(name);
+        metadata
     }
 
     pub fn is_link(&self) -> bool {
@@ -101,8 +101,8 @@ pub struct Body {
     pub generation: u64,
     /// The page at which the journal starts, if it has any.
     pub journal: u64,
-    pub facts: Facts,
-    pub roots: [Link; HEIGHTS],
+    pub metadata: Metadata,
+    pub roots: [PageKey; HEIGHTS],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

@@ -6,7 +6,7 @@
 
 use crate::header::{self, Body, Stored};
 use crate::tree::offset_of;
-use crate::{Error, PAGE, Step, Store};
+use crate::{Error, FileIo, PAGE, Store};
 use alloc::{vec, vec::Vec};
 use zerocopy::IntoBytes;
 
@@ -43,24 +43,24 @@ impl Pages {
     }
 
     /// One for each run of neighbours.
-    pub fn writes(&self) -> impl Iterator<Item = Step<'_>> {
+    pub fn writes(&self) -> impl Iterator<Item = FileIo<'_>> {
         let runs = self.numbers.chunk_by(|left, right| left + 1 == *right);
         runs.scan(&self.bytes[..], |rest, run| {
-            Some(Step::Write(offset_of(run[0]), rest.split_off(..run.len() * PAGE)?))
+            Some(FileIo::Write(offset_of(run[0]), rest.split_off(..run.len() * PAGE)?))
         })
     }
 }
 
 /// The pages of a transaction that was committed, but perhaps not finished.
 pub fn load(store: &mut impl Store, body: &Body) -> Result<Pages, Error> {
-    let count = body.facts.journal_pages as usize;
+    let count = body.metadata.journal_pages as usize;
     if count == 0 {
         return Ok(Pages::default());
     }
     let (mut numbers, mut bytes) = (vec![0u64; count.min(MOST_PAGES)], vec![0; count * PAGE]);
     store.run(&mut [
-        Step::Read(offset_of(body.journal), numbers.as_mut_bytes()),
-        Step::Read(offset_of(body.journal + 1), &mut bytes),
+        FileIo::Read(offset_of(body.journal), numbers.as_mut_bytes()),
+        FileIo::Read(offset_of(body.journal + 1), &mut bytes),
     ])?;
     let is_inside = numbers.iter().all(|number| *number < body.journal);
     if is_inside { Ok(Pages { numbers, bytes }) } else { Err(Error::Altered) }
@@ -80,18 +80,18 @@ pub fn commit(
     let mut numbers = Vec::new();
     if !replaced.is_empty() {
         let mut body = Body { journal: end, ..body };
-        body.facts.journal_pages = replaced.numbers.len() as u32;
+        body.metadata.journal_pages = replaced.numbers.len() as u32;
         *pending = header::seal(store, body)?;
         numbers.extend(&replaced.numbers);
         steps.extend([
-            Step::Write(offset_of(end), <[u64]>::as_bytes(&numbers)),
-            Step::Write(offset_of(end + 1), &replaced.bytes),
-            Step::Write(0, pending),
+            FileIo::Write(offset_of(end), <[u64]>::as_bytes(&numbers)),
+            FileIo::Write(offset_of(end + 1), &replaced.bytes),
+            FileIo::Write(0, pending),
         ]);
         steps.extend(replaced.writes());
     }
-    steps.push(Step::Write(0, &last));
-    steps.extend(new_length.map(Step::Truncate).into_iter().chain([Step::Unlock]));
+    steps.push(FileIo::Write(0, &last));
+    steps.extend(new_length.map(FileIo::Truncate).into_iter().chain([FileIo::Unlock]));
     store.run(&mut steps)?;
     drop(steps);
     Ok(last)

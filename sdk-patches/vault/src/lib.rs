@@ -17,7 +17,7 @@ mod tests;
 mod tree;
 
 pub use file::{File, MOST_AT_ONCE, Session};
-pub use header::{Facts, KeyRequest, KeySource, MAGIC, Tag, is_usual_size, may_be_link, tag_of};
+pub use header::{KeyRequest, KeySource, MAGIC, Metadata, Tag, is_usual_size, may_be_link, tag_of};
 pub use tree::LARGEST_SIZE;
 
 use ratel_syscalls::Errno;
@@ -45,7 +45,7 @@ impl From<Errno> for Error {
 }
 
 /// Something to do to the stored file, at an offset.
-pub enum Step<'a> {
+pub enum FileIo<'a> {
     /// Zeros stand for what lies past the end.
     Read(u64, &'a mut [u8]),
     Write(u64, &'a [u8]),
@@ -60,7 +60,7 @@ pub enum Step<'a> {
 /// What a file needs of the world around it.
 pub trait Store {
     /// Does the steps in order, up to the first that fails.
-    fn run(&mut self, steps: &mut [Step]) -> Result<(), Errno>;
+    fn run(&mut self, steps: &mut [FileIo]) -> Result<(), Errno>;
     /// The request for the newest key.
     fn key_request(&self) -> KeyRequest;
     fn key(&self, request: &KeyRequest) -> Result<[u8; 32], Error>;

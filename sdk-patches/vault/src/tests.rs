@@ -13,16 +13,16 @@ struct Disk {
 }
 
 impl Store for Disk {
-    fn run(&mut self, steps: &mut [Step]) -> Result<(), Errno> {
+    fn run(&mut self, steps: &mut [FileIo]) -> Result<(), Errno> {
         for step in steps {
             match step {
-                Step::Read(offset, into) => {
+                FileIo::Read(offset, into) => {
                     let rest = self.bytes.get(*offset as usize..).unwrap_or_default();
                     let length = rest.len().min(into.len());
                     into.fill(0);
                     into[..length].copy_from_slice(&rest[..length]);
                 }
-                Step::Write(offset, bytes) => {
+                FileIo::Write(offset, bytes) => {
                     // Linux can stop between any two of its own pages, which ours straddle.
                     for (at, part) in (*offset as usize..).step_by(3000).zip(bytes.chunks(3000)) {
                         if let Some(left) = &mut self.writes_left {
@@ -32,8 +32,8 @@ impl Store for Disk {
                         self.bytes[at..][..part.len()].copy_from_slice(part);
                     }
                 }
-                Step::Truncate(length) => self.bytes.resize(*length as usize, 0),
-                Step::Lock { .. } | Step::Unlock => {}
+                FileIo::Truncate(length) => self.bytes.resize(*length as usize, 0),
+                FileIo::Lock { .. } | FileIo::Unlock => {}
             }
         }
         Ok(())
@@ -92,7 +92,7 @@ fn edit() -> impl Strategy<Value = Edit> {
 
 fn made(edits: &[Edit]) -> (Disk, File, Vec<u8>) {
     let (mut disk, mut model) = (Disk::default(), Vec::new());
-    let mut file = File::create(&mut disk, Facts::new(0o100_644, [0; 16], b"/name")).unwrap();
+    let mut file = File::create(&mut disk, Metadata::new(0o100_644, [0; 16], b"/name")).unwrap();
     for edit in edits {
         edit.on_file(&mut file, &mut disk).unwrap();
         edit.on_model(&mut model);
@@ -102,7 +102,7 @@ fn made(edits: &[Edit]) -> (Disk, File, Vec<u8>) {
 
 fn contents(file: &mut File, disk: &mut Disk) -> Result<Vec<u8>, Error> {
     file.look(disk, |session| {
-        let offsets = (0..session.facts().size).step_by(50_000);
+        let offsets = (0..session.metadata().size).step_by(50_000);
         offsets.map(|at| session.read(at, 50_000)).collect::<Result<Vec<_>, _>>()
     })
     .map(|parts| parts.concat())

@@ -9,19 +9,19 @@ use core::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const HEIGHTS: usize = 6;
-pub const FANOUT: usize = PAGE / size_of::<Link>();
+pub const FANOUT: usize = PAGE / size_of::<PageKey>();
 pub const LARGEST_SIZE: u64 = 1 << 47;
 
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Link {
+pub struct PageKey {
     key: [u8; 16],
     tag: [u8; 16],
 }
 
-pub type Node = [Link; FANOUT];
+pub type Node = [PageKey; FANOUT];
 
-impl Link {
+impl PageKey {
     /// All under it is zeros, and is not stored.
     pub const HOLE: Self = Self { key: [0; 16], tag: [0; 16] };
 
@@ -38,7 +38,7 @@ impl Link {
 
 /// A node, or at height 0 a block of the contents.
 #[derive(Clone, Copy)]
-pub struct Spot {
+pub struct TreePosition {
     pub height: u32,
     pub page: u64,
     pub first_block: u64,
@@ -52,7 +52,7 @@ fn pages_under(height: u32) -> u64 {
     (blocks_under(height + 1) - 1) / (FANOUT as u64 - 1)
 }
 
-impl Spot {
+impl TreePosition {
     pub fn root(height: usize) -> Self {
         let (height, lower) = (height as u32, 0..height as u32);
         let page = lower.clone().map(pages_under).sum();
@@ -87,9 +87,9 @@ pub fn offset_of(page: u64) -> u64 {
 pub fn pages_for(size: u64) -> u64 {
     let Some(block) = size.div_ceil(PAGE as u64).checked_sub(1) else { return 0 };
     let last = block..block + 1;
-    let mut spot = (0..HEIGHTS).map(Spot::root).find(|root| root.overlaps(&last));
-    while let Some(node) = spot.filter(|spot| spot.height > 0) {
-        spot = node.children(&last).next().map(|(_, child)| child);
+    let mut position = (0..HEIGHTS).map(TreePosition::root).find(|root| root.overlaps(&last));
+    while let Some(node) = position.filter(|position| position.height > 0) {
+        position = node.children(&last).next().map(|(_, child)| child);
     }
-    spot.expect("the trees hold the largest file").page + 1
+    position.expect("the trees hold the largest file").page + 1
 }

@@ -9,7 +9,7 @@ use crate::failure::Failure;
 use crate::policy_file::schema::verb;
 use clap::Args;
 use ratel_policy::Action;
-use ratel_secrets::evidence::{Event, LOG, Lineage, Record};
+use ratel_secrets::evidence::{Event, LOG, ProcessPath, Record};
 use serde_json::{Value, json};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -61,7 +61,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         report["records"] = log.records.iter().map(as_json).collect();
         print(&format!("{report:#}"))?;
     } else {
-        let line = |it: &(Lineage, Record)| {
+        let line = |it: &(ProcessPath, Record)| {
             format!("{}  {}  {}\n", time(&it.1), name_of(&it.0), text(&it.1.event))
         };
         print(&(String::from_iter(log.records.iter().map(line)) + &verdict(&log, &reasons)))?;
@@ -104,7 +104,7 @@ fn text(event: &Event) -> String {
     }
 }
 
-fn as_json((process, record): &(Lineage, Record)) -> Value {
+fn as_json((process, record): &(ProcessPath, Record)) -> Value {
     let (kind, mut fields) = match &record.event {
         Event::Began { pid } => ("began", json!({ "pid": pid })),
         Event::Judged(about, action) => {

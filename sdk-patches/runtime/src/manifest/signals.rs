@@ -10,7 +10,7 @@ use linux_raw_sys::{ioctl::FIOASYNC, prctl::PR_SET_PDEATHSIG};
 use ratel_abi::manifest::SIGNAL_NAMES;
 use ratel_core::signal::Signal;
 use ratel_syscalls::{Call, ProgramMemory};
-use ratel_vault::Step;
+use ratel_vault::FileIo;
 
 pub fn expect(number: u64) {
     if let Some(signal) = Signal::new(number) {
@@ -48,7 +48,7 @@ fn notice(signal: Signal) -> (u64, [u8; 32]) {
 pub fn announce(number: u64) {
     if let (Some(secrets), Some(signal)) = (secrets::all(), Signal::new(number)) {
         let (offset, token) = notice(signal);
-        let _ = steps::run(secrets.notices.descriptor(), &mut [Step::Write(offset, &token)]);
+        let _ = steps::run(secrets.notices.descriptor(), &mut [FileIo::Write(offset, &token)]);
     }
 }
 
@@ -62,7 +62,7 @@ pub fn admits(signal: Signal, sender: i32) -> bool {
     let is_for_a_write = matches!(signal.number(), SIGPIPE | SIGXFSZ) && sender == process::pid();
     let is_announced = |secrets: &secrets::Secrets| {
         let ((offset, token), mut found) = (notice(signal), [0; 32]);
-        let _ = steps::run(secrets.notices.descriptor(), &mut [Step::Read(offset, &mut found)]);
+        let _ = steps::run(secrets.notices.descriptor(), &mut [FileIo::Read(offset, &mut found)]);
         blake3::Hash::from(found) == token
     };
     let is_admitted = (super::get().host_signals | expected) & signal.bit() != 0

@@ -10,7 +10,7 @@ use crate::{enclave, host, random};
 use alloc::vec::Vec;
 use ratel_abi::config::defence;
 use ratel_syscalls::Errno;
-use ratel_vault::Step;
+use ratel_vault::FileIo;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -49,7 +49,7 @@ impl Cursor {
 
     /// Also keeps the other processes waiting, until [`Self::put_back`].
     pub fn take(&mut self) -> Result<u64, Errno> {
-        self.load(Some(Step::Lock { is_exclusive: true }))
+        self.load(Some(FileIo::Lock { is_exclusive: true }))
     }
 
     /// After [`Self::get`].
@@ -58,15 +58,15 @@ impl Cursor {
     }
 
     pub fn put_back(&mut self, position: u64) -> Result<(), Errno> {
-        self.store(position, Some(Step::Unlock))
+        self.store(position, Some(FileIo::Unlock))
     }
 
-    fn load(&mut self, mut first: Option<Step<'static>>) -> Result<u64, Errno> {
+    fn load(&mut self, mut first: Option<FileIo<'static>>) -> Result<u64, Errno> {
         let Some((file, key)) = &self.shared else { return Ok(self.position) };
         for _ in 0..ATTEMPTS {
             let mut record = Record::new_zeroed();
-            let first: Option<Step> = first.take();
-            let all = first.into_iter().chain([Step::Read(0, record.as_mut_bytes())]);
+            let first: Option<FileIo> = first.take();
+            let all = first.into_iter().chain([FileIo::Read(0, record.as_mut_bytes())]);
             steps::run(file.descriptor(), &mut Vec::from_iter(all))?;
             let [position, moves] = record.position_and_moves;
             if moves <= self.moves {
@@ -82,14 +82,14 @@ impl Cursor {
         host::lied("the position in a file")
     }
 
-    fn store(&mut self, position: u64, last: Option<Step>) -> Result<(), Errno> {
+    fn store(&mut self, position: u64, last: Option<FileIo>) -> Result<(), Errno> {
         if let Some((file, key)) = &self.shared {
             let has_moved = position != self.position;
             self.moves += u64::from(has_moved);
             let position_and_moves = [position, self.moves];
             let tag = blake3::keyed_hash(key, position_and_moves.as_bytes()).into();
             let record = Record { position_and_moves, tag };
-            let write = has_moved.then(|| Step::Write(0, record.as_bytes()));
+            let write = has_moved.then(|| FileIo::Write(0, record.as_bytes()));
             steps::run(file.descriptor(), &mut Vec::from_iter(write.into_iter().chain(last)))?;
         }
         self.position = position;

@@ -10,10 +10,10 @@ use crate::host::{self, shown};
 use crate::manifest::{self, secrets};
 use alloc::{sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
-use ratel_catalog::walk::{Node, Place};
+use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_catalog::{Device, File, Mount};
 use ratel_core::{host_files, status::Status};
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
 /// The highest major number, which no driver has.
@@ -21,7 +21,7 @@ pub const DEVICE: u64 = 0xfff00;
 /// The rest of the host's `hosts` or `resolv.conf` is ignored.
 const LARGEST_HOST_FILE: usize = 1 << 20;
 
-pub fn kind(place: &Place) -> Result<u32, Errno> {
+pub fn kind(place: &ResolvedPath) -> Result<u32, Errno> {
     match place.node {
         Node::Absent | Node::Unlisted => Err(Errno::ENOENT),
         Node::Directory { .. } => Ok(S_IFDIR),
@@ -31,7 +31,7 @@ pub fn kind(place: &Place) -> Result<u32, Errno> {
     }
 }
 
-fn own_contents(place: &Place) -> Result<Vec<u8>, Errno> {
+fn own_contents(place: &ResolvedPath) -> Result<Vec<u8>, Errno> {
     let from_host = || machine::read_from_host(&plain::host_path(place), LARGEST_HOST_FILE);
     Ok(match place.mount() {
         Some(Mount::Resolvers) => host_files::resolvers(&from_host()?),
@@ -48,7 +48,7 @@ fn own_contents(place: &Place) -> Result<Vec<u8>, Errno> {
 }
 
 /// The host's own file has no part in it.
-fn status(place: &Place, own_size: usize) -> Result<Status, Errno> {
+fn status(place: &ResolvedPath, own_size: usize) -> Result<Status, Errno> {
     // Git and its like refuse another user's files.
     let user = if matches!(place.node, Node::Mounted(_)) { 0 } else { link::real_uid() };
     let times = [[manifest::get().time_of_files, 0]; 3];
@@ -73,53 +73,57 @@ fn status(place: &Place, own_size: usize) -> Result<Status, Errno> {
     Ok(Status { mode: status.mode | rights, size, blocks: size.div_ceil(512), ..status })
 }
 
-pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
+pub(super) fn serve(mut request: Request, place: &ResolvedPath) -> Result<u64, Failure> {
     let (act, is_absent) = (request.file.act, place.node == Node::Absent);
     let is_device = matches!(place.mount(), Some(Mount::Device(_)));
     match (act, &place.node) {
         _ if is_absent && act.creates() => Err(lookup::deny(place, act).into()),
         _ if is_absent => Err(Errno::ENOENT.into()),
-        (Act::Open { flags, .. }, _) if flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL => {
+        (FileOp::Open { flags, .. }, _) if flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL => {
             open(request, place, flags)
         }
         _ if act.creates() => Err(Errno::EEXIST.into()),
         _ if act.writes() && !is_device => Err(lookup::deny(place, act).into()),
-        (Act::ReadLink { buffer, size }, Node::Link(to)) => {
+        (FileOp::ReadLink { buffer, size }, Node::Link(to)) => {
             Ok(proc::give_target(to, buffer, size)?)
         }
-        (Act::StatFs(_), _) => {
+        (FileOp::StatFs(_), _) => {
             request.replace_path(request.file.subject.path, "/".into());
             request.go_on()
         }
-        (Act::Access(..8), Node::Directory { .. }) if listing::has_patterns(place) => Ok(0),
-        (Act::Access(wanted), Node::File(_)) if opens_for_writing(place) => {
-            answer(&status(place, 0)?, Act::Access(wanted & !W_OK))
+        (FileOp::Access(..8), Node::Directory { .. }) if listing::has_patterns(place) => Ok(0),
+        (FileOp::Access(wanted), Node::File(_)) if opens_for_writing(place) => {
+            answer(&status(place, 0)?, FileOp::Access(wanted & !W_OK))
         }
         _ => answer(&status(place, own_contents(place)?.len())?, act),
     }
 }
 
 /// For a file that cannot be changed.
-pub fn answer(status: &Status, act: Act) -> Result<u64, Failure> {
+pub fn answer(status: &Status, act: FileOp) -> Result<u64, Failure> {
     let outcome = match act {
-        Act::Stat(address) => MEMORY.write_value(address, status),
-        Act::Statx(address) => MEMORY.write(address, &status.as_statx()),
-        Act::Access(8..) | Act::ReadLink { .. } | Act::Truncate { .. } => Err(Errno::EINVAL),
-        Act::Access(wanted) if wanted & X_OK != 0 && status.mode & 0o111 == 0 => Err(Errno::EACCES),
-        Act::Access(wanted) if wanted & W_OK == 0 || status.kind() == S_IFCHR => Ok(()),
-        Act::ListAttributes => Ok(()),
-        Act::GetAttribute | Act::SetAttribute => Err(Errno::EOPNOTSUPP),
-        Act::Watch => return Err(unsupported(Errno::ENOSPC, "inotify on a protected file")),
+        FileOp::Stat(address) => MEMORY.write_value(address, status),
+        FileOp::Statx(address) => MEMORY.write(address, &status.as_statx()),
+        FileOp::Access(8..) | FileOp::ReadLink { .. } | FileOp::Truncate { .. } => {
+            Err(Errno::EINVAL)
+        }
+        FileOp::Access(wanted) if wanted & X_OK != 0 && status.mode & 0o111 == 0 => {
+            Err(Errno::EACCES)
+        }
+        FileOp::Access(wanted) if wanted & W_OK == 0 || status.kind() == S_IFCHR => Ok(()),
+        FileOp::ListAttributes => Ok(()),
+        FileOp::GetAttribute | FileOp::SetAttribute => Err(Errno::EOPNOTSUPP),
+        FileOp::Watch => return Err(unsupported(Errno::ENOSPC, "inotify on a protected file")),
         _ => Err(Errno::EROFS),
     };
     Ok(outcome.map(|()| 0)?)
 }
 
-fn opens_for_writing(place: &Place) -> bool {
+fn opens_for_writing(place: &ResolvedPath) -> bool {
     manifest::get().opened_for_writing.contains(&place.path)
 }
 
-fn open(request: Request, place: &Place, flags: u32) -> Result<u64, Failure> {
+fn open(request: Request, place: &ResolvedPath, flags: u32) -> Result<u64, Failure> {
     let (act, kind) = (request.file.act, kind(place)?);
     let refusal = match kind {
         _ if flags & O_DIRECTORY != 0 && kind != S_IFDIR => Some(Errno::ENOTDIR),
@@ -151,7 +155,7 @@ fn open(request: Request, place: &Place, flags: u32) -> Result<u64, Failure> {
 /// It succeeds even if the host lacks the file. `writes` is only so that the program can lock it.
 fn open_trusted(
     link: &mut Link,
-    place: &Place,
+    place: &ResolvedPath,
     file: File,
     flags: u32,
     writes: bool,
@@ -168,7 +172,7 @@ fn open_trusted(
 }
 
 /// A descriptor that only holds its number's place.
-fn open_placeholder(link: &mut Link, place: &Place, flags: u32) -> Result<u64, Errno> {
+fn open_placeholder(link: &mut Link, place: &ResolvedPath, flags: u32) -> Result<u64, Errno> {
     match open_to_the_end(link, "/dev/null".into(), flags | O_RDWR) {
         Err(errno)
             if manifest::is_signed()

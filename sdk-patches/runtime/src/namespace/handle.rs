@@ -12,9 +12,9 @@ use crate::memory::calls::Mapped;
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX};
-use ratel_catalog::{Device, MachineFile, walk::Place};
+use ratel_catalog::{Device, MachineFile, walk::ResolvedPath};
 use ratel_core::{directory::Entry, status::Status};
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory, forward};
 use ratel_vault::MOST_AT_ONCE;
 use serde::{Deserialize, Serialize};
@@ -64,7 +64,7 @@ pub fn share_positions() -> Result<(), Errno> {
 impl Handle {
     pub fn install(
         fd: u64,
-        place: &Place,
+        place: &ResolvedPath,
         flags: u32,
         contents: Contents,
         fixed_status: Option<Status>,
@@ -103,7 +103,7 @@ impl Handle {
         }
     }
 
-    fn place(&self) -> Result<Place, Errno> {
+    fn place(&self) -> Result<ResolvedPath, Errno> {
         lookup::place(AT_FDCWD, &[&self.path, &b"/."[..]].concat(), true)
     }
 
@@ -121,8 +121,8 @@ impl Handle {
 
     pub(super) fn act(&self, request: &mut Request, fd: i32) -> Result<u64, Failure> {
         match (request.file.act, &self.fixed_status) {
-            (Act::StatFs(_), _) => request.go_on(),
-            (Act::Truncate { .. }, _) if !self.allows(true) => Err(Errno::EINVAL.into()),
+            (FileOp::StatFs(_), _) => request.go_on(),
+            (FileOp::Truncate { .. }, _) if !self.allows(true) => Err(Errno::EINVAL.into()),
             (act, Some(status)) => fixed::answer(status, act),
             (_, None) => encrypted::act(request, fd, self.encrypted()),
         }
@@ -260,7 +260,7 @@ impl Handle {
         let (mut cursor, mut before) = (self.cursor.lock(), None);
         let outcome = file.change(fd, |session| {
             let given = offset.map_or_else(|| cursor.get().inspect(|it| before = Some(*it)), Ok)?;
-            let start = if appends { session.facts().size } else { given };
+            let start = if appends { session.metadata().size } else { given };
             if offset.is_none() {
                 cursor.set(start + bytes.len() as u64)?;
             }

@@ -6,28 +6,28 @@ use crate::calls::link::own_call;
 use crate::files::hidden::{self, HiddenFile};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
-use ratel_catalog::walk::Place;
+use ratel_catalog::walk::ResolvedPath;
 use ratel_catalog::{Catalog, Kind, Mount, PATTERNS};
 use ratel_core::{directory::Entry, status::Status};
 use ratel_syscalls::Errno;
 
 /// The directory as each of the mounts that its patterns make of it.
-fn mounts(directory: &Place) -> Vec<Place> {
+fn mounts(directory: &ResolvedPath) -> Vec<ResolvedPath> {
     let mut all = Vec::from_iter(directory.patterns(&mut Checked).into_iter().map(|it| it.1));
     all.sort_by(|left, right| left.host_root().cmp(right.host_root()));
     all.dedup();
     all
 }
 
-fn open(mount: &Place) -> Result<HiddenFile, Errno> {
+fn open(mount: &ResolvedPath) -> Result<HiddenFile, Errno> {
     HiddenFile::open(&plain::host_path(mount), O_DIRECTORY, 0)
 }
 
-pub fn has_patterns(directory: &Place) -> bool {
+pub fn has_patterns(directory: &ResolvedPath) -> bool {
     Checked.find(directory.children, PATTERNS).is_some()
 }
 
-pub fn entries(directory: &Place) -> Result<Vec<Entry>, Errno> {
+pub fn entries(directory: &ResolvedPath) -> Result<Vec<Entry>, Errno> {
     let is_missing = |name: &[u8]| {
         let path = plain::host_path(&directory.step(&mut Checked, name));
         hidden::ask_about::<Status>(__NR_stat, &path).err() == Some(Errno::ENOENT)
@@ -63,7 +63,7 @@ pub fn entries(directory: &Place) -> Result<Vec<Entry>, Errno> {
 }
 
 /// `fsync`, after a name that a pattern lets in has come or gone.
-pub fn sync(directory: &Place) -> Result<(), Errno> {
+pub fn sync(directory: &ResolvedPath) -> Result<(), Errno> {
     let mut lasting = mounts(directory).into_iter().filter(|it| it.mount() == Some(&Mount::Plain));
     lasting.try_for_each(|mount| {
         own_call(__NR_fsync, &[open(&mount)?.descriptor() as u64], &mut []).map(drop)

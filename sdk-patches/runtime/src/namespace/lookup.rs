@@ -12,20 +12,24 @@ use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{Op, area, denial};
 use ratel_catalog::Mount;
-use ratel_catalog::walk::{self, Mounts, Node, Place};
+use ratel_catalog::walk::{self, Mounts, Node, ResolvedPath};
 use ratel_core::{attestation_tree, directory::is_dots, proc_path, status::Status};
-use ratel_syscalls::files::{Act, Subject};
+use ratel_syscalls::files::{FileOp, PathArg};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 
 static HAS_DENIED: AtomicBool = AtomicBool::new(false);
 
 pub enum Found {
     Descriptor(i32),
-    Place(Place),
+    ResolvedPath(ResolvedPath),
 }
 
 impl Mounts for Checked {
-    fn link_target(&mut self, place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno> {
+    fn link_target(
+        &mut self,
+        place: &ResolvedPath,
+        is_last: bool,
+    ) -> Result<Option<Vec<u8>>, Errno> {
         match place.mount() {
             Some(Mount::Plain) => plain::link_target(&plain::host_path(place)),
             Some(Mount::Processes { .. }) => proc::link_target(place, is_last),
@@ -34,23 +38,23 @@ impl Mounts for Checked {
         }
     }
 
-    fn is_hosts_link(&self, place: &Place) -> bool {
+    fn is_hosts_link(&self, place: &ResolvedPath) -> bool {
         manifest::is_signed()
             && (place.mount() == Some(&Mount::Plain) || proc::is_another_process(place))
             && enclave::defends(defence::HOST_LINKS)
     }
 
-    fn is_public(&self, place: &Place) -> bool {
+    fn is_public(&self, place: &ResolvedPath) -> bool {
         proc::is_public(place)
     }
 }
 
-fn top() -> Place {
-    Place::top(&mut Checked, manifest::get().catalog.top)
+fn top() -> ResolvedPath {
+    ResolvedPath::top(&mut Checked, manifest::get().catalog.top)
 }
 
 /// For a target that the program is to be given: `realpath` and its like follow it by themselves.
-pub fn check_link(link: &Place, target: &[u8]) -> Result<(), Errno> {
+pub fn check_link(link: &ResolvedPath, target: &[u8]) -> Result<(), Errno> {
     if Checked.is_hosts_link(link) && plain::is_name_of_code(proc_path::split(&link.path).1) {
         check_plain_code(&link.path)?;
     }
@@ -59,7 +63,7 @@ pub fn check_link(link: &Place, target: &[u8]) -> Result<(), Errno> {
     if is_trap { Err(Errno::EACCES) } else { Ok(()) }
 }
 
-pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<Place, Errno> {
+pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<ResolvedPath, Errno> {
     let start = match directory {
         _ if path.first().is_none_or(|byte| *byte == b'/') => Vec::new(),
         AT_FDCWD => process::current().under_manifest.lock().directory.clone(),
@@ -70,7 +74,7 @@ pub fn place(directory: i32, path: &[u8], follows: bool) -> Result<Place, Errno>
     walk::resolve(&mut Checked, top(), &start, path, follows)
 }
 
-pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<Found, Errno> {
+pub fn subject(link: &Link, call: &Call, subject: PathArg, act: FileOp) -> Result<Found, Errno> {
     let path = match subject.path.map(|index| call.args[index]) {
         None => return Ok(Found::Descriptor(subject.descriptor)),
         Some(0) if subject.may_be_empty => Vec::new(),
@@ -91,36 +95,37 @@ pub fn subject(link: &Link, call: &Call, subject: Subject, act: Act) -> Result<F
     };
     let place = place(subject.descriptor, path, subject.follows)?;
     if place.is_led_by_host
-        && matches!(act, Act::Open { .. })
+        && matches!(act, FileOp::Open { .. })
         && plain::is_name_of_code(proc_path::split(bare).1)
     {
         check_plain_code(path)?;
     }
-    if (slashes > 0 || ends_in_dots) && act != Act::MakeDirectory && place.node != Node::Unlisted {
+    if (slashes > 0 || ends_in_dots) && act != FileOp::MakeDirectory && place.node != Node::Unlisted
+    {
         check_directory(&place)
             .map_err(|errno| if act.creates() { Errno::EISDIR } else { errno })?;
     }
-    Ok(Found::Place(place))
+    Ok(Found::ResolvedPath(place))
 }
 
 /// The walk leaves this to the host. But Linux finds it out before it looks at a call's other path.
-pub fn is_under_a_file(place: &Place) -> bool {
+pub fn is_under_a_file(place: &ResolvedPath) -> bool {
     let parent = || self::place(AT_FDCWD, proc_path::split(&place.path).0, true);
     place.mount().is_some()
         && !place.is_root()
         && parent().and_then(|parent| check_directory(&parent)) == Err(Errno::ENOTDIR)
 }
 
-pub fn check_directory(place: &Place) -> Result<(), Errno> {
+pub fn check_directory(place: &ResolvedPath) -> Result<(), Errno> {
     let on_host = |path: &[u8]| hidden::ask_about::<Status>(__NR_stat, path).map(|it| it.kind());
     let kind = match &place.node {
-        Node::Unlisted => return Err(deny(place, Act::Enter)),
+        Node::Unlisted => return Err(deny(place, FileOp::Enter)),
         Node::Mounted(Mount::Attestation) => match attestation_tree::locate(None, &place.path)? {
             attestation_tree::Located::Inside(node) => node.mode() & S_IFMT,
             _ => S_IFREG,
         },
         Node::Mounted(Mount::Processes { .. }) => {
-            proc::check(place, Act::Enter).and_then(|()| on_host(&place.path))?
+            proc::check(place, FileOp::Enter).and_then(|()| on_host(&place.path))?
         }
         Node::Mounted(mount) if mount.may_be_directory() => on_host(&plain::host_path(place))?,
         _ => fixed::kind(place)?,
@@ -129,7 +134,7 @@ pub fn check_directory(place: &Place) -> Result<(), Errno> {
 }
 
 /// What is not listed is absent, whatever the host has.
-pub fn deny(place: &Place, act: Act) -> Errno {
+pub fn deny(place: &ResolvedPath, act: FileOp) -> Errno {
     let is_listed = place.node != Node::Unlisted;
     let kind = match act {
         _ if act.creates() => denial::CREATE,
@@ -156,7 +161,7 @@ pub fn deny(place: &Place, act: Act) -> Errno {
 
 /// Programs look for many files that no machine has. So the user is told only if the host has such a
 /// file, or the call would have made one.
-fn explain(place: &Place, kind: u64, is_listed: bool) {
+fn explain(place: &ResolvedPath, kind: u64, is_listed: bool) {
     let (path, home) = (place.name(), &manifest::get().directory);
     let is_at_home = path.strip_prefix(&home[..]).is_some_and(|rest| rest.starts_with(b"/"));
     let ask = |kind| {

@@ -115,7 +115,7 @@ impl File for Mapping {
         };
         for (start, part) in (offset..).step_by(MOST_AT_ONCE).zip(from.chunks(MOST_AT_ONCE)) {
             let outcome = file.change(aside.descriptor(), |session| {
-                let room = session.facts().size.saturating_sub(start) as usize;
+                let room = session.metadata().size.saturating_sub(start) as usize;
                 session.write(start, &part[..part.len().min(room)])
             });
             outcome.unwrap_or_else(|Errno(errno)| self.lost_write.store(errno, Relaxed));

@@ -38,9 +38,9 @@ use handle::Handle;
 use linux_raw_sys::general::*;
 use lookup::Found;
 use ratel_abi::config::flags;
-use ratel_catalog::{Mount, walk::Node, walk::Place};
+use ratel_catalog::{Mount, walk::Node, walk::ResolvedPath};
 use ratel_core::signal::Signal;
-use ratel_syscalls::files::{Act, FileCall};
+use ratel_syscalls::files::{FileCall, FileOp};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory, Row};
 use serde::{Deserialize, Serialize};
 
@@ -87,7 +87,7 @@ pub fn stream_of(fd: i32) -> Option<Arc<Stream>> {
 }
 
 /// `None` for what the host does not have. Also says whether the file is private to the run.
-pub fn path_on_host(place: &Place) -> (Option<Vec<u8>>, bool) {
+pub fn path_on_host(place: &ResolvedPath) -> (Option<Vec<u8>>, bool) {
     let path = match &place.node {
         Node::Mounted(Mount::Processes { .. }) => Some(place.path.clone()),
         Node::Mounted(mount) if *mount != Mount::Plain && !mount.is_encrypted() => None,
@@ -181,24 +181,30 @@ impl Request<'_, '_> {
     fn serve(mut self) -> Result<u64, Failure> {
         let FileCall { act, subject, destination } = self.file;
         match act {
-            Act::OpenHow(_) => {
+            FileOp::OpenHow(_) => {
                 return Err(unsupported(Errno::ENOSYS, "openat2 under a manifest or --root"));
             }
-            Act::Administer => return Err(unsupported(Errno::EPERM, self.row.name)),
-            Act::MakeNode(mode) if matches!(mode & S_IFMT, S_IFCHR | S_IFBLK) => {
+            FileOp::Administer => return Err(unsupported(Errno::EPERM, self.row.name)),
+            FileOp::MakeNode(mode) if matches!(mode & S_IFMT, S_IFCHR | S_IFBLK) => {
                 return Err(unsupported(
                     Errno::EPERM,
                     "making a device under a manifest or --root",
                 ));
             }
-            Act::ReadLink { size: ..=0, .. } => return Err(Errno::EINVAL.into()),
+            FileOp::ReadLink { size: ..=0, .. } => return Err(Errno::EINVAL.into()),
             _ => {}
         }
         let found = lookup::subject(self.link, &self.call, subject, act)?;
         if let Some(destination) = destination {
-            let to = match lookup::subject(self.link, &self.call, destination, Act::MakeDirectory) {
-                Ok(Found::Place(to)) => to,
-                _ if matches!(&found, Found::Place(from) if lookup::is_under_a_file(from)) => {
+            let to = match lookup::subject(
+                self.link,
+                &self.call,
+                destination,
+                FileOp::MakeDirectory,
+            ) {
+                Ok(Found::ResolvedPath(to)) => to,
+                _ if matches!(&found, Found::ResolvedPath(from) if lookup::is_under_a_file(from)) =>
+                {
                     return Err(Errno::ENOTDIR.into());
                 }
                 other => return Err(other.err().unwrap_or(Errno::ENOENT).into()),
@@ -208,7 +214,7 @@ impl Request<'_, '_> {
         }
         self.check_policy(&found, None)?;
         match found {
-            Found::Descriptor(fd) if act == Act::Enter => {
+            Found::Descriptor(fd) if act == FileOp::Enter => {
                 let known = if files::table().is_open(fd) { Errno::EACCES } else { Errno::EBADF };
                 enter(&lookup::place(AT_FDCWD, &path_of(fd).ok_or(known)?, true)?)
             }
@@ -218,8 +224,8 @@ impl Request<'_, '_> {
                 }
                 with_handle(fd, |handle| handle.act(&mut self, fd)).unwrap_or_else(|| self.go_on())
             }
-            Found::Place(place) if act == Act::Enter => enter(&place),
-            Found::Place(place) => match &place.node {
+            Found::ResolvedPath(place) if act == FileOp::Enter => enter(&place),
+            Found::ResolvedPath(place) => match &place.node {
                 Node::Unlisted => Err(lookup::deny(&place, act).into()),
                 Node::Mounted(Mount::Plain) => plain::serve(self, &place),
                 Node::Mounted(mount) if mount.is_encrypted() => encrypted::serve(self, &place),
@@ -231,10 +237,10 @@ impl Request<'_, '_> {
         }
     }
 
-    fn check_policy(&self, found: &Found, to: Option<&Place>) -> Result<(), Errno> {
+    fn check_policy(&self, found: &Found, to: Option<&ResolvedPath>) -> Result<(), Errno> {
         let (number, act) = (self.call.number, self.file.act);
         match found {
-            Found::Place(place) => policy::places::check_places(number, act, place, to),
+            Found::ResolvedPath(place) => policy::places::check_places(number, act, place, to),
             Found::Descriptor(fd) => match path_of(*fd).filter(|_| act.alters_open_file()) {
                 Some(path) if let Ok(place) = lookup::place(AT_FDCWD, &path, false) => {
                     policy::places::check_places(number, act, &place, to)
@@ -244,18 +250,24 @@ impl Request<'_, '_> {
         }
     }
 
-    fn give_name(self, from: Found, to: &Place) -> Result<u64, Failure> {
-        let moves = matches!(self.file.act, Act::Rename(_));
-        let is_writable = |place: &Place| {
+    fn give_name(self, from: Found, to: &ResolvedPath) -> Result<u64, Failure> {
+        let moves = matches!(self.file.act, FileOp::Rename(_));
+        let is_writable = |place: &ResolvedPath| {
             place.mount().is_some_and(|it| *it == Mount::Plain || it.is_encrypted())
         };
         match &from {
-            Found::Place(from) if from.node == Node::Absent => return Err(Errno::ENOENT.into()),
-            Found::Place(from) if from.node == Node::Unlisted || moves && !is_writable(from) => {
-                return Err(lookup::deny(from, Act::Unlink).into());
+            Found::ResolvedPath(from) if from.node == Node::Absent => {
+                return Err(Errno::ENOENT.into());
             }
-            Found::Place(from) if moves && from.inode != 0 => return Err(Errno::EBUSY.into()),
-            _ if !is_writable(to) => return Err(lookup::deny(to, Act::MakeDirectory).into()),
+            Found::ResolvedPath(from)
+                if from.node == Node::Unlisted || moves && !is_writable(from) =>
+            {
+                return Err(lookup::deny(from, FileOp::Unlink).into());
+            }
+            Found::ResolvedPath(from) if moves && from.inode != 0 => {
+                return Err(Errno::EBUSY.into());
+            }
+            _ if !is_writable(to) => return Err(lookup::deny(to, FileOp::MakeDirectory).into()),
             _ if to.inode != 0 => {
                 return Err(if moves { Errno::EBUSY } else { Errno::EEXIST }.into());
             }
@@ -263,7 +275,7 @@ impl Request<'_, '_> {
         }
         match from {
             from if to.mount() == Some(&Mount::Plain) => plain::give_name(self, from, to),
-            Found::Place(from) if (from.root(), from.mount()) == (to.root(), to.mount()) => {
+            Found::ResolvedPath(from) if (from.root(), from.mount()) == (to.root(), to.mount()) => {
                 encrypted::give_name(self, &from, to)
             }
             _ => Err(Errno::EXDEV.into()),
@@ -284,7 +296,7 @@ impl Request<'_, '_> {
     }
 }
 
-fn enter(place: &Place) -> Result<u64, Failure> {
+fn enter(place: &ResolvedPath) -> Result<u64, Failure> {
     lookup::check_directory(place)?;
     if place.mount() == Some(&Mount::Plain) {
         let args = [AT_FDCWD as u64, OWN, X_OK.into(), AT_EACCESS.into()];
@@ -345,7 +357,7 @@ pub fn find_program(path: &[u8], follows: bool) -> Result<(Source, Vec<u8>), Err
             let (file, encrypted) = encrypted::open_program(&place)?;
             (file, Some(Protected::Encrypted(encrypted)))
         }
-        Node::Unlisted => return Err(lookup::deny(&place, Act::Execute)),
+        Node::Unlisted => return Err(lookup::deny(&place, FileOp::Execute)),
         Node::Absent => return Err(Errno::ENOENT),
         Node::Link(_) => return Err(Errno::ELOOP),
         _ => return Err(Errno::EACCES),

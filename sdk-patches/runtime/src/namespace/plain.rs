@@ -11,9 +11,9 @@ use crate::manifest::{self, secrets};
 use crate::process;
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
-use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount, pattern, walk::Place};
+use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount, pattern, walk::ResolvedPath};
 use ratel_core::proc_path;
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure};
 use ratel_vault::names;
 
@@ -22,7 +22,7 @@ pub fn names_key() -> [u8; 32] {
 }
 
 /// The host's path of the mount, and the rest from there.
-pub fn host_parts(place: &Place) -> (Vec<u8>, Vec<u8>) {
+pub fn host_parts(place: &ResolvedPath) -> (Vec<u8>, Vec<u8>) {
     let (settings, root) = (process::settings(), place.host_root());
     if place.mount() == Some(&Mount::Private) {
         let (key, names) = (names_key(), place.beneath().split(|byte| *byte == b'/').skip(1));
@@ -39,7 +39,7 @@ pub fn host_parts(place: &Place) -> (Vec<u8>, Vec<u8>) {
     }
 }
 
-pub fn host_path(place: &Place) -> Vec<u8> {
+pub fn host_path(place: &ResolvedPath) -> Vec<u8> {
     let (root, rest) = host_parts(place);
     [root, rest].concat()
 }
@@ -53,14 +53,14 @@ pub fn link_target(host_path: &[u8]) -> Result<Option<Vec<u8>>, Errno> {
 }
 
 /// Opens the place as a path. The host may have the mount itself behind links.
-pub fn pin(place: &Place) -> Result<HiddenFile, Errno> {
+pub fn pin(place: &ResolvedPath) -> Result<HiddenFile, Errno> {
     let (root, rest) = host_parts(place);
     HiddenFile::beneath(&root, &rest, if rest.is_empty() { O_PATH } else { O_PATH | O_NOFOLLOW }, 0)
 }
 
 /// A path for the host that is good for the length of the call. Unless it is for a call that
 /// `follows` links, it ends in the place's own name.
-pub fn hold(link: &mut Link, place: &Place, follows: bool) -> Result<Vec<u8>, Errno> {
+pub fn hold(link: &mut Link, place: &ResolvedPath, follows: bool) -> Result<Vec<u8>, Errno> {
     let (root, rest) = host_parts(place);
     let (parent, name) = proc_path::split(&rest);
     let (file, rest) = match rest[..] {
@@ -84,8 +84,10 @@ pub fn is_name_of_code(name: &[u8]) -> bool {
     manifest::get().code_names.iter().any(|pattern| pattern::matches(pattern, name))
 }
 
-pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
-    let Act::Open { flags, mode } = request.file.act else { return forward(&mut request, place) };
+pub(super) fn serve(mut request: Request, place: &ResolvedPath) -> Result<u64, Failure> {
+    let FileOp::Open { flags, mode } = request.file.act else {
+        return forward(&mut request, place);
+    };
     // The host can change even a file that the program has just made.
     if flags & (O_PATH | O_DIRECTORY) == 0
         && flags & O_ACCMODE != O_WRONLY
@@ -103,17 +105,19 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
 }
 
 /// For any call but those that open.
-pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failure> {
+pub(super) fn forward(request: &mut Request, place: &ResolvedPath) -> Result<u64, Failure> {
     match request.file.act {
         // A server must be able to remove its old socket.
-        Act::Unlink if super::sockets::channel_at(place).is_some() => {}
-        Act::Unlink | Act::RemoveDirectory if place.inode != 0 => return Err(Errno::EBUSY.into()),
+        FileOp::Unlink if super::sockets::channel_at(place).is_some() => {}
+        FileOp::Unlink | FileOp::RemoveDirectory if place.inode != 0 => {
+            return Err(Errno::EBUSY.into());
+        }
         // It would move the mount.
-        Act::MakeSymlink(_) if place.inode != 0 => return Err(Errno::EEXIST.into()),
-        Act::ReadLink { .. } if place.is_root() => {
+        FileOp::MakeSymlink(_) if place.inode != 0 => return Err(Errno::EEXIST.into()),
+        FileOp::ReadLink { .. } if place.is_root() => {
             return Err(pin(place).err().unwrap_or(Errno::EINVAL).into());
         }
-        Act::ReadLink { buffer, size } => {
+        FileOp::ReadLink { buffer, size } => {
             let target = link_target(&hold(request.link, place, false)?)?.ok_or(Errno::EINVAL)?;
             lookup::check_link(place, &target)?;
             return Ok(proc::give_target(&target, buffer, size)?);
@@ -125,11 +129,15 @@ pub(super) fn forward(request: &mut Request, place: &Place) -> Result<u64, Failu
     coherence::forward(request.link, request.row, &request.call)
 }
 
-pub(super) fn give_name(mut request: Request, from: Found, to: &Place) -> Result<u64, Failure> {
+pub(super) fn give_name(
+    mut request: Request,
+    from: Found,
+    to: &ResolvedPath,
+) -> Result<u64, Failure> {
     let path = match from {
         Found::Descriptor(fd) if !is_protected(fd) => Vec::new(),
-        Found::Place(from) if proc::descriptor_at(&from).is_some() => from.path,
-        Found::Place(from) if from.mount() == Some(&Mount::Plain) => {
+        Found::ResolvedPath(from) if proc::descriptor_at(&from).is_some() => from.path,
+        Found::ResolvedPath(from) if from.mount() == Some(&Mount::Plain) => {
             hold(request.link, &from, request.file.subject.follows)?
         }
         _ => return Err(Errno::EXDEV.into()),
@@ -140,7 +148,7 @@ pub(super) fn give_name(mut request: Request, from: Found, to: &Place) -> Result
 pub(super) fn forward_pair(
     request: &mut Request,
     from: Vec<u8>,
-    to: &Place,
+    to: &ResolvedPath,
 ) -> Result<u64, Failure> {
     let to = hold(request.link, to, false)?;
     request.replace_path(request.file.subject.path, from);

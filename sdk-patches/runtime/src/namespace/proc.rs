@@ -5,13 +5,13 @@ use super::{Description, MEMORY, Request, fixed, lookup, path_of, plain, stream_
 use crate::{files, launch, manifest, process, signals};
 use alloc::{format, vec::Vec};
 use linux_raw_sys::general::AT_FDCWD;
-use ratel_catalog::walk::{Node, Place};
+use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_catalog::{MachineFile, Mount};
 use ratel_core::proc_path::number;
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
-fn names(place: &Place) -> Vec<&[u8]> {
+fn names(place: &ResolvedPath) -> Vec<&[u8]> {
     place.beneath().split(|byte| *byte == b'/').skip(1).collect()
 }
 
@@ -24,14 +24,14 @@ fn own_part<'a, 'b>(names: &'a [&'b [u8]]) -> Option<&'a [&'b [u8]]> {
     }
 }
 
-pub fn is_another_process(place: &Place) -> bool {
+pub fn is_another_process(place: &ResolvedPath) -> bool {
     let names = names(place);
     matches!(place.mount(), Some(Mount::Processes { .. }))
         && own_part(&names).is_none()
         && !matches!(names[..], [b"self" | b"thread-self"])
 }
 
-pub fn descriptor_at(place: &Place) -> Option<i32> {
+pub fn descriptor_at(place: &ResolvedPath) -> Option<i32> {
     match own_part(&names(place)) {
         Some([b"fd", name]) if matches!(place.mount(), Some(Mount::Processes { .. })) => {
             number(name)
@@ -42,7 +42,7 @@ pub fn descriptor_at(place: &Place) -> Option<i32> {
 }
 
 /// The host's own would tell of its mounts and cgroups, which the program does not have.
-fn machine_file(place: &Place) -> Option<MachineFile> {
+fn machine_file(place: &ResolvedPath) -> Option<MachineFile> {
     let is_in_proc =
         manifest::is_signed() && matches!(place.mount(), Some(Mount::Processes { .. }));
     match own_part(&names(place)).filter(|_| is_in_proc)? {
@@ -54,7 +54,7 @@ fn machine_file(place: &Place) -> Option<MachineFile> {
 }
 
 /// Of the descriptors, only those of the host's own files are, such as standard output.
-pub fn is_public(place: &Place) -> bool {
+pub fn is_public(place: &ResolvedPath) -> bool {
     let Some(fd) = descriptor_at(place) else { return machine_file(place).is_some() };
     let is_plain = |path: Vec<u8>| {
         lookup::place(AT_FDCWD, &path, false).is_ok_and(|it| it.mount() == Some(&Mount::Plain))
@@ -64,7 +64,7 @@ pub fn is_public(place: &Place) -> bool {
 }
 
 /// The host follows the link to a file of its own, if that ends the path.
-pub fn link_target(place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errno> {
+pub fn link_target(place: &ResolvedPath, is_last: bool) -> Result<Option<Vec<u8>>, Errno> {
     let (names, pid) = (names(place), process::pid());
     let absolute = |path: Vec<u8>| if path.is_empty() { "/".into() } else { path };
     Ok(Some(match (&names[..], own_part(&names)) {
@@ -83,7 +83,7 @@ pub fn link_target(place: &Place, is_last: bool) -> Result<Option<Vec<u8>>, Errn
     }))
 }
 
-pub fn check(place: &Place, act: Act) -> Result<(), Errno> {
+pub fn check(place: &ResolvedPath, act: FileOp) -> Result<(), Errno> {
     let is_open = match place.mount() {
         Some(Mount::Processes { is_whole: false }) => place.is_root() || !is_another_process(place),
         _ => true,
@@ -96,7 +96,7 @@ pub fn check(place: &Place, act: Act) -> Result<(), Errno> {
     if act.changes_names() { Err(Errno::EACCES) } else { Ok(()) }
 }
 
-pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
+pub(super) fn serve(mut request: Request, place: &ResolvedPath) -> Result<u64, Failure> {
     let act = request.file.act;
     check(place, act)?;
     if let Some(file) = machine_file(place) {
@@ -105,7 +105,8 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
         return fixed::serve(request, &place);
     }
     let descriptor = descriptor_at(place);
-    if let (Act::ReadLink { buffer, size }, Some(Mount::Processes { .. })) = (act, place.mount()) {
+    if let (FileOp::ReadLink { buffer, size }, Some(Mount::Processes { .. })) = (act, place.mount())
+    {
         let known = descriptor.map_or_else(|| link_target(place, true), |fd| Ok(path_of(fd)))?;
         if let Some(target) = known {
             lookup::check_link(place, &target)?;
@@ -116,7 +117,7 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
     let result = request.go_on()?;
     let path = descriptor.map_or(Some(place.path.clone()), path_of);
     Ok(match (act, path) {
-        (Act::Open { .. }, _)
+        (FileOp::Open { .. }, _)
             if let Some(fd) = descriptor.filter(|fd| stream_of(*fd).is_some()) =>
         {
             let mut table = files::table();
@@ -124,7 +125,7 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
             table.set(result as i32, opened);
             result
         }
-        (Act::Open { .. }, Some(path)) => files::describe(result, Description::Plain(path)),
+        (FileOp::Open { .. }, Some(path)) => files::describe(result, Description::Plain(path)),
         _ => result,
     })
 }

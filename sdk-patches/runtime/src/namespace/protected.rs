@@ -5,7 +5,7 @@ use super::steps;
 use super::trusted::Trusted;
 use alloc::vec::Vec;
 use ratel_syscalls::Errno;
-use ratel_vault::Step;
+use ratel_vault::FileIo;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl Protected {
     pub fn size(&self, fd: i32) -> Result<u64, Errno> {
         match self {
             Self::Trusted(trusted) => Ok(trusted.file.size),
-            Self::Encrypted(encrypted) => encrypted.facts(fd).map(|facts| facts.size),
+            Self::Encrypted(encrypted) => encrypted.metadata(fd).map(|metadata| metadata.size),
         }
     }
 
@@ -48,7 +48,7 @@ impl Protected {
     pub fn read(&self, fd: i32, offset: u64, length: usize) -> Vec<u8> {
         match self {
             Self::Trusted(trusted) => {
-                let fetch = |at, into: &mut [u8]| steps::run(fd, &mut [Step::Read(at, into)]);
+                let fetch = |at, into: &mut [u8]| steps::run(fd, &mut [FileIo::Read(at, into)]);
                 trusted.read(offset, length, fetch)
             }
             Self::Encrypted(encrypted) => encrypted.read(fd, offset, length),

@@ -10,9 +10,9 @@ use alloc::{sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{AF_UNIX, SOCK_STREAM};
 use ratel_catalog::Mount;
-use ratel_catalog::walk::{Node, Place};
+use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_core::proc_path;
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 use serde::{Deserialize, Serialize};
 use zerocopy::transmute;
@@ -29,12 +29,12 @@ pub struct Socket {
     pub stream: Option<Arc<Stream>>,
 }
 
-pub fn channel_at(place: &Place) -> Option<usize> {
+pub fn channel_at(place: &ResolvedPath) -> Option<usize> {
     manifest::get().channels.iter().position(|channel| channel.path == place.path)
 }
 
 /// The host's path for a socket's.
-pub fn socket_path(link: &mut Link, place: &Place, call: u64) -> Result<Vec<u8>, Errno> {
+pub fn socket_path(link: &mut Link, place: &ResolvedPath, call: u64) -> Result<Vec<u8>, Errno> {
     let binds = call == __NR_bind.into();
     link.channel = channel_at(place);
     let path = match place.mount() {
@@ -44,7 +44,9 @@ pub fn socket_path(link: &mut Link, place: &Place, call: u64) -> Result<Vec<u8>,
         Some(mount) if *mount != Mount::Plain && !mount.is_encrypted() => Err(Errno::EACCES),
         Some(_) => plain::hold(link, place, !binds),
         None if place.node == Node::Absent && !binds => Err(Errno::ENOENT),
-        None => Err(lookup::deny(place, if binds { Act::MakeDirectory } else { Act::Unlink })),
+        None => {
+            Err(lookup::deny(place, if binds { FileOp::MakeDirectory } else { FileOp::Unlink }))
+        }
     }?;
     if path.len() <= LONGEST_PATH {
         return Ok(path);

@@ -5,32 +5,32 @@ use crate::host::{self, Area};
 use alloc::vec::Vec;
 use ratel_abi::ocall::{Op, area, step};
 use ratel_syscalls::Errno;
-use ratel_vault::Step;
+use ratel_vault::FileIo;
 use zerocopy::IntoBytes;
 
 /// The program's own locks on an encrypted file stay below this offset.
 pub const LOCKED_BYTE: u64 = 1 << 62;
 
-fn length(step: &Step) -> u64 {
+fn length(step: &FileIo) -> u64 {
     match step {
-        Step::Read(_, bytes) => bytes.len() as u64,
-        Step::Write(_, bytes) => bytes.len() as u64,
+        FileIo::Read(_, bytes) => bytes.len() as u64,
+        FileIo::Write(_, bytes) => bytes.len() as u64,
         _ => 0,
     }
 }
 
-fn words(step: &Step) -> [u64; 3] {
+fn words(step: &FileIo) -> [u64; 3] {
     match *step {
-        Step::Read(offset, _) => [step::READ, offset, length(step)],
-        Step::Write(offset, _) => [step::WRITE, offset, length(step)],
-        Step::Truncate(size) => [step::TRUNCATE, size, 0],
-        Step::Lock { is_exclusive: false } => [step::LOCK_SHARED, LOCKED_BYTE, 1],
-        Step::Lock { is_exclusive: true } => [step::LOCK_EXCLUSIVE, LOCKED_BYTE, 1],
-        Step::Unlock => [step::UNLOCK, LOCKED_BYTE, 1],
+        FileIo::Read(offset, _) => [step::READ, offset, length(step)],
+        FileIo::Write(offset, _) => [step::WRITE, offset, length(step)],
+        FileIo::Truncate(size) => [step::TRUNCATE, size, 0],
+        FileIo::Lock { is_exclusive: false } => [step::LOCK_SHARED, LOCKED_BYTE, 1],
+        FileIo::Lock { is_exclusive: true } => [step::LOCK_EXCLUSIVE, LOCKED_BYTE, 1],
+        FileIo::Unlock => [step::UNLOCK, LOCKED_BYTE, 1],
     }
 }
 
-pub fn run(fd: i32, mut steps: &mut [Step]) -> Result<(), Errno> {
+pub fn run(fd: i32, mut steps: &mut [FileIo]) -> Result<(), Errno> {
     let area = Area::current();
     while !steps.is_empty() {
         let starts = steps.iter().take(step::MOST).scan(step::BYTES as u64, |next, step| {
@@ -42,13 +42,13 @@ pub fn run(fd: i32, mut steps: &mut [Step]) -> Result<(), Errno> {
         let batch = steps.split_off_mut(..starts.len()).expect("it has that many");
         area.put(area::SERVICE, Vec::from_iter(batch.iter().map(words)).as_bytes());
         for (step, start) in batch.iter().zip(&starts) {
-            if let Step::Write(_, bytes) = step {
+            if let FileIo::Write(_, bytes) = step {
                 area.put(*start, bytes);
             }
         }
         host::try_request(Op::FileSteps, &[fd as u64, batch.len() as u64])?;
         for (step, start) in batch.iter_mut().zip(starts) {
-            if let Step::Read(_, into) = step {
+            if let FileIo::Read(_, into) = step {
                 area.get(start, into);
             }
         }

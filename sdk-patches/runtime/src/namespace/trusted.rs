@@ -8,7 +8,7 @@ use crate::files::hidden;
 use crate::host::{self, shown};
 use alloc::{vec, vec::Vec};
 use ratel_abi::config::defence;
-use ratel_catalog::{CHUNK, Catalog, File, hash, walk::Place};
+use ratel_catalog::{CHUNK, Catalog, File, hash, walk::ResolvedPath};
 use ratel_syscalls::Errno;
 use ratel_vault::MOST_AT_ONCE;
 use serde::{Deserialize, Serialize};
@@ -36,13 +36,13 @@ pub struct Trusted {
 
 impl Trusted {
     /// `opened` is the host's descriptor for it. A carried file needs none.
-    pub fn new(place: &Place, file: File, opened: Option<Result<i32, Errno>>) -> Self {
+    pub fn new(place: &ResolvedPath, file: File, opened: Option<Result<i32, Errno>>) -> Self {
         let flaw = opened.and_then(|opened| match opened.and_then(hidden::status) {
             Ok(found) if found.size == file.size || !enclave::defends(defence::FILE_HASHES) => None,
             Ok(_) => Some(Flaw::Changed),
             Err(Errno(errno)) => Some(Flaw::Unreadable(errno)),
         });
-        let Place { inode, is_carried, is_led_by_host, .. } = *place;
+        let ResolvedPath { inode, is_carried, is_led_by_host, .. } = *place;
         let (path, latest) = (place.path.clone(), Mutex::default());
         Self { path, inode, file, is_carried, is_led_by_host, flaw, latest }
     }

@@ -8,7 +8,9 @@ use alloc::vec::Vec;
 use ratel_abi::config::flags;
 use ratel_abi::ocall::{Op, area};
 use ratel_policy::{Origin, Policy};
-use ratel_secrets::evidence::{Chain, Event, Frame, LOG, Lineage, RECEIPTS, Receipt, Record, Run};
+use ratel_secrets::evidence::{
+    Chain, Event, Frame, LOG, ProcessPath, RECEIPTS, Receipt, Record, Run,
+};
 use ratel_secrets::{SecretKey, new_key, public_point};
 use serde::{Deserialize, Serialize};
 use spin::Once;
@@ -23,7 +25,7 @@ pub struct Warrant {
     run: [u8; 16],
     key: Vec<u8>,
     log_secret: Option<[u8; 32]>,
-    process: Lineage,
+    process: ProcessPath,
 }
 
 #[derive(Default)]

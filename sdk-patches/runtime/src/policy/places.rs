@@ -13,10 +13,10 @@ use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::messages::decode;
 use ratel_abi::ocall::{Op, area};
-use ratel_catalog::walk::{Node, Place};
+use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_policy::network::Address;
 use ratel_policy::{Action, Effects, Found, Judge, Origin, Rules, Topic};
-use ratel_syscalls::files::{Act, FileCall, Subject};
+use ratel_syscalls::files::{FileCall, FileOp, PathArg};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 
 /// Another thread may keep changing a link.
@@ -34,7 +34,7 @@ impl Names {
         Self { on_host: Some(found.clone()), inside: found }
     }
 
-    fn of_place(judge: &Judge, place: &Place) -> Self {
+    fn of_place(judge: &Judge, place: &ResolvedPath) -> Self {
         let exists = place.node != Node::Absent;
         let is_directory = matches!(place.node, Node::Directory { .. });
         let inside = Found { path: place.name().into(), exists, is_directory };
@@ -94,7 +94,7 @@ fn locate(directory: i32, path: &[u8], follows: bool) -> Result<Found, Errno> {
 fn check_file(
     judge: &Judge,
     number: u64,
-    act: Act,
+    act: FileOp,
     from: &Names,
     to: Option<&Names>,
 ) -> Result<(), Errno> {
@@ -143,7 +143,7 @@ pub(super) fn forward(
     let is_minded = |file: &FileCall| judge.minds(file.act) || learns();
     let Some(file) = FileCall::of(call).filter(is_minded) else { return make(link) };
     pin(link, call);
-    let path_of = |subject: Subject| match subject.path.map(|index| call.args[index]) {
+    let path_of = |subject: PathArg| match subject.path.map(|index| call.args[index]) {
         None => Ok(Vec::new()),
         Some(0) if subject.may_be_empty => Ok(Vec::new()),
         Some(address) => link.read_c_string(address, PATH_MAX as usize - 1),
@@ -175,9 +175,9 @@ fn judge_paths(
     path: &[u8],
     new_path: Option<&[u8]>,
 ) -> Result<[[u8; 16]; 2], Errno> {
-    let find = |subject: Subject, path: &[u8]| {
+    let find = |subject: PathArg, path: &[u8]| {
         let follows = subject.follows || path.ends_with(b"/") && !act.changes_names();
-        let reads_link = matches!(act, Act::ReadLink { .. });
+        let reads_link = matches!(act, FileOp::ReadLink { .. });
         let other = reads_link.then(|| files::redirect(subject.descriptor, path, AtLink::Read));
         let other = other.transpose()?.flatten();
         locate(subject.descriptor, other.as_deref().unwrap_or(path), follows).map(Names::alike)
@@ -192,7 +192,12 @@ fn judge_paths(
 }
 
 /// Under a manifest, where the runtime has followed the paths itself.
-pub fn check_places(number: u64, act: Act, from: &Place, to: Option<&Place>) -> Result<(), Errno> {
+pub fn check_places(
+    number: u64,
+    act: FileOp,
+    from: &ResolvedPath,
+    to: Option<&ResolvedPath>,
+) -> Result<(), Errno> {
     let is_minded = |judge: &&Judge| judge.minds(act) && from.node != Node::Unlisted;
     let Some(judge) = judge().filter(is_minded) else { return Ok(()) };
     let guess = Found::if_no_link(from.name(), act, || None);
@@ -219,7 +224,7 @@ pub fn check_program(path: &[u8], follows: bool) -> Result<Option<Vec<u8>>, Errn
         true => Names::of_place(judge, &namespace::place(AT_FDCWD, path, follows)?),
         false => Names::alike(locate(AT_FDCWD, path, follows)?),
     };
-    check_file(judge, __NR_execve.into(), Act::Execute, &names, None)?;
+    check_file(judge, __NR_execve.into(), FileOp::Execute, &names, None)?;
     // A file in memory has no path to compare.
     Ok(Some(names.inside.path).filter(|path| !path.starts_with(b"/proc/self/fd/")))
 }

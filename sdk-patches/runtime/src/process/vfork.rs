@@ -102,7 +102,7 @@ pub(super) fn begin(local: &mut Local, request: Request) -> Result<u64, Failure>
 pub fn reclaim() {
     let thread = threads::current();
     let Some(lender) = thread.loan.lender.lock().take() else { return };
-    host::request(Op::EndLoan, &[]);
+    host::request(Op::EndVfork, &[]);
     lender.area.assign_to(thread);
     thread.loan.is_open.store(false, Relaxed);
     thread.mask.store(lender.mask, SeqCst);

@@ -11,10 +11,10 @@ use alloc::{format, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ratel_abi::config::defence;
-use ratel_catalog::{Key, Mount, walk::Place};
+use ratel_catalog::{Key, Mount, walk::ResolvedPath};
 use ratel_core::status::Status;
 use ratel_syscalls::Errno;
-use ratel_vault::{Error, Facts, File, KeyRequest, KeySource, Session, Step, Store};
+use ratel_vault::{Error, File, FileIo, KeyRequest, KeySource, Metadata, Session, Store};
 use ratel_vault::{MOST_AT_ONCE, master_key, tag_of};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ pub struct OnHost<'a> {
 }
 
 impl Store for OnHost<'_> {
-    fn run(&mut self, steps: &mut [Step]) -> Result<(), Errno> {
+    fn run(&mut self, steps: &mut [FileIo]) -> Result<(), Errno> {
         steps::run(self.fd, steps)
     }
 
@@ -82,29 +82,29 @@ pub struct Encrypted {
     is_changed: AtomicBool,
 }
 
-fn key_of(place: &Place) -> Option<Key> {
+fn key_of(place: &ResolvedPath) -> Option<Key> {
     if let Some(Mount::Encrypted(key)) = place.mount() { Some(key.clone()) } else { None }
 }
 
-pub fn has_name(facts: &Facts, place: &Place) -> bool {
+pub fn has_name(metadata: &Metadata, place: &ResolvedPath) -> bool {
     // A later version may have moved the directory, so only one that is still there is foreign.
     let mut others = manifest::get().encrypted_directories.iter().filter(|it| *it != place.root());
-    let is_foreign = others.any(|other| tag_of(other) == facts.home);
-    facts.names.contains(&tag_of(place.beneath())) && !is_foreign
+    let is_foreign = others.any(|other| tag_of(other) == metadata.home);
+    metadata.names.contains(&tag_of(place.beneath())) && !is_foreign
         || !enclave::defends(defence::FILE_NAMES)
 }
 
 impl Encrypted {
-    pub fn new(place: &Place, host_file: (u64, u64)) -> Self {
+    pub fn new(place: &ResolvedPath, host_file: (u64, u64)) -> Self {
         let (path, key, (file, is_changed)) =
             (place.path.clone(), key_of(place), Default::default());
         Self { path, host_file, key, origin: None, file, is_changed }
     }
 
-    pub fn create(fd: i32, place: &Place, mode: u32, contents: &[u8]) -> Result<(), Errno> {
+    pub fn create(fd: i32, place: &ResolvedPath, mode: u32, contents: &[u8]) -> Result<(), Errno> {
         let file = Self::new(place, (0, 0));
-        let facts = Facts::new(mode, tag_of(place.root()), place.beneath());
-        file.with(fd, |_, store| File::create(store, facts))?;
+        let metadata = Metadata::new(mode, tag_of(place.root()), place.beneath());
+        file.with(fd, |_, store| File::create(store, metadata))?;
         if !contents.is_empty() {
             file.change(fd, |session| session.write(0, contents))?;
             file.trim(fd);
@@ -113,15 +113,19 @@ impl Encrypted {
     }
 
     /// The caller must see that it has the right name.
-    pub fn open(fd: i32, place: &Place, on_host: &Status) -> Result<(Self, Facts), Errno> {
+    pub fn open(
+        fd: i32,
+        place: &ResolvedPath,
+        on_host: &Status,
+    ) -> Result<(Self, Metadata), Errno> {
         let mut file = Self::new(place, on_host.key());
-        let facts = file.facts(fd)?;
+        let metadata = file.metadata(fd)?;
         file.origin = file.file.get_mut().id_and_generation;
-        Ok((file, facts))
+        Ok((file, metadata))
     }
 
     /// Why the file's key is not this enclave's. `None` if it is, and an error if nothing tells.
-    pub fn wrong_key(fd: i32, place: &Place) -> Result<Option<Error>, Error> {
+    pub fn wrong_key(fd: i32, place: &ResolvedPath) -> Result<Option<Error>, Error> {
         let file = Self::new(place, (0, 0));
         match file.attempt(fd, |file, store| file.look(store, |_| Ok(()))) {
             Ok(()) | Err(Error::Altered) => Ok(None),
@@ -173,12 +177,12 @@ impl Encrypted {
         self.with(fd, |file, store| file.change(store, change))
     }
 
-    pub fn facts(&self, fd: i32) -> Result<Facts, Errno> {
-        self.look(fd, |session| Ok(session.facts()))
+    pub fn metadata(&self, fd: i32) -> Result<Metadata, Errno> {
+        self.look(fd, |session| Ok(session.metadata()))
     }
 
     pub fn status(&self, fd: i32) -> Result<Status, Errno> {
-        let Facts { size, mode, .. } = self.facts(fd)?;
+        let Metadata { size, mode, .. } = self.metadata(fd)?;
         // Each write is a transaction, so the C library should gather large ones.
         Ok(Status { size, mode, block_size: MOST_AT_ONCE as u64, ..hidden::status(fd)? })
     }

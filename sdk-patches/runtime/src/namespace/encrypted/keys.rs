@@ -7,7 +7,7 @@ use crate::{enclave, manifest};
 use alloc::collections::VecDeque;
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
-use ratel_catalog::walk::Place;
+use ratel_catalog::walk::ResolvedPath;
 use ratel_core::directory::Entry;
 use ratel_vault::Error;
 
@@ -15,7 +15,7 @@ use ratel_vault::Error;
 const MOST_PLACES: usize = 1024;
 
 /// As [`Encrypted::wrong_key`].
-fn wrong_key(place: &Place) -> Result<Option<Error>, Error> {
+fn wrong_key(place: &ResolvedPath) -> Result<Option<Error>, Error> {
     let pin = plain::pin(place)?;
     let status = hidden::status(pin.descriptor())?;
     if status.kind() != S_IFREG {
@@ -25,7 +25,7 @@ fn wrong_key(place: &Place) -> Result<Option<Error>, Error> {
 }
 
 /// For a file that is about to be replaced. One that is only damaged may be.
-pub fn check_key(place: &Place) {
+pub fn check_key(place: &ResolvedPath) {
     if let Ok(Some(error)) = wrong_key(place)
         && enclave::defends(defence::DIRECTORY_KEYS)
     {
@@ -43,7 +43,7 @@ pub fn check_keys() {
     }
 }
 
-fn first_if_all_are_foreign(top: Place) -> Option<Place> {
+fn first_if_all_are_foreign(top: ResolvedPath) -> Option<ResolvedPath> {
     let (mut pending, mut room, mut first) = (VecDeque::from([top]), MOST_PLACES, None);
     while let Some(place) = pending.pop_front() {
         match wrong_key(&place) {

@@ -18,12 +18,12 @@ use crate::calls::link::{Link, OWN, own_call};
 use crate::files::{self, hidden, hidden::HiddenFile};
 use alloc::{format, sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
-use ratel_catalog::{Mount, walk::Place};
+use ratel_catalog::{Mount, walk::ResolvedPath};
 use ratel_core::directory::{Entry, Format, is_dots};
 use ratel_core::{proc_path, status::Status};
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
-use ratel_vault::{Error, Facts, may_be_link, names};
+use ratel_vault::{Error, Metadata, may_be_link, names};
 
 /// Another process may be renaming the file that was found.
 const ATTEMPTS: usize = 100;
@@ -37,34 +37,36 @@ struct Stored {
     pin: HiddenFile,
     status: Status,
     /// `None` for a directory or a socket.
-    file: Option<(Aside, Encrypted, Facts)>,
+    file: Option<(Aside, Encrypted, Metadata)>,
 }
 
 impl Stored {
     /// Under whatever name.
-    fn any(place: &Place, writes: bool) -> Result<Self, Errno> {
+    fn any(place: &ResolvedPath, writes: bool) -> Result<Self, Errno> {
         let pin = plain::pin(place)?;
         let status = hidden::status(pin.descriptor())?;
         let file = match status.kind() {
             S_IFDIR | S_IFSOCK => None,
             S_IFREG => {
                 let aside = Aside::open(pin.descriptor(), status.key(), writes)?;
-                let (file, facts) = Encrypted::open(aside.descriptor(), place, &status)?;
-                Some((aside, file, facts))
+                let (file, metadata) = Encrypted::open(aside.descriptor(), place, &status)?;
+                Some((aside, file, metadata))
             }
             _ => Encrypted::new(place, status.key()).end_run(Error::NotEncrypted),
         };
         Ok(Self { pin, status, file })
     }
 
-    fn at(place: &Place, writes: bool) -> Result<Self, Errno> {
+    fn at(place: &ResolvedPath, writes: bool) -> Result<Self, Errno> {
         for attempt in 1.. {
             let stored = Self::any(place, writes)?;
             match &stored.file {
-                Some((_, file, facts)) if !file::has_name(facts, place) && attempt == ATTEMPTS => {
+                Some((_, file, metadata))
+                    if !file::has_name(metadata, place) && attempt == ATTEMPTS =>
+                {
                     file.end_run(Error::Altered)
                 }
-                Some((_, _, facts)) if !file::has_name(facts, place) => {}
+                Some((_, _, metadata)) if !file::has_name(metadata, place) => {}
                 _ => return Ok(stored),
             }
         }
@@ -72,7 +74,7 @@ impl Stored {
     }
 
     fn link_target(&self) -> Result<Option<Vec<u8>>, Errno> {
-        let link = self.file.as_ref().filter(|(.., facts)| facts.is_link());
+        let link = self.file.as_ref().filter(|(.., metadata)| metadata.is_link());
         let read = |(aside, file, _): &(Aside, Encrypted, _)| {
             file.look(aside.descriptor(), |session| session.read(0, PATH_MAX as usize))
         };
@@ -80,7 +82,7 @@ impl Stored {
     }
 }
 
-pub fn link_target(place: &Place) -> Result<Option<Vec<u8>>, Errno> {
+pub fn link_target(place: &ResolvedPath) -> Result<Option<Vec<u8>>, Errno> {
     let status: Status = hidden::ask_about(__NR_lstat, &plain::host_path(place))?;
     if status.kind() != S_IFREG || !may_be_link(status.size) {
         return Ok(None);
@@ -88,43 +90,47 @@ pub fn link_target(place: &Place) -> Result<Option<Vec<u8>>, Errno> {
     Stored::at(place, false)?.link_target()
 }
 
-pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure> {
+pub(super) fn serve(mut request: Request, place: &ResolvedPath) -> Result<u64, Failure> {
     if names::is_unfinished(proc_path::split(place.beneath()).1) {
         return Err(Errno::EPERM.into());
     }
     let writes = match request.file.act {
-        Act::Open { flags, .. } if flags & __O_TMPFILE != 0 => return Err(Errno::EOPNOTSUPP.into()),
-        Act::Open { flags, mode } => return open(request.link, place, flags, mode),
-        Act::MakeSymlink(address) => {
+        FileOp::Open { flags, .. } if flags & __O_TMPFILE != 0 => {
+            return Err(Errno::EOPNOTSUPP.into());
+        }
+        FileOp::Open { flags, mode } => return open(request.link, place, flags, mode),
+        FileOp::MakeSymlink(address) => {
             let target = MEMORY.read_c_string(address, PATH_MAX as usize - 1)?;
             target.first().ok_or(Errno::ENOENT)?;
             return Ok(create(place, S_IFLNK | 0o777, &target).map(|()| 0)?);
         }
-        Act::MakeNode(mode) if matches!(mode & S_IFMT, 0 | S_IFREG) => {
+        FileOp::MakeNode(mode) if matches!(mode & S_IFMT, 0 | S_IFREG) => {
             return Ok(create(place, S_IFREG | mode, &[]).map(|()| 0)?);
         }
-        Act::MakeNode(_) => return Err(unsupported(Errno::EPERM, "a FIFO among encrypted files")),
-        Act::RemoveDirectory if place.inode == 0 => {
+        FileOp::MakeNode(_) => {
+            return Err(unsupported(Errno::EPERM, "a FIFO among encrypted files"));
+        }
+        FileOp::RemoveDirectory if place.inode == 0 => {
             remove_unfinished(place);
             return plain::forward(&mut request, place);
         }
-        Act::Unlink => {
+        FileOp::Unlink => {
             let _names = locks::NamesLock::take()?;
             request.link.go_to_the_end();
             return plain::forward(&mut request, place);
         }
-        Act::MakeDirectory | Act::RemoveDirectory => {
+        FileOp::MakeDirectory | FileOp::RemoveDirectory => {
             return plain::forward(&mut request, place);
         }
-        Act::StatFs(_) | Act::SetOwnerOrTimes => return plain::forward(&mut request, place),
-        act => matches!(act, Act::Truncate { .. } | Act::SetMode(_)),
+        FileOp::StatFs(_) | FileOp::SetOwnerOrTimes => return plain::forward(&mut request, place),
+        act => matches!(act, FileOp::Truncate { .. } | FileOp::SetMode(_)),
     };
     let stored = Stored::at(place, writes)?;
     match (request.file.act, &stored.file) {
-        (Act::ReadLink { buffer, size }, _) => {
+        (FileOp::ReadLink { buffer, size }, _) => {
             Ok(proc::give_target(&stored.link_target()?.ok_or(Errno::EINVAL)?, buffer, size)?)
         }
-        (Act::Truncate { .. }, Some((.., facts))) if !permits(facts, W_OK) => {
+        (FileOp::Truncate { .. }, Some((.., metadata))) if !permits(metadata, W_OK) => {
             Err(Errno::EACCES.into())
         }
         (_, Some((aside, file, _))) => act(&mut request, aside.descriptor(), Some(file)),
@@ -133,8 +139,8 @@ pub(super) fn serve(mut request: Request, place: &Place) -> Result<u64, Failure>
 }
 
 /// By the owner's rights. The host sees to those of others.
-fn permits(facts: &Facts, wanted: u32) -> bool {
-    wanted & !(facts.mode >> 6) == 0
+fn permits(metadata: &Metadata, wanted: u32) -> bool {
+    wanted & !(metadata.mode >> 6) == 0
         || own_call(__NR_geteuid, &[], &mut []) == Ok(0) && wanted & X_OK == 0
 }
 
@@ -147,22 +153,22 @@ pub(super) fn act(
     let by_link =
         |number, argument: u32| own_call(number, &[OWN, argument.into()], &mut hidden::link_to(fd));
     match (request.file.act, file) {
-        (Act::SetOwnerOrTimes, _) => request.go_on(),
-        (Act::Access(wanted @ ..8), Some(file)) if !permits(&file.facts(fd)?, wanted) => {
+        (FileOp::SetOwnerOrTimes, _) => request.go_on(),
+        (FileOp::Access(wanted @ ..8), Some(file)) if !permits(&file.metadata(fd)?, wanted) => {
             Err(Errno::EACCES.into())
         }
-        (Act::Access(wanted), _) => Ok(by_link(__NR_access, wanted)?),
-        (Act::SetMode(mode), None) => Ok(by_link(__NR_chmod, mode)?),
-        (Act::SetMode(mode), Some(file)) => {
+        (FileOp::Access(wanted), _) => Ok(by_link(__NR_access, wanted)?),
+        (FileOp::SetMode(mode), None) => Ok(by_link(__NR_chmod, mode)?),
+        (FileOp::SetMode(mode), Some(file)) => {
             by_link(__NR_chmod, mode | OWNERS_RIGHTS)?;
-            naming::amend(fd, file, |facts, _| {
-                facts.mode = facts.mode & S_IFMT | mode & !S_IFMT & 0xffff;
+            naming::amend(fd, file, |metadata, _| {
+                metadata.mode = metadata.mode & S_IFMT | mode & !S_IFMT & 0xffff;
                 Ok(())
             })?;
             Ok(0)
         }
-        (Act::Truncate { length }, Some(file)) => Ok(file.truncate(fd, length).map(|()| 0)?),
-        (Act::Truncate { .. }, None) => Err(Errno::EISDIR.into()),
+        (FileOp::Truncate { length }, Some(file)) => Ok(file.truncate(fd, length).map(|()| 0)?),
+        (FileOp::Truncate { .. }, None) => Err(Errno::EISDIR.into()),
         (act, Some(file)) => fixed::answer(&file.status(fd)?, act),
         (act, None) => match hidden::status(fd)? {
             status if matches!(status.kind(), S_IFDIR | S_IFSOCK) => fixed::answer(&status, act),
@@ -183,7 +189,7 @@ fn call_on_names(
 }
 
 /// The file gets its name only when its header is whole.
-fn create(place: &Place, mode: u32, contents: &[u8]) -> Result<(), Errno> {
+fn create(place: &ResolvedPath, mode: u32, contents: &[u8]) -> Result<(), Errno> {
     let (root, rest) = plain::host_parts(place);
     let ((parent, name), mut unfinished) =
         (proc_path::split(&rest), names::unfinished(cpu::random()));
@@ -212,7 +218,7 @@ fn create(place: &Place, mode: u32, contents: &[u8]) -> Result<(), Errno> {
 }
 
 /// What a killed run has left would keep a directory from being removed.
-fn remove_unfinished(place: &Place) {
+fn remove_unfinished(place: &ResolvedPath) {
     let (root, rest) = plain::host_parts(place);
     let Ok(directory) = HiddenFile::beneath(&root, &rest, O_DIRECTORY, 0) else { return };
     let entries = host_entries(directory.descriptor()).unwrap_or_default();
@@ -224,8 +230,8 @@ fn remove_unfinished(place: &Place) {
     }
 }
 
-fn open(link: &mut Link, place: &Place, flags: u32, mode: u32) -> Result<u64, Failure> {
-    let act = Act::Open { flags, mode };
+fn open(link: &mut Link, place: &ResolvedPath, flags: u32, mode: u32) -> Result<u64, Failure> {
+    let act = FileOp::Open { flags, mode };
     let must_be_new = act.creates() && flags & O_EXCL != 0;
     let mut is_new = false;
     let stored = loop {
@@ -243,7 +249,7 @@ fn open(link: &mut Link, place: &Place, flags: u32, mode: u32) -> Result<u64, Fa
     link.go_to_the_end();
     let path = hidden::link_to(stored.pin.descriptor());
     let kept = flags & (O_CLOEXEC | O_NONBLOCK | O_DIRECTORY | O_SYNC);
-    let Some((aside, file, facts)) = stored.file else {
+    let Some((aside, file, metadata)) = stored.file else {
         if act.writes() || act.creates() || stored.status.kind() != S_IFDIR {
             return Err(
                 if stored.status.kind() == S_IFDIR { Errno::EISDIR } else { Errno::ENXIO }.into()
@@ -261,9 +267,9 @@ fn open(link: &mut Link, place: &Place, flags: u32, mode: u32) -> Result<u64, Fa
     drop(aside);
     let reads = flags & O_PATH == 0 && flags & O_ACCMODE != O_WRONLY;
     let wanted = if reads { R_OK } else { 0 } | if act.writes() { W_OK } else { 0 };
-    if facts.is_link() && flags & O_PATH == 0 {
+    if metadata.is_link() && flags & O_PATH == 0 {
         return Err(Errno::ELOOP.into());
-    } else if !is_new && !permits(&facts, wanted) {
+    } else if !is_new && !permits(&metadata, wanted) {
         return Err(Errno::EACCES.into());
     }
     let fd = plain::open_on_host(link, path, kept | if act.writes() { O_RDWR } else { 0 }, 0)?;
@@ -287,9 +293,10 @@ pub fn open_nameless(link: &mut Link, closes_on_exec: bool) -> Result<u64, Failu
     outcome
 }
 
-pub fn open_program(place: &Place) -> Result<(HiddenFile, Encrypted), Errno> {
+pub fn open_program(place: &ResolvedPath) -> Result<(HiddenFile, Encrypted), Errno> {
     let stored = Stored::at(place, false)?;
-    let may_run = |(.., facts): &(_, _, Facts)| !facts.is_link() && facts.mode & 0o111 != 0;
+    let may_run =
+        |(.., metadata): &(_, _, Metadata)| !metadata.is_link() && metadata.mode & 0o111 != 0;
     let (_, file, _) = stored.file.filter(may_run).ok_or(Errno::EACCES)?;
     let _turn = locks::take_turn();
     Ok((HiddenFile::open(&hidden::link_to(stored.pin.descriptor()), O_RDONLY, 0)?, file))
@@ -317,7 +324,7 @@ fn host_entries(fd: i32) -> Result<Vec<Entry>, Errno> {
 }
 
 /// `fd` is the host's directory.
-pub fn entries(fd: i32, place: &Place) -> Result<Vec<Entry>, Errno> {
+pub fn entries(fd: i32, place: &ResolvedPath) -> Result<Vec<Entry>, Errno> {
     let key = (place.mount() == Some(&Mount::Private)).then(plain::names_key);
     let entries = host_entries(fd)?.into_iter().filter(|entry| !names::is_unfinished(&entry.name));
     let revealed = entries.filter_map(|entry| match &key {

@@ -8,24 +8,24 @@ use crate::files::hidden::{self, HiddenFile};
 use crate::namespace::{Request, catalog::Checked, lookup, plain};
 use alloc::vec;
 use linux_raw_sys::general::*;
-use ratel_catalog::walk::Place;
+use ratel_catalog::walk::ResolvedPath;
 use ratel_core::status::Status;
-use ratel_syscalls::files::Act;
+use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure};
-use ratel_vault::{Facts, Tag, tag_of};
+use ratel_vault::{Metadata, Tag, tag_of};
 use zerocopy::IntoBytes;
 
 /// Changes the header, but not the file's times. `fd` need not be writable.
 pub fn amend(
     fd: i32,
     file: &Encrypted,
-    amend: impl FnOnce(&mut Facts, &Status) -> Result<(), Errno>,
+    amend: impl FnOnce(&mut Metadata, &Status) -> Result<(), Errno>,
 ) -> Result<(), Errno> {
     let (aside, mut before) = (Aside::open(fd, file.host_file, true)?, hidden::status(fd)?);
     file.change(aside.descriptor(), |session| {
-        let mut facts = session.facts();
-        amend(&mut facts, &before)?;
-        session.set_facts(facts)
+        let mut metadata = session.metadata();
+        amend(&mut metadata, &before)?;
+        session.set_metadata(metadata)
     })?;
     let args = [aside.descriptor() as u64, 0, OWN, 0];
     let _ = own_call(__NR_utimensat, &args, before.times.as_mut_bytes());
@@ -33,8 +33,8 @@ pub fn amend(
 }
 
 /// Only a file that has the old name gets the new one.
-fn add_name(facts: &mut Facts, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
-    let names = &mut facts.names;
+fn add_name(metadata: &mut Metadata, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
+    let names = &mut metadata.names;
     if names.contains(&new) || !names.contains(&old) {
         return Ok(());
     }
@@ -48,9 +48,9 @@ fn add_name(facts: &mut Facts, on_host: &Status, old: Tag, new: Tag) -> Result<(
 
 /// Calls `change` on each file at or under `top`, with its tags as they are under `old` and `new`.
 fn amend_all(
-    top: &Place,
-    [old, new]: [&Place; 2],
-    change: impl Fn(&mut Facts, &Status, Tag, Tag) -> Result<(), Errno>,
+    top: &ResolvedPath,
+    [old, new]: [&ResolvedPath; 2],
+    change: impl Fn(&mut Metadata, &Status, Tag, Tag) -> Result<(), Errno>,
 ) -> Result<(), Errno> {
     let mut places = vec![top.clone()];
     while let Some(place) = places.pop() {
@@ -61,7 +61,7 @@ fn amend_all(
         let rest = &place.path[top.path.len()..];
         let [old, new] = [old, new].map(|top| tag_of(&[top.beneath(), rest].concat()));
         if let Some((aside, file, _)) = &stored.file {
-            amend(aside.descriptor(), file, |facts, status| change(facts, status, old, new))?;
+            amend(aside.descriptor(), file, |metadata, status| change(metadata, status, old, new))?;
         } else if stored.status.kind() == S_IFDIR {
             let directory =
                 HiddenFile::open(&hidden::link_to(stored.pin.descriptor()), O_RDONLY, 0)?;
@@ -72,20 +72,20 @@ fn amend_all(
     Ok(())
 }
 
-fn move_name(facts: &mut Facts, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
-    add_name(facts, on_host, old, new)?;
-    facts.names.iter_mut().filter(|name| **name == old).for_each(|name| *name = Tag::default());
+fn move_name(metadata: &mut Metadata, on_host: &Status, old: Tag, new: Tag) -> Result<(), Errno> {
+    add_name(metadata, on_host, old, new)?;
+    metadata.names.iter_mut().filter(|name| **name == old).for_each(|name| *name = Tag::default());
     Ok(())
 }
 
 pub(in crate::namespace) fn give_name(
     mut request: Request,
-    from: &Place,
-    to: &Place,
+    from: &ResolvedPath,
+    to: &ResolvedPath,
 ) -> Result<u64, Failure> {
     let moves = match request.file.act {
-        Act::Rename(flags) if flags & !RENAME_NOREPLACE != 0 => return Err(Errno::EINVAL.into()),
-        act => act != Act::Link,
+        FileOp::Rename(flags) if flags & !RENAME_NOREPLACE != 0 => return Err(Errno::EINVAL.into()),
+        act => act != FileOp::Link,
     };
     let _names = NamesLock::take()?;
     let source = match Stored::at(from, false) {

@@ -4,6 +4,12 @@
 //! its arguments there; data travels as offsets into that area, never as addresses. Signed images
 //! outlive releases, so a number here is never reused or given a new meaning.
 
+mod requests;
+mod words;
+
+pub use requests::*;
+pub use words::{Ocall, Words};
+
 use zerocopy::TryFromBytes;
 
 /// The newest version of this interface. The host passes it in R8 at [`entry::START`].
@@ -198,184 +204,6 @@ pub mod disposition {
     pub const DEFAULT: u64 = 0;
     pub const IGNORE: u64 = 1;
     pub const RELAY: u64 = 2;
-}
-
-/// "Text" and "bytes" are at the start of the service buffer.
-///
-/// Numbers 10 to 29 must be served in the process that maps the enclave, and 50 and up on the
-/// caller's own host thread. A forwarded call's row says where it must run. The rest run anywhere.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-#[repr(u64)]
-pub enum Op {
-    /// `(number, six arguments)`, marshalled in the call buffer.
-    Syscall = 1,
-    /// `(wait status, length of the report)`. The report is in the call buffer. Never returns.
-    Exit = 2,
-    /// `(exit status, length of text, ends the run)`: Ratel itself cannot go on, in this process or
-    /// in any of the run's. Never returns.
-    Abort = 3,
-    /// `(length of text)`: lines for Ratel's own stderr.
-    Log = 4,
-    /// `(leaf, subleaf)`: leaves EAX, EBX, ECX and EDX as bytes.
-    Cpuid = 5,
-    /// Leaves the time-stamp counter and TSC_AUX as two words.
-    Timestamp = 6,
-    /// As [`Op::Syscall`], but no signal cuts it short.
-    WholeSyscall = 7,
-    /// `(length of text, length of path, offset)`: a line for stderr, which the host ends with that
-    /// place in that file. The path follows the text.
-    LogPlace = 8,
-    /// As [`Op::Syscall`], for a call that was offered too. If the helper has made it, gives that
-    /// result. A `close` is as [`Op::WholeSyscall`].
-    OfferedSyscall = 9,
-
-    /// `(start, size, PROT_*)`: page-table rights, in the enclave or the public window.
-    Protect = 10,
-    /// `(start, size, rights)`: EMODPR.
-    Restrict = 11,
-    /// `(start, size, page type)`: EMODT. A TCS is also mapped as the driver wants it.
-    Retype = 12,
-    /// `(start, size)`: EREMOVE of trimmed pages.
-    Remove = 13,
-    /// `(address)`: a new TCS is ready for use.
-    AddTcs = 14,
-
-    /// `(start, size, PROT_*, descriptor or -1, offset)`. With a descriptor, as [`Op::OpenView`],
-    /// leaves the file's identity.
-    MapPublic = 20,
-    /// `(start, size)`
-    UnmapPublic = 21,
-    /// `(start, size, new start, new size)`
-    MovePublic = 22,
-    /// `(start, size, MS_*)`
-    SyncPublic = 23,
-    /// `(start, size, System V segment, SHM_RDONLY)`
-    AttachPublic = 24,
-    /// The six arguments of `futex`, on words in the public window. With a seventh of 1, the fourth
-    /// is a timeout in nanoseconds. A signal cuts it short.
-    PublicFutex = 25,
-    /// `(start, size)`: MADV_REMOVE.
-    PunchPublic = 26,
-    /// `(start, size)`: leaves what `mincore` gives.
-    ProbePublic = 27,
-
-    /// `(descriptor, offset, size, PROT_*, shared)`: a handle that keeps a file open for a
-    /// mapping. Leaves device, inode, whether it may be written, the path's length and the path.
-    /// A shared one gets EBUSY if it could disagree with another process's mapping.
-    OpenView = 30,
-    /// `(handle, file offset, size)`: how many bytes it left, in whole pages.
-    ReadView = 31,
-    /// `(handle, file offset, size)`
-    WriteView = 32,
-    /// `(handle)`: to stable storage.
-    SyncView = 33,
-    /// `(handle)`
-    CloseView = 34,
-    /// `(handle, file offset, size)`: MADV_REMOVE.
-    PunchView = 35,
-    /// `(handle, file offset, size)`: leaves what `mincore` gives.
-    ProbeView = 36,
-
-    /// `(length of path, flags, mode, length of root)`: a descriptor above the program's limit. If
-    /// the path starts with a root, the rest of it may lead through no link, and not out of that.
-    /// An empty path gives a new file in memory.
-    OpenHidden = 40,
-    /// `(descriptor)`: ETXTBSY if `execve` would give that. Leaves what [`Op::OpenView`] does.
-    CheckExecutable = 41,
-    /// `(clock id)`: leaves three words that belong to one moment: the time-stamp counter, that
-    /// clock's nanoseconds, and those of a clock that runs as fast and is never set.
-    SampleClock = 42,
-    /// `(offset, size)`: leaves those bytes of the image's catalog.
-    ReadCatalog = 43,
-    /// Leaves the quoting enclave's TARGETINFO.
-    QuoteTarget = 44,
-    /// Turns the REPORT in the service buffer into a quote, and gives its length.
-    Quote = 45,
-    /// `(descriptor, count)`: does that many of [`step`], up to the first that fails. No signal cuts
-    /// it short.
-    FileSteps = 46,
-    /// `(length of path, length of its start that is the first working directory, denial)`: tells
-    /// the user of one of [`denial`]. Gives 1 if there is such a file, or one would have been made.
-    Denied = 47,
-    /// `(length)`: sends a request to the image's key server. Leaves the reply, and gives its length.
-    FetchKeys = 48,
-    /// Leaves three words about the process's cgroups: the microseconds of CPU time that it may use
-    /// in 100 ms, the bytes that it may use, and those in use. 0 stands for no limit.
-    CgroupLimits = 49,
-
-    /// `(signal, disposition, SA_NOCLDSTOP and SA_NOCLDWAIT)`
-    SetDisposition = 50,
-    /// Applies [`area::BLOCKED`], as every OCALL does first, and nothing else.
-    SyncSignals = 51,
-    /// `(to this thread alone)`: gives the kernel the `siginfo_t` in the service buffer.
-    Raise = 52,
-    /// The set of signals that the kernel holds for this thread.
-    PendingSignals = 53,
-    /// `(set, nanoseconds or -1)`: `sigtimedwait`. Leaves the `siginfo_t`.
-    WaitSignal = 54,
-    /// `(nanoseconds of CPU time between ticks, or 0)`
-    SetProfileTimer = 55,
-
-    /// `(clock, nanoseconds)`: until [`Op::Wake`], a signal or the time. Gives ETIMEDOUT, or the
-    /// deadline on the monotonic clock for a relative timeout.
-    Sleep = 60,
-    /// `(thread index, count)`: wakes that thread, and `count` more, listed as `u16`s.
-    Wake = 61,
-    /// Lets another thread run, and have this TCS.
-    Yield = 62,
-    /// `(thread index)`: makes that thread leave its wait, or enter the primary handler.
-    Interrupt = 63,
-    /// `(thread index)`: a host thread that enters it after a [`Op::Wake`]. Gives its id, and
-    /// leaves its area's address and size. That starts with the caller's [`area::BLOCKED`].
-    Spawn = 64,
-    /// Ends this host thread. Never returns.
-    ExitThread = 65,
-    /// Moves this thread to the process's first host thread, once that has nothing to run.
-    BecomeLeader = 66,
-
-    /// `(lend, count)`: a child process with a channel to this thread, which keeps only the `count`
-    /// descriptors listed, as rising `i32`s, in the call buffer. Gives its id. It starts an enclave
-    /// of its own: at once, or if `lend` is 1, after [`Op::EndLoan`]. Until then this thread uses
-    /// the area whose address and size are left, and the child serves what [`Op::is_the_childs`].
-    /// Gives EBUSY while other threads' channels take all the descriptors that the host has.
-    Fork = 70,
-    /// The thread goes back to its own area.
-    EndLoan = 71,
-    /// `(length)`: sends bytes over the channel, as one record.
-    Send = 72,
-    /// Leaves the next record, and gives its length.
-    Receive = 73,
-    /// `(kill)`: closes the channel. If `kill` is 1, the child is also killed and waited for.
-    HangUp = 74,
-    /// `(count)`: closes those of the listed descriptors that are marked close-on-exec, and puts -1
-    /// in the place of the others. The list is as for [`Op::Fork`].
-    CloseOnExec = 75,
-    /// Does to timers and credentials what `execve` does.
-    ForgetProgram = 76,
-    /// `(descriptor, length of the arguments, length of the environment)`: what other processes are
-    /// to see of the program. The strings are in the call buffer. The file is copied to the first
-    /// number above the program's.
-    ShowProgram = 77,
-
-    /// `(length of path, directory, follows)`: leaves an encoded `Found`, and gives its length. An
-    /// empty path stands for the descriptor.
-    RealPath = 80,
-    /// `(length, incident)`: an encoded `Incident`.
-    Incident = 81,
-    /// `(length, is for the receipts)`: appends a frame to those, or to the audit log.
-    Evidence = 82,
-    /// Leaves two words of nanoseconds: the time of day, and the process's CPU time.
-    Times = 83,
-    /// `(bytes)`: how much memory the program now uses in this process.
-    Memory = 84,
-    /// `(descriptor, is a pipe, one of stream, its arguments)`
-    Stream = 85,
-
-    /// `(one of [`crate::profile::note`], its argument)`
-    Note = 90,
-    /// `(length of path, offset in that file)`: leaves a [`crate::profile::Frame`]. With no path, the
-    /// offset is an address.
-    DescribeFrame = 91,
 }
 
 impl Op {
