@@ -16,7 +16,7 @@ import signing
 
 
 class SigningFailed(AssertionError):
-    """The manifest that `init` wrote cannot be signed."""
+    """`init` wrote no manifest that can be signed."""
 
 
 @dataclass
@@ -45,6 +45,8 @@ class SignedCommand:
         return [self.ratel, "init", "-o", self.manifest, "--encrypt", ".", *passed]
 
     def sign(self):
+        if not self.manifest.exists():
+            raise SigningFailed("`init` wrote no manifest")
         manifest = tomllib.loads(self.manifest.read_text())
         copier = {
             "program": self.copy_tree,

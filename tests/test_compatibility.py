@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import harness
+import signed_failures
 from compatibility import inputs, page
-from compatibility.runner import PATH, Runner, Unavailable
-from compatibility.table import CASES, EXCEPTIONS
+from compatibility.runner import NOT_AT_ALL, PATH, BrokenLine, Runner, Unavailable
+from compatibility.table import CASES, EXCEPTIONS, SIGNED_FAILURES
 
 BY_PROGRAM = {case.program: case for case in CASES}
 
@@ -52,10 +53,11 @@ PROFILED_PROGRAMS = [
 ]
 # What runs without `--full`: those, and the first program of each package.
 SAMPLE = {*PROFILED_PROGRAMS, *{case.package: case.program for case in reversed(CASES)}.values()}
-
-
-class BrokenLine(Exception):
-    """Not an AssertionError, so that it also fails a program that is listed as an exception."""
+# Between them they make, link, rename, map, list, lock and run files, in threads and children.
+SIGNED_SAMPLE = {
+    *["cp", "dash", "find", "flock", "install", "ld.gold", "ln", "mv", "pigz", "rm", "sed"],
+    *["sort", "sqlite3", "tar"],
+}
 
 
 @pytest.fixture(scope="session")
@@ -91,9 +93,13 @@ def natively(runner, pytestconfig):
     return natively
 
 
-def assert_same(case, native, inside, stats):
+def assert_same_outcome(native, inside):
     for field in dataclasses.fields(native):
         assert getattr(inside, field.name) == getattr(native, field.name), field.name
+
+
+def assert_same(case, native, inside, stats):
+    assert_same_outcome(native, inside)
     assert [each["stray_illegal_instructions"] for each in stats] == [0] * len(case.statuses)
 
 
@@ -114,6 +120,21 @@ def expecting_its_result(case, *, sampled=True):
 def test_program(case, version, natively, runner, ratel, added_options):
     native = natively(case)
     assert_same(case, native, *runner.under_ratel(case, ratel, ["--sgx", version, *added_options]))
+
+
+def expecting_its_signed_result(case):
+    marks = signed_failures.marks(SIGNED_FAILURES.get(case.program, []))
+    if case.program not in SIGNED_SAMPLE:
+        marks.append(pytest.mark.full)
+    return pytest.param(case, id=case.program, marks=marks)
+
+
+@pytest.mark.parametrize("case", [expecting_its_signed_result(case) for case in CASES])
+def test_signed_program(case, natively, runner, signed_command, added_options):
+    # An image's arguments are fixed. A pid among them repeats only in a new pid namespace.
+    case = dataclasses.replace(case, private=case.private or "$SLEEPER" in case.script)
+    native = natively(case)
+    assert_same_outcome(native, runner.signed(case, signed_command, added_options))
 
 
 @pytest.mark.full
@@ -152,7 +173,7 @@ def test_the_line_is_repeatable_and_notices_a_program_that_does_nothing(program,
     case = BY_PROGRAM[program]
     native = natively(case)
     assert natively(case) == native
-    assert runner.launch(case, "true") != native
+    assert runner.launch(case, NOT_AT_ALL) != native
 
 
 def executable(program):

@@ -1,8 +1,10 @@
-"""Reads `programs.txt` and `exceptions.txt`."""
+"""Reads `programs.txt`, `exceptions.txt` and `signed_failures.txt`."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
+
+import signed_failures
 
 HERE = Path(__file__).resolve().parent
 MARK = re.compile(r"(?<![^\s(])@(?P<status>\d*|\?) (?=(?P<program>\S+))")
@@ -44,3 +46,4 @@ def read_cases():
 
 CASES = list(read_cases())
 EXCEPTIONS = dict(line.split(": ", 1) for line in read_lines("exceptions.txt"))
+SIGNED_FAILURES = signed_failures.read(HERE / "signed_failures.txt", {it.program for it in CASES})
