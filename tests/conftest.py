@@ -78,6 +78,9 @@ def pytest_addoption(parser):
         "--with-options", default="", metavar="OPTIONS", help="add these to every `ratel run`"
     )
     parser.addoption(
+        "--cpu-times", type=int, default=0, metavar="N", help="list the N tests that use most CPU"
+    )
+    parser.addoption(
         "--no-missing-features",
         action="store_true",
         help="fail, not skip, a program of the compatibility table that this machine cannot run",
@@ -94,10 +97,23 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_wanted, items)
 
 
-def pytest_terminal_summary(terminalreporter):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Unlike `--durations`, CPU time does not depend on what else the machine is doing."""
+    before = sum(os.times()[:4])
+    try:
+        return (yield)
+    finally:
+        item.user_properties.append(("CPU seconds", sum(os.times()[:4]) - before))
+
+
+def pytest_terminal_summary(terminalreporter, config):
     reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
     for line in third_party_suites.summary(reports):
         terminalreporter.write_line(line)
+    times = [(dict(it.user_properties).get("CPU seconds", 0), it.nodeid) for it in reports]
+    for seconds, name in sorted(times, reverse=True)[: config.getoption("--cpu-times")]:
+        terminalreporter.write_line(f"{seconds:6.1f} s of CPU  {name}")
 
 
 def pytest_configure():
