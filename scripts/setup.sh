@@ -118,7 +118,9 @@ need_python_tools() {
 
 # Builds `ratel` and `ratel-test-build`. Cargo gives both one name, so the normal one comes last.
 build_ratel() {
-    cargo build --release --locked --features test-hooks
+    # Users never run the test build, and these two crates take most of its time to optimise.
+    cargo build --release --locked --features test-hooks \
+        --config=profile.release.package.{ratel,ratel-profiler}.opt-level=1
     install "$target/release/ratel" "$target/release/ratel-test-build"
     cargo build --release --locked
 }

@@ -40,8 +40,11 @@ other argument of `subprocess.run`. A result has `status` (negative for a signal
 
 `--with-options=--jail` adds that to every run of those fixtures, and of the table of programs.
 `--backend sgx` uses hardware, and leaves out the tests that are marked `simulator`.
-A test marked `@pytest.mark.full` runs only under `--full`. `packages/` lists the Debian packages
-that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
+
+Only `--full` runs a test that is marked `full`, the cases that a `by_default` mark leaves out, and
+the SGX1 case of a test that is not marked `both_versions`. Each defence and each feature keeps a
+test that runs by default. `--cpu-times=30` shows what is worth moving. `packages/` lists the Debian
+packages that tests need: `*default.txt` for every run, and `*full.txt` for `--full`.
 """
 
 import contextlib
@@ -68,6 +71,7 @@ from signed_command import SignedCommand
 
 pytest.register_assert_rewrite("job_runner")
 
+SGX_VERSIONS = {"sgx2": ["--sgx", "2"], "sgx1": ["--sgx", "1"]}
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 
 
@@ -85,6 +89,27 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, not skip, a program of the compatibility table that this machine cannot run",
     )
+
+
+def runs_by_default(item):
+    if chosen := item.get_closest_marker("by_default"):
+        return item.callspec.id in chosen.args
+    is_sgx1 = hasattr(item, "callspec") and item.callspec.params.get("sgx") == SGX_VERSIONS["sgx1"]
+    return not is_sgx1 or item.get_closest_marker("both_versions") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Sees all cases of one test together, so it can tell that `by_default` names real ones."""
+    made = yield
+    cases = [it for it in made if isinstance(it, pytest.Function)] if isinstance(made, list) else []
+    if cases and (chosen := cases[0].get_closest_marker("by_default")):
+        ids = [case.callspec.id for case in cases]
+        assert set(chosen.args) <= set(ids), f"{cases[0].originalname} has only the cases {ids}"
+    for case in cases:
+        if not runs_by_default(case):
+            case.add_marker(pytest.mark.full)
+    return made
 
 
 def pytest_collection_modifyitems(config, items):
@@ -142,9 +167,9 @@ def ratel_test_build():
     return built("RATEL_TEST_BUILD", "ratel-test-build")
 
 
-@pytest.fixture(params=["2", "1"], ids=["sgx2", "sgx1"])
+@pytest.fixture(params=SGX_VERSIONS.values(), ids=list(SGX_VERSIONS))
 def sgx(request):
-    return ["--sgx", request.param]
+    return request.param
 
 
 @pytest.fixture(scope="session")

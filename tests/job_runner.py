@@ -24,12 +24,11 @@ PYTHON = "/usr/bin/python3"
 # In place of options: each command goes through `ratel init`, and then through `ratel sign`.
 SIGNED = ["signed"]
 
-# SGX1 runs only under --full, to save time.
 on_each_sgx = pytest.mark.parametrize(
     "sgx",
     [
         pytest.param(["--sgx", "2"], id="sgx2"),
-        pytest.param(["--sgx", "1"], id="sgx1", marks=pytest.mark.full),
+        pytest.param(["--sgx", "1"], id="sgx1"),
         pytest.param(SIGNED, id="signed"),
     ],
 )

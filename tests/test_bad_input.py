@@ -286,6 +286,7 @@ def test_an_enormous_file_of_settings_is_refused(command, tmp_path, start, piece
     path.unlink()
 
 
+@pytest.mark.full
 def test_a_manifest_may_list_100_000_paths(command, tmp_path):
     harness.populate(tmp_path / "files", {"0": "x"})
     for number in range(1, 100_000):

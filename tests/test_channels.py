@@ -122,6 +122,9 @@ def test_a_host_that_changes_bytes_breaks_the_connection(project, pair, change, 
 
 @pytest.mark.parametrize("wrong", ["server", "client-product", "client-version"])
 @pytest.mark.parametrize("env", [None, OFF], ids=["defended", "undefended"])
+@pytest.mark.by_default(
+    "defended-server", "undefended-server", "defended-client-product", "defended-client-version"
+)
 def test_a_wrong_peer_is_refused(project, pair, wrong, env):
     signer = {"mrsigner": project.sign()["mrsigner"], "product_id": 2}
     names = {
@@ -221,6 +224,7 @@ def test_encrypted_pipes_behave_as_linuxs(project, options):
 @pytest.mark.parametrize(
     "make", ["os.pipe()", "[it.detach() for it in socket.socketpair()]"], ids=["pipe", "pair"]
 )
+@pytest.mark.by_default("pipe-True", "pipe-False", "pair-True")
 def test_the_host_cannot_read_what_goes_to_a_child(project, ratel_test_build, make, encrypts):
     project.ratel = ratel_test_build
     project.sign(encrypt_pipes=encrypts)

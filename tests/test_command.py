@@ -106,6 +106,7 @@ def test_options_end_at_the_program(run_ratel):
     assert (result.stdout.split(), result.stderr) == (words, "")
 
 
+@pytest.mark.both_versions
 def test_too_small_an_enclave_names_a_size_that_works(run_ratel, sgx):
     result = run_ratel(["echo", "fits"], [*sgx, "--size", "1M"])
     assert_failed(result, 125, "too small")
@@ -113,6 +114,7 @@ def test_too_small_an_enclave_names_a_size_that_works(run_ratel, sgx):
     assert run_ratel(["echo", "fits"], [*sgx, "--size", minimum]).stdout == "fits\n"
 
 
+@pytest.mark.both_versions
 def test_program_too_large_for_the_enclave(run_ratel, compile_c, sgx):
     program = compile_c("char huge[200 << 20]; int main(int argc, char **) { return huge[argc]; }")
     assert_failed(run_ratel([program], [*sgx, "--size", "128M"]), 125, "--size")
@@ -257,6 +259,7 @@ def test_exit_status(status, compare):
         ("__builtin_abort()", signal.SIGABRT),
     ],
 )
+@pytest.mark.both_versions
 def test_fatal_signal(statement, number, compile_c, compare):
     compare([compile_c(f"int main(void) {{ {statement}; }}", "-w")], status=-number)
 
@@ -293,6 +296,7 @@ int main(void)
 """
 
 
+@pytest.mark.both_versions
 def test_running_out_of_memory_gives_enomem(compile_c, run_ratel, sgx):
     result = run_ratel([compile_c(GREEDY)], [*sgx, "--size", "128M"])
     assert (result.status, result.stderr) == (0, "")
@@ -318,6 +322,7 @@ int main(int, char **argv)
 """
 
 
+@pytest.mark.both_versions
 def test_stats(compile_c, run, ratel, sgx, tmp_path, environment):
     options = [*sgx, "--size", "256M", "--stats", "relative.json"]
     assert run([ratel, "run", *options, compile_c(CALLS), "0"]).status == 0

@@ -58,6 +58,7 @@ def test_entries_out_of_turn_are_refused(attack):
     assert (result.status, result.stderr) == (0, "ratel: host: entry refused\n" * 3)
 
 
+@pytest.mark.both_versions
 def test_the_hosts_flags_do_not_reach_the_runtime(attack, sgx):
     assert attack(NOTHING, *sgx, sim="dirty-entry").status == 0
     assert attack(NOTHING, *sgx, off="entry-hygiene").status == 0
@@ -124,6 +125,7 @@ def test_the_program_cannot_remap_the_translator(attack):
     assert errnos == ["EINVAL", "ENOMEM", "ENOMEM", "EFAULT", "ENOMEM", "ENOSYS"]
 
 
+@pytest.mark.both_versions
 def test_the_host_cannot_forge_a_fault(attack, sgx):
     source = """
         volatile int ticks;
@@ -221,6 +223,7 @@ FIXED_CANARY = {"flags": ["-static", f"-Wl,--section-start=.canary={CANARY:#x}"]
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.by_default("sgx2-1")
 def test_an_aex_anywhere_in_the_entry_code_does_no_harm(seed, attack, runtime_symbols, sgx):
     start = runtime_symbols["_start"]
     labels = ["_start", "ratel_primary", "ratel_park", "ratel_gate", "ratel_return"]

@@ -245,6 +245,7 @@ def every_kind(compile_c):
 
 
 @pytest.mark.parametrize("options", [[], ["-debug"], ["-thread_private"]], ids=str)
+@pytest.mark.by_default("[]", "['-thread_private']")
 def test_emitted_code_is_clean(options, every_kind, ratel, environment):
     with waiting([ratel, "run", *options, every_kind], environment) as pid:
         code = emitted_code(pid, has_traces="-thread_private" in options)
@@ -270,7 +271,12 @@ def test_control_build_without_rewriting_is_caught(every_kind, ratel_test_build,
 
 @pytest.mark.parametrize(
     "options",
-    [["-debug"], ["-max_bb_instrs", "1"], ["-opt_memory"], ["-max_trace_bbs", "128"]],
+    [
+        ["-max_bb_instrs", "1"],
+        pytest.param(["-debug"], marks=pytest.mark.full),
+        pytest.param(["-opt_memory"], marks=pytest.mark.full),
+        pytest.param(["-max_trace_bbs", "128"], marks=pytest.mark.full),
+    ],
     ids=lambda options: options[0],
 )
 @pytest.mark.parametrize("source", sorted(PROGRAMS.glob("insn_*.c")), ids=lambda path: path.stem)
@@ -299,6 +305,7 @@ MACHINE_DEPENDENT = {
 }
 
 
+@pytest.mark.both_versions
 def test_instructions_that_differ_between_machines(compile_c, run_ratel, sgx):
     probes = "".join(f'PROBE("{code}", -1, table);\n' for code in MACHINE_DEPENDENT)
     program = compile_c(f'#include "insn_probe.h"\nchar table[16];\nint main(void) {{{probes}}}')

@@ -63,6 +63,7 @@ def test_an_interrupted_server_still_gets_its_manifest(project, number):
 
 
 @pytest.mark.parametrize("forks", [True, False])
+@pytest.mark.by_default("True")
 def test_public_shared_memory_is_named_if_it_is_needed(project, forks):
     script = f"""
 import mmap
@@ -87,6 +88,7 @@ def test_what_the_run_makes_in_tmp_stays_private(project):
     assert not os.path.exists(path)
 
 
+@pytest.mark.full
 def test_odd_names_and_links_are_followed(project, tmp_path):
     project.write(
         {'a "b"\n': "1", os.fsdecode(b"odd/\xff"): "2", "../volume/file": "3", "../far": "4"}
@@ -118,6 +120,7 @@ def test_a_failure_is_passed_on(project):
     assert "other.toml" not in harness.snapshot(project.directory)
 
 
+@pytest.mark.full
 def test_run_again_it_keeps_the_identity_the_comments_and_every_edit(project):
     project.write({"first": "1", "second": "2", "by hand": "", "key/a": ""})
     script = "print(read(os.environ['FILE']), sys.argv[1:])"

@@ -85,6 +85,7 @@ def test_two_checkouts_have_one_manifest_and_one_measurement(project, tmp_path):
     assert len(seen) == 1
 
 
+@pytest.mark.full
 def test_a_program_whose_files_name_the_checkout_keeps_that_path(project):
     project.write({"settings": str(project / "input"), "input": "in"})
     result, manifest = project.init("print(read(read('settings')))")
@@ -95,6 +96,7 @@ def test_a_program_whose_files_name_the_checkout_keeps_that_path(project):
     assert project.signed_output() == "in\n"
 
 
+@pytest.mark.full
 def test_the_image_is_as_large_as_the_watched_enclave(project):
     script = (
         "import mmap; print(len(mmap.mmap(-1, 40 << 30, prot=0, flags=mmap.MAP_PRIVATE)) >> 30)"

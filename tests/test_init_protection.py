@@ -38,6 +38,7 @@ def test_no_directory_with_code_or_trusted_files_becomes_plain(project):
 
 
 @pytest.mark.parametrize("options", [[], ["--run-plain-code"]])
+@pytest.mark.by_default("options0")
 def test_no_module_is_loaded_from_a_plain_directory(project, options):
     script = """
         os.makedirs("org", exist_ok=True), write("org/report", ""), write("org/made.py", "")
@@ -186,6 +187,7 @@ def test_no_plaintext_is_left_and_nothing_of_the_users_is_lost(project):
 @pytest.mark.parametrize(
     "way", ["write('data/a', 'x')", "os.unlink('data/a')", "open('data/a', 'rb')"]
 )
+@pytest.mark.by_default("write('data/a', 'x')")
 def test_the_program_never_runs_over_ciphertext(project, way):
     project.init("write('data/a', 'kept')", "--encrypt", "data")
     project.signed_output()
@@ -200,6 +202,7 @@ def test_the_program_never_runs_over_ciphertext(project, way):
 
 
 @pytest.mark.parametrize("form", ["pem", "json", "der"])
+@pytest.mark.by_default("pem")
 def test_it_stops_at_a_private_key(project, form):
     pem = project.key.read_text()
     der = base64.b64decode("".join(pem.splitlines()[1:-1]))

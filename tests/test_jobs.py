@@ -23,11 +23,13 @@ def check(ratel, environment, sgx):
 
 
 @pytest.mark.parametrize("shell", ["bash", "dash"])
+@pytest.mark.by_default("bash-sgx2", "dash-sgx2", "dash-signed")
 def test_shell_script(shell, check):
     output = check(lambda runner: runner.run([shell, "posix.sh"]), "--run-plain-code")
     assert output.endswith("exit trap: 0\n")
 
 
+@pytest.mark.by_default("sgx2")
 def test_bash_extensions(check):
     assert check(lambda runner: runner.run(["bash", "extensions.bash"])).endswith("done\n")
 
@@ -65,6 +67,7 @@ class Terminal:
 
 
 @pytest.mark.parametrize("shell", ["bash --norc --noediting -i", "dash -i"], ids=["bash", "dash"])
+@pytest.mark.by_default("bash-sgx2", "dash-sgx2", "bash-signed")
 def test_interactive_shell(shell, check):
     ctrl_c, ctrl_d, ctrl_z = "\x03", "\x04", "\x1a"
 
@@ -107,6 +110,7 @@ def test_interactive_shell(shell, check):
     assert seen["exit"] == 5
 
 
+@pytest.mark.by_default("sgx2")
 def test_make_with_gcc(check):
     def job(runner):
         make = ["make", "--no-print-directory", "--jobs=2", "-C", "project"]
@@ -120,11 +124,13 @@ def test_make_with_gcc(check):
     assert "up to date" in again
 
 
+@pytest.mark.by_default("sgx2")
 def test_git(check):
     output = check(lambda runner: runner.run(["sh", "git.sh"]), "--run-plain-code")
     assert "Change the clone" in output
 
 
+@pytest.mark.by_default("sgx2")
 def test_python_subprocess(check):
     assert check(lambda runner: runner.run([PYTHON, "subprocesses.py"])).endswith("done\n")
 
@@ -132,10 +138,12 @@ def test_python_subprocess(check):
 @pytest.mark.parametrize(
     "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.full)]
 )
+@pytest.mark.by_default("fork-sgx2")
 def test_python_multiprocessing(method, check):
     assert "counter 600\n" in check(lambda runner: runner.run([PYTHON, "workers.py", method]))
 
 
+@pytest.mark.full
 def test_numpy_inference(check):
     assert sys.prefix != sys.base_prefix, "this needs the virtual environment of scripts/test"
 

@@ -198,6 +198,7 @@ def test_a_changed_key_holds_from_the_next_request(project, keys, serving):
     ],
     ids=["cut", "nested", "empty", "fifo", "missing", "cut-key", "missing-own-key"],
 )
+@pytest.mark.by_default("cut", "fifo", "cut-key")
 def test_nothing_is_released_until_a_bad_file_is_mended(project, rules, name, damage, cause):
     with running_server(project) as (server, options):
         (project / name).rename(project / "aside")

@@ -4,6 +4,8 @@ import pytest
 
 from harness import PROGRAMS
 
+pytestmark = pytest.mark.both_versions
+
 PRIVATE = ["--shared-memory", "private"]
 HEADERS = """
     #include <fcntl.h>

@@ -223,6 +223,7 @@ def test_other_wild_jumps_are_ordinary_faults(where, stray):
     assert (result.status, result.stdout, result.stderr) == (0, "SEGV\n", "")
 
 
+@pytest.mark.both_versions
 def test_nothing_falls_through_into_the_code_cache(stray, sgx):
     _, result = stray("fall_through", lambda process: process.cache_start, sgx)
     assert (result.status, result.stdout, result.stderr) == (0, "SEGV\n", "")

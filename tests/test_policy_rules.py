@@ -381,6 +381,7 @@ def test_a_hosts_policy_learns_nothing_new_of_a_release_image(project):
 
 
 @pytest.mark.parametrize("name", ["files", "paths"])
+@pytest.mark.by_default("sgx2-paths")
 def test_a_policy_that_allows_a_run_changes_nothing(compare, tmp_path, name):
     line = {
         "files": "mkdir -p a/b/ && echo x > a/b/f && ln -s b a/l && cp -a a c && mv c/ d"

@@ -59,6 +59,7 @@ def test_no_secret_is_on_the_wire(body, attack, tmp_path):
     assert SECRET in (tmp_path / "open").read_bytes()
 
 
+@pytest.mark.both_versions
 def test_only_touched_pages_are_sent(attack, sgx, tmp_path):
     def bytes_sent(touched):
         body = f"""
@@ -128,6 +129,7 @@ def test_tampering_fails_the_spawn(behaviour, attack):
     ids=["one-tcs", "aex"],
 )
 @pytest.mark.simulator
+@pytest.mark.by_default("one-tcs-fork", "aex-vfork")
 def test_in_the_simulators_stress_modes(name, options, modes, compile_c, run, run_ratel):
     program = compile_c(PROGRAMS / f"process_{name}.c")
     result = run_ratel([program], options, env={"RATEL_SIM": modes})

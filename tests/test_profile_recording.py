@@ -65,6 +65,7 @@ def test_samples_count_the_time_spent_translating(profile, run_kind):
 
 @pytest.mark.parametrize("link", [[], ["-static"]], ids=["dynamic", "static"])
 @pytest.mark.parametrize("run_kind", ["helpers", "jail"])
+@pytest.mark.by_default("helpers-dynamic", "jail-static")
 def test_samples_show_the_programs_own_stack(profile, compile_c, link, run_kind):
     program = compile_c(harness.WORKLOADS / "slow_patterns.c", "-fno-optimize-sibling-calls", *link)
     report, database = profile([program, "compute"], RUNS[run_kind])

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
@@ -108,7 +109,9 @@ def test_the_trace_has_every_call_inside_its_thread(profile, slow_patterns, run,
     assert flows[0] == flows[1] != []
 
 
-def test_the_page_shows_hostile_names_as_text(profile, slow_patterns, run, ratel, tool, tmp_path):
+@pytest.fixture
+def page(profile, slow_patterns, run, ratel, tmp_path):
+    """The report of a program with hostile names."""
     symbol = "</title></svg><script>document.write('owned')</script>\x1b[2J"
     program = tmp_path / "\"><img src=x onerror=document.title='owned'>&amp;"
     shutil.copy(slow_patterns, program)
@@ -120,9 +123,22 @@ def test_the_page_shows_hostile_names_as_text(profile, slow_patterns, run, ratel
     assert "\x1b" not in run([ratel, "report", "profile.db"]).stdout
 
     # Without its content policy, the page has only its escapes to stand on.
-    page = re.sub(
+    return re.sub(
         r"<meta http-equiv.*?>", "", run([ratel, "report", "--html", "profile.db"]).stdout
     )
+
+
+def test_the_page_escapes_hostile_names(page):
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.handle_data = texts.append
+    parser.feed(page)
+    assert ("svg" in tags, tags & {"script", "img", "link", "iframe"}) == (True, set())
+    assert all(name in "".join(texts) for name in ["<script>document.write", "<img src=x"])
+
+
+@pytest.mark.full
+def test_a_browser_shows_hostile_names_as_text_and_draws_each_chart(page, run, tool, tmp_path):
     probe = """<body onload="const all = selector => [...document.querySelectorAll(selector)];
         document.documentElement.textContent = JSON.stringify({
             title: document.title, text: document.body.innerText,

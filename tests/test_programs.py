@@ -3,6 +3,7 @@ Together they must make every call that Ratel forwards or emulates."""
 
 import json
 import os
+import re
 
 import pytest
 
@@ -12,8 +13,19 @@ from harness import PROGRAMS, SKIP_STATUS, SOURCES
 WITH_NEWER_CALLS = [source for source in SOURCES if "exists(" in source.read_text()]
 
 
+# What runs on SGX1 without `--full`: those whose subject is memory, faults, TCS or time.
+DEPENDS_ON_VERSION = re.compile(
+    "memory_.*|(calls|self)_memory|(insn|signal)_faults|calls_(bad_pointers|clocks|time)"
+    "|insn_(cpuid|rdtsc)|process_(cpu_time|fork)|thread_(many|timeouts)"
+)
+
+
 def each(sources):
-    return pytest.mark.parametrize("source", sources, ids=lambda path: path.stem)
+    def case(source):
+        marks = [pytest.mark.both_versions] if DEPENDS_ON_VERSION.fullmatch(source.stem) else []
+        return pytest.param(source, id=source.stem, marks=marks)
+
+    return pytest.mark.parametrize("source", [case(source) for source in sources])
 
 
 @pytest.fixture(scope="session")

@@ -29,10 +29,9 @@ def test_the_host_cannot_move_a_shared_position(project, ratel_test_build, defen
     assert ("the host lied" in result.stderr, "b'pay" in result.stdout) == (defended, not defended)
 
 
-@pytest.mark.parametrize(
-    "seed", [1, 2, 3, 4, *(pytest.param(n, marks=pytest.mark.full) for n in range(5, 20))]
-)
+@pytest.mark.parametrize("seed", range(1, 20))
 @pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])
+@pytest.mark.by_default("encrypted-1", "encrypted-2", "private-3", "plain-5")
 def test_files_behave_as_on_linux(project, tmp_path, kind, seed):
     workload = harness.WORKLOADS / "random_file_calls.py"
     project.sign(trusted=[workload], sgx=1 + seed % 2, **{kind: ["box"]})
@@ -159,6 +158,7 @@ def test_killing_ratel_loses_nothing_that_was_synced(project, start_ratel):
 
 
 @pytest.mark.parametrize("kibibytes", [200, 308, 1000])
+@pytest.mark.by_default("308")
 def test_a_full_disk_loses_nothing_that_was_synced(project, in_namespaces, kibibytes):
     project.sign(encrypted=["data"])
     script = f"""mkdir data && mount -t tmpfs -o size={kibibytes}k none data

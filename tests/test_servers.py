@@ -21,6 +21,7 @@ pytestmark = on_each_sgx
 POSTGRESQL = Path("/usr/lib/postgresql/15/bin")
 
 
+@pytest.mark.by_default("sgx2")
 def test_redis_saves_in_the_background(ratel, environment, sgx):
     def job(runner):
         def start():

@@ -17,6 +17,7 @@ def identity(project, *words, **how):
     return json.loads(project.succeed("measure", "--json", *words, **how))
 
 
+@pytest.mark.both_versions
 def test_an_image_runs_and_measure_agrees_with_its_quote(project, sgx):
     signed = project.sign(product_id=7, security_version=3, sgx=int(sgx[1]))
     quote = bytes.fromhex(

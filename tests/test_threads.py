@@ -18,7 +18,7 @@ THREADED = sorted(PROGRAMS.glob("thread_*.c"))
 
 
 @pytest.mark.parametrize("source", THREADED, ids=lambda path: path.stem)
-@pytest.mark.parametrize("tcs", ["1", "4"])
+@pytest.mark.parametrize("tcs", ["1", pytest.param("4", marks=pytest.mark.full)])
 def test_threads_share_few_tcs(source, tcs, compile_c, run, run_ratel):
     program = compile_c(source)
     result = run_ratel([program], ["--sgx", "1", "--tcs", tcs])
@@ -34,10 +34,12 @@ def test_a_thousand_threads_live_at_once(many_threads, run_ratel):
     assert run_ratel([many_threads, "live", 1000]).stdout == "1000 made, no error, 1 left\n"
 
 
+@pytest.mark.full
 def test_clone_gives_eagain_at_the_limit(many_threads, run_ratel):
     assert run_ratel([many_threads, "live", 5000]).stdout == "4095 made, EAGAIN, 1 left\n"
 
 
+@pytest.mark.both_versions
 def test_clone_gives_eagain_when_a_small_enclave_is_full(many_threads, run_ratel, sgx):
     result = run_ratel([many_threads, "live", 5000], [*sgx, "--size", "256M"])
     made, outcome = result.stdout.split(" made, ")
@@ -137,6 +139,7 @@ def test_waiting_threads_sleep(compile_c, start_ratel):
 
 @pytest.mark.timeout(SOAK_SECONDS + 240)
 @pytest.mark.parametrize("options", [["--sgx", "2"], ["--sgx", "1", "--tcs", "3"]], ids=["2", "1"])
+@pytest.mark.by_default("1")
 def test_soak(options, compile_c, run_ratel):
     soak = compile_c(WORKLOADS / "soak.c")
     # Each AEX brings a SIGWINCH, and so the primary handler.
@@ -181,6 +184,7 @@ def build(tmp_path_factory):
     return tmp_path_factory.mktemp("build")
 
 
+@pytest.mark.full
 def test_go(build, run, compare, tool):
     settings = {"CGO_ENABLED": "0", "GOCACHE": str(build / "cache"), "PATH": os.environ["PATH"]}
     built = run([tool("go"), "build", "-o", build, WORKLOADS / "collector.go"], env=settings)
@@ -194,6 +198,7 @@ def test_node(compare, tool):
 
 
 @pytest.mark.parametrize("attempt", range(JAVA_RUNS))
+@pytest.mark.full
 def test_java(attempt, build, run, run_ratel, tool):
     if attempt == 0 or not (build / "Jit.class").exists():
         assert run([tool("javac"), "-d", build, WORKLOADS / "Jit.java"]).status == 0
