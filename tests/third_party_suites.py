@@ -20,11 +20,13 @@ def summary(reports):
     parts = sorted(value for it in reports for name, value in it.user_properties if name == COUNTS)
     sums = {}
     for title, *counts in parts:
-        for name in [title.split()[0], "All suites"]:
-            sums[name] = [sum(pair) for pair in zip(sums.get(name, [0] * 3), counts, strict=True)]
+        sums.setdefault(title.split()[0], []).append(counts)
+    if parts:
+        sums["All suites"] = [counts for _, *counts in parts]
+    totals = [[title, *map(sum, zip(*rows, strict=True))] for title, rows in sums.items()]
     return [
         f"{title}: {cases:,} cases, {native:,} pass natively, {inside:,} of those under Ratel"
-        for title, cases, native, inside in [*parts, *([name, *it] for name, it in sums.items())]
+        for title, cases, native, inside in [*parts, *totals]
     ]
 
 
