@@ -211,5 +211,12 @@ def test_every_documented_profiler_flag_is_tried():
     assert sorted(re.findall(r"`(-\w+)", first_column)) == sorted(PROFILER_FLAGS)
 
 
+def test_the_readme_gives_the_tables_counts():
+    lines = (harness.ROOT / "README.md").read_text().splitlines()
+    [line] = [it for it in lines if "`scripts/test --compatibility`" in it]
+    counts = {len(CASES) - len(failures) for failures in ({}, EXCEPTIONS, SIGNED_FAILURES)}
+    assert set(map(int, re.findall(r"\d+", line))) == counts
+
+
 def test_the_page_is_current():
     assert page.PAGE.read_text() == page.current_page(), "run scripts/test --compatibility"
