@@ -2,7 +2,7 @@
 
 use crate::cmake::run;
 use crate::gate;
-use crate::source::{self, Patch};
+use crate::source::{self, Changes};
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 use std::fmt::Write;
@@ -24,8 +24,8 @@ const TOOLS: [&str; 2] = ["coverage", "icount"];
 const KIT: &str = "clients/kit";
 
 /// Writes the Rust source that embeds all three, and returns its path.
-pub fn build(cache: &Path, patches: &[Patch], core_headers: &Path, out: &Path) -> Result<PathBuf> {
-    let built = cached_extensions(cache, patches, core_headers)?;
+pub fn build(cache: &Path, changes: &Changes, core_headers: &Path, out: &Path) -> Result<PathBuf> {
+    let built = cached_extensions(cache, changes, core_headers)?;
     let kit = Path::new(KIT).canonicalize()?;
     let mut tools = Vec::new();
     for tool in TOOLS {
@@ -54,12 +54,12 @@ fn file_name(extension: &str) -> String {
 }
 
 /// A folder with the libraries, and all headers in `include`. Few patches change it.
-fn cached_extensions(cache: &Path, patches: &[Patch], core_headers: &Path) -> Result<PathBuf> {
+fn cached_extensions(cache: &Path, changes: &Changes, core_headers: &Path) -> Result<PathBuf> {
     let headers = files(core_headers, core_headers)?;
     let mut hash = Sha256::new();
     hash.update(crate::VERSION);
     hash.update(gate::CPUID.to_le_bytes());
-    for patch in patches.iter().filter(|patch| patch.text.contains("\n--- a/ext/")) {
+    for patch in changes.patches.iter().filter(|patch| patch.text.contains("\n--- a/ext/")) {
         hash.update(&patch.text);
     }
     let recipe = ["build/clients.rs", "clients/extension.c", "clients/kit/compile_flags.txt"];
@@ -72,7 +72,7 @@ fn cached_extensions(cache: &Path, patches: &[Patch], core_headers: &Path) -> Re
     }
 
     let (source, partial) = (cache.join("patched/source"), cache.join("extensions-partial"));
-    source::update_copy(&source, patches)?;
+    source::update_copy(&source, changes)?;
     let include = partial.join("include");
     if partial.exists() {
         fs::remove_dir_all(&partial)?;

@@ -10,7 +10,7 @@ mod source;
 use anyhow::{Context, Result};
 use cmake::Profile;
 use sha2::{Digest, Sha256};
-use source::Patch;
+use source::Changes;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -18,6 +18,7 @@ const VERSION: &str = "11.90.1";
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=clients");
+    println!("cargo::rerun-if-changed=overlay");
     println!("cargo::rerun-if-changed=patches");
     println!("cargo::rerun-if-env-changed=RATEL_BUILD_CACHE");
     println!("cargo::rustc-env=DYNAMORIO_VERSION={VERSION}");
@@ -27,20 +28,20 @@ fn main() -> Result<()> {
     let lock = fs::File::create(cache.join("lock"))?;
     lock.lock()?;
 
-    let patches = source::read_series(Path::new("patches"))?;
+    let (changes, no_changes) = (Changes::read()?, Changes::default());
     let mut wanted = vec![
-        ("RELEASE", "patched", &patches[..], Profile::Release),
-        ("DEBUG", "patched", &patches[..], Profile::Debug),
+        ("RELEASE", "patched", &changes, Profile::Release),
+        ("DEBUG", "patched", &changes, Profile::Debug),
     ];
     if env::var_os("CARGO_FEATURE_BASELINE").is_some() {
-        wanted.push(("BASELINE", "unpatched", &[], Profile::Stock));
+        wanted.push(("BASELINE", "unpatched", &no_changes, Profile::Stock));
     }
-    for (name, tree, patches, profile) in wanted {
-        let library = cached_library(&cache, tree, patches, profile)?;
+    for (name, tree, changes, profile) in wanted {
+        let library = cached_library(&cache, tree, changes, profile)?;
         println!("cargo::rustc-env=DYNAMORIO_{name}={}", library.display());
         if name == "RELEASE" {
             let embedding =
-                clients::build(&cache, patches, &library.with_file_name("include"), &out_dir()?)?;
+                clients::build(&cache, changes, &library.with_file_name("include"), &out_dir()?)?;
             println!("cargo::metadata=clients={}", embedding.display());
         }
     }
@@ -66,14 +67,14 @@ fn cache_dir() -> Result<PathBuf> {
 fn cached_library(
     cache: &Path,
     tree: &str,
-    patches: &[Patch],
+    changes: &Changes,
     profile: Profile,
 ) -> Result<PathBuf> {
-    let finished = cache.join(format!("{tree}-{}-{}", profile.name(), key(patches, profile)));
+    let finished = cache.join(format!("{tree}-{}-{}", profile.name(), key(changes, profile)));
     let library = finished.join("libdynamorio.so");
     if !library.exists() {
         let tree = cache.join(tree);
-        source::update_copy(&tree.join("source"), patches)?;
+        source::update_copy(&tree.join("source"), changes)?;
         let built = cmake::build(&tree, profile)?;
 
         fs::create_dir_all(&finished)?;
@@ -86,14 +87,12 @@ fn cached_library(
     Ok(library)
 }
 
-fn key(patches: &[Patch], profile: Profile) -> String {
+fn key(changes: &Changes, profile: Profile) -> String {
     let mut hash = Sha256::new();
     hash.update(VERSION);
     hash.update(cmake::definitions(profile).join(" "));
     hash.update(cmake::c_flags(profile));
-    for patch in patches {
-        hash.update(&patch.text);
-    }
+    changes.add_to(&mut hash);
     short(hash)
 }
 

@@ -1,7 +1,8 @@
-//! Finds DynamoRIO's source in Cargo's registry, and keeps a patched copy of it.
+//! Finds DynamoRIO's source in Cargo's registry, and keeps a copy of it with Ratel's changes.
 
 use anyhow::{Context, Result, bail, ensure};
 use diffy::patch_set::{FileOperation, ParseOptions, PatchSet};
+use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
@@ -9,27 +10,52 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 use walkdir::WalkDir;
 
-pub struct Patch {
+pub struct TextFile {
     path: PathBuf,
     pub text: String,
 }
 
-pub fn read_series(folder: &Path) -> Result<Vec<Patch>> {
-    let mut series = Vec::new();
-    for entry in WalkDir::new(folder).sort_by_file_name() {
-        let path = entry?.into_path();
-        if path.extension().is_some_and(|extension| extension == "patch") {
-            series.push(Patch { text: fs::read_to_string(&path)?, path });
+/// How Ratel's DynamoRIO differs from the original.
+#[derive(Default)]
+pub struct Changes {
+    /// In the order in which they apply.
+    pub patches: Vec<TextFile>,
+    /// New files, by their paths in DynamoRIO's tree.
+    overlay: Vec<TextFile>,
+}
+
+impl Changes {
+    pub fn read() -> Result<Self> {
+        Ok(Self {
+            patches: read_folder("patches", &["patch"])?,
+            overlay: read_folder("overlay", &["c", "h"])?,
+        })
+    }
+
+    pub fn add_to(&self, hash: &mut Sha256) {
+        for file in self.patches.iter().chain(&self.overlay) {
+            hash.update(format!("{}\0{}\0", file.path.display(), file.text));
         }
     }
-    Ok(series)
+}
+
+fn read_folder(folder: &str, extensions: &[&str]) -> Result<Vec<TextFile>> {
+    let mut files = Vec::new();
+    for entry in WalkDir::new(folder).sort_by_file_name() {
+        let path = entry?.into_path();
+        if path.extension().is_some_and(|found| extensions.iter().any(|it| found == *it)) {
+            let text = fs::read_to_string(&path)?;
+            files.push(TextFile { path: path.strip_prefix(folder)?.into(), text });
+        }
+    }
+    Ok(files)
 }
 
 /// Writes only the files that differ, which keeps the times of the others.
-pub fn update_copy(copy: &Path, patches: &[Patch]) -> Result<()> {
+pub fn update_copy(copy: &Path, changes: &Changes) -> Result<()> {
     let original = locate()?;
     let mut patched = HashMap::new();
-    for patch in patches {
+    for patch in &changes.patches {
         apply(patch, &original, &mut patched)
             .with_context(|| format!("cannot apply {}", patch.path.display()))?;
     }
@@ -47,7 +73,15 @@ pub fn update_copy(copy: &Path, patches: &[Patch]) -> Result<()> {
         };
         write_if_changed(&target, &wanted)?;
     }
-    patched.iter().try_for_each(|(name, text)| write_if_changed(&copy.join(name), text.as_bytes()))
+    for file in &changes.overlay {
+        ensure!(
+            !original.join(&file.path).exists(),
+            "{} needs a patch, since DynamoRIO has that file",
+            file.path.display()
+        );
+        write_if_changed(&copy.join(&file.path), file.text.as_bytes())?;
+    }
+    Ok(())
 }
 
 fn write_if_changed(path: &Path, wanted: &[u8]) -> Result<()> {
@@ -57,17 +91,14 @@ fn write_if_changed(path: &Path, wanted: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn apply(patch: &Patch, original: &Path, patched: &mut HashMap<PathBuf, String>) -> Result<()> {
+fn apply(patch: &TextFile, original: &Path, patched: &mut HashMap<PathBuf, String>) -> Result<()> {
     for file in PatchSet::parse(&patch.text, ParseOptions::unidiff()) {
         let file = file?;
-        let (name, is_new) = match file.operation().strip_prefix(1) {
-            FileOperation::Modify { modified, .. } => (modified, false),
-            FileOperation::Create(name) => (name, true),
-            _ => bail!("a patch may only modify or create files"),
+        let FileOperation::Modify { modified: name, .. } = file.operation().strip_prefix(1) else {
+            bail!("a patch may only modify files: put a new one in overlay/")
         };
         let text = match patched.entry(PathBuf::from(&*name)) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) if is_new => entry.insert(String::new()),
             Entry::Vacant(entry) => entry.insert(fs::read_to_string(original.join(&*name))?),
         };
         let hunks = file.patch().as_text().context("a patch must be text")?;

@@ -22,7 +22,7 @@ pub enum Note {
     Check = 0x5241_5445_4c00,
     /// Its checks stay as they are.
     Guarded,
-    /// It starts a trace, and jumps over code that seldom runs. Patch 0026 moves that to the end.
+    /// It starts a trace, and jumps over code that seldom runs. A patch moves that to the end.
     Detours,
 }
 
