@@ -2,6 +2,7 @@
 
 use super::{mmap, pool::Pool};
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
+use ratel_abi::messages::{Start, encode};
 use ratel_abi::ocall::{Op, area};
 use ratel_driver::ThreadKey;
 use ratel_sgx_arch::PAGE_SIZE;
@@ -171,6 +172,17 @@ impl Area {
     /// Puts a short answer in the service buffer.
     pub fn leave(&mut self, bytes: &[u8]) {
         self.buffers()[..bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// In the first thread's area.
+    pub fn leave_start_message(&mut self, start: &Start) {
+        let message = encode(start);
+        self.call_buffer()[..message.len()].copy_from_slice(&message);
+        self.set(area::RESULT, message.len() as u64);
+        self.set(
+            area::BLOCKED,
+            start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals),
+        );
     }
 
     pub fn call_buffer(&mut self) -> &mut [u8] {

@@ -1,18 +1,24 @@
-//! Everything that needs `unsafe`: raw system calls, mappings and signal handling.
+//! What the host needs of Linux: descriptors, mappings, signals and raw system calls. All `unsafe`
+//! code is here.
 
 pub mod alarm;
 pub mod area;
 pub mod call;
 pub mod channel;
+pub mod descriptors;
 pub mod door;
+pub mod error;
 pub mod lifeline;
 pub mod mapped;
+pub mod messages;
 pub mod pool;
 pub mod process;
 pub mod relay;
 pub mod sampler;
 pub mod shared;
 pub mod steps;
+#[cfg(feature = "test-hooks")]
+pub mod test_hooks;
 pub mod timers;
 pub mod title;
 pub mod twin;
@@ -20,6 +26,15 @@ pub mod view;
 pub mod window;
 
 use std::io;
+use std::sync::{Mutex, MutexGuard};
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the process")
+}
+
+pub fn errno<T>(code: i32) -> io::Result<T> {
+    Err(io::Error::from_raw_os_error(code))
+}
 
 /// The result of a libc function that gives -1 and sets `errno` when it fails.
 fn check(result: impl Into<i64>) -> io::Result<u64> {

@@ -1,7 +1,7 @@
 //! The memory that a broker shares with its jail: a first page, then room for every area.
 
 use super::area::{self, advise};
-use crate::lock;
+use super::lock;
 use ratel_abi::ocall::MAX_THREADS;
 use std::io;
 use std::sync::Mutex;

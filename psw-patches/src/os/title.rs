@@ -1,6 +1,6 @@
 //! Makes `/proc/PID/cmdline` and `environ` the program's, for `ps` and the like.
 
-use super::check;
+use super::{check, lock};
 use std::sync::Mutex;
 use std::{fs, io, thread};
 
@@ -26,7 +26,7 @@ fn own_status() -> io::Result<impl Fn(usize) -> u64> {
 
 /// The arguments are the first `length` bytes of `strings`, and the environment is the rest.
 pub fn show(strings: Vec<u8>, length: u64) -> io::Result<()> {
-    let mut shown = crate::lock(&SHOWN);
+    let mut shown = lock(&SHOWN);
     for _ in 0..ATTEMPTS {
         let field = own_status()?;
         if field(THREADS) != 1 {

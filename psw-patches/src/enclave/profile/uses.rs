@@ -1,0 +1,40 @@
+//! The ways of using a file or shared memory that a run can record.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Use {
+    /// Only its status was asked for.
+    Look,
+    /// For a directory: it was opened, perhaps to be listed.
+    Read,
+    Run,
+    Write,
+    /// The name was removed, moved, or made so that it must not be there the next time.
+    Rename,
+    /// A shared mapping that can be written. An empty path stands for anonymous memory.
+    Share,
+    // These have no path.
+    AttachSegment,
+    Fork,
+    ControlJobs,
+    PassPipe,
+    /// In place of the path there is an encoded incident, for `ratel policy learn`.
+    Learn,
+
+    // Only `ratel init` hears of these.
+    /// The path did not exist before.
+    Make,
+    /// The program would have made this directory, had it not been there.
+    Ensure,
+    /// The program would have removed this file, had it been there.
+    Clear,
+    /// A socket or a FIFO was made there.
+    MakeNode,
+    /// A file got a second or another name. A NUL parts the old path from the new one.
+    Move,
+    /// It was looked for, and is not there.
+    Miss,
+    /// The run was stopped before it changed this encrypted file.
+    Overwrite,
+}

@@ -1,0 +1,85 @@
+//! Sets up all that a run's processes share, and starts the first.
+
+use super::process::Process;
+use super::{Launch, exitless, inherit, threads};
+use crate::enclave::image::Image;
+use crate::enclave::profile::track::Recording;
+use crate::os::descriptors::{self, Hidden};
+use crate::os::error::{Error, SPACE, failed};
+use crate::os::{lock, window::Window};
+use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
+use crate::services::signed::{PrivateFiles, Run};
+use crate::services::{Lineage, abort, views, watch::Watcher};
+use ratel_driver::{Confinement, Platform};
+use std::convert::Infallible;
+use std::fs::File;
+
+/// Runs the program in place of this process: it inherits the environment, descriptors and signal
+/// state, and its end is the process's. Returns only if the enclave cannot be started.
+pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infallible, Error> {
+    let confine = || {
+        #[cfg(feature = "test-hooks")]
+        if crate::os::test_hooks::does("without-keys") {
+            return Ok(Confinement::without_keys());
+        }
+        Confinement::new(platform)
+    };
+    let confinement = launch.confine.then(confine).transpose()?;
+    let inherited = inherit::clean(&mut launch).and_then(|()| descriptors::open_now());
+    let inherited = inherited.map_err(failed("list the open descriptors", "mount /proc"))?;
+    let hidden = Hidden::reserve(!image.catalog.is_empty())
+        .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
+    let hidden: &Hidden = Box::leak(Box::new(hidden));
+    if let Some(path) = &launch.stats {
+        let what = format!("write statistics to {}", path.display());
+        let [file] = (hidden.open(|| Ok([File::create(path)?])))
+            .map_err(failed(what, "choose another file for --stats"))?;
+        *lock(&abort::ENDING) = Some(file.into());
+    }
+    let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
+    let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
+    let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
+    let (aesmd, surroundings) = (launch.aesmd.clone(), launch.surroundings.clone());
+    let run = (surroundings.is_signed.then(|| Run::begin(hidden)).transpose())
+        .map_err(failed("connect the run's processes", "raise `ulimit -n`, and mount /proc"))?;
+    let is_for_init = launch.environment.is_some();
+    let watcher =
+        launch.watch.as_ref().map(|it| Watcher::connect(hidden, it, is_for_init)).transpose();
+    let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
+    let folders = Some(surroundings.private_folders).filter(|count| *count > 0);
+    let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
+        .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;
+    let (logs, private) =
+        (launch.log_directory.as_deref(), private_files.as_ref().map(|it| &*it.path));
+    let enforcer = Enforcer::begin(&launch.orders, &surroundings, logs, hidden, private);
+    let enforcer =
+        enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.let_go(hidden)))?;
+    let (rings, profiles_paths) = (launch.profile, launch.profiles_paths);
+    let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
+
+    let window = Window::reserve(image.config.enclave_size, confinement)
+        .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
+    let lineage = Box::leak(Box::new(Lineage {
+        platform: platform.clone(),
+        confinement,
+        image,
+        window,
+        views: views::Table::default(),
+        hidden,
+        is_jailed,
+        is_traced: first.settings.trace_calls,
+        aesmd,
+        surroundings,
+        private_files,
+        run,
+        watcher,
+        ledger: enforcer.as_ref().and_then(|enforcer| enforcer.ledger),
+        recording: Recording { rings, version: platform.version },
+        profiles_paths,
+    }));
+    let guard = is_guarded.then(|| Guard::new(hidden));
+    let checks = Box::leak(Box::new(Checks { guard, enforcer }));
+    let (process, area) = Process::begin(lineage, checks, most_helpers, Some(first))
+        .inspect_err(|_| lineage.tidy_up())?;
+    threads::run_first(process, area)
+}

@@ -1,0 +1,48 @@
+//! Starts and ends the run's processes and threads. Each thread takes its OCALLs from here down
+//! through the sandbox to the services.
+
+mod dispatch;
+mod exit;
+mod exitless;
+mod first_process;
+mod fork;
+mod inherit;
+mod process;
+mod threads;
+mod vfork;
+
+pub use first_process::run;
+
+use crate::enclave::profile::Rings;
+use crate::sandbox::policy::Orders;
+use crate::services::signed::Surroundings;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// What to run, and what to say about it. None of this is measured.
+pub struct Launch {
+    /// As `execve` would be given it.
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    pub strace: bool,
+    pub confine: bool,
+    pub jail: bool,
+    /// It has no effect with `confine` or `jail`.
+    pub exitless: bool,
+    pub stats: Option<PathBuf>,
+    /// Absolute.
+    pub log_directory: Option<PathBuf>,
+    /// Absolute: a socket to ask for quotes, in place of the platform's usual source.
+    pub aesmd: Option<PathBuf>,
+    /// For a signed image.
+    pub surroundings: Surroundings,
+    /// The socket of `ratel init`.
+    pub watch: Option<PathBuf>,
+    /// In place of this process's own.
+    pub environment: Option<Vec<OsString>>,
+    pub orders: Orders,
+    pub backtrace: bool,
+    pub profile: Option<Rings>,
+    /// Whether the profile is to hear of the paths that are used.
+    pub profiles_paths: bool,
+}

@@ -1,0 +1,35 @@
+//! Ends a process or a run that cannot go on.
+
+use super::Host;
+use crate::os::{call, lifeline, relay};
+use ratel_abi::exit_status::RATEL_FAILED;
+use std::fs::File;
+use std::sync::Mutex;
+
+/// Where the statistics go. The first thread that ends the process takes the lock for good.
+pub static ENDING: Mutex<Option<File>> = Mutex::new(None);
+
+pub fn end_process(host: &Host, status: u8, message: &str) -> ! {
+    let _ending = ENDING.lock();
+    lifeline::end_jail();
+    host.tidy_up();
+    host.hidden.say(message);
+    call::exit(status)
+}
+
+/// Outside a signed image, only this process ends.
+pub fn end_run(host: &Host, message: &str) -> ! {
+    let Some(run) = &host.run else { end_process(host, RATEL_FAILED, message) };
+    let _ending = ENDING.lock();
+    lifeline::end_jail();
+    run.end(|| host.hidden.say(message));
+    host.private_files.as_ref().inspect(|files| files.remove(host.hidden));
+    call::exit(RATEL_FAILED)
+}
+
+pub fn stop_for_violation(host: &Host, message: &str) -> ! {
+    let _ending = ENDING.lock();
+    host.hidden.say(message);
+    relay::die_of(libc::SIGSYS);
+    call::exit(128 + libc::SIGSYS as u8)
+}

@@ -1,0 +1,61 @@
+//! What the enclave cannot ask the CPU itself: CPUID, the time-stamp counter, and the clocks that it
+//! follows with that counter.
+
+use super::Ocall;
+use crate::os::{call::timestamp, errno};
+use ratel_abi::ocall::Op;
+use rustix::time::DynamicClockId::{Known, Tai};
+use rustix::time::{ClockId, clock_gettime, clock_gettime_dynamic};
+use std::io;
+use zerocopy::IntoBytes;
+
+/// Of these, the quickest is the least likely to have been interrupted.
+const TRIES: usize = 3;
+
+pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
+    let Ocall { ref mut area, op, args: [first, second, ..], .. } = *ocall;
+    match op {
+        Op::Cpuid => {
+            let answer = std::arch::x86_64::__cpuid_count(first as u32, second as u32);
+            area.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
+        }
+        Op::Timestamp => area.leave(timestamp().as_bytes()),
+        Op::SampleClock => area.leave(sample_clock(first)?.as_bytes()),
+        _ => return errno(libc::EINVAL),
+    }
+    Ok(0)
+}
+
+/// In nanoseconds.
+pub fn now(clock: ClockId) -> i64 {
+    let now = clock_gettime(clock);
+    now.tv_sec * 1_000_000_000 + now.tv_nsec
+}
+
+/// See [`Op::SampleClock`].
+fn sample_clock(id: u64) -> io::Result<[u64; 3]> {
+    let clock = match id as i32 {
+        libc::CLOCK_REALTIME => Known(ClockId::Realtime),
+        libc::CLOCK_MONOTONIC => Known(ClockId::Monotonic),
+        libc::CLOCK_MONOTONIC_RAW => Known(ClockId::MonotonicRaw),
+        libc::CLOCK_REALTIME_COARSE => Known(ClockId::RealtimeCoarse),
+        libc::CLOCK_MONOTONIC_COARSE => Known(ClockId::MonotonicCoarse),
+        libc::CLOCK_BOOTTIME => Known(ClockId::Boottime),
+        libc::CLOCK_TAI => Tai,
+        _ => return Err(io::Error::from_raw_os_error(libc::EINVAL)),
+    };
+    let is_raw = id as i32 == libc::CLOCK_MONOTONIC_RAW;
+    let steady = if is_raw { clock } else { Known(ClockId::Monotonic) };
+    let read = |clock| {
+        clock_gettime_dynamic(clock).map(|it| it.tv_sec as u64 * 1_000_000_000 + it.tv_nsec as u64)
+    };
+    let mut quickest = (u64::MAX, [0; 3]);
+    for _ in 0..TRIES {
+        let [before, _] = timestamp();
+        let (time, [between, _]) = (read(clock)?, timestamp());
+        let (steady_time, [after, _]) = (read(steady)?, timestamp());
+        let sample = [before.midpoint(between), time, steady_time];
+        quickest = quickest.min((after.wrapping_sub(before), sample));
+    }
+    Ok(quickest.1)
+}

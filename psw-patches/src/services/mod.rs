@@ -1,0 +1,27 @@
+//! Serves OCALLs, with a module for each family. Every offset and range comes from the enclave, and
+//! is checked. What a policy or a jail forbids is left to the sandbox.
+
+pub mod abort;
+mod cpu;
+mod dispatch;
+mod enclave_memory;
+pub mod exec;
+pub mod files;
+mod host;
+#[cfg(feature = "test-hooks")]
+pub mod hostile;
+pub mod ledger;
+mod log;
+pub mod profile;
+pub mod public_memory;
+pub mod quoting;
+mod signals;
+pub mod signed;
+mod streams;
+pub mod syscalls;
+mod threads;
+pub mod views;
+pub mod watch;
+
+pub use dispatch::{Ocall, answer, serve};
+pub use host::{Host, Lineage};

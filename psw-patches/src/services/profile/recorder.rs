@@ -1,0 +1,128 @@
+//! Records what one of the enclave's threads asks of the host.
+
+use crate::enclave::profile::track::Track;
+use crate::enclave::profile::{Call, Event, SAMPLE_INTERVAL, State};
+use crate::enclave::threads::HostThread;
+use crate::os::sampler::Sampler;
+use crate::os::{area::Area, relay};
+use crate::services::Host;
+use ratel_abi::ocall::{Op, area, status};
+use ratel_sgx_arch::PAGE_SIZE;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// On the host thread that enters the enclave.
+pub struct Recorder<'a> {
+    host: &'a Host,
+    track: &'a Track,
+    sampler: Option<Sampler>,
+    call: Option<Call>,
+}
+
+impl<'a> Recorder<'a> {
+    /// `None` unless the run is profiled. `ids` are the process's and the thread's, as the program has them.
+    pub fn start(host: &'a Host, thread: &'a HostThread, [pid, tid]: [i32; 2]) -> Option<Self> {
+        let (rings, track) = (host.recording.rings?, &thread.track);
+        if track.begin(rings) {
+            // Building its enclave is a part of a process's life.
+            let time = if pid == tid { host.born } else { host.recording.now() };
+            let [pid, tid, mapper] = [pid as u32, tid as u32, std::process::id()];
+            track.add(host.recording, |thread| Event::ThreadBegan {
+                thread,
+                pid,
+                tid,
+                mapper,
+                time,
+            });
+        }
+        let mut recorder = Self { host, track, sampler: None, call: None };
+        recorder.restart_sampler();
+        relay::set_inside(true);
+        Some(recorder)
+    }
+
+    /// The first tick comes at random, so that short threads get their share.
+    fn restart_sampler(&mut self) {
+        if let Some(sampler) = self.sampler.take() {
+            sampler.stop();
+        }
+        let first = 1 + fastrand::Rng::with_seed(self.host.recording.now()).u64(..SAMPLE_INTERVAL);
+        self.sampler = Sampler::start(first as i64, SAMPLE_INTERVAL as i64).ok();
+    }
+
+    /// The thread has left a request in `area`, which may be a lent one.
+    pub fn begin(&mut self, own: &Area, area: &Area) {
+        relay::set_inside(false);
+        self.track.wait_for_helper();
+        match Op::from_number(area.get(area::OP)) {
+            // A helper may be writing to the ring.
+            Some(Op::OfferedSyscall) | None => {}
+            Some(Op::Note | Op::DescribeFrame) => {
+                _ = self.host.counters.ocalls.fetch_sub(1, Relaxed)
+            }
+            Some(op) => self.begin_call(own, area, op),
+        }
+    }
+
+    pub fn begin_call(&mut self, own: &Area, area: &Area, op: Op) {
+        let (host, [first, second]) = (self.host, [0, 8].map(|at| area.get(area::ARGS + at)));
+        let mut call = self.track.begin_call(
+            area,
+            op,
+            if matches!(op, Op::Syscall | Op::WholeSyscall) { first } else { 0 },
+            host.recording.now(),
+        );
+        if let ticks @ 1.. = own.get(area::TICKS) {
+            own.set(area::TICKS, 0);
+            let sample = |thread| Event::Sample {
+                thread,
+                time: call.start,
+                state: State::Runtime,
+                places: Vec::new(),
+            };
+            (0..ticks.min(1 << 20)).for_each(|_| self.track.add(host.recording, sample));
+        }
+        match op {
+            Op::Wake => self.track.note_waking(call.start),
+            Op::Remove | Op::Restrict => call.pages_given_up = (second / PAGE_SIZE) as u32,
+            _ => {}
+        }
+        area.set(area::COPIED, 0);
+        self.track.open_call(call);
+        self.call = Some(call);
+    }
+
+    /// Before the thread goes back in.
+    pub fn end(&mut self, area: &Area) {
+        if let Some(mut call) = self.call.take() {
+            let (op, [first, _, third, ..]) = area.request();
+            call.result = area.get(area::RESULT) as i64;
+            call.bytes = match op {
+                Some(Op::ReadView | Op::Receive | Op::Stream) => call.result.max(0) as u64,
+                Some(Op::Send | Op::Log | Op::Evidence) => first,
+                Some(Op::WriteView) => third,
+                _ => area.get(area::COPIED),
+            };
+            if area.get(area::STATUS) == status::NOT_BEGUN {
+                (call.op, call.bytes) = (Call::NOT_BEGUN, 0);
+            } else if op == Some(Op::Sleep) {
+                (call.woken_by, call.woken_at) = self.track.take_waker();
+            }
+            self.track
+                .add_call(self.host.recording, Call { end: self.host.recording.now(), ..call });
+            if op == Some(Op::ForgetProgram) {
+                self.restart_sampler();
+            }
+        }
+        relay::set_inside(true);
+    }
+
+    /// The thread has ended, or moves to another host thread.
+    pub fn stop(mut self, area: &Area) {
+        self.track.wait_for_helper();
+        self.end(area);
+        relay::set_inside(false);
+        if let Some(sampler) = self.sampler {
+            sampler.stop();
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Moves the records of encrypted pipes and channels. The enclave holds a lock on the stream while it
+//! asks for any of this, except while it waits.
+
+use super::Host;
+use crate::os::call::{self, Outcome};
+use crate::os::{area::Area, errno};
+use ratel_abi::ocall::{status, stream};
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
+use rustix::net::sockopt::{Timeout, socket_timeout};
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::pipe::{SpliceFlags, pipe, tee};
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+/// For each step of a handshake. A server answers only when its program accepts.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// `poll` cannot tell when the rest of a record has come.
+const PAUSE_NANOSECONDS: i64 = 1_000_000;
+
+thread_local! {
+    /// Through this a pipe can be peeked at. A forked child needs another, so it has its process's id.
+    static SPARE_PIPE: RefCell<Option<(u32, [OwnedFd; 2])>> = RefCell::default();
+    static SAW_END: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn serve(host: &Host, area: &mut Area, args: [u64; 7]) -> io::Result<Outcome> {
+    let [fd, is_pipe, action, length, record, flags, _] = args;
+    let Ok(fd) = RawFd::try_from(fd) else { return errno(libc::EBADF) };
+    if action == stream::TAKE {
+        SAW_END.set(false);
+    }
+    call::examine(fd, |fd| {
+        let count = match (action, is_pipe != 0) {
+            (stream::AWAIT, _) => return wait(fd, area, length != 0, record != 0),
+            (stream::PEEK, true) => peek_at_pipe(host, fd, area.service(length)?)?,
+            (stream::PEEK, false) => {
+                recv(fd, area.service(length)?, RecvFlags::PEEK | RecvFlags::DONTWAIT)?.0
+            }
+            (stream::TAKE, true) => rustix::io::read(fd, area.service(length)?)?,
+            (stream::TAKE, false) => recv(fd, area.service(length)?, RecvFlags::DONTWAIT)?.0,
+            (stream::RECEIVE, _) => receive_all(fd, area.service(length)?)?,
+            (stream::SEND, is_pipe) if record > 0 => {
+                let (bytes, flags) =
+                    (area.service(length)?, SendFlags::from_bits_retain(flags as u32));
+                host.charge(length)?;
+                let sent = send_records(bytes, |rest| match is_pipe {
+                    true => write_to_pipe(fd, rest, record as usize),
+                    false => send_record(fd, &rest[..rest.len().min(record as usize)], flags),
+                });
+                host.ledger
+                    .inspect(|ledger| ledger.refund(length - *sent.as_ref().unwrap_or(&0) as u64));
+                sent?
+            }
+            _ => return errno(libc::EINVAL),
+        };
+        Ok(Outcome::of(Ok(count as u64)))
+    })
+}
+
+fn peek_at_pipe(host: &Host, fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
+    SPARE_PIPE.with_borrow_mut(|spare| {
+        let [from, to] = match spare {
+            Some((owner, ends)) if *owner == std::process::id() => ends,
+            _ => {
+                &mut spare
+                    .insert((std::process::id(), host.hidden.open(|| Ok(<[_; 2]>::from(pipe()?)))?))
+                    .1
+            }
+        };
+        match retry_on_intr(|| tee(fd, &*to, into.len(), SpliceFlags::NONBLOCK))? {
+            0 => Ok(0),
+            count => Ok(rustix::io::read(from, &mut into[..count])?),
+        }
+    })
+}
+
+fn send_records(
+    bytes: &[u8],
+    mut send_some: impl FnMut(&[u8]) -> io::Result<usize>,
+) -> io::Result<usize> {
+    let mut sent = 0;
+    while sent < bytes.len() {
+        match send_some(&bytes[sent..]) {
+            Ok(count) => sent += count,
+            Err(error) if sent == 0 => return Err(error),
+            Err(_) => break,
+        }
+    }
+    Ok(sent)
+}
+
+/// A record is a page, and Linux cuts a write of whole pages only between them.
+fn write_to_pipe(fd: BorrowedFd, bytes: &[u8], record: usize) -> io::Result<usize> {
+    let whole = if bytes.len() < record { bytes } else { &bytes[..bytes.len() / record * record] };
+    match pwritev2(fd, &[IoSlice::new(whole)], u64::MAX, ReadWriteFlags::NOWAIT) {
+        Err(Errno::OPNOTSUPP)
+            if call::poll(fd.as_raw_fd(), libc::POLLOUT, Some(0), None).result <= 0 =>
+        {
+            errno(libc::EAGAIN)
+        }
+        Err(Errno::OPNOTSUPP) => Ok(rustix::io::write(fd, &whole[..whole.len().min(record)])?),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Only a socket with a small buffer takes a part of one.
+fn send_record(fd: BorrowedFd, record: &[u8], flags: SendFlags) -> io::Result<usize> {
+    let flags = flags & SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    let mut sent = send(fd, record, flags)?;
+    while sent < record.len() {
+        match send(fd, &record[sent..], flags) {
+            Err(Errno::AGAIN) => _ = call::poll(fd.as_raw_fd(), libc::POLLOUT, None, None),
+            outcome => sent += outcome?,
+        }
+    }
+    Ok(sent)
+}
+
+fn receive_all(fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
+    let (began, mut count) = (Instant::now(), 0);
+    while count < into.len()
+        && let Some(left) = PATIENCE.checked_sub(began.elapsed())
+    {
+        match recv(fd, &mut into[count..], RecvFlags::DONTWAIT) {
+            Err(Errno::AGAIN) => {
+                _ = call::poll(fd.as_raw_fd(), libc::POLLIN, Some(left.as_nanos() as i64), None)
+            }
+            Ok((0, _)) => break,
+            outcome => count += outcome?.0,
+        }
+    }
+    Ok(count)
+}
+
+/// It ends as a read or a write would.
+fn wait(fd: BorrowedFd, area: &Area, to_send: bool, has_part: bool) -> io::Result<Outcome> {
+    let waits = !fcntl_getfl(fd)?.contains(OFlags::NONBLOCK);
+    let (events, limit) = match to_send {
+        _ if has_part => (libc::POLLRDHUP, Some(if waits { PAUSE_NANOSECONDS } else { 0 })),
+        _ if !waits => return errno(libc::EAGAIN),
+        true => (libc::POLLOUT, timeout(fd, Timeout::Send)),
+        false => (libc::POLLIN, timeout(fd, Timeout::Recv)),
+    };
+    let outcome = call::poll(fd.as_raw_fd(), events, limit, Some(area.attention()));
+    match outcome.result {
+        _ if outcome.status != status::DONE => Ok(outcome),
+        // The rest may have come just before the end, so the enclave first looks once more.
+        1.. if has_part && SAW_END.replace(true) => errno(libc::EPIPE),
+        0 if !has_part || !waits => errno(libc::EAGAIN),
+        result if result == -i64::from(libc::EINTR) && (limit.is_none() || has_part) => {
+            Ok(Outcome { result: 0, status: status::RESTARTABLE })
+        }
+        _ => Ok(outcome),
+    }
+}
+
+fn timeout(fd: BorrowedFd, kind: Timeout) -> Option<i64> {
+    Some(socket_timeout(fd, kind).ok()??.as_nanos() as i64)
+}
