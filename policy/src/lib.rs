@@ -10,14 +10,14 @@ extern crate alloc;
 
 pub mod calls;
 mod incident;
-mod judge;
+mod matcher;
 pub mod network;
 pub mod paths;
 #[cfg(test)]
 mod tests;
 
 pub use incident::{Incident, Topic};
-pub use judge::{Effects, Found, Judge, Origin, Rules, add_pattern, right};
+pub use matcher::{Effects, Found, Matcher, Origin, Rules, add_pattern, right};
 
 use alloc::{string::String, vec::Vec};
 use ratel_abi::messages::{decode, encode};

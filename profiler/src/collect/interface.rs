@@ -4,7 +4,7 @@ use ratel_host::policy::{Orders, real_on_host};
 use ratel_host::watch::Use;
 use ratel_policy::calls::{BEYOND_RULES, NUMBERS};
 use ratel_policy::paths::Patterns;
-use ratel_policy::{Judge, Origin, Rules, add_pattern, right};
+use ratel_policy::{Matcher, Origin, Rules, add_pattern, right};
 use ratel_syscalls::rows;
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -38,14 +38,14 @@ impl Interface {
         let origin =
             |at| if at < orders.measured.iter().len() { Origin::Manifest } else { Origin::Host };
         let bundles = orders.measured.iter().chain(&orders.given).enumerate();
-        let judge = Judge::new(
+        let matcher = Matcher::new(
             bundles.map(|(at, bundle)| Rules::new(bundle.clone(), origin(at))).collect(),
         );
         let working = rows()
             .iter()
             .filter(|row| row.status() != "refused" && !BEYOND_RULES.contains(&row.name));
         for row in working.filter(|row| {
-            is_debug && !judge.rules.is_empty() && judge.call(row.number).refusal.is_none()
+            is_debug && !matcher.rules.is_empty() && matcher.call(row.number).refusal.is_none()
         }) {
             let index = interface.add("call", row.name);
             interface.calls.insert(row.number, index);

@@ -136,7 +136,7 @@ fn make_within_limit(
 
 impl Enforcer {
     fn effects_of(&self, resolved: &Resolved) -> Effects {
-        let (number, effects) = (resolved.call().number, self.judge.call(resolved.call().number));
+        let (number, effects) = (resolved.call().number, self.matcher.call(resolved.call().number));
         let is_hidden =
             |it: &Descriptor| matches!(it, Descriptor::Used(fd) if *fd >= self.hidden.limit());
         let is_exempt = || {

@@ -20,7 +20,7 @@ use crate::os::error::{Error, failed};
 use crate::services::ledger::Ledger;
 use crate::services::signed::Surroundings;
 use kernel::Needs;
-use ratel_policy::{Action, Bundle, Files, Judge, Origin, Policy, Rules};
+use ratel_policy::{Action, Bundle, Files, Matcher, Origin, Policy, Rules};
 use rustix::fs::{FileType, Mode, OFlags};
 use std::fs::{self, File};
 use std::io;
@@ -57,7 +57,7 @@ impl Orders {
 }
 
 pub(crate) struct Enforcer {
-    judge: Judge,
+    matcher: Matcher,
     hidden: &'static Hidden,
     pub ledger: Option<&'static Ledger>,
     handler: Option<OwnedFd>,
@@ -147,7 +147,7 @@ impl Enforcer {
             }
             Rules::new(bundle, origin)
         };
-        let judge = Judge::new(
+        let matcher = Matcher::new(
             orders.bundles().filter(|_| !is_switched_off("no-host-policy")).map(for_host).collect(),
         );
         let open = |path: &Option<PathBuf>| {
@@ -157,8 +157,8 @@ impl Enforcer {
         let evidence = [open(&orders.audit_log)?, open(&orders.receipts)?];
         let own_places = Vec::from_iter(private.into_iter().chain(log_directory));
 
-        let (limits, is_enclosed) = (judge.limits(), judge.policies().any(Policy::encloses));
-        let interval = judge
+        let (limits, is_enclosed) = (matcher.limits(), matcher.policies().any(Policy::encloses));
+        let interval = matcher
             .policies()
             .filter_map(|it| Some(Duration::from_millis(it.receipts?.interval)))
             .min();
@@ -179,8 +179,9 @@ impl Enforcer {
                 hidden.say("warning: this kernel has no Landlock, so only Ratel enforces the policy's paths");
             }
         }
-        let traps = judge.policies().flat_map(Policy::actions).any(|action| action == Action::Trap);
-        let is_alone = judge.policies().any(|policy| policy.process.is_alone);
+        let traps =
+            matcher.policies().flat_map(Policy::actions).any(|action| action == Action::Trap);
+        let is_alone = matcher.policies().any(|policy| policy.process.is_alone);
         Ok(Some(Self {
             guarded: [&orders.handler, &orders.audit_log, &orders.receipts]
                 .into_iter()
@@ -193,7 +194,7 @@ impl Enforcer {
             is_alone,
             traps,
             learns: orders.learns,
-            judge,
+            matcher,
             hidden,
             ledger,
             handler,

@@ -83,7 +83,8 @@ pub fn note_end(host: &Host, wait_status: i32) -> i32 {
 pub fn admit_child(sandbox: &Sandbox, area: &Area) -> io::Result<Option<Reservation>> {
     let Some(enforcer) = &sandbox.checks.enforcer else { return Ok(None) };
     let all = [FORKING_CLONE, libc::SYS_fork as u64, libc::SYS_vfork as u64];
-    let refusal = all.map(|number| enforcer.judge.call(number).refusal).into_iter().min().flatten();
+    let refusal =
+        all.map(|number| enforcer.matcher.call(number).refusal).into_iter().min().flatten();
     let request = Request::new(sandbox, area, libc::SYS_fork as u64, None);
     enforcer.enforce(&request, refusal.into_iter().collect(), || Topic::Call(None))?;
     incidents::forget_consent();

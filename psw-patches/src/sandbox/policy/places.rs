@@ -27,8 +27,8 @@ fn is_under(path: &[u8], directory: &[u8]) -> bool {
 }
 
 impl Enforcer {
-    pub(super) fn minds(&self, act: FileOp) -> bool {
-        self.judge.minds(act) || self.is_alone || !self.guarded.is_empty() && act.writes()
+    pub(super) fn applies_to(&self, act: FileOp) -> bool {
+        self.matcher.applies_to(act) || self.is_alone || !self.guarded.is_empty() && act.writes()
     }
 
     fn is_ratels(&self, path: &[u8]) -> bool {
@@ -62,7 +62,7 @@ impl Enforcer {
         } else if both().all(|found| self.is_ratels(&found.path)) || is_stand_in {
             return Ok(());
         }
-        self.enforce(request, self.judge.file(act, from, to), || Topic::of_file(act, from, to))
+        self.enforce(request, self.matcher.file(act, from, to), || Topic::of_file(act, from, to))
     }
 
     /// The enclave's policy may have judged other paths than the call now leads to.
@@ -77,9 +77,9 @@ impl Enforcer {
     }
 
     pub(super) fn pin_files(&self, request: &Request, resolved: &mut Resolved) -> io::Result<Rest> {
-        let is_minded = |file: &FileCall| self.minds(file.act) || request.judged != [0; 4];
+        let applies = |file: &FileCall| self.applies_to(file.act) || request.judged != [0; 4];
         let Some(FileCall { act, subject, destination }) =
-            FileCall::of(&resolved.call()).filter(is_minded)
+            FileCall::of(&resolved.call()).filter(applies)
         else {
             return Ok(Rest::Make(Vec::new()));
         };
@@ -160,7 +160,7 @@ impl Enforcer {
             (subject.descriptor == libc::AT_FDCWD).then(own_directory)?
         })?;
         let is_free =
-            self.judge.file(act, &guess, None).are_none() && !self.is_out_of_reach(act, &guess);
+            self.matcher.file(act, &guess, None).are_none() && !self.is_out_of_reach(act, &guess);
         if !is_free || !Self::is_as_judged(request, [Some(&guess), None]) {
             return None;
         }
@@ -196,7 +196,7 @@ impl Enforcer {
         flags: OFlags,
     ) -> io::Result<Option<Pin>> {
         let act = FileOp::Open { flags: flags.bits(), mode: 0 };
-        if !self.minds(act) && !self.learns {
+        if !self.applies_to(act) && !self.learns {
             return Ok(None);
         }
         let follows = !rest.is_empty() || !flags.contains(OFlags::NOFOLLOW);
@@ -218,7 +218,9 @@ impl Enforcer {
         let is_own = is_under(&found.path, b"/proc/self")
             || self.is_ratels(&found.path)
             || found.path == b"/dev/null";
-        if act.writes() || act.creates() || !(is_own || self.judge.rules.iter().all(is_for_loading))
+        if act.writes()
+            || act.creates()
+            || !(is_own || self.matcher.rules.iter().all(is_for_loading))
         {
             self.check_file(request, act, &found, None)?;
         } else if self.is_out_of_reach(act, &found) {
@@ -245,7 +247,7 @@ impl Enforcer {
         let (call, mut pins) = (resolved.call(), Vec::new());
         let binds = matches!(call.number as i64, libc::SYS_bind | libc::SYS_listen);
         let implied = match call.number as i64 {
-            _ if !self.judge.has_network_lists => None,
+            _ if !self.matcher.has_network_lists => None,
             libc::SYS_socket => Address::of_socket(call.args),
             libc::SYS_listen => chosen_by_listen(call.args[0] as RawFd),
             _ => None,
@@ -285,7 +287,7 @@ impl Enforcer {
             Address::Path(_) if rules.origin == Origin::Manifest => Action::Allow,
             _ => rules.address(binds, address),
         };
-        self.enforce(request, self.judge.rules.iter().map(action).collect(), || {
+        self.enforce(request, self.matcher.rules.iter().map(action).collect(), || {
             Topic::of_address(binds, address)
         })
     }

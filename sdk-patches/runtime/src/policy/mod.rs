@@ -17,7 +17,7 @@ use ratel_abi::config::defence;
 use ratel_abi::messages::encode;
 use ratel_abi::ocall::{Op, area, incident};
 use ratel_core::signal::Signal;
-use ratel_policy::{Action, Bundle, Effects, Incident, Judge, Origin, Rules, Topic, calls};
+use ratel_policy::{Action, Bundle, Effects, Incident, Matcher, Origin, Rules, Topic, calls};
 use ratel_secrets::evidence::Event;
 use ratel_syscalls::files::FileCall;
 use ratel_syscalls::{Call, Errno, Failure, row, trace};
@@ -26,7 +26,7 @@ use spin::Once;
 /// How many of the things that it has told the host a process knows that it need not tell again.
 const REMEMBERED: usize = 1000;
 
-static JUDGE: Once<Judge> = Once::new();
+static JUDGE: Once<Matcher> = Once::new();
 
 /// Once the settings are there.
 pub fn begin() {
@@ -40,11 +40,11 @@ pub fn begin() {
         if is_release && origin == Origin::Host { rules.keeping_secrets() } else { rules }
     }));
     if !rules.is_empty() {
-        usage::begin(JUDGE.call_once(|| Judge::new(rules)));
+        usage::begin(JUDGE.call_once(|| Matcher::new(rules)));
     }
 }
 
-fn judge() -> Option<&'static Judge> {
+fn judge() -> Option<&'static Matcher> {
     JUDGE.get().filter(|_| enclave::defends(defence::POLICY))
 }
 

@@ -15,7 +15,7 @@ use ratel_abi::messages::decode;
 use ratel_abi::ocall::{Op, area};
 use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_policy::network::Address;
-use ratel_policy::{Action, Effects, Found, Judge, Origin, Rules, Topic};
+use ratel_policy::{Action, Effects, Found, Matcher, Origin, Rules, Topic};
 use ratel_syscalls::files::{FileCall, FileOp, PathArg};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 
@@ -34,7 +34,7 @@ impl Names {
         Self { on_host: Some(found.clone()), inside: found }
     }
 
-    fn of_place(judge: &Judge, place: &ResolvedPath) -> Self {
+    fn of_place(judge: &Matcher, place: &ResolvedPath) -> Self {
         let exists = place.node != Node::Absent;
         let is_directory = matches!(place.node, Node::Directory { .. });
         let inside = Found { path: place.name().into(), exists, is_directory };
@@ -92,7 +92,7 @@ fn locate(directory: i32, path: &[u8], follows: bool) -> Result<Found, Errno> {
 }
 
 fn check_file(
-    judge: &Judge,
+    judge: &Matcher,
     number: u64,
     act: FileOp,
     from: &Names,
@@ -128,7 +128,7 @@ pub(super) fn pin(link: &mut Link, call: &Call) {
 }
 
 pub(super) fn forward(
-    judge: &Judge,
+    judge: &Matcher,
     link: &mut Link,
     call: &Call,
     mut make: impl FnMut(&mut Link) -> Result<u64, Failure>,
@@ -140,7 +140,7 @@ pub(super) fn forward(
         __NR_listen if files::table().is_open(call.args[0] as i32) => check_listener(judge, call)?,
         _ => {}
     }
-    let is_minded = |file: &FileCall| judge.minds(file.act) || learns();
+    let is_minded = |file: &FileCall| judge.applies_to(file.act) || learns();
     let Some(file) = FileCall::of(call).filter(is_minded) else { return make(link) };
     pin(link, call);
     let path_of = |subject: PathArg| match subject.path.map(|index| call.args[index]) {
@@ -169,7 +169,7 @@ pub(super) fn forward(
 }
 
 fn judge_paths(
-    judge: &Judge,
+    judge: &Matcher,
     call: &Call,
     FileCall { act, subject, destination }: FileCall,
     path: &[u8],
@@ -198,7 +198,7 @@ pub fn check_places(
     from: &ResolvedPath,
     to: Option<&ResolvedPath>,
 ) -> Result<(), Errno> {
-    let is_minded = |judge: &&Judge| judge.minds(act) && from.node != Node::Unlisted;
+    let is_minded = |judge: &&Matcher| judge.applies_to(act) && from.node != Node::Unlisted;
     let Some(judge) = judge().filter(is_minded) else { return Ok(()) };
     let guess = Found::if_no_link(from.name(), act, || None);
     let is_free = |rules: &Rules| match &guess {
@@ -233,12 +233,12 @@ fn binds(number: u64) -> bool {
     matches!(number as u32, __NR_bind | __NR_listen)
 }
 
-fn check_address(judge: &Judge, number: u64, address: Address) -> Result<(), Errno> {
+fn check_address(judge: &Matcher, number: u64, address: Address) -> Result<(), Errno> {
     let binds = binds(number);
     enforce(judge.address(binds, &address), number, |_| Topic::of_address(binds, &address))
 }
 
-fn check_listener(judge: &Judge, call: &Call) -> Result<(), Errno> {
+fn check_listener(judge: &Matcher, call: &Call) -> Result<(), Errno> {
     let mut buffer = [0; 4 + LONGEST_ADDRESS];
     buffer[0] = LONGEST_ADDRESS as u8;
     own_call(__NR_getsockname, &[call.args[0], OWN + 4, OWN], &mut buffer)?;

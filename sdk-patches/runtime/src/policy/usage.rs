@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::Op;
-use ratel_policy::{Judge, calls::NUMBERS};
+use ratel_policy::{Matcher, calls::NUMBERS};
 use ratel_secrets::evidence::{BYTES, Receipt};
 use ratel_syscalls::{Call, rows};
 
@@ -36,7 +36,7 @@ static REPORTED_MEMORY: AtomicU64 = AtomicU64::new(0);
 /// For the lowest numbers. The host is asked about the others each time.
 static KINDS: [AtomicU8; 4096] = [const { AtomicU8::new(UNKNOWN) }; 4096];
 
-pub(super) fn begin(judge: &Judge) {
+pub(super) fn begin(judge: &Matcher) {
     let receipts = || judge.policies().filter_map(|policy| policy.receipts);
     IS_COUNTING.store(receipts().next().is_some(), Relaxed);
     COUNTS_INSTRUCTIONS.store(receipts().any(|it| it.counts_instructions), Relaxed);

@@ -302,7 +302,7 @@ impl Rules {
 }
 
 /// All of a run's policies. Each can only take away from what the others allow.
-pub struct Judge {
+pub struct Matcher {
     pub rules: Vec<Rules>,
     calls: Vec<Effects>,
     pub has_file_lists: bool,
@@ -311,7 +311,7 @@ pub struct Judge {
     pub has_network_lists: bool,
 }
 
-impl Judge {
+impl Matcher {
     pub fn new(rules: Vec<Rules>) -> Self {
         let effects = |number| rules.iter().map(|rules| rules.call(number)).collect();
         let any = |is_so: fn(&Policy) -> bool| rules.iter().any(|rules| is_so(&rules.policy));
@@ -338,7 +338,7 @@ impl Judge {
     }
 
     /// Whether any file could get such a call refused.
-    pub fn minds(&self, act: FileOp) -> bool {
+    pub fn applies_to(&self, act: FileOp) -> bool {
         let any_file = Found { exists: !act.creates(), ..Found::default() };
         self.denies_files || self.has_file_lists && rights_for(act, &any_file) != 0
     }
