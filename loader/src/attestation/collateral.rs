@@ -1,8 +1,8 @@
 //! Files of collateral: Intel's revocation lists, and its signed word on each platform's state.
 //! They have the JSON form of the `dcap-qvl` crate, and a version if Ratel wrote them.
 
-use crate::failure::Failure;
-use crate::whole_files;
+use crate::util::failure::Failure;
+use crate::util::whole_files;
 use serde_json::Value;
 use std::fs;
 use std::path::Path;

@@ -3,6 +3,7 @@
 use super::Reason;
 use super::genuine::PlatformState;
 use super::quote::Quote;
+use crate::config::hashes::{bytes, hash};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 
@@ -51,17 +52,6 @@ pub struct Expectation {
 
 fn status() -> PossibleValuesParser {
     PossibleValuesParser::new([UP_TO_DATE].into_iter().chain(STATUSES.map(|(name, _)| name)))
-}
-
-fn bytes(text: &str) -> Result<Vec<u8>, String> {
-    let digits = text.trim().to_lowercase();
-    hex::decode(digits.strip_prefix("0x").unwrap_or(&digits))
-        .map_err(|_| "give two hexadecimal digits for each byte".into())
-}
-
-pub fn hash(text: &str) -> Result<[u8; 32], String> {
-    let wrong = |bytes: Vec<u8>| format!("give 64 hexadecimal digits, not {}", 2 * bytes.len());
-    bytes(text)?.try_into().map_err(wrong)
 }
 
 fn report_data(text: &str) -> Result<[u8; 64], String> {

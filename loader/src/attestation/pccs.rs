@@ -3,7 +3,7 @@
 
 use super::collateral::Collateral;
 use super::quote::Quote;
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 use dcap_qvl::intel::{quote_ca, quote_fmspc};
 use percent_encoding::percent_decode;
 use serde_json::value::RawValue;

@@ -1,8 +1,8 @@
 //! A quote, and what it claims.
 
-use crate::certificate;
-use crate::failure::Failure;
-use crate::whole_files;
+use crate::keys::certificate;
+use crate::util::failure::Failure;
+use crate::util::whole_files;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use dcap_qvl::quote::EnclaveReport;
 use sgx_isa::AttributesFlags;

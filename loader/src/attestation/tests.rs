@@ -3,7 +3,7 @@
 use super::collateral::{self, Collateral};
 use super::genuine;
 use super::quote::Quote;
-use crate::cli::tests::seeded;
+use crate::util::testing::seeded;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proptest::prelude::*;
 use serde_json::Value;

@@ -1,11 +1,11 @@
 //! `ratel check`.
 
 use super::print;
-use crate::comparison::Comparison;
-use crate::failure::{Failure, say};
-use crate::file_kinds::is_ciphertext;
-use crate::image_file::ImageFile;
-use crate::signing::{self, SigningKey};
+use crate::image::comparison::Comparison;
+use crate::image::image_file::ImageFile;
+use crate::keys::signing::{self, SigningKey};
+use crate::util::failure::{Failure, say};
+use crate::util::file_kinds::is_ciphertext;
 use clap::Args;
 use ratel_catalog::{CHUNK, hash};
 use ratel_driver::Backend;

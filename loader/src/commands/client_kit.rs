@@ -1,8 +1,8 @@
 //! `ratel client-kit`: the headers, compiler flags and template for a client.
 
-use crate::code::printable_path;
-use crate::failure::Failure;
-use crate::parts;
+use crate::image::code::printable_path;
+use crate::image::parts;
+use crate::util::failure::Failure;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;

@@ -1,9 +1,9 @@
 //! `ratel crypt`: encrypted directories, outside the enclave.
 
-use crate::code::printable_path;
-use crate::failure::{Failure, say};
-use crate::key_file;
-use crate::whole_files;
+use crate::image::code::printable_path;
+use crate::keys::key_file;
+use crate::util::failure::{Failure, say};
+use crate::util::whole_files;
 use clap::{Args, Subcommand};
 use ratel_syscalls::Errno;
 use ratel_vault::{

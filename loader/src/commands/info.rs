@@ -1,7 +1,7 @@
 //! `ratel info`.
 
 use super::run::default_backend;
-use crate::own_keys;
+use crate::keys::own_keys;
 use ratel_driver::{Finding, hardware_findings, simulator_findings};
 use serde_json::{Value, json};
 

@@ -1,8 +1,8 @@
 //! `ratel man-pages` and `ratel completions`, which derive from the command line's definition.
 
-use crate::cli::CommandLine;
-use crate::failure::Failure;
-use crate::whole_files::cannot_write;
+use crate::commands::cli::CommandLine;
+use crate::util::failure::Failure;
+use crate::util::whole_files::cannot_write;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use std::fs;

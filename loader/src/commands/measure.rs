@@ -1,11 +1,12 @@
 //! `ratel measure`.
 
 use super::print;
-use crate::failure::Failure;
-use crate::image_file::{self, ImageFile};
-use crate::manifest::{self, Source};
-use crate::signing::{self, SigningKey};
-use crate::{own_keys, stock};
+use crate::image::image_file::{self, ImageFile};
+use crate::image::manifest::{self, Source};
+use crate::image::stock;
+use crate::keys::own_keys;
+use crate::keys::signing::{self, SigningKey};
+use crate::util::failure::Failure;
 use clap::Args;
 use serde_json::{Value, json};
 use std::path::PathBuf;

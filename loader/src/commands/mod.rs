@@ -1,24 +1,57 @@
-//! One module for each command.
+//! The command line, with one module for each command, and what several commands share.
 
-pub mod check;
-pub mod client_kit;
-pub mod crypt;
-pub mod info;
-pub mod init;
-pub mod keyserver;
-pub mod manuals;
-pub mod measure;
-pub mod policy;
-pub mod profile;
-pub mod report;
-pub mod run;
-pub mod scan;
-pub mod sign;
-pub mod syscalls;
-pub mod verify;
+mod check;
+pub mod cli;
+mod client_kit;
+mod crypt;
+mod first_process;
+mod info;
+mod init;
+mod keyserver;
+mod manuals;
+mod measure;
+mod passing_on;
+mod policy;
+mod profile;
+mod report;
+mod run;
+mod scan;
+mod sign;
+mod syscalls;
+mod verify;
+mod watching;
 
-use crate::failure::Failure;
+use crate::util::failure::Failure;
+use cli::Command;
 use std::io::{self, Write};
+
+pub fn execute(command: Command) -> Result<u8, Failure> {
+    match command {
+        Command::Run(options) => match first_process::serve_as_init()? {
+            Some(status) => Ok(status),
+            None => match run::prepare(*options)?.start()? {},
+        },
+        Command::Profile { profile, run } => profile::run(&profile, *run),
+        Command::Report(options) => report::run(&options),
+        Command::Init(options) => init::run(&options),
+        Command::Sign(options) => sign::run(&options),
+        Command::Measure(options) => measure::run(&options),
+        Command::Check(options) => check::run(&options),
+        Command::Crypt(action) => crypt::run(&action),
+        Command::Keyserver(options) => keyserver::run(&options),
+        Command::Policy(action) => policy::run(&action),
+        Command::Scan { files, json } => scan::run(&files, json),
+        Command::Verify(options) => verify::run(&options),
+        Command::ClientKit { directory } => print(&client_kit::write(&directory)?),
+        Command::Info { json } => print(&info::report(json)),
+        Command::Syscalls { json: true, .. } => print(&syscalls::json()),
+        Command::Syscalls { markdown: true, .. } => print(&syscalls::page()),
+        Command::Syscalls { .. } => print(&syscalls::table()),
+        Command::Completions { shell } => print(&manuals::completions(shell)),
+        Command::ManPages { directory } => manuals::write_pages(&directory).map(|()| 0),
+        Command::Show(text) => print(&text),
+    }
+}
 
 /// Returns the exit status.
 pub fn print(report: &str) -> Result<u8, Failure> {

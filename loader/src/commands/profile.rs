@@ -1,11 +1,11 @@
 //! `ratel profile`: the run is a child, and this process collects its records.
 
 use super::run::{self, Prepared};
-use crate::cli::RunOptions;
-use crate::failure::{Failure, say};
-use crate::passing_on::{Arrivals, shell_status};
-use crate::signing;
-use crate::whole_files::{self, Destination, cannot_write};
+use crate::commands::cli::RunOptions;
+use crate::commands::passing_on::{Arrivals, shell_status};
+use crate::keys::signing;
+use crate::util::failure::{Failure, say};
+use crate::util::whole_files::{self, Destination, cannot_write};
 use clap::Args;
 use ratel_driver::Backend;
 use ratel_profiler::collect::{self, Facts, Interface};

@@ -1,9 +1,9 @@
 //! `ratel report`.
 
 use super::{print, profile};
-use crate::failure::Failure;
-use crate::policy_file::schema::Bytes;
-use crate::whole_files::{self, Output, cannot_write};
+use crate::config::policy_file::schema::Bytes;
+use crate::util::failure::Failure;
+use crate::util::whole_files::{self, Output, cannot_write};
 use clap::Args;
 use ratel_profiler::analysis::Analysis;
 use ratel_profiler::output::{diff::Diff, html, json, summary, trace};

@@ -1,8 +1,8 @@
 //! `ratel scan`. A file may hold millions of findings, so they are written one at a time.
 
-use crate::code::{self, Code, instructions, printable_path};
-use crate::failure::{Failure, say};
-use crate::scan::{Role, Scan};
+use crate::image::code::{self, Code, instructions, printable_path};
+use crate::image::scan::{Role, Scan};
+use crate::util::failure::{Failure, say};
 use ratel_abi::exit_status::RATEL_FAILED;
 use serde_json::json;
 use std::io::{self, BufWriter, Write};

@@ -1,14 +1,15 @@
 //! `ratel sign`.
 
 use super::{measure, print};
-use crate::failure::{Failure, say};
-use crate::image_file::{self, ImageFile};
-use crate::manifest::{self, Compiled, Source, exposure, needs::Need};
-use crate::own_keys;
-use crate::signing::{self, PublicKey, SigningKey};
-use crate::trail::way_between;
-use crate::upgrade::{self, Identity};
-use crate::whole_files::{self, Destination, cannot_write, folder_of};
+use crate::config::manifest::exposure;
+use crate::image::image_file::{self, ImageFile};
+use crate::image::manifest::{self, Compiled, Source, needs::Need};
+use crate::image::upgrade::{self, Identity};
+use crate::keys::own_keys;
+use crate::keys::signing::{self, PublicKey, SigningKey};
+use crate::util::failure::{Failure, say};
+use crate::util::trail::way_between;
+use crate::util::whole_files::{self, Destination, cannot_write, folder_of};
 use clap::Args;
 use indicatif::HumanBytes;
 use std::fs;

@@ -2,11 +2,11 @@
 
 use super::print;
 use crate::attestation::collateral::{self, Collateral};
+use crate::attestation::evidence::{self, Frames, Terms, receipts::Bill};
 use crate::attestation::expectation::Expectation;
 use crate::attestation::genuine::{self, PlatformState};
 use crate::attestation::{Reason, pccs::Pccs, quote::Quote};
-use crate::evidence::{self, Frames, Terms, receipts::Bill};
-use crate::failure::Failure;
+use crate::util::failure::Failure;
 use chrono::{DateTime, NaiveDate, NaiveTime};
 use clap::Args;
 use ratel_secrets::evidence::RECEIPTS;

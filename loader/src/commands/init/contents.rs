@@ -27,7 +27,7 @@ impl Contents {
         let words =
             Vec::from_iter(plan.words.iter().cloned().chain(plan.variables().into_values()));
         let (mut contents, mut room) = (Self::of_text(&words.join("\n")), MOST_BYTES);
-        for path in paths.into_iter().filter(|it| !crate::root::is_kernels_own(it)) {
+        for path in paths.into_iter().filter(|it| !crate::util::root::is_kernels_own(it)) {
             let on_host = plan.root.on_host(&path);
             if let Some(found) = on_host
                 .metadata()

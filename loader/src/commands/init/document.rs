@@ -1,6 +1,6 @@
 //! Changes a manifest's text, and leaves its comments and the rest of its lines as they are.
 
-use crate::settings_file::quoted;
+use crate::config::settings_file::quoted;
 use toml_edit::{Array, DocumentMut, InlineTable, Item, Table, Value};
 
 const LONGEST_LINE: usize = 100;
@@ -172,7 +172,7 @@ impl Document {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::tests::seeded;
+    use crate::util::testing::seeded;
     use proptest::prelude::*;
 
     proptest! {

@@ -1,6 +1,6 @@
 //! An entry of a manifest, with absolute paths as the watched run has them.
 
-use crate::manifest::pattern::Pattern;
+use crate::config::manifest::pattern::Pattern;
 use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};

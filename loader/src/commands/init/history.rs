@@ -2,8 +2,8 @@
 
 use super::entry::Paths;
 use super::plan::Plan;
-use crate::root::{Root, is_kernels_own};
-use crate::trail::Trail;
+use crate::util::root::{Root, is_kernels_own};
+use crate::util::trail::Trail;
 use ratel_catalog::MachineFile;
 use ratel_catalog::tree::Tree;
 use ratel_host::watch::{Event, Use};

@@ -2,7 +2,7 @@
 //! will differ in another run.
 
 use super::contents::Contents;
-use crate::manifest::pattern::escape;
+use crate::config::manifest::pattern::escape;
 use regex::bytes::Regex;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -158,7 +158,7 @@ fn random_length(word: &[u8], follows_separator: bool) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::tests::seeded;
+    use crate::util::testing::seeded;
     use proptest::prelude::*;
     use ratel_catalog::pattern::matches;
 

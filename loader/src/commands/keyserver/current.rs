@@ -2,7 +2,7 @@
 
 use super::rules::Rules;
 use super::sources::{Sources, is_being_written};
-use crate::failure::{Failure, say};
+use crate::util::failure::{Failure, say};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;

@@ -5,10 +5,10 @@ mod rules;
 mod sources;
 
 use super::print;
-use crate::failure::{Failure, say};
-use crate::key_file;
-use crate::settings_file::quoted;
-use crate::whole_files::{self, cannot_write};
+use crate::config::settings_file::quoted;
+use crate::keys::key_file;
+use crate::util::failure::{Failure, say};
+use crate::util::whole_files::{self, cannot_write};
 use clap::Args;
 use current::Current;
 use p256::pkcs8::{EncodePrivateKey, LineEnding};

@@ -2,13 +2,15 @@
 
 use super::sources::Sources;
 use crate::attestation::collateral::{self, Collateral};
-use crate::attestation::expectation::{self, Expectation, STATUSES, UP_TO_DATE};
+use crate::attestation::expectation::{Expectation, STATUSES, UP_TO_DATE};
 use crate::attestation::genuine::{self, PlatformState};
 use crate::attestation::{pccs::Pccs, quote::Quote};
-use crate::failure::{Failure, say};
-use crate::manifest::schema::KeyName;
-use crate::settings_file::{SettingsFile, quoted, suggestion};
-use crate::{key_file, whole_files};
+use crate::config::hashes;
+use crate::config::manifest::schema::KeyName;
+use crate::config::settings_file::{SettingsFile, quoted, suggestion};
+use crate::keys::key_file;
+use crate::util::failure::{Failure, say};
+use crate::util::whole_files;
 use p256::pkcs8::DecodePrivateKey;
 use ratel_secrets::exchange::{Reply, Request};
 use ratel_secrets::{SecretKey, public_point};
@@ -170,8 +172,7 @@ fn read_release(
     let release = table.get_ref();
     let hash = |line: &Option<Spanned<String>>| {
         let parse = |line: &Spanned<String>| {
-            expectation::hash(line.get_ref())
-                .map_err(|help| file.blame(line, "this is no hash", help))
+            hashes::hash(line.get_ref()).map_err(|help| file.blame(line, "this is no hash", help))
         };
         line.as_ref().map(parse).transpose()
     };

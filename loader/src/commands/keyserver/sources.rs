@@ -1,8 +1,8 @@
 //! The files that a key server's rules were read from, and whether they still say the same.
 
-use crate::failure::Failure;
-use crate::settings_file::LARGEST_MIB;
-use crate::whole_files;
+use crate::config::settings_file::LARGEST_MIB;
+use crate::util::failure::Failure;
+use crate::util::whole_files;
 use std::collections::BTreeMap;
 use std::fs::{self, DirEntry};
 use std::os::unix::fs::MetadataExt;

@@ -1,8 +1,8 @@
 //! `ratel policy check`.
 
 use crate::commands::print;
-use crate::failure::{Failure, say};
-use crate::policy_file;
+use crate::config::policy_file;
+use crate::util::failure::{Failure, say};
 use ratel_host::policy::Superset;
 use ratel_policy::{Bundle, Origin, paths};
 use serde_json::json;

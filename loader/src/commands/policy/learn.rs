@@ -1,9 +1,11 @@
 //! `ratel policy learn`.
 
 use super::lesson::Lesson;
-use crate::failure::{Failure, say};
-use crate::whole_files::{self, cannot_write};
-use crate::{image_file, policy_file, watching};
+use crate::commands::watching;
+use crate::config::policy_file;
+use crate::image::image_file;
+use crate::util::failure::{Failure, say};
+use crate::util::whole_files::{self, cannot_write};
 use clap::Args;
 use ratel_driver::Backend;
 use std::ffi::OsString;

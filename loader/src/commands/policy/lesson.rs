@@ -1,8 +1,8 @@
 //! Turns what a run did into the text of a policy.
 
-use crate::policy_file::schema::verb;
-use crate::settings_file::{list, quoted};
-use crate::watching::Watched;
+use crate::commands::watching::Watched;
+use crate::config::policy_file::schema::verb;
+use crate::config::settings_file::{list, quoted};
 use ratel_abi::messages::decode;
 use ratel_host::policy::LOADING;
 use ratel_host::watch::Use;

@@ -1,12 +1,12 @@
 //! `ratel policy log`.
 
 use crate::attestation::Reason;
-use crate::auditor;
+use crate::attestation::evidence::{self, Frames, log::Log, name_of};
 use crate::commands::print;
 use crate::commands::verify::{self, Checks, REJECTED};
-use crate::evidence::{self, Frames, log::Log, name_of};
-use crate::failure::Failure;
-use crate::policy_file::schema::verb;
+use crate::config::policy_file::schema::verb;
+use crate::keys::auditor;
+use crate::util::failure::Failure;
 use clap::Args;
 use ratel_policy::Action;
 use ratel_secrets::evidence::{Event, LOG, ProcessPath, Record};

@@ -6,8 +6,8 @@ mod lesson;
 mod log;
 
 use super::print;
-use crate::auditor;
-use crate::failure::Failure;
+use crate::keys::auditor;
+use crate::util::failure::Failure;
 use clap::Subcommand;
 use std::path::PathBuf;
 

@@ -8,9 +8,9 @@ mod signed;
 pub use plain::default_size;
 pub use policies::PolicyOptions;
 
-use crate::cli::RunOptions;
-use crate::failure::{Failure, say};
-use crate::image_file::Listed;
+use crate::commands::cli::RunOptions;
+use crate::image::image_file::Listed;
+use crate::util::failure::{Failure, say};
 use ratel_driver::{Backend, Platform};
 use ratel_host::{Launch, image::Image};
 use std::convert::Infallible;

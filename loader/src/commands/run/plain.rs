@@ -1,14 +1,17 @@
 //! A run with no manifest, in a debug enclave that is built for it.
 
 use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
-use crate::cli::RunOptions;
-use crate::clients::Clients;
-use crate::enclave::{Enclave, Settings};
-use crate::failure::{Failure, say};
-use crate::manifest::of_root;
-use crate::root::Root;
-use crate::size::{Size, TIB};
-use crate::{confinement, lookup, own_keys, parts, signature_cache, signing};
+use crate::commands::cli::RunOptions;
+use crate::config::size::{Size, TIB};
+use crate::image::clients::Clients;
+use crate::image::enclave::Enclave;
+use crate::image::manifest::of_root;
+use crate::image::settings::Settings;
+use crate::image::{confinement, parts};
+use crate::keys::{own_keys, signature_cache, signing};
+use crate::util::failure::{Failure, say};
+use crate::util::lookup;
+use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform};
 use ratel_host::image::Image;
@@ -55,7 +58,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let image = build_image(&options, &platform, &clients, log_directory.as_deref(), &root)?;
     let orders = options.policy.orders(&image.config, None)?;
     if options.confine {
-        confinement::check_signature(&image.sigstruct)?;
+        signing::check_confinable(&image.sigstruct)?;
     }
 
     match (backend, options.backend) {
@@ -103,7 +106,7 @@ fn build_image(
     root: &Root,
 ) -> Result<Image, Failure> {
     let mut settings =
-        options.choices.settings(default_size(platform), &options.profiler, clients)?;
+        Settings::new(&options.choices, default_size(platform), &options.profiler, clients)?;
     if settings.size > platform.max_enclave_size {
         return Err(Failure::new(
             format_args!("an enclave of {} is too large for this machine", Size(settings.size)),

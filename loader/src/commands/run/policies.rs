@@ -1,8 +1,11 @@
 //! The policies of a run, and whether the rest of its options fit them.
 
-use crate::failure::Failure;
-use crate::image_file::ImageFile;
-use crate::{attestation::expectation, evidence, policy_file, signing, stock};
+use crate::attestation::evidence;
+use crate::config::{hashes, policy_file};
+use crate::image::image_file::ImageFile;
+use crate::image::stock;
+use crate::keys::signing;
+use crate::util::failure::Failure;
 use clap::Args;
 use ratel_abi::config::Config;
 use ratel_host::policy::Orders;
@@ -27,7 +30,7 @@ pub struct PolicyOptions {
     #[arg(long, value_name = "TEXT", value_parser = evidence::nonce)]
     nonce: Option<String>,
     /// Take evidence from the image with this MRENCLAVE, though another build of Ratel has signed it
-    #[arg(long, value_name = "HEX", value_parser = expectation::hash)]
+    #[arg(long, value_name = "HEX", value_parser = hashes::hash)]
     trust_runtime: Option<[u8; 32]>,
     #[arg(long, hide = true, requires = "watch")]
     pub learn: bool,

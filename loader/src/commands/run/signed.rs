@@ -1,13 +1,15 @@
 //! A run of a signed image.
 
 use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
-use crate::cli::RunOptions;
-use crate::comparison::Comparison;
-use crate::failure::{Failure, say};
-use crate::image_file::{self, Hints, ImageFile};
-use crate::root::Root;
-use crate::size::Size;
-use crate::{confinement, lookup, signing};
+use crate::commands::cli::RunOptions;
+use crate::config::size::Size;
+use crate::image::comparison::Comparison;
+use crate::image::confinement;
+use crate::image::image_file::{self, Hints, ImageFile};
+use crate::keys::signing;
+use crate::util::failure::{Failure, say};
+use crate::util::lookup;
+use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
@@ -55,7 +57,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     check_options(&options, is_debug)?;
     if options.confine {
         confinement::check_segments(&enclave)?;
-        confinement::check_signature(&sigstruct)?;
+        signing::check_confinable(&sigstruct)?;
     }
     let backend = choose_backend(&options, is_debug)?;
     let version = if config.sgx_version == 1 { SgxVersion::One } else { SgxVersion::Two };

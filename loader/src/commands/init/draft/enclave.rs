@@ -1,10 +1,10 @@
 //! What the host may say, and the choices about the enclave.
 
 use super::{Editor, Findings};
-use crate::choices::SharedMemory;
 use crate::commands::init::document::Line;
-use crate::manifest::schema::Signal;
-use crate::monitors;
+use crate::config::choices::SharedMemory;
+use crate::config::manifest::schema::Signal;
+use crate::config::monitors;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use ratel_driver::SgxVersion;
 

@@ -12,11 +12,13 @@ use super::placement::Placement;
 use super::plan::Plan;
 use super::reads::Reads;
 use super::warnings;
-use crate::failure::Failure;
-use crate::key_file;
-use crate::manifest::{Source, exposure, schema::Signal};
-use crate::trail::way_between;
-use crate::whole_files::{self, folder_of};
+use crate::config::manifest::exposure;
+use crate::config::manifest::schema::Signal;
+use crate::image::manifest::Source;
+use crate::keys::key_file;
+use crate::util::failure::Failure;
+use crate::util::trail::way_between;
+use crate::util::whole_files::{self, folder_of};
 use std::collections::BTreeSet;
 use std::path::Path;
 

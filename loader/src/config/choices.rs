@@ -1,0 +1,47 @@
+//! What the options of a plain run, or the lines of a manifest, say about the enclave.
+
+use crate::config::monitors;
+use crate::config::size::Size;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+
+use ratel_driver::SgxVersion;
+
+#[derive(Args, Clone, Default)]
+pub struct Choices {
+    /// 2 adds memory on demand; 1 adds all of it before the start [default: 2]
+    #[arg(long, value_name = "VERSION", value_parser = sgx_version())]
+    pub sgx: Option<SgxVersion>,
+    /// The enclave's size, a power of two [default: the CPU's limit up to 1T; 1G with --sgx 1]
+    #[arg(long)]
+    pub size: Option<Size>,
+    /// The thread control structures to start with [default: 1; 16 with --sgx 1]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub tcs: Option<u16>,
+    /// Where shared mappings live: in host memory, or in a copy that is written back [default: public]
+    #[arg(long, value_name = "MODE")]
+    pub shared_memory: Option<SharedMemory>,
+    /// What `wrpkru` or `exit-target` does about a violation [default: stop]
+    #[arg(long, value_name = "NAME=stop|log|off")]
+    pub monitor: Vec<monitors::Choice>,
+    /// Keep the program's loads and stores away from Ratel and the host
+    #[arg(long)]
+    pub isolate: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum SharedMemory {
+    Public,
+    Private,
+}
+
+fn sgx_version() -> impl TypedValueParser<Value = SgxVersion> {
+    PossibleValuesParser::new(["1", "2"])
+        .map(|name| if name == "1" { SgxVersion::One } else { SgxVersion::Two })
+}
+
+impl Choices {
+    pub fn version(&self) -> SgxVersion {
+        self.sgx.unwrap_or(SgxVersion::Two)
+    }
+}

@@ -1,0 +1,268 @@
+//! The keys of a manifest, and the checks that each value can make by itself.
+
+use super::pattern::{NamePattern, Pattern};
+use crate::config::choices::SharedMemory;
+use crate::config::hashes;
+use crate::config::settings_file::{Parsed, Short, suggestion};
+use crate::config::size::Size;
+use clap::ValueEnum;
+use ratel_abi::manifest::SIGNAL_NAMES;
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::ops::Deref;
+use std::str::FromStr;
+use toml::Spanned;
+
+const LONGEST_KEY_NAME: usize = 64;
+/// As on Linux.
+const LONGEST_PATH: usize = 4095;
+
+pub type Entries = Vec<Spanned<Short<Entry>>>;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Schema {
+    #[serde(rename = "version")]
+    _version: u32,
+    pub program: Option<Spanned<Text>>,
+    pub arguments: Vec<Word>,
+    pub host_arguments: bool,
+    pub directory: Option<Spanned<Text>>,
+    pub environment: BTreeMap<Variable, Word>,
+    pub host_environment: Vec<Variable>,
+    pub signals: Vec<Parsed<Signal>>,
+
+    pub base: Option<Spanned<Text>>,
+    pub root: Option<Spanned<Text>>,
+    pub trusted: Entries,
+    pub plain: Entries,
+    pub encrypted: Entries,
+    pub private: Entries,
+    pub opened_for_writing: Vec<Spanned<Text>>,
+    pub directories: Vec<Spanned<Text>>,
+    pub run_plain_code: bool,
+    pub code_names: Vec<Parsed<NamePattern>>,
+    pub resolv_conf: Option<Spanned<Switch>>,
+    pub hosts: Option<Spanned<Switch>>,
+    pub hostname: bool,
+
+    pub policy: Option<Spanned<Text>>,
+    pub channels: Vec<Spanned<Channel>>,
+    pub encrypt_pipes: Option<bool>,
+
+    pub ra_tls: Option<Spanned<Switch>>,
+    pub key_server: Option<KeyServer>,
+    pub product_id: u16,
+    pub security_version: u16,
+    pub debug: bool,
+    pub explain_denials: Option<bool>,
+
+    pub sgx: Option<Spanned<u8>>,
+    pub size: Option<Spanned<Parsed<Size>>>,
+    pub tcs: Option<NonZeroU16>,
+    pub shared_memory: Option<Parsed<SharedMemory>>,
+    pub isolate: bool,
+    pub monitors: BTreeMap<String, Spanned<String>>,
+    pub clients: Vec<Spanned<Short<Client>>>,
+    pub translator_flags: Option<Spanned<Vec<String>>>,
+}
+
+/// An argument, or a variable's value.
+pub type Word = Text<{ usize::MAX }>;
+
+/// A path.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Text<const LONGEST: usize = LONGEST_PATH>(String);
+
+impl<const LONGEST: usize> TryFrom<String> for Text<LONGEST> {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        match text {
+            _ if text.contains('\0') => Err("Linux allows no NUL here"),
+            _ if text.len() > LONGEST => Err("Linux allows no path of more than 4095 bytes"),
+            _ => Ok(Self(text)),
+        }
+    }
+}
+
+impl<const LONGEST: usize> Deref for Text<LONGEST> {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+#[derive(Clone, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(try_from = "String")]
+pub struct Variable(pub String);
+
+impl TryFrom<String> for Variable {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        match name.is_empty() || name.contains(['=', '\0']) {
+            true => Err("a variable's name cannot be empty, or hold `=`"),
+            false => Ok(Self(name)),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "Table")]
+pub struct Entry {
+    /// For a pattern, its text.
+    pub path: Text,
+    pub pattern: Option<Pattern>,
+    pub host: Option<Text>,
+    pub key: Option<KeyName>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Table {
+    path: Option<Text>,
+    pattern: Option<Text>,
+    host: Option<Text>,
+    key: Option<KeyName>,
+}
+
+impl TryFrom<Table> for Entry {
+    type Error = &'static str;
+
+    fn try_from(Table { path, pattern, host, key }: Table) -> Result<Self, Self::Error> {
+        match (path, pattern) {
+            (Some(path), None) => Ok(Self { path, pattern: None, host, key }),
+            (None, Some(_)) if host.is_some() => Err("a pattern cannot have a `host`"),
+            (None, Some(path)) => Ok(Self { pattern: Some(path.parse()?), path, host, key }),
+            _ => Err("an entry has either a `path` or a `pattern`"),
+        }
+    }
+}
+
+impl FromStr for Entry {
+    type Err = &'static str;
+
+    fn from_str(path: &str) -> Result<Self, Self::Err> {
+        Ok(Self { path: path.to_owned().try_into()?, pattern: None, host: None, key: None })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Client {
+    pub file: Text,
+    #[serde(default)]
+    pub arguments: Vec<Word>,
+}
+
+impl FromStr for Client {
+    type Err = &'static str;
+
+    fn from_str(file: &str) -> Result<Self, Self::Err> {
+        Ok(Self { file: file.to_owned().try_into()?, arguments: Vec::new() })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Channel {
+    pub path: Text,
+    pub host: Option<Text>,
+    pub mrenclave: Option<Parsed<Hash>>,
+    pub mrsigner: Option<Parsed<Hash>>,
+    pub product_id: Option<u16>,
+    #[serde(default)]
+    pub min_version: u16,
+}
+
+pub struct Hash(pub [u8; 32]);
+
+impl FromStr for Hash {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        hashes::hash(text).map(Self)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a path")]
+pub enum Switch {
+    Usual(bool),
+    Path(Text),
+}
+
+impl Switch {
+    pub fn path<'a>(&'a self, usual: &'a str) -> Option<&'a str> {
+        match self {
+            Self::Usual(is_on) => is_on.then_some(usual),
+            Self::Path(path) => Some(path),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyServer {
+    pub address: Spanned<String>,
+    pub certificate: Spanned<Text>,
+    #[serde(default)]
+    pub keys: Vec<KeyName>,
+}
+
+#[derive(Clone, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+#[serde(try_from = "String")]
+pub struct KeyName(pub String);
+
+impl TryFrom<String> for KeyName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric());
+        let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        match starts_well && is_plain && name.len() <= LONGEST_KEY_NAME {
+            true => Ok(Self(name)),
+            false => Err(format!(
+                "a key's name starts with a letter or a digit, goes on with those, `-`, `_` or \
+                 `.`, and has at most {LONGEST_KEY_NAME} characters"
+            )),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Signal(pub u8);
+
+impl Signal {
+    pub fn name(self) -> String {
+        SIGNAL_NAMES
+            .get(usize::from(self.0) - 1)
+            .map_or(self.0.to_string(), |name| name.to_string())
+    }
+}
+
+impl FromStr for Signal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = format!("SIG{}", text.to_uppercase().trim_start_matches("SIG"));
+        let by_name = (1..).zip(SIGNAL_NAMES).find(|(_, known)| *known == name);
+        let number = by_name.map(|(number, _)| number).or(text.parse().ok());
+        number.filter(|number| (1..=64).contains(number)).map(Self).ok_or_else(|| {
+            let hint = suggestion(&name, &SIGNAL_NAMES).unwrap_or_default();
+            format!("{text:?} is neither a signal's name nor a number from 1 to 64; {hint}")
+        })
+    }
+}
+
+impl FromStr for SharedMemory {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        ValueEnum::from_str(text, true).or(Err("shared memory is \"private\" or \"public\""))
+    }
+}

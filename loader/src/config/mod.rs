@@ -1,0 +1,10 @@
+//! Reads and checks what users write: options, manifests and policies.
+
+pub mod choices;
+pub mod hashes;
+pub mod manifest;
+pub mod monitors;
+pub mod policy_file;
+pub mod profiler_flags;
+pub mod settings_file;
+pub mod size;

@@ -1,0 +1,10 @@
+//! What every layer needs: failures, and the host's files and paths.
+
+pub mod failure;
+pub mod file_kinds;
+pub mod lookup;
+pub mod root;
+#[cfg(test)]
+pub mod testing;
+pub mod trail;
+pub mod whole_files;
