@@ -109,14 +109,14 @@ def test_a_late_helper_costs_an_exit_and_each_call_is_made_once(
     ("behaviour", "lie"),
     [
         ("helpers-long-read", "a result that the call cannot return"),
-        ("babbling-helper", "an unknown turn of an exitless call"),
+        ("bad-helper-turn", "an unknown turn of an exitless call"),
     ],
 )
 def test_a_helpers_lie_stops_the_enclave(behaviour, lie, compile_c, run_ratel):
     def is_caught():
         result = run_ratel([compile_c(COUNTS), 2000], **eager(behaviour))
         # The enclave does not look at the turn of an offer that it has given up on.
-        if (behaviour, result.status) == ("babbling-helper", 0):
+        if (behaviour, result.status) == ("bad-helper-turn", 0):
             return False
         assert result.stderr == f"ratel: the enclave stopped because the host lied: {lie}\n"
         return result.status == 125

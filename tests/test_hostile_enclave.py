@@ -228,7 +228,7 @@ def test_a_request_cannot_remap_the_host(attacked_host):
 
 @pytest.mark.parametrize(("behaviour", "position"), [(",rereads", 777), ("", 0)])
 def test_a_request_cannot_change_after_its_check(behaviour, position, attacked_host):
-    host = attacked_host("--jail", host=f"dawdles=777{behaviour}")
+    host = attacked_host("--jail", host=f"delay-lseek=777{behaviour}")
     target = host.own_descriptor()
     area = host.begin(SYSCALL, LSEEK, 0, 777, os.SEEK_SET)
     harness.wait_until(lambda: host.word(area + STATUS) == 777)

@@ -95,11 +95,11 @@ def test_time_ends_the_whole_tree(under_policy, options, limit, line, name):
     assert f"at its limit on {name}" in result.stderr
 
 
-def test_the_warden_is_no_child_and_ends_with_the_run(start_ratel, tmp_path, options):
-    def wardens():
+def test_the_limit_monitor_is_no_child_and_ends_with_the_run(start_ratel, tmp_path, options):
+    def monitors():
         for name in Path("/proc").glob("[0-9]*"):
             try:
-                if (name / "comm").read_text() == "ratel-warden\n" and any(
+                if (name / "comm").read_text() == "ratel-limits\n" and any(
                     os.readlink(fd) == pipe for fd in (name / "fd").iterdir()
                 ):
                     yield int(name.name)
@@ -111,8 +111,8 @@ def test_the_warden_is_no_child_and_ends_with_the_run(start_ratel, tmp_path, opt
     process = start_ratel(policies.python(script), ["--policy", policy, *options], text=True)
     pipe = os.readlink(f"/proc/self/fd/{process.stderr.fileno()}")
     assert process.stdout.readline() == "ECHILD\n"
-    harness.wait_until(lambda: list(wardens()))
-    assert process.communicate(f"{next(wardens())}\n") == ("EPERM\n", "")
+    harness.wait_until(lambda: list(monitors()))
+    assert process.communicate(f"{next(monitors())}\n") == ("EPERM\n", "")
 
 
 @pytest.mark.parametrize("layer", ["host", "none"])

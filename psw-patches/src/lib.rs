@@ -20,5 +20,5 @@ pub use os::relay::die_of;
 pub use sandbox::policy;
 pub use services::profile::symbols;
 pub use services::quoting::finding as quoting_finding;
-pub use services::signed::Surroundings;
+pub use services::signed::ImageSettings;
 pub use services::watch;

@@ -1,8 +1,7 @@
 //! The command line.
 
 use crate::commands::{
-    check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyOptions, sign,
-    verify,
+    check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyArgs, sign, verify,
 };
 use crate::config::choices::Choices;
 use crate::config::profiler_flags::{self, ProfilerFlags};
@@ -144,7 +143,7 @@ pub struct RunOptions {
     #[arg(long, value_name = "HOST:PORT")]
     pub key_server: Option<String>,
     #[command(flatten)]
-    pub policy: PolicyOptions,
+    pub policy: PolicyArgs,
     // `ratel init` and `ratel policy learn` give these: their socket, and each variable as NAME=VALUE or as NAME.
     #[arg(long, hide = true)]
     pub watch: Option<PathBuf>,

@@ -91,12 +91,13 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
 
 fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prepared) -> Facts {
     let (base, is_debug) =
-        (&launch.surroundings.base_directory, signing::is_debug(&image.sigstruct));
+        (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
     let entries = entries.iter().map(|it| {
         (it.key.clone(), it.path.clone(), base.join(it.host.as_ref().unwrap_or(&it.path)))
     });
     let words = Vec::from_iter(launch.arguments.iter().map(|word| word.to_string_lossy()));
-    let is_jailed = launch.jail || launch.orders.policies().any(|policy| policy.process.jail);
+    let is_jailed =
+        launch.jail || launch.policy_options.policies().any(|policy| policy.process.jail);
     Facts {
         command: shlex::try_join(words.iter().map(|word| &word[..]))
             .expect("an argument has no NUL"),
@@ -107,7 +108,7 @@ fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prep
         enclave_size: image.config.enclave_size,
         measures_working_set: options.working_set,
         base_directory: base.clone(),
-        interface: Interface::new(&launch.orders, entries, is_debug),
+        interface: Interface::new(&launch.policy_options, entries, is_debug),
         start: ratel_host::profile::now(),
     }
 }

@@ -1,6 +1,6 @@
 //! What a run's manifest and policies allow, and which parts of that it uses.
 
-use ratel_host::policy::{Orders, real_on_host};
+use ratel_host::policy::{PolicyOptions, real_on_host};
 use ratel_host::watch::Use;
 use ratel_policy::calls::{BEYOND_RULES, NUMBERS};
 use ratel_policy::paths::Patterns;
@@ -30,14 +30,15 @@ impl Interface {
     /// An entry of the manifest has its key, its path as it is written, and that on the host. A release
     /// image does not show all its calls.
     pub fn new(
-        orders: &Orders,
+        policy_options: &PolicyOptions,
         entries: impl Iterator<Item = (String, String, PathBuf)>,
         is_debug: bool,
     ) -> Self {
         let mut interface = Self::default();
-        let origin =
-            |at| if at < orders.measured.iter().len() { Origin::Manifest } else { Origin::Host };
-        let bundles = orders.measured.iter().chain(&orders.given).enumerate();
+        let origin = |at| {
+            if at < policy_options.measured.iter().len() { Origin::Manifest } else { Origin::Host }
+        };
+        let bundles = policy_options.measured.iter().chain(&policy_options.given).enumerate();
         let matcher = Matcher::new(
             bundles.map(|(at, bundle)| Rules::new(bundle.clone(), origin(at))).collect(),
         );
@@ -56,7 +57,7 @@ impl Interface {
                 .enumerate()
         {
             // The last list stands for them all, since it can only narrow the others.
-            let mut lists = orders.given.iter().map(|it| {
+            let mut lists = policy_options.given.iter().map(|it| {
                 (it, [&it.policy.files.read, &it.policy.files.write, &it.policy.files.execute][at])
             });
             let Some((bundle, Some(list))) = lists.rfind(|(_, list)| list.is_some()) else {

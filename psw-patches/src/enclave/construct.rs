@@ -1,7 +1,7 @@
 //! Builds an enclave from its image.
 
 use super::image::Image;
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use ratel_abi::config::tcs_slot;
 use ratel_driver::{Confinement, Enclave, Platform};
@@ -20,7 +20,7 @@ pub struct Recipe<'a> {
     pub image: &'a Image,
 }
 
-pub fn enclave(recipe: Recipe, hidden: &Hidden) -> io::Result<Enclave> {
+pub fn enclave(recipe: Recipe, hidden: &HiddenFds) -> io::Result<Enclave> {
     let Recipe { platform, confinement, image } = recipe;
     let (config, sigstruct) = (&image.config, &image.sigstruct);
     let secs = Secs {

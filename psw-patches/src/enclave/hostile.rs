@@ -1,7 +1,7 @@
 //! How a test build's host misbehaves as it builds and enters an enclave.
 
 use super::image::Image;
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::test_hooks::does;
 use ratel_abi::ocall::entry;
 
@@ -14,7 +14,7 @@ pub fn image_for_child(honest: &Image) -> &Image {
 }
 
 /// The registers of an EEXIT that carry no result.
-pub fn look_at_registers(hidden: &Hidden, [_, _, unused @ ..]: [u64; 5]) {
+pub fn look_at_registers(hidden: &HiddenFds, [_, _, unused @ ..]: [u64; 5]) {
     if does("read-registers") && unused != [0; 3] {
         hidden.say(&format!("host: found {unused:x?} in registers"));
     }

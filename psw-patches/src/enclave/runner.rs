@@ -4,9 +4,9 @@ use super::construct::{self, Recipe};
 use super::counters::Counters;
 use super::tcs_pool::TcsPool;
 use super::threads::HostThread;
-use crate::os::area::Area;
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::error::{Error, failed};
+use crate::os::ocall_buffer::OcallBuffer;
 use ratel_abi::ocall::{INTERFACE_VERSION, entry, exit};
 use ratel_driver::{Enclave, Exit, Leaf};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct Runner {
     pub tcs_pool: TcsPool,
     has_started: AtomicBool,
     #[cfg(feature = "test-hooks")]
-    hidden: &'static Hidden,
+    hidden: &'static HiddenFds,
 }
 
 /// Why the enclave cannot go on, as a message for the user.
@@ -32,14 +32,18 @@ pub enum Stopped {
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
     pub thread: &'a Arc<HostThread>,
-    pub area: &'a Area,
+    pub buffer: &'a OcallBuffer,
     pub counters: &'a Counters,
     /// Called between the enclave's handling of an AEX and the ERESUME.
-    pub before_resume: fn(&HostThread, &Area),
+    pub before_resume: fn(&HostThread, &OcallBuffer),
 }
 
 impl Runner {
-    pub fn build(recipe: Recipe, hidden: &'static Hidden, is_child: bool) -> Result<Self, Error> {
+    pub fn build(
+        recipe: Recipe,
+        hidden: &'static HiddenFds,
+        is_child: bool,
+    ) -> Result<Self, Error> {
         #[cfg(feature = "test-hooks")]
         let recipe = match is_child {
             true => Recipe { image: super::hostile::image_for_child(recipe.image), ..recipe },
@@ -59,12 +63,12 @@ impl Runner {
         })
     }
 
-    /// Returns when the thread has left a request in its area, or in that of its `vfork` child.
+    /// Returns when the thread has left a request in its buffer, or in that of its `vfork` child.
     pub fn run_to_ocall(&self, caller: Caller) -> Result<(), Stopped> {
-        let Caller { thread, area, counters, .. } = caller;
+        let Caller { thread, buffer, counters, .. } = caller;
         if !self.has_started.load(Relaxed) {
             self.has_started.store(true, Relaxed);
-            let [address, size] = area.extent();
+            let [address, size] = buffer.extent();
             let registers = [entry::START, address, size, INTERFACE_VERSION, 0];
             if self.run_to_eexit(caller, registers)?[0] != exit::HANDLED {
                 return Err(Stopped::Failure("the enclave refused to start".into()));
@@ -103,7 +107,7 @@ impl Runner {
             #[cfg(feature = "test-hooks")]
             let hint = super::hostile::hint(hint);
             self.run_primary_handler(caller, tcs, hint)?;
-            (caller.before_resume)(thread, caller.area);
+            (caller.before_resume)(thread, caller.buffer);
             outcome = self.enter(caller, tcs, Leaf::Resume, [0; 5])?;
         }
     }
@@ -128,7 +132,7 @@ impl Runner {
         leaf: Leaf,
         registers: [u64; 5],
     ) -> Result<Exit, Stopped> {
-        let outcome = match caller.area.key() {
+        let outcome = match caller.buffer.key() {
             None => self.enclave.enter(tcs, leaf, registers),
             Some(key) => self.enclave.enter_confined(key, tcs, leaf, registers).map_err(|bad| {
                 Stopped::Violation(format!("--confine stopped the enclave: {bad}"))

@@ -1,7 +1,7 @@
 //! The host's threads, of which there is one for each of the enclave's.
 
 use super::profile::track::Track;
-use crate::os::{area::Area, call, channel::Channel, lock, relay};
+use crate::os::{call, channel::Channel, lock, ocall_buffer::OcallBuffer, relay};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -15,7 +15,7 @@ pub struct HostThread {
     pub index: u64,
     tid: AtomicI32,
     /// In a jail: the id of the broker's thread that serves this one.
-    pub twin: AtomicI32,
+    pub broker_thread: AtomicI32,
     /// In a broker: the jail's thread is waiting.
     pub owes_answer: AtomicBool,
     /// 1 after a wake-up that the thread has not yet taken.
@@ -53,7 +53,7 @@ impl HostThread {
     }
 }
 
-type NextLeader = (Arc<HostThread>, Area);
+type NextLeader = (Arc<HostThread>, OcallBuffer);
 
 #[derive(Default)]
 pub struct Table {
@@ -107,17 +107,17 @@ impl Table {
     }
 
     /// Moves an enclave thread to the process's first host thread.
-    pub fn hand_to_leader(&self, thread: Arc<HostThread>, area: Area) {
-        *lock(&self.next_leader) = Some((thread, area));
+    pub fn hand_to_leader(&self, thread: Arc<HostThread>, buffer: OcallBuffer) {
+        *lock(&self.next_leader) = Some((thread, buffer));
         self.has_next_leader.notify_one();
     }
 
     /// For the process's first host thread, once it has nothing to run.
     pub fn wait_for_next_leader(&self) -> NextLeader {
         let next = self.has_next_leader.wait_while(lock(&self.next_leader), |next| next.is_none());
-        let (thread, area) =
+        let (thread, buffer) =
             next.expect("a panic ends the process").take().expect("the wait is over");
         thread.tid.store(std::process::id() as i32, SeqCst);
-        (thread, area)
+        (thread, buffer)
     }
 }

@@ -1,6 +1,6 @@
-//! The end of a run: statistics, a word on refused calls, and the program's own status.
+//! The end of a run: statistics, a note on refused calls, and the program's own status.
 
-use crate::os::{call, lifeline, lock, relay};
+use crate::os::{call, death_watch, lock, relay};
 use crate::sandbox::{Sandbox, policy};
 use crate::services::{Host, abort::ENDING};
 use ratel_abi::exit_status::RATEL_FAILED;
@@ -45,8 +45,8 @@ pub fn finish(sandbox: &Sandbox, wait_status: i32, report: &Report) -> ! {
     host.run.as_ref().inspect(|run| run.follow_if_ending());
     let is_failure = is_failure(wait_status);
     let wait_status = policy::ocalls::note_end(host, wait_status);
-    lifeline::end_jail();
-    host.tidy_up();
+    death_watch::end_jail();
+    host.clean_up();
     if is_failure {
         name_likely_causes(sandbox, report);
     }

@@ -4,12 +4,12 @@ use super::process::Process;
 use super::{Launch, exitless, inherit, threads};
 use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
-use crate::os::descriptors::{self, Hidden};
+use crate::os::descriptors::{self, HiddenFds};
 use crate::os::error::{Error, SPACE, failed};
-use crate::os::{lock, window::Window};
+use crate::os::{lock, public_window::PublicWindow};
 use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
 use crate::services::signed::{PrivateFiles, Run};
-use crate::services::{Lineage, abort, views, watch::Watcher};
+use crate::services::{RunConfig, abort, views, watch::Watcher};
 use ratel_driver::{Confinement, Platform};
 use std::convert::Infallible;
 use std::fs::File;
@@ -27,9 +27,9 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let confinement = launch.confine.then(confine).transpose()?;
     let inherited = inherit::clean(&mut launch).and_then(|()| descriptors::open_now());
     let inherited = inherited.map_err(failed("list the open descriptors", "mount /proc"))?;
-    let hidden = Hidden::reserve(!image.catalog.is_empty())
+    let hidden = HiddenFds::reserve(!image.catalog.is_empty())
         .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
-    let hidden: &Hidden = Box::leak(Box::new(hidden));
+    let hidden: &HiddenFds = Box::leak(Box::new(hidden));
     if let Some(path) = &launch.stats {
         let what = format!("write statistics to {}", path.display());
         let [file] = (hidden.open(|| Ok([File::create(path)?])))
@@ -39,27 +39,27 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
     let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
     let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
-    let (aesmd, surroundings) = (launch.aesmd.clone(), launch.surroundings.clone());
-    let run = (surroundings.is_signed.then(|| Run::begin(hidden)).transpose())
+    let (aesmd, image_settings) = (launch.aesmd.clone(), launch.image_settings.clone());
+    let run = (image_settings.is_signed.then(|| Run::begin(hidden)).transpose())
         .map_err(failed("connect the run's processes", "raise `ulimit -n`, and mount /proc"))?;
     let is_for_init = launch.environment.is_some();
     let watcher =
         launch.watch.as_ref().map(|it| Watcher::connect(hidden, it, is_for_init)).transpose();
     let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
-    let folders = Some(surroundings.private_folders).filter(|count| *count > 0);
+    let folders = Some(image_settings.private_folders).filter(|count| *count > 0);
     let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
         .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;
     let (logs, private) =
         (launch.log_directory.as_deref(), private_files.as_ref().map(|it| &*it.path));
-    let enforcer = Enforcer::begin(&launch.orders, &surroundings, logs, hidden, private);
+    let enforcer = Enforcer::begin(&launch.policy_options, &image_settings, logs, hidden, private);
     let enforcer =
-        enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.let_go(hidden)))?;
+        enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.release(hidden)))?;
     let (rings, profiles_paths) = (launch.profile, launch.profiles_paths);
     let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
 
-    let window = Window::reserve(image.config.enclave_size, confinement)
+    let window = PublicWindow::reserve(image.config.enclave_size, confinement)
         .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
-    let lineage = Box::leak(Box::new(Lineage {
+    let run_config = Box::leak(Box::new(RunConfig {
         platform: platform.clone(),
         confinement,
         image,
@@ -69,17 +69,17 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         is_jailed,
         is_traced: first.settings.trace_calls,
         aesmd,
-        surroundings,
+        image_settings,
         private_files,
         run,
         watcher,
-        ledger: enforcer.as_ref().and_then(|enforcer| enforcer.ledger),
+        shared_usage: enforcer.as_ref().and_then(|enforcer| enforcer.shared_usage),
         recording: Recording { rings, version: platform.version },
         profiles_paths,
     }));
     let guard = is_guarded.then(|| Guard::new(hidden));
     let checks = Box::leak(Box::new(Checks { guard, enforcer }));
-    let (process, area) = Process::begin(lineage, checks, most_helpers, Some(first))
-        .inspect_err(|_| lineage.tidy_up())?;
-    threads::run_first(process, area)
+    let (process, buffer) = Process::begin(run_config, checks, most_helpers, Some(first))
+        .inspect_err(|_| run_config.clean_up())?;
+    threads::run_first(process, buffer)
 }

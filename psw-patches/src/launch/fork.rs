@@ -3,9 +3,9 @@
 
 use super::{process::Process, vfork};
 use crate::enclave::threads::HostThread;
-use crate::os::{area::Area, call, lock, process, relay, timers};
+use crate::os::{call, lock, ocall_buffer::OcallBuffer, process, relay, timers};
 use crate::sandbox::{Sandbox, jail};
-use crate::services::{abort, ledger::Reservation};
+use crate::services::{abort, shared_usage::Reservation};
 use ratel_abi::exit_status::RATEL_FAILED;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use std::io;
@@ -14,26 +14,26 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::SeqCst;
 
 /// What a new child starts with.
-pub struct Birth {
+pub struct ChildStart {
     channel: OwnedFd,
-    /// The area through which it borrows its parent's thread.
-    borrowed: Option<Area>,
+    /// The buffer through which it runs on its parent's thread.
+    vfork_buffer: Option<OcallBuffer>,
 }
 
 pub enum Forked {
-    Parent { child: Pid, lent: Option<Area> },
-    Child(Birth),
+    Parent { child: Pid, vfork_buffer: Option<OcallBuffer> },
+    Child(ChildStart),
 }
 
-/// `lender` is the thread's own area, if the child is to borrow the thread.
+/// `parents_buffer` is the thread's own buffer, if the child is to run on this thread, as after `vfork`.
 pub fn fork(
     Sandbox { host, checks, broker, .. }: &Sandbox,
     thread: &HostThread,
-    lender: Option<&Area>,
+    parents_buffer: Option<&OcallBuffer>,
     kept: &[RawFd],
-    place: Option<Reservation>,
+    reservation: Option<Reservation>,
 ) -> io::Result<Forked> {
-    // One at a time, so that no other child inherits this one's channel or area.
+    // One at a time, so that no other child inherits this one's channel or buffer.
     let mut stats = lock(&abort::ENDING);
     let [ours, theirs] = match host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from)) {
         Err(_) if host.threads.all().iter().any(|other| other.channel.is_open()) => {
@@ -41,11 +41,11 @@ pub fn fork(
         }
         outcome => outcome?,
     };
-    let new_area = |own: &Area| match broker {
-        Some(broker) => broker.new_area(thread.index).inspect(Area::share_with_children),
-        None => Area::shared()?.open_to(own.key().cloned()),
+    let new_buffer = |own: &OcallBuffer| match broker {
+        Some(broker) => broker.new_buffer(thread.index).inspect(OcallBuffer::share_with_children),
+        None => OcallBuffer::shared()?.open_to(own.key().cloned()),
     };
-    let area = lender.map(new_area).transpose()?;
+    let buffer = parents_buffer.map(new_buffer).transpose()?;
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());
     let mut guarded = checks.guard.as_ref().map(|guard| (guard, guard.lock()));
@@ -53,11 +53,14 @@ pub fn fork(
     relay::hold_signals();
     let Some(child) = process::fork()? else {
         relay::detach();
-        host.ledger.zip(place).into_iter().for_each(|(ledger, place)| ledger.enter(place));
+        host.shared_usage
+            .zip(reservation)
+            .into_iter()
+            .for_each(|(shared_usage, reservation)| shared_usage.enter(reservation));
         timers::PROFILE.forget();
         *stats = None;
         if !host.is_traced && host.image.config.clients.size() == 0 {
-            hidden.let_go_of_stderr(host.lineage.run.as_ref().map(|run| &run.stderr));
+            hidden.release_stderr(host.run_config.run.as_ref().map(|run| &run.stderr));
         }
         threads.iter().for_each(|thread| thread.channel.close());
         match &host.runner {
@@ -69,12 +72,15 @@ pub fn fork(
         }
         // Another thread may just have opened one that the enclave has not heard of.
         process::close_all_but(kept, 0..host.hidden.limit());
-        return Ok(Forked::Child(Birth { channel: theirs, borrowed: area.map(Area::inherited) }));
+        return Ok(Forked::Child(ChildStart {
+            channel: theirs,
+            vfork_buffer: buffer.map(OcallBuffer::inherited),
+        }));
     };
-    place.into_iter().for_each(|place| place.give_to(child.as_raw_pid()));
+    reservation.into_iter().for_each(|reservation| reservation.give_to(child.as_raw_pid()));
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
-    Ok(Forked::Parent { child, lent: area.inspect(Area::keep_from_children) })
+    Ok(Forked::Parent { child, vfork_buffer: buffer.inspect(OcallBuffer::keep_from_children) })
 }
 
 pub fn hang_up(thread: &HostThread, kill: bool) {
@@ -86,18 +92,21 @@ pub fn hang_up(thread: &HostThread, kill: bool) {
     thread.channel.close();
 }
 
-/// Gives the child's own state, its first area, and its channel.
-pub fn grow_up(parent: &'static Process, birth: Birth) -> (&'static Process, Area, OwnedFd) {
-    let lineage = parent.host().lineage;
-    lineage.run.as_ref().inspect(|run| run.join(lineage.hidden));
-    let channel = match birth.borrowed {
-        Some(area) => vfork::borrow(parent, birth.channel, area),
-        None => birth.channel,
+/// Gives the child's own state, its first buffer, and its channel.
+pub fn start_child(
+    parent: &'static Process,
+    child_start: ChildStart,
+) -> (&'static Process, OcallBuffer, OwnedFd) {
+    let run_config = parent.host().run_config;
+    run_config.run.as_ref().inspect(|run| run.join(run_config.hidden));
+    let channel = match child_start.vfork_buffer {
+        Some(buffer) => vfork::serve_parents_thread(parent, child_start.channel, buffer),
+        None => child_start.channel,
     };
-    let begun = Process::begin(lineage, parent.sandbox.checks, parent.helpers.most, None);
-    let (process, area) = begun.unwrap_or_else(|error| {
-        lineage.hidden.say(&error.to_string());
+    let begun = Process::begin(run_config, parent.sandbox.checks, parent.helpers.most, None);
+    let (process, buffer) = begun.unwrap_or_else(|error| {
+        run_config.hidden.say(&error.to_string());
         call::exit(RATEL_FAILED)
     });
-    (process, area, channel)
+    (process, buffer, channel)
 }

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 /// Takes away what the policies do not let the program inherit.
 pub fn clean(launch: &mut Launch) -> io::Result<()> {
-    for policy in launch.orders.policies().map(|policy| &policy.process) {
+    for policy in launch.policy_options.policies().map(|policy| &policy.process) {
         launch.jail |= policy.jail;
         if let Some(kept) = &policy.descriptors {
             descriptors::open_now()?
@@ -58,14 +58,14 @@ pub fn first_process(
             commit_limit: if overcommits { u64::MAX } else { total_memory },
             trace_calls: launch.strace,
             log_directory: launch.log_directory.map(bytes),
-            base_directory: bytes(launch.surroundings.base_directory),
+            base_directory: bytes(launch.image_settings.base_directory),
             private_directory: bytes(private_files.map(|it| it.path.clone()).unwrap_or_default()),
-            policies: launch.orders.given.iter().map(Bundle::to_bytes).collect(),
-            nonce: launch.orders.nonce,
-            learns: launch.orders.learns,
+            policies: launch.policy_options.given.iter().map(Bundle::to_bytes).collect(),
+            nonce: launch.policy_options.nonce,
+            learns: launch.policy_options.learns,
             is_profiled: launch.profile.is_some(),
             shows_backtrace: launch.backtrace,
-            only_checks_keys: launch.surroundings.only_checks_keys,
+            only_checks_keys: launch.image_settings.only_checks_keys,
         },
     }
 }

@@ -14,8 +14,8 @@ mod vfork;
 pub use first_process::run;
 
 use crate::enclave::profile::Rings;
-use crate::sandbox::policy::Orders;
-use crate::services::signed::Surroundings;
+use crate::sandbox::policy::PolicyOptions;
+use crate::services::signed::ImageSettings;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -35,12 +35,12 @@ pub struct Launch {
     /// Absolute: a socket to ask for quotes, in place of the platform's usual source.
     pub aesmd: Option<PathBuf>,
     /// For a signed image.
-    pub surroundings: Surroundings,
+    pub image_settings: ImageSettings,
     /// The socket of `ratel init`.
     pub watch: Option<PathBuf>,
     /// In place of this process's own.
     pub environment: Option<Vec<OsString>>,
-    pub orders: Orders,
+    pub policy_options: PolicyOptions,
     pub backtrace: bool,
     pub profile: Option<Rings>,
     /// Whether the profile is to hear of the paths that are used.

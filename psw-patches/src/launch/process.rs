@@ -2,9 +2,9 @@
 
 use super::exitless::Helpers;
 use crate::os::error::{Error, SPACE, failed};
-use crate::os::{area::Area, relay};
+use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::sandbox::{Checks, Sandbox, jail, policy};
-use crate::services::{Host, Lineage};
+use crate::services::{Host, RunConfig};
 use ratel_abi::messages::{FirstProcess, Start};
 
 pub struct Process {
@@ -13,39 +13,39 @@ pub struct Process {
 }
 
 impl Process {
-    /// Gives this process an enclave, and the calling thread the first area. `first` is `None` in
+    /// Gives this process an enclave, and the calling thread the first buffer. `first` is `None` in
     /// a child.
     pub fn begin(
-        lineage: &'static Lineage,
+        run_config: &'static RunConfig,
         checks: &'static Checks,
         most_helpers: usize,
         first: Option<FirstProcess>,
-    ) -> Result<(&'static Self, Area), Error> {
+    ) -> Result<(&'static Self, OcallBuffer), Error> {
         let start = Start { pid: std::process::id() as i32, first };
-        let born = lineage.recording.now();
-        let (runner, broker, area) = if lineage.is_jailed {
-            let (broker, area) = jail::begin(lineage, &start)?;
-            (None, Some(broker), area)
+        let start_time = run_config.recording.now();
+        let (runner, broker, buffer) = if run_config.is_jailed {
+            let (broker, buffer) = jail::begin(run_config, &start)?;
+            (None, Some(broker), buffer)
         } else {
-            let runner = lineage.build_enclave(start.first.is_none())?;
-            let mut area = Area::new()
-                .and_then(|area| area.open_to(runner.enclave.thread_key()))
+            let runner = run_config.build_enclave(start.first.is_none())?;
+            let mut buffer = OcallBuffer::new()
+                .and_then(|buffer| buffer.open_to(runner.enclave.thread_key()))
                 .map_err(failed("reserve a parameter buffer", SPACE))?;
-            area.leave_start_message(&start);
-            (Some(runner), None, area)
+            buffer.leave_start_message(&start);
+            (Some(runner), None, buffer)
         };
-        relay::attach(&area);
+        relay::attach(&buffer);
         if let Some(first) = &start.first {
-            relay::catch_fatal_signals(&lineage.platform, first.ignored_signals)
+            relay::catch_fatal_signals(&run_config.platform, first.ignored_signals)
                 .map_err(failed("install signal handlers", "see `ratel info`"))?;
         }
         if let Some(broker) = &broker {
-            broker.watch_jail(lineage.hidden).map_err(failed("watch the jail", jail::HELP))?;
+            broker.watch_jail(run_config.hidden).map_err(failed("watch the jail", jail::HELP))?;
         }
-        let host = Host::new(lineage, runner, born);
+        let host = Host::new(run_config, runner, start_time);
         let sandbox = Sandbox { host, checks, broker, denials: Default::default() };
         policy::ocalls::note_start(&sandbox);
-        Ok((Box::leak(Box::new(Self { sandbox, helpers: Helpers::new(most_helpers) })), area))
+        Ok((Box::leak(Box::new(Self { sandbox, helpers: Helpers::new(most_helpers) })), buffer))
     }
 
     pub fn host(&self) -> &'static Host {

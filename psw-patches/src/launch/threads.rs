@@ -4,38 +4,38 @@ use super::dispatch::{self, Step};
 use super::process::Process;
 use super::{exitless, fork, vfork};
 use crate::enclave::threads::HostThread;
-use crate::os::{area::Area, errno, relay};
-use crate::services::{ledger::Ledger, profile::recorder::Recorder};
+use crate::os::{errno, ocall_buffer::OcallBuffer, relay};
+use crate::services::{profile::recorder::Recorder, shared_usage::SharedUsage};
 use ratel_abi::ocall::{MAX_THREADS, area};
 use std::sync::Arc;
 use std::{io, mem};
 
-pub fn run_first(process: &'static Process, area: Area) -> ! {
-    run(process, process.host().threads.add_first(), area, true);
+pub fn run_first(process: &'static Process, buffer: OcallBuffer) -> ! {
+    run(process, process.host().threads.add_first(), buffer, true);
     unreachable!("the first thread stays")
 }
 
-/// Gives the new thread's id, and its area's address and size.
+/// Gives the new thread's id, and its buffer's address and size.
 pub fn spawn(process: &'static Process, index: u64, blocked: u64) -> io::Result<(i32, [u64; 2])> {
     let host = process.host();
     if index >= MAX_THREADS as u64 {
         return errno(libc::EAGAIN);
     }
-    let place = host.ledger.map(Ledger::add_thread).transpose()?;
-    let area = match &process.sandbox.broker {
-        Some(broker) => broker.new_area(index)?,
-        None => Area::new()?.open_to(host.runner()?.enclave.thread_key())?,
+    let reservation = host.shared_usage.map(SharedUsage::add_thread).transpose()?;
+    let buffer = match &process.sandbox.broker {
+        Some(broker) => broker.new_buffer(index)?,
+        None => OcallBuffer::new()?.open_to(host.runner()?.enclave.thread_key())?,
     };
-    area.set(area::BLOCKED, blocked);
-    let extent = area.extent();
+    buffer.set(area::BLOCKED, blocked);
+    let extent = buffer.extent();
     let thread = host.threads.start(index, move |thread| {
-        relay::attach(&area);
+        relay::attach(&buffer);
         if host.runner.is_some() {
             thread.wait_for_wake();
         }
-        run(process, thread, area, false);
+        run(process, thread, buffer, false);
     })?;
-    mem::forget(place);
+    mem::forget(reservation);
     Ok((thread.tid(), extent))
 }
 
@@ -43,30 +43,30 @@ pub fn spawn(process: &'static Process, index: u64, blocked: u64) -> io::Result<
 fn run(
     mut process: &'static Process,
     mut thread: Arc<HostThread>,
-    mut area: Area,
+    mut buffer: OcallBuffer,
     mut is_leader: bool,
 ) {
     loop {
-        let (host, step) = (process.host(), serve(process, &thread, &mut area));
+        let (host, step) = (process.host(), serve(process, &thread, &mut buffer));
         relay::detach();
         if let Step::End = step {
-            host.ledger.inspect(|ledger| ledger.remove_thread());
+            host.shared_usage.inspect(|shared_usage| shared_usage.remove_thread());
             thread.track.release(host.recording);
         }
         match step {
-            Step::Born(birth) => {
-                mem::forget(area);
+            Step::InChild(child_start) => {
+                mem::forget(buffer);
                 let channel;
-                (process, area, channel) = fork::grow_up(process, birth);
+                (process, buffer, channel) = fork::start_child(process, child_start);
                 (thread, is_leader) = (process.host().threads.add_first(), true);
                 thread.channel.connect(channel);
             }
-            Step::BecomeLeader if !is_leader => return host.threads.hand_to_leader(thread, area),
+            Step::BecomeLeader if !is_leader => return host.threads.hand_to_leader(thread, buffer),
             _ if is_leader => {
-                drop(area);
+                drop(buffer);
                 relay::pass_all_signals_on();
-                (thread, area) = host.threads.wait_for_next_leader();
-                relay::attach(&area);
+                (thread, buffer) = host.threads.wait_for_next_leader();
+                relay::attach(&buffer);
             }
             _ => return,
         }
@@ -74,43 +74,45 @@ fn run(
 }
 
 /// Returns when the enclave's thread is no longer this host thread's to run.
-fn serve(process: &'static Process, thread: &Arc<HostThread>, area: &mut Area) -> Step {
-    let (host, mut lent, mut is_lent) = (process.host(), None, false);
-    let mut caller = (process.helpers.most > 0).then(exitless::Caller::default);
+fn serve(process: &'static Process, thread: &Arc<HostThread>, buffer: &mut OcallBuffer) -> Step {
+    let (host, mut vfork_buffer, mut is_in_vfork) = (process.host(), None, false);
+    let mut caller = (process.helpers.most > 0).then(exitless::HelperClient::default);
     // A jail records the calls of its broker.
     let ids = [std::process::id() as i32, thread.tid()];
     let mut recorder = host.runner.as_ref().and_then(|_| Recorder::start(host, thread, ids));
     loop {
         match &process.sandbox.broker {
-            None => host.run_to_ocall(thread, area, |_, _| {}),
-            Some(broker) if broker.wait_for_ocall(host, thread, area, is_lent) => {}
+            None => host.run_to_ocall(thread, buffer, |_, _| {}),
+            Some(broker) if broker.wait_for_ocall(host, thread, buffer, is_in_vfork) => {}
             Some(_) => return Step::End,
         }
-        // The enclave looks at a lent area once more after the loan has ended.
-        lent.take_if(|_| !is_lent);
-        recorder.iter_mut().for_each(|it| it.begin(area, lent.as_ref().unwrap_or(area)));
-        let step = match &mut lent {
-            Some(lent) => vfork::serve(process, thread, lent),
+        // The enclave looks at a `vfork` child's buffer once more after the `vfork` has ended.
+        vfork_buffer.take_if(|_| !is_in_vfork);
+        recorder
+            .iter_mut()
+            .for_each(|it| it.begin(buffer, vfork_buffer.as_ref().unwrap_or(buffer)));
+        let step = match &mut vfork_buffer {
+            Some(vfork_buffer) => vfork::serve(process, thread, vfork_buffer),
             None => {
-                relay::apply_mask(area);
+                relay::apply_mask(buffer);
                 match &mut caller {
-                    Some(caller) => caller.serve(process, thread, area, recorder.as_mut()),
-                    None => dispatch::serve(process, thread, area, false),
+                    Some(caller) => caller.serve(process, thread, buffer, recorder.as_mut()),
+                    None => dispatch::serve(process, thread, buffer, false),
                 }
             }
         };
         match (&step, &mut recorder) {
             // The ring is the parent's.
-            (Step::Born(_), _) | (_, None) => {}
+            (Step::InChild(_), _) | (_, None) => {}
             (Step::End | Step::BecomeLeader, _) => {
-                recorder.take().into_iter().for_each(|it| it.stop(area))
+                recorder.take().into_iter().for_each(|it| it.stop(buffer))
             }
-            (_, Some(recorder)) => recorder.end(lent.as_ref().unwrap_or(area)),
+            (_, Some(recorder)) => recorder.end(vfork_buffer.as_ref().unwrap_or(buffer)),
         }
         match step {
             Step::Continue => {}
-            Step::Lend(area) => (lent, is_lent) = (Some(area), true),
-            Step::Reclaim => is_lent = false,
+            Step::BeginVfork(buffer) => (vfork_buffer, is_in_vfork) = (Some(buffer), true),
+            Step::EndVfork => is_in_vfork = false,
             step => return step,
         }
     }

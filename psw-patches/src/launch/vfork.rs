@@ -5,7 +5,7 @@ use super::dispatch::{self, Step};
 use super::process::Process;
 use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
-use crate::os::{area::Area, relay};
+use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::services::abort;
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::ocall::{Op, area, status};
@@ -15,29 +15,33 @@ use std::os::fd::OwnedFd;
 const SERVE: &[u8] = &[];
 const LEAVE: &[u8] = &[0];
 
-/// In the parent: sees to the request in the lent area.
-pub fn serve(process: &'static Process, thread: &HostThread, area: &mut Area) -> Step {
-    match Op::from_number(area.get(area::OP)) {
+/// In the parent: sees to the request in the child's buffer.
+pub fn serve(process: &'static Process, thread: &HostThread, buffer: &mut OcallBuffer) -> Step {
+    match Op::from_number(buffer.get(area::OP)) {
         Some(Op::EndVfork) => {
             // The child may have exited.
             let _ = thread.channel.send(LEAVE);
-            Step::Reclaim
+            Step::EndVfork
         }
         Some(op) if op.is_the_childs() => {
             let served = thread.channel.send(SERVE).and_then(|()| thread.channel.receive(&mut []));
             if served.is_err() {
-                area.post([libc::SIGKILL as u64, 0, 0]);
+                buffer.post([libc::SIGKILL as u64, 0, 0]);
                 Outcome { result: -i64::from(libc::EPERM), status: status::NOT_BEGUN }
-                    .leave_in(area);
+                    .leave_in(buffer);
             }
             Step::Continue
         }
-        _ => dispatch::serve(process, thread, area, true),
+        _ => dispatch::serve(process, thread, buffer, true),
     }
 }
 
 /// In the child: serves the parent's thread until it is time for an enclave of its own.
-pub fn borrow(parent: &'static Process, channel: OwnedFd, mut area: Area) -> OwnedFd {
+pub fn serve_parents_thread(
+    parent: &'static Process,
+    channel: OwnedFd,
+    mut buffer: OcallBuffer,
+) -> OwnedFd {
     let (host, thread) = (parent.host(), HostThread::default());
     thread.channel.connect(channel);
     // Public mappings and views are the parent's business.
@@ -45,13 +49,13 @@ pub fn borrow(parent: &'static Process, channel: OwnedFd, mut area: Area) -> Own
     if let Err(error) = host.window.clear() {
         abort::end_process(host, RATEL_FAILED, &format!("cannot unmap public memory: {error}"));
     }
-    relay::attach_as_it_is(&area);
+    relay::attach_as_it_is(&buffer);
     // Without its parent, the child has nowhere to run.
     let orphaned = |_| call::exit(RATEL_FAILED);
     while thread.channel.receive(&mut [0]).unwrap_or_else(orphaned) == SERVE.len() {
-        relay::apply_mask(&area);
-        if Op::from_number(area.get(area::OP)).is_some_and(Op::is_the_childs) {
-            dispatch::serve(parent, &thread, &mut area, false);
+        relay::apply_mask(&buffer);
+        if Op::from_number(buffer.get(area::OP)).is_some_and(Op::is_the_childs) {
+            dispatch::serve(parent, &thread, &mut buffer, false);
         }
         // A failure shows at the next record.
         let _ = thread.channel.send(SERVE);

@@ -1,6 +1,6 @@
 //! System calls by number, which a signal can cut short without a race.
 
-use super::{area::Area, check};
+use super::{check, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{area, status};
 use ratel_syscalls::{Call, host::Resolved};
 use std::arch::global_asm;
@@ -28,9 +28,9 @@ impl Outcome {
         self.status == status::DONE && self.result >= 0
     }
 
-    pub fn leave_in(self, area: &Area) {
-        area.set(area::RESULT, self.result as u64);
-        area.set(area::STATUS, self.status);
+    pub fn leave_in(self, buffer: &OcallBuffer) {
+        buffer.set(area::RESULT, self.result as u64);
+        buffer.set(area::STATUS, self.status);
     }
 }
 
@@ -69,7 +69,7 @@ global_asm!(
 );
 
 unsafe extern "C" {
-    fn ratel_host_call(attention: &AtomicU64, number: u64, args: &[u64; 6]) -> Outcome;
+    fn ratel_host_call(work_pending: &AtomicU64, number: u64, args: &[u64; 6]) -> Outcome;
     static ratel_host_call_checks: u8;
     static ratel_host_call_done: u8;
     static ratel_host_call_cut_short: u8;
@@ -84,26 +84,31 @@ pub(super) fn cut_short(rip: &mut i64) {
     }
 }
 
-/// Does not begin while `attention` is set. Without it, goes on until the call is over.
+/// Does not begin while `work_pending` is set. Without it, goes on until the call is over.
 ///
 /// # Safety
 /// The call must be one that may be made with these arguments.
-pub(super) unsafe fn make(number: i64, args: [u64; 6], attention: Option<&AtomicU64>) -> Outcome {
-    static CALM: AtomicU64 = AtomicU64::new(0);
+pub(super) unsafe fn make(
+    number: i64,
+    args: [u64; 6],
+    work_pending: Option<&AtomicU64>,
+) -> Outcome {
+    static NO_WORK: AtomicU64 = AtomicU64::new(0);
     loop {
         // SAFETY: the caller vouches for the call, and the stub follows the C convention.
-        let outcome = unsafe { ratel_host_call(attention.unwrap_or(&CALM), number as u64, &args) };
-        if outcome.status == status::DONE || attention.is_some() {
+        let outcome =
+            unsafe { ratel_host_call(work_pending.unwrap_or(&NO_WORK), number as u64, &args) };
+        if outcome.status == status::DONE || work_pending.is_some() {
             return outcome;
         }
     }
 }
 
-pub fn make_resolved(resolved: &Resolved, attention: Option<&AtomicU64>) -> Outcome {
+pub fn make_resolved(resolved: &Resolved, work_pending: Option<&AtomicU64>) -> Outcome {
     let call = resolved.call();
     // SAFETY: `resolve` admits only calls that leave the host's memory alone, with pointers into
     // the parameter buffer or into `resolved`.
-    unsafe { make(call.number as i64, call.args, attention) }
+    unsafe { make(call.number as i64, call.args, work_pending) }
 }
 
 /// Makes a transfer on a pipe or socket as if that had O_NONBLOCK. `None` for any other call.
@@ -136,7 +141,7 @@ pub fn open_without_links(
     directory: RawFd,
     path: &[u8],
     [flags, mode]: [u32; 2],
-    attention: Option<&AtomicU64>,
+    work_pending: Option<&AtomicU64>,
 ) -> Outcome {
     // Unlike `openat`, `openat2` refuses what has no meaning.
     const KNOWN: i32 = 0o37777703;
@@ -147,18 +152,23 @@ pub fn open_without_links(
     let (how, path) = ([flags as u64, mode, libc::RESOLVE_NO_SYMLINKS], [path, b"\0"].concat());
     let args = [directory as u64, path.as_ptr() as u64, &raw const how as u64, 24, 0, 0];
     // SAFETY: Linux only reads the path and `how`, which outlive the call.
-    unsafe { make(libc::SYS_openat2, args, attention) }
+    unsafe { make(libc::SYS_openat2, args, work_pending) }
 }
 
 /// Gives the events that have come: none if the time is up.
-pub fn poll(fd: RawFd, events: i16, limit: Option<i64>, attention: Option<&AtomicU64>) -> Outcome {
-    let (mut wish, mut limit) = (libc::pollfd { fd, events, revents: 0 }, limit.map(timespec));
+pub fn poll(
+    fd: RawFd,
+    events: i16,
+    limit: Option<i64>,
+    work_pending: Option<&AtomicU64>,
+) -> Outcome {
+    let (mut polled, mut limit) = (libc::pollfd { fd, events, revents: 0 }, limit.map(timespec));
     let limit = limit.as_mut().map_or(ptr::null_mut(), ptr::from_mut) as u64;
     // SAFETY: the pointers are null or to locals of the right size.
     let outcome =
-        unsafe { make(libc::SYS_ppoll, [&raw mut wish as u64, 1, limit, 0, 0, 0], attention) };
+        unsafe { make(libc::SYS_ppoll, [&raw mut polled as u64, 1, limit, 0, 0, 0], work_pending) };
     if outcome.has_succeeded() {
-        Outcome { result: wish.revents.into(), ..outcome }
+        Outcome { result: polled.revents.into(), ..outcome }
     } else {
         outcome
     }
@@ -173,14 +183,14 @@ fn futex(
     operation: i32,
     value: u64,
     deadline: Option<i64>,
-    attention: Option<&AtomicU64>,
+    work_pending: Option<&AtomicU64>,
 ) -> Outcome {
     let deadline = deadline.map(timespec);
     let deadline = deadline.as_ref().map_or(ptr::null(), ptr::from_ref) as u64;
     let operation = (operation | libc::FUTEX_PRIVATE_FLAG) as u64;
     let args = [word.as_ptr() as u64, operation, value, deadline, 0, u32::MAX.into()];
     // SAFETY: waiting and waking only read the word and the deadline, which outlive the call.
-    unsafe { make(libc::SYS_futex, args, attention) }
+    unsafe { make(libc::SYS_futex, args, work_pending) }
 }
 
 /// Sleeps while `event` is 0.
@@ -188,10 +198,10 @@ pub fn sleep(
     event: &AtomicU32,
     deadline: Option<i64>,
     realtime: bool,
-    attention: &AtomicU64,
+    work_pending: &AtomicU64,
 ) -> Outcome {
     let clock = if realtime { libc::FUTEX_CLOCK_REALTIME } else { 0 };
-    futex(event, libc::FUTEX_WAIT_BITSET | clock, 0, deadline, Some(attention))
+    futex(event, libc::FUTEX_WAIT_BITSET | clock, 0, deadline, Some(work_pending))
 }
 
 pub fn sleep_through_signals(event: &AtomicU32) {

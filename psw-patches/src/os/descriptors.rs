@@ -16,22 +16,22 @@ const RESERVED: u64 = 128;
 const USUAL_LIMIT: u64 = 1 << 16;
 const HIGHEST_LIMIT: u64 = 1 << 20;
 
-pub struct Hidden {
+pub struct HiddenFds {
     limit: RawFd,
     has_program_slot: bool,
-    /// Held while the soft limit is lifted, or a number of the program's may be in use.
-    lifting: Mutex<()>,
+    /// Held while the soft limit is raised, or a number of the program's may be in use.
+    raising: Mutex<()>,
     messages: Mutex<Messages>,
 }
 
-/// Keeps other threads out of [`Hidden`] across a `fork`.
+/// Keeps other threads out of [`HiddenFds`] across a `fork`.
 pub struct Frozen<'a> {
-    _lifting: MutexGuard<'a, ()>,
+    _raising: MutexGuard<'a, ()>,
     messages: MutexGuard<'a, Messages>,
 }
 
 impl Frozen<'_> {
-    pub fn let_go_of_stderr(&mut self, queued: Option<&'static QueuedStderr>) {
+    pub fn release_stderr(&mut self, queued: Option<&'static QueuedStderr>) {
         *self.messages = queued.map_or(Messages::CurrentStderr, Messages::Queued);
     }
 }
@@ -46,7 +46,7 @@ pub fn open_now() -> io::Result<Vec<RawFd>> {
     Ok(listed)
 }
 
-impl Hidden {
+impl HiddenFds {
     /// With `has_manifest`, the runtime may need one for each of the program's files.
     pub fn reserve(has_manifest: bool) -> io::Result<Self> {
         let limits = getrlimit(Resource::Nofile);
@@ -55,8 +55,8 @@ impl Hidden {
         let limit = (hard - reserved).min(soft.clamp(USUAL_LIMIT, HIGHEST_LIMIT));
         setrlimit(Resource::Nofile, Rlimit { current: Some(soft.min(limit)), ..limits })?;
         let messages = Mutex::new(Messages::Nowhere);
-        let (limit, lifting) = (limit as RawFd, Mutex::new(()));
-        let mut hidden = Self { limit, has_program_slot: false, lifting, messages };
+        let (limit, raising) = (limit as RawFd, Mutex::new(()));
+        let mut hidden = Self { limit, has_program_slot: false, raising, messages };
         // The first number is for the program's file, where other processes can find it.
         let [placeholder] = hidden.open(|| Ok([File::open("/")?]))?;
         if placeholder.as_raw_fd() == hidden.limit {
@@ -82,7 +82,7 @@ impl Hidden {
         &self,
         open: impl FnOnce() -> io::Result<[F; N]>,
     ) -> io::Result<[OwnedFd; N]> {
-        self.lifted(|| {
+        self.with_limit_raised(|| {
             let copies = open()?.map(|fd| fcntl_dupfd_cloexec(fd, self.limit));
             let copies: Vec<OwnedFd> = copies.into_iter().collect::<Result<_, _>>()?;
             Ok(copies.try_into().expect("each has a copy"))
@@ -91,12 +91,12 @@ impl Hidden {
 
     pub fn with_free_number(&self, take: impl FnOnce(RawFd) -> io::Result<()>) -> io::Result<()> {
         let number = self.open(|| Ok([File::open("/")?]))?[0].as_raw_fd();
-        self.lifted(|| take(number))
+        self.with_limit_raised(|| take(number))
     }
 
     /// For what needs descriptors only for a moment, even if the program has none left.
-    pub fn lifted<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _lifting = lock(&self.lifting);
+    pub fn with_limit_raised<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _raising = lock(&self.raising);
         let limits = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits })?;
         let outcome = action();
@@ -105,8 +105,8 @@ impl Hidden {
     }
 
     /// Meanwhile no descriptor of Ratel's has one of the program's numbers.
-    pub fn hold_still(&self) -> MutexGuard<'_, ()> {
-        lock(&self.lifting)
+    pub fn pause_opening(&self) -> MutexGuard<'_, ()> {
+        lock(&self.raising)
     }
 
     /// In the first process: where [`Self::say`] writes.
@@ -133,17 +133,17 @@ impl Hidden {
     }
 
     /// For a signal handler.
-    pub fn write_last_words(&self, bytes: &[u8]) {
+    pub fn write_from_handler(&self, bytes: &[u8]) {
         self.messages.try_lock().iter().for_each(|messages| messages.write(bytes));
     }
 
     pub fn show_program_file(&self, fd: RawFd) -> io::Result<()> {
         let copy = || process::copy_descriptor(fd, self.limit);
-        if self.has_program_slot { self.lifted(copy) } else { Ok(()) }
+        if self.has_program_slot { self.with_limit_raised(copy) } else { Ok(()) }
     }
 
     pub fn freeze(&self) -> Frozen<'_> {
-        Frozen { _lifting: lock(&self.lifting), messages: lock(&self.messages) }
+        Frozen { _raising: lock(&self.raising), messages: lock(&self.messages) }
     }
 
     /// Writes lines to stderr, each marked as Ratel's.
@@ -154,7 +154,7 @@ impl Hidden {
         let write = || lock(&self.messages).write(lines.as_bytes());
         if matches!(*lock(&self.messages), Messages::Queued(_)) {
             // The copy needs a descriptor for a moment.
-            let _ = self.lifted(|| {
+            let _ = self.with_limit_raised(|| {
                 write();
                 Ok(())
             });

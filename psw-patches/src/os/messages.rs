@@ -62,7 +62,7 @@ impl QueuedStderr {
     }
 
     /// As the first process ends. Whoever reads a pipe or a socket waits until it is closed.
-    pub fn let_go(&self) {
+    pub fn release(&self) {
         if self.receive(RecvFlags::PEEK).is_some_and(|it| !is_regular(&it) && !it.is_terminal()) {
             self.receive(RecvFlags::empty());
         }

@@ -1,29 +1,29 @@
 //! What the host needs of Linux: descriptors, mappings, signals and raw system calls. All `unsafe`
 //! code is here.
 
-pub mod alarm;
-pub mod area;
+pub mod abort_pipe;
+pub mod buffer_pool;
 pub mod call;
 pub mod channel;
+pub mod cmdline;
+pub mod cpu_time;
+pub mod death_watch;
 pub mod descriptors;
-pub mod door;
 pub mod error;
-pub mod lifeline;
+pub mod file_io;
+pub mod jail_queue;
 pub mod mapped;
 pub mod messages;
-pub mod pool;
+pub mod ocall_buffer;
 pub mod process;
+pub mod public_window;
 pub mod relay;
 pub mod sampler;
 pub mod shared;
-pub mod steps;
 #[cfg(feature = "test-hooks")]
 pub mod test_hooks;
 pub mod timers;
-pub mod title;
-pub mod twin;
 pub mod view;
-pub mod window;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard};

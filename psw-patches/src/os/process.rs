@@ -15,7 +15,7 @@ pub fn fork() -> io::Result<Option<Pid>> {
 
 /// As [`fork`] for a process with one thread, but the child sends no signal when it ends, and
 /// `wait` sees it only with `__WCLONE`.
-pub fn fork_unseen() -> io::Result<Option<Pid>> {
+pub fn fork_hidden() -> io::Result<Option<Pid>> {
     // SAFETY: no other thread can hold a lock. The C library's record of the child's first thread
     // keeps the parent's id, which matters only to robust and owner-checking locks.
     let child = unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) };
@@ -87,7 +87,7 @@ pub fn delete_timers() {
 
 /// Gives this thread the credentials that it would have after running an ordinary file. Unlike
 /// Linux, it cannot give back a capability that has been dropped.
-pub fn settle_credentials() -> io::Result<()> {
+pub fn apply_exec_credentials() -> io::Result<()> {
     let (user, group) = (process::geteuid(), process::getegid());
     // These fail only for an id that the user namespace does not map, which cannot be used anyway.
     let _ = thread::set_thread_res_gid(None, group, group);
@@ -130,8 +130,8 @@ pub fn exists(id: i32) -> bool {
     id > 0 && !kill(id, 0).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
-/// For a child of [`fork_unseen`].
-pub fn wait_for_unseen(child: Pid) {
+/// For a child of [`fork_hidden`].
+pub fn wait_for_hidden(child: Pid) {
     // SAFETY: the only pointer is null.
     unsafe { libc::waitpid(child.as_raw_pid(), std::ptr::null_mut(), libc::__WCLONE) };
 }
@@ -139,6 +139,6 @@ pub fn wait_for_unseen(child: Pid) {
 /// In nanoseconds: 0 if there is no such process.
 pub fn cpu_time(pid: i32) -> u64 {
     const SCHEDULED: i32 = 2;
-    let [seconds, nanoseconds] = super::twin::read_clock(!pid << 3 | SCHEDULED);
+    let [seconds, nanoseconds] = super::cpu_time::read_clock(!pid << 3 | SCHEDULED);
     (seconds * 1_000_000_000 + nanoseconds) as u64
 }

@@ -1,10 +1,10 @@
 //! Relays signals to the enclave through each thread's mailbox, and keeps the kernel's masks and
 //! dispositions in step with the program's.
 
-use super::area::{Area, Header};
 use super::call::{self, Outcome};
-use super::timers::{PROFILE, PULSE};
-use super::{alarm, check, door, lifeline, sampler};
+use super::ocall_buffer::{Header, OcallBuffer};
+use super::timers::{HEARTBEAT, PROFILE};
+use super::{abort_pipe, check, death_watch, jail_queue, sampler};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
@@ -106,8 +106,8 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     // SAFETY: the kernel fills all 128 bytes.
     let mut info: Info = unsafe { mem::transmute(*info) };
     if signal == OWN_SIGNAL {
-        alarm::end_if_raised();
-        lifeline::follow_if_ended();
+        abort_pipe::end_if_raised();
+        death_watch::follow_if_ended();
     }
     WAS_ASKED_TO_STOP.fetch_or(matches!(signal, libc::SIGINT | libc::SIGTERM), Relaxed);
     let Some(header) = attached_header() else {
@@ -138,8 +138,8 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     if backlog(header) >= area::MAILBOX_SLOTS / 2 {
         block_all_after(context);
     }
-    let after = draw_attention(header, context);
-    door::ring(header);
+    let after = interrupt_call(header, context);
+    jail_queue::request_interrupt(header);
     after
 }
 
@@ -148,15 +148,15 @@ fn on_signal_in_jail(signal: i32, info: &siginfo_t, context: &mut ucontext_t) ->
     // SAFETY: the kernel fills all 128 bytes.
     let info: Info = unsafe { mem::transmute(*info) };
     let Some(header) = attached_header() else { return AfterSignal::Resume };
-    let news = match signal {
+    let bits = match signal {
         OWN_SIGNAL if info[3] == sampler::VALUE => return on_sampler_tick(header),
         OWN_SIGNAL if info[3] == PROFILE.value => 1,
-        OWN_SIGNAL if info[3] == PULSE.value => 1 << OWN_SIGNAL,
+        OWN_SIGNAL if info[3] == HEARTBEAT.value => 1 << OWN_SIGNAL,
         _ if CPU_SIGNALS.contains(&signal) => 1 << signal,
         _ => 0,
     };
-    door::in_header(header).signals.fetch_or(news, SeqCst);
-    draw_attention(header, context)
+    jail_queue::in_header(header).signals.fetch_or(bits, SeqCst);
+    interrupt_call(header, context)
 }
 
 /// For a signal handler, which is over before its thread can detach.
@@ -165,7 +165,7 @@ fn attached_header() -> Option<&'static Header> {
     unsafe { HEADER.with(|header| header.load(SeqCst)).as_ref() }
 }
 
-fn draw_attention(header: &Header, context: &mut ucontext_t) -> AfterSignal {
+fn interrupt_call(header: &Header, context: &mut ucontext_t) -> AfterSignal {
     word(header, area::ATTENTION).store(1, SeqCst);
     call::cut_short(&mut context.uc_mcontext.gregs[libc::REG_RIP as usize]);
     AfterSignal::Interrupt
@@ -178,15 +178,15 @@ pub fn catch_signals_in_jail(platform: &Platform) -> io::Result<()> {
     signals.try_for_each(|signal| signals::install(platform, signal, on_signal_in_jail))
 }
 
-pub fn attach_in_jail(area: &Area) {
-    attach_as_it_is(area);
+pub fn attach_in_jail(buffer: &OcallBuffer) {
+    attach_as_it_is(buffer);
     set_mask(!CPU_SIGNALS.into_iter().map(bit).sum::<u64>());
 }
 
-/// In the broker: raises those of [`door::Door::signals`] that a jail may ask for.
-pub fn raise_for_jail(area: &Area, signals: u64) {
+/// In the broker: raises those of [`jail_queue::JailQueue::signals`] that a jail may ask for.
+pub fn raise_for_jail(buffer: &OcallBuffer, signals: u64) {
     if signals & 1 != 0 {
-        with_all_blocked(|| area.post([0; 3]));
+        with_all_blocked(|| buffer.post([0; 3]));
     }
     for signal in CPU_SIGNALS.into_iter().filter(|signal| signals & 1 << signal != 0) {
         let mut info = Info::default();
@@ -234,15 +234,15 @@ pub fn pending_now() -> u64 {
     pending
 }
 
-/// Makes `area` this thread's mailbox. It must outlive the next [`detach`].
-pub fn attach(area: &Area) {
-    attach_as_it_is(area);
-    set_mask(area.get(area::BLOCKED));
+/// Makes `buffer` this thread's mailbox. It must outlive the next [`detach`].
+pub fn attach(buffer: &OcallBuffer) {
+    attach_as_it_is(buffer);
+    set_mask(buffer.get(area::BLOCKED));
 }
 
 /// The same, without a change to the mask.
-pub fn attach_as_it_is(area: &Area) {
-    HEADER.with(|header| header.store(ptr::from_ref(area.header()).cast_mut(), SeqCst));
+pub fn attach_as_it_is(buffer: &OcallBuffer) {
+    HEADER.with(|header| header.store(ptr::from_ref(buffer.header()).cast_mut(), SeqCst));
 }
 
 /// Has the kernel hold every signal, until [`apply_mask`].
@@ -266,10 +266,10 @@ pub fn detach() {
     HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));
 }
 
-pub fn apply_mask(area: &Area) {
-    let wanted = area.get(area::BLOCKED) & blockable();
+pub fn apply_mask(buffer: &OcallBuffer) {
+    let wanted = buffer.get(area::BLOCKED) & blockable();
     if wanted != APPLIED.with(|applied| applied.load(SeqCst))
-        && backlog(area.header()) < area::MAILBOX_SLOTS / 2
+        && backlog(buffer.header()) < area::MAILBOX_SLOTS / 2
     {
         set_mask(wanted);
     }
@@ -347,13 +347,14 @@ pub fn send_tick(pid: i32, code: i32) {
 }
 
 /// `sigtimedwait`, without a limit if `nanoseconds` is negative.
-pub fn wait_for(area: &mut Area, set: u64, nanoseconds: i64) -> Outcome {
+pub fn wait_for(buffer: &mut OcallBuffer, set: u64, nanoseconds: i64) -> Outcome {
     let (set, limit, mut info) = (set & blockable(), call::timespec(nanoseconds), Info::default());
     let limit = if nanoseconds < 0 { ptr::null() } else { &raw const limit };
     let args = [&raw const set as u64, &raw mut info as u64, limit as u64, 8, 0, 0];
     // SAFETY: the pointers are null or to locals of the right size.
-    let outcome = unsafe { call::make(libc::SYS_rt_sigtimedwait, args, Some(area.attention())) };
-    area.leave(zerocopy::IntoBytes::as_bytes(&info));
+    let outcome =
+        unsafe { call::make(libc::SYS_rt_sigtimedwait, args, Some(buffer.work_pending())) };
+    buffer.leave(zerocopy::IntoBytes::as_bytes(&info));
     outcome
 }
 

@@ -1,6 +1,6 @@
 //! Words that a process shares with all that it forks.
 
-use super::area::reserve;
+use super::ocall_buffer::reserve;
 use std::io;
 use std::sync::atomic::AtomicU64;
 

@@ -2,14 +2,14 @@
 
 use std::sync::LazyLock;
 
-static MISDEEDS: LazyLock<String> =
+static BEHAVIOURS: LazyLock<String> =
     LazyLock::new(|| std::env::var("RATEL_TEST_HOST").unwrap_or_default());
 
-pub fn does(misdeed: &str) -> bool {
-    MISDEEDS.split(',').any(|name| name == misdeed)
+pub fn does(behaviour: &str) -> bool {
+    BEHAVIOURS.split(',').any(|name| name == behaviour)
 }
 
-/// The value of a misdeed that is written `name=value`.
+/// The value of a behaviour that is written `name=value`.
 pub fn setting(name: &str) -> Option<&'static str> {
-    MISDEEDS.split(',').find_map(|misdeed| misdeed.strip_prefix(name)?.strip_prefix('='))
+    BEHAVIOURS.split(',').find_map(|behaviour| behaviour.strip_prefix(name)?.strip_prefix('='))
 }

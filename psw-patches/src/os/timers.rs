@@ -13,7 +13,7 @@ pub struct Timer {
 /// For the translator's samples.
 pub static PROFILE: Timer = Timer::new(*b"Ratel:pt");
 /// Makes a jail's running threads report to the broker.
-pub static PULSE: Timer = Timer::new(*b"Ratel:up");
+pub static HEARTBEAT: Timer = Timer::new(*b"Ratel:up");
 
 impl Timer {
     const fn new(value: [u8; 8]) -> Self {

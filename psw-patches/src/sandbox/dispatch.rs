@@ -43,11 +43,11 @@ impl Sandbox {
             broker.adjust(&mut call)?;
             ocall.args[1..].copy_from_slice(&call.args);
         }
-        let outcome = syscalls::serve(ocall, |area, resolved, make| {
+        let outcome = syscalls::serve(ocall, |buffer, resolved, make| {
             let make = |resolved: &mut Resolved| match &self.checks.enforcer {
                 Some(enforcer) => {
                     let request =
-                        Request::new(self, area, call.number, syscalls::interruption(op, area));
+                        Request::new(self, buffer, call.number, syscalls::interruption(op, buffer));
                     enforcer.pass(&request, resolved, make)
                 }
                 None => make(resolved),
@@ -65,9 +65,9 @@ impl Sandbox {
 
     fn open_hidden(&self, ocall: &mut Ocall) -> io::Result<u64> {
         let mut open = files::Open::read(ocall)?;
-        let _pin = policy::ocalls::pin_hidden(self, ocall.area, &mut open)?;
+        let _pin = policy::ocalls::pin_hidden(self, ocall.buffer, &mut open)?;
         let fd = open.make(self.host)?;
-        self.checks.guard.as_ref().inspect(|guard| guard.lend(fd));
+        self.checks.guard.as_ref().inspect(|guard| guard.allow(fd));
         Ok(fd as u64)
     }
 }

@@ -5,7 +5,7 @@
 //! stand for the same file until the call is over, so closing it waits for the last call to end.
 
 use crate::os::call::{self, Outcome};
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::{errno, lock, process};
 use ratel_syscalls::host::{Descriptor, Resolved};
 use std::collections::{BTreeMap, btree_map};
@@ -33,7 +33,7 @@ pub struct Entry {
 pub type Table = BTreeMap<RawFd, Entry>;
 
 pub struct Guard {
-    hidden: &'static Hidden,
+    hidden: &'static HiddenFds,
     table: Mutex<Table>,
 }
 
@@ -53,7 +53,7 @@ impl Drop for Held<'_> {
 }
 
 impl Guard {
-    pub fn new(hidden: &'static Hidden) -> Self {
+    pub fn new(hidden: &'static HiddenFds) -> Self {
         process::keep_to_one_heap();
         // The first reading of a clock looks for the vDSO, perhaps in a file.
         let _ = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
@@ -76,7 +76,7 @@ impl Guard {
     }
 
     /// Lets the enclave use a hidden descriptor that was opened for it.
-    pub fn lend(&self, fd: RawFd) {
+    pub fn allow(&self, fd: RawFd) {
         // The thread that closed this number last may not have said so yet.
         while self.lock().contains_key(&fd) {
             std::thread::yield_now();
@@ -98,7 +98,7 @@ impl Guard {
                 }
                 None => {
                     drop(table);
-                    let _no_own_descriptors = self.hidden.hold_still();
+                    let _no_own_descriptors = self.hidden.pause_opening();
                     if let btree_map::Entry::Vacant(place) = self.lock().entry(fd) {
                         if !call::is_open(fd) {
                             return errno(libc::EBADF);
@@ -178,7 +178,7 @@ impl Guard {
 
     /// `make` puts a copy of a held descriptor at `target`.
     fn replace(&self, target: RawFd, make: impl FnOnce() -> Outcome) -> Outcome {
-        let _no_own_descriptors = self.hidden.hold_still();
+        let _no_own_descriptors = self.hidden.pause_opening();
         let mut table = self.lock();
         while table.get(&target).is_some_and(|entry| entry.state == State::Closing) {
             drop(table);
@@ -209,7 +209,7 @@ impl Guard {
         }
         let [first, end] = [first, last + 1].map(|fd| fd.min(self.hidden.limit() as u64));
         let range = first as RawFd..end as RawFd;
-        let _no_own_descriptors = self.hidden.hold_still();
+        let _no_own_descriptors = self.hidden.pause_opening();
         let (mut table, mut busy) = (self.lock(), Vec::new());
         table.retain(|fd, entry| {
             let is_busy = entry.users > 0 || entry.state == State::Closing;

@@ -1,7 +1,7 @@
 //! Ends a process or a run that cannot go on.
 
 use super::Host;
-use crate::os::{call, lifeline, relay};
+use crate::os::{call, death_watch, relay};
 use ratel_abi::exit_status::RATEL_FAILED;
 use std::fs::File;
 use std::sync::Mutex;
@@ -11,8 +11,8 @@ pub static ENDING: Mutex<Option<File>> = Mutex::new(None);
 
 pub fn end_process(host: &Host, status: u8, message: &str) -> ! {
     let _ending = ENDING.lock();
-    lifeline::end_jail();
-    host.tidy_up();
+    death_watch::end_jail();
+    host.clean_up();
     host.hidden.say(message);
     call::exit(status)
 }
@@ -21,7 +21,7 @@ pub fn end_process(host: &Host, status: u8, message: &str) -> ! {
 pub fn end_run(host: &Host, message: &str) -> ! {
     let Some(run) = &host.run else { end_process(host, RATEL_FAILED, message) };
     let _ending = ENDING.lock();
-    lifeline::end_jail();
+    death_watch::end_jail();
     run.end(|| host.hidden.say(message));
     host.private_files.as_ref().inspect(|files| files.remove(host.hidden));
     call::exit(RATEL_FAILED)

@@ -13,14 +13,14 @@ use zerocopy::IntoBytes;
 const TRIES: usize = 3;
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { ref mut area, op, args: [first, second, ..], .. } = *ocall;
+    let Ocall { ref mut buffer, op, args: [first, second, ..], .. } = *ocall;
     match op {
         Op::Cpuid => {
             let answer = std::arch::x86_64::__cpuid_count(first as u32, second as u32);
-            area.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
+            buffer.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
         }
-        Op::Timestamp => area.leave(timestamp().as_bytes()),
-        Op::SampleClock => area.leave(sample_clock(first)?.as_bytes()),
+        Op::Timestamp => buffer.leave(timestamp().as_bytes()),
+        Op::SampleClock => buffer.leave(sample_clock(first)?.as_bytes()),
         _ => return errno(libc::EINVAL),
     }
     Ok(0)

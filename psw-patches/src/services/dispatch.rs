@@ -1,9 +1,9 @@
-//! Takes a request out of a thread's area, hands it to its family, and leaves the answer there.
+//! Takes a request out of a thread's buffer, hands it to its family, and leaves the answer there.
 
 use super::{Host, cpu, enclave_memory, exec, files, log, profile, public_memory, quoting};
 use super::{signals, signed, streams, syscalls, threads, views, watch};
 use crate::enclave::threads::HostThread;
-use crate::os::{alarm, area::Area, call::Outcome, errno};
+use crate::os::{abort_pipe, call::Outcome, errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Op, area};
 use rustix::time::ClockId;
 use std::io;
@@ -12,40 +12,42 @@ use std::io;
 pub struct Ocall<'a> {
     pub host: &'static Host,
     pub thread: &'a HostThread,
-    pub area: &'a mut Area,
+    pub buffer: &'a mut OcallBuffer,
     pub op: Op,
     pub args: [u64; 7],
     /// Whether the thread is running its `vfork` child's code.
     pub is_in_vfork: bool,
 }
 
-/// Has `serve` see to the request in `area`. If that gives no outcome, the area is left alone.
+/// Has `serve` see to the request in `buffer`. If that gives no outcome, the buffer is left alone.
 pub fn answer(
     host: &'static Host,
     thread: &HostThread,
-    area: &mut Area,
+    buffer: &mut OcallBuffer,
     is_in_vfork: bool,
     serve: impl FnOnce(&mut Ocall) -> Option<io::Result<Outcome>>,
 ) {
-    let (op, args) = area.request();
-    area.set(area::BEGAN, cpu::now(ClockId::MonotonicCoarse) as u64);
+    let (op, args) = buffer.request();
+    buffer.set(area::BEGAN, cpu::now(ClockId::MonotonicCoarse) as u64);
     let result = match op {
         #[cfg(feature = "test-hooks")]
-        _ if super::hostile::shirks(host, thread, area, op, args) => Some(Ok(Outcome::of(Ok(0)))),
-        Some(op) => serve(&mut Ocall { host, thread, area, op, args, is_in_vfork }),
+        _ if super::hostile::skips_ocall(host, thread, buffer, op, args) => {
+            Some(Ok(Outcome::of(Ok(0))))
+        }
+        Some(op) => serve(&mut Ocall { host, thread, buffer, op, args, is_in_vfork }),
         None => Some(errno(libc::ENOSYS)),
     };
     let Some(result) = result else { return };
     let outcome = result.unwrap_or_else(|error| Outcome::of(Err(error)));
     if let Some(op) = op.filter(|_| host.is_watched() && outcome.has_succeeded()) {
-        let text = area.service(area::SERVICE_SIZE).expect("that is its size");
-        host.tell_of(thread, watch::after_service(op, args, text));
+        let text = buffer.service(area::SERVICE_SIZE).expect("that is its size");
+        host.record_uses(thread, watch::after_service(op, args, text));
     }
     // The program must not see that another of the run's processes has been ended.
-    alarm::end_if_raised();
-    outcome.leave_in(area);
+    abort_pipe::end_if_raised();
+    outcome.leave_in(buffer);
     #[cfg(feature = "test-hooks")]
-    super::hostile::after_ocall(host, area, op, args);
+    super::hostile::after_ocall(host, buffer, op, args);
 }
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<Outcome> {
@@ -55,7 +57,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<Outcome> {
         Syscall | WholeSyscall => {
             return syscalls::serve(ocall, |_, resolved, make| Ok(make(resolved)));
         }
-        Stream => return streams::serve(ocall.host, ocall.area, ocall.args),
+        Stream => return streams::serve(ocall.host, ocall.buffer, ocall.args),
         WaitSignal => return Ok(signals::wait(ocall)),
         PublicFutex => return Ok(public_memory::futex(ocall)),
 

@@ -1,7 +1,7 @@
 //! The parts of `execve` that concern the host's process.
 
 use super::{Ocall, views};
-use crate::os::{errno, process, timers, title};
+use crate::os::{cmdline, errno, process, timers};
 use ratel_abi::ocall::{Op, area};
 use std::io;
 use std::os::fd::RawFd;
@@ -13,20 +13,20 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
             return errno(libc::ETXTBSY);
         }
         Op::CheckExecutable => {
-            views::describe(first as RawFd, ocall.area.service(area::SERVICE_SIZE)?)?
+            views::describe(first as RawFd, ocall.buffer.service(area::SERVICE_SIZE)?)?
         }
         Op::CloseOnExec => close_on_exec(ocall, process::close)?,
         Op::ForgetProgram => {
             process::delete_timers();
             timers::PROFILE.forget();
-            process::settle_credentials()?;
+            process::apply_exec_credentials()?;
         }
         Op::ShowProgram => {
-            let strings = ocall.area.call_buffer().get(..second.saturating_add(third) as usize);
+            let strings = ocall.buffer.call_buffer().get(..second.saturating_add(third) as usize);
             let Some(strings) = strings.map(<[u8]>::to_vec) else { return errno(libc::EINVAL) };
             thread.track.note_program(host.recording, first as RawFd);
             host.hidden.show_program_file(first as RawFd)?;
-            host.hidden.lifted(|| title::show(strings, second))?;
+            host.hidden.with_limit_raised(|| cmdline::show(strings, second))?;
         }
         _ => return errno(libc::EINVAL),
     }
@@ -35,7 +35,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
 
 pub fn close_on_exec(ocall: &mut Ocall, close: impl Fn(RawFd) -> io::Result<()>) -> io::Result<()> {
     let count = ocall.args[0];
-    let mut list = ocall.area.descriptors(count)?.to_vec();
+    let mut list = ocall.buffer.descriptors(count)?.to_vec();
     for fd in &mut list {
         if *fd >= ocall.host.hidden.limit() || !process::closes_on_exec(*fd) {
             *fd = -1;
@@ -44,6 +44,6 @@ pub fn close_on_exec(ocall: &mut Ocall, close: impl Fn(RawFd) -> io::Result<()>)
         // As on Linux, it is gone even if closing fails.
         let _ = close(*fd);
     }
-    ocall.area.descriptors(count)?.copy_from_slice(&list);
+    ocall.buffer.descriptors(count)?.copy_from_slice(&list);
     Ok(())
 }

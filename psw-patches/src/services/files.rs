@@ -1,7 +1,7 @@
 //! The files that the runtime opens for itself, and its reads, writes and locks of them.
 
 use super::{Host, Ocall};
-use crate::os::{area::Area, errno, steps};
+use crate::os::{errno, file_io, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Op, area, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io;
@@ -21,7 +21,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
     let Ocall { host, op, args: [first, second, ..], .. } = *ocall;
     match op {
         Op::OpenHidden => Open::read(ocall)?.make(host).map(|fd| fd as u64),
-        Op::FileSteps => do_steps(host, ocall.area, first as RawFd, second).map(|()| 0),
+        Op::FileSteps => do_steps(host, ocall.buffer, first as RawFd, second).map(|()| 0),
         _ => errno(libc::EINVAL),
     }
 }
@@ -30,7 +30,7 @@ impl Open {
     pub fn read(ocall: &mut Ocall) -> io::Result<Self> {
         let [length, flags, mode, root_length, ..] = ocall.args;
         Ok(Self {
-            path: ocall.area.service(length)?.to_vec(),
+            path: ocall.buffer.service(length)?.to_vec(),
             root_length: root_length as usize,
             flags: OFlags::from_bits_retain(flags as u32),
             mode: Mode::from_bits_retain(mode as u32),
@@ -59,14 +59,14 @@ impl Open {
     }
 }
 
-fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Result<()> {
+fn do_steps(host: &Host, buffer: &mut OcallBuffer, fd: RawFd, count: u64) -> io::Result<()> {
     let moved = |list: &[[u64; 3]]| {
         list.iter()
             .filter(|it| matches!(it[0], step::READ | step::WRITE))
             .map(|it| it[2])
             .fold(0, u64::saturating_add)
     };
-    let (list, mut bytes) = area.service(area::SERVICE_SIZE)?.split_at_mut(step::BYTES);
+    let (list, mut bytes) = buffer.service(area::SERVICE_SIZE)?.split_at_mut(step::BYTES);
     let Ok((list, _)) = <[[u64; 3]]>::ref_from_prefix_with_elems(list, count as usize) else {
         return errno(libc::EINVAL);
     };
@@ -75,15 +75,15 @@ fn do_steps(host: &Host, area: &mut Area, fd: RawFd, count: u64) -> io::Result<(
     for &[kind, offset, length] in &list {
         let mut take = || bytes.split_off_mut(..length as usize).map_or(errno(libc::EINVAL), Ok);
         match kind {
-            step::READ => steps::read(fd, offset, take()?),
-            step::WRITE => host.charge(length).and_then(|()| steps::write(fd, offset, take()?)),
-            step::TRUNCATE => steps::truncate(fd, offset),
-            step::LOCK_SHARED => steps::lock(fd, libc::F_RDLCK, offset, length),
-            step::LOCK_EXCLUSIVE => steps::lock(fd, libc::F_WRLCK, offset, length),
-            step::UNLOCK => steps::lock(fd, libc::F_UNLCK, offset, length),
+            step::READ => file_io::read(fd, offset, take()?),
+            step::WRITE => host.charge(length).and_then(|()| file_io::write(fd, offset, take()?)),
+            step::TRUNCATE => file_io::truncate(fd, offset),
+            step::LOCK_SHARED => file_io::lock(fd, libc::F_RDLCK, offset, length),
+            step::LOCK_EXCLUSIVE => file_io::lock(fd, libc::F_WRLCK, offset, length),
+            step::UNLOCK => file_io::lock(fd, libc::F_UNLCK, offset, length),
             _ => errno(libc::EINVAL),
         }?;
     }
-    area.set(area::COPIED, moved(&list));
+    buffer.set(area::COPIED, moved(&list));
     Ok(())
 }

@@ -10,11 +10,11 @@ pub mod files;
 mod host;
 #[cfg(feature = "test-hooks")]
 pub mod hostile;
-pub mod ledger;
 mod log;
 pub mod profile;
 pub mod public_memory;
 pub mod quoting;
+pub mod shared_usage;
 mod signals;
 pub mod signed;
 mod streams;
@@ -24,4 +24,4 @@ pub mod views;
 pub mod watch;
 
 pub use dispatch::{Ocall, answer, serve};
-pub use host::{Host, Lineage};
+pub use host::{Host, RunConfig};

@@ -17,7 +17,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
         Op::MovePublic => host.window.remap(first, second, third, fourth)?,
         Op::SyncPublic => host.window.sync(first, second, third)?,
         Op::PunchPublic => host.window.punch(first, second)?,
-        Op::ProbePublic => host.window.probe(first, ocall.area.service(second / PAGE_SIZE)?)?,
+        Op::ProbePublic => host.window.probe(first, ocall.buffer.service(second / PAGE_SIZE)?)?,
         Op::AttachPublic => host.window.attach([first, second, third, fourth], host.is_jail())?,
         _ => return errno(libc::EINVAL),
     }
@@ -36,17 +36,18 @@ pub fn map(
     }
     place(fd, size, &|fd| host.window.map(start, size, prot, fd, offset))?;
     if fd >= 0 {
-        views::describe(fd, ocall.area.service(area::SERVICE_SIZE)?)?;
+        views::describe(fd, ocall.buffer.service(area::SERVICE_SIZE)?)?;
     }
     Ok(())
 }
 
 pub fn futex(ocall: &Ocall) -> Outcome {
-    ocall.host.window.futex(ocall.args, ocall.area.attention())
+    ocall.host.window.futex(ocall.args, ocall.buffer.work_pending())
 }
 
 /// A shared mapping of a file that is open for writing counts as written whole.
 fn charge(host: &Host, fd: RawFd, size: u64) -> io::Result<()> {
-    let is_limited = host.ledger.is_some_and(|ledger| ledger.limits.written.is_some());
+    let is_limited =
+        host.shared_usage.is_some_and(|shared_usage| shared_usage.limits.written.is_some());
     if is_limited && call::identify(fd)?.2 { host.charge(size) } else { Ok(()) }
 }

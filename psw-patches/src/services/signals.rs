@@ -6,12 +6,12 @@ use ratel_abi::ocall::{Op, area};
 use std::io;
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut area, op, args: [first, second, third, ..], .. } = *ocall;
+    let Ocall { host, ref mut buffer, op, args: [first, second, third, ..], .. } = *ocall;
     match op {
         Op::SetDisposition => relay::set_disposition(&host.platform, first as i32, second, third)?,
         Op::SyncSignals => {}
         Op::Raise => {
-            let info = area.service(area::SIGINFO_SIZE)?.to_vec();
+            let info = buffer.service(area::SIGINFO_SIZE)?.to_vec();
             relay::raise(&info, first != 0)?
         }
         Op::PendingSignals => return Ok(relay::pending_now()),
@@ -22,5 +22,5 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
 }
 
 pub fn wait(ocall: &mut Ocall) -> Outcome {
-    relay::wait_for(ocall.area, ocall.args[0], ocall.args[1] as i64)
+    relay::wait_for(ocall.buffer, ocall.args[0], ocall.args[1] as i64)
 }

@@ -3,7 +3,7 @@
 
 use super::Host;
 use crate::os::call::{self, Outcome};
-use crate::os::{area::Area, errno};
+use crate::os::{errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{status, stream};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
@@ -16,7 +16,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 /// For each step of a handshake. A server answers only when its program accepts.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// `poll` cannot tell when the rest of a record has come.
 const PAUSE_NANOSECONDS: i64 = 1_000_000;
 
@@ -26,7 +26,7 @@ thread_local! {
     static SAW_END: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn serve(host: &Host, area: &mut Area, args: [u64; 7]) -> io::Result<Outcome> {
+pub fn serve(host: &Host, buffer: &mut OcallBuffer, args: [u64; 7]) -> io::Result<Outcome> {
     let [fd, is_pipe, action, length, record, flags, _] = args;
     let Ok(fd) = RawFd::try_from(fd) else { return errno(libc::EBADF) };
     if action == stream::TAKE {
@@ -34,24 +34,25 @@ pub fn serve(host: &Host, area: &mut Area, args: [u64; 7]) -> io::Result<Outcome
     }
     call::examine(fd, |fd| {
         let count = match (action, is_pipe != 0) {
-            (stream::AWAIT, _) => return wait(fd, area, length != 0, record != 0),
-            (stream::PEEK, true) => peek_at_pipe(host, fd, area.service(length)?)?,
+            (stream::AWAIT, _) => return wait(fd, buffer, length != 0, record != 0),
+            (stream::PEEK, true) => peek_at_pipe(host, fd, buffer.service(length)?)?,
             (stream::PEEK, false) => {
-                recv(fd, area.service(length)?, RecvFlags::PEEK | RecvFlags::DONTWAIT)?.0
+                recv(fd, buffer.service(length)?, RecvFlags::PEEK | RecvFlags::DONTWAIT)?.0
             }
-            (stream::TAKE, true) => rustix::io::read(fd, area.service(length)?)?,
-            (stream::TAKE, false) => recv(fd, area.service(length)?, RecvFlags::DONTWAIT)?.0,
-            (stream::RECEIVE, _) => receive_all(fd, area.service(length)?)?,
+            (stream::TAKE, true) => rustix::io::read(fd, buffer.service(length)?)?,
+            (stream::TAKE, false) => recv(fd, buffer.service(length)?, RecvFlags::DONTWAIT)?.0,
+            (stream::RECEIVE, _) => receive_all(fd, buffer.service(length)?)?,
             (stream::SEND, is_pipe) if record > 0 => {
                 let (bytes, flags) =
-                    (area.service(length)?, SendFlags::from_bits_retain(flags as u32));
+                    (buffer.service(length)?, SendFlags::from_bits_retain(flags as u32));
                 host.charge(length)?;
                 let sent = send_records(bytes, |rest| match is_pipe {
                     true => write_to_pipe(fd, rest, record as usize),
                     false => send_record(fd, &rest[..rest.len().min(record as usize)], flags),
                 });
-                host.ledger
-                    .inspect(|ledger| ledger.refund(length - *sent.as_ref().unwrap_or(&0) as u64));
+                host.shared_usage.inspect(|shared_usage| {
+                    shared_usage.refund(length - *sent.as_ref().unwrap_or(&0) as u64)
+                });
                 sent?
             }
             _ => return errno(libc::EINVAL),
@@ -122,7 +123,7 @@ fn send_record(fd: BorrowedFd, record: &[u8], flags: SendFlags) -> io::Result<us
 fn receive_all(fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
     let (began, mut count) = (Instant::now(), 0);
     while count < into.len()
-        && let Some(left) = PATIENCE.checked_sub(began.elapsed())
+        && let Some(left) = TIMEOUT.checked_sub(began.elapsed())
     {
         match recv(fd, &mut into[count..], RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => {
@@ -136,7 +137,12 @@ fn receive_all(fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
 }
 
 /// It ends as a read or a write would.
-fn wait(fd: BorrowedFd, area: &Area, to_send: bool, has_part: bool) -> io::Result<Outcome> {
+fn wait(
+    fd: BorrowedFd,
+    buffer: &OcallBuffer,
+    to_send: bool,
+    has_part: bool,
+) -> io::Result<Outcome> {
     let waits = !fcntl_getfl(fd)?.contains(OFlags::NONBLOCK);
     let (events, limit) = match to_send {
         _ if has_part => (libc::POLLRDHUP, Some(if waits { PAUSE_NANOSECONDS } else { 0 })),
@@ -144,7 +150,7 @@ fn wait(fd: BorrowedFd, area: &Area, to_send: bool, has_part: bool) -> io::Resul
         true => (libc::POLLOUT, timeout(fd, Timeout::Send)),
         false => (libc::POLLIN, timeout(fd, Timeout::Recv)),
     };
-    let outcome = call::poll(fd.as_raw_fd(), events, limit, Some(area.attention()));
+    let outcome = call::poll(fd.as_raw_fd(), events, limit, Some(buffer.work_pending()));
     match outcome.result {
         _ if outcome.status != status::DONE => Ok(outcome),
         // The rest may have come just before the end, so the enclave first looks once more.

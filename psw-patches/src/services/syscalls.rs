@@ -1,9 +1,9 @@
 //! Makes the system calls that the enclave forwards.
 
 use super::Ocall;
-use super::watch::{self, Outlook};
+use super::watch::{self, PendingUses};
 use crate::os::call::{self, Outcome};
-use crate::os::{area::Area, errno};
+use crate::os::{errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Op, area};
 use ratel_syscalls::{Call, Errno, host::Resolved};
 use std::io;
@@ -19,52 +19,59 @@ impl Ocall<'_> {
 }
 
 /// The word that cuts a forwarded call short, if a signal may do that.
-pub fn interruption(op: Op, area: &Area) -> Option<&AtomicU64> {
-    (op == Op::Syscall).then(|| area.attention())
+pub fn interruption(op: Op, buffer: &OcallBuffer) -> Option<&AtomicU64> {
+    (op == Op::Syscall).then(|| buffer.work_pending())
 }
 
 /// `check` is given the call once its pointers are the host's, and a function that makes it.
 pub fn serve(
     ocall: &mut Ocall,
-    check: impl FnOnce(&Area, &mut Resolved, &dyn Fn(&Resolved) -> Outcome) -> io::Result<Outcome>,
+    check: impl FnOnce(
+        &OcallBuffer,
+        &mut Resolved,
+        &dyn Fn(&Resolved) -> Outcome,
+    ) -> io::Result<Outcome>,
 ) -> io::Result<Outcome> {
     let request = ocall.syscall();
-    let Ocall { host, thread, ref mut area, op, .. } = *ocall;
-    let mut resolved = ratel_syscalls::host::resolve(&request, area.call_buffer())
+    let Ocall { host, thread, ref mut buffer, op, .. } = *ocall;
+    let mut resolved = ratel_syscalls::host::resolve(&request, buffer.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
-    let attempt = host.is_watched().then(|| watch::attempt(&request, area.call_buffer()));
-    let survey = host.watcher.as_ref().filter(|watcher| watcher.is_for_init).zip(attempt.as_ref());
-    let outlook =
-        survey.map(|(it, attempt)| Outlook::of(host, it, &request, attempt)).transpose()?;
-    area.shrink_towards(extent);
+    let intended_uses =
+        host.is_watched().then(|| watch::intended_uses(&request, buffer.call_buffer()));
+    let for_init =
+        host.watcher.as_ref().filter(|watcher| watcher.is_for_init).zip(intended_uses.as_ref());
+    let pending = for_init
+        .map(|(it, intended_uses)| PendingUses::of(host, it, &request, intended_uses))
+        .transpose()?;
+    buffer.shrink_towards(extent);
 
-    let attention = interruption(op, area);
+    let work_pending = interruption(op, buffer);
     let make = |resolved: &Resolved| {
         #[cfg(feature = "test-hooks")]
-        if let Some(outcome) = super::hostile::dawdles(area, &request) {
+        if let Some(outcome) = super::hostile::delays_call(buffer, &request) {
             return outcome;
         }
-        call::make_resolved(resolved, attention)
+        call::make_resolved(resolved, work_pending)
     };
-    let outcome = check(area, &mut resolved, &make)?;
+    let outcome = check(buffer, &mut resolved, &make)?;
 
-    if let Some(outlook) = outlook {
-        host.tell_of(thread, outlook.after(&outcome));
+    if let Some(pending) = pending {
+        host.record_uses(thread, pending.after(&outcome));
     }
-    if let Some(attempt) = attempt {
-        host.tell_of(thread, watch::after_call(attempt, &outcome));
+    if let Some(intended_uses) = intended_uses {
+        host.record_uses(thread, watch::after_call(intended_uses, &outcome));
     }
     if let Some(watcher) = host.watcher.as_ref().filter(|_| watch::passes_a_pipe(&resolved)) {
         watcher.send(watch::Use::PassPipe, PathBuf::new());
     }
     if host.recording.rings.is_some() {
-        area.set(area::COPIED, resolved.bytes_copied(&request, outcome.result));
+        buffer.set(area::COPIED, resolved.bytes_copied(&request, outcome.result));
     }
-    resolved.finish(area.call_buffer());
+    resolved.finish(buffer.call_buffer());
     if request.number == libc::SYS_vmsplice as u64 && outcome.result > 0 {
         // The pipe holds these very pages, which the next call must not write.
-        area.give_up(0..extent);
+        buffer.give_up(0..extent);
     }
     Ok(outcome)
 }

@@ -2,7 +2,7 @@
 
 use super::{Ocall, cpu::now};
 use crate::enclave::threads::HostThread;
-use crate::os::{area::Area, call, errno};
+use crate::os::{call, errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Op, timeout};
 use rustix::time::ClockId;
 use std::io;
@@ -13,14 +13,14 @@ use std::time::Duration;
 const LONGEST_VFORK_SLEEP: Duration = Duration::from_millis(10);
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, thread, ref mut area, op, args: [first, second, ..], is_in_vfork } = *ocall;
+    let Ocall { host, thread, ref mut buffer, op, args: [first, second, ..], is_in_vfork } = *ocall;
     match op {
         Op::Sleep => {
             let longest = is_in_vfork.then_some(LONGEST_VFORK_SLEEP);
-            return sleep(thread, area, first, second as i64, longest);
+            return sleep(thread, buffer, first, second as i64, longest);
         }
         Op::Wake => {
-            let others = area.service(second.saturating_mul(2))?.as_chunks().0.iter();
+            let others = buffer.service(second.saturating_mul(2))?.as_chunks().0.iter();
             // A thread may have ended since, woken by something else.
             let all =
                 [first].into_iter().chain(others.map(|index| u16::from_ne_bytes(*index).into()));
@@ -38,7 +38,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
 
 fn sleep(
     thread: &HostThread,
-    area: &Area,
+    buffer: &OcallBuffer,
     clock: u64,
     nanoseconds: i64,
     longest: Option<Duration>,
@@ -53,7 +53,7 @@ fn sleep(
     };
     let end =
         longest.map(|time| from_now(time.as_nanos() as i64)).into_iter().chain(deadline).min();
-    let outcome = call::sleep(&thread.event, end, realtime, area.attention());
+    let outcome = call::sleep(&thread.event, end, realtime, buffer.work_pending());
     let timed_out = outcome.result == -i64::from(libc::ETIMEDOUT) && end == deadline;
     if thread.event.swap(0, SeqCst) == 0 && timed_out {
         return Err(io::Error::from_raw_os_error(libc::ETIMEDOUT));

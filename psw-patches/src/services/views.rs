@@ -1,7 +1,7 @@
 //! The files behind the enclave's mappings.
 
 use super::Ocall;
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::{call, errno, lock, view::View};
 use ratel_abi::ocall::{Op, area};
 use ratel_sgx_arch::PAGE_SIZE;
@@ -50,7 +50,7 @@ impl Table {
 }
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut area, op, args: [first, second, third, fourth, fifth, ..], .. } =
+    let Ocall { host, ref mut buffer, op, args: [first, second, third, fourth, fifth, ..], .. } =
         *ocall;
     match op {
         Op::OpenView => {
@@ -58,18 +58,18 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
             if fifth != 0 {
                 check_unshared(host.hidden, first as RawFd, second..second.saturating_add(third))?;
             }
-            describe(first as RawFd, area.service(area::SERVICE_SIZE)?)?;
+            describe(first as RawFd, buffer.service(area::SERVICE_SIZE)?)?;
             Ok(host.views.add(view))
         }
-        Op::ReadView => host.views.with(first, |view| view.read(second, area.service(third)?)),
+        Op::ReadView => host.views.with(first, |view| view.read(second, buffer.service(third)?)),
         Op::WriteView => {
             host.charge(third)?;
-            host.views.with(first, |view| view.write(second, area.service(third)?))
+            host.views.with(first, |view| view.write(second, buffer.service(third)?))
         }
         Op::SyncView => host.views.with(first, View::sync),
         Op::PunchView => host.views.with(first, |view| view.punch(second, third)),
         Op::ProbeView => {
-            let pages = area.service(third / PAGE_SIZE)?;
+            let pages = buffer.service(third / PAGE_SIZE)?;
             host.views.with(first, |view| view.probe(second, pages))
         }
         Op::CloseView => {
@@ -82,7 +82,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
 
 /// EBUSY if another process has a shared mapping of these bytes, and one of the two can write. A
 /// copy inside an enclave could not agree with it. Processes of other users cannot be seen.
-fn check_unshared(hidden: &Hidden, fd: RawFd, offsets: Range<u64>) -> io::Result<()> {
+fn check_unshared(hidden: &HiddenFds, fd: RawFd, offsets: Range<u64>) -> io::Result<()> {
     let (device, inode, writable) = call::identify(fd)?;
     let file = format!("{:02x}:{:02x} {inode} ", libc::major(device), libc::minor(device));
     let conflicts = |line: &str| {
@@ -94,7 +94,7 @@ fn check_unshared(hidden: &Hidden, fd: RawFd, offsets: Range<u64>) -> io::Result
         let may_write = writable || rights.contains('w');
         Some(fields.next()?.starts_with(&file) && rights.ends_with('s') && may_write && overlaps)
     };
-    let others = hidden.lifted(|| {
+    let others = hidden.with_limit_raised(|| {
         let names = fs::read_dir("/proc").into_iter().flatten().flatten();
         let mut pids = names.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok());
         Ok(pids.any(|pid| {

@@ -3,7 +3,7 @@
 use crate::commands::print;
 use crate::config::policy_file;
 use crate::util::failure::{Failure, say};
-use ratel_host::policy::Superset;
+use ratel_host::policy::KernelRules;
 use ratel_policy::{Bundle, Origin, paths};
 use serde_json::json;
 use std::collections::BTreeSet;
@@ -14,7 +14,7 @@ pub fn run(path: &Path, as_json: bool) -> Result<u8, Failure> {
     warn(&bundle);
     let (digest, rules) =
         (hex::encode(bundle.policy.digest()), policy_file::rule_count(&bundle.policy));
-    let kernel = Superset::of(&bundle, Origin::Host);
+    let kernel = KernelRules::of(&bundle, Origin::Host);
     let names = |all: &BTreeSet<PathBuf>| {
         Vec::from_iter(all.iter().map(|path| path.to_string_lossy().into_owned()))
     };

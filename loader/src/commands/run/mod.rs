@@ -6,7 +6,7 @@ mod policies;
 mod signed;
 
 pub use plain::default_size;
-pub use policies::PolicyOptions;
+pub use policies::PolicyArgs;
 
 use crate::commands::cli::RunOptions;
 use crate::image::image_file::Listed;
@@ -66,10 +66,10 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         stats: absolute("--stats", options.stats.as_deref())?,
         log_directory: None,
         aesmd: absolute("--aesmd", options.aesmd.as_deref())?,
-        surroundings: Default::default(),
+        image_settings: Default::default(),
         watch: None,
         environment: None,
-        orders: Default::default(),
+        policy_options: Default::default(),
         backtrace: options.backtrace,
         profile: None,
         profiles_paths: false,

@@ -15,7 +15,7 @@ use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform};
 use ratel_host::image::Image;
-use ratel_host::{Launch, Surroundings};
+use ratel_host::{ImageSettings, Launch};
 use std::env;
 use std::ffi::OsString;
 use std::path::Path;
@@ -56,7 +56,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let launch = super::launch(&options)?;
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
     let image = build_image(&options, &platform, &clients, log_directory.as_deref(), &root)?;
-    let orders = options.policy.orders(&image.config, None)?;
+    let policy_options = options.policy.policy_options(&image.config, None)?;
     if options.confine {
         signing::check_confinable(&image.sigstruct)?;
     }
@@ -73,18 +73,19 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let variables = options.watch_variable.iter().filter_map(|setting| watched_variable(setting));
     let environment =
         (options.watch.is_some() && !options.policy.learn).then(|| variables.collect());
-    let surroundings = root.folder().map_or_else(Surroundings::default, |folder| Surroundings {
-        base_directory: folder.into(),
-        private_folders: of_root::PRIVATE_FOLDERS,
-        ..Surroundings::default()
-    });
+    let image_settings =
+        root.folder().map_or_else(ImageSettings::default, |folder| ImageSettings {
+            base_directory: folder.into(),
+            private_folders: of_root::PRIVATE_FOLDERS,
+            ..ImageSettings::default()
+        });
     let launch = Launch {
         program,
         log_directory,
-        surroundings,
+        image_settings,
         watch: options.watch,
         environment,
-        orders,
+        policy_options,
         ..launch
     };
     Ok(Prepared { platform, image, launch, entries: Vec::new() })

@@ -8,12 +8,12 @@ use crate::keys::signing;
 use crate::util::failure::Failure;
 use clap::Args;
 use ratel_abi::config::Config;
-use ratel_host::policy::Orders;
+use ratel_host::policy::PolicyOptions;
 use ratel_policy::{Action, Bundle, Policy};
 use std::path::PathBuf;
 
 #[derive(Args)]
-pub struct PolicyOptions {
+pub struct PolicyArgs {
     /// Limit the program by this file, or by the built-in `strangers`. Each one more can only narrow
     #[arg(long, value_name = "FILE")]
     policy: Vec<PathBuf>,
@@ -36,15 +36,19 @@ pub struct PolicyOptions {
     pub learn: bool,
 }
 
-impl PolicyOptions {
-    pub fn orders(&self, config: &Config, image: Option<&ImageFile>) -> Result<Orders, Failure> {
+impl PolicyArgs {
+    pub fn policy_options(
+        &self,
+        config: &Config,
+        image: Option<&ImageFile>,
+    ) -> Result<PolicyOptions, Failure> {
         let mut given: Vec<_> = self
             .policy
             .iter()
             .map(|path| policy_file::read_for_host(path))
             .collect::<Result<_, _>>()?;
         given.extend(self.learn.then(Bundle::default));
-        let orders = Orders {
+        let policy_options = PolicyOptions {
             measured: image.and_then(|image| image.enclave.policy()),
             given,
             handler: self.handler.clone(),
@@ -53,21 +57,27 @@ impl PolicyOptions {
             nonce: self.nonce.clone().unwrap_or_default().into(),
             learns: self.learn,
         };
-        orders
+        policy_options
             .policies()
             .try_for_each(|policy| evidence::check_enclave(policy, config, image.is_some()))?;
-        if let Some(image) = image.filter(|_| orders.policies().any(Policy::asks_for_evidence)) {
-            self.check_image(image, &orders)?;
+        if let Some(image) =
+            image.filter(|_| policy_options.policies().any(Policy::asks_for_evidence))
+        {
+            self.check_image(image, &policy_options)?;
         }
-        self.check_files(&orders).map(|()| orders)
+        self.check_files(&policy_options).map(|()| policy_options)
     }
 
-    fn check_image(&self, image: &ImageFile, orders: &Orders) -> Result<(), Failure> {
-        let agreed = orders.measured.as_ref().and_then(|bundle| bundle.policy.receipts);
+    fn check_image(
+        &self,
+        image: &ImageFile,
+        policy_options: &PolicyOptions,
+    ) -> Result<(), Failure> {
+        let agreed = policy_options.measured.as_ref().and_then(|bundle| bundle.policy.receipts);
         let goes_further = |Bundle { policy, .. }: &Bundle| {
             policy.audit_key.is_some() || policy.receipts.is_some() && policy.receipts != agreed
         };
-        if !signing::is_debug(&image.sigstruct) && orders.given.iter().any(goes_further) {
+        if !signing::is_debug(&image.sigstruct) && policy_options.given.iter().any(goes_further) {
             Err(Failure::new(
                 "a release image gives only the evidence that its own policy promises, since more could show its secrets",
                 "have its owner put this policy in the manifest; then leave [audit] out of --policy",
@@ -83,8 +93,8 @@ impl PolicyOptions {
         }
     }
 
-    fn check_files(&self, orders: &Orders) -> Result<(), Failure> {
-        let any = |is_so: &dyn Fn(&Policy) -> bool| orders.policies().any(is_so);
+    fn check_files(&self, policy_options: &PolicyOptions) -> Result<(), Failure> {
+        let any = |is_so: &dyn Fn(&Policy) -> bool| policy_options.policies().any(is_so);
         let has = |wanted| any(&|policy| policy.actions().any(|action| action == wanted));
         let (audits, counts) =
             (any(&|it| it.audit_key.is_some()), any(&|it| it.receipts.is_some()));
@@ -112,7 +122,7 @@ impl PolicyOptions {
                 ));
             }
         }
-        let mut keys = orders.policies().filter_map(|policy| policy.audit_key.as_ref());
+        let mut keys = policy_options.policies().filter_map(|policy| policy.audit_key.as_ref());
         if keys.next().is_some_and(|first| keys.any(|other| other != first)) {
             return Err(Failure::new(
                 "the policies name two keys for the audit log",

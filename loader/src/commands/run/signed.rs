@@ -13,7 +13,7 @@ use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
-use ratel_host::{Launch, Surroundings};
+use ratel_host::{ImageSettings, Launch};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -38,11 +38,11 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let path = Path::new(&options.arguments[0]);
     let image = ImageFile::read(path)?;
     let base = image.base(path, options.base.as_deref())?;
-    let (orders, gained) = match options.only_check_keys {
+    let (policy_options, gained) = match options.only_check_keys {
         true if image.enclave.can_check_keys() => Default::default(),
         true => return Err(Failure::new("this image cannot only check its keys", "sign it again")),
         false => (
-            options.policy.orders(&image.enclave.config, Some(&image))?,
+            options.policy.policy_options(&image.enclave.config, Some(&image))?,
             Comparison::new(&image, &base).gained(MOST_COMPARED),
         ),
     };
@@ -82,14 +82,14 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         (config.flags & flags::TRANSLATOR_LOGS != 0).then(|| chosen.unwrap_or(Path::new(".")));
     let launch = Launch {
         log_directory: logs.map(create_directory).transpose()?,
-        surroundings: Surroundings {
+        image_settings: ImageSettings {
             is_signed: true,
             only_checks_keys: options.only_check_keys,
             base_directory: base,
             private_folders: hints.private_folders,
             key_server: options.key_server.clone().or(hints.key_server),
         },
-        orders,
+        policy_options,
         ..super::launch(&options)?
     };
     let image = Image {

@@ -2,7 +2,7 @@
 
 use super::rings::{Field, Ring, Rings, Total};
 use super::{Call, Event};
-use crate::os::{area::Area, twin};
+use crate::os::{cpu_time, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Op, area};
 use ratel_driver::SgxVersion;
 use std::os::unix::ffi::OsStringExt;
@@ -25,7 +25,7 @@ impl Recording {
             return super::now();
         }
         // Not through the vDSO, whose RDTSC the simulator would have to emulate.
-        let [seconds, nanoseconds] = twin::read_clock(libc::CLOCK_MONOTONIC);
+        let [seconds, nanoseconds] = cpu_time::read_clock(libc::CLOCK_MONOTONIC);
         (seconds * 1_000_000_000 + nanoseconds) as u64
     }
 }
@@ -119,8 +119,8 @@ impl Track {
     }
 
     /// What is known of a call as it begins.
-    pub fn begin_call(&self, area: &Area, op: Op, number: u64, start: u64) -> Call {
-        let (cause, ring) = (area.get(area::CAUSE), self.ring.get().copied().flatten());
+    pub fn begin_call(&self, buffer: &OcallBuffer, op: Op, number: u64, start: u64) -> Call {
+        let (cause, ring) = (buffer.get(area::CAUSE), self.ring.get().copied().flatten());
         let take =
             |word: &AtomicU64| if word.load(Relaxed) == 0 { 0 } else { word.swap(0, Relaxed) };
         Call {
@@ -129,7 +129,7 @@ impl Track {
             number: number as u16,
             place: (cause >> 32) as u32,
             cause: cause as u32,
-            pages_accepted: area.get(area::PAGES_ACCEPTED),
+            pages_accepted: buffer.get(area::PAGES_ACCEPTED),
             aex: ring.map_or(0, |ring| take(ring.word(Field::Aex)) as u32),
             start,
             ..Call::default()

@@ -1,11 +1,11 @@
-//! A helper's life: it spins on its caller's area for as long as that pays.
+//! A helper's life: it spins on its caller's buffer for as long as that pays.
 
 use super::descriptors::{Kind, Kinds, is_nonblocking};
 use super::is_eager;
 use crate::enclave::profile::{self, track::Track};
 use crate::launch::process::Process;
 use crate::os::call::{self, Outcome};
-use crate::os::{area::Area, lock, relay};
+use crate::os::{lock, ocall_buffer::OcallBuffer, relay};
 use crate::services::Host;
 use ratel_abi::ocall::{Op, area, status, turn};
 use ratel_syscalls::host::{Descriptor, Resolved, resolve};
@@ -55,25 +55,26 @@ impl Helper {
         self.must_end.store(true, SeqCst);
     }
 
-    pub fn wait_until_listening(&self, area: &Area) {
-        while area.get(area::LISTENING) == 0 && !self.is_over() {
+    pub fn wait_until_listening(&self, buffer: &OcallBuffer) {
+        while buffer.get(area::LISTENING) == 0 && !self.is_over() {
             thread::yield_now();
         }
     }
 
     /// For the caller's own host thread, once the enclave has given up on an offer. Says whether
     /// the call has been made; if not, it never will be by the helper.
-    pub fn settle(&self, host: &Host, area: &Area) -> bool {
-        while is_eager() && !stalls() && area.get(area::TURN) == turn::OFFERED && !self.is_over() {
+    pub fn resolve_offer(&self, host: &Host, buffer: &OcallBuffer) -> bool {
+        while is_eager() && !stalls() && buffer.get(area::TURN) == turn::OFFERED && !self.is_over()
+        {
             thread::yield_now();
         }
         let _deciding = lock(&self.deciding);
-        match area.get(area::TURN) {
+        match buffer.get(area::TURN) {
             turn::DECLINED => false,
             turn::OFFERED => {
                 // The helper has lost its core.
-                area.set(area::TURN, turn::DECLINED);
-                area.set(area::LISTENING, 0);
+                buffer.set(area::TURN, turn::DECLINED);
+                buffer.set(area::LISTENING, 0);
                 self.dismiss();
                 false
             }
@@ -83,18 +84,18 @@ impl Helper {
                     self.dismiss();
                 }
                 host.counters.exitless.fetch_sub(1, Relaxed);
-                Outcome { result: area.get(area::OFFER) as i64, status: status::DONE }
-                    .leave_in(area);
+                Outcome { result: buffer.get(area::OFFER) as i64, status: status::DONE }
+                    .leave_in(buffer);
                 true
             }
         }
     }
 
-    pub fn run(&self, process: &Process, track: &Track, mut area: Area) {
+    pub fn run(&self, process: &Process, track: &Track, mut buffer: OcallBuffer) {
         relay::shut_out_signals();
         let most_credit = if is_eager() { EAGER_CREDIT } else { MOST_CREDIT };
         let (mut kinds, mut credit, mut yielded) = (Kinds::new(), most_credit, Instant::now());
-        area.set(area::LISTENING, 1);
+        buffer.set(area::LISTENING, 1);
         loop {
             let idle_since = Instant::now();
             if idle_since - yielded > YIELD_INTERVAL {
@@ -102,30 +103,35 @@ impl Helper {
                 yielded = Instant::now();
                 credit = credit.saturating_sub(yielded - idle_since);
             }
-            let Some(left) = self.wait_for_offer(&area, idle_since.max(yielded), credit) else {
+            let Some(left) = self.wait_for_offer(&buffer, idle_since.max(yielded), credit) else {
                 break;
             };
             credit = left;
-            if self.decide(process, track, &mut area, &mut kinds) {
+            if self.decide(process, track, &mut buffer, &mut kinds) {
                 credit = most_credit.min(credit + EARNED_BY_A_CALL);
             }
         }
-        area.set(area::LISTENING, 0);
+        buffer.set(area::LISTENING, 0);
         // An offer that has just come need not wait for its time to run out.
         let deciding = lock(&self.deciding);
-        if area.get(area::TURN) == turn::OFFERED {
-            area.set(area::TURN, turn::DECLINED);
+        if buffer.get(area::TURN) == turn::OFFERED {
+            buffer.set(area::TURN, turn::DECLINED);
         }
-        drop((deciding, area));
+        drop((deciding, buffer));
         self.is_over.store(true, SeqCst);
     }
 
     /// Gives the credit that is left, or `None` if the helper is to end.
-    fn wait_for_offer(&self, area: &Area, since: Instant, credit: Duration) -> Option<Duration> {
+    fn wait_for_offer(
+        &self,
+        buffer: &OcallBuffer,
+        since: Instant,
+        credit: Duration,
+    ) -> Option<Duration> {
         let mut left = credit;
         while !left.is_zero() && !self.must_end.load(Relaxed) {
             for _ in 0..SPINS_BETWEEN_CLOCK_READINGS {
-                if area.get(area::TURN) == turn::OFFERED && !stalls() {
+                if buffer.get(area::TURN) == turn::OFFERED && !stalls() {
                     return Some(left);
                 }
                 hint::spin_loop();
@@ -139,29 +145,35 @@ impl Helper {
     }
 
     /// Says whether it has made the call.
-    fn decide(&self, process: &Process, track: &Track, area: &mut Area, kinds: &mut Kinds) -> bool {
+    fn decide(
+        &self,
+        process: &Process,
+        track: &Track,
+        buffer: &mut OcallBuffer,
+        kinds: &mut Kinds,
+    ) -> bool {
         let _deciding = lock(&self.deciding);
-        if area.get(area::TURN) != turn::OFFERED {
+        if buffer.get(area::TURN) != turn::OFFERED {
             return false;
         }
-        let (host, request) = (process.host(), area.offer());
+        let (host, request) = (process.host(), buffer.offer());
         let start = host.recording.rings.map(|_| host.recording.now());
-        let Some((result, resolved)) = self.make(process, &request, area, kinds) else {
-            area.set(area::TURN, turn::DECLINED);
+        let Some((result, resolved)) = self.make(process, &request, buffer, kinds) else {
+            buffer.set(area::TURN, turn::DECLINED);
             return false;
         };
         let record = start.map(|start| {
-            let call = track.begin_call(area, Op::Syscall, request.number, start);
+            let call = track.begin_call(buffer, Op::Syscall, request.number, start);
             let bytes = resolved.bytes_copied(&request, result);
             track.hold_back(host.recording, profile::Call { result, bytes, is_exitless: 1, ..call })
         });
-        resolved.finish(area.call_buffer());
+        resolved.finish(buffer.call_buffer());
         let (turn, result) = cfg_select! {
             feature = "test-hooks" => crate::services::hostile::after_help(host, &request, result),
             _ => (turn::ANSWERED, result),
         };
-        area.set(area::OFFER, result as u64);
-        area.set(area::TURN, turn);
+        buffer.set(area::OFFER, result as u64);
+        buffer.set(area::TURN, turn);
         record.inspect(|call| track.add_held_back(host.recording, *call));
         host.counters.exitless.fetch_add(1, Relaxed);
         self.calls_made.store(self.calls_made() + 1, Relaxed);
@@ -173,17 +185,17 @@ impl Helper {
         &self,
         process: &Process,
         request: &Call,
-        area: &mut Area,
+        buffer: &mut OcallBuffer,
         kinds: &mut Kinds,
     ) -> Option<(i64, Resolved)> {
         let row = row(request.number).filter(|_| may_run_anywhere(request))?;
-        let resolved = resolve(request, area.call_buffer()).ok()?;
+        let resolved = resolve(request, buffer.call_buffer()).ok()?;
         let enforcer = process.sandbox.checks.enforcer.as_ref();
         enforcer.is_none_or(|enforcer| enforcer.ignores(&resolved)).then_some(())?;
         // What `epoll_ctl` does depends on the file that it is to watch.
         let position = usize::from(request.number == libc::SYS_epoll_ctl as u64);
         if matches!(request.number as i64, libc::SYS_newfstatat | libc::SYS_statx) {
-            let path = area.call_buffer().get(request.args[1] as usize);
+            let path = buffer.call_buffer().get(request.args[1] as usize);
             path.filter(|first| **first == 0)?;
         }
         let Some(&(Descriptor::Used(fd) | Descriptor::Named(fd))) =
@@ -191,7 +203,7 @@ impl Helper {
         else {
             return Some((call::make_resolved(&resolved, None).result, resolved));
         };
-        // The host closes descriptors of its own without a word to its helpers.
+        // The host closes descriptors of its own without telling its helpers.
         let numbers =
             Some(&process.helpers.numbers).filter(|_| fd < process.host().hidden.limit())?;
         let (kind, held) = kinds.hold(numbers, fd)?;

@@ -1,5 +1,5 @@
-//! Exitless calls. A thread whose calls come thick and fast gets a *helper*: a host thread that
-//! watches its area, and makes the calls that cannot tell one thread from another.
+//! Exitless calls. A thread whose calls come in quick succession gets a *helper*: a host thread that
+//! watches its buffer, and makes the calls that cannot tell one thread from another.
 //!
 //! A helper is started by its caller's own host thread, so it has the same credentials, namespaces,
 //! descriptors and scheduling. It ends before any of those change, and as soon as calls thin out or
@@ -12,7 +12,7 @@ mod helper;
 use super::dispatch::{self, Step};
 use super::process::Process;
 use crate::enclave::threads::HostThread;
-use crate::os::{area::Area, call, lock, relay, twin};
+use crate::os::{call, cpu_time, lock, ocall_buffer::OcallBuffer, relay};
 use crate::services::{Host, profile::recorder::Recorder};
 use descriptors::Numbers;
 use effects::Effect;
@@ -62,7 +62,7 @@ pub struct Helpers {
     pub most: usize,
     /// Also those that have ended by themselves, until they are waited for.
     threads: Mutex<Vec<Started>>,
-    are_ruled_out: AtomicBool,
+    are_disabled: AtomicBool,
     numbers: Numbers,
 }
 
@@ -75,7 +75,7 @@ impl Helpers {
         &self,
         process: &'static Process,
         caller: Arc<HostThread>,
-        area: &Area,
+        buffer: &OcallBuffer,
     ) -> Option<Arc<Helper>> {
         let mut threads = self.threads.try_lock().ok()?;
         let mut allowed = sched_getaffinity(None).ok()?;
@@ -84,10 +84,10 @@ impl Helpers {
         let has_room = running < self.most.min(cores / 2) || is_eager();
         // A helper's time would count towards the limit.
         let is_limited = getrlimit(Resource::Cpu).current.is_some();
-        if !has_room || is_limited || self.are_ruled_out.load(SeqCst) {
+        if !has_room || is_limited || self.are_disabled.load(SeqCst) {
             return None;
         }
-        let (helper, view) = (Arc::new(Helper::default()), area.for_helper());
+        let (helper, view) = (Arc::new(Helper::default()), buffer.for_helper());
         let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), helper.clone());
         let handle = relay::with_all_blocked(|| {
             builder.spawn(move || own.run(process, &caller.track, view))
@@ -125,7 +125,7 @@ impl Helpers {
 
 /// What a host thread knows of its own helper, and of the need for one.
 #[derive(Default)]
-pub struct Caller {
+pub struct HelperClient {
     helper: Option<Arc<Helper>>,
     /// The exits that a helper could have saved since a time on the monotonic clock.
     exits: u32,
@@ -134,47 +134,48 @@ pub struct Caller {
     paused_until: i64,
 }
 
-impl Caller {
+impl HelperClient {
     /// [`dispatch::serve`], with all that the request means for helpers.
     pub fn serve(
         &mut self,
         process: &'static Process,
         thread: &Arc<HostThread>,
-        area: &mut Area,
+        buffer: &mut OcallBuffer,
         recorder: Option<&mut Recorder>,
     ) -> Step {
-        let (mut op, [number, args @ ..]) = area.request();
+        let (mut op, [number, args @ ..]) = buffer.request();
         let (request, helpers) = (Call { number, args }, &process.helpers);
         let host = process.host();
         if op == Some(Op::OfferedSyscall) {
-            if self.helper.as_ref().is_some_and(|helper| helper.settle(host, area)) {
+            if self.helper.as_ref().is_some_and(|helper| helper.resolve_offer(host, buffer)) {
                 thread.track.count_late_answer();
                 return Step::Continue;
             }
             let plain =
                 if number == libc::SYS_close as u64 { Op::WholeSyscall } else { Op::Syscall };
-            area.set(area::OP, plain as u64);
+            buffer.set(area::OP, plain as u64);
             op = Some(plain);
-            recorder.into_iter().for_each(|recorder| recorder.begin_call(area, area, plain));
+            recorder.into_iter().for_each(|recorder| recorder.begin_call(buffer, buffer, plain));
         }
         let mut closing = None;
         match effects::of(op, &request) {
             Effect::None if op == Some(Op::Syscall) && may_run_anywhere(&request) => {
-                self.count_exit(process, thread, area);
+                self.count_exit(process, thread, buffer);
             }
             Effect::None => {}
             Effect::Closes(fds) => closing = Some(helpers.numbers.begin_change(fds)),
             Effect::EndsThread => self.dismiss_own(process),
-            effect @ (Effect::Disturbs | Effect::RulesOut) => {
-                helpers.are_ruled_out.fetch_or(effect == Effect::RulesOut, SeqCst);
+            effect @ (Effect::StopsHelpers | Effect::DisablesHelpers) => {
+                helpers.are_disabled.fetch_or(effect == Effect::DisablesHelpers, SeqCst);
                 helpers.dismiss(host, |_| true);
             }
         }
-        let step = dispatch::serve(process, thread, area, false);
+        let step = dispatch::serve(process, thread, buffer, false);
         drop(closing);
-        if effects::may_have_counted_threads(op, &request, area) && helpers.dismiss(host, |_| true)
+        if effects::may_have_counted_threads(op, &request, buffer)
+            && helpers.dismiss(host, |_| true)
         {
-            return dispatch::serve(process, thread, area, false);
+            return dispatch::serve(process, thread, buffer, false);
         }
         step
     }
@@ -185,13 +186,18 @@ impl Caller {
         }
     }
 
-    fn count_exit(&mut self, process: &'static Process, thread: &Arc<HostThread>, area: &Area) {
+    fn count_exit(
+        &mut self,
+        process: &'static Process,
+        thread: &Arc<HostThread>,
+        buffer: &OcallBuffer,
+    ) {
         self.exits += 1;
         if self.exits < BURST && !is_eager() {
             return;
         }
         // Not through the vDSO, whose RDTSC the simulator may have to emulate.
-        let [seconds, nanoseconds] = twin::read_clock(libc::CLOCK_MONOTONIC);
+        let [seconds, nanoseconds] = cpu_time::read_clock(libc::CLOCK_MONOTONIC);
         let now = seconds * 1_000_000_000 + nanoseconds;
         let is_burst = now - self.since < BURST_TIME;
         (self.exits, self.since) = (0, now);
@@ -204,10 +210,10 @@ impl Caller {
             None => {}
         }
         if is_burst && now >= self.paused_until || is_eager() {
-            self.helper = process.helpers.start(process, thread.clone(), area);
+            self.helper = process.helpers.start(process, thread.clone(), buffer);
             match &self.helper {
                 None => self.pause_after(false, now),
-                Some(helper) if is_eager() => helper.wait_until_listening(area),
+                Some(helper) if is_eager() => helper.wait_until_listening(buffer),
                 Some(_) => {}
             }
         }

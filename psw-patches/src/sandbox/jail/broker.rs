@@ -2,9 +2,11 @@
 
 use super::usage::CpuClock;
 use crate::enclave::threads::HostThread;
-use crate::os::descriptors::Hidden;
-use crate::os::door::{Bell, Door, Errand, Turn};
-use crate::os::{area::Area, errno, lifeline, lock, pool::Pool, relay};
+use crate::os::descriptors::HiddenFds;
+use crate::os::jail_queue::{InterruptRequests, JailQueue, Message, Turn};
+use crate::os::{
+    buffer_pool::BufferPool, death_watch, errno, lock, ocall_buffer::OcallBuffer, relay,
+};
 use crate::services::Host;
 use ratel_abi::ocall::{Op, area};
 use ratel_syscalls::Call;
@@ -16,32 +18,38 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 pub struct Broker {
-    pool: &'static Pool,
+    pool: &'static BufferPool,
     jail: Pid,
-    /// The lifeline and the post, until they are watched.
+    /// The socket that tells of the jail's end, and the one that passes descriptors, until they are watched.
     sockets: Mutex<Option<[OwnedFd; 2]>>,
     has_left_ipc_namespace: AtomicBool,
 }
 
 impl Broker {
-    pub fn new(pool: &'static Pool, jail: Pid, sockets: [OwnedFd; 2]) -> Self {
+    pub fn new(pool: &'static BufferPool, jail: Pid, sockets: [OwnedFd; 2]) -> Self {
         let sockets = Mutex::new(Some(sockets));
         Self { pool, jail, sockets, has_left_ipc_namespace: false.into() }
     }
 
     /// Once the signal handlers are there.
-    pub fn watch_jail(&self, hidden: &'static Hidden) -> io::Result<()> {
-        Bell::connect(Some(Bell::of(self.pool)));
-        let [lifeline, post] = lock(&self.sockets).take().expect("this is called once");
-        lifeline::watch(self.jail, lifeline, post, Box::new(|bytes| hidden.write_last_words(bytes)))
+    pub fn watch_jail(&self, hidden: &'static HiddenFds) -> io::Result<()> {
+        InterruptRequests::connect(Some(InterruptRequests::of(self.pool)));
+        let [watch_socket, fd_socket] = lock(&self.sockets).take().expect("this is called once");
+        death_watch::watch(
+            self.jail,
+            watch_socket,
+            fd_socket,
+            Box::new(|bytes| hidden.write_from_handler(bytes)),
+        )
     }
 
     pub fn jail(&self) -> i32 {
         self.jail.as_raw_pid()
     }
 
-    pub fn new_area(&self, index: u64) -> io::Result<Area> {
-        Area::from_pool(self.pool).inspect(|area| Door::of(area).label(index))
+    pub fn new_buffer(&self, index: u64) -> io::Result<OcallBuffer> {
+        OcallBuffer::from_pool(self.pool)
+            .inspect(|buffer| JailQueue::of(buffer).set_thread_index(index))
     }
 
     /// Lets the jail's thread go on, and waits for its next OCALL. False if there is no such thread.
@@ -49,26 +57,26 @@ impl Broker {
         &self,
         host: &Host,
         thread: &HostThread,
-        area: &Area,
-        is_lent: bool,
+        buffer: &OcallBuffer,
+        is_in_vfork: bool,
     ) -> bool {
-        let door = Door::of(area);
+        let queue = JailQueue::of(buffer);
         loop {
             if thread.owes_answer.swap(true, SeqCst) {
-                door.pass_to(Turn::Jail);
+                queue.pass_to(Turn::Jail);
             }
-            door.wait_for(Turn::Broker);
-            relay::raise_for_jail(area, door.signals.swap(0, SeqCst));
-            match door.errand() {
-                Errand::Ocall => break,
-                Errand::Leave => return false,
-                // Until the loan ends, the parent's signals stay with the kernel.
-                Errand::Report if is_lent => {}
-                Errand::Report => relay::apply_mask(area),
+            queue.wait_for(Turn::Broker);
+            relay::raise_for_jail(buffer, queue.signals.swap(0, SeqCst));
+            match queue.message() {
+                Message::Ocall => break,
+                Message::Leave => return false,
+                // Until the `vfork` ends, the parent's signals stay with the kernel.
+                Message::Report if is_in_vfork => {}
+                Message::Report => relay::apply_mask(buffer),
             }
         }
-        if area.get(area::OP) == Op::Exit as u64 {
-            for (ours, jails) in host.counters.each().into_iter().zip(&door.counters) {
+        if buffer.get(area::OP) == Op::Exit as u64 {
+            for (ours, jails) in host.counters.each().into_iter().zip(&queue.counters) {
                 ours.store(jails.load(SeqCst), SeqCst);
             }
         }
@@ -126,19 +134,19 @@ impl Broker {
 /// Maps a file, or new memory if `file` is negative, and sends it to the jail. The broker needs
 /// public memory too, for its futexes and its children.
 pub fn map_for_both(
-    hidden: &Hidden,
+    hidden: &HiddenFds,
     file: RawFd,
     size: u64,
     map: impl FnOnce(RawFd) -> io::Result<()>,
 ) -> io::Result<()> {
-    let share = |fd| map(fd).and_then(|()| lifeline::send_to_jail(fd));
+    let share = |fd| map(fd).and_then(|()| death_watch::send_to_jail(fd));
     if file >= 0 {
         return share(file);
     }
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| size > limit) {
         return errno(libc::ENOMEM);
     }
-    hidden.lifted(|| {
+    hidden.with_limit_raised(|| {
         let memory = memfd_create("ratel-public", MemfdFlags::CLOEXEC)?;
         ftruncate(&memory, size).or_else(|_| errno(libc::ENOMEM))?;
         share(memory.as_raw_fd())

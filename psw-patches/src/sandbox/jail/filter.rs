@@ -1,6 +1,6 @@
 //! The system calls that a jail may make. Any other kills it.
 
-use crate::os::lifeline::{PASSED, POST};
+use crate::os::death_watch::{FD_SOCKET, PASSED};
 use libc::*;
 use ratel_abi::config::{Config, flags};
 use seccompiler::SeccompAction::{self, Allow, Errno, KillProcess};
@@ -74,8 +74,8 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
         (SYS_sched_setaffinity, &[0]),
         (SYS_sched_setattr, &[0]),
         (SYS_prlimit64, &[0, RLIMIT_CPU as i32]),
-        // Last words, for the broker to print.
-        (SYS_write, &[POST]),
+        // A final message, for the broker to print.
+        (SYS_write, &[FD_SOCKET]),
         // Before it dies of a signal.
         (SYS_prctl, &[PR_SET_DUMPABLE]),
         // The simulator's checks.
@@ -86,8 +86,8 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
     // A file to map is closed at once. A segment has no descriptor to pass.
     let for_public_memory: &[(i64, &[i32])] = match config.flags & flags::ANY_PUBLIC_MEMORY {
         0 => &[],
-        flags::PUBLIC_PLAIN_FILES => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED])],
-        _ => &[(SYS_recvmsg, &[POST]), (SYS_close, &[PASSED]), (SYS_shmat, &[])],
+        flags::PUBLIC_PLAIN_FILES => &[(SYS_recvmsg, &[FD_SOCKET]), (SYS_close, &[PASSED])],
+        _ => &[(SYS_recvmsg, &[FD_SOCKET]), (SYS_close, &[PASSED]), (SYS_shmat, &[])],
     };
     let device = device.as_ref().map(|fd| (SYS_ioctl, std::slice::from_ref(fd)));
     let free = FREE.iter().map(|number| (*number, &[][..]));

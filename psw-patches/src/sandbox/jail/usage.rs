@@ -1,6 +1,6 @@
 //! The program computes in the jail, so calls about its use of the CPU concern both processes.
 
-use crate::os::{area::Area, twin};
+use crate::os::{cpu_time, ocall_buffer::OcallBuffer};
 use crate::services::Host;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use std::io;
@@ -62,33 +62,34 @@ pub fn is_the_jails(number: u64, first_argument: u64) -> bool {
 }
 
 /// Adds the jail's share to a call that has succeeded in the broker.
-pub fn follow(host: &Host, broker: i32, area: &mut Area) -> io::Result<()> {
-    let [number, first, second, third, ..] = area.request().1;
+pub fn finish_in_jail(host: &Host, broker: i32, buffer: &mut OcallBuffer) -> io::Result<()> {
+    let [number, first, second, third, ..] = buffer.request().1;
     match number as i64 {
         libc::SYS_clock_gettime => {
             let clock = CpuClock::named(first as i32);
             if let Some(own) = clock.and_then(|clock| in_the_jail(host, broker, clock)) {
-                edit(area, second, |time: &mut [i64; 2]| {
-                    add_times(time, &twin::read_clock(own), 1_000_000_000)
+                edit(buffer, second, |time: &mut [i64; 2]| {
+                    add_times(time, &cpu_time::read_clock(own), 1_000_000_000)
                 });
             }
         }
         libc::SYS_getrusage if first as i32 != libc::RUSAGE_CHILDREN => {
-            edit(area, second, |usage: &mut [i64; 18]| {
-                let own = twin::usage(first as i32);
+            edit(buffer, second, |usage: &mut [i64; 18]| {
+                let own = cpu_time::usage(first as i32);
                 add_times(&mut usage[..2], &own[..2], 1_000_000);
                 add_times(&mut usage[2..4], &own[2..4], 1_000_000);
                 usage.iter_mut().zip(own).skip(4).for_each(|(count, more)| *count += more);
             })
         }
-        libc::SYS_times => edit(area, first, |ticks: &mut [i64; 2]| {
-            for (ticks, time) in ticks.iter_mut().zip(twin::usage(libc::RUSAGE_SELF).chunks(2)) {
+        libc::SYS_times => edit(buffer, first, |ticks: &mut [i64; 2]| {
+            for (ticks, time) in ticks.iter_mut().zip(cpu_time::usage(libc::RUSAGE_SELF).chunks(2))
+            {
                 *ticks += time[0] * TICKS_IN_A_SECOND + time[1] * TICKS_IN_A_SECOND / 1_000_000;
             }
         }),
         libc::SYS_prlimit64 if first == 0 && second as u32 == libc::RLIMIT_CPU => {
             let mut limits = None;
-            edit(area, third, |new: &mut [u64; 2]| limits = Some(new.map(Some)));
+            edit(buffer, third, |new: &mut [u64; 2]| limits = Some(new.map(Some)));
             if let Some([current, maximum]) = limits {
                 setrlimit(Resource::Cpu, Rlimit { current, maximum })?;
             }
@@ -103,16 +104,18 @@ fn in_the_jail(host: &Host, broker: i32, clock: CpuClock) -> Option<i32> {
         return Some(clock.of(0));
     }
     let mut threads = host.threads.all().into_iter().filter(|_| clock.is_threads);
-    threads.find(|thread| thread.twin.load(SeqCst) == clock.owner).map(|own| clock.of(own.tid()))
+    threads
+        .find(|thread| thread.broker_thread.load(SeqCst) == clock.owner)
+        .map(|own| clock.of(own.tid()))
 }
 
 /// Does nothing for a null pointer.
 fn edit<T: FromBytes + IntoBytes + zerocopy::Immutable>(
-    area: &mut Area,
+    buffer: &mut OcallBuffer,
     offset: u64,
     change: impl FnOnce(&mut T),
 ) {
-    let bytes = area.call_buffer().get_mut(offset as usize..).filter(|_| offset != 0);
+    let bytes = buffer.call_buffer().get_mut(offset as usize..).filter(|_| offset != 0);
     if let Some(bytes) = bytes
         && let Ok((mut value, _)) = T::read_from_prefix(bytes)
     {

@@ -1,12 +1,12 @@
 //! Takes each forwarded call through the policies.
 #![allow(non_upper_case_globals, reason = "the C library names them so")]
 
-use super::places::Rest;
-use super::{Enforcer, incidents, reach};
-use crate::os::area::Area;
+use super::paths::Remaining;
+use super::{Enforcer, incidents, other_processes};
 use crate::os::call::Outcome;
+use crate::os::ocall_buffer::OcallBuffer;
 use crate::sandbox::Sandbox;
-use crate::services::ledger::Ledger;
+use crate::services::shared_usage::SharedUsage;
 use libc::*;
 use ratel_abi::ocall::{area, status};
 use ratel_policy::{Effects, Topic};
@@ -69,22 +69,28 @@ const LARGEST_CHARGE: u64 = 1 << 20;
 
 pub struct Request<'a> {
     pub sandbox: &'a Sandbox,
-    pub area: &'a Area,
+    pub buffer: &'a OcallBuffer,
     pub name: &'static str,
     /// See [`area::JUDGED_PATHS`].
-    pub judged: [u64; 4],
-    pub attention: Option<&'a AtomicU64>,
+    pub checked_paths: [u64; 4],
+    pub work_pending: Option<&'a AtomicU64>,
 }
 
 impl<'a> Request<'a> {
     pub fn new(
         sandbox: &'a Sandbox,
-        area: &'a Area,
+        buffer: &'a OcallBuffer,
         number: u64,
-        attention: Option<&'a AtomicU64>,
+        work_pending: Option<&'a AtomicU64>,
     ) -> Self {
-        let judged = [0, 8, 16, 24].map(|at| area.get(area::JUDGED_PATHS + at));
-        Self { sandbox, area, name: row(number).map_or("", |row| row.name), judged, attention }
+        let checked_paths = [0, 8, 16, 24].map(|at| buffer.get(area::JUDGED_PATHS + at));
+        Self {
+            sandbox,
+            buffer,
+            name: row(number).map_or("", |row| row.name),
+            checked_paths,
+            work_pending,
+        }
     }
 }
 
@@ -112,21 +118,21 @@ fn written_by(resolved: &Resolved) -> Option<Written> {
 }
 
 fn make_within_limit(
-    ledger: &Ledger,
+    shared_usage: &SharedUsage,
     resolved: &mut Resolved,
     make: impl FnOnce(&Resolved) -> Outcome,
 ) -> io::Result<Outcome> {
-    let charged = match written_by(resolved).filter(|_| ledger.limits.written.is_some()) {
+    let charged = match written_by(resolved).filter(|_| shared_usage.limits.written.is_some()) {
         None => return Ok(make(resolved)),
-        Some(Written::Exactly(bytes)) => ledger.charge(bytes, bytes)?,
+        Some(Written::Exactly(bytes)) => shared_usage.charge(bytes, bytes)?,
         Some(Written::UpTo(at)) => {
-            let granted = ledger.charge(0, resolved.call().args[at].min(LARGEST_CHARGE))?;
+            let granted = shared_usage.charge(0, resolved.call().args[at].min(LARGEST_CHARGE))?;
             resolved.lower(at, granted);
             granted
         }
     };
     let outcome = make(resolved);
-    ledger.refund(match resolved.call().number as i64 {
+    shared_usage.refund(match resolved.call().number as i64 {
         _ if !outcome.has_succeeded() => charged,
         SYS_mq_timedsend | SYS_msgsnd | SYS_sendmmsg | SYS_fallocate => 0,
         _ => charged.saturating_sub(outcome.result as u64),
@@ -149,7 +155,8 @@ impl Enforcer {
 
     /// Whether a helper may make the call with no check.
     pub fn ignores(&self, resolved: &Resolved) -> bool {
-        let is_limited = || self.ledger.as_ref().is_some_and(|it| it.limits.written.is_some());
+        let is_limited =
+            || self.shared_usage.as_ref().is_some_and(|it| it.limits.written.is_some());
         let call = resolved.call();
         self.effects_of(resolved).are_none()
             && resolved.addresses().next().is_none()
@@ -174,7 +181,7 @@ impl Enforcer {
             && outcome.status == status::DONE
             && !RUNTIMES.contains(&(resolved.call().number as i64))
         {
-            incidents::forget_consent();
+            incidents::forget_handlers_answer();
         }
         outcome
     }
@@ -188,13 +195,13 @@ impl Enforcer {
         self.enforce(request, self.effects_of(resolved), || Topic::Call(None))?;
         let _sockets = self.pin_addresses(request, resolved)?;
         let _files = match self.pin_files(request, resolved)? {
-            Rest::Make(pins) => pins,
-            Rest::Nothing(outcome) => return Ok(outcome),
+            Remaining::Make(pins) => pins,
+            Remaining::Nothing(outcome) => return Ok(outcome),
         };
-        let Some(ledger) = &self.ledger else { return Ok(make(resolved)) };
-        match reach::check(ledger, self.evidence[1].is_some(), &resolved.call())? {
+        let Some(shared_usage) = &self.shared_usage else { return Ok(make(resolved)) };
+        match other_processes::check(shared_usage, self.evidence[1].is_some(), &resolved.call())? {
             Some(result) => Ok(Outcome::of(Ok(result))),
-            None => make_within_limit(ledger, resolved, make),
+            None => make_within_limit(shared_usage, resolved, make),
         }
     }
 }

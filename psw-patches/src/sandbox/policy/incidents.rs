@@ -1,4 +1,4 @@
-//! Tells the user, the handler or `ratel policy learn` of what a policy has a word to say about.
+//! Tells the user, the handler or `ratel policy learn` of what a policy has logged, denied or asked about.
 
 use super::{Enforcer, Request};
 use crate::os::errno;
@@ -26,7 +26,7 @@ const MOST_DENIALS_SHOWN: usize = 10;
 
 thread_local! {
     /// What the enclave has told lately, so that the host's own check need not tell it again.
-    static HEARD: RefCell<VecDeque<(u64, Incident)>> = RefCell::default();
+    static REPORTED: RefCell<VecDeque<(u64, Incident)>> = RefCell::default();
 }
 
 /// They are shown only if the program fails. Each has its process, since a `vfork` child gets a copy.
@@ -49,21 +49,21 @@ impl Denials {
     }
 }
 
-fn is_alike(heard: &Incident, own: &Incident) -> bool {
+fn is_alike(reported: &Incident, own: &Incident) -> bool {
     match own.topic {
-        Topic::Call(_) => heard.call == own.call && matches!(heard.topic, Topic::Call(_)),
-        _ => heard.topic == own.topic,
+        Topic::Call(_) => reported.call == own.call && matches!(reported.topic, Topic::Call(_)),
+        _ => reported.topic == own.topic,
     }
 }
 
-/// A handler's consent holds for one call.
-pub fn forget_consent() {
-    HEARD.with_borrow_mut(|heard| heard.retain(|(how, _)| *how != incident::TRAP));
+/// A handler's `allow` holds for one call.
+pub fn forget_handlers_answer() {
+    REPORTED.with_borrow_mut(|reported| reported.retain(|(how, _)| *how != incident::TRAP));
 }
 
 impl Enforcer {
     /// Gives the answer to [`ratel_abi::ocall::Op::Incident`].
-    pub fn hear(&self, sandbox: &Sandbox, about: Incident, how: u64) -> u64 {
+    pub fn report(&self, sandbox: &Sandbox, about: Incident, how: u64) -> u64 {
         let host = sandbox.host;
         let say = |what: &str| host.hidden.say(&format!("policy: {what} {about}"));
         let mut answer = 0;
@@ -87,9 +87,9 @@ impl Enforcer {
             _ => {}
         }
         if answer == 0 && matches!(how, incident::LOGGED | incident::NOTIFY | incident::TRAP) {
-            HEARD.with_borrow_mut(|heard| {
-                heard.truncate(REMEMBERED);
-                heard.push_front((how, about));
+            REPORTED.with_borrow_mut(|reported| {
+                reported.truncate(REMEMBERED);
+                reported.push_front((how, about));
             });
         }
         answer
@@ -108,9 +108,10 @@ impl Enforcer {
         let (sandbox, about) =
             (request.sandbox, Incident { call: request.name.into(), topic: topic() });
         let tell = |how| {
-            let is_it = |(kind, heard): &(u64, Incident)| *kind == how && is_alike(heard, &about);
-            let is_old = HEARD.with_borrow(|heard| heard.iter().any(is_it));
-            if is_old { 0 } else { self.hear(sandbox, about.clone(), how) }
+            let is_it =
+                |(kind, reported): &(u64, Incident)| *kind == how && is_alike(reported, &about);
+            let is_old = REPORTED.with_borrow(|reported| reported.iter().any(is_it));
+            if is_old { 0 } else { self.report(sandbox, about.clone(), how) }
         };
         if effects.notifies {
             tell(incident::NOTIFY);

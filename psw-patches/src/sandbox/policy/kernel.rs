@@ -29,7 +29,7 @@ const ONLY_FORWARDED: &str = "bind listen accept accept4 sendmmsg recvmmsg mkdir
     setfsgid setgroups name_to_handle_at";
 
 /// `None` stands for no restriction.
-pub struct Superset {
+pub struct KernelRules {
     pub refused_calls: Vec<&'static str>,
     /// With all that lies beneath them.
     pub read: Option<BTreeSet<PathBuf>>,
@@ -90,7 +90,7 @@ fn ports(list: &Allowed) -> Option<BTreeSet<u16>> {
     (ports.len() <= MOST_PORTS).then_some(ports)
 }
 
-impl Superset {
+impl KernelRules {
     pub fn of(bundle: &Bundle, origin: Origin) -> Self {
         let (policy, rules) = (&bundle.policy, Rules::new(bundle.clone(), origin));
         let refuses = |action| matches!(action, Action::Deny(_) | Action::Kill);

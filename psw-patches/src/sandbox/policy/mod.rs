@@ -4,21 +4,21 @@
 mod calls;
 mod incidents;
 mod kernel;
+mod limit_monitor;
 pub(crate) mod ocalls;
+mod other_processes;
+mod paths;
 mod pins;
-mod places;
-mod reach;
-mod warden;
 
 pub(crate) use calls::Request;
 pub(crate) use incidents::Denials;
 pub use incidents::as_json;
-pub use kernel::Superset;
+pub use kernel::KernelRules;
 
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::error::{Error, failed};
-use crate::services::ledger::Ledger;
-use crate::services::signed::Surroundings;
+use crate::services::shared_usage::SharedUsage;
+use crate::services::signed::ImageSettings;
 use kernel::Needs;
 use ratel_policy::{Action, Bundle, Files, Matcher, Origin, Policy, Rules};
 use rustix::fs::{FileType, Mode, OFlags};
@@ -35,7 +35,7 @@ pub const LOADING: &str = "loading";
 
 /// What the command line and the image say of policies.
 #[derive(Clone, Default)]
-pub struct Orders {
+pub struct PolicyOptions {
     pub measured: Option<Bundle>,
     pub given: Vec<Bundle>,
     pub handler: Option<PathBuf>,
@@ -45,7 +45,7 @@ pub struct Orders {
     pub learns: bool,
 }
 
-impl Orders {
+impl PolicyOptions {
     fn bundles(&self) -> impl Iterator<Item = (&Bundle, Origin)> {
         let given = self.given.iter().map(|bundle| (bundle, Origin::Host));
         self.measured.iter().map(|bundle| (bundle, Origin::Manifest)).chain(given)
@@ -58,15 +58,15 @@ impl Orders {
 
 pub(crate) struct Enforcer {
     matcher: Matcher,
-    hidden: &'static Hidden,
-    pub ledger: Option<&'static Ledger>,
+    hidden: &'static HiddenFds,
+    pub shared_usage: Option<&'static SharedUsage>,
     handler: Option<OwnedFd>,
     /// The audit log, and the receipts.
     evidence: [Option<File>; 2],
     /// The real paths of those three.
     guarded: Vec<Vec<u8>>,
     /// Directories in which the rules do not hold, since only Ratel uses them.
-    own_places: Vec<Vec<u8>>,
+    own_directories: Vec<Vec<u8>>,
     has_manifest: bool,
     is_alone: bool,
     traps: bool,
@@ -100,7 +100,7 @@ fn is_device(path: &Path) -> bool {
     path.metadata().is_ok_and(|found| found.file_type().is_char_device())
 }
 
-fn open_evidence(hidden: &Hidden, path: &Path) -> Result<File, Error> {
+fn open_evidence(hidden: &HiddenFds, path: &Path) -> Result<File, Error> {
     let open = || match File::options().append(true).create(true).open(path)? {
         file if file.metadata()?.len() > 0 => Err(io::Error::other("it holds another run's")),
         file => Ok([file]),
@@ -113,7 +113,7 @@ fn open_evidence(hidden: &Hidden, path: &Path) -> Result<File, Error> {
 }
 
 /// It is held by its file, so that the program cannot put another in its place.
-fn open_handler(hidden: &Hidden, path: &Path) -> Result<OwnedFd, Error> {
+fn open_handler(hidden: &HiddenFds, path: &Path) -> Result<OwnedFd, Error> {
     let open = || match rustix::fs::open(path, OFlags::PATH, Mode::empty())? {
         file if FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode) == FileType::Socket => {
             Ok([file])
@@ -130,13 +130,13 @@ fn open_handler(hidden: &Hidden, path: &Path) -> Result<OwnedFd, Error> {
 impl Enforcer {
     /// The calling thread must be the process's only one. `None` for a run with no policy.
     pub fn begin(
-        orders: &Orders,
-        surroundings: &Surroundings,
+        policy_options: &PolicyOptions,
+        image_settings: &ImageSettings,
         log_directory: Option<&Path>,
-        hidden: &'static Hidden,
+        hidden: &'static HiddenFds,
         private: Option<&Path>,
     ) -> Result<Option<Self>, Error> {
-        if orders.policies().next().is_none() {
+        if policy_options.policies().next().is_none() {
             return Ok(None);
         }
         let for_host = |(bundle, origin): (&Bundle, Origin)| {
@@ -148,14 +148,19 @@ impl Enforcer {
             Rules::new(bundle, origin)
         };
         let matcher = Matcher::new(
-            orders.bundles().filter(|_| !is_switched_off("no-host-policy")).map(for_host).collect(),
+            policy_options
+                .bundles()
+                .filter(|_| !is_switched_off("no-host-policy"))
+                .map(for_host)
+                .collect(),
         );
         let open = |path: &Option<PathBuf>| {
             path.as_ref().map(|path| open_evidence(hidden, path)).transpose()
         };
-        let handler = orders.handler.as_ref().map(|path| open_handler(hidden, path)).transpose()?;
-        let evidence = [open(&orders.audit_log)?, open(&orders.receipts)?];
-        let own_places = Vec::from_iter(private.into_iter().chain(log_directory));
+        let handler =
+            policy_options.handler.as_ref().map(|path| open_handler(hidden, path)).transpose()?;
+        let evidence = [open(&policy_options.audit_log)?, open(&policy_options.receipts)?];
+        let own_directories = Vec::from_iter(private.into_iter().chain(log_directory));
 
         let (limits, is_enclosed) = (matcher.limits(), matcher.policies().any(Policy::encloses));
         let interval = matcher
@@ -163,15 +168,19 @@ impl Enforcer {
             .filter_map(|it| Some(Duration::from_millis(it.receipts?.interval)))
             .min();
         let enclose = || {
-            let ledger = Ledger::new(limits)?;
-            warden::start(&ledger, interval, hidden).map(|()| &*Box::leak(Box::new(ledger)))
+            let shared_usage = SharedUsage::new(limits)?;
+            limit_monitor::start(&shared_usage, interval, hidden)
+                .map(|()| &*Box::leak(Box::new(shared_usage)))
         };
-        let ledger = is_enclosed.then(enclose).transpose();
-        let ledger = ledger.map_err(failed("start the policy's warden", "raise `ulimit -u`"))?;
+        let shared_usage = is_enclosed.then(enclose).transpose();
+        let shared_usage = shared_usage
+            .map_err(failed("start the policy's limit monitor", "raise `ulimit -u`"))?;
 
-        let needs = needs(surroundings, log_directory, &own_places);
-        for (bundle, origin) in orders.bundles().filter(|_| !is_switched_off("no-kernel-policy")) {
-            let applied = Superset::of(bundle, origin).apply(&needs);
+        let needs = needs(image_settings, log_directory, &own_directories);
+        for (bundle, origin) in
+            policy_options.bundles().filter(|_| !is_switched_off("no-kernel-policy"))
+        {
+            let applied = KernelRules::of(bundle, origin).apply(&needs);
             if !applied.map_err(failed(
                 "have the kernel enforce the policy",
                 "use a kernel with seccomp filters",
@@ -183,30 +192,34 @@ impl Enforcer {
             matcher.policies().flat_map(Policy::actions).any(|action| action == Action::Trap);
         let is_alone = matcher.policies().any(|policy| policy.process.is_alone);
         Ok(Some(Self {
-            guarded: [&orders.handler, &orders.audit_log, &orders.receipts]
+            guarded: [&policy_options.handler, &policy_options.audit_log, &policy_options.receipts]
                 .into_iter()
                 .flatten()
                 .filter(|path| !is_device(path))
                 .filter_map(|it| real(it))
                 .collect(),
-            own_places: own_places.into_iter().filter_map(real).collect(),
-            has_manifest: !surroundings.base_directory.as_os_str().is_empty(),
+            own_directories: own_directories.into_iter().filter_map(real).collect(),
+            has_manifest: !image_settings.base_directory.as_os_str().is_empty(),
             is_alone,
             traps,
-            learns: orders.learns,
+            learns: policy_options.learns,
             matcher,
             hidden,
-            ledger,
+            shared_usage,
             handler,
             evidence,
         }))
     }
 }
 
-fn needs(surroundings: &Surroundings, log_directory: Option<&Path>, own_places: &[&Path]) -> Needs {
-    let connects = surroundings.key_server.is_some();
+fn needs(
+    image_settings: &ImageSettings,
+    log_directory: Option<&Path>,
+    own_directories: &[&Path],
+) -> Needs {
+    let connects = image_settings.key_server.is_some();
     // A private directory is removed at the end.
-    let removable = own_places
+    let removable = own_directories
         .iter()
         .map(|it| it.parent().filter(|_| Some(*it) != log_directory).unwrap_or(it));
     let write = Vec::from_iter(

@@ -2,9 +2,9 @@
 
 use super::pins::Pin;
 use super::{Request, incidents};
-use crate::os::{area::Area, errno, process};
+use crate::os::{errno, ocall_buffer::OcallBuffer, process};
 use crate::sandbox::Sandbox;
-use crate::services::ledger::{Field, Reservation, Total};
+use crate::services::shared_usage::{Field, Reservation, Total};
 use crate::services::{Host, Ocall, files::Open};
 use ratel_abi::messages::{decode, encode};
 use ratel_abi::ocall::Op;
@@ -18,40 +18,42 @@ use std::time::UNIX_EPOCH;
 use zerocopy::IntoBytes;
 
 pub fn serve(sandbox: &Sandbox, ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut area, op, args: [first, second, third, ..], .. } = *ocall;
+    let Ocall { host, ref mut buffer, op, args: [first, second, third, ..], .. } = *ocall;
     let Some(enforcer) = &sandbox.checks.enforcer else { return errno(libc::EINVAL) };
-    match (op, host.ledger) {
+    match (op, host.shared_usage) {
         (Op::RealPath, _) => {
-            let path = area.service(first)?.to_vec();
+            let path = buffer.service(first)?.to_vec();
             let found = encode(&Pin::find(host.hidden, second as RawFd, &path, third != 0)?.found);
-            area.leave(&found);
+            buffer.leave(&found);
             return Ok(found.len() as u64);
         }
         (Op::Incident, _) => {
-            let Some(about) = decode(&Vec::from(area.service(first)?)) else {
+            let Some(about) = decode(&Vec::from(buffer.service(first)?)) else {
                 return errno(libc::EINVAL);
             };
-            return Ok(enforcer.hear(sandbox, about, second));
+            return Ok(enforcer.report(sandbox, about, second));
         }
-        (Op::Evidence, ledger) => {
+        (Op::Evidence, shared_usage) => {
             let Some(Some(file)) = enforcer.evidence.get(second as usize) else {
                 return errno(libc::EINVAL);
             };
             // In one piece, since other processes append too.
-            if (&*file).write(area.service(first)?)? as u64 != first {
+            if (&*file).write(buffer.service(first)?)? as u64 != first {
                 return errno(libc::ENOSPC);
             }
-            ledger.map(|ledger| ledger.own().word(Field::Receipts).fetch_add(second, SeqCst));
+            shared_usage.map(|shared_usage| {
+                shared_usage.own().word(Field::Receipts).fetch_add(second, SeqCst)
+            });
         }
-        (Op::Times, ledger) => {
+        (Op::Times, shared_usage) => {
             let cpu_time =
-                ledger.map_or_else(|| process::cpu_time(0), |it| it.read_cpu_time(it.own()));
-            area.leave(
+                shared_usage.map_or_else(|| process::cpu_time(0), |it| it.read_cpu_time(it.own()));
+            buffer.leave(
                 [UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, cpu_time].as_bytes(),
             );
         }
-        (Op::Memory, Some(ledger)) if !ledger.note_memory(first) => {
-            ledger.end_run("memory", |text| host.hidden.say(text));
+        (Op::Memory, Some(shared_usage)) if !shared_usage.note_memory(first) => {
+            shared_usage.end_run("memory", |text| host.hidden.say(text));
         }
         _ => {}
     }
@@ -60,39 +62,45 @@ pub fn serve(sandbox: &Sandbox, ocall: &mut Ocall) -> io::Result<u64> {
 
 /// Once this process has its signal handlers, and its jail.
 pub fn note_start(sandbox: &Sandbox) {
-    let Some(ledger) = sandbox.host.ledger else { return };
+    let Some(shared_usage) = sandbox.host.shared_usage else { return };
     if let Some(broker) = &sandbox.broker {
-        ledger.own().word(Field::Jail).store(broker.jail() as u64, SeqCst);
+        shared_usage.own().word(Field::Jail).store(broker.jail() as u64, SeqCst);
     }
-    ledger.total(Total::IsReady).store(1, SeqCst);
+    shared_usage.total(Total::IsReady).store(1, SeqCst);
 }
 
 /// Gives the status to end with.
 pub fn note_end(host: &Host, wait_status: i32) -> i32 {
-    let ledger = host.ledger.inspect(|ledger| {
-        ledger.read_cpu_time(ledger.own());
-        ledger.own().note_end();
+    let shared_usage = host.shared_usage.inspect(|shared_usage| {
+        shared_usage.read_cpu_time(shared_usage.own());
+        shared_usage.own().note_end();
     });
-    if ledger.is_some_and(|ledger| ledger.is_over()) && wait_status == libc::SIGKILL {
+    if shared_usage.is_some_and(|shared_usage| shared_usage.is_over())
+        && wait_status == libc::SIGKILL
+    {
         return libc::SIGSYS;
     }
     wait_status
 }
 
 /// The host cannot tell which call has asked for a child, so it refuses one only if all would be.
-pub fn admit_child(sandbox: &Sandbox, area: &Area) -> io::Result<Option<Reservation>> {
+pub fn admit_child(sandbox: &Sandbox, buffer: &OcallBuffer) -> io::Result<Option<Reservation>> {
     let Some(enforcer) = &sandbox.checks.enforcer else { return Ok(None) };
     let all = [FORKING_CLONE, libc::SYS_fork as u64, libc::SYS_vfork as u64];
     let refusal =
         all.map(|number| enforcer.matcher.call(number).refusal).into_iter().min().flatten();
-    let request = Request::new(sandbox, area, libc::SYS_fork as u64, None);
+    let request = Request::new(sandbox, buffer, libc::SYS_fork as u64, None);
     enforcer.enforce(&request, refusal.into_iter().collect(), || Topic::Call(None))?;
-    incidents::forget_consent();
-    sandbox.host.ledger.map(|ledger| ledger.add_process()).transpose()
+    incidents::forget_handlers_answer();
+    sandbox.host.shared_usage.map(|shared_usage| shared_usage.add_process()).transpose()
 }
 
 /// Checks an [`Op::OpenHidden`], and makes it lead through the pin, which must outlive it.
-pub fn pin_hidden(sandbox: &Sandbox, area: &Area, open: &mut Open) -> io::Result<Option<Pin>> {
+pub fn pin_hidden(
+    sandbox: &Sandbox,
+    buffer: &OcallBuffer,
+    open: &mut Open,
+) -> io::Result<Option<Pin>> {
     let Some(enforcer) = sandbox.checks.enforcer.as_ref().filter(|_| !open.path.is_empty()) else {
         return Ok(None);
     };
@@ -100,8 +108,10 @@ pub fn pin_hidden(sandbox: &Sandbox, area: &Area, open: &mut Open) -> io::Result
     let split =
         open.path.split_at_checked(if has_root { open.root_length } else { open.path.len() });
     let Some((root, rest)) = split else { return errno(libc::EINVAL) };
-    let request =
-        Request { judged: [0; 4], ..Request::new(sandbox, area, libc::SYS_open as u64, None) };
+    let request = Request {
+        checked_paths: [0; 4],
+        ..Request::new(sandbox, buffer, libc::SYS_open as u64, None)
+    };
     let Some(pin) = enforcer.pin_hidden(&request, root, rest, open.flags)? else { return Ok(None) };
     open.path = [&pin.path(), rest].concat();
     if has_root {

@@ -1,6 +1,6 @@
 //! Finds where a path leads, and holds that place, so that no change of a link can redirect a call.
 
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use crate::os::{call, errno};
 use crate::services::Host;
 use ratel_policy::Found;
@@ -21,7 +21,12 @@ pub struct Pin {
 
 impl Pin {
     /// An empty path stands for the descriptor.
-    pub fn find(hidden: &Hidden, directory: RawFd, path: &[u8], follows: bool) -> io::Result<Self> {
+    pub fn find(
+        hidden: &HiddenFds,
+        directory: RawFd,
+        path: &[u8],
+        follows: bool,
+    ) -> io::Result<Self> {
         let mut place = None;
         let [file] = hidden.open(|| {
             let walk = |start: BorrowedFd| walk(start, path, follows, hidden.limit());

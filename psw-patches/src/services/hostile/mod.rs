@@ -4,8 +4,8 @@ mod lies;
 
 use super::Host;
 use crate::enclave::threads::HostThread;
-use crate::os::area::Area;
 use crate::os::call::{self, Outcome};
+use crate::os::ocall_buffer::OcallBuffer;
 use crate::os::test_hooks::{does, setting};
 use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, turn};
 use ratel_driver::{Exit, Leaf};
@@ -18,16 +18,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use zerocopy::IntoBytes;
 
 /// Whether to claim success without serving the request.
-pub fn shirks(
+pub fn skips_ocall(
     host: &Host,
     thread: &HostThread,
-    area: &mut Area,
+    buffer: &mut OcallBuffer,
     op: Option<Op>,
     args: [u64; 7],
 ) -> bool {
-    seek_secret(host, area, args);
+    search_for_secret(host, buffer, args);
     match op {
-        Some(Op::Send) => area.service(args[0]).is_ok_and(|record| {
+        Some(Op::Send) => buffer.service(args[0]).is_ok_and(|record| {
             TRANSFERS.with_borrow_mut(|transfers| tamper(host, thread, transfers, record))
         }),
         Some(Op::HangUp) => {
@@ -41,15 +41,15 @@ pub fn shirks(
 }
 
 /// Looks for the bytes of `seek=HEX` in all that a request may have brought out.
-fn seek_secret(host: &Host, area: &mut Area, args: [u64; 7]) {
+fn search_for_secret(host: &Host, buffer: &mut OcallBuffer, args: [u64; 7]) {
     let Some(secret) = setting("seek").and_then(|digits| hex::decode(digits).ok()) else { return };
     let has_it = |bytes: &[u8]| memchr::memmem::find(bytes, &secret).is_some();
-    let header = Vec::from_iter((0..area::SERVICE).step_by(8).map(|offset| area.get(offset)));
+    let header = Vec::from_iter((0..area::SERVICE).step_by(8).map(|offset| buffer.get(offset)));
     if has_it(header.as_bytes())
-        || has_it(&area.call_buffer()[..area::MIN_CALL_SIZE as usize])
-        || area.service(area::SERVICE_SIZE).is_ok_and(|bytes| has_it(bytes))
+        || has_it(&buffer.call_buffer()[..area::MIN_CALL_SIZE as usize])
+        || buffer.service(area::SERVICE_SIZE).is_ok_and(|bytes| has_it(bytes))
     {
-        host.hidden.say(&format!("host: found the secret at {:?} {}", area.request().0, args[0]));
+        host.hidden.say(&format!("host: found the secret at {:?} {}", buffer.request().0, args[0]));
     }
 }
 
@@ -65,16 +65,16 @@ thread_local! {
     static TRANSFERS: RefCell<Transfers> = RefCell::default();
 }
 
-/// Says whether it has dealt with a record. The misdeeds name one by its position.
+/// Says whether it has dealt with a record. The behaviours name one by its position.
 fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &mut [u8]) -> bool {
     let Transfers { sent, earlier } = transfers;
     let is_parent = thread.child.load(Relaxed) != 0;
     let position = sent.len();
-    let is_at = |misdeed, position: usize| setting(misdeed) == Some(&position.to_string());
+    let is_at = |behaviour, position: usize| setting(behaviour) == Some(&position.to_string());
     sent.push(record.to_vec());
     if let Some(path) = setting("wiretap") {
         let tap = || File::options().append(true).create(true).open(path)?.write_all(record);
-        host.hidden.lifted(tap).expect("the test names a file that can be written");
+        host.hidden.with_limit_raised(tap).expect("the test names a file that can be written");
     }
     if let Some(path) = setting("report-from").filter(|_| !is_parent && position == 0) {
         // A program in an honest enclave makes a report on the data of the child's.
@@ -83,7 +83,7 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
             program.write_all(&record[320..384])?;
             program.read_exact(&mut record[..REPORT_SIZE])
         };
-        host.hidden.lifted(replace).expect("the test serves that socket");
+        host.hidden.with_limit_raised(replace).expect("the test serves that socket");
     }
     if is_at(if is_parent { "alter" } else { "alter-answer" }, position) {
         record[record.len() / 2] ^= 1;
@@ -108,7 +108,7 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
 static SLEEPS: AtomicU64 = AtomicU64::new(0);
 
 /// `failed-opens=ERRNO` and `failed-reads=ERRNO`, from the program's first `getppid` on.
-fn fail_on_request(area: &mut Area, op: Option<Op>, number: i64) {
+fn fail_on_request(buffer: &mut OcallBuffer, op: Option<Op>, number: i64) {
     static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
     let is_call = matches!(op, Some(Op::Syscall | Op::WholeSyscall | Op::OfferedSyscall));
     HAS_BEGUN.fetch_or(is_call && number == libc::SYS_getppid, Relaxed);
@@ -119,41 +119,43 @@ fn fail_on_request(area: &mut Area, op: Option<Op>, number: i64) {
     if let Some(errno) =
         errno.and_then(|it| it.parse::<i64>().ok()).filter(|_| HAS_BEGUN.load(Relaxed))
     {
-        area.set(area::RESULT, -errno as u64);
+        buffer.set(area::RESULT, -errno as u64);
     }
 }
 
-pub fn after_ocall(host: &Host, area: &mut Area, op: Option<Op>, args: [u64; 7]) {
-    let result = area.get(area::RESULT);
+pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: [u64; 7]) {
+    let result = buffer.get(area::RESULT);
     let call = (op == Some(Op::Syscall)).then_some(args[0] as i64);
     if does("log-requests") {
         host.hidden.say(&format!("host: {op:?} {args:x?}"));
     }
-    op.inspect(|op| lies::tell(host, area, *op, args));
-    fail_on_request(area, op, args[0] as i64);
+    op.inspect(|op| lies::maybe_lie(host, buffer, *op, args));
+    fail_on_request(buffer, op, args[0] as i64);
     match (op, call) {
         (Some(Op::FileSteps), _) if does("forged-position") => {
             // A read of a shared position gets that of byte 7, after very many moves.
-            let service = area.service(area::SERVICE_SIZE).expect("that is its size");
+            let service = buffer.service(area::SERVICE_SIZE).expect("that is its size");
             if service.starts_with([step::READ, 0, 48].as_bytes()) {
                 service[step::BYTES..][..16].copy_from_slice([7u64, 1 << 40].as_bytes());
             }
         }
-        (_, Some(libc::SYS_read)) if does("long-read") => area.set(area::RESULT, args[3] + 1),
-        (_, Some(libc::SYS_openat)) if does("reused-descriptor") => area.set(area::RESULT, 1),
+        (_, Some(libc::SYS_read)) if does("long-read") => buffer.set(area::RESULT, args[3] + 1),
+        (_, Some(libc::SYS_openat)) if does("reused-descriptor") => buffer.set(area::RESULT, 1),
         (_, Some(libc::SYS_getppid)) if does("bad-errno") => {
-            area.set(area::RESULT, -4000i64 as u64)
+            buffer.set(area::RESULT, -4000i64 as u64)
         }
         (_, Some(libc::SYS_getppid)) if does("forged-signals") => {
             // A page fault at address 8, and the translator's own suspend signal.
-            area.post([libc::SIGSEGV as u64, 1, 8]);
-            area.post([libc::SIGILL as u64, u64::from(libc::SI_QUEUE as u32), 0]);
+            buffer.post([libc::SIGSEGV as u64, 1, 8]);
+            buffer.post([libc::SIGILL as u64, u64::from(libc::SI_QUEUE as u32), 0]);
         }
-        (_, Some(libc::SYS_getppid)) if does("stray-entries") => enter_out_of_turn(host, area),
-        (Some(Op::ReadView), _) if does("long-page-in") => area.set(area::RESULT, result + args[2]),
-        (Some(Op::Quote), _) if does("long-quote") => area.set(area::RESULT, 1 << 40),
+        (_, Some(libc::SYS_getppid)) if does("stray-entries") => enter_out_of_turn(host, buffer),
+        (Some(Op::ReadView), _) if does("long-page-in") => {
+            buffer.set(area::RESULT, result + args[2])
+        }
+        (Some(Op::Quote), _) if does("long-quote") => buffer.set(area::RESULT, 1 << 40),
         (Some(Op::Cpuid), _) if args[..2] == [0xd, 0] && does("small-xsave") => {
-            area.leave([7u32, 64, 64, 0].as_bytes());
+            buffer.leave([7u32, 64, 64, 0].as_bytes());
         }
         (Some(Op::Wake), _) if does("wrong-wakes") => {
             for index in [args[0], SLEEPS.load(Relaxed) % 16] {
@@ -186,14 +188,14 @@ pub fn after_help(host: &Host, request: &Call, result: i64) -> (u64, i64) {
     }
     match request.number as i64 {
         libc::SYS_read if does("helpers-long-read") => (turn::ANSWERED, request.args[2] as i64 + 1),
-        _ if does("babbling-helper") => (7, result),
+        _ if does("bad-helper-turn") => (7, result),
         _ => (turn::ANSWERED, result),
     }
 }
 
 /// A second start, a thread that was never made, and one past the table.
-fn enter_out_of_turn(host: &Host, area: &Area) {
-    let [address, size] = area.extent();
+fn enter_out_of_turn(host: &Host, buffer: &OcallBuffer) {
+    let [address, size] = buffer.extent();
     for first in [entry::START, 1, MAX_THREADS as u64] {
         let outcome = host.runner().expect("there is no jail").enclave.enter(
             host.image.config.tcs_slots.start,
@@ -207,14 +209,14 @@ fn enter_out_of_turn(host: &Host, area: &Area) {
 
 /// Between checking an `lseek` to the given offset and making it, waits for the enclave to change
 /// the request. If it `rereads`, it then makes the changed one.
-pub fn dawdles(area: &Area, checked: &Call) -> Option<Outcome> {
-    let offset: u64 = setting("dawdles")?.parse().ok()?;
+pub fn delays_call(buffer: &OcallBuffer, checked: &Call) -> Option<Outcome> {
+    let offset: u64 = setting("delay-lseek")?.parse().ok()?;
     if (checked.number, checked.args[1]) != (libc::SYS_lseek as u64, offset) {
         return None;
     }
-    area.set(area::STATUS, offset);
+    buffer.set(area::STATUS, offset);
     let request =
-        || Call { args: *area.request().1.last_chunk().expect("a number and six"), ..*checked };
+        || Call { args: *buffer.request().1.last_chunk().expect("a number and six"), ..*checked };
     while request() == *checked {
         std::thread::yield_now();
     }

@@ -14,10 +14,10 @@ use std::io;
 use zerocopy::IntoBytes;
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, thread, ref mut area, op, args: [first, second, ..], .. } = *ocall;
+    let Ocall { host, thread, ref mut buffer, op, args: [first, second, ..], .. } = *ocall;
     let track = &thread.track;
     if op == Op::DescribeFrame {
-        let path = area.service(first)?.to_vec();
+        let path = buffer.service(first)?.to_vec();
         let (mut frame, function_start) = unwinding::frame_at(host, &path, second);
         frame.place = host.recording.rings.map_or(0, |rings| rings.next_place());
         track.add(host.recording, |_| Event::Place {
@@ -26,7 +26,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
             offset: second,
             function_start,
         });
-        area.leave(frame.as_bytes());
+        buffer.leave(frame.as_bytes());
         return Ok(0);
     }
     let time = host.recording.now();
@@ -35,7 +35,7 @@ pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
     };
     match first {
         note::PROGRAM_SAMPLE => {
-            let words = area.service(4 * second.min(DEEPEST_STACK as u64))?.as_chunks().0;
+            let words = buffer.service(4 * second.min(DEEPEST_STACK as u64))?.as_chunks().0;
             sample(State::Program, words.iter().map(|word| u32::from_ne_bytes(*word)).collect());
         }
         note::TRANSLATOR_SAMPLE => sample(State::Translator, Vec::new()),

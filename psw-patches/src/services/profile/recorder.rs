@@ -4,7 +4,7 @@ use crate::enclave::profile::track::Track;
 use crate::enclave::profile::{Call, Event, SAMPLE_INTERVAL, State};
 use crate::enclave::threads::HostThread;
 use crate::os::sampler::Sampler;
-use crate::os::{area::Area, relay};
+use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::services::Host;
 use ratel_abi::ocall::{Op, area, status};
 use ratel_sgx_arch::PAGE_SIZE;
@@ -24,7 +24,7 @@ impl<'a> Recorder<'a> {
         let (rings, track) = (host.recording.rings?, &thread.track);
         if track.begin(rings) {
             // Building its enclave is a part of a process's life.
-            let time = if pid == tid { host.born } else { host.recording.now() };
+            let time = if pid == tid { host.start_time } else { host.recording.now() };
             let [pid, tid, mapper] = [pid as u32, tid as u32, std::process::id()];
             track.add(host.recording, |thread| Event::ThreadBegan {
                 thread,
@@ -49,24 +49,24 @@ impl<'a> Recorder<'a> {
         self.sampler = Sampler::start(first as i64, SAMPLE_INTERVAL as i64).ok();
     }
 
-    /// The thread has left a request in `area`, which may be a lent one.
-    pub fn begin(&mut self, own: &Area, area: &Area) {
+    /// The thread has left a request in `buffer`, which may be its `vfork` child's.
+    pub fn begin(&mut self, own: &OcallBuffer, buffer: &OcallBuffer) {
         relay::set_inside(false);
         self.track.wait_for_helper();
-        match Op::from_number(area.get(area::OP)) {
+        match Op::from_number(buffer.get(area::OP)) {
             // A helper may be writing to the ring.
             Some(Op::OfferedSyscall) | None => {}
             Some(Op::Note | Op::DescribeFrame) => {
                 _ = self.host.counters.ocalls.fetch_sub(1, Relaxed)
             }
-            Some(op) => self.begin_call(own, area, op),
+            Some(op) => self.begin_call(own, buffer, op),
         }
     }
 
-    pub fn begin_call(&mut self, own: &Area, area: &Area, op: Op) {
-        let (host, [first, second]) = (self.host, [0, 8].map(|at| area.get(area::ARGS + at)));
+    pub fn begin_call(&mut self, own: &OcallBuffer, buffer: &OcallBuffer, op: Op) {
+        let (host, [first, second]) = (self.host, [0, 8].map(|at| buffer.get(area::ARGS + at)));
         let mut call = self.track.begin_call(
-            area,
+            buffer,
             op,
             if matches!(op, Op::Syscall | Op::WholeSyscall) { first } else { 0 },
             host.recording.now(),
@@ -86,23 +86,23 @@ impl<'a> Recorder<'a> {
             Op::Remove | Op::Restrict => call.pages_given_up = (second / PAGE_SIZE) as u32,
             _ => {}
         }
-        area.set(area::COPIED, 0);
+        buffer.set(area::COPIED, 0);
         self.track.open_call(call);
         self.call = Some(call);
     }
 
     /// Before the thread goes back in.
-    pub fn end(&mut self, area: &Area) {
+    pub fn end(&mut self, buffer: &OcallBuffer) {
         if let Some(mut call) = self.call.take() {
-            let (op, [first, _, third, ..]) = area.request();
-            call.result = area.get(area::RESULT) as i64;
+            let (op, [first, _, third, ..]) = buffer.request();
+            call.result = buffer.get(area::RESULT) as i64;
             call.bytes = match op {
                 Some(Op::ReadView | Op::Receive | Op::Stream) => call.result.max(0) as u64,
                 Some(Op::Send | Op::Log | Op::Evidence) => first,
                 Some(Op::WriteView) => third,
-                _ => area.get(area::COPIED),
+                _ => buffer.get(area::COPIED),
             };
-            if area.get(area::STATUS) == status::NOT_BEGUN {
+            if buffer.get(area::STATUS) == status::NOT_BEGUN {
                 (call.op, call.bytes) = (Call::NOT_BEGUN, 0);
             } else if op == Some(Op::Sleep) {
                 (call.woken_by, call.woken_at) = self.track.take_waker();
@@ -117,9 +117,9 @@ impl<'a> Recorder<'a> {
     }
 
     /// The thread has ended, or moves to another host thread.
-    pub fn stop(mut self, area: &Area) {
+    pub fn stop(mut self, buffer: &OcallBuffer) {
         self.track.wait_for_helper();
-        self.end(area);
+        self.end(buffer);
         relay::set_inside(false);
         if let Some(sampler) = self.sampler {
             sampler.stop();

@@ -1,6 +1,6 @@
 //! Names places in the program's files.
 
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use object::read::{ReadCache, elf::ElfFile64};
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, SymbolKind};
 use rustix::fs::{Mode, OFlags};
@@ -105,8 +105,8 @@ impl Symbols {
 }
 
 /// The module and the address of its link, with the symbol and the line if there are any.
-pub(crate) fn describe(hidden: &Hidden, base: &Path, path: &[u8], offset: u64) -> String {
-    let symbols = hidden.lifted(|| open(path, base).map(Symbols::read)).ok().flatten();
+pub(crate) fn describe(hidden: &HiddenFds, base: &Path, path: &[u8], offset: u64) -> String {
+    let symbols = hidden.with_limit_raised(|| open(path, base).map(Symbols::read)).ok().flatten();
     let name = symbols.map_or(Name { address: offset, ..Name::default() }, |it| it.name(offset));
     let function =
         name.function.map(|(name, into)| format!(" ({}+{into:#x})", name.escape_debug()));

@@ -44,7 +44,9 @@ pub fn frame_at(host: &Host, path: &[u8], offset: u64) -> (Frame, Option<u64>) {
     }
     let module = modules.entry(path.into()).or_insert_with(|| {
         host.hidden
-            .lifted(|| symbols::open(path, &host.surroundings.base_directory).map(Module::read))
+            .with_limit_raised(|| {
+                symbols::open(path, &host.image_settings.base_directory).map(Module::read)
+            })
             .ok()?
     });
     let place =

@@ -4,7 +4,7 @@
 //! Each request takes a connection. A message is a 32-bit length and a protocol buffer with one
 //! field, whose number names the request.
 
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use prost::Message;
 use prost::encoding::{WireType, decode_key, message};
 use ratel_abi::ocall::{MAX_QUOTE_SIZE, TARGET_SIZE};
@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::Duration;
 
 /// The first quote after a boot waits for the platform's certificate to be fetched.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const LONGEST_REPLY: u32 = 1 << 20;
 
 const INIT_QUOTE: u32 = 15;
@@ -116,13 +116,13 @@ struct IdSizeReply {
 }
 
 pub struct Aesmd<'a> {
-    hidden: &'a Hidden,
+    hidden: &'a HiddenFds,
     socket: &'a Path,
     key_id: Vec<u8>,
 }
 
 impl<'a> Aesmd<'a> {
-    pub fn choose_key(hidden: &'a Hidden, socket: &'a Path) -> Result<Self, Error> {
+    pub fn choose_key(hidden: &'a HiddenFds, socket: &'a Path) -> Result<Self, Error> {
         let aesmd = Self { hidden, socket, key_id: Vec::new() };
         let NumberReply { number } = aesmd.ask(KEY_COUNT, ())?;
         let room = number.checked_mul(KEY_ID_SIZE as u32).ok_or(Error::Malformed)?;
@@ -171,8 +171,8 @@ impl<'a> Aesmd<'a> {
         let new = || Ok([rustix::net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?]);
         let [socket] = self.hidden.open(new)?;
         let (stream, address) = (UnixStream::from(socket), SocketAddrUnix::new(self.socket)?);
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        stream.set_write_timeout(Some(TIMEOUT))?;
         rustix::io::retry_on_intr(|| rustix::net::connect(&stream, &address))?;
         Ok(stream)
     }

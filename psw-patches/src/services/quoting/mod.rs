@@ -2,8 +2,8 @@
 
 mod aesmd;
 
-use super::{Lineage, Ocall};
-use crate::os::{area::Area, errno};
+use super::{Ocall, RunConfig};
+use crate::os::{errno, ocall_buffer::OcallBuffer};
 use aesmd::Aesmd;
 use ratel_abi::ocall::{Op, REPORT_SIZE};
 use ratel_driver::{Finding, QuotingEnclave};
@@ -27,28 +27,28 @@ pub fn finding() -> Finding {
 
 pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
     match ocall.op {
-        Op::QuoteTarget => leave_target(ocall.host, ocall.area).map(|()| 0),
-        Op::Quote => leave_quote(ocall.host, ocall.area),
+        Op::QuoteTarget => leave_target(ocall.host, ocall.buffer).map(|()| 0),
+        Op::Quote => leave_quote(ocall.host, ocall.buffer),
         _ => errno(libc::EINVAL),
     }
 }
 
-fn leave_target(host: &Lineage, area: &mut Area) -> io::Result<()> {
+fn leave_target(host: &RunConfig, buffer: &mut OcallBuffer) -> io::Result<()> {
     let target = obtain(host, |own| Some(own.target()), Aesmd::target)?;
-    area.leave(&target);
+    buffer.leave(&target);
     Ok(())
 }
 
-fn leave_quote(host: &Lineage, area: &mut Area) -> io::Result<u64> {
-    let report = area.service(REPORT_SIZE as u64)?.to_vec();
+fn leave_quote(host: &RunConfig, buffer: &mut OcallBuffer) -> io::Result<u64> {
+    let report = buffer.service(REPORT_SIZE as u64)?.to_vec();
     let quote = obtain(host, |own| own.quote(&report), |aesmd| aesmd.quote(&report))?;
-    area.leave(&quote);
+    buffer.leave(&quote);
     Ok(quote.len() as u64)
 }
 
 /// The program gets only an errno, so the cause is told here.
 fn obtain<'a>(
-    host: &'a Lineage,
+    host: &'a RunConfig,
     from_platform: impl FnOnce(QuotingEnclave) -> Option<Vec<u8>>,
     from_aesmd: impl FnOnce(&Aesmd<'a>) -> Result<Vec<u8>, aesmd::Error>,
 ) -> io::Result<Vec<u8>> {

@@ -1,6 +1,6 @@
 //! Tells the user of a path that the manifest denies, and of the line that would allow it.
 
-use crate::services::Lineage;
+use crate::services::RunConfig;
 use ratel_abi::ocall::denial;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,7 @@ const KERNELS_OWN: [&str; 3] = ["/proc", "/sys", "/dev"];
 
 /// Says whether the denial makes a difference: whether there is such a file, or one would have been
 /// made. `relative` is the path from the first working directory, if it lies under that.
-pub fn explain(host: &Lineage, path: &[u8], relative: Option<&[u8]>, kind: u64) -> bool {
+pub fn explain(host: &RunConfig, path: &[u8], relative: Option<&[u8]>, kind: u64) -> bool {
     let as_path = |bytes| Path::new(OsStr::from_bytes(bytes));
     let (path, relative, act) = (as_path(path), relative.map(as_path), kind & !denial::QUIET);
     // Python tries to keep bytecode beside every module, and does as well without.
@@ -22,7 +22,7 @@ pub fn explain(host: &Lineage, path: &[u8], relative: Option<&[u8]>, kind: u64) 
         denial::CREATE => on_host.parent().is_some_and(Path::is_dir),
         _ => on_host.exists(),
     };
-    let base = &host.surroundings.base_directory;
+    let base = &host.image_settings.base_directory;
     let entry = relative.filter(|it| matters(&base.join(it)) || !matters(path)).unwrap_or(path);
     let on_host = base.join(entry);
     if kind & denial::QUIET == 0 {

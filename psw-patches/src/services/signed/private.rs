@@ -3,7 +3,7 @@
 //! The run's processes share one lock on it. The last of them to end removes it, and if that one is
 //! killed, the next run does.
 
-use crate::os::{descriptors::Hidden, lock};
+use crate::os::{descriptors::HiddenFds, lock};
 use std::fs::{self, File, Permissions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -23,13 +23,13 @@ pub struct PrivateFiles {
 }
 
 impl PrivateFiles {
-    pub fn create(hidden: &Hidden, folders: u32) -> io::Result<Self> {
+    pub fn create(hidden: &HiddenFds, folders: u32) -> io::Result<Self> {
         let create_in = |parent: &Path| Self::create_in(hidden, &path::absolute(parent)?, folders);
         create_in(&env::temp_dir())
             .or_else(|error| create_in(SECOND_CHOICE.as_ref()).or(Err(error)))
     }
 
-    fn create_in(hidden: &Hidden, parent: &Path, folders: u32) -> io::Result<Self> {
+    fn create_in(hidden: &HiddenFds, parent: &Path, folders: u32) -> io::Result<Self> {
         for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
             if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()) {
                 let _ = remove_if_unused(&entry.path());
@@ -52,14 +52,14 @@ impl PrivateFiles {
     }
 
     /// When the run's other processes have been killed.
-    pub fn remove(&self, hidden: &Hidden) {
-        let _ = hidden.lifted(|| fs::remove_dir_all(&self.path));
+    pub fn remove(&self, hidden: &HiddenFds) {
+        let _ = hidden.with_limit_raised(|| fs::remove_dir_all(&self.path));
     }
 
     /// As this process ends.
-    pub fn let_go(&self, hidden: &Hidden) {
+    pub fn release(&self, hidden: &HiddenFds) {
         *lock(&self.lock) = None;
-        let _ = hidden.lifted(|| remove_if_unused(&self.path));
+        let _ = hidden.with_limit_raised(|| remove_if_unused(&self.path));
     }
 }
 

@@ -1,16 +1,16 @@
 //! Tells `ratel init`, `ratel policy learn` or a profile what a run does with files and shared memory. Each process sends its own
 //! datagrams to that command's socket.
 
-mod outlook;
+mod pending;
 
 pub use crate::enclave::profile::Use;
-pub(crate) use outlook::Outlook;
+pub(crate) use pending::PendingUses;
 
-use super::Lineage;
+use super::RunConfig;
 use crate::enclave::profile;
 use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
-use crate::os::descriptors::Hidden;
+use crate::os::descriptors::HiddenFds;
 use ratel_abi::messages;
 use ratel_abi::ocall::Op;
 use ratel_syscalls::Call;
@@ -45,7 +45,7 @@ pub(crate) struct Watcher {
 }
 
 /// What a call will have done, if it succeeds.
-pub(crate) type Attempt = Vec<(Use, PathBuf)>;
+pub(crate) type Uses = Vec<(Use, PathBuf)>;
 
 thread_local! {
     // Behind a lock, this could be held by another thread at a fork, and for ever in the child.
@@ -88,7 +88,7 @@ fn use_of(act: FileOp) -> Use {
 }
 
 /// The arguments of `request` are offsets into `buffer`.
-pub(crate) fn attempt(request: &Call, buffer: &[u8]) -> Attempt {
+pub(crate) fn intended_uses(request: &Call, buffer: &[u8]) -> Uses {
     let at = |index: usize| buffer.get(request.args[index] as usize..).unwrap_or_default();
     if let Some(mut file) = FileCall::of(request) {
         if let FileOp::OpenHow(how) = file.act {
@@ -145,14 +145,14 @@ pub(crate) fn passes_a_pipe(resolved: &Resolved) -> bool {
 }
 
 impl Watcher {
-    pub fn connect(hidden: &Hidden, path: &Path, is_for_init: bool) -> io::Result<Self> {
+    pub fn connect(hidden: &HiddenFds, path: &Path, is_for_init: bool) -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
         socket.connect(path)?;
         hidden.open(|| Ok([socket])).map(|[socket]| Self { socket, is_for_init })
     }
 
     pub fn send(&self, kind: Use, path: PathBuf) {
-        if let Some(event) = news(kind, path) {
+        if let Some(event) = if_new(kind, path) {
             // A daemon may outlive the command.
             let send =
                 || rustix::net::send(&self.socket, &messages::encode(&event), SendFlags::NOSIGNAL);
@@ -161,7 +161,7 @@ impl Watcher {
     }
 }
 
-fn news(kind: Use, path: PathBuf) -> Option<Event> {
+fn if_new(kind: Use, path: PathBuf) -> Option<Event> {
     let event = Event { process: std::process::id(), kind, path: path.into_os_string().into_vec() };
     SENT.with_borrow_mut(|sent| {
         if sent.len() >= REMEMBERED {
@@ -171,16 +171,16 @@ fn news(kind: Use, path: PathBuf) -> Option<Event> {
     })
 }
 
-impl Lineage {
+impl RunConfig {
     pub(crate) fn is_watched(&self) -> bool {
         self.watcher.is_some() || self.profiles_paths
     }
 
-    pub(crate) fn tell_of(&self, thread: &HostThread, uses: Attempt) {
+    pub(crate) fn record_uses(&self, thread: &HostThread, uses: Uses) {
         for (kind, path) in uses {
             match &self.watcher {
                 Some(watcher) => watcher.send(kind, path),
-                None if let Some(event) = news(kind, path) => {
+                None if let Some(event) = if_new(kind, path) => {
                     thread.track.add(self.recording, |_| profile::Event::UsedPath(kind, event.path))
                 }
                 None => {}
@@ -190,20 +190,16 @@ impl Lineage {
 }
 
 /// What is left of an attempt after its outcome.
-pub(crate) fn after_call(attempt: Attempt, outcome: &Outcome) -> Attempt {
+pub(crate) fn after_call(intended_uses: Uses, outcome: &Outcome) -> Uses {
     // These say that the file is there.
     let is_there = [libc::EEXIST, libc::EINVAL, libc::EISDIR, libc::ENODATA, libc::ENXIO]
         .contains(&(-outcome.result as i32));
-    let done = attempt.into_iter().filter(|_| outcome.has_succeeded() || is_there);
+    let done = intended_uses.into_iter().filter(|_| outcome.has_succeeded() || is_there);
     done.map(|(kind, path)| (if is_there { Use::Look } else { kind }, path)).collect()
 }
 
 /// For one that has succeeded, other than a system call. `text` is the service buffer.
-pub(crate) fn after_service(
-    op: Op,
-    [first, _, third, fourth, ..]: [u64; 7],
-    text: &[u8],
-) -> Attempt {
+pub(crate) fn after_service(op: Op, [first, _, third, fourth, ..]: [u64; 7], text: &[u8]) -> Uses {
     let has = |prot: u64, right: i32| prot as i32 & right != 0;
     let (kind, path) = match op {
         Op::OpenHidden => (Use::Read, absolute(libc::AT_FDCWD, &text[..first as usize])),
@@ -213,7 +209,7 @@ pub(crate) fn after_service(
             (Use::Share, Some(path_of(fourth as RawFd).unwrap_or_default()))
         }
         Op::AttachPublic => (Use::AttachSegment, Some(PathBuf::new())),
-        _ => return Attempt::new(),
+        _ => return Uses::new(),
     };
     Vec::from_iter(path.map(|path| (kind, path)))
 }

@@ -22,7 +22,7 @@ pub enum Total {
     Written,
     /// In nanoseconds, as all times here.
     CpuTime,
-    HasWarden,
+    HasMonitor,
     /// Nonzero once the first process has its signal handlers.
     IsReady,
     /// Nonzero once a limit has ended the run.
@@ -32,7 +32,7 @@ pub enum Total {
 /// The words of a process.
 #[derive(Clone, Copy)]
 pub enum Field {
-    /// 0 in a free entry. During a `fork`, the id of the parent's thread, with [`UNBORN`].
+    /// 0 in a free entry. During a `fork`, the id of the parent's thread, with [`FORKING`].
     Pid,
     Jail,
     Threads,
@@ -43,19 +43,19 @@ pub enum Field {
 }
 
 const WIDTH: usize = 8;
-const UNBORN: u64 = 1 << 32;
+const FORKING: u64 = 1 << 32;
 
 #[derive(Clone, Copy)]
 pub struct Entry(shared::Words);
 
-pub struct Ledger {
+pub struct SharedUsage {
     words: shared::Words,
     pub limits: Limits,
     own: AtomicUsize,
 }
 
-/// A place for a thread, which is given back when this is dropped.
-pub struct ThreadPlace<'a>(&'a Ledger);
+/// A slot for a thread, which is given back when this is dropped.
+pub struct ThreadSlot<'a>(&'a SharedUsage);
 
 /// The same for a child.
 pub struct Reservation {
@@ -87,12 +87,12 @@ impl Entry {
     }
 }
 
-impl Ledger {
+impl SharedUsage {
     pub fn new(limits: Limits) -> io::Result<Self> {
-        let ledger =
+        let shared_usage =
             Self { words: shared::zeros(WIDTH * (1 + MOST_PROCESSES))?, limits, own: 0.into() };
-        ledger.enter(ledger.add_process()?);
-        Ok(ledger)
+        shared_usage.enter(shared_usage.add_process()?);
+        Ok(shared_usage)
     }
 
     pub fn keep_from_jail(&self) -> io::Result<()> {
@@ -139,9 +139,9 @@ impl Ledger {
         self.limits.threads.is_some_and(|most| self.sum(Field::Threads) > most)
     }
 
-    pub fn add_thread(&self) -> io::Result<ThreadPlace<'_>> {
+    pub fn add_thread(&self) -> io::Result<ThreadSlot<'_>> {
         self.own().word(Field::Threads).fetch_add(1, SeqCst);
-        let place = ThreadPlace(self);
+        let place = ThreadSlot(self);
         for _ in 0..THREAD_ATTEMPTS {
             if !self.has_too_many_threads() {
                 return Ok(place);
@@ -158,7 +158,7 @@ impl Ledger {
 
     pub fn add_process(&self) -> io::Result<Reservation> {
         self.sweep();
-        let mark = UNBORN | rustix::thread::gettid().as_raw_pid() as u64;
+        let mark = FORKING | rustix::thread::gettid().as_raw_pid() as u64;
         let most =
             self.limits.processes.map_or(MOST_PROCESSES, |it| MOST_PROCESSES.min(it as usize));
         let free = (0..most).find(|index| self.entry(*index).change_owner(0, mark));
@@ -243,7 +243,7 @@ impl Drop for Reservation {
     }
 }
 
-impl Drop for ThreadPlace<'_> {
+impl Drop for ThreadSlot<'_> {
     fn drop(&mut self) {
         self.0.remove_thread();
     }

@@ -16,7 +16,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use zerocopy::IntoBytes;
 
 /// What is left to do of a call that the rules allow.
-pub enum Rest {
+pub enum Remaining {
     /// The call, while these stay open.
     Make(Vec<Pin>),
     Nothing(Outcome),
@@ -32,18 +32,19 @@ impl Enforcer {
     }
 
     fn is_ratels(&self, path: &[u8]) -> bool {
-        self.own_places.iter().any(|own| is_under(path, own))
+        self.own_directories.iter().any(|own| is_under(path, own))
     }
 
     /// What no policy can allow.
-    fn is_out_of_reach(&self, act: FileOp, found: &Found) -> bool {
+    fn is_always_denied(&self, act: FileOp, found: &Found) -> bool {
         let is_changed = |own: &Vec<u8>| match act {
             FileOp::Rename(_) => is_under(own, &found.path),
             _ => act.writes() && *own == found.path,
         };
-        let is_strangers = |(id, _)| self.ledger.as_ref().is_some_and(|it| it.find(id).is_none());
+        let is_foreign =
+            |(id, _)| self.shared_usage.as_ref().is_some_and(|it| it.find(id).is_none());
         self.guarded.iter().any(is_changed)
-            || self.is_alone && pins::process_of(&found.path).is_some_and(is_strangers)
+            || self.is_alone && pins::process_of(&found.path).is_some_and(is_foreign)
     }
 
     fn check_file(
@@ -54,34 +55,40 @@ impl Enforcer {
         to: Option<&Found>,
     ) -> io::Result<()> {
         // Under a manifest, this holds the place of a descriptor that lives in the enclave.
-        let is_stand_in =
+        let is_placeholder =
             self.has_manifest && from.path == b"/dev/null" && matches!(act, FileOp::Open { .. });
         let both = || [from].into_iter().chain(to);
-        if both().any(|found| self.is_out_of_reach(act, found)) {
+        if both().any(|found| self.is_always_denied(act, found)) {
             return errno(libc::EACCES);
-        } else if both().all(|found| self.is_ratels(&found.path)) || is_stand_in {
+        } else if both().all(|found| self.is_ratels(&found.path)) || is_placeholder {
             return Ok(());
         }
         self.enforce(request, self.matcher.file(act, from, to), || Topic::of_file(act, from, to))
     }
 
-    /// The enclave's policy may have judged other paths than the call now leads to.
-    fn is_as_judged(request: &Request, found: [Option<&Found>; 2]) -> bool {
+    /// The enclave's policy may have checked other paths than the call now leads to.
+    fn is_as_checked(request: &Request, found: [Option<&Found>; 2]) -> bool {
         let fingerprints = || found.map(|found| found.map_or([0; 16], Found::fingerprint));
-        request.judged == [0; 4] || request.judged.as_bytes() == fingerprints().as_flattened()
+        request.checked_paths == [0; 4]
+            || request.checked_paths.as_bytes() == fingerprints().as_flattened()
     }
 
-    fn elsewhere<T>(request: &Request) -> io::Result<T> {
-        request.area.set(area::IS_ELSEWHERE, 1);
+    fn refuse_changed_path<T>(request: &Request) -> io::Result<T> {
+        request.buffer.set(area::IS_ELSEWHERE, 1);
         errno(libc::EACCES)
     }
 
-    pub(super) fn pin_files(&self, request: &Request, resolved: &mut Resolved) -> io::Result<Rest> {
-        let applies = |file: &FileCall| self.applies_to(file.act) || request.judged != [0; 4];
+    pub(super) fn pin_files(
+        &self,
+        request: &Request,
+        resolved: &mut Resolved,
+    ) -> io::Result<Remaining> {
+        let applies =
+            |file: &FileCall| self.applies_to(file.act) || request.checked_paths != [0; 4];
         let Some(FileCall { act, subject, destination }) =
             FileCall::of(&resolved.call()).filter(applies)
         else {
-            return Ok(Rest::Make(Vec::new()));
+            return Ok(Remaining::Make(Vec::new()));
         };
         let path_of = |subject: PathArg| match subject.path {
             Some(at) if resolved.call().args[at] != 0 || !subject.may_be_empty => {
@@ -94,7 +101,7 @@ impl Enforcer {
         };
         let (path, new_path) = (path_of(subject)?, destination.map(path_of).transpose()?);
         if path.is_empty() && !act.alters_open_file() || act == FileOp::Administer {
-            return Ok(Rest::Make(Vec::new()));
+            return Ok(Remaining::Make(Vec::new()));
         } else if let Some(rest) = self.without_links(request, resolved, act, subject, &path) {
             return Ok(rest);
         }
@@ -118,20 +125,20 @@ impl Enforcer {
             return errno(libc::ELOOP);
         }
         let (found, new) = (&from.1.found, to.as_ref().map(|(_, pin)| &pin.found));
-        if !Self::is_as_judged(request, [Some(found), new]) {
-            return Self::elsewhere(request);
+        if !Self::is_as_checked(request, [Some(found), new]) {
+            return Self::refuse_changed_path(request);
         }
         self.check_file(request, act, found, new)?;
         match (act, &from.1.name) {
-            // A file that has appeared since has not been judged.
+            // A file that has appeared since has not been checked.
             _ if !found.exists && !act.creates() => return errno(libc::ENOENT),
             (FileOp::Open { flags, mode }, Some(name)) => {
                 let directory = from.1.file.as_raw_fd();
-                return Ok(Rest::Nothing(call::open_without_links(
+                return Ok(Remaining::Nothing(call::open_without_links(
                     directory,
                     name,
                     [flags, mode],
-                    request.attention,
+                    request.work_pending,
                 )));
             }
             _ => {}
@@ -143,7 +150,7 @@ impl Enforcer {
             index.inspect(|index| resolved.replace_path(*index, &[&pin.path(), slash].concat()));
             pins.push(pin);
         }
-        Ok(Rest::Make(pins))
+        Ok(Remaining::Make(pins))
     }
 
     /// Most paths hold no link, and are allowed. Then the kernel need not be asked where they lead.
@@ -154,14 +161,14 @@ impl Enforcer {
         act: FileOp,
         subject: PathArg,
         path: &[u8],
-    ) -> Option<Rest> {
+    ) -> Option<Remaining> {
         let own_directory = || Some(rustix::process::getcwd(Vec::new()).ok()?.into_bytes());
         let guess = Found::if_no_link(path, act, || {
             (subject.descriptor == libc::AT_FDCWD).then(own_directory)?
         })?;
         let is_free =
-            self.matcher.file(act, &guess, None).are_none() && !self.is_out_of_reach(act, &guess);
-        if !is_free || !Self::is_as_judged(request, [Some(&guess), None]) {
+            self.matcher.file(act, &guess, None).are_none() && !self.is_always_denied(act, &guess);
+        if !is_free || !Self::is_as_checked(request, [Some(&guess), None]) {
             return None;
         }
         let outcome = match act {
@@ -169,12 +176,12 @@ impl Enforcer {
                 libc::AT_FDCWD,
                 &guess.path,
                 [flags, mode],
-                request.attention,
+                request.work_pending,
             ),
             _ => match Pin::without_links(request.sandbox.host, guess, subject.follows) {
                 Ok(pin) => {
                     resolved.replace_path(subject.path?, &pin.path());
-                    return Some(Rest::Make(vec![pin]));
+                    return Some(Remaining::Make(vec![pin]));
                 }
                 Err(error) => Outcome::of(Err(error)),
             },
@@ -184,7 +191,7 @@ impl Enforcer {
             -outcome.result as i32,
             libc::ELOOP | libc::EACCES | libc::ENAMETOOLONG | libc::EMFILE
         );
-        (!is_unsure).then_some(Rest::Nothing(outcome))
+        (!is_unsure).then_some(Remaining::Nothing(outcome))
     }
 
     /// For a file that the runtime opens for itself. No link is followed in `rest`.
@@ -223,7 +230,7 @@ impl Enforcer {
             || !(is_own || self.matcher.rules.iter().all(is_for_loading))
         {
             self.check_file(request, act, &found, None)?;
-        } else if self.is_out_of_reach(act, &found) {
+        } else if self.is_always_denied(act, &found) {
             return errno(libc::EACCES);
         }
         if !is_own && !flags.contains(OFlags::PATH) {
@@ -235,7 +242,7 @@ impl Enforcer {
     fn learn_of_loading(&self, request: &Request, path: Vec<u8>) {
         let topic = Topic::File { rights: right::READ, path, is_fresh: false };
         if self.learns {
-            self.hear(request.sandbox, Incident { call: LOADING.into(), topic }, incident::LEARN);
+            self.report(request.sandbox, Incident { call: LOADING.into(), topic }, incident::LEARN);
         }
     }
 
@@ -263,8 +270,8 @@ impl Enforcer {
             let pin = Pin::find(self.hidden, libc::AT_FDCWD, &path, !binds)?;
             if !binds && !pin.found.exists {
                 return errno(libc::ENOENT);
-            } else if !Self::is_as_judged(request, [Some(&pin.found), None]) {
-                return Self::elsewhere(request);
+            } else if !Self::is_as_checked(request, [Some(&pin.found), None]) {
+                return Self::refuse_changed_path(request);
             } else if self.guarded.contains(&pin.found.path) {
                 return errno(libc::EACCES);
             } else if !self.is_ratels(&pin.found.path) {

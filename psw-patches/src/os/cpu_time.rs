@@ -1,4 +1,4 @@
-//! What a jail's thread reads of its own use of the CPU, and copies from its twin in the broker.
+//! What a jail's thread reads of its own use of the CPU, and copies from its thread in the broker.
 
 use std::mem;
 
@@ -6,18 +6,23 @@ use std::mem;
 type Attributes = [u64; 7];
 type Processors = [u64; 128];
 
-/// Takes on the twin's affinity, policy and niceness, as far as a thread without privilege can.
-pub fn copy_scheduling(twin: i32) {
+/// Takes on that thread's affinity, policy and niceness, as far as a thread without privilege can.
+pub fn copy_scheduling(broker_thread: i32) {
     let (mut attributes, mut processors): (Attributes, Processors) = ([0; 7], [0; 128]);
     let (attributes, processors) = (&raw mut attributes, &raw mut processors);
     // SAFETY: each pointer is to a local of the size that is given with it or in it.
     unsafe {
-        if libc::syscall(libc::SYS_sched_getaffinity, twin, size_of::<Processors>(), processors) > 0
+        if libc::syscall(
+            libc::SYS_sched_getaffinity,
+            broker_thread,
+            size_of::<Processors>(),
+            processors,
+        ) > 0
         {
             libc::syscall(libc::SYS_sched_setaffinity, 0, size_of::<Processors>(), processors);
         }
         let size = size_of::<Attributes>();
-        if libc::syscall(libc::SYS_sched_getattr, twin, attributes, size, 0) == 0 {
+        if libc::syscall(libc::SYS_sched_getattr, broker_thread, attributes, size, 0) == 0 {
             libc::syscall(libc::SYS_sched_setattr, 0, attributes, 0);
         }
     }

@@ -14,9 +14,9 @@ use std::sync::atomic::AtomicU64;
 const RESERVED: i32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 #[derive(Clone)]
-pub struct Window(Range<u64>, Option<Confinement>);
+pub struct PublicWindow(Range<u64>, Option<Confinement>);
 
-impl Window {
+impl PublicWindow {
     pub fn reserve(enclave_size: u64, confinement: Option<Confinement>) -> io::Result<Self> {
         let flags = RESERVED | libc::MAP_FIXED_NOREPLACE;
         // SAFETY: this replaces nothing.
@@ -59,7 +59,7 @@ impl Window {
         unsafe { self.move_in(mmap(0, size, prot, flags, fd, offset)?, start, size, prot) }
     }
 
-    /// EINVAL unless `size` is the segment's. A jail, which may not ask, takes its broker's word.
+    /// EINVAL unless `size` is the segment's. A jail, which may not ask, trusts its broker.
     pub fn attach(&self, [start, size, segment, flags]: [u64; 4], is_jail: bool) -> io::Result<()> {
         self.holds(start, size)?;
         let (segment, read_only) = (segment as i32, flags as i32 & libc::SHM_RDONLY);
@@ -81,7 +81,7 @@ impl Window {
     }
 
     /// See `Op::PublicFutex`.
-    pub fn futex(&self, [args @ .., is_timed]: [u64; 7], attention: &AtomicU64) -> Outcome {
+    pub fn futex(&self, [args @ .., is_timed]: [u64; 7], work_pending: &AtomicU64) -> Outcome {
         let [word, operation, value, fourth, other, last] = args;
         let checked =
             self.holds(word, 4).and(if other == 0 { Ok(()) } else { self.holds(other, 4) });
@@ -94,7 +94,7 @@ impl Window {
         let may_wait = operation != libc::FUTEX_WAKE as u64;
         let args = [word, operation, value, fourth, other, last];
         // SAFETY: the call changes only words in the window, and `limit` outlives it.
-        unsafe { call::make(libc::SYS_futex, args, Some(attention).filter(|_| may_wait)) }
+        unsafe { call::make(libc::SYS_futex, args, Some(work_pending).filter(|_| may_wait)) }
     }
 
     pub fn clear(&self) -> io::Result<()> {

@@ -3,7 +3,7 @@
 //! Each has it open in its own way, and the kernel signals each when a byte arrives. Unlike `kill`,
 //! that needs no list of the processes, and works after one has changed its user.
 
-use super::{call, lifeline, process, relay};
+use super::{call, death_watch, process, relay};
 use ratel_abi::exit_status::RATEL_FAILED;
 use rustix::fs::{Mode, OFlags};
 use std::io;
@@ -11,10 +11,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-/// A word that all of the processes share. It is 1 once the alarm has been raised.
+/// A word that all of the processes share. It is 1 once the run has been aborted.
 static RAISED: OnceLock<&AtomicU64> = OnceLock::new();
 
-pub struct Alarm(OwnedFd);
+pub struct AbortPipe(OwnedFd);
 
 /// For both reading and writing.
 fn reopen(pipe: &OwnedFd) -> io::Result<OwnedFd> {
@@ -29,17 +29,17 @@ pub fn new_pipe() -> io::Result<OwnedFd> {
     reopen(&reader)
 }
 
-impl Alarm {
+impl AbortPipe {
     /// In the first process, which must live to give the status.
     pub fn new(pipe: OwnedFd, raised: &'static AtomicU64) -> io::Result<Self> {
         RAISED.get_or_init(|| raised);
-        lifeline::signal_when_readable(pipe.as_raw_fd(), relay::OWN_SIGNAL).map(|()| Self(pipe))
+        death_watch::signal_when_readable(pipe.as_raw_fd(), relay::OWN_SIGNAL).map(|()| Self(pipe))
     }
 
     pub fn listen_in_child(&self) -> io::Result<()> {
         let own = reopen(&self.0)?;
         process::copy_descriptor(own.as_raw_fd(), self.0.as_raw_fd())?;
-        lifeline::signal_when_readable(self.0.as_raw_fd(), libc::SIGKILL)
+        death_watch::signal_when_readable(self.0.as_raw_fd(), libc::SIGKILL)
     }
 
     /// The calling process is left to end by itself.

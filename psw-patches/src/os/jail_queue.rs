@@ -1,8 +1,8 @@
-//! How a jail's threads and their twins in the broker take turns. The jail can write anything
+//! How a jail's threads and the broker's threads take turns. The jail can write anything
 //! here, so no word decides more than when the broker looks at a request.
 
-use super::area::{Area, Header};
-use super::pool::Pool;
+use super::buffer_pool::BufferPool;
+use super::ocall_buffer::{Header, OcallBuffer};
 use ratel_abi::ocall::{MAX_THREADS, area};
 use rustix::thread::futex::{self, Flags};
 use std::ptr;
@@ -16,7 +16,7 @@ pub enum Turn {
 }
 
 #[derive(Clone, Copy)]
-pub enum Errand {
+pub enum Message {
     Ocall = 0,
     /// The thread has no OCALL, but perhaps signals or a new mask.
     Report = 1,
@@ -34,13 +34,13 @@ const LONGEST_PAUSE: u32 = 4096;
 const AWAITED: u32 = 2;
 
 #[repr(C)]
-pub struct Door {
+pub struct JailQueue {
     turn: AtomicU32,
     index: AtomicU32,
-    errand: AtomicU32,
+    message: AtomicU32,
     /// For each side, how many more waits are to go straight to sleep, and how many the next time.
     pauses: [[AtomicU32; 2]; 2],
-    /// Bit `n` is for a signal `n` that the jail has earned by its CPU time.
+    /// Bit `n` is for a signal `n` that the jail has raised by its CPU time.
     pub signals: AtomicU64,
     /// Those of the statistics, with the request to exit.
     pub counters: [AtomicU64; 3],
@@ -49,50 +49,50 @@ pub struct Door {
 /// By this the broker has the jail interrupt its own threads, which a broker that has changed its
 /// user could not.
 #[repr(C)]
-pub struct Bell {
-    rings: AtomicU32,
+pub struct InterruptRequests {
+    count: AtomicU32,
     threads: [AtomicU64; MAX_THREADS / 64],
 }
 
 /// Null unless this process is a broker.
-static BELL: AtomicPtr<Bell> = AtomicPtr::new(ptr::null_mut());
+static INTERRUPT_REQUESTS: AtomicPtr<InterruptRequests> = AtomicPtr::new(ptr::null_mut());
 
 /// Not through the vDSO, whose RDTSC the simulator may have to emulate.
 fn nanoseconds() -> i64 {
-    let [seconds, nanoseconds] = super::twin::read_clock(libc::CLOCK_MONOTONIC);
+    let [seconds, nanoseconds] = super::cpu_time::read_clock(libc::CLOCK_MONOTONIC);
     seconds * 1_000_000_000 + nanoseconds
 }
 
-pub(super) fn in_header(header: &Header) -> &Door {
-    const _: () = assert!(area::HOSTS + size_of::<Door>() as u64 <= area::SERVICE);
-    // SAFETY: the door lies within the header, is aligned, and holds only atomics.
+pub(super) fn in_header(header: &Header) -> &JailQueue {
+    const _: () = assert!(area::HOSTS + size_of::<JailQueue>() as u64 <= area::SERVICE);
+    // SAFETY: the queue lies within the header, is aligned, and holds only atomics.
     unsafe { &*header[area::HOSTS as usize / 8..].as_ptr().cast() }
 }
 
-impl Door {
-    pub fn of(area: &Area) -> &Self {
-        in_header(area.header())
+impl JailQueue {
+    pub fn of(buffer: &OcallBuffer) -> &Self {
+        in_header(buffer.header())
     }
 
-    /// Says which thread the bell is to interrupt.
-    pub fn label(&self, index: u64) {
+    /// Says which thread a signal is to interrupt.
+    pub fn set_thread_index(&self, index: u64) {
         self.index.store(index as u32, SeqCst);
     }
 
     /// In the jail: returns when the broker has done it.
-    pub fn ask(&self, errand: Errand) {
-        self.errand.store(errand as u32, Relaxed);
+    pub fn ask(&self, message: Message) {
+        self.message.store(message as u32, Relaxed);
         self.pass_to(Turn::Broker);
         self.wait_for(Turn::Jail);
     }
 
     pub fn leave(&self) {
-        self.errand.store(Errand::Leave as u32, Relaxed);
+        self.message.store(Message::Leave as u32, Relaxed);
         self.pass_to(Turn::Broker);
     }
 
-    pub fn errand(&self) -> Errand {
-        [Errand::Ocall, Errand::Report, Errand::Leave][self.errand.load(Relaxed) as usize % 3]
+    pub fn message(&self) -> Message {
+        [Message::Ocall, Message::Report, Message::Leave][self.message.load(Relaxed) as usize % 3]
     }
 
     pub fn pass_to(&self, turn: Turn) {
@@ -134,40 +134,40 @@ impl Door {
     }
 }
 
-impl Bell {
-    pub fn of(pool: &'static Pool) -> &'static Self {
+impl InterruptRequests {
+    pub fn of(pool: &'static BufferPool) -> &'static Self {
         // SAFETY: the page stays mapped, is used for nothing else, and holds only atomics.
         unsafe { &*(pool.first_page() as *const Self) }
     }
 
-    /// From now on, signals ring this bell or none.
-    pub fn connect(bell: Option<&'static Self>) {
-        BELL.store(bell.map_or(ptr::null(), ptr::from_ref).cast_mut(), SeqCst);
+    /// From now on, signals leave their requests here, or nowhere.
+    pub fn connect(requests: Option<&'static Self>) {
+        INTERRUPT_REQUESTS.store(requests.map_or(ptr::null(), ptr::from_ref).cast_mut(), SeqCst);
     }
 
-    /// In the jail: calls `interrupt` with the index of each thread that is rung for.
+    /// In the jail: calls `interrupt` with the index of each thread that the broker names.
     pub fn listen(&self, interrupt: impl Fn(u64)) -> ! {
         loop {
-            let rings = self.rings.load(SeqCst);
+            let count = self.count.load(SeqCst);
             for (first, word) in (0..).step_by(64).zip(&self.threads) {
-                let rung = word.swap(0, SeqCst);
-                (0..64).filter(|bit| rung >> bit & 1 != 0).for_each(|bit| interrupt(first + bit));
+                let asked = word.swap(0, SeqCst);
+                (0..64).filter(|bit| asked >> bit & 1 != 0).for_each(|bit| interrupt(first + bit));
             }
-            let _ = futex::wait(&self.rings, Flags::empty(), rings, None);
+            let _ = futex::wait(&self.count, Flags::empty(), count, None);
         }
     }
 }
 
-/// For the broker's signal handler. A thread that is waiting for an answer needs no bell, since it
+/// For the broker's signal handler. A thread that is waiting for an answer needs no interrupt, since it
 /// looks at its mailbox after each.
-pub(super) fn ring(header: &Header) {
-    // SAFETY: `connect` stored null or a `&'static Bell`.
-    let Some(bell) = (unsafe { BELL.load(SeqCst).as_ref() }) else { return };
-    let door = in_header(header);
-    if door.turn.load(SeqCst) & 1 == Turn::Jail as u32 {
-        let index = door.index.load(Relaxed) as usize % MAX_THREADS;
-        bell.threads[index / 64].fetch_or(1 << (index % 64), SeqCst);
-        bell.rings.fetch_add(1, SeqCst);
-        let _ = futex::wake(&bell.rings, Flags::empty(), 1);
+pub(super) fn request_interrupt(header: &Header) {
+    // SAFETY: `connect` stored null or a `&'static InterruptRequests`.
+    let Some(requests) = (unsafe { INTERRUPT_REQUESTS.load(SeqCst).as_ref() }) else { return };
+    let queue = in_header(header);
+    if queue.turn.load(SeqCst) & 1 == Turn::Jail as u32 {
+        let index = queue.index.load(Relaxed) as usize % MAX_THREADS;
+        requests.threads[index / 64].fetch_or(1 << (index % 64), SeqCst);
+        requests.count.fetch_add(1, SeqCst);
+        let _ = futex::wake(&requests.count, Flags::empty(), 1);
     }
 }

@@ -19,17 +19,17 @@ const F_SETSIG: i32 = 10;
 /// In a jail: the number that a descriptor from the broker gets, and the socket that brings it.
 /// That is also the jail's stderr, which the broker reads once the jail has ended.
 pub const PASSED: RawFd = 1;
-pub const POST: RawFd = libc::STDERR_FILENO;
+pub const FD_SOCKET: RawFd = libc::STDERR_FILENO;
 const JAILS_END: RawFd = 0;
 
 /// In a broker. The first is 0 if there is no jail, or a thread is seeing to its end.
 static JAIL: AtomicI32 = AtomicI32::new(0);
-static LIFELINE: AtomicI32 = AtomicI32::new(-1);
-static BROKERS_POST: AtomicI32 = AtomicI32::new(-1);
-static MESSAGES: OnceLock<Box<LastWords>> = OnceLock::new();
+static WATCH_SOCKET: AtomicI32 = AtomicI32::new(-1);
+static BROKERS_FD_SOCKET: AtomicI32 = AtomicI32::new(-1);
+static MESSAGES: OnceLock<Box<WriteMessage>> = OnceLock::new();
 
 /// Writes a message. A signal handler may call it.
-type LastWords = dyn Fn(&[u8]) + Send + Sync;
+type WriteMessage = dyn Fn(&[u8]) + Send + Sync;
 
 /// A hang-up makes it readable too.
 pub(super) fn signal_when_readable(fd: RawFd, signal: i32) -> io::Result<()> {
@@ -48,14 +48,14 @@ fn has_hung_up(fd: RawFd) -> bool {
 }
 
 /// Makes these two the new jail's only descriptors. It must never drop a value that owns another.
-pub fn hang_from(lifeline: OwnedFd, post: OwnedFd) -> io::Result<()> {
-    for (socket, number) in [(lifeline, JAILS_END), (post, POST)] {
+pub fn attach_jail(watch_socket: OwnedFd, fd_socket: OwnedFd) -> io::Result<()> {
+    for (socket, number) in [(watch_socket, JAILS_END), (fd_socket, FD_SOCKET)] {
         process::copy_descriptor(socket.as_raw_fd(), number)?;
     }
-    process::close_all_but(&[JAILS_END, POST], 0..RawFd::MAX);
+    process::close_all_but(&[JAILS_END, FD_SOCKET], 0..RawFd::MAX);
     // The broker reads nothing while the jail lives.
     // SAFETY: the command takes no pointer.
-    check(unsafe { libc::fcntl(POST, libc::F_SETFL, libc::O_NONBLOCK) })?;
+    check(unsafe { libc::fcntl(FD_SOCKET, libc::F_SETFL, libc::O_NONBLOCK) })?;
     signal_when_readable(JAILS_END, libc::SIGKILL)?;
     if has_hung_up(JAILS_END) {
         call::exit(RATEL_FAILED);
@@ -66,37 +66,37 @@ pub fn hang_from(lifeline: OwnedFd, post: OwnedFd) -> io::Result<()> {
 /// In the broker, once its signal handlers are there.
 pub fn watch(
     jail: Pid,
-    lifeline: OwnedFd,
-    post: OwnedFd,
-    messages: Box<LastWords>,
+    watch_socket: OwnedFd,
+    fd_socket: OwnedFd,
+    messages: Box<WriteMessage>,
 ) -> io::Result<()> {
-    LIFELINE.store(lifeline.into_raw_fd(), SeqCst);
-    BROKERS_POST.store(post.into_raw_fd(), SeqCst);
+    WATCH_SOCKET.store(watch_socket.into_raw_fd(), SeqCst);
+    BROKERS_FD_SOCKET.store(fd_socket.into_raw_fd(), SeqCst);
     MESSAGES.get_or_init(|| messages);
     JAIL.store(jail.as_raw_pid(), SeqCst);
-    signal_when_readable(LIFELINE.load(SeqCst), relay::OWN_SIGNAL)?;
+    signal_when_readable(WATCH_SOCKET.load(SeqCst), relay::OWN_SIGNAL)?;
     follow_if_ended();
     Ok(())
 }
 
 /// It never waits, since the jail need not read.
 pub fn send_to_jail(fd: RawFd) -> io::Result<()> {
-    // SAFETY: the post stays open in a broker, and the caller holds `fd`.
-    let [post, fd] =
-        [BROKERS_POST.load(SeqCst), fd].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+    // SAFETY: the socket stays open in a broker, and the caller holds `fd`.
+    let [fd_socket, fd] =
+        [BROKERS_FD_SOCKET.load(SeqCst), fd].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
     let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [fd]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    Ok(sendmsg(post, &[IoSlice::new(&[0])], &mut control, flags).map(drop)?)
+    Ok(sendmsg(fd_socket, &[IoSlice::new(&[0])], &mut control, flags).map(drop)?)
 }
 
 pub fn receive_from_broker() -> io::Result<OwnedFd> {
-    // SAFETY: the post stays open in a jail.
-    let post = unsafe { BorrowedFd::borrow_raw(POST) };
+    // SAFETY: the socket stays open in a jail.
+    let fd_socket = unsafe { BorrowedFd::borrow_raw(FD_SOCKET) };
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(post, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::DONTWAIT)?;
+    recvmsg(fd_socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::DONTWAIT)?;
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
@@ -107,7 +107,7 @@ pub fn receive_from_broker() -> io::Result<OwnedFd> {
 /// In a broker's forked child.
 pub fn leave_to_parent() {
     JAIL.store(0, SeqCst);
-    for socket in [&LIFELINE, &BROKERS_POST] {
+    for socket in [&WATCH_SOCKET, &BROKERS_FD_SOCKET] {
         // It fails if there was no jail.
         let _ = process::close(socket.swap(-1, SeqCst));
     }
@@ -118,7 +118,7 @@ pub fn end_jail() -> Option<i32> {
     let (jail, mut status) = (Some(JAIL.swap(0, SeqCst)).filter(|jail| *jail != 0)?, 0);
     // SAFETY: the only pointer is to a local.
     unsafe {
-        libc::shutdown(LIFELINE.load(SeqCst), libc::SHUT_RDWR);
+        libc::shutdown(WATCH_SOCKET.load(SeqCst), libc::SHUT_RDWR);
         while libc::waitpid(jail, &mut status, libc::__WCLONE) == -1
             && *libc::__errno_location() == libc::EINTR
         {}
@@ -128,23 +128,23 @@ pub fn end_jail() -> Option<i32> {
 
 /// Ends the broker if its jail has ended. A signal handler may call this.
 pub(super) fn follow_if_ended() {
-    if JAIL.load(SeqCst) == 0 || !has_hung_up(LIFELINE.load(SeqCst)) {
+    if JAIL.load(SeqCst) == 0 || !has_hung_up(WATCH_SOCKET.load(SeqCst)) {
         return;
     }
     let Some(status) = end_jail() else { return };
-    let mut last_words = [0u8; 4096];
+    let mut message_bytes = [0u8; 4096];
     // SAFETY: the pointer and the length are the array's.
     let length = unsafe {
         libc::recv(
-            BROKERS_POST.load(SeqCst),
-            last_words.as_mut_ptr().cast(),
+            BROKERS_FD_SOCKET.load(SeqCst),
+            message_bytes.as_mut_ptr().cast(),
             4096,
             libc::MSG_DONTWAIT,
         )
     };
     let signal = libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status));
     let message: &[u8] = match signal {
-        _ if length > 0 => &last_words[..length as usize],
+        _ if length > 0 => &message_bytes[..length as usize],
         Some(libc::SIGSYS) => b"ratel: the jail stopped the enclave at a forbidden system call\n",
         // By the kernel for its memory or CPU time, or by a user: that is the program's end.
         Some(libc::SIGKILL) => b"",

@@ -1,6 +1,6 @@
-//! A thread's area: the host memory through which its OCALLs pass.
+//! A thread's OCALL buffer: the host memory through which its OCALLs pass.
 
-use super::{mmap, pool::Pool};
+use super::{buffer_pool::BufferPool, mmap};
 use libc::{MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 use ratel_abi::messages::{Start, encode};
 use ratel_abi::ocall::{Op, area};
@@ -21,17 +21,17 @@ pub(super) const SIZE: u64 = (2 << 30) + (64 << 20);
 /// How much of the call buffer is never given back, and how many smaller calls in a row show that
 /// the rest is no longer needed. A loop of large transfers has a few small calls between them.
 const KEPT: u64 = 1 << 20;
-const PATIENCE: u32 = 16;
+const SMALLER_CALLS_TO_SHRINK: u32 = 16;
 
 /// The words before the service buffer, which the signal handler uses too.
 pub(super) type Header = [AtomicU64; area::SERVICE as usize / 8];
 
-pub struct Area {
+pub struct OcallBuffer {
     start: u64,
-    home: Home,
+    owner: Owner,
     /// Shared with its helpers' views. There must be none when the memory goes.
     viewers: Arc<()>,
-    /// Under confinement, only entries with this key reach the area.
+    /// Under confinement, only entries with this key reach the buffer.
     key: Option<ThreadKey>,
     /// How far the call buffer may hold memory, and how far the latest smaller calls have used it.
     used: u64,
@@ -40,45 +40,45 @@ pub struct Area {
 }
 
 #[derive(Clone, Copy)]
-enum Home {
+enum Owner {
     Private,
     Shared,
-    Pool(&'static Pool),
+    BufferPool(&'static BufferPool),
     /// A jail's view of one that its broker has taken from the pool.
     Brokers,
     /// A helper's view of its caller's.
     Callers,
 }
 
-impl Area {
+impl OcallBuffer {
     pub fn new() -> io::Result<Self> {
         let start = reserve(SIZE, MAP_PRIVATE)?;
-        Ok(Self::at(start, Home::Private)).inspect(Self::keep_from_children)
+        Ok(Self::at(start, Owner::Private)).inspect(Self::keep_from_children)
     }
 
     /// One that the next child shares.
     pub fn shared() -> io::Result<Self> {
-        Ok(Self::at(reserve(SIZE, MAP_SHARED)?, Home::Shared))
+        Ok(Self::at(reserve(SIZE, MAP_SHARED)?, Owner::Shared))
     }
 
-    pub fn from_pool(pool: &'static Pool) -> io::Result<Self> {
-        Ok(Self::at(pool.take()?, Home::Pool(pool)))
+    pub fn from_pool(pool: &'static BufferPool) -> io::Result<Self> {
+        Ok(Self::at(pool.take()?, Owner::BufferPool(pool)))
     }
 
-    /// In a jail: the area that the broker has named.
-    pub fn of_broker(pool: &Pool, start: u64) -> Self {
-        assert!(pool.has_area_at(start));
-        Self::at(start, Home::Brokers)
+    /// In a jail: the buffer that the broker has named.
+    pub fn of_broker(pool: &BufferPool, start: u64) -> Self {
+        assert!(pool.has_buffer_at(start));
+        Self::at(start, Owner::Brokers)
     }
 
-    fn at(start: u64, home: Home) -> Self {
+    fn at(start: u64, owner: Owner) -> Self {
         let viewers = Arc::default();
-        Self { start, home, viewers, key: None, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
+        Self { start, owner, viewers, key: None, used: KEPT, used_lately: KEPT, smaller_calls: 0 }
     }
 
     /// A second view, for a thread that takes turns with this one.
     pub fn for_helper(&self) -> Self {
-        let mut view = Self::at(self.start, Home::Callers);
+        let mut view = Self::at(self.start, Owner::Callers);
         view.viewers = self.viewers.clone();
         view
     }
@@ -86,7 +86,7 @@ impl Area {
     pub fn open_to(mut self, key: Option<ThreadKey>) -> io::Result<Self> {
         self.key = key;
         if let Some(key) = &self.key {
-            // SAFETY: the host trusts nothing in an area, and `drop` unmaps or revokes it.
+            // SAFETY: the host trusts nothing in a buffer, and `drop` unmaps or revokes it.
             unsafe { key.grant(self.start..self.start + SIZE) }?;
         }
         Ok(self)
@@ -105,9 +105,9 @@ impl Area {
         advise(self.start, SIZE, libc::MADV_DOFORK);
     }
 
-    /// In a child, which has this area but not the pool that it came from.
+    /// In a child, which has this buffer but not the pool that it came from.
     pub fn inherited(mut self) -> Self {
-        self.home = Home::Shared;
+        self.owner = Owner::Shared;
         self
     }
 
@@ -141,7 +141,7 @@ impl Area {
         Call { number, args }
     }
 
-    pub fn attention(&self) -> &AtomicU64 {
+    pub fn work_pending(&self) -> &AtomicU64 {
         &self.header()[area::ATTENTION as usize / 8]
     }
 
@@ -156,7 +156,7 @@ impl Area {
         Ok(list.map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?.0)
     }
 
-    fn buffers(&mut self) -> &mut [u8] {
+    fn contents(&mut self) -> &mut [u8] {
         let start = (self.start + area::SERVICE) as *mut u8;
         // SAFETY: the range is mapped, and apart from the header. An honest enclave leaves it
         // alone meanwhile, and against a hostile one, whatever is checked is copied out first.
@@ -165,16 +165,16 @@ impl Area {
 
     /// The first `length` bytes of the service buffer.
     pub fn service(&mut self, length: u64) -> io::Result<&mut [u8]> {
-        let bytes = self.buffers()[..area::SERVICE_SIZE as usize].get_mut(..length as usize);
+        let bytes = self.contents()[..area::SERVICE_SIZE as usize].get_mut(..length as usize);
         bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))
     }
 
     /// Puts a short answer in the service buffer.
     pub fn leave(&mut self, bytes: &[u8]) {
-        self.buffers()[..bytes.len()].copy_from_slice(bytes);
+        self.contents()[..bytes.len()].copy_from_slice(bytes);
     }
 
-    /// In the first thread's area.
+    /// In the first thread's buffer.
     pub fn leave_start_message(&mut self, start: &Start) {
         let message = encode(start);
         self.call_buffer()[..message.len()].copy_from_slice(&message);
@@ -186,7 +186,7 @@ impl Area {
     }
 
     pub fn call_buffer(&mut self) -> &mut [u8] {
-        &mut self.buffers()[area::SERVICE_SIZE as usize..]
+        &mut self.contents()[area::SERVICE_SIZE as usize..]
     }
 
     /// Notes how much of the call buffer a call is about to use, and frees what calls no longer do.
@@ -195,7 +195,7 @@ impl Area {
         self.used_lately = self.used_lately.max(extent);
         self.smaller_calls += 1;
         if self.used_lately < self.used / 2 {
-            if self.smaller_calls < PATIENCE {
+            if self.smaller_calls < SMALLER_CALLS_TO_SHRINK {
                 return;
             }
             self.give_up(self.used_lately..self.used);
@@ -207,7 +207,7 @@ impl Area {
     /// Lets go of the call buffer's pages that start in this range. Zeros take their place.
     pub fn give_up(&mut self, range: Range<u64>) {
         let [start, end] = [range.start, range.end].map(|at| at.next_multiple_of(PAGE_SIZE));
-        let is_private = matches!(self.home, Home::Private);
+        let is_private = matches!(self.owner, Owner::Private);
         let advice = if is_private { libc::MADV_DONTNEED } else { libc::MADV_REMOVE };
         let pages = &mut self.call_buffer()[start as usize..end as usize];
         // SAFETY: the pages stay mapped, and nothing else borrows them.
@@ -215,13 +215,13 @@ impl Area {
     }
 }
 
-impl Drop for Area {
+impl Drop for OcallBuffer {
     fn drop(&mut self) {
-        match self.home {
-            Home::Callers => {}
-            _ if Arc::strong_count(&self.viewers) > 1 => panic!("an area outlives its helper"),
-            Home::Pool(pool) => pool.give_back(self.start),
-            Home::Brokers => {
+        match self.owner {
+            Owner::Callers => {}
+            _ if Arc::strong_count(&self.viewers) > 1 => panic!("a buffer outlives its helper"),
+            Owner::BufferPool(pool) => pool.give_back(self.start),
+            Owner::Brokers => {
                 let range = self.start..self.start + SIZE;
                 // SAFETY: `open_to` granted the range, and a pool stays mapped.
                 let revoked = self.key.as_ref().map(|key| unsafe { key.revoke(range) });
