@@ -6,7 +6,7 @@ use ratel_syscalls::{Call, Errno, rows};
 
 pub const NUMBERS: usize = 512;
 
-/// A `clone` that makes a process is judged under this number, so that a rule on `fork` covers it.
+/// A `clone` that makes a process is matched under this number, so that a rule on `fork` covers it.
 pub const FORKING_CLONE: u64 = NUMBERS as u64 - 1;
 
 #[rustfmt::skip]

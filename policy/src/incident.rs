@@ -1,4 +1,4 @@
-//! Something that a policy has a word to say about.
+//! Something that a policy logs, denies or asks about.
 
 use crate::right;
 use alloc::{string::String, vec::Vec};
@@ -13,7 +13,7 @@ pub struct Incident {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Topic {
-    /// The call as such, with its arguments if the hearer may know them.
+    /// The call as such, with its arguments if its reader may know them.
     Call(Option<String>),
     File {
         /// Bits of [`right`].

@@ -63,7 +63,7 @@ impl Found {
         })
     }
 
-    /// By this the enclave tells the host which path it has judged.
+    /// By this the enclave tells the host which path it has matched.
     pub fn fingerprint(&self) -> [u8; 16] {
         *blake3::hash(&self.path).as_bytes().first_chunk().expect("a hash is longer")
     }

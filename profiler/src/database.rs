@@ -17,7 +17,7 @@ const APPLICATION_ID_AT: usize = 68;
 /// Far more than a run records. The flame graph recurses once for each.
 pub(crate) const MOST_FRAMES: u32 = 1024;
 
-const BUSY_PATIENCE: Duration = Duration::from_secs(3600);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(3600);
 /// For the collector to notice that its program has been killed.
 const NOTICE: Duration = Duration::from_millis(500);
 
@@ -47,7 +47,7 @@ fn connect(path: &Path) -> Result<Connection> {
         Path::new(".").join(path),
         OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
     )?;
-    database.busy_timeout(BUSY_PATIENCE)?;
+    database.busy_timeout(BUSY_TIMEOUT)?;
     Ok(database)
 }
 

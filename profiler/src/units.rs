@@ -22,7 +22,7 @@ pub fn share(part: f64, whole: f64) -> String {
 }
 
 /// The program chooses its names, so none may steer a terminal or fill it.
-pub fn tame(text: &str, most: usize) -> String {
+pub fn sanitize(text: &str, most: usize) -> String {
     let mut all = text.chars().map(|c| {
         if c.is_control() || ('\u{202a}'..='\u{202e}').contains(&c) { '\u{fffd}' } else { c }
     });

@@ -1,4 +1,4 @@
-//! Files of collateral: Intel's revocation lists, and its signed word on each platform's state.
+//! Files of collateral: Intel's revocation lists, and its signed statement on each platform's state.
 //! They have the JSON form of the `dcap-qvl` crate, and a version if Ratel wrote them.
 
 use crate::util::failure::Failure;

@@ -15,7 +15,7 @@ use ureq::Agent;
 use ureq::http::HeaderMap;
 use ureq::tls::{RootCerts, TlsConfig};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const INTERFACE: &str = "/sgx/certification/v4";
 const DER_SEQUENCE: u8 = 0x30;
 
@@ -38,7 +38,7 @@ impl Pccs {
             .root_certs(RootCerts::PlatformVerifier)
             .disable_verification(is_insecure)
             .unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder().timeout_global(Some(PATIENCE)).max_redirects(0);
+        let config = Agent::config_builder().timeout_global(Some(TIMEOUT)).max_redirects(0);
         Self {
             agent: config.http_status_as_error(false).tls_config(tls.build()).build().into(),
             base: url.trim_end_matches('/').trim_end_matches(INTERFACE).to_owned() + INTERFACE,

@@ -90,7 +90,7 @@ fn of_signature(options: &Options, image: &ImageFile) -> Result<Option<Differenc
 
 fn of_trusted_files(image: &ImageFile, base: &Path) -> Vec<Difference> {
     let comparison = Comparison::new(image, base);
-    let flawed = comparison.flawed().map(|(path, error)| match error {
+    let flawed = comparison.changed_files().map(|(path, error)| match error {
         None => difference("changed", &path, "this trusted file has changed since it was signed"),
         Some(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             difference("missing", &path, "this trusted file is missing")
@@ -99,7 +99,7 @@ fn of_trusted_files(image: &ImageFile, base: &Path) -> Vec<Difference> {
             difference("unreadable", &path, format!("this trusted file cannot be read: {error}"))
         }
     });
-    let gained = comparison.gained(usize::MAX).into_iter();
+    let gained = comparison.added_files(usize::MAX).into_iter();
     let message = "this is new in a trusted directory, so the program cannot see it";
     flawed.chain(gained.map(|path| difference("added", &path, message))).collect()
 }

@@ -3,7 +3,7 @@
 use crate::commands::{
     check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyArgs, sign, verify,
 };
-use crate::config::choices::Choices;
+use crate::config::enclave_options::EnclaveOptions;
 use crate::config::profiler_flags::{self, ProfilerFlags};
 use crate::image::clients::Request;
 use crate::image::parts;
@@ -120,7 +120,7 @@ pub struct RunOptions {
     #[arg(skip)]
     pub is_backend_from_variable: bool,
     #[command(flatten)]
-    pub choices: Choices,
+    pub choices: EnclaveOptions,
     /// Keep the enclave from the host's memory with protection keys, and check its exits
     #[arg(long)]
     pub confine: bool,
@@ -313,7 +313,7 @@ pub mod tests {
             parse_run("-max_bb_instrs 7 --sgx 1 -disable_traces --size=256m --stats ls cat")
                 .unwrap();
         assert_eq!(options.profiler.options(), ["-max_bb_instrs 7", "-disable_traces"]);
-        let Choices { sgx, size, .. } = options.choices;
+        let EnclaveOptions { sgx, size, .. } = options.choices;
         assert_eq!((sgx, size), (Some(SgxVersion::One), Some(Size(256 << 20))));
         assert_eq!(options.stats, Some("ls".into()));
         assert_eq!(options.arguments, ["cat"]);

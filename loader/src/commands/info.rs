@@ -1,7 +1,7 @@
 //! `ratel info`.
 
 use super::run::default_backend;
-use crate::keys::own_keys;
+use crate::keys::user_keys;
 use ratel_driver::{Finding, hardware_findings, simulator_findings};
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ pub fn report(as_json: bool) -> String {
     let (mut hardware, simulator) = (hardware_findings(), simulator_findings());
     hardware.push(ratel_host::quoting_finding());
     let backend = default_backend().to_string();
-    let key = own_keys::debug_key_path().map(|path| path.display().to_string());
+    let key = user_keys::debug_key_path().map(|path| path.display().to_string());
     if as_json {
         let report = json!({
             "version": VERSION,

@@ -2,10 +2,10 @@
 
 use super::print;
 use crate::image::image_file::{self, ImageFile};
+use crate::image::known_runtime;
 use crate::image::manifest::{self, Source};
-use crate::image::stock;
-use crate::keys::own_keys;
 use crate::keys::signing::{self, SigningKey};
+use crate::keys::user_keys;
 use crate::util::failure::Failure;
 use clap::Args;
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         let source = Source::read(path)?;
         let key = options.key.as_deref().map(SigningKey::read).transpose()?;
         let left_out =
-            Vec::from_iter(options.key.clone().into_iter().chain(own_keys::signing_key_path()));
+            Vec::from_iter(options.key.clone().into_iter().chain(user_keys::signing_key_path()));
         let compiled = source.compile(&Vec::from_iter(left_out.iter().map(PathBuf::as_path)))?;
         let sigstruct =
             key.into_iter().fold(compiled.image.sigstruct.clone(), |it, key| key.sign(it));
@@ -60,7 +60,7 @@ pub fn as_json(image: &ImageFile) -> Value {
         "product_id": sigstruct.isvprodid,
         "security_version": sigstruct.isvsvn,
         "debug": signing::is_debug(sigstruct),
-        "stock": stock::is_stock(image),
+        "stock": known_runtime::has_known_runtime(image),
         "policy": policy_digest(image),
     })
 }
@@ -70,7 +70,7 @@ pub fn report(image: &ImageFile, as_json: bool) -> String {
         return format!("{:#}", self::as_json(image));
     }
     let sigstruct = &image.sigstruct;
-    let runtime = match stock::is_stock(image) {
+    let runtime = match known_runtime::has_known_runtime(image) {
         true => "yes",
         false if image.enclave.config.clients.size() > 0 => "no: it has a client",
         false => "no: it was altered, or is from another build of Ratel",

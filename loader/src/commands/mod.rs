@@ -3,14 +3,14 @@
 mod check;
 pub mod cli;
 mod client_kit;
+mod container_init;
 mod crypt;
-mod first_process;
+mod forward_signals;
 mod info;
 mod init;
 mod keyserver;
 mod manuals;
 mod measure;
-mod passing_on;
 mod policy;
 mod profile;
 mod report;
@@ -27,7 +27,7 @@ use std::io::{self, Write};
 
 pub fn execute(command: Command) -> Result<u8, Failure> {
     match command {
-        Command::Run(options) => match first_process::serve_as_init()? {
+        Command::Run(options) => match container_init::serve_as_init()? {
             Some(status) => Ok(status),
             None => match run::prepare(*options)?.start()? {},
         },

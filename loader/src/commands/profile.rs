@@ -2,13 +2,13 @@
 
 use super::run::{self, Prepared};
 use crate::commands::cli::RunOptions;
-use crate::commands::passing_on::{Arrivals, shell_status};
+use crate::commands::forward_signals::{SignalForwarder, shell_status};
 use crate::keys::signing;
 use crate::util::failure::{Failure, say};
 use crate::util::whole_files::{self, Destination, cannot_write};
 use clap::Args;
 use ratel_driver::Backend;
-use ratel_profiler::collect::{self, Facts, Interface};
+use ratel_profiler::collect::{self, Interface, RunInfo};
 use ratel_profiler::database;
 use rustix::process::{Pid, WaitOptions, wait};
 use std::os::unix::process::ExitStatusExt;
@@ -51,8 +51,8 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
             (Some(rings), facts.interface.has_paths());
         match prepared.start()? {}
     };
-    let arrivals = Arrivals::catch().map_err(cannot_start)?;
-    let (status, lost) = collect::collect(&file, rings, facts, || supervise(child, arrivals));
+    let forwarder = SignalForwarder::catch().map_err(cannot_start)?;
+    let (status, lost) = collect::collect(&file, rings, facts, || supervise(child, forwarder));
     let lost = lost.map_err(|error| {
         Failure::new(
             format_args!("cannot write {}: {error}", path.display()),
@@ -89,7 +89,7 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
     }
 }
 
-fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prepared) -> Facts {
+fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prepared) -> RunInfo {
     let (base, is_debug) =
         (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
     let entries = entries.iter().map(|it| {
@@ -98,7 +98,7 @@ fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prep
     let words = Vec::from_iter(launch.arguments.iter().map(|word| word.to_string_lossy()));
     let is_jailed =
         launch.jail || launch.policy_options.policies().any(|policy| policy.process.jail);
-    Facts {
+    RunInfo {
         command: shlex::try_join(words.iter().map(|word| &word[..]))
             .expect("an argument has no NUL"),
         is_on_hardware: platform.backend == Backend::Sgx,
@@ -114,12 +114,12 @@ fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prep
 }
 
 /// Until every process has ended, or a signal comes after the first has. Gives that one's wait status.
-fn supervise(child: Pid, mut arrivals: Arrivals) -> i32 {
-    let status = arrivals.reap_until(child);
+fn supervise(child: Pid, mut forwarder: SignalForwarder) -> i32 {
+    let status = forwarder.reap_until(child);
     loop {
         match wait(WaitOptions::NOHANG) {
             Ok(Some(_)) => {}
-            Ok(None) if arrivals.wait(None).iter().all(|signal| *signal == libc::SIGWINCH) => {}
+            Ok(None) if forwarder.wait(None).iter().all(|signal| *signal == libc::SIGWINCH) => {}
             _ => return status,
         }
     }

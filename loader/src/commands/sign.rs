@@ -5,10 +5,10 @@ use crate::config::manifest::exposure;
 use crate::image::image_file::{self, ImageFile};
 use crate::image::manifest::{self, Compiled, Source, needs::Need};
 use crate::image::upgrade::{self, Identity};
-use crate::keys::own_keys;
 use crate::keys::signing::{self, PublicKey, SigningKey};
+use crate::keys::user_keys;
 use crate::util::failure::{Failure, say};
-use crate::util::trail::way_between;
+use crate::util::resolve_path::relative_path;
 use crate::util::whole_files::{self, Destination, cannot_write, folder_of};
 use clap::Args;
 use indicatif::HumanBytes;
@@ -64,8 +64,8 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         _ => output.clone(),
     };
     let folder = folder_of(&real).canonicalize().map_err(cannot_write(output))?;
-    let base = way_between(&folder, &source.base().canonicalize().unwrap_or_default());
-    let own_key = own_keys::signing_key_path();
+    let base = relative_path(&folder, &source.base().canonicalize().unwrap_or_default());
+    let own_key = user_keys::signing_key_path();
     let key = options.prepare.is_none().then(|| key(options.key.as_deref(), own_key.as_deref()));
     let key = key.transpose()?;
 
@@ -130,7 +130,7 @@ fn key(given: Option<&Path>, own: Option<&Path>) -> Result<SigningKey, Failure> 
     let path = own.ok_or_else(|| {
         Failure::new("there is no home directory to keep your signing key in", "give --key FILE")
     })?;
-    let (key, is_new) = own_keys::signing_key(path)?;
+    let (key, is_new) = user_keys::signing_key(path)?;
     let note =
         if is_new { ", which is new. Back it up: sealed files open only under it" } else { "" };
     say(format_args!("no --key, so signing with your own key, {}{note}", path.display()));

@@ -2,7 +2,7 @@
 
 use super::print;
 use crate::attestation::collateral::{self, Collateral};
-use crate::attestation::evidence::{self, Frames, Terms, receipts::Bill};
+use crate::attestation::evidence::{self, ExpectedRun, Frames, receipts::Receipts};
 use crate::attestation::expectation::Expectation;
 use crate::attestation::genuine::{self, PlatformState};
 use crate::attestation::{Reason, pccs::Pccs, quote::Quote};
@@ -47,7 +47,7 @@ pub struct Checks {
     #[command(flatten)]
     expectation: Expectation,
     #[command(flatten)]
-    pub terms: Terms,
+    pub expected_run: ExpectedRun,
 }
 
 fn seconds(text: &str) -> Result<u64, &'static str> {
@@ -63,7 +63,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         return verify_receipts(options);
     }
     let (quote, for_its_key) = Quote::read(&options.quote)?;
-    if options.checks.terms.are_given() {
+    if options.checks.expected_run.are_given() {
         return Err(Failure::new(
             format_args!(
                 "--nonce and --policy are for receipts, and {} is a quote",
@@ -72,7 +72,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             "for the data that a quote vouches for, use --report-data",
         ));
     }
-    let (facts, mut reasons) = options.checks.judge(&quote)?;
+    let (facts, mut reasons) = options.checks.verify(&quote)?;
     if !facts.is_empty() && for_its_key.is_some_and(|data| data != quote.enclave.report_data) {
         reasons.push(Reason::new(
             "certificate-key",
@@ -91,18 +91,18 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
 fn verify_receipts(options: &Options) -> Result<u8, Failure> {
     let (run, quote, frames) =
         Frames::open(&options.quote, RECEIPTS, "the file of `ratel run --receipts`")?;
-    let (facts, mut reasons) = options.checks.judge(&quote)?;
-    reasons.extend(options.checks.terms.compare(&run, &quote)?);
-    let bill = Bill::read(&run, frames)
+    let (facts, mut reasons) = options.checks.verify(&quote)?;
+    reasons.extend(options.checks.expected_run.compare(&run, &quote)?);
+    let receipts = Receipts::read(&run, frames)
         .map_err(|reason| reasons.push(reason))
         .ok()
         .filter(|_| reasons.is_empty());
-    let (about, totals) = (evidence::facts(&run), bill.as_ref().map(Bill::totals));
+    let (about, totals) = (evidence::facts(&run), receipts.as_ref().map(Receipts::totals));
     if options.json {
         let mut report = as_json(facts, &reasons);
         (report["run"], report["usage"]) =
             (Value::from_iter(about), totals.map(Value::from_iter).into());
-        report["by_process"] = bill.as_ref().map(Bill::by_process).into();
+        report["by_process"] = receipts.as_ref().map(Receipts::by_process).into();
         print(&format!("{report:#}"))?;
     } else {
         let usage = totals.map(|it| {
@@ -123,7 +123,7 @@ fn verify_receipts(options: &Options) -> Result<u8, Failure> {
 
 impl Checks {
     /// There are facts only if the quote is genuine.
-    pub fn judge(&self, quote: &Quote) -> Result<(Facts, Vec<Reason>), Failure> {
+    pub fn verify(&self, quote: &Quote) -> Result<(Facts, Vec<Reason>), Failure> {
         if !self.expectation.names_an_enclave() {
             return Err(Failure::new(
                 format_args!(

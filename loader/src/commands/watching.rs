@@ -1,6 +1,6 @@
 //! Runs the program as a child, passes signals on to it, and collects what it does.
 
-use crate::commands::passing_on::{Arrivals, shell_status};
+use crate::commands::forward_signals::{SignalForwarder, shell_status};
 use crate::config::manifest::schema::Signal;
 use crate::util::failure::{Failure, say};
 use libc::{SIGINT, SIGTERM};
@@ -52,7 +52,7 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
     closer.connect(&path)?;
     let collector = thread::spawn(move || collect(&socket));
 
-    let mut arrivals = Arrivals::catch()?;
+    let mut forwarder = SignalForwarder::catch()?;
     if awaits_all {
         set_child_subreaper(Some(getpid()))?;
     }
@@ -66,12 +66,12 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
         if let Some(status) = child.try_wait()? {
             break shell_status(status);
         }
-        signals.extend(arrivals.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
+        signals.extend(forwarder.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
     };
     if awaits_all {
-        signals.extend(await_orphans(&mut arrivals));
+        signals.extend(await_orphans(&mut forwarder));
     }
-    signals.extend(arrivals.pending().map(|it| Signal(it as u8)));
+    signals.extend(forwarder.pending().map(|it| Signal(it as u8)));
     closer.send(&[])?;
     let (events, processes) = collector.join().expect("a panic ends the process")?;
     let was_interrupted = [SIGINT, SIGTERM].iter().any(|it| signals.contains(&Signal(*it as u8)));
@@ -79,7 +79,7 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
 }
 
 /// Gives the signals that it has passed on to them.
-fn await_orphans(arrivals: &mut Arrivals) -> Vec<Signal> {
+fn await_orphans(forwarder: &mut SignalForwarder) -> Vec<Signal> {
     let (mut signals, mut has_said) = (Vec::new(), false);
     while let Ok(ended) = wait(WaitOptions::NOHANG) {
         if ended.is_some() {
@@ -89,7 +89,7 @@ fn await_orphans(arrivals: &mut Arrivals) -> Vec<Signal> {
                 "waiting for the program's other processes; SIGINT and SIGTERM are passed on to them",
             );
         }
-        for signal in arrivals.wait(None) {
+        for signal in forwarder.wait(None) {
             let children =
                 fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()));
             let children =

@@ -1,6 +1,6 @@
 //! Reads and checks what users write: options, manifests and policies.
 
-pub mod choices;
+pub mod enclave_options;
 pub mod hashes;
 pub mod manifest;
 pub mod monitors;

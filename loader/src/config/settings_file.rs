@@ -79,7 +79,7 @@ impl SettingsFile {
         self.check_size()?;
         let head: Head = toml::from_str(&self.text).map_err(|error| self.explain(&error))?;
         if let Some(version) = head.version.filter(|version| *version.get_ref() != VERSION) {
-            return Err(self.blame(
+            return Err(self.error_at(
                 &version,
                 format_args!(
                     "this Ratel reads version {VERSION} of the file's format, not {version}"
@@ -118,7 +118,7 @@ impl SettingsFile {
                 }
                 _ => continue,
             };
-            return Err(self.blame_at(
+            return Err(self.error_at_offset(
                 token.span().start(),
                 format_args!("the file has more than {excess}"),
                 format_args!(
@@ -130,15 +130,20 @@ impl SettingsFile {
         Ok(())
     }
 
-    pub fn blame<T>(&self, value: &Spanned<T>, what: impl Display, help: impl Display) -> Failure {
-        self.blame_at(value.span().start, what, help)
+    pub fn error_at<T>(
+        &self,
+        value: &Spanned<T>,
+        what: impl Display,
+        help: impl Display,
+    ) -> Failure {
+        self.error_at_offset(value.span().start, what, help)
     }
 
     /// Puts the line before a failure that a value has led to.
     pub fn locate<T>(&self, value: &Spanned<T>, failure: Failure) -> Failure {
         let (what, help) =
             failure.message.split_once("\n  help: ").unwrap_or((&failure.message, ""));
-        self.blame(value, what, help)
+        self.error_at(value, what, help)
     }
 
     pub fn lacks(&self, key: &str, example: &str) -> Failure {
@@ -148,7 +153,7 @@ impl SettingsFile {
         )
     }
 
-    fn blame_at(&self, offset: usize, what: impl Display, help: impl Display) -> Failure {
+    fn error_at_offset(&self, offset: usize, what: impl Display, help: impl Display) -> Failure {
         let (before, after) = self.text.split_at(self.text.floor_char_boundary(offset));
         let (number, start) = (before.matches('\n').count() + 1, before.rsplit('\n').next());
         let start = start.unwrap_or_default();
@@ -170,12 +175,12 @@ impl SettingsFile {
                 true => "its lines end in CR alone: convert it with mac2unix".into(),
                 false => format!("{} describes each key", self.manual),
             };
-            return self.blame_at(offset, message.replace("field", "key"), help);
+            return self.error_at_offset(offset, message.replace("field", "key"), help);
         };
         let known = Vec::from_iter(known.split('`').skip(1).step_by(2));
         let help = suggestion(unknown, &known)
             .unwrap_or(format!("the keys here are: {}", known.join(", ")));
-        self.blame_at(offset, format_args!("unknown key `{}`", unknown.escape_debug()), help)
+        self.error_at_offset(offset, format_args!("unknown key `{}`", unknown.escape_debug()), help)
     }
 }
 
@@ -219,9 +224,9 @@ impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
 }
 
 /// A table, or a string that stands for its main key.
-pub struct Short<T>(pub T);
+pub struct StringOrTable<T>(pub T);
 
-impl<'de, T: Deserialize<'de> + FromStr<Err: Display>> Deserialize<'de> for Short<T> {
+impl<'de, T: Deserialize<'de> + FromStr<Err: Display>> Deserialize<'de> for StringOrTable<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either<T>(PhantomData<T>);
 

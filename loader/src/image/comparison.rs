@@ -75,10 +75,10 @@ impl<'a> Comparison<'a> {
     }
 
     /// What trusted directories have on the host and not in the image, among the first `most` entries.
-    pub fn gained(&self, most: usize) -> Vec<PathBuf> {
+    pub fn added_files(&self, most: usize) -> Vec<PathBuf> {
         let hosts = self.image.hints.entries.iter().filter_map(|it| it.host.as_ref());
         let mounted = Vec::from_iter(hosts.map(|host| self.base.join(host)));
-        let mut gained = Vec::new();
+        let mut added_files = Vec::new();
         for (entry, children, host) in self.walk(most as u64, false) {
             if entry.kind != Kind::Directory {
                 continue;
@@ -98,19 +98,19 @@ impl<'a> Comparison<'a> {
                     found.file_type().is_ok_and(|it| it.is_file() || it.is_dir() || it.is_symlink())
                 };
                 if !is_known && is_fit() {
-                    gained.push(found.path());
+                    added_files.push(found.path());
                 }
             }
         }
-        gained.retain(|path| {
+        added_files.retain(|path| {
             !image_file::is_at(path) && !mounted.contains(path) && !is_kernels_own(path)
         });
-        gained.sort();
-        gained
+        added_files.sort();
+        added_files
     }
 
     /// Each trusted file that is not as it was signed: with an error if it cannot be read.
-    pub fn flawed(&self) -> impl Iterator<Item = (PathBuf, Option<io::Error>)> {
+    pub fn changed_files(&self) -> impl Iterator<Item = (PathBuf, Option<io::Error>)> {
         let with_hosts = move |(_, children, parent): (_, Vec<Entry>, PathBuf)| {
             children.into_iter().map(move |entry| (self.host(&entry, &parent), entry))
         };

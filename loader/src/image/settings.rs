@@ -1,6 +1,6 @@
 //! All that an enclave's measurement depends on, apart from the build.
 
-use crate::config::choices::{Choices, SharedMemory};
+use crate::config::enclave_options::{EnclaveOptions, SharedMemory};
 use crate::config::monitors;
 use crate::config::profiler_flags::ProfilerFlags;
 use crate::config::size::{GIB, Size};
@@ -31,7 +31,7 @@ pub struct Settings<'a> {
 impl<'a> Settings<'a> {
     /// For an enclave with no manifest, no diagnostics and no logs.
     pub fn new(
-        choices: &Choices,
+        choices: &EnclaveOptions,
         sgx2_default_size: u64,
         profiler: &'a ProfilerFlags,
         clients: &'a Clients,

@@ -1,6 +1,6 @@
 //! Keeps the debug key's recent signatures beside it, since signing takes a tenth of a short run.
 
-use crate::keys::own_keys;
+use crate::keys::user_keys;
 use crate::util::failure::Failure;
 use rsa::sha2::{Digest, Sha256};
 use rustix::process::{Resource, getrlimit};
@@ -10,7 +10,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
-/// A file holds a seal and a SIGSTRUCT.
+/// A file holds a checksum and a SIGSTRUCT.
 const FORMAT: &[u8] = b"ratel signature 1\0";
 
 pub fn sign(key_path: Option<&Path>, unsigned: Sigstruct) -> Result<Sigstruct, Failure> {
@@ -18,7 +18,7 @@ pub fn sign(key_path: Option<&Path>, unsigned: Sigstruct) -> Result<Sigstruct, F
     if let Some(signed) = entry().and_then(|entry| entry.load()) {
         return Ok(signed);
     }
-    let signed = own_keys::debug_key(key_path)?.sign(unsigned.clone());
+    let signed = user_keys::debug_key(key_path)?.sign(unsigned.clone());
     // Without it, the next run is only slower.
     let _ = entry().map(|entry| entry.store(&signed));
     Ok(signed)
@@ -39,14 +39,14 @@ impl Entry {
         Some(Self { path: key_path.with_file_name(name), request })
     }
 
-    fn seal(&self, signed: &[u8]) -> [u8; 32] {
+    fn checksum(&self, signed: &[u8]) -> [u8; 32] {
         self.request.clone().chain_update(signed).finalize().into()
     }
 
     fn load(&self) -> Option<Sigstruct> {
         let file = fs::read(&self.path).ok()?;
-        let (seal, signed) = file.split_first_chunk()?;
-        Sigstruct::try_copy_from(signed).filter(|_| *seal == self.seal(signed))
+        let (checksum, signed) = file.split_first_chunk()?;
+        Sigstruct::try_copy_from(signed).filter(|_| *checksum == self.checksum(signed))
     }
 
     fn store(&self, signed: &Sigstruct) -> io::Result<()> {
@@ -57,7 +57,7 @@ impl Entry {
         let directory = self.path.parent().expect("it is in a directory");
         fs::create_dir_all(directory)?;
         let mut file = NamedTempFile::new_in(directory)?;
-        file.write_all(&[&self.seal(bytes_of(signed)), bytes_of(signed)].concat())?;
+        file.write_all(&[&self.checksum(bytes_of(signed)), bytes_of(signed)].concat())?;
         file.persist(&self.path)?;
         Ok(())
     }

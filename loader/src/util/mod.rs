@@ -3,8 +3,8 @@
 pub mod failure;
 pub mod file_kinds;
 pub mod lookup;
+pub mod resolve_path;
 pub mod root;
 #[cfg(test)]
 pub mod testing;
-pub mod trail;
 pub mod whole_files;

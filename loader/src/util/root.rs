@@ -1,7 +1,7 @@
 //! The folder that a program takes for `/`, such as an unpacked container image.
 
 use crate::util::failure::Failure;
-use crate::util::trail::Trail;
+use crate::util::resolve_path::PathResolution;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -70,8 +70,8 @@ impl Root {
         }
     }
 
-    pub fn trail(&self, path: &Path, follows_last: bool) -> Trail {
-        Trail::of(&self.directory.join(path), follows_last, |next| {
+    pub fn resolve_path(&self, path: &Path, follows_last: bool) -> PathResolution {
+        PathResolution::of(&self.directory.join(path), follows_last, |next| {
             fs::read_link(self.on_host(next))
         })
     }
@@ -79,7 +79,7 @@ impl Root {
     /// A path by which the host reaches the same file as the program does by `path`.
     pub fn locate(&self, path: &Path, follows_last: bool) -> PathBuf {
         match self.folder {
-            Some(_) => self.on_host(&self.trail(path, follows_last).end),
+            Some(_) => self.on_host(&self.resolve_path(path, follows_last).end),
             None => path.into(),
         }
     }

@@ -1,7 +1,7 @@
 //! Small files, read up to a limit; and files that appear whole or not at all.
 
 use crate::util::failure::Failure;
-use crate::util::trail::MOST_LINKS;
+use crate::util::resolve_path::MOST_LINKS;
 use rustix::fs::{Access, OFlags, PROC_SUPER_MAGIC};
 use std::fs::{self, File, FileType, Permissions};
 use std::io::{self, Read, Write};
@@ -20,7 +20,7 @@ pub const ORDINARY: u32 = 0o666;
 const LARGEST_MIB: u64 = 4;
 const PEM_WIDTH: usize = 64;
 /// For the reader of a FIFO, who may have been started just after Ratel.
-const READER_PATIENCE: Duration = Duration::from_secs(5);
+const READER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Without a byte order mark.
 pub fn read(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
@@ -143,7 +143,7 @@ fn open_stream(path: &Path) -> io::Result<File> {
     let file = loop {
         match options.open(path) {
             Err(error) if is_fifo && error.raw_os_error() == Some(libc::ENXIO) => {
-                if began.elapsed() > READER_PATIENCE {
+                if began.elapsed() > READER_TIMEOUT {
                     let cause = "it is a FIFO that nothing reads";
                     return Err(io::Error::new(io::ErrorKind::BrokenPipe, cause));
                 }

@@ -81,7 +81,7 @@ pub struct Calls {
     pub pairs: HashMap<[usize; 2], Pair>,
     pub by_thread: HashMap<u64, Activity>,
     /// By the new thread's id in the kernel: the site that made it, and how long that took.
-    pub births: HashMap<u64, (usize, u64)>,
+    pub spawns: HashMap<u64, (usize, u64)>,
     pub pages_added: u64,
     /// From one exit's end to the next one's start.
     pub gaps: Durations,
@@ -193,7 +193,7 @@ impl Calls {
                 (site.short_sleeps + 1, site.waited + woken - start, site.overslept + end - woken);
         }
         if matches!(&kind.name[..], "Spawn" | "Fork") {
-            self.births.insert(number(row, 6)?, (index, duration));
+            self.spawns.insert(number(row, 6)?, (index, duration));
         }
         if let Some((before, its_end, was_exit)) = activity.previous.replace((index, end, is_exit))
         {

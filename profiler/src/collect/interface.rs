@@ -11,7 +11,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-pub(super) struct Allowance {
+pub(super) struct AllowRule {
     pub kind: String,
     pub rule: String,
     pub is_used: bool,
@@ -19,7 +19,7 @@ pub(super) struct Allowance {
 
 #[derive(Default)]
 pub struct Interface {
-    pub(super) all: Vec<Allowance>,
+    pub(super) all: Vec<AllowRule>,
     // These lead to places in `all`.
     calls: HashMap<u64, usize>,
     unused_patterns: Vec<(u8, Patterns, usize)>,
@@ -78,7 +78,7 @@ impl Interface {
     }
 
     fn add(&mut self, kind: &str, rule: &str) -> usize {
-        self.all.push(Allowance { kind: kind.into(), rule: rule.into(), is_used: false });
+        self.all.push(AllowRule { kind: kind.into(), rule: rule.into(), is_used: false });
         self.all.len() - 1
     }
 

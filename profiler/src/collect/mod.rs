@@ -26,7 +26,7 @@ const RECORDS_AT_A_TIME: u64 = 2000;
 const RECORDS_FOR_A_LAST_COMMIT: u64 = 500_000;
 
 /// What is known before the run.
-pub struct Facts {
+pub struct RunInfo {
     pub command: String,
     pub is_on_hardware: bool,
     pub sgx: u32,
@@ -46,7 +46,7 @@ pub struct Facts {
 pub fn collect(
     path: &Path,
     rings: Rings,
-    facts: Facts,
+    facts: RunInfo,
     supervise: impl FnOnce() -> i32,
 ) -> (i32, Result<u64>) {
     let (spool, ending) = (Spool::beside(path), OnceLock::new());
@@ -87,7 +87,13 @@ fn drain(rings: Rings, spool: &Spool, ending: &Ending) {
     }
 }
 
-fn write(path: &Path, rings: Rings, facts: Facts, spool: &Spool, drained: &Ending) -> Result<u64> {
+fn write(
+    path: &Path,
+    rings: Rings,
+    facts: RunInfo,
+    spool: &Spool,
+    drained: &Ending,
+) -> Result<u64> {
     let (mut writer, mut reader) = (Writer::create(path, facts)?, spool.reader());
     let lost = |reader: &spool::Reader| rings.lost() + reader.unread();
     let (status, end) = loop {

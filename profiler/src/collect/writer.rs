@@ -1,6 +1,6 @@
 //! Turns records into rows.
 
-use super::Facts;
+use super::RunInfo;
 use super::memory::{self, PagingCounters};
 use super::places::Namer;
 use crate::{Result, database};
@@ -34,7 +34,7 @@ pub struct Writer {
     database: Connection,
     /// After the database, since closing any descriptor of the file ends SQLite's locks.
     _lock: File,
-    facts: Facts,
+    facts: RunInfo,
     namer: Namer,
     paging: Option<PagingCounters>,
     /// Those that have not ended.
@@ -56,7 +56,7 @@ fn is_forwarded(call: &Call) -> bool {
 }
 
 impl Writer {
-    pub fn create(path: &Path, facts: Facts) -> Result<Self> {
+    pub fn create(path: &Path, facts: RunInfo) -> Result<Self> {
         let (database, _lock) = database::create(path)?;
         let paging = facts.is_on_hardware.then(PagingCounters::open).flatten();
         let backend = if facts.is_on_hardware { "sgx" } else { "sim" };
@@ -134,7 +134,7 @@ impl Writer {
         let added = call.pages_accepted.saturating_sub(process.pages_accepted);
         process.pages_accepted += added;
         if call.op == Op::Exit as u16 && call.end == 0 {
-            // Its other threads have left no word of their end.
+            // Its other threads have left no record of their end.
             process.exit = Some(call.start);
             let values = params![self.time(call.start), pid];
             self.run("UPDATE threads SET end = ?1 WHERE pid = ?2 AND end > ?1", values)?;

@@ -8,7 +8,7 @@ mod threads;
 use crate::analysis::{Analysis, calls::Site, tables::Place};
 use serde::Serialize;
 
-/// Less than this, or than this share of the run, is not worth a word.
+/// Less than this, or than this share of the run, is not worth reporting.
 const LEAST_SAVING: f64 = 1e6;
 const LEAST_SHARE: f64 = 0.01;
 

@@ -14,7 +14,7 @@ pub fn short_lived(analysis: &Analysis) -> Vec<Finding> {
     let mut groups = BTreeMap::<usize, (u64, f64, f64)>::new();
     for (id, thread) in &analysis.threads {
         let (Some(setup), Some(&(site, making))) =
-            (thread.setup, analysis.calls.births.get(&thread.tid))
+            (thread.setup, analysis.calls.spawns.get(&thread.tid))
         else {
             continue;
         };

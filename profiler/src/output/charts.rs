@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::analysis::calls::{Kind, SLICES};
-use crate::units::{share, size, tame, time};
+use crate::units::{sanitize, share, size, time};
 use maud::{Markup, html};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -116,10 +116,10 @@ pub fn call_graph(analysis: &Analysis) -> Markup {
         }
         @for function in functions.clone() {
             @let name = if function == 0 { "(Ratel, or not known)" } else { &analysis.places.functions[function] };
-            (label("end", [364.0, row_of(&mut functions, function) + 4.0], &tame(name, 50)))
+            (label("end", [364.0, row_of(&mut functions, function) + 4.0], &sanitize(name, 50)))
         }
         @for kind in kinds.clone() {
-            (label("start", [676.0, row_of(&mut kinds, kind) + 4.0], &format!("{} × {}", tame(&calls.kinds[kind].name, 16), calls.kinds[kind].count)))
+            (label("start", [676.0, row_of(&mut kinds, kind) + 4.0], &format!("{} × {}", sanitize(&calls.kinds[kind].name, 16), calls.kinds[kind].count)))
         }
     };
     canvas(
@@ -155,7 +155,7 @@ impl<'a> Flame<'a> {
             if width >= 1.0 {
                 let tip = format!(
                     "{}: {}, {}",
-                    tame(name, 300),
+                    sanitize(name, 300),
                     time(part.time),
                     share(part.time, whole)
                 );
@@ -164,7 +164,7 @@ impl<'a> Flame<'a> {
                     label(
                         "start",
                         [x + 3.0, depth * ROW + 13.0],
-                        &tame(name, (width / LETTER) as usize - 2),
+                        &sanitize(name, (width / LETTER) as usize - 2),
                     )
                 }));
                 deepest = deepest.max(part.draw(x, depth + 1.0, whole, into));
@@ -226,7 +226,7 @@ pub fn timelines(analysis: &Analysis) -> Markup {
     let contents = html! {
         @for (row, (thread, slices)) in shown.iter().enumerate() {
             @let (top, tall) = (row as f64 * ROW, |part: u64| (ROW - 3.0) * (part as f64 * SLICES as f64 / duration).min(1.0));
-            (label("end", [LEFT - 6.0, top + 12.0], &tame(&thread.label(), 26)))
+            (label("end", [LEFT - 6.0, top + 12.0], &sanitize(&thread.label(), 26)))
             (bar("program", [x_of(thread.start), top, (x_of(thread.end) - x_of(thread.start)).max(1.0), ROW - 3.0], None))
             @for (class, part, direction, y) in [("host", 0, -1.0, top + ROW - 3.0), ("waiting", 1, 1.0, top)] {
                 @let busy = slices.iter().enumerate().filter(|(_, slice)| slice[part] > 0);

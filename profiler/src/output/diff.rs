@@ -3,7 +3,7 @@
 use super::summary::table;
 use crate::analysis::Analysis;
 use crate::findings;
-use crate::units::{tame, time};
+use crate::units::{sanitize, time};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -87,8 +87,11 @@ impl Diff {
                 .chain(parts.map(|((name, before), (_, after))| times(name, [before, after]))),
         ) + "\n";
         let calls = self.calls.iter().take(MOST_CALLS).map(|it| {
-            [times(&tame(&it.name, 24), it.total), it.count.map(|count| count.to_string()).into()]
-                .concat()
+            [
+                times(&sanitize(&it.name, 24), it.total),
+                it.count.map(|count| count.to_string()).into(),
+            ]
+            .concat()
         });
         text += &table(
             [head(&["call", "before", "after", "change", "count", "then"])]
@@ -96,7 +99,7 @@ impl Diff {
                 .chain(calls),
         );
         for (label, titles) in [("Gone", &self.findings_gone), ("New", &self.findings_new)] {
-            text.extend(titles.iter().map(|title| format!("\n{label}: {}", tame(title, 100))));
+            text.extend(titles.iter().map(|title| format!("\n{label}: {}", sanitize(title, 100))));
         }
         text
     }

@@ -3,7 +3,7 @@
 use super::{charts, summary};
 use crate::analysis::Analysis;
 use crate::findings::Finding;
-use crate::units::{share, tame, time};
+use crate::units::{sanitize, share, time};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 const MOST_FINDINGS: usize = 50;
@@ -51,11 +51,11 @@ pub fn page(analysis: &Analysis, findings: &[Finding]) -> String {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
                 meta name="viewport" content="width=device-width";
-                title { "Profile of " (tame(command, 60)) }
+                title { "Profile of " (sanitize(command, 60)) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
-                h1 { code { (tame(command, 300)) } }
+                h1 { code { (sanitize(command, 300)) } }
                 p { @for line in summary::facts(analysis) { (line) "." br; } }
                 (findings_section(findings))
                 h2 { "Where the threads' time went" }

@@ -2,7 +2,7 @@
 
 use crate::analysis::{Analysis, calls::Kind};
 use crate::findings::Finding;
-use crate::units::{share, size, tame, time};
+use crate::units::{sanitize, share, size, time};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -16,7 +16,7 @@ pub(super) const COLUMNS: [&str; 9] =
 pub(super) fn cells(kind: &Kind) -> Vec<String> {
     let it = kind.durations.statistics();
     let times = [it.total, it.mean, it.median, it.deviation, it.p90, it.p95, it.p99].map(time);
-    [tame(&kind.name, 24), kind.count.to_string()].into_iter().chain(times).collect()
+    [sanitize(&kind.name, 24), kind.count.to_string()].into_iter().chain(times).collect()
 }
 
 pub(super) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -73,7 +73,7 @@ pub(super) fn headline(finding: &Finding) -> String {
 pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
     let mut text = format!(
         "{}\n{}\n\nWhere the threads' time went\n",
-        tame(&analysis.run.command, 100),
+        sanitize(&analysis.run.command, 100),
         facts(analysis).join("\n")
     );
     let parts = analysis.time.parts();
@@ -89,7 +89,7 @@ pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
     let busiest = functions.iter().take(3).filter_map(|(count, place)| {
         Some(format!(
             "{} {}",
-            tame(&analysis.places.get(*place)?.function, 40),
+            sanitize(&analysis.places.get(*place)?.function, 40),
             share(*count as f64, samples)
         ))
     });
@@ -104,14 +104,14 @@ pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
     );
     text += if findings.is_empty() { "\nNo findings.\n" } else { "\nFindings\n" };
     for (rank, finding) in (1..).zip(findings.iter().take(MOST_FINDINGS)) {
-        text += &format!("{rank}. {}\n", tame(&headline(finding), LONGEST_TEXT));
+        text += &format!("{rank}. {}\n", sanitize(&headline(finding), LONGEST_TEXT));
         let lines = [
             ("evidence", Some(finding.evidence.clone())),
             ("place", finding.place_as_text()),
             ("remedy", Some(finding.remedy.clone())),
         ];
         text.extend(lines.into_iter().filter_map(|(label, line)| {
-            Some(format!("   {label:10}{}\n", tame(&line?, LONGEST_TEXT)))
+            Some(format!("   {label:10}{}\n", sanitize(&line?, LONGEST_TEXT)))
         }));
     }
     if let Some(more @ 1..) = findings.len().checked_sub(MOST_FINDINGS) {

@@ -55,7 +55,7 @@ pub fn check_enclave(policy: &Policy, config: &Config, is_image: bool) -> Result
 
 /// What the run must have been.
 #[derive(Args)]
-pub struct Terms {
+pub struct ExpectedRun {
     /// For a run's evidence: the nonce that you gave for it
     #[arg(long, value_name = "TEXT", value_parser = nonce)]
     nonce: Option<String>,
@@ -64,7 +64,7 @@ pub struct Terms {
     policy: Vec<PathBuf>,
 }
 
-impl Terms {
+impl ExpectedRun {
     pub fn are_given(&self) -> bool {
         self.nonce.is_some() || !self.policy.is_empty()
     }

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 /// Each process's newest receipt. They are cumulative, so a copy of one adds nothing.
-pub struct Bill {
+pub struct Receipts {
     newest: BTreeMap<ProcessPath, Receipt>,
     is_cut: bool,
 }
 
-impl Bill {
+impl Receipts {
     pub fn read(run: &Run, mut frames: Frames) -> Result<Self, Reason> {
         let mut newest = BTreeMap::<_, Receipt>::new();
         while let Some(frame) = frames.next()? {

@@ -26,7 +26,7 @@ const UNMISTAKABLE_LENGTH: usize = 20;
 pub struct Changes {
     pub plain: Entries,
     pub private: Entries,
-    /// All that was changed, and that nothing had settled.
+    /// All that was changed, and that no option or earlier entry had covered.
     pub changed: Paths,
     /// What lies in [`SCRATCH`] itself, and so needs no entry.
     pub scratch: Paths,
@@ -38,7 +38,7 @@ pub struct Changes {
     pub unused: Paths,
 }
 
-struct Sorter<'a> {
+struct Classifier<'a> {
     history: &'a History,
     plan: &'a Plan<'a>,
     contents: &'a Contents,
@@ -64,65 +64,65 @@ impl Changes {
         let search_path = lists
             .flat_map(|(_, list)| Vec::from_iter(env::split_paths(&list)))
             .map(|it| plan.real(it));
-        let sorter = Sorter { history, plan, contents, search_path: search_path.collect() };
+        let classifier = Classifier { history, plan, contents, search_path: search_path.collect() };
 
         let mut changes =
             Self { changed: history.those(|usage| usage.is_changed), ..Self::default() };
-        changes.changed.retain(|path| !plan.is_settled(path) && !is_bytecode(path));
-        changes.scratch = sorter.scratch(&changes.changed);
-        let mut rest = sorter.tops(&changes.changed);
+        changes.changed.retain(|path| !plan.is_protected_already(path) && !is_bytecode(path));
+        changes.scratch = classifier.scratch(&changes.changed);
+        let mut rest = classifier.tops(&changes.changed);
         rest.retain(|path| !covers(&changes.scratch, path));
         let is_trusted = |path: &PathBuf| plan.trusted.covers(path) && !history.usage(path).is_new;
         changes.kept_trusted = rest.extract_if(.., is_trusted).collect();
         changes.changed.retain(|path| !covers(&changes.kept_trusted, path));
 
-        rest.retain(|path| !changes.add_if_empty(&sorter, path));
-        let private = sorter.private(&rest);
+        rest.retain(|path| !changes.add_if_empty(&classifier, path));
+        let private = classifier.private(&rest);
         for (directory, paths) in by_directory(&rest) {
             let (private, plain): (Vec<_>, Vec<_>) =
                 paths.into_iter().partition(|it| private.contains(*it));
-            changes.add_directory(&sorter, directory, &plain, &private);
+            changes.add_directory(&classifier, directory, &plain, &private);
         }
         changes.plain.patterns.retain(|pattern| !changes.private.patterns.contains(pattern));
-        changes.add_the_hosts_own(&sorter);
-        changes.add_scratch_inside(&sorter);
+        changes.add_the_hosts_own(&classifier);
+        changes.add_scratch_inside(&classifier);
         changes
     }
 
     fn add_directory(
         &mut self,
-        sorter: &Sorter,
+        classifier: &Classifier,
         directory: &Path,
         plain: &[&PathBuf],
         private: &[&PathBuf],
     ) {
-        let is_listed = sorter.history.usage(directory).is_read;
-        if plain.is_empty() && sorter.is_dedicated(directory, &[]) {
+        let is_listed = classifier.history.usage(directory).is_read;
+        if plain.is_empty() && classifier.is_dedicated(directory, &[]) {
             self.private.paths.insert(directory.into());
             return;
         } else if private.is_empty()
             && !is_listed
-            && sorter.is_dedicated(directory, plain)
-            && !sorter.is_probed(directory, plain)
+            && classifier.is_dedicated(directory, plain)
+            && !classifier.is_probed(directory, plain)
         {
             self.plain.paths.insert(directory.into());
             return;
         }
         let pattern = |names| Pattern { directory: directory.into(), names };
         let temporary =
-            |path: &&PathBuf| pattern(names::of_temporary(name_of(path), sorter.contents));
+            |path: &&PathBuf| pattern(names::of_temporary(name_of(path), classifier.contents));
         self.private.patterns.extend(private.iter().map(temporary));
         let mut alike = BTreeMap::<_, usize>::new();
         plain
             .iter()
             .for_each(|it| *alike.entry(names::with_any_numbers(name_of(it))).or_default() += 1);
         for path in plain {
-            let (name, on_host) = (name_of(path), sorter.plan.root.on_host(path));
+            let (name, on_host) = (name_of(path), classifier.plan.root.on_host(path));
             let numbered = names::with_any_numbers(name);
-            let wider = match sorter.is_temporary(path) {
+            let wider = match classifier.is_temporary(path) {
                 _ if names::is_code(path) => None,
                 true => Some(temporary(path).names),
-                false => (alike[&numbered] > 1 || names::is_numbered(name, sorter.contents))
+                false => (alike[&numbered] > 1 || names::is_numbered(name, classifier.contents))
                     .then_some(numbered),
             };
             let is_safe = |it: &Vec<u8>| {
@@ -135,20 +135,20 @@ impl Changes {
                     .extend(SQLITE_ENDINGS.map(|it| pattern([&names, it.as_bytes()].concat())));
             }
             // A path that a manifest lists cannot be removed or renamed.
-            if names == escape(name) && !sorter.history.usage(path).is_renamed {
+            if names == escape(name) && !classifier.history.usage(path).is_renamed {
                 self.plain.paths.insert((*path).clone());
             } else {
                 self.plain.patterns.insert(pattern(names));
             }
         }
-        if is_listed && !plain.is_empty() && !sorter.plan.directory.starts_with(directory) {
+        if is_listed && !plain.is_empty() && !classifier.plan.directory.starts_with(directory) {
             self.partly_plain.insert(directory.into());
         }
     }
 
     /// Devices, sockets and the kernel's files have no contents to hash. Each must have been opened.
-    fn add_the_hosts_own(&mut self, sorter: &Sorter) {
-        let Sorter { history, plan, .. } = sorter;
+    fn add_the_hosts_own(&mut self, classifier: &Classifier) {
+        let Classifier { history, plan, .. } = classifier;
         let mut own = history.those(|usage| usage.is_read || usage.is_written);
         own.retain(|path| {
             let Ok(found) = plan.root.on_host(path).metadata() else { return false };
@@ -159,32 +159,32 @@ impl Changes {
                 && !covers(&self.scratch, path)
         });
         own.extend(history.kernels.iter().cloned());
-        own.retain(|path| !plan.is_settled(path) && !self.plain.covers(path));
+        own.retain(|path| !plan.is_protected_already(path) && !self.plain.covers(path));
         self.plain.paths.extend(outermost(&own));
     }
 
     /// A directory that the run made and left without files. Says whether it is one.
-    fn add_if_empty(&mut self, sorter: &Sorter, path: &Path) -> bool {
-        let on_host = sorter.plan.root.on_host(path);
+    fn add_if_empty(&mut self, classifier: &Classifier, path: &Path) -> bool {
+        let on_host = classifier.plan.root.on_host(path);
         let is_empty =
             WalkDir::new(&on_host).into_iter().all(|it| it.is_ok_and(|it| it.file_type().is_dir()));
         let inside = Vec::from_iter(under(&self.changed, path).skip(1));
-        let passes_files_on = sorter
+        let passes_files_on = classifier
             .history
             .moves
             .iter()
             .any(|(old, new)| old.starts_with(path) != new.starts_with(path));
         if !is_empty
             || passes_files_on
-            || !sorter.history.usage(path).is_new
-            || inside.iter().any(|it| sorter.history.usage(it).is_node)
+            || !classifier.history.usage(path).is_new
+            || inside.iter().any(|it| classifier.history.usage(it).is_node)
         {
             return false;
         }
         let is_closed = on_host.metadata().is_ok_and(|found| found.mode() & 0o077 == 0);
         if is_closed
             || names::is_for_scratch(name_of(path))
-            || inside.iter().any(|it| sorter.is_temporary(it))
+            || inside.iter().any(|it| classifier.is_temporary(it))
         {
             self.private.patterns.insert(Pattern::exactly(path));
             return true;
@@ -194,27 +194,27 @@ impl Changes {
     }
 
     /// Those of the temporary files in a plain directory that are for no file there.
-    fn add_scratch_inside(&mut self, sorter: &Sorter) {
+    fn add_scratch_inside(&mut self, classifier: &Classifier) {
         let moved = Paths::from_iter(
-            sorter.history.moves.iter().flat_map(|(old, new)| [old.clone(), new.clone()]),
+            classifier.history.moves.iter().flat_map(|(old, new)| [old.clone(), new.clone()]),
         );
         let is_scratch = |path: &&PathBuf| {
-            let plain = |it: &Path| self.plain.covers(it) && sorter.is_there(it);
-            sorter.is_temporary(path)
+            let plain = |it: &Path| self.plain.covers(it) && classifier.is_there(it);
+            classifier.is_temporary(path)
                 && plain(parent(path))
                 && under(&moved, path).next().is_none()
-                && !sorter.history.usage(path).is_node
+                && !classifier.history.usage(path).is_node
         };
         let pattern = |path: &Path| Pattern {
             directory: parent(path).into(),
-            names: names::of_temporary(name_of(path), sorter.contents),
+            names: names::of_temporary(name_of(path), classifier.contents),
         };
         // A database's own files come and go too, so only a name that was made up at random counts.
         let is_unmistakable = |it: &Pattern| {
             let is_anothers = |path: &PathBuf| {
                 parent(path) == it.directory
                     && it.covers(path)
-                    && (moved.contains(path) || sorter.is_there(path))
+                    && (moved.contains(path) || classifier.is_there(path))
             };
             it.names.contains(&b'?')
                 && (names::is_for_scratch(&it.names) || it.names.ends_with(b"??????"))
@@ -227,7 +227,7 @@ impl Changes {
     }
 }
 
-impl Sorter<'_> {
+impl Classifier<'_> {
     fn is_there(&self, path: &Path) -> bool {
         self.plan.root.on_host(path).symlink_metadata().is_ok()
     }

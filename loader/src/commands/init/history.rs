@@ -2,8 +2,8 @@
 
 use super::entry::Paths;
 use super::plan::Plan;
+use crate::util::resolve_path::PathResolution;
 use crate::util::root::{Root, is_kernels_own};
-use crate::util::trail::Trail;
 use ratel_catalog::MachineFile;
 use ratel_catalog::tree::Tree;
 use ratel_host::watch::{Event, Use};
@@ -53,7 +53,7 @@ pub struct Usage {
 pub struct History {
     /// Each is real. None is in `/proc`, or among what every program has.
     pub paths: BTreeMap<PathBuf, Usage>,
-    pub trails: Vec<Trail>,
+    pub resolved_paths: Vec<PathResolution>,
     /// The old and the new path of each `rename` and `link`.
     pub moves: Vec<(PathBuf, PathBuf)>,
     /// What was looked for, and never there.
@@ -95,7 +95,7 @@ impl History {
         for event in events {
             let mut paths = event.path.split(|byte| *byte == 0).map(|path| seen_from(root, path));
             let Some(path) = paths.next().flatten() else { continue };
-            let real = |path: &Path| root.trail(path, false).end;
+            let real = |path: &Path| root.resolve_path(path, false).end;
             match event.kind {
                 Use::ControlJobs => history.controls_jobs = true,
                 Use::PassPipe => history.passes_pipes = true,
@@ -133,12 +133,14 @@ impl History {
         let from_host = FROM_HOST.iter().find(|(path, _)| named == Path::new(path));
         if let Some((_, key)) = from_host.filter(|_| only_reads && root.folder().is_none()) {
             let real = plan.real(named);
-            self.from_host
-                .extend((!plan.trusted.covers(&real) && !plan.is_settled(&real)).then_some(key));
+            self.from_host.extend(
+                (!plan.trusted.covers(&real) && !plan.is_protected_already(&real)).then_some(key),
+            );
             return;
         }
-        let trail = root.trail(named, !matches!(kind, Use::Rename | Use::Make | Use::MakeNode));
-        let end = &trail.end;
+        let resolved =
+            root.resolve_path(named, !matches!(kind, Use::Rename | Use::Make | Use::MakeNode));
+        let end = &resolved.end;
         let mut machines = OF_THIS_MACHINE.iter().chain(MachineFile::PATHS.iter().map(|it| &it.0));
         if machines.any(|top| end.starts_with(top)) || named == Path::new("/etc/mtab") {
             return;
@@ -159,7 +161,7 @@ impl History {
             usage.is_ensured |= kind == Use::Ensure;
             usage.is_node |= kind == Use::MakeNode;
         }
-        self.trails.push(trail);
+        self.resolved_paths.push(resolved);
     }
 
     /// Every program has its own part.

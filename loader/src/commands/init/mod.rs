@@ -13,12 +13,12 @@ mod names;
 mod placement;
 mod plan;
 mod reads;
+mod scratch_dirs;
 mod secrets;
-mod stage;
 mod warnings;
 
 use crate::commands::watching;
-use crate::config::choices::Choices;
+use crate::config::enclave_options::EnclaveOptions;
 use crate::config::manifest::exposure;
 use crate::config::manifest::schema::{Text, Variable};
 use crate::image::manifest::{self, Source};
@@ -33,7 +33,7 @@ use placement::Placement;
 use plan::Plan;
 use ratel_driver::Backend;
 use reads::Reads;
-use stage::Stage;
+use scratch_dirs::ScratchDirs;
 use std::env;
 use std::path::{Path, PathBuf};
 
@@ -73,7 +73,7 @@ pub struct Options {
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
     backend: Option<Backend>,
     #[command(flatten)]
-    choices: Choices,
+    choices: EnclaveOptions,
     /// The program, which is looked up in PATH, and its arguments [default: the manifest's]
     #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
     arguments: Vec<String>,
@@ -101,12 +101,12 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     whole_files::check_output(output, true)?;
     let plan = Plan::of(options)?;
 
-    let stage = Stage::set(&plan)?;
-    let started = stage.started;
-    // A process that lived on could write plaintext after the stage is cleared.
+    let scratch_dirs = ScratchDirs::set(&plan)?;
+    let started = scratch_dirs.started;
+    // A process that lived on could write plaintext after the directories are cleared.
     let watched = watching::watch(&plan.words_for_run(), !plan.encrypted.paths.is_empty());
     let history = watched.as_ref().ok().map(|watched| History::of(&watched.events, &plan, started));
-    stage.clear(history.as_ref());
+    scratch_dirs.clear(history.as_ref());
     let (watched, history) = (watched?, history.unwrap_or_default());
     secrets::check_no_ciphertext(&history)?;
     if !watched.has_started() {

@@ -9,8 +9,8 @@ use super::names::pattern;
 use super::plan::Plan;
 use crate::image::manifest::{Source, USUAL_DIRECTORY};
 use crate::util::failure::Failure;
+use crate::util::resolve_path::relative_path;
 use crate::util::root::{Root, is_common};
-use crate::util::trail::way_between;
 use regex::bytes::{Captures, Regex};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -116,7 +116,7 @@ impl Placement {
     /// As the manifest writes it.
     pub fn entry(&self, path: &Path) -> PathBuf {
         let is_relative = self.top.as_ref().is_some_and(|(top, _)| path.starts_with(top));
-        if is_relative { way_between(&self.directory, path) } else { path.into() }
+        if is_relative { relative_path(&self.directory, path) } else { path.into() }
     }
 
     /// An argument or a variable's value, for the signed run.
@@ -156,9 +156,12 @@ fn checkout<'a>(plan: &'a Plan, history: &History) -> &'a Path {
         directory.ancestors().find(|above| above.join(".git").exists() && !is_common(above));
     let in_repository =
         used(plan, history).filter(|path| repository.is_some_and(|top| path.starts_with(top)));
-    let turns =
-        history.trails.iter().filter(|it| it.start.starts_with(directory)).flat_map(|it| &it.turns);
-    let left = turns
+    let left_by_dotdot = history
+        .resolved_paths
+        .iter()
+        .filter(|it| it.start.starts_with(directory))
+        .flat_map(|it| &it.left_by_dotdot);
+    let left = left_by_dotdot
         .filter(|turn| directory.starts_with(turn))
         .map(|turn| shared_start(directory, parent(turn)));
     let options = plan.options;
@@ -184,7 +187,7 @@ fn obstacle(top: &Path, plan: &Plan, history: &History, contents: &Contents) -> 
     {
         return Some(format!("{path:?} holds that path"));
     }
-    let mut links = history.trails.iter().flat_map(|trail| &trail.links);
+    let mut links = history.resolved_paths.iter().flat_map(|resolved| &resolved.links);
     let leads_in = |link: &&PathBuf| {
         fs::read_link(link).is_ok_and(|target| {
             target.starts_with(top) || !link.starts_with(top) && plan.real(link).starts_with(top)

@@ -4,11 +4,11 @@ use super::entry::{Entries, Paths};
 use super::placement::Placement;
 use super::{Options, secrets};
 use crate::commands::run::{default_backend, default_size};
-use crate::config::choices::{Choices, SharedMemory};
+use crate::config::enclave_options::{EnclaveOptions, SharedMemory};
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema;
 use crate::config::monitors;
-use crate::config::settings_file::Short;
+use crate::config::settings_file::StringOrTable;
 use crate::config::size::Size;
 use crate::image::image_file;
 use crate::image::manifest::{Source, USUAL_SEARCH_PATH, USUAL_TLS_DIRECTORY};
@@ -36,9 +36,9 @@ pub struct Plan<'a> {
     /// The watched run has no others, so that it does what the signed one will.
     pub environment: BTreeMap<String, String>,
     pub passed: BTreeSet<String>,
-    pub choices: Choices,
+    pub choices: EnclaveOptions,
     pub ra_tls: Option<PathBuf>,
-    // What the options and the earlier manifest have settled.
+    // What the options and the earlier manifest have decided.
     pub trusted: Entries,
     pub plain: Entries,
     pub encrypted: Entries,
@@ -131,7 +131,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn real(&self, path: impl AsRef<Path>) -> PathBuf {
-        self.root.trail(&self.directory.join(path), true).end
+        self.root.resolve_path(&self.directory.join(path), true).end
     }
 
     fn take_from(&mut self, source: &Source, placement: &Placement) -> Result<(), Failure> {
@@ -148,12 +148,12 @@ impl<'a> Plan<'a> {
             .map(|(name, value)| (name.0.clone(), placement.outside(value)))
             .collect();
         self.passed = schema.host_environment.iter().map(|name| name.0.clone()).collect();
-        self.choices = Choices { shared_memory: None, ..source.choices()? };
+        self.choices = EnclaveOptions { shared_memory: None, ..source.choices()? };
 
         let real = |path: &str| self.real(placement.outside(path));
         let entries = |lines: &schema::Entries| {
             let mut entries = Entries::default();
-            for Short(entry) in lines.iter().map(|line| line.get_ref()) {
+            for StringOrTable(entry) in lines.iter().map(|line| line.get_ref()) {
                 match &entry.pattern {
                     Some(Pattern { directory, names }) => {
                         let directory =
@@ -258,7 +258,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether the path has a protection already that needs no hash.
-    pub fn is_settled(&self, path: &Path) -> bool {
+    pub fn is_protected_already(&self, path: &Path) -> bool {
         [&self.plain, &self.encrypted, &self.private].iter().any(|list| list.covers(path))
             || self.tls_files().any(|file| file == path)
     }

@@ -7,8 +7,8 @@ use super::names::{self, LANGUAGES, name_of};
 use super::plan::Plan;
 use super::secrets;
 use crate::util::file_kinds::is_sqlite_database;
+use crate::util::resolve_path::PathResolution;
 use crate::util::root::{is_common, is_kernels_own};
-use crate::util::trail::Trail;
 use rustix::fs::Access;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -56,7 +56,7 @@ pub struct Reads {
     pub unread_keys: Paths,
 }
 
-struct Gatherer<'a> {
+struct Collector<'a> {
     plan: &'a Plan<'a>,
     changes: &'a Changes,
     /// Those that no earlier entry covers.
@@ -89,11 +89,11 @@ fn fits(directory: &Path, most_entries: usize, most_bytes: u64) -> bool {
 impl Reads {
     pub fn of(history: &History, plan: &Plan, changes: &Changes) -> Self {
         let (mut reads, mut examined) = (Self::default(), Paths::new());
-        let mut gatherer = Gatherer { plan, changes, files: Paths::new(), listed: Paths::new() };
+        let mut collector = Collector { plan, changes, files: Paths::new(), listed: Paths::new() };
         for (path, usage) in history
             .paths
             .iter()
-            .filter(|(path, _)| !gatherer.needs_no_hash(path))
+            .filter(|(path, _)| !collector.needs_no_hash(path))
             .collect::<Vec<_>>()
         {
             let on_host = plan.root.on_host(path);
@@ -102,7 +102,7 @@ impl Reads {
                 Ok(found) if found.is_dir() && !is_known => {
                     let is_listed =
                         usage.is_read && !is_kernels_own(path) && !plan.trusted.has_any_under(path);
-                    gatherer.listed.extend(is_listed.then(|| path.clone()));
+                    collector.listed.extend(is_listed.then(|| path.clone()));
                     reads.directories.insert(path.clone());
                 }
                 Ok(found) if !found.is_file() || is_kernels_own(path) || !is_readable(&on_host) => {
@@ -110,7 +110,7 @@ impl Reads {
                 Ok(_) if usage.is_read || usage.is_written => {
                     reads.opened.insert(path.clone());
                     reads.unchanged.extend(usage.is_written.then(|| path.clone()));
-                    gatherer.files.extend((!is_known).then(|| path.clone()));
+                    collector.files.extend((!is_known).then(|| path.clone()));
                 }
                 Ok(_) if !is_known && !secrets::is_private_key(&on_host) => {
                     _ = examined.insert(path.clone())
@@ -124,21 +124,21 @@ impl Reads {
             .filter(|it| !is_sqlite_database(&plan.root.on_host(it)))
             .cloned()
             .collect();
-        let whole = gatherer.whole_directories(&mut reads.not_whole);
-        reads.trusted.paths = gatherer.modules_beside(&whole);
-        let unwinder = gatherer
+        let whole = collector.whole_directories(&mut reads.not_whole);
+        reads.trusted.paths = collector.modules_beside(&whole);
+        let unwinder = collector
             .files
             .iter()
             .find(|it| it.ends_with("libc.so.6"))
             .map(|it| it.with_file_name(UNWINDER));
-        let files = gatherer
+        let files = collector
             .files
             .iter()
             .cloned()
             .chain(examined)
             .chain(unwinder.filter(|it| plan.root.on_host(it).exists()));
-        reads.unread_keys = gatherer.keys_in(&whole);
-        let data = gatherer.data_of_languages(&whole);
+        reads.unread_keys = collector.keys_in(&whole);
+        let data = collector.data_of_languages(&whole);
         reads.trusted.paths.extend(files.chain(whole));
         reads.trusted.paths = outermost(&reads.trusted.paths);
         let is_partial = |directory: &&Path| {
@@ -149,35 +149,39 @@ impl Reads {
                 && paths.any(|it| {
                     !reads.trusted.covers(&it)
                         && !plan.trusted.covers(&it)
-                        && !gatherer.needs_no_hash(&it)
+                        && !collector.needs_no_hash(&it)
                 })
         };
         let beside =
-            BTreeSet::from_iter(under(&gatherer.files, &plan.directory).map(|path| parent(path)));
+            BTreeSet::from_iter(under(&collector.files, &plan.directory).map(|path| parent(path)));
         reads.partly_trusted = beside
             .into_iter()
             .filter(|_| plan.root.folder().is_none())
             .filter(is_partial)
             .map(Path::to_owned)
             .collect();
-        reads.add_the_ways(&history.trails, &gatherer);
+        reads.add_paths_through_links(&history.resolved_paths, &collector);
         let data = Vec::from_iter(
             data.filter(|it| !reads.trusted.covers(it) && !plan.trusted.covers(&plan.real(it))),
         );
         reads.trusted.paths.extend(data);
-        reads.trust_whole_root(&gatherer);
+        reads.trust_whole_root(&collector);
         reads
     }
 
     /// A path through links to a trusted file is listed as it is, since the signer follows it.
-    fn add_the_ways(&mut self, trails: &[Trail], gatherer: &Gatherer) {
-        let Gatherer { plan, changes, .. } = gatherer;
+    fn add_paths_through_links(
+        &mut self,
+        resolved_paths: &[PathResolution],
+        collector: &Collector,
+    ) {
+        let Collector { plan, changes, .. } = collector;
         let is_there = |path: &Path| {
-            self.trusted.covers(path) || plan.trusted.covers(path) || gatherer.needs_no_hash(path)
+            self.trusted.covers(path) || plan.trusted.covers(path) || collector.needs_no_hash(path)
         };
         let (mut through_links, mut implied) = (Paths::new(), Paths::new());
-        for Trail { start, end, links, turns } in
-            trails.iter().filter(|it| !plan.is_settled(&it.end))
+        for PathResolution { start, end, links, left_by_dotdot } in
+            resolved_paths.iter().filter(|it| !plan.is_protected_already(&it.end))
         {
             let is_new = links.iter().any(|link| !is_there(link) && !implied.contains(link));
             let is_tidy = !start.to_string_lossy().contains("/../");
@@ -186,12 +190,12 @@ impl Reads {
                 && is_tidy
                 && plan.root.on_host(end).is_file()
                 && is_trusted
-                && !gatherer.needs_no_hash(end)
+                && !collector.needs_no_hash(end)
             {
                 through_links.insert(start.clone());
                 implied.extend(links.iter().chain([end]).cloned());
             } else {
-                self.directories.extend(links.iter().chain(turns).cloned());
+                self.directories.extend(links.iter().chain(left_by_dotdot).cloned());
             }
         }
         self.directories
@@ -227,17 +231,17 @@ impl Reads {
 
     /// A container image is made for its program, so what this run has not used is trusted too. What
     /// lies under a mount keeps its own entry.
-    fn trust_whole_root(&mut self, Gatherer { plan, changes, .. }: &Gatherer) {
+    fn trust_whole_root(&mut self, Collector { plan, changes, .. }: &Collector) {
         let top = Path::new("/");
         let is_readable = |folder| fits(folder, usize::MAX, u64::MAX);
         if plan.root.folder().is_some_and(is_readable)
-            && !plan.is_settled(top)
+            && !plan.is_protected_already(top)
             && (plan.earlier.is_none() || plan.trusted.covers(top))
         {
             let is_mounted = |path: &Path| {
                 SCRATCH.iter().any(|it| path.starts_with(it))
                     || changes.plain.covers(path)
-                    || plan.is_settled(path)
+                    || plan.is_protected_already(path)
             };
             let is_hidden = |path: &PathBuf| is_mounted(path) || is_mounted(&plan.real(path));
             self.trusted.paths.retain(is_hidden);
@@ -247,11 +251,11 @@ impl Reads {
     }
 }
 
-impl Gatherer<'_> {
+impl Collector<'_> {
     /// The signer sees to bytecode by itself.
     fn needs_no_hash(&self, path: &Path) -> bool {
         let Self { plan, changes, .. } = self;
-        plan.is_settled(path)
+        plan.is_protected_already(path)
             || is_bytecode(path)
             || [&changes.changed, &changes.scratch].iter().any(|paths| covers(paths, path))
             || covers(&changes.plain.paths, path)

@@ -6,7 +6,7 @@ use super::entry::{Paths, covers, outermost, parent};
 use super::names;
 use super::plan::Plan;
 use super::secrets::looks_secret;
-use crate::config::choices::SharedMemory;
+use crate::config::enclave_options::SharedMemory;
 use crate::config::manifest::exposure;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;

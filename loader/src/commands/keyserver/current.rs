@@ -1,4 +1,4 @@
-//! The rules as their files stand now. While those are unfit, there are none.
+//! The rules as their files stand now. While those are invalid, there are none.
 
 use super::rules::Rules;
 use super::sources::{Sources, is_being_written};
@@ -10,12 +10,12 @@ use std::time::Duration;
 
 /// Half a file can be valid: a release without its `min_version`, or a key without its last digits.
 /// So a change counts only when it has stood for this long.
-const SETTLING: Duration = Duration::from_millis(500);
+const QUIET_PERIOD: Duration = Duration::from_millis(500);
 const ATTEMPTS: usize = 4;
 
 pub struct Current {
     path: PathBuf,
-    /// Of the last rules that were fit.
+    /// Of the last rules that were valid.
     sources: Sources,
     /// Or else what was last said about them.
     rules: Result<Arc<Rules>, String>,
@@ -46,7 +46,7 @@ impl Current {
 
     /// Says how it went, unless that is what has been `said`.
     pub fn reload(&mut self, said: Option<&str>) {
-        let outcome = self.read_settled();
+        let outcome = self.read_when_quiet();
         let path = self.path.display();
         match outcome {
             Ok((rules, sources)) => {
@@ -67,7 +67,7 @@ impl Current {
         }
     }
 
-    fn read_settled(&self) -> Result<(Rules, Sources), Failure> {
+    fn read_when_quiet(&self) -> Result<(Rules, Sources), Failure> {
         let unfinished = |path: &Path| {
             Failure::new(
                 format_args!("{} is still being written", path.display()),
@@ -76,7 +76,7 @@ impl Current {
         };
         let mut restless = self.path.clone();
         for _ in 0..ATTEMPTS {
-            let mut sources = self.sources.afresh();
+            let mut sources = self.sources.for_reload();
             let rules = Rules::read(&self.path, &mut sources)?;
             let changed = sources.changed_since(&self.sources);
             let Some(first) = changed.first() else { return Ok((rules, sources)) };
@@ -84,7 +84,7 @@ impl Current {
                 return Err(unfinished(path));
             }
             restless = first.into();
-            thread::sleep(SETTLING);
+            thread::sleep(QUIET_PERIOD);
             if sources.are_current() {
                 return Ok((rules, sources));
             }

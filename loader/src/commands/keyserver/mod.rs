@@ -25,7 +25,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 const WORKERS: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_REQUEST: usize = 128 << 10;
 const AFTER_A_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
@@ -84,15 +84,15 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     })
 }
 
-/// By the rules that hold when the verdict is ready, since a PCCS can take long.
-fn judge(current: &Mutex<Current>, request: &[u8]) -> Result<(Reply, String), String> {
+/// By the rules that hold when the decision is ready, since a PCCS can take long.
+fn decide(current: &Mutex<Current>, request: &[u8]) -> Result<(Reply, String), String> {
     let look = || {
         let rules = current.lock().expect("a panic ends the process").rules();
         rules.ok_or("the server cannot use its files; its log says why")
     };
     let mut rules = look()?;
     loop {
-        let (grant, latest) = (rules.judge(request)?, look()?);
+        let (grant, latest) = (rules.decide(request)?, look()?);
         if Arc::ptr_eq(&rules, &latest) {
             return Ok(grant);
         }
@@ -106,7 +106,7 @@ fn answer(current: &Mutex<Current>, mut stream: TcpStream) -> String {
         Ok(request) => request,
         Err(error) => return format!("no request: {error}"),
     };
-    let (reply, line) = match judge(current, &request) {
+    let (reply, line) = match decide(current, &request) {
         Ok((reply, what)) => (reply, format!("released {what}")),
         Err(why) => (Reply::Refused(why.clone()), format!("refused: {why}")),
     };
@@ -118,8 +118,8 @@ fn answer(current: &Mutex<Current>, mut stream: TcpStream) -> String {
 
 /// The limit is on the whole request, so that a slow peer cannot keep a worker.
 fn receive(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let (deadline, mut request, mut piece) = (Instant::now() + PATIENCE, Vec::new(), [0; 4096]);
-    stream.set_write_timeout(Some(PATIENCE))?;
+    let (deadline, mut request, mut piece) = (Instant::now() + TIMEOUT, Vec::new(), [0; 4096]);
+    stream.set_write_timeout(Some(TIMEOUT))?;
     while request.len() <= LARGEST_REQUEST {
         let left =
             deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;

@@ -1,4 +1,4 @@
-//! A key server's file, and its verdict on a request.
+//! A key server's file, and its decision on a request.
 
 use super::sources::Sources;
 use crate::attestation::collateral::{self, Collateral};
@@ -82,7 +82,11 @@ impl Rules {
             collateral::read(&beside(line)).map_err(|failure| file.locate(line, failure))?;
         }
         if let (Some(line), false) = (&schema.pccs, schema.collateral.is_empty()) {
-            return Err(file.blame(line, "`pccs` and `collateral` exclude each other", "keep one"));
+            return Err(file.error_at(
+                line,
+                "`pccs` and `collateral` exclude each other",
+                "keep one",
+            ));
         } else if schema.release.is_empty() {
             return Err(Failure::new(
                 format_args!("{} releases no key", path.display()),
@@ -101,7 +105,7 @@ impl Rules {
     }
 
     /// With what was released, or else why not. The peer hears the latter too.
-    pub fn judge(&self, request: &[u8]) -> Result<(Reply, String), String> {
+    pub fn decide(&self, request: &[u8]) -> Result<(Reply, String), String> {
         let request = Request::parse(request).ok_or("this is no request that the server knows")?;
         if request.server_key != public_point(&self.own_key) {
             return Err("the manifest pins the certificate of another server".into());
@@ -172,7 +176,8 @@ fn read_release(
     let release = table.get_ref();
     let hash = |line: &Option<Spanned<String>>| {
         let parse = |line: &Spanned<String>| {
-            hashes::hash(line.get_ref()).map_err(|help| file.blame(line, "this is no hash", help))
+            hashes::hash(line.get_ref())
+                .map_err(|help| file.error_at(line, "this is no hash", help))
         };
         line.as_ref().map(parse).transpose()
     };
@@ -182,7 +187,7 @@ fn read_release(
                 name if known.iter().any(|it| is_same(it, name)) => Ok(name.clone()),
                 name => {
                     let choices = format!("the choices are: {}", known.join(", "));
-                    Err(file.blame(line, what, suggestion(name, known).unwrap_or(choices)))
+                    Err(file.error_at(line, what, suggestion(name, known).unwrap_or(choices)))
                 }
             };
             lines.iter().map(check).collect::<Result<Vec<_>, _>>()
@@ -205,7 +210,7 @@ fn read_release(
     };
     let lacks_product = expectation.mrsigner.is_some() && expectation.product_id.is_none();
     if !expectation.names_an_enclave() || lacks_product || release.keys.is_empty() {
-        return Err(file.blame(
+        return Err(file.error_at(
             table,
             "this does not say which enclave gets which keys",
             "give it `keys`, and either `mrenclave`, or `mrsigner` and `product_id`",

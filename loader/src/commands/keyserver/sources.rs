@@ -19,7 +19,7 @@ pub struct Sources {
 
 impl Sources {
     /// To read the rules again with.
-    pub fn afresh(&self) -> Self {
+    pub fn for_reload(&self) -> Self {
         Self { files: BTreeMap::new(), piped: self.piped.clone(), has_started: true }
     }
 
@@ -41,7 +41,7 @@ impl Sources {
     }
 
     pub fn are_current(&self) -> bool {
-        let mut now = self.afresh();
+        let mut now = self.for_reload();
         self.files.iter().all(|(path, bytes)| now.read(path, "").is_ok_and(|it| it == *bytes))
     }
 

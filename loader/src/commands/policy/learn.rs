@@ -1,6 +1,6 @@
 //! `ratel policy learn`.
 
-use super::lesson::Lesson;
+use super::generate::Generator;
 use crate::commands::watching;
 use crate::config::policy_file;
 use crate::image::image_file;
@@ -70,7 +70,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             Failure::plain("the program did not start, so there is no policy").with_status(status)
         );
     }
-    let text = Lesson::of(&watched, outer).text();
+    let text = Generator::of(&watched, outer).text();
     whole_files::replace(output, text.as_bytes()).map_err(|error| {
         // The run may have been long.
         say(&text);

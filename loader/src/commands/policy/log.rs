@@ -5,7 +5,7 @@ use crate::attestation::evidence::{self, Frames, log::Log, name_of};
 use crate::commands::print;
 use crate::commands::verify::{self, Checks, REJECTED};
 use crate::config::policy_file::schema::verb;
-use crate::keys::auditor;
+use crate::keys::audit;
 use crate::util::failure::Failure;
 use clap::Args;
 use ratel_policy::Action;
@@ -33,10 +33,10 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    let key = auditor::read_secret(&options.key)?;
+    let key = audit::read_secret(&options.key)?;
     let (run, quote, frames) = Frames::open(&options.file, LOG, "the file of `ratel run --audit`")?;
-    let (facts, mut reasons) = options.checks.judge(&quote)?;
-    reasons.extend(options.checks.terms.compare(&run, &quote)?);
+    let (facts, mut reasons) = options.checks.verify(&quote)?;
+    reasons.extend(options.checks.expected_run.compare(&run, &quote)?);
     let is_ours = run.audit_key == Some(ratel_secrets::public_point(&key));
     let log = match run.log_secret(&key, &run.key).filter(|_| is_ours) {
         _ if !reasons.is_empty() => Log::default(),

@@ -1,12 +1,12 @@
 //! `ratel policy`.
 
 mod check;
+mod generate;
 mod learn;
-mod lesson;
 mod log;
 
 use super::print;
-use crate::keys::auditor;
+use crate::keys::audit;
 use crate::util::failure::Failure;
 use clap::Subcommand;
 use std::path::PathBuf;
@@ -39,7 +39,7 @@ pub fn run(action: &Action) -> Result<u8, Failure> {
         Action::Learn(options) => learn::run(options),
         Action::Log(options) => log::run(options),
         Action::Keygen { file } => {
-            let public = auditor::create(file)?;
+            let public = audit::create(file)?;
             print(&format!(
                 "Keep {} secret. In a policy's [audit], `key` names {}.",
                 file.display(),

@@ -8,7 +8,7 @@ use crate::image::enclave::Enclave;
 use crate::image::manifest::of_root;
 use crate::image::settings::Settings;
 use crate::image::{confinement, parts};
-use crate::keys::{own_keys, signature_cache, signing};
+use crate::keys::{signature_cache, signing, user_keys};
 use crate::util::failure::{Failure, say};
 use crate::util::lookup;
 use crate::util::root::Root;
@@ -130,7 +130,7 @@ fn build_image(
         let enclave = Enclave::assemble(settings)?;
         let unsigned = signing::debug_enclave(enclave.measure(), settings.version);
         Ok(Image {
-            sigstruct: signature_cache::sign(own_keys::debug_key_path().as_deref(), unsigned)?,
+            sigstruct: signature_cache::sign(user_keys::debug_key_path().as_deref(), unsigned)?,
             config: enclave.config,
             segments: enclave.segments,
             catalog,

@@ -3,7 +3,7 @@
 use crate::attestation::evidence;
 use crate::config::{hashes, policy_file};
 use crate::image::image_file::ImageFile;
-use crate::image::stock;
+use crate::image::known_runtime;
 use crate::keys::signing;
 use crate::util::failure::Failure;
 use clap::Args;
@@ -82,7 +82,8 @@ impl PolicyArgs {
                 "a release image gives only the evidence that its own policy promises, since more could show its secrets",
                 "have its owner put this policy in the manifest; then leave [audit] out of --policy",
             ))
-        } else if self.trust_runtime != Some(image.sigstruct.enclavehash) && !stock::is_stock(image)
+        } else if self.trust_runtime != Some(image.sigstruct.enclavehash)
+            && !known_runtime::has_known_runtime(image)
         {
             Err(Failure::new(
                 "the policy asks for evidence, but the image's runtime is not this release's own, so it could lie",

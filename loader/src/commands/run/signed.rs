@@ -43,7 +43,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         true => return Err(Failure::new("this image cannot only check its keys", "sign it again")),
         false => (
             options.policy.policy_options(&image.enclave.config, Some(&image))?,
-            Comparison::new(&image, &base).gained(MOST_COMPARED),
+            Comparison::new(&image, &base).added_files(MOST_COMPARED),
         ),
     };
     let ImageFile { hints, sigstruct, enclave, catalog, .. } = image;

@@ -1,7 +1,7 @@
 //! What the host can still read or change, under a manifest.
 
 use super::schema::{Entries, Schema};
-use crate::config::choices::SharedMemory;
+use crate::config::enclave_options::SharedMemory;
 use crate::config::settings_file::quoted;
 
 pub const PUBLIC_MEMORY: &str = "all that the program keeps in shared mappings, System V segments \

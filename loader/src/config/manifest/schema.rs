@@ -1,9 +1,9 @@
 //! The keys of a manifest, and the checks that each value can make by itself.
 
 use super::pattern::{NamePattern, Pattern};
-use crate::config::choices::SharedMemory;
+use crate::config::enclave_options::SharedMemory;
 use crate::config::hashes;
-use crate::config::settings_file::{Parsed, Short, suggestion};
+use crate::config::settings_file::{Parsed, StringOrTable, suggestion};
 use crate::config::size::Size;
 use clap::ValueEnum;
 use ratel_abi::manifest::SIGNAL_NAMES;
@@ -18,7 +18,7 @@ const LONGEST_KEY_NAME: usize = 64;
 /// As on Linux.
 const LONGEST_PATH: usize = 4095;
 
-pub type Entries = Vec<Spanned<Short<Entry>>>;
+pub type Entries = Vec<Spanned<StringOrTable<Entry>>>;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -64,7 +64,7 @@ pub struct Schema {
     pub shared_memory: Option<Parsed<SharedMemory>>,
     pub isolate: bool,
     pub monitors: BTreeMap<String, Spanned<String>>,
-    pub clients: Vec<Spanned<Short<Client>>>,
+    pub clients: Vec<Spanned<StringOrTable<Client>>>,
     pub translator_flags: Option<Spanned<Vec<String>>>,
 }
 

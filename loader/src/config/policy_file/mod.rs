@@ -124,7 +124,7 @@ fn parse(file: &SettingsFile) -> Result<Policy, Failure> {
 fn receipts(file: &SettingsFile, table: &schema::Receipts) -> Result<Receipts, Failure> {
     let interval = match &table.interval {
         Some(line) if line.get_ref().0.0 < SHORTEST_INTERVAL => {
-            return Err(file.blame(
+            return Err(file.error_at(
                 line,
                 "the interval is too short",
                 format_args!("the shortest is \"{SHORTEST_INTERVAL}ms\""),
@@ -148,20 +148,20 @@ fn call_rules(file: &SettingsFile, schema: &Schema) -> Result<Vec<(String, Actio
                 "`ratel syscalls` lists the calls; the groups are {}",
                 groups.join(", ")
             ));
-            return Err(file.blame(
+            return Err(file.error_at(
                 key,
                 format_args!("there is no call or group {written:?}"),
                 help,
             ));
         };
         if calls::BEYOND_RULES.contains(name) && action != Action::Allow {
-            return Err(file.blame(
+            return Err(file.error_at(
                 key,
                 format_args!("no rule can hold for {name}"),
                 "take it out: a program may always end, return from a handler and read the time",
             ));
         } else if rules.insert(name.to_string(), action).is_some() {
-            return Err(file.blame(key, format_args!("{name} has two rules"), "keep one"));
+            return Err(file.error_at(key, format_args!("{name} has two rules"), "keep one"));
         }
     }
     Ok(rules.into_iter().collect())

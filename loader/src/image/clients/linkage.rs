@@ -52,7 +52,7 @@ impl<'a> Linkage<'a> {
         Some(linkage)
     }
 
-    /// For a library that is built in, or has been found fit.
+    /// For a library that is built in, or has been found compatible.
     pub fn of_known(file: &'a [u8]) -> Self {
         Code::parse(file).ok().and_then(|code| Self::of(&code)).expect("a sound library")
     }

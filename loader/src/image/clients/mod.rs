@@ -1,6 +1,6 @@
 //! `--client` and `--tool`: DynamoRIO clients besides the monitors, and the extensions they need.
 
-mod fitness;
+mod compatibility;
 mod linkage;
 
 use crate::config::size::{MIB, Size};
@@ -62,7 +62,7 @@ impl Clients {
             parts::EXTENSIONS.iter().map(|(name, file)| (*name, Linkage::of_known(file))).collect();
         let mut needs = Vec::new();
         for client in &clients {
-            needs.push(fitness::check(&client.bytes, &translator, &extensions).map_err(
+            needs.push(compatibility::check(&client.bytes, &translator, &extensions).map_err(
                 |(what, help)| {
                     Failure::new(format_args!("cannot load {}: {what}", client.name), help)
                 },
@@ -129,7 +129,7 @@ impl Clients {
     /// DynamoRIO maps them in the area of its code cache, which must keep most of it.
     pub fn check_room(&self, code_cache_size: u64) -> Result<(), Failure> {
         let size = |library: &Library| {
-            fitness::memory_size(&Code::parse(&library.bytes).expect("it was checked"))
+            compatibility::memory_size(&Code::parse(&library.bytes).expect("it was checked"))
         };
         let (total, room) = (self.0.iter().map(size).sum::<u64>(), code_cache_size / 2);
         if total <= room {
@@ -208,7 +208,7 @@ mod tests {
                 let at = if from_the_end { file.len() - 1 - at % file.len() } else { at % file.len() };
                 file[at] = byte;
             }
-            let _ = fitness::check(&file, &Linkage::of_known(parts::translator(false)), &[]);
+            let _ = compatibility::check(&file, &Linkage::of_known(parts::translator(false)), &[]);
         }
     }
 }

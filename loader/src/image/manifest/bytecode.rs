@@ -1,5 +1,5 @@
 //! Python's cached bytecode. Python takes a cache for current if it has its source's time and size. An
-//! image has no real times, so it carries the caches that are current, with the time that it does have.
+//! image has no real times, so it holds the caches that are current, with the time that it does have.
 
 use memchr::memmem;
 use ratel_catalog::tree::{Item, Tree};
@@ -46,7 +46,7 @@ pub fn leave_out(directory: &mut Tree) {
 
 /// Adds the current caches of the directory's trusted sources. `host` is the directory's path as the
 /// manifest has it, from `base`.
-pub fn carry(directory: &mut Tree, base: &Path, host: &Path, time: u32) {
+pub fn embed(directory: &mut Tree, base: &Path, host: &Path, time: u32) {
     let is_source = |name: &[u8], it: &Tree| {
         name.ends_with(b".py") && matches!(it.item, Item::File { .. } | Item::Link(_))
     };
@@ -95,7 +95,7 @@ fn if_current(cache: &Path, source: &Metadata, time: u32) -> Option<Vec<u8>> {
 }
 
 /// A cache names its source as Python found it, and Python replaces that name as it loads the cache.
-/// So a path of the checkout can give way to the relative one, and the measurement travels.
+/// So a path of the checkout can give way to the relative one, and the measurement is the same elsewhere.
 fn without_checkout(mut bytes: Vec<u8>, base: &Path, source: &Path) -> Vec<u8> {
     /// `marshal` has short ASCII strings as a type, a length and the bytes. The type may have a flag.
     const TYPES: [u8; 4] = [b'z', b'Z', 0x80 | b'z', 0x80 | b'Z'];

@@ -3,11 +3,11 @@
 use super::{Source, USUAL_DIRECTORY, USUAL_SEARCH_PATH, library_cache};
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, Text};
-use crate::config::settings_file::{Short, quoted};
+use crate::config::settings_file::{StringOrTable, quoted};
 use crate::util::failure::Failure;
 use crate::util::lookup;
+use crate::util::resolve_path::{MOST_LINKS, PathResolution, names_of, relative_path};
 use crate::util::root::Root;
-use crate::util::trail::{MOST_LINKS, Trail, names_of, way_between};
 use ratel_abi::manifest::{CatalogRoot, Channel};
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::walk::{self, Mounts, Node, ResolvedPath};
@@ -60,13 +60,13 @@ impl<'a> Files<'a> {
         files.tree.at(b"/tmp").host = Some("0".into());
         if let Some(line) = source.schema.base.as_ref().filter(|_| !source.base().is_dir()) {
             let help = "name the folder in which the relative paths lie, from the manifest's";
-            return Err(source.file.blame(line, "the base is no directory", help));
+            return Err(source.file.error_at(line, "the base is no directory", help));
         }
         if let Some(line) = &source.schema.root {
             if line.get_ref().is_empty() || !source.base().join(&line.get_ref()[..]).is_dir() {
                 let help =
                     "name the folder of the unpacked files; a relative path starts at the manifest";
-                return Err(source.file.blame(line, "the root is no directory", help));
+                return Err(source.file.error_at(line, "the root is no directory", help));
             }
             files.directory = "/".into();
         }
@@ -75,7 +75,11 @@ impl<'a> Files<'a> {
             if path.is_relative() || path.components().any(|name| name == Component::ParentDir) {
                 let help =
                     "give an absolute path without `..`; the manifest's folder appears there";
-                return Err(source.file.blame(line, "this cannot be the working directory", help));
+                return Err(source.file.error_at(
+                    line,
+                    "this cannot be the working directory",
+                    help,
+                ));
             }
             files.directory = path.components().collect::<PathBuf>().into_os_string().into_vec();
         }
@@ -99,7 +103,7 @@ impl<'a> Files<'a> {
     fn follow_entries(&mut self) -> Result<(), Failure> {
         let Source { file, schema } = self.source;
         for line in &schema.trusted {
-            let Short(entry) = line.get_ref();
+            let StringOrTable(entry) = line.get_ref();
             if entry.host.is_none() {
                 self.check_entry(line, false)?;
                 let followed = match &entry.pattern {
@@ -120,8 +124,8 @@ impl<'a> Files<'a> {
             // Its links are not the host's to follow. What lies at the end need not exist yet.
             let entries = schema.trusted.iter().chain(&schema.plain).chain(&schema.encrypted);
             let paths = entries.chain(&schema.private).map(|line| match line.get_ref() {
-                Short(Entry { pattern: Some(pattern), .. }) => pattern.directory.as_path(),
-                Short(entry) => entry.path[..].as_ref(),
+                StringOrTable(Entry { pattern: Some(pattern), .. }) => pattern.directory.as_path(),
+                StringOrTable(entry) => entry.path[..].as_ref(),
             });
             for path in paths.chain([".".as_ref()]) {
                 let _ = self.follow(path, false);
@@ -152,7 +156,7 @@ impl<'a> Files<'a> {
         path: &str,
         error: &io::Error,
     ) -> Failure {
-        self.source.file.blame(
+        self.source.file.error_at(
             line,
             format_args!("cannot trust {}: {error}", quoted(path)),
             "it must be a file or a directory when you sign; relative paths start at the manifest",
@@ -262,7 +266,7 @@ impl<'a> Files<'a> {
             Some(Item::Link(target)) => Ok(OsStr::from_bytes(target).into()),
             _ => Err(io::ErrorKind::InvalidInput.into()),
         };
-        Trail::of(&self.directory().join(path), true, read_link).end
+        PathResolution::of(&self.directory().join(path), true, read_link).end
     }
 
     /// With its folder as the manifest has it, or with `from_signer` as the signer reaches it.
@@ -279,29 +283,29 @@ impl<'a> Files<'a> {
 
     pub(super) fn check_entry(
         &self,
-        line: &Spanned<Short<Entry>>,
+        line: &Spanned<StringOrTable<Entry>>,
         is_encrypted: bool,
     ) -> Result<(), Failure> {
-        let (file, Short(entry)) = (&self.source.file, line.get_ref());
+        let (file, StringOrTable(entry)) = (&self.source.file, line.get_ref());
         let paths = || [&entry.path].into_iter().chain(&entry.host);
         if entry.key.is_some() && !is_encrypted {
-            Err(file.blame(
+            Err(file.error_at(
                 line,
                 "only an encrypted directory has a `key`",
                 "move it to `encrypted`",
             ))
         } else if entry.pattern.is_some() && is_encrypted {
-            Err(file.blame(line, "only a whole directory can be encrypted", "give its `path`"))
+            Err(file.error_at(line, "only a whole directory can be encrypted", "give its `path`"))
         } else if paths().any(|path| path.is_empty()) {
-            Err(file.blame(line, "the path is empty", "write \".\" for the manifest's folder"))
+            Err(file.error_at(line, "the path is empty", "write \".\" for the manifest's folder"))
         } else if paths().any(|path| path.starts_with("~/")) {
-            Err(file.blame(line, "a manifest has no home directory", "write the path in full"))
+            Err(file.error_at(line, "a manifest has no home directory", "write the path in full"))
         } else {
             Ok(())
         }
     }
 
-    /// The innermost thing on the way to a path that is more than a passage, and the rest of the way.
+    /// The innermost thing on the way to a path that is more than a directory to pass through, and the rest of the way.
     pub(super) fn innermost<'p>(&self, path: &'p Path) -> Option<(&Tree, &'p Path)> {
         path.ancestors().find_map(|above| {
             let node = self.tree.get(bytes(above)).filter(|node| node.item != Item::Passage)?;
@@ -310,7 +314,7 @@ impl<'a> Files<'a> {
     }
 
     /// These differ from machine to machine, and any new account or package may change them.
-    pub fn carry_system_files(&mut self) {
+    pub fn embed_system_files(&mut self) {
         for path in ["/etc/group", "/etc/nsswitch.conf", "/etc/passwd"].map(Path::new) {
             let is_file =
                 matches!(self.tree.get(bytes(path)), Some(Tree { item: Item::File { .. }, .. }));
@@ -326,11 +330,11 @@ impl<'a> Files<'a> {
             self.tree.at(bytes(&hosts)).item =
                 Item::Carried("127.0.0.1 localhost\n::1 localhost\n".into());
         }
-        self.carry_library_cache();
+        self.embed_library_cache();
     }
 
     /// Once the trusted directories are listed. A cache in an unknown format is hashed like any file.
-    fn carry_library_cache(&mut self) {
+    fn embed_library_cache(&mut self) {
         let path = self.resolve(library_cache::PATH.as_ref());
         let is_file =
             matches!(self.tree.get(bytes(&path)), Some(Tree { item: Item::File { .. }, .. }));
@@ -367,7 +371,7 @@ impl<'a> Files<'a> {
         };
         let is_relative =
             inside.starts_with(top) && top.is_absolute() && self.source.schema.root.is_none();
-        if is_relative { way_between(directory, inside) } else { inside.into() }
+        if is_relative { relative_path(directory, inside) } else { inside.into() }
     }
 
     /// Once the trusted directories are listed.
@@ -376,7 +380,7 @@ impl<'a> Files<'a> {
             let path = self.resolve(line.get_ref()[..].as_ref());
             match self.tree.get(bytes(&path)) {
                 Some(Tree { item: Item::File { .. }, .. }) => Ok(bytes(&path).into()),
-                _ => Err(self.source.file.blame(
+                _ => Err(self.source.file.error_at(
                     line,
                     "this is no trusted file",
                     "list it in `trusted` too, or take it out here",
@@ -399,7 +403,7 @@ impl<'a> Files<'a> {
             }
         };
         let line: &Spanned<Text> = line.expect("it has been followed");
-        Err(self.source.file.blame(line, what, help))
+        Err(self.source.file.error_at(line, what, help))
     }
 }
 

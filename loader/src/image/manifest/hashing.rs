@@ -97,7 +97,7 @@ pub fn hash_all(tree: &mut Tree, base: &Path) -> Result<Hashed, Failure> {
         u32::from_le_bytes(*whole.finalize().as_bytes().first_chunk().expect("it is longer"));
     let time_of_files = TIMES.start + digest % (TIMES.end - TIMES.start);
     visit(tree, base, Path::new("/"), &mut |node, host| {
-        bytecode::carry(node, base, host, time_of_files);
+        bytecode::embed(node, base, host, time_of_files);
         Ok(())
     })?;
     Ok(Hashed { files, bytes, time_of_files })

@@ -1,5 +1,5 @@
 //! `/etc/ld.so.cache`, in which the C library looks up each library's path. Any package that is
-//! installed changes it, so an image carries a copy that has only the libraries that the image has.
+//! installed changes it, so an image holds a copy that has only the libraries that the image has.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;

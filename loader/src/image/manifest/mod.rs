@@ -13,11 +13,11 @@ pub mod of_root;
 mod tests;
 
 use crate::attestation::evidence;
-use crate::config::choices::{Choices, SharedMemory};
+use crate::config::enclave_options::{EnclaveOptions, SharedMemory};
 use crate::config::manifest::schema::Schema;
 use crate::config::policy_file;
 use crate::config::profiler_flags::ProfilerFlags;
-use crate::config::settings_file::{SettingsFile, Short};
+use crate::config::settings_file::{SettingsFile, StringOrTable};
 use crate::config::size::GIB;
 use crate::image::clients::{Clients, Request};
 use crate::image::enclave::Enclave;
@@ -100,7 +100,7 @@ impl Source {
         let left_out = [left_out, &[self.file.path()], &files.mounts_on_host()].concat();
         let left_out = hashing::identities(&left_out);
         let skipped = hashing::list_all(&mut files.tree, &self.base(), &left_out)?;
-        files.carry_system_files();
+        files.embed_system_files();
         let hashed = hashing::hash_all(&mut files.tree, &self.base())?;
         let opened_for_writing = files.opened_for_writing()?;
         let policy = self.policy(&files)?;
@@ -158,8 +158,8 @@ impl Source {
             None => failure,
         })?;
         if let Some((line, bundle)) = schema.policy.as_ref().zip(policy) {
-            let fitness = evidence::check_enclave(&bundle.policy, &enclave.config, true);
-            fitness.map_err(|failure| self.file.locate(line, failure))?;
+            let compatibility = evidence::check_enclave(&bundle.policy, &enclave.config, true);
+            compatibility.map_err(|failure| self.file.locate(line, failure))?;
         }
         let mut sigstruct = signing::debug_enclave(enclave.measure(), settings.version);
         sigstruct.attributes.flags.set(AttributesFlags::DEBUG, schema.debug);
@@ -178,18 +178,18 @@ impl Source {
         Ok(Compiled { image, trusted_files: hashed.files, trusted_bytes: hashed.bytes })
     }
 
-    pub fn choices(&self) -> Result<Choices, Failure> {
+    pub fn choices(&self) -> Result<EnclaveOptions, Failure> {
         let Self { file, schema } = self;
         let sgx = schema.sgx.as_ref().map(|version| match version.get_ref() {
             1 => Ok(SgxVersion::One),
             2 => Ok(SgxVersion::Two),
-            _ => Err(file.blame(version, "there is no such version of SGX", "write 1 or 2")),
+            _ => Err(file.error_at(version, "there is no such version of SGX", "write 1 or 2")),
         });
         let monitor = schema.monitors.iter().map(|(name, mode)| {
-            let help = |why: String| file.blame(mode, "there is no such monitor or mode", why);
+            let help = |why: String| file.error_at(mode, "there is no such monitor or mode", why);
             format!("{name}={mode}").parse().map_err(help)
         });
-        Ok(Choices {
+        Ok(EnclaveOptions {
             sgx: sgx.transpose()?,
             size: schema.size.as_ref().map(|size| size.get_ref().0),
             tcs: schema.tcs.map(u16::from),
@@ -235,16 +235,18 @@ impl Source {
         let profiler =
             ProfilerFlags::of(line.get_ref()).map_err(|failure| self.file.locate(line, failure))?;
         match profiler.leaking_flag() {
-            Some(flag) if !self.schema.debug => Err(self.file.blame(
+            Some(flag) if !self.schema.debug => Err(self.file.error_at(
                 line,
                 format_args!("{flag} would show the host what a release image does"),
                 "take it out, or for a test add: debug = true",
             )),
-            _ if profiler.log_directory().is_some_and(Path::is_relative) => Err(self.file.blame(
-                line,
-                "the place of DynamoRIO's logs is measured, so it must be given in full",
-                "add \"-logdir\" and an absolute path",
-            )),
+            _ if profiler.log_directory().is_some_and(Path::is_relative) => {
+                Err(self.file.error_at(
+                    line,
+                    "the place of DynamoRIO's logs is measured, so it must be given in full",
+                    "add \"-logdir\" and an absolute path",
+                ))
+            }
             _ => Ok(line.get_ref().iter().cloned().chain(silence).collect()),
         }
     }
@@ -252,7 +254,7 @@ impl Source {
     fn clients(&self, profiler: &ProfilerFlags) -> Result<Clients, Failure> {
         let Some(first) = self.schema.clients.first() else { return Ok(Clients::default()) };
         let requests = self.schema.clients.iter().map(|line| {
-            let Short(client) = line.get_ref();
+            let StringOrTable(client) = line.get_ref();
             let arguments = client.arguments.iter().map(|word| word[..].into()).collect();
             Request::File(self.folder().join(&client.file[..]), arguments)
         });
@@ -266,9 +268,13 @@ impl Source {
         let port = server.address.get_ref().rsplit_once(':').map(|(_, port)| port.parse::<u16>());
         if !matches!(port, Some(Ok(_))) {
             let help = "write it as \"HOST:PORT\"";
-            return Err(self.file.blame(&server.address, "this is no address with a port", help));
+            return Err(self.file.error_at(
+                &server.address,
+                "this is no address with a port",
+                help,
+            ));
         } else if files.key_names.is_empty() {
-            return Err(self.file.blame(
+            return Err(self.file.error_at(
                 &server.address,
                 "nothing needs a key from this server",
                 "give an encrypted directory a `key`, or list names in `keys`",

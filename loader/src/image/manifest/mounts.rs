@@ -4,7 +4,7 @@ use super::Source;
 use super::files::{Files, bytes};
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, KeyName, Switch, Text};
-use crate::config::settings_file::{Short, quoted};
+use crate::config::settings_file::{StringOrTable, quoted};
 use crate::util::failure::Failure;
 use ratel_abi::manifest::Channel;
 use ratel_catalog::tree::Item;
@@ -37,7 +37,7 @@ impl<'a> Files<'a> {
             None if self.taken.insert(inside.clone()) => return Ok(inside),
             None => format!("{} is listed in two ways", inside.display()),
         };
-        Err(self.source.file.blame(line, what, "keep one of the two entries"))
+        Err(self.source.file.error_at(line, what, "keep one of the two entries"))
     }
 
     fn mount(&mut self, inside: &Path, mount: Mount, host: Option<&str>) {
@@ -53,7 +53,7 @@ impl<'a> Files<'a> {
     fn mount_entries(&mut self) -> Result<(), Failure> {
         let Source { file, schema } = self.source;
         for line in &schema.trusted {
-            if let Short(Entry { path, host: Some(host), .. }) = line.get_ref() {
+            if let StringOrTable(Entry { path, host: Some(host), .. }) = line.get_ref() {
                 self.check_entry(line, false)?;
                 let inside = self.claim(line, Path::new(&path[..]))?;
                 let trusted = self.trust(&inside, Path::new(&host[..]));
@@ -63,7 +63,7 @@ impl<'a> Files<'a> {
         let plain = schema.plain.iter().map(|line| (line, false));
         for (line, is_encrypted) in plain.chain(schema.encrypted.iter().map(|line| (line, true))) {
             self.check_entry(line, is_encrypted)?;
-            let Short(Entry { path, pattern, host, key }) = line.get_ref();
+            let StringOrTable(Entry { path, pattern, host, key }) = line.get_ref();
             if let Some(pattern) = pattern {
                 let inside = self.resolve(&pattern.directory);
                 let host = self.on_host(&inside, Path::new(".").join(&pattern.directory));
@@ -76,7 +76,7 @@ impl<'a> Files<'a> {
             let mount = match is_encrypted {
                 true if on_disk.exists() && !on_disk.is_dir() => {
                     let help = "put the file in a directory of its own, and list that";
-                    return Err(file.blame(line, "only a directory can be encrypted", help));
+                    return Err(file.error_at(line, "only a directory can be encrypted", help));
                 }
                 true => {
                     self.encrypted.push((bytes(&inside).into(), host.to_string()));
@@ -103,7 +103,7 @@ impl<'a> Files<'a> {
         let names = String::from_utf8_lossy(&pattern.names);
         if !self.taken.insert(inside.join(format!("\0{:?}", pattern.names))) {
             let what = format!("{} is listed in two ways", inside.join(&*names).display());
-            return Err(self.source.file.blame(line, what, "keep one of the two entries"));
+            return Err(self.source.file.error_at(line, what, "keep one of the two entries"));
         }
         self.tree.at(bytes(&inside)).add_pattern(&pattern.names, mount, host);
         Ok(())
@@ -114,9 +114,9 @@ impl<'a> Files<'a> {
         let mut folders = BTreeMap::new();
         for line in &self.source.schema.private {
             self.check_entry(line, false)?;
-            let Short(Entry { path, pattern, host, .. }) = line.get_ref();
+            let StringOrTable(Entry { path, pattern, host, .. }) = line.get_ref();
             if host.is_some() {
-                return Err(self.source.file.blame(
+                return Err(self.source.file.error_at(
                     line,
                     "a private directory has no `host`",
                     "take that out",
@@ -148,7 +148,7 @@ impl<'a> Files<'a> {
                 || channel.mrsigner.is_some() != channel.product_id.is_some()
             {
                 let help = "give its `mrenclave`, or its `mrsigner` with its `product_id`; `ratel measure` prints them";
-                return Err(file.blame(
+                return Err(file.error_at(
                     line,
                     "the channel does not say who is at its other end",
                     help,
@@ -175,7 +175,7 @@ impl<'a> Files<'a> {
         match name.to_lowercase().as_str() {
             "mrsigner" => Ok(Key::Signer),
             "mrenclave" => Ok(Key::Enclave),
-            _ if self.source.schema.key_server.is_none() => Err(self.source.file.blame(
+            _ if self.source.schema.key_server.is_none() => Err(self.source.file.error_at(
                 line,
                 format_args!(
                     "the key {} must come from a key server, and there is none",

@@ -4,8 +4,8 @@
 use super::files::{Files, bytes};
 use super::{USUAL_SEARCH_PATH, library_cache};
 use crate::image::linking::{self, Linking};
+use crate::util::resolve_path::PathResolution;
 use crate::util::root::{is_common, is_kernels_own};
-use crate::util::trail::Trail;
 use ratel_catalog::Mount;
 use ratel_catalog::tree::{Item, Tree};
 use rustix::fs::Access;
@@ -100,8 +100,8 @@ impl Search<'_> {
         self.base.join(self.files.host_path(path))
     }
 
-    fn trail(&self, path: &Path) -> Trail {
-        Trail::of(&self.files.directory().join(path), true, |next| {
+    fn resolve_path(&self, path: &Path) -> PathResolution {
+        PathResolution::of(&self.files.directory().join(path), true, |next| {
             match self.files.tree.get(bytes(next)).map(|node| &node.item) {
                 Some(Item::Link(target)) => Ok(OsStr::from_bytes(target).into()),
                 Some(_) => Err(std::io::ErrorKind::InvalidInput.into()),
@@ -118,11 +118,11 @@ impl Search<'_> {
     }
 
     fn need(&mut self, path: &Path, needed_by: &Path) {
-        let Trail { start, end, links, .. } = self.trail(path);
+        let PathResolution { start, end, links, .. } = self.resolve_path(path);
         let lacking = Vec::from_iter(links.iter().chain([&end]).filter(|it| !self.is_there(it)));
         let Some(first) = lacking.first() else { return };
         // The signer follows links, so the first thing that lacks stands for the rest, if it leads there.
-        let tidy = if self.trail(first).end == end {
+        let tidy = if self.resolve_path(first).end == end {
             (*first).clone()
         } else {
             start.components().collect()
@@ -138,7 +138,7 @@ impl Search<'_> {
     }
 
     fn follow_link(&mut self, link: &Path) {
-        let end = self.trail(link).end;
+        let end = self.resolve_path(link).end;
         let on_disk = self.on_disk(&end);
         let Ok(found) = on_disk.metadata() else { return };
         let is_readable = |path: &Path| rustix::fs::access(path, Access::READ_OK).is_ok();
@@ -185,7 +185,7 @@ impl Search<'_> {
     }
 
     fn is_file(&self, path: &Path) -> bool {
-        self.on_disk(&self.trail(path).end).is_file()
+        self.on_disk(&self.resolve_path(path).end).is_file()
     }
 
     /// As `ld.so` would on this machine. One that it would not find must have been loaded before.
@@ -206,6 +206,6 @@ impl Search<'_> {
         first
             .chain(cached)
             .chain(last)
-            .find(|it| linking::is_for_x86_64(&self.on_disk(&self.trail(it).end)))
+            .find(|it| linking::is_for_x86_64(&self.on_disk(&self.resolve_path(it).end)))
     }
 }

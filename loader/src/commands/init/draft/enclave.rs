@@ -2,7 +2,7 @@
 
 use super::{Editor, Findings};
 use crate::commands::init::document::Line;
-use crate::config::choices::SharedMemory;
+use crate::config::enclave_options::SharedMemory;
 use crate::config::manifest::schema::Signal;
 use crate::config::monitors;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};

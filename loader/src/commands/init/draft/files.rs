@@ -123,7 +123,10 @@ impl Editor<'_> {
         let Findings { changes, reads, .. } = self.findings;
         let mut private = changes.private.clone();
         private.paths.extend(
-            SCRATCH[1..].iter().map(Into::into).filter(|it: &PathBuf| !self.plan.is_settled(it)),
+            SCRATCH[1..]
+                .iter()
+                .map(Into::into)
+                .filter(|it: &PathBuf| !self.plan.is_protected_already(it)),
         );
         self.add_entries("trusted", &reads.trusted);
         self.add_entries("plain", &changes.plain);

@@ -17,7 +17,7 @@ use crate::config::manifest::schema::Signal;
 use crate::image::manifest::Source;
 use crate::keys::key_file;
 use crate::util::failure::Failure;
-use crate::util::trail::way_between;
+use crate::util::resolve_path::relative_path;
 use crate::util::whole_files::{self, folder_of};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -107,7 +107,7 @@ impl Editor<'_> {
         let Self { plan, findings: Findings { placement, .. }, document, .. } = self;
         let folder = folder_of(&plan.options.output).canonicalize().unwrap_or_default();
         document.set("directory", string(&placement.inside(&text_of(&plan.directory))), "");
-        let base = Some(way_between(&folder, &plan.directory))
+        let base = Some(relative_path(&folder, &plan.directory))
             .filter(|it| placement.has_relative_paths() && !it.as_os_str().is_empty());
         let root = plan.root.folder().map(|top| top.strip_prefix(&folder).unwrap_or(top).into());
         if base.is_some() {

@@ -12,7 +12,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::ops::RangeInclusive;
 
 /// What is wrong, and the remedy.
-type Unfit = (String, &'static str);
+type Incompatible = (String, &'static str);
 
 const USE_THE_KIT: &str = "build it with the Makefile that `ratel client-kit DIR` writes";
 const NO_LIBC: &str = "a client has no libc: use DynamoRIO's functions, such as dr_printf and \
@@ -63,7 +63,7 @@ pub fn check<'a>(
     file: &'a [u8],
     translator: &Linkage,
     extensions: &[(&str, Linkage)],
-) -> Result<Linkage<'a>, Unfit> {
+) -> Result<Linkage<'a>, Incompatible> {
     let code = Code::parse(file).map_err(|why| (why.into(), USE_THE_KIT))?;
     let has = |kind| code.segments.iter().any(|segment| segment.p_type(LE) == kind);
     if code.header.e_type(LE) != elf::ET_DYN || has(elf::PT_INTERP) {
@@ -111,7 +111,7 @@ fn check_imports(
     client: &Linkage,
     translator: &Linkage,
     extensions: &[(&str, Linkage)],
-) -> Result<(), Unfit> {
+) -> Result<(), Incompatible> {
     let is_ours = |library: &[u8]| {
         library == b"libdynamorio.so"
             || extensions.iter().any(|(name, _)| name.as_bytes() == library)
@@ -189,7 +189,7 @@ fn tested_imports(code: &Code) -> HashSet<usize> {
         .collect()
 }
 
-fn check_exports(code: &Code, client: &Linkage) -> Result<(), Unfit> {
+fn check_exports(code: &Code, client: &Linkage) -> Result<(), Incompatible> {
     let export = |name: &str, help| {
         client.exports.get(name.as_bytes()).ok_or((format!("it does not export `{name}`"), help))
     };
@@ -209,7 +209,7 @@ fn check_exports(code: &Code, client: &Linkage) -> Result<(), Unfit> {
     }
 }
 
-fn check_memory(code: &Code, client: &Linkage) -> Result<(), Unfit> {
+fn check_memory(code: &Code, client: &Linkage) -> Result<(), Incompatible> {
     if client.relocates_code {
         return Err(("its code has relocations".into(), "compile it with -fPIC"));
     }
@@ -223,7 +223,7 @@ fn check_memory(code: &Code, client: &Linkage) -> Result<(), Unfit> {
     Ok(())
 }
 
-fn check_instructions(code: &Code) -> Result<(), Unfit> {
+fn check_instructions(code: &Code) -> Result<(), Incompatible> {
     let (symbols, mut first) = (symbols::all(code), None);
     instructions::sweep(code, &symbols, |place, instruction| {
         if first.is_none() {

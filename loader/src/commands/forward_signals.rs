@@ -7,30 +7,30 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-const PASSED_ON: [i32; 8] = [SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
+const FORWARDED: [i32; 8] = [SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
 
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8
 }
 
-pub struct Arrivals(SignalsInfo<WithOrigin>);
+pub struct SignalForwarder(SignalsInfo<WithOrigin>);
 
-impl Arrivals {
+impl SignalForwarder {
     pub fn catch() -> io::Result<Self> {
-        SignalsInfo::new(PASSED_ON.into_iter().chain([SIGCHLD])).map(Self)
+        SignalsInfo::new(FORWARDED.into_iter().chain([SIGCHLD])).map(Self)
     }
 
     /// Waits until a child has changed or a signal has come, and passes that on. Gives those that are
     /// not from the child itself.
     pub fn wait(&mut self, child: Option<Pid>) -> Vec<i32> {
         let mut from_outside = Vec::new();
-        for arrival in self.0.wait().filter(|arrival| arrival.signal != SIGCHLD) {
-            let sender = arrival.process.and_then(|process| Pid::from_raw(process.pid));
+        for received in self.0.wait().filter(|received| received.signal != SIGCHLD) {
+            let sender = received.process.and_then(|process| Pid::from_raw(process.pid));
             if child.is_none() || sender != child {
-                from_outside.push(arrival.signal);
+                from_outside.push(received.signal);
                 // A terminal signals the child itself.
                 let signal =
-                    Signal::from_named_raw(arrival.signal).filter(|_| arrival.process.is_some());
+                    Signal::from_named_raw(received.signal).filter(|_| received.process.is_some());
                 child.zip(signal).map(|(child, signal)| kill_process(child, signal));
             }
         }
@@ -50,6 +50,6 @@ impl Arrivals {
     }
 
     pub fn pending(&mut self) -> impl Iterator<Item = i32> {
-        self.0.pending().map(|arrival| arrival.signal).filter(|signal| *signal != SIGCHLD)
+        self.0.pending().map(|received| received.signal).filter(|signal| *signal != SIGCHLD)
     }
 }

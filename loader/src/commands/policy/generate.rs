@@ -20,7 +20,7 @@ const SHORTEST_RANDOM_PART: usize = 6;
 /// Linux picks from these for a socket that is bound to port 0.
 const CHOSEN_PORTS: (u16, u16) = (32768, 60999);
 
-pub struct Lesson {
+pub struct Generator {
     outer: Rules,
     processes: BTreeSet<String>,
     calls: BTreeSet<String>,
@@ -37,11 +37,11 @@ fn path_of(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }
 
-impl Lesson {
+impl Generator {
     pub fn of(watched: &Watched, outer: Bundle) -> Self {
         let (calls, files, trees, temporary, addresses) = Default::default();
         let processes = watched.processes.iter().map(u32::to_string).collect();
-        let mut lesson = Self {
+        let mut generator = Self {
             outer: Rules::new(outer, Origin::Host),
             processes,
             calls,
@@ -54,28 +54,28 @@ impl Lesson {
         let (mut loaded, mut moves) = (Vec::new(), Vec::new());
         for Incident { call, topic } in learned.filter_map(|event| decode(&event.path)) {
             match topic {
-                Topic::Call(_) => _ = lesson.calls.insert(call),
+                Topic::Call(_) => _ = generator.calls.insert(call),
                 Topic::File { path, .. } if call == LOADING => loaded.push(path_of(&path)),
                 Topic::File { rights, path, is_fresh } => {
-                    lesson.add_file(path_of(&path), rights, is_fresh)
+                    generator.add_file(path_of(&path), rights, is_fresh)
                 }
                 Topic::Move(both) => moves.push(both.map(|path| path_of(&path))),
-                Topic::Connect(rule) => _ = lesson.addresses[0].insert(rule),
+                Topic::Connect(rule) => _ = generator.addresses[0].insert(rule),
                 Topic::Bind(rule) => {
                     if let Ok(Endpoint::Path(path)) = rule.parse() {
-                        lesson.add_file(path.into(), right::WRITE, false);
+                        generator.add_file(path.into(), right::WRITE, false);
                     }
-                    lesson.addresses[1].insert(rule);
+                    generator.addresses[1].insert(rule);
                 }
             }
         }
         for path in loaded {
-            if lesson.files.get(&path).is_none_or(|rights| rights & right::EXECUTE == 0) {
-                lesson.add_file(path, right::READ, false);
+            if generator.files.get(&path).is_none_or(|rights| rights & right::EXECUTE == 0) {
+                generator.add_file(path, right::READ, false);
             }
         }
-        moves.iter().rev().for_each(|[from, to]| lesson.add_move(from, to));
-        lesson
+        moves.iter().rev().for_each(|[from, to]| generator.add_move(from, to));
+        generator
     }
 
     fn add_file(&mut self, path: PathBuf, rights: u8, is_fresh: bool) {

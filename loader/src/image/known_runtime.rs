@@ -34,8 +34,8 @@ impl Enclave {
 }
 
 /// Only the manifest, the policy and the choices that a manifest has are taken from the image. A client
-/// runs with all the runtime's rights, so an image with one is never stock.
-pub fn is_stock(image: &ImageFile) -> bool {
+/// runs with all the runtime's rights, so an image with one never counts as known.
+pub fn has_known_runtime(image: &ImageFile) -> bool {
     let (enclave, config) = (&image.enclave, image.enclave.config);
     let Ok(profiler) = ProfilerFlags::of(&image.hints.translator_flags) else { return false };
     let Ok(tcs_count) =

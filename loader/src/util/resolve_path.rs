@@ -6,13 +6,13 @@ use std::path::{Component, Path, PathBuf};
 pub const MOST_LINKS: usize = 40;
 
 #[derive(Default)]
-pub struct Trail {
+pub struct PathResolution {
     pub start: PathBuf,
     /// It need not exist. Neither it nor the rest lead through a link.
     pub end: PathBuf,
     pub links: Vec<PathBuf>,
     /// The directories that a `..` leaves.
-    pub turns: Vec<PathBuf>,
+    pub left_by_dotdot: Vec<PathBuf>,
 }
 
 /// Last first, with `..` as a name and `/` for the root.
@@ -22,36 +22,36 @@ pub fn names_of(path: &Path) -> Vec<PathBuf> {
 }
 
 /// As a relative path, which is empty if they are the same. Neither may lead through a link.
-pub fn way_between(from: &Path, to: &Path) -> PathBuf {
+pub fn relative_path(from: &Path, to: &Path) -> PathBuf {
     let shared = from.iter().zip(to).take_while(|(left, right)| left == right).count();
     from.iter().skip(shared).map(|_| "..".as_ref()).chain(to.iter().skip(shared)).collect()
 }
 
-impl Trail {
+impl PathResolution {
     /// The links of `/proc` would be this process's, so they are not followed.
     pub fn of(
         path: &Path,
         follows_last: bool,
         read_link: impl Fn(&Path) -> io::Result<PathBuf>,
     ) -> Self {
-        let (mut trail, mut names) =
+        let (mut resolved, mut names) =
             (Self { start: path.into(), ..Self::default() }, names_of(path));
         while let Some(name) = names.pop() {
             if name == Path::new("..") {
-                trail.turns.push(trail.end.clone());
-                trail.end.pop();
+                resolved.left_by_dotdot.push(resolved.end.clone());
+                resolved.end.pop();
                 continue;
             }
-            let next = trail.end.join(name);
+            let next = resolved.end.join(name);
             let follows = (follows_last || !names.is_empty()) && !next.starts_with("/proc");
             match read_link(&next) {
-                Ok(target) if follows && trail.links.len() < MOST_LINKS => {
+                Ok(target) if follows && resolved.links.len() < MOST_LINKS => {
                     names.extend(names_of(&target));
-                    trail.links.push(next);
+                    resolved.links.push(next);
                 }
-                _ => trail.end = next,
+                _ => resolved.end = next,
             }
         }
-        trail
+        resolved
     }
 }

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use ratel_driver::SgxVersion;
 
 #[derive(Args, Clone, Default)]
-pub struct Choices {
+pub struct EnclaveOptions {
     /// 2 adds memory on demand; 1 adds all of it before the start [default: 2]
     #[arg(long, value_name = "VERSION", value_parser = sgx_version())]
     pub sgx: Option<SgxVersion>,
@@ -40,7 +40,7 @@ fn sgx_version() -> impl TypedValueParser<Value = SgxVersion> {
         .map(|name| if name == "1" { SgxVersion::One } else { SgxVersion::Two })
 }
 
-impl Choices {
+impl EnclaveOptions {
     pub fn version(&self) -> SgxVersion {
         self.sgx.unwrap_or(SgxVersion::Two)
     }

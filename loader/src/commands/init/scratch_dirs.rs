@@ -16,14 +16,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use walkdir::WalkDir;
 
-pub struct Stage<'a> {
+pub struct ScratchDirs<'a> {
     plan: &'a Plan<'a>,
     /// Since 1970.
     pub started: Duration,
     /// Each on the host, with the paths that it had before.
     encrypted: Vec<(PathBuf, Paths)>,
     /// Files and directories that stand in for the enclave's own, the innermost first.
-    stand_ins: Vec<PathBuf>,
+    placeholders: Vec<PathBuf>,
 }
 
 fn contents(top: &Path) -> io::Result<Paths> {
@@ -34,10 +34,10 @@ fn remove(path: &Path) -> io::Result<()> {
     fs::remove_file(path).or_else(|_| fs::remove_dir(path))
 }
 
-impl<'a> Stage<'a> {
+impl<'a> ScratchDirs<'a> {
     pub fn set(plan: &'a Plan) -> Result<Self, Failure> {
-        let mut stage =
-            Self { plan, started: Duration::ZERO, encrypted: Vec::new(), stand_ins: Vec::new() };
+        let mut scratch_dirs =
+            Self { plan, started: Duration::ZERO, encrypted: Vec::new(), placeholders: Vec::new() };
         for top in plan.encrypted.paths.iter().map(|path| plan.root.on_host(path)) {
             let refuse = |cause: &dyn std::fmt::Display, help| {
                 Failure::new(format_args!("cannot encrypt {}: {cause}", top.display()), help)
@@ -50,32 +50,32 @@ impl<'a> Stage<'a> {
                     "move the directory away for the length of this run",
                 ));
             }
-            stage.encrypted.push((top, before));
+            scratch_dirs.encrypted.push((top, before));
         }
         if let Some(directory) = &plan.ra_tls.as_ref().map(|path| plan.root.on_host(path)) {
             let missing = directory.ancestors().filter(|it| !it.exists() && it.parent().is_some());
-            stage.stand_ins.extend(missing.map(Path::to_owned));
+            scratch_dirs.placeholders.extend(missing.map(Path::to_owned));
             fs::create_dir_all(directory).map_err(cannot_write(directory))?;
             let key = new_key(key_file::random);
             let texts = [certificate::key_file(&key), certificate::certificate_file(&key, None)];
             for (path, text) in plan.tls_files().map(|path| plan.root.on_host(&path)).zip(texts) {
                 if let Err(error) = whole_files::create(&path, whole_files::SECRET, &text) {
-                    stage.remove_stand_ins();
+                    scratch_dirs.remove_placeholders();
                     return Err(cannot_write(&path)(error));
                 }
-                stage.stand_ins.insert(0, path);
+                scratch_dirs.placeholders.insert(0, path);
             }
         }
-        stage.started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Ok(stage)
+        scratch_dirs.started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Ok(scratch_dirs)
     }
 
-    fn remove_stand_ins(&self) {
-        self.stand_ins.iter().for_each(|path| _ = remove(path));
+    fn remove_placeholders(&self) {
+        self.placeholders.iter().for_each(|path| _ = remove(path));
     }
 
     pub fn clear(self, history: Option<&History>) {
-        self.remove_stand_ins();
+        self.remove_placeholders();
         let none = History::default();
         let history = history.unwrap_or(&none);
         // Another checkout would lack these, and so have another measurement.

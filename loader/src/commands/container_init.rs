@@ -1,7 +1,7 @@
 //! Ratel as process 1 of a container. Linux would keep default signals from a program there, and leave it
 //! all orphans. So the program runs as a child, and this process is its `init`.
 
-use crate::commands::passing_on::{Arrivals, shell_status};
+use crate::commands::forward_signals::{SignalForwarder, shell_status};
 use crate::util::failure::Failure;
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, getpid, wait};
@@ -25,8 +25,8 @@ pub fn serve_as_init() -> Result<Option<u8>, Failure> {
         return Ok(None);
     }
     let Some(program) = ratel_host::fork().map_err(cannot_start)? else { return Ok(None) };
-    let mut arrivals = Arrivals::catch().map_err(cannot_start)?;
-    let status = shell_status(ExitStatus::from_raw(arrivals.reap_until(program)));
+    let mut forwarder = SignalForwarder::catch().map_err(cannot_start)?;
+    let status = shell_status(ExitStatus::from_raw(forwarder.reap_until(program)));
 
     // Linux kills the others when this process ends, so they are asked first.
     for signal in [libc::SIGTERM, libc::SIGCONT] {
