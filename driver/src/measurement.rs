@@ -1,9 +1,10 @@
 //! MRENCLAVE, for pages added in the order and manner of the Linux driver.
 
 use ratel_sgx_arch::secinfo;
+use sgx_isa::{MEAS_EADD, MEAS_ECREATE, MEAS_EEXTEND, SecinfoFlags, Tcs, TcsFlags};
 use sha2::{Digest, Sha256};
 
-const PAGE_TYPE: u64 = 0xff00;
+const PAGE_TYPE: u64 = SecinfoFlags::PT_MASK.bits();
 const EEXTEND_CHUNK: usize = 256;
 
 #[derive(Clone)]
@@ -12,7 +13,7 @@ pub struct Measurement(Sha256);
 impl Measurement {
     pub fn new(ssa_frame_pages: u32, size: u64) -> Self {
         let mut record = [0; 64];
-        record[..8].copy_from_slice(b"ECREATE\0");
+        record[..8].copy_from_slice(&MEAS_ECREATE.to_le_bytes());
         record[8..12].copy_from_slice(&ssa_frame_pages.to_le_bytes());
         record[12..20].copy_from_slice(&size.to_le_bytes());
         Self(Sha256::new_with_prefix(record))
@@ -22,7 +23,7 @@ impl Measurement {
     pub fn add_page(&mut self, offset: u64, secinfo_flags: u64, contents: Option<&[u8; 4096]>) {
         let is_tcs = secinfo_flags & PAGE_TYPE == secinfo::TCS;
         let flags = if is_tcs { secinfo::TCS } else { secinfo_flags };
-        self.0.update(record(b"EADD\0\0\0\0", offset, flags));
+        self.0.update(record(MEAS_EADD, offset, flags));
         match contents {
             Some(tcs) if is_tcs => self.extend(offset, &as_added(tcs)),
             Some(page) => self.extend(offset, page),
@@ -39,16 +40,16 @@ impl Measurement {
         let mut run = [[0; 64 + EEXTEND_CHUNK]; 4096 / EEXTEND_CHUNK];
         for (index, (part, chunk)) in run.iter_mut().zip(page.chunks(EEXTEND_CHUNK)).enumerate() {
             let offset = offset + (index * EEXTEND_CHUNK) as u64;
-            part[..64].copy_from_slice(&record(b"EEXTEND\0", offset, 0));
+            part[..64].copy_from_slice(&record(MEAS_EEXTEND, offset, 0));
             part[64..].copy_from_slice(chunk);
         }
         self.0.update(run.as_flattened());
     }
 }
 
-fn record(tag: &[u8; 8], offset: u64, flags: u64) -> [u8; 64] {
+fn record(tag: u64, offset: u64, flags: u64) -> [u8; 64] {
     let mut record = [0; 64];
-    record[..8].copy_from_slice(tag);
+    record[..8].copy_from_slice(&tag.to_le_bytes());
     record[8..16].copy_from_slice(&offset.to_le_bytes());
     record[16..24].copy_from_slice(&flags.to_le_bytes());
     record
@@ -56,10 +57,8 @@ fn record(tag: &[u8; 8], offset: u64, flags: u64) -> [u8; 64] {
 
 /// A TCS as EADD leaves it: without STATE, DBGOPTIN, CSSA and AEP.
 pub(crate) fn as_added(tcs: &[u8; 4096]) -> [u8; 4096] {
-    let mut tcs = *tcs;
-    tcs[..8].fill(0);
-    tcs[8] &= !1;
-    tcs[24..28].fill(0);
-    tcs[40..48].fill(0);
-    tcs
+    let mut tcs = Tcs::try_copy_from(tcs).expect("a TCS is a page");
+    (tcs._reserved1, tcs.cssa, tcs._reserved2) = (0, 0, 0);
+    tcs.flags.remove(TcsFlags::DBGOPTIN);
+    *<[u8]>::first_chunk(tcs.as_ref()).expect("a TCS is a page")
 }

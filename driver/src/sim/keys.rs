@@ -3,7 +3,8 @@
 
 use aes::Aes128;
 use cmac::{Cmac, KeyInit, Mac};
-use sgx_isa::{ErrorCode, Keyname, Keypolicy, Keyrequest, Targetinfo};
+use sgx_isa::{Attributes, Miscselect};
+use sgx_isa::{ErrorCode, Keyname, Keypolicy, Keyrequest, Report, Targetinfo};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
@@ -12,9 +13,6 @@ use super::model::attribute;
 
 /// The usual CPUSVN of a simulated REPORT. Only its last byte ever differs.
 pub const SIMULATED_CPUSVN: [u8; 16] = *b"RATEL SIMULATION";
-pub const REPORT_SIZE: usize = 432;
-/// The part that the MAC covers.
-pub const REPORT_BODY: usize = 384;
 const REPORT_KEY_ID: [u8; 32] = *b"simulated key, known to everyone";
 
 /// How a verifier can tell a simulated REPORT from hardware's.
@@ -43,22 +41,24 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn report(&self, target: &Targetinfo, data: &[u8; 64]) -> [u8; REPORT_SIZE] {
-        let mut report = [0; REPORT_SIZE];
-        let attributes = [self.flags, self.xfrm];
-        for (offset, field) in [
-            (0, &cpusvn(self.cpusvn_steps)[..]),
-            (16, self.miscselect.as_bytes()),
-            (48, attributes.as_bytes()),
-            (64, &self.mrenclave),
-            (128, &self.mrsigner),
-            (256, self.isvprodid.as_bytes()),
-            (258, self.isvsvn.as_bytes()),
-            (320, data),
-            (384, &REPORT_KEY_ID),
-        ] {
-            report[offset..][..field.len()].copy_from_slice(field);
-        }
+    /// From bytes, since `AttributesFlags` would drop AEXNOTIFY, for which it has no name.
+    pub fn attributes(&self) -> Attributes {
+        Attributes::try_copy_from([self.flags, self.xfrm].as_bytes()).expect("they are two words")
+    }
+
+    pub fn report(&self, target: &Targetinfo, data: &[u8; 64]) -> Report {
+        let mut report = Report {
+            cpusvn: cpusvn(self.cpusvn_steps),
+            miscselect: Miscselect::from_bits_truncate(self.miscselect),
+            attributes: self.attributes(),
+            mrenclave: self.mrenclave,
+            mrsigner: self.mrsigner,
+            isvprodid: self.isvprodid,
+            isvsvn: self.isvsvn,
+            reportdata: *data,
+            keyid: REPORT_KEY_ID,
+            ..Report::default()
+        };
         let target = Self {
             flags: target.attributes.flags.bits(),
             xfrm: target.attributes.xfrm,
@@ -66,19 +66,17 @@ impl Identity {
             mrenclave: target.measurement,
             ..Self::default()
         };
-        let mac = target.mac_of(&report).finalize();
-        report[416..].copy_from_slice(&mac.into_bytes());
+        report.mac = target.mac_of(&report).finalize().into_bytes().into();
         report
     }
 
     /// Whether a report was addressed to this enclave.
-    pub fn accepts(&self, report: &[u8; REPORT_SIZE]) -> bool {
-        self.mac_of(report).verify_slice(&report[416..]).is_ok()
+    pub fn accepts(&self, report: &Report) -> bool {
+        self.mac_of(report).verify_slice(&report.mac).is_ok()
     }
 
-    fn mac_of(&self, report: &[u8; REPORT_SIZE]) -> Cmac<Aes128> {
-        let key_id = report[REPORT_BODY..].first_chunk().expect("it follows the body");
-        Cmac::new(&self.report_key(key_id).into()).chain_update(&report[..REPORT_BODY])
+    fn mac_of(&self, report: &Report) -> Cmac<Aes128> {
+        Cmac::new(&self.report_key(&report.keyid).into()).chain_update(report.mac_data())
     }
 
     pub fn key(&self, request: &Keyrequest) -> Result<Result<[u8; 16], ErrorCode>, Fault> {

@@ -53,11 +53,8 @@ impl Leaf<'_> {
         let epc = &self.state.epc;
         let target = Targetinfo::try_copy_from(&epc.read::<[u8; 512]>(self.key, target));
         let target = target.expect("a TARGETINFO has 512 bytes");
-        epc.write(
-            self.key,
-            output,
-            &self.state.identity.report(&target, &epc.read(self.key, data)),
-        );
+        let report = self.state.identity.report(&target, &epc.read(self.key, data));
+        epc.write(self.key, output, AsRef::<[u8]>::as_ref(&report));
         Ok(())
     }
 

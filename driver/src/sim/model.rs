@@ -11,17 +11,19 @@ use crate::{Finding, SgxVersion, Unavailable};
 
 /// ATTRIBUTES.FLAGS.
 pub mod attribute {
-    pub const INIT: u64 = 1;
-    pub const DEBUG: u64 = 2;
-    pub const MODE64BIT: u64 = 4;
-    pub const PROVISIONKEY: u64 = 0x10;
-    pub const EINITTOKENKEY: u64 = 0x20;
+    use sgx_isa::AttributesFlags;
+
+    pub const INIT: u64 = AttributesFlags::INIT.bits();
+    pub const DEBUG: u64 = AttributesFlags::DEBUG.bits();
+    pub const MODE64BIT: u64 = AttributesFlags::MODE64BIT.bits();
+    pub const PROVISIONKEY: u64 = AttributesFlags::PROVISIONKEY.bits();
+    pub const EINITTOKENKEY: u64 = AttributesFlags::EINITTOKENKEY.bits();
     pub const AEXNOTIFY: u64 = 0x400;
 }
 
-pub const MISC_EXINFO: u32 = 1;
-pub const GPRSGX_SIZE: u64 = 184;
-pub const EXINFO_SIZE: u64 = 16;
+pub const MISC_EXINFO: u32 = sgx_isa::Miscselect::EXINFO.bits();
+pub const GPRSGX_SIZE: u64 = size_of::<ratel_sgx_arch::GprSgx>() as u64;
+pub const EXINFO_SIZE: u64 = size_of::<ratel_sgx_arch::ExInfo>() as u64;
 
 #[derive(Clone, Copy)]
 pub struct Model {

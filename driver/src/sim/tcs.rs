@@ -1,12 +1,11 @@
 //! A thread control structure. Its page is never accessible, so the fields live here.
 
-use zerocopy::FromBytes;
+use sgx_isa::TcsFlags;
 
-pub const DBGOPTIN: u64 = 1;
+pub const DBGOPTIN: u64 = TcsFlags::DBGOPTIN.bits();
 pub const AEXNOTIFY: u64 = 2;
 
-#[derive(Clone, Copy, FromBytes)]
-#[repr(C)]
+#[derive(Clone, Copy, Default)]
 pub struct Tcs {
     /// Non-zero while a thread is inside.
     pub state: u64,
@@ -18,14 +17,24 @@ pub struct Tcs {
     aep: u64,
     pub ofsbase: u64,
     pub ogsbase: u64,
-    limits: [u32; 2],
 }
 
 impl Tcs {
     /// Returns `None` if reserved bytes are set.
     pub fn parse(page: &[u8; 4096]) -> Option<Self> {
-        let (tcs, reserved) = Self::read_from_prefix(page).ok()?;
-        reserved.iter().all(|&byte| byte == 0).then_some(tcs)
+        let tcs = sgx_isa::Tcs::try_copy_from(page)?;
+        // The crate takes STATE and AEP for reserved fields.
+        tcs._reserved3.iter().all(|&byte| byte == 0).then_some(Self {
+            state: tcs._reserved1,
+            flags: tcs.flags.bits(),
+            ossa: tcs.ossa,
+            cssa: tcs.cssa,
+            nssa: tcs.nssa,
+            oentry: tcs.oentry,
+            aep: tcs._reserved2,
+            ofsbase: tcs.ofsbasgx,
+            ogsbase: tcs.ogsbasgx,
+        })
     }
 
     /// What EACCEPT asks of a TCS that the enclave wrote.

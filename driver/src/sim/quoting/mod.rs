@@ -3,11 +3,11 @@
 
 mod authority;
 
-use sgx_isa::Targetinfo;
+use sgx_isa::{Report, Targetinfo};
 use sha2::{Digest, Sha256};
 use zerocopy::IntoBytes;
 
-use super::keys::{self, Identity, REPORT_BODY, REPORT_SIZE};
+use super::keys::{self, Identity};
 use super::model::attribute;
 use authority::{Authority, Key, PCE_SVN};
 
@@ -40,15 +40,17 @@ pub struct QuotingEnclave {
 impl QuotingEnclave {
     /// Where a report must be addressed.
     pub fn target(self) -> Vec<u8> {
-        let mut target = Targetinfo { measurement: IDENTITY.mrenclave, ..Targetinfo::default() };
-        target.attributes.flags = sgx_isa::AttributesFlags::from_bits_truncate(IDENTITY.flags);
-        target.attributes.xfrm = IDENTITY.xfrm;
+        let target = Targetinfo {
+            measurement: IDENTITY.mrenclave,
+            attributes: IDENTITY.attributes(),
+            ..Targetinfo::default()
+        };
         <[u8]>::to_vec(target.as_ref())
     }
 
     /// `None` unless an enclave addressed this very report here.
     pub fn quote(self, report: &[u8]) -> Option<Vec<u8>> {
-        let report: &[u8; REPORT_SIZE] = report.try_into().ok()?;
+        let report = &Report::try_copy_from(report)?;
         if !IDENTITY.accepts(report) {
             return None;
         }
@@ -57,14 +59,15 @@ impl QuotingEnclave {
             [QUOTE_VERSION, ECDSA_P256, 0, 0, IDENTITY.isvsvn, PCE_SVN].as_bytes(),
             &VENDOR.to_be_bytes(),
             &[0; 20],
-            &report[..REPORT_BODY],
+            report.mac_data(),
         ]
         .concat();
 
         let mut binding = [0; 64];
         let hash = Sha256::new_with_prefix(key.point()).chain_update(AUTHENTICATION_DATA);
         binding[..32].copy_from_slice(&hash.finalize());
-        let own_report = &IDENTITY.report(&Targetinfo::default(), &binding)[..REPORT_BODY];
+        let own_report = IDENTITY.report(&Targetinfo::default(), &binding);
+        let own_report = &own_report.mac_data()[..];
         let chain = authority.platform_chain(keys::cpusvn(self.cpusvn_steps));
         let proof = [
             &key.signature(&signed),
@@ -90,13 +93,14 @@ mod tests {
     fn only_an_unaltered_report_for_the_quoting_enclave_is_quoted() {
         let (quoting, enclave) = (QuotingEnclave { cpusvn_steps: 0 }, Identity::default());
         let target = Targetinfo::try_copy_from(&quoting.target()).unwrap();
-        let report = enclave.report(&target, &[7; 64]);
-        assert_eq!(quoting.quote(&report).unwrap()[48..432], report[..REPORT_BODY]);
+        let report_for = |target| <[u8]>::to_vec(enclave.report(target, &[7; 64]).as_ref());
+        let (report, nobody) = (report_for(&target), Targetinfo::default());
+        assert_eq!(quoting.quote(&report).unwrap()[48..432], report[..Report::TRUNCATED_SIZE]);
 
-        assert_eq!(quoting.quote(&enclave.report(&Targetinfo::default(), &[7; 64])), None);
+        assert_eq!(quoting.quote(&report_for(&nobody)), None);
         assert_eq!(quoting.quote(&report[1..]), None);
-        for at in 0..REPORT_SIZE {
-            let mut altered = report;
+        for at in 0..report.len() {
+            let mut altered = report.clone();
             altered[at] ^= 1;
             assert_eq!(quoting.quote(&altered), None, "byte {at}");
         }

@@ -80,7 +80,7 @@ struct Visit<'a> {
 
 impl<'a> Visit<'a> {
     fn new(model: &'a Model, session: Session<'a>, interrupted: &'a AtomicBool) -> Self {
-        let tcs = zerocopy::FromZeros::new_zeroed();
+        let tcs = Tcs::default();
         Self { model, session, interrupted, tcs_address: 0, tcs, countdown: None, generation: 0 }
     }
 

@@ -10,9 +10,11 @@ use crate::os::test_hooks::{does, setting};
 use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
+use sgx_isa::Report;
 use std::cell::RefCell;
 use std::fs::File;
 use std::io::{Read, Write};
+use std::mem::offset_of;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use zerocopy::IntoBytes;
@@ -80,7 +82,7 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
         // A program in an honest enclave makes a report on the data of the child's.
         let replace = || {
             let mut program = UnixStream::connect(path)?;
-            program.write_all(&record[320..384])?;
+            program.write_all(&record[offset_of!(Report, reportdata)..Report::TRUNCATED_SIZE])?;
             program.read_exact(&mut record[..REPORT_SIZE])
         };
         host.hidden.with_limit_raised(replace).expect("the test serves that socket");

@@ -27,8 +27,8 @@ const KEYS: u32 = 22;
 const KEY_ID_SIZE: usize = 256;
 const ALGORITHM_IN_KEY_ID: usize = 154;
 const ECDSA_P256: u32 = 2;
-/// After a quote's header and report comes the length of the rest.
-const LENGTH_IN_QUOTE: usize = 432;
+/// After a quote's header of 48 bytes and its report comes the length of the rest.
+const LENGTH_IN_QUOTE: usize = 48 + sgx_isa::Report::TRUNCATED_SIZE;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
