@@ -16,6 +16,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use zeroize::Zeroizing;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -39,7 +40,7 @@ pub struct Transfer {
 
 struct OnDisk<'a> {
     file: &'a File,
-    key: [u8; 32],
+    key: &'a [u8; 32],
 }
 
 /// One file or link. `name` is its path from the top, and starts with a slash.
@@ -50,12 +51,12 @@ struct Job {
 }
 
 pub fn run(action: &Action) -> Result<u8, Failure> {
-    let (transfer, verb, convert): (_, _, fn(&Job, [u8; 32]) -> _) = match action {
+    let (transfer, verb, convert): (_, _, fn(&Job, &[u8; 32]) -> _) = match action {
         Action::Keygen { file } => return key_file::create(file).map(|()| 0),
         Action::Encrypt(transfer) => (transfer, "encrypt", encrypt),
         Action::Decrypt(transfer) => (transfer, "decrypt", decrypt),
     };
-    let key = ratel_vault::master_key(&key_file::read(&transfer.key)?);
+    let key = Zeroizing::new(ratel_vault::master_key(&key_file::read(&transfer.key)?));
     let (mut jobs, mut directories) = (Vec::new(), vec![transfer.directory.clone()]);
     plan(transfer, &mut jobs, &mut directories).map_err(|error| {
         let source = transfer.source.display();
@@ -69,7 +70,7 @@ pub fn run(action: &Action) -> Result<u8, Failure> {
     }
     // One damaged file should not keep the others from being recovered.
     let failures = jobs.iter().filter_map(|job| {
-        let (cause, help) = explain(convert(job, key).err()?);
+        let (cause, help) = explain(convert(job, &key).err()?);
         Some(
             Failure::new(format_args!("cannot {verb} {}: {cause}", job.from.display()), help)
                 .report(),
@@ -147,7 +148,7 @@ fn errno(error: impl Into<io::Error>) -> Errno {
     Errno(error.raw_os_error().unwrap_or(unnumbered) as u16)
 }
 
-fn encrypt(job: &Job, key: [u8; 32]) -> Result<(), Error> {
+fn encrypt(job: &Job, key: &[u8; 32]) -> Result<(), Error> {
     let found = job.from.symlink_metadata().map_err(errno)?;
     let mut plain: Box<dyn Read> = match found.is_symlink() {
         true => Box::new(io::Cursor::new(
@@ -171,7 +172,7 @@ fn encrypt(job: &Job, key: [u8; 32]) -> Result<(), Error> {
     keep(new, &found, &job.to)
 }
 
-fn decrypt(job: &Job, key: [u8; 32]) -> Result<(), Error> {
+fn decrypt(job: &Job, key: &[u8; 32]) -> Result<(), Error> {
     let found = job.from.symlink_metadata().map_err(errno)?;
     let stored = found.is_file().then(|| File::open(&job.from)).ok_or(Error::NotEncrypted)?;
     let store = &mut OnDisk { file: &stored.map_err(errno)?, key };
@@ -232,7 +233,7 @@ impl Store for OnDisk<'_> {
     }
 
     fn key(&self, _: &KeyRequest) -> Result<[u8; 32], Error> {
-        Ok(self.key)
+        Ok(*self.key)
     }
 
     fn random(&self, into: &mut [u8]) {

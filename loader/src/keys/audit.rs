@@ -27,7 +27,10 @@ pub fn create(path: &Path) -> Result<PathBuf, Failure> {
 }
 
 pub fn read_secret(path: &Path) -> Result<SecretKey, Failure> {
-    let block = pem_block(&whole_files::read(path, SECRET)?, "PRIVATE KEY");
+    let block = pem_block(
+        &whole_files::read_secret(path, SECRET, whole_files::LARGEST_MIB)?,
+        "PRIVATE KEY",
+    );
     SecretKey::from_pkcs8_pem(&block)
         .or_else(|_| SecretKey::from_sec1_pem(&block))
         .map_err(|_| no_such_key(path, SECRET))

@@ -1,9 +1,10 @@
 //! The keys that a key server gives out, and that `ratel crypt` uses.
 
 use crate::util::failure::Failure;
-use crate::util::whole_files;
+use crate::util::whole_files::{self, Secret};
 use std::ops::RangeInclusive;
 use std::path::Path;
+use zeroize::Zeroizing;
 
 const LENGTHS: RangeInclusive<usize> = 16..=64;
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -17,16 +18,17 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 pub fn create(path: &Path) -> Result<(), Failure> {
-    let text = hex::encode(random::<32>()) + "\n";
-    whole_files::create(path, whole_files::SECRET, text.as_bytes())
+    let (key, mut text) = (Zeroizing::new(random::<32>()), Zeroizing::new([b'\n'; 65]));
+    hex::encode_to_slice(&key[..], &mut text[..64]).expect("each byte has two digits");
+    whole_files::create(path, whole_files::SECRET, &text[..])
         .map_err(whole_files::cannot_write(path))
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {
-    from_bytes(path, &whole_files::read_up_to(path, WHAT, 1)?)
+pub fn read(path: &Path) -> Result<Secret, Failure> {
+    from_bytes(path, &whole_files::read_secret(path, WHAT, 1)?)
 }
 
-pub fn from_bytes(path: &Path, file: &[u8]) -> Result<Vec<u8>, Failure> {
+pub fn from_bytes(path: &Path, file: &[u8]) -> Result<Secret, Failure> {
     parse(file).map_err(|cause| {
         let help = match is_meant_as_hexadecimal(file) {
             // Data may have been encrypted under the bytes of such a file.
@@ -41,9 +43,9 @@ pub fn from_bytes(path: &Path, file: &[u8]) -> Result<Vec<u8>, Failure> {
 }
 
 /// Other text is refused, since an editor could change its line ends and so the key.
-fn parse(file: &[u8]) -> Result<Vec<u8>, String> {
+fn parse(file: &[u8]) -> Result<Secret, String> {
     let is_text = is_plain_text(file) || is_meant_as_hexadecimal(file);
-    let key = if is_text { decode(file)? } else { file.into() };
+    let key = if is_text { decode(file)? } else { Zeroizing::new(file.into()) };
     if LENGTHS.contains(&key.len()) { Ok(key) } else { Err(format!("it has {} bytes", key.len())) }
 }
 
@@ -65,12 +67,20 @@ fn is_meant_as_hexadecimal(file: &[u8]) -> bool {
     digits >= 28 || digits >= 16 && others <= 4
 }
 
-fn decode(file: &[u8]) -> Result<Vec<u8>, String> {
-    let digits = Vec::from_iter(without_spaces(file).map(|(_, byte)| byte));
+fn decode(file: &[u8]) -> Result<Secret, String> {
+    let mut digits = Zeroizing::new(Vec::with_capacity(file.len()));
+    digits.extend(without_spaces(file).map(|(_, byte)| byte));
     let is_wide = file.iter().filter(|byte| **byte == 0).count() * 3 > file.len();
     match without_spaces(file).find(|(_, byte)| !byte.is_ascii_hexdigit()) {
-        None => hex::decode(&digits)
-            .map_err(|_| format!("it has an odd number of hexadecimal digits, {}", digits.len())),
+        None => {
+            let mut key = Zeroizing::new(vec![0; digits.len() / 2]);
+            match hex::decode_to_slice(&digits[..], &mut key) {
+                Ok(()) => Ok(key),
+                Err(_) => {
+                    Err(format!("it has an odd number of hexadecimal digits, {}", digits.len()))
+                }
+            }
+        }
         Some(_) if !is_meant_as_hexadecimal(file) => {
             Err("it is text, but not pairs of hexadecimal digits".into())
         }
@@ -102,7 +112,7 @@ mod tests {
         fn every_spelling_gives_the_same_key(key in prop::collection::vec(any::<u8>(), LENGTHS)) {
             let (lower, upper) = (hex::encode(&key), hex::encode_upper(&key));
             for file in [key.clone(), format!("{lower}\n").into(), format!("\u{feff}{upper} \r\n\r\n").into()] {
-                prop_assert_eq!(parse(&file), Ok(key.clone()));
+                prop_assert_eq!(parse(&file), Ok(key.clone().into()));
             }
             prop_assert!(parse(&lower.as_bytes()[1..]).is_err() && parse(&key[..15]).is_err());
         }

@@ -9,6 +9,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
+use zeroize::Zeroizing;
 
 /// A file holds a checksum and a SIGSTRUCT.
 const FORMAT: &[u8] = b"ratel signature 1\0";
@@ -33,8 +34,9 @@ struct Entry {
 
 impl Entry {
     fn new(key_path: &Path, unsigned: &Sigstruct) -> Option<Self> {
-        let key = fs::read(key_path).ok()?;
-        let request = Sha256::new().chain_update([FORMAT, bytes_of(unsigned), &key].concat());
+        let key = Zeroizing::new(fs::read(key_path).ok()?);
+        let request =
+            Sha256::new().chain_update(FORMAT).chain_update(bytes_of(unsigned)).chain_update(&key);
         let name = format!("debug-signatures/{:02x}", request.clone().finalize()[0]);
         Some(Self { path: key_path.with_file_name(name), request })
     }

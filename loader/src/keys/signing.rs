@@ -13,6 +13,7 @@ use sgx_isa::{
     Attributes, AttributesFlags, Miscselect, SIGSTRUCT_HEADER1, SIGSTRUCT_HEADER2, Sigstruct,
 };
 use std::path::Path;
+use zeroize::Zeroizing;
 
 const KEY_BITS: u32 = 3072;
 const KEY_BYTES: usize = KEY_BITS as usize / 8;
@@ -32,8 +33,8 @@ impl SigningKey {
     }
 
     /// Takes what `openssl genrsa -3 3072` writes: PKCS #8 or, before OpenSSL 3, PKCS #1.
-    pub fn from_pem(pem: &str) -> Result<Self, &'static str> {
-        let pem = whole_files::pem_block(pem.as_bytes(), "PRIVATE KEY");
+    pub fn from_pem(pem: &[u8]) -> Result<Self, &'static str> {
+        let pem = whole_files::pem_block(pem, "PRIVATE KEY");
         if pem.contains("ENCRYPTED") {
             return Err("it is under a passphrase");
         }
@@ -45,16 +46,18 @@ impl SigningKey {
 
     pub fn read(path: &Path) -> Result<Self, Failure> {
         const WHAT: &str = "a key such as `openssl genrsa -3 -out FILE 3072` writes";
-        Self::from_pem(&String::from_utf8_lossy(&whole_files::read(path, WHAT)?)).map_err(|cause| {
-            Failure::new(
-                format_args!("cannot sign with {}: {cause}", path.display()),
-                format_args!("name {WHAT}, or keep the key elsewhere and use --prepare"),
-            )
-        })
+        Self::from_pem(&whole_files::read_secret(path, WHAT, whole_files::LARGEST_MIB)?).map_err(
+            |cause| {
+                Failure::new(
+                    format_args!("cannot sign with {}: {cause}", path.display()),
+                    format_args!("name {WHAT}, or keep the key elsewhere and use --prepare"),
+                )
+            },
+        )
     }
 
-    pub fn to_pem(&self) -> String {
-        self.0.to_pkcs8_pem(LineEnding::LF).expect("a valid key has an encoding").to_string()
+    pub fn to_pem(&self) -> Zeroizing<String> {
+        self.0.to_pkcs8_pem(LineEnding::LF).expect("a valid key has an encoding")
     }
 
     pub fn sign(&self, unsigned: Sigstruct) -> Sigstruct {
@@ -209,10 +212,10 @@ mod tests {
             let key = Rsa::generate_with_e(bits, &BigNum::from_u32(exponent).unwrap()).unwrap();
             String::from_utf8(key.private_key_to_pem().unwrap()).unwrap()
         };
-        assert!(SigningKey::from_pem(&pkcs1(3072, 3)).is_ok());
+        assert!(SigningKey::from_pem(pkcs1(3072, 3).as_bytes()).is_ok());
         for pem in [pkcs1(2048, 3), pkcs1(3072, 65537)] {
-            assert!(SigningKey::from_pem(&pem).err().unwrap().contains("3072 bits"));
+            assert!(SigningKey::from_pem(pem.as_bytes()).err().unwrap().contains("3072 bits"));
         }
-        assert!(SigningKey::from_pem("junk").err().unwrap().contains("PEM"));
+        assert!(SigningKey::from_pem(b"junk").err().unwrap().contains("PEM"));
     }
 }

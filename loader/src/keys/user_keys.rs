@@ -8,6 +8,7 @@ use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
+use zeroize::Zeroizing;
 
 fn xdg_directory(variable: &str, usual: &str) -> Option<PathBuf> {
     let directory =
@@ -49,8 +50,8 @@ pub fn debug_key(path: Option<&Path>) -> Result<SigningKey, Failure> {
 }
 
 fn load(path: &Path) -> Option<Result<SigningKey, Failure>> {
-    let pem = fs::read(path).ok()?;
-    Some(SigningKey::from_pem(&String::from_utf8_lossy(&pem)).map_err(|cause| {
+    let pem = Zeroizing::new(fs::read(path).ok()?);
+    Some(SigningKey::from_pem(&pem).map_err(|cause| {
         Failure::new(
             format_args!("cannot use the debug key {}: {cause}", path.display()),
             "delete the file, and Ratel makes a new one",
@@ -80,7 +81,7 @@ mod tests {
         });
 
         let stored = fs::read_to_string(&path).unwrap();
-        assert!(keys.iter().all(|key| *key == stored));
+        assert!(keys.iter().all(|key| **key == stored));
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
         assert_eq!(fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
     }

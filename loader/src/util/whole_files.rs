@@ -11,16 +11,21 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
+use zeroize::Zeroizing;
 
 // Modes, from which the umask is taken.
 pub const SECRET: u32 = 0o600;
 pub const ORDINARY: u32 = 0o666;
 
 /// Quotes, collateral and keys take a few KiB.
-const LARGEST_MIB: u64 = 4;
+pub const LARGEST_MIB: u64 = 4;
+const ROOM_FOR_A_KEY: usize = 16 << 10;
 const PEM_WIDTH: usize = 64;
 /// For the reader of a FIFO, who may have been started just after Ratel.
 const READER_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Bytes that are overwritten when they are dropped.
+pub type Secret = Zeroizing<Vec<u8>>;
 
 /// Without a byte order mark.
 pub fn read(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
@@ -29,31 +34,49 @@ pub fn read(path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
 }
 
 pub fn read_up_to(path: &Path, what: &str, most_mib: u64) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    read_into(&mut bytes, path, what, most_mib).map(|()| bytes)
+}
+
+/// For a file that may hold a key.
+pub fn read_secret(path: &Path, what: &str, most_mib: u64) -> Result<Secret, Failure> {
+    // A buffer that grew would leave a copy behind.
+    let mut bytes = Zeroizing::new(Vec::with_capacity(ROOM_FOR_A_KEY));
+    read_into(&mut bytes, path, what, most_mib).map(|()| bytes)
+}
+
+fn read_into(bytes: &mut Vec<u8>, path: &Path, what: &str, most_mib: u64) -> Result<(), Failure> {
     let failure = |cause: String| {
         let path = path.display();
         Failure::new(format_args!("cannot read {path}: {cause}"), format_args!("name {what}"))
     };
-    let mut bytes = Vec::new();
-    (File::open(path).and_then(|file| file.take((most_mib << 20) + 1).read_to_end(&mut bytes)))
+    (File::open(path).and_then(|file| file.take((most_mib << 20) + 1).read_to_end(bytes)))
         .map_err(|error| failure(error.to_string()))?;
     if bytes.len() as u64 > most_mib << 20 {
         return Err(failure(format!("it is larger than {most_mib} MiB")));
     }
-    Ok(bytes)
+    Ok(())
 }
 
 /// The first block whose label ends like this, without what editors and mailers add, and in lines
 /// of the one width that the decoders take. It is empty if there is none.
-pub fn pem_block(text: &[u8], label_end: &str) -> String {
+pub fn pem_block(text: &[u8], label_end: &str) -> Zeroizing<String> {
     // A binary file is not PEM, though it may hold some, as a quote does.
-    let text = String::from_utf8_lossy(text.split(|byte| *byte == 0).next().unwrap_or_default());
+    let text = text.split(|byte| *byte == 0).next().unwrap_or_default();
+    let text = Zeroizing::new(String::from_utf8_lossy(text).into_owned());
     let block = text.split("-----BEGIN ").skip(1).find_map(|rest| {
         let (label, rest) = rest.split_once("-----").filter(|it| it.0.ends_with(label_end))?;
         let (body, _) = rest.split_once(&format!("-----END {label}-----"))?;
-        let body = Vec::from_iter(body.chars().filter(|it| !it.is_whitespace()));
-        let lines =
-            String::from_iter(body.chunks(PEM_WIDTH).flat_map(|it| it.iter().chain(&['\n'])));
-        Some(format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n"))
+        let mut block = Zeroizing::new(String::with_capacity(2 * (body.len() + label.len()) + 64));
+        block.extend(["-----BEGIN ", label, "-----"]);
+        for (count, character) in body.chars().filter(|it| !it.is_whitespace()).enumerate() {
+            if count.is_multiple_of(PEM_WIDTH) {
+                block.push('\n');
+            }
+            block.push(character);
+        }
+        block.extend(["\n-----END ", label, "-----\n"]);
+        Some(block)
     });
     block.unwrap_or_default()
 }
@@ -250,9 +273,9 @@ mod tests {
             before in "\\PC{0,20}",
         ) {
             let text = before + &pem("EC PARAMETERS", b"x", width, &end) + &pem("EC PRIVATE KEY", &bytes, width, &end);
-            prop_assert_eq!(pem_block(text.as_bytes(), "PRIVATE KEY"), pem("EC PRIVATE KEY", &bytes, 64, "\n"));
-            prop_assert_eq!(pem_block(text.as_bytes(), "PUBLIC KEY"), "");
-            prop_assert_eq!(pem_block(format!("\x03\0{text}").as_bytes(), "PRIVATE KEY"), "");
+            prop_assert_eq!(&*pem_block(text.as_bytes(), "PRIVATE KEY"), &pem("EC PRIVATE KEY", &bytes, 64, "\n"));
+            prop_assert_eq!(&*pem_block(text.as_bytes(), "PUBLIC KEY"), "");
+            prop_assert_eq!(&*pem_block(format!("\x03\0{text}").as_bytes(), "PRIVATE KEY"), "");
         }
     }
 }

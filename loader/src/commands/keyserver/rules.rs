@@ -53,7 +53,7 @@ pub struct Rules {
     /// They are read for each request, since they must be renewed every month.
     collateral: Vec<PathBuf>,
     pccs: Option<Pccs>,
-    keys: BTreeMap<String, Vec<u8>>,
+    keys: BTreeMap<String, whole_files::Secret>,
     releases: Vec<(Vec<String>, Expectation)>,
 }
 
@@ -62,7 +62,7 @@ impl Rules {
         let what = "a key server's file; `ratel keyserver --new` writes one";
         let file = SettingsFile::from_bytes(
             path,
-            sources.read(path, what)?,
+            sources.read(path, what)?.to_vec(),
             what,
             "docs/reference/attestation.md",
         )?;
@@ -171,7 +171,7 @@ fn read_own_key(path: &Path, sources: &mut Sources) -> Result<SecretKey, Failure
 fn read_release(
     file: &SettingsFile,
     table: &Spanned<Release>,
-    keys: &BTreeMap<String, Vec<u8>>,
+    keys: &BTreeMap<String, whole_files::Secret>,
 ) -> Result<(Vec<String>, Expectation), Failure> {
     let release = table.get_ref();
     let hash = |line: &Option<Spanned<String>>| {

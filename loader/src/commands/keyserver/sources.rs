@@ -2,7 +2,7 @@
 
 use crate::config::settings_file::LARGEST_MIB;
 use crate::util::failure::Failure;
-use crate::util::whole_files;
+use crate::util::whole_files::{self, Secret};
 use std::collections::BTreeMap;
 use std::fs::{self, DirEntry};
 use std::os::unix::fs::MetadataExt;
@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 /// It keeps the contents, since a quick edit may change neither the size nor the time.
 #[derive(Default)]
 pub struct Sources {
-    files: BTreeMap<PathBuf, Vec<u8>>,
+    files: BTreeMap<PathBuf, Secret>,
     /// Pipes can be read only once, at the start.
-    piped: BTreeMap<PathBuf, Vec<u8>>,
+    piped: BTreeMap<PathBuf, Secret>,
     has_started: bool,
 }
 
@@ -23,7 +23,7 @@ impl Sources {
         Self { files: BTreeMap::new(), piped: self.piped.clone(), has_started: true }
     }
 
-    pub fn read(&mut self, path: &Path, what: &str) -> Result<Vec<u8>, Failure> {
+    pub fn read(&mut self, path: &Path, what: &str) -> Result<Secret, Failure> {
         let odd = path.metadata().ok().map(|it| it.file_type()).filter(|kind| !kind.is_file());
         let kept = if odd.is_some() { &mut self.piped } else { &mut self.files };
         if let Some(bytes) = kept.get(path) {
@@ -35,7 +35,7 @@ impl Sources {
                 "name an ordinary file; a pipe is read only when the server starts",
             ));
         }
-        let bytes = whole_files::read_up_to(path, what, LARGEST_MIB)?;
+        let bytes = whole_files::read_secret(path, what, LARGEST_MIB)?;
         kept.insert(path.into(), bytes.clone());
         Ok(bytes)
     }
