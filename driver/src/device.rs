@@ -8,7 +8,7 @@ use sgx_isa::{Secs, Sigstruct};
 
 use crate::Transitions;
 use crate::confine::keys::Key;
-use crate::confine::stub::{Landing, Request};
+use crate::confine::stub::{ExitState, Request};
 
 /// Request numbers of the ioctls.
 pub mod request {
@@ -112,7 +112,7 @@ pub trait Device: Send + Sync {
     /// Prepares for confined entries, before anything is mapped. Mappings get `key`, if there is one.
     fn confine(&mut self, key: Option<Key>) -> io::Result<()>;
     /// ENCLU, through Ratel's own stub.
-    fn enter_confined(&self, request: &Request) -> Landing;
+    fn enter_confined(&self, request: &Request) -> ExitState;
 
     fn descriptor(&self) -> Option<RawFd>;
     fn move_descriptor(&mut self, to: RawFd) -> io::Result<()>;

@@ -3,7 +3,7 @@
 use libc::{REG_R8, REG_R9, REG_RAX, REG_RBP, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP};
 use ratel_sgx_arch::{PAGE_SIZE, leaf};
 
-use super::stub::{self, Landing, Request};
+use super::stub::{self, ExitState, Request};
 use crate::Exit;
 
 /// An exit that would have taken control of the host. No instruction has run at its target, and
@@ -19,8 +19,8 @@ pub enum BadExit {
     AexStack { rsp: u64, rbp: u64 },
 }
 
-pub fn judge(request: &Request, landing: &Landing) -> Result<Exit, BadExit> {
-    let register = |slot: i32| landing.registers[slot as usize] as u64;
+pub fn check(request: &Request, exit_state: &ExitState) -> Result<Exit, BadExit> {
+    let register = |slot: i32| exit_state.registers[slot as usize] as u64;
     let (target, rsp, rbp) = (register(REG_RIP), register(REG_RSP), register(REG_RBP));
     let is_forged = (rsp, rbp) != request.page.stack();
     // The CPU decides EAX: it holds the leaf that ran, or is about to.
@@ -37,7 +37,7 @@ pub fn judge(request: &Request, landing: &Landing) -> Result<Exit, BadExit> {
     if is_forged {
         return Err(BadExit::AexStack { rsp, rbp });
     }
-    Ok(landing.fault.map_or(Exit::Interrupted, |fault| {
+    Ok(exit_state.fault.map_or(Exit::Interrupted, |fault| {
         let address = fault.address & !(PAGE_SIZE - 1);
         Exit::of_fault(leaf, register(REG_R8), fault.vector, fault.error_code as u16, address)
     }))

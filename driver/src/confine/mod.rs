@@ -23,7 +23,7 @@ pub(crate) use probe::finding;
 
 use crate::{Backend, Exit, Leaf, Platform, Unavailable, sim};
 use keys::{Key, Keys};
-use stub::{EntryPage, Landing, Request};
+use stub::{EntryPage, ExitState, Request};
 
 /// Proof that this process can confine enclaves. A forked child may keep it.
 #[derive(Clone, Copy)]
@@ -41,10 +41,10 @@ impl Confinement {
             sim::take_enclave_key();
         }
         let keys = probe::check(platform.options.no_pkeys).and_then(|()| probe::take_keys());
-        let keys = keys.map_err(|lack| Unavailable {
+        let keys = keys.map_err(|missing| Unavailable {
             what: "cannot confine the enclave".to_owned(),
-            cause: lack.cause.to_owned(),
-            help: lack.help.to_owned(),
+            cause: missing.cause.to_owned(),
+            help: missing.help.to_owned(),
         })?;
         keys::open_to_host();
         Ok(Self { keys: Some(keys) })
@@ -126,7 +126,7 @@ impl Confined {
         tcs: u64,
         leaf: Leaf,
         registers: [u64; 5],
-        enclu: impl FnOnce(&Request) -> Landing,
+        enclu: impl FnOnce(&Request) -> ExitState,
     ) -> Result<Exit, BadExit> {
         let pkru = self.keys.map(|keys| {
             rseq::leave_once();
@@ -135,7 +135,7 @@ impl Confined {
         });
         let (function, registers) = leaf.with(registers);
         let request = Request { function, tcs, registers, pkru, page: &self.page };
-        let (landing, _) = crate::signals::interruptible(|| enclu(&request));
-        exit::judge(&request, &landing)
+        let (exit_state, _) = crate::signals::interruptible(|| enclu(&request));
+        exit::check(&request, &exit_state)
     }
 }

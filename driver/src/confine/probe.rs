@@ -12,33 +12,33 @@ use crate::processor::has_protection_keys;
 use crate::signals::{self, Action, Context, SignalStack};
 
 #[derive(Clone, Copy)]
-pub struct Lack {
+pub struct Missing {
     pub cause: &'static str,
     pub help: &'static str,
 }
 
-const SWITCHED_OFF: Lack = Lack {
+const SWITCHED_OFF: Missing = Missing {
     cause: "RATEL_SIM asks for a machine without protection keys",
     help: "take `no-pkeys` out of RATEL_SIM",
 };
-const NO_KEYS: Lack = Lack {
+const NO_KEYS: Missing = Missing {
     cause: "this machine lacks protection keys",
     help: "use a CPU and kernel with protection keys (`ospke` in /proc/cpuinfo), and let a virtual \
            machine see them",
 };
-const OLD_KERNEL: Lack = Lack {
+const OLD_KERNEL: Missing = Missing {
     cause: "this kernel cannot deliver a signal to a thread whose protection key 0 is closed",
     help: "use a current release of Linux 6.12 or later",
 };
-const RSEQ_STAYS: Lack = Lack {
+const RSEQ_STAYS: Missing = Missing {
     cause: "the thread's restartable sequence cannot be unregistered",
     help: "set GLIBC_TUNABLES=glibc.pthread.rseq=0, and let a sandbox allow the `rseq` call",
 };
-const NO_PROBE: Lack = Lack {
+const NO_PROBE: Missing = Missing {
     cause: "the process that tests the kernel for it cannot be started",
     help: "raise `ulimit -u`, and let a sandbox allow `clone` and `wait4`",
 };
-const KEYS_REFUSED: Lack = Lack {
+const KEYS_REFUSED: Missing = Missing {
     cause: "Linux gives this process fewer than three protection keys",
     help: "let a sandbox allow `pkey_alloc`, and preload no library that takes keys",
 };
@@ -47,8 +47,8 @@ const KEYS_REFUSED: Lack = Lack {
 const WORKS: i32 = 0;
 const CANNOT_LEAVE_RSEQ: i32 = 2;
 
-pub fn check(switched_off: bool) -> Result<(), Lack> {
-    static KERNEL: OnceLock<Result<(), Lack>> = OnceLock::new();
+pub fn check(switched_off: bool) -> Result<(), Missing> {
+    static KERNEL: OnceLock<Result<(), Missing>> = OnceLock::new();
     if switched_off {
         Err(SWITCHED_OFF)
     } else if !has_protection_keys() {
@@ -63,12 +63,13 @@ pub fn check(switched_off: bool) -> Result<(), Lack> {
     }
 }
 
-pub fn take_keys() -> Result<&'static Keys, Lack> {
+pub fn take_keys() -> Result<&'static Keys, Missing> {
     Keys::take().ok_or(KEYS_REFUSED)
 }
 
 pub fn finding(switched_off: bool) -> Finding {
-    let remedy = check(switched_off).err().map(|lack| format!("{}: {}", lack.cause, lack.help));
+    let remedy =
+        check(switched_off).err().map(|missing| format!("{}: {}", missing.cause, missing.help));
     let description = "--confine can close the host's memory to the enclave";
     Finding { name: "confinement", description, ok: remedy.is_none(), remedy }
 }

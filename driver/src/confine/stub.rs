@@ -58,7 +58,7 @@ pub struct Request<'a> {
 
 /// What the host is given at an exit. None of it is trusted.
 #[derive(Clone, Copy)]
-pub struct Landing {
+pub struct ExitState {
     pub registers: [i64; 23],
     pub fault: Option<Fault>,
 }
@@ -74,11 +74,11 @@ pub struct AtEnclu {
 
 /// Takes the place of the ENCLU instruction. It may leave by a trap, so its frames must then hold
 /// nothing to drop.
-pub type Emulation<'a> = &'a mut dyn FnMut(&AtEnclu) -> Landing;
+pub type Emulation<'a> = &'a mut dyn FnMut(&AtEnclu) -> ExitState;
 
 /// One entry. It lives under key 0, out of the enclave's reach.
 #[repr(C)]
-struct Passage<'a> {
+struct ConfinedEntry<'a> {
     function: u32,
     has_keys: u32,
     pkru: u32,
@@ -89,17 +89,17 @@ struct Passage<'a> {
     host_rsp: Cell<u64>,
     is_emulated: u64,
     emulation: Cell<Option<Emulation<'a>>>,
-    landing: Cell<Option<Landing>>,
+    exit_state: Cell<Option<ExitState>>,
 }
 
 thread_local! {
-    static PASSAGE: Cell<*const Passage<'static>> = const { Cell::new(ptr::null()) };
+    static ENTRY: Cell<*const ConfinedEntry<'static>> = const { Cell::new(ptr::null()) };
 }
 
 unsafe extern "C" {
-    fn ratel_stub_enter(passage: *const u8);
+    fn ratel_stub_enter(entry: *const u8);
     fn ratel_stub_aep();
-    fn ratel_stub_leave(passage: *const u8) -> !;
+    fn ratel_stub_leave(entry: *const u8) -> !;
 }
 
 global_asm!(
@@ -176,22 +176,22 @@ global_asm!(
     ".endr",
     "ret",
     ".popsection",
-    function = const offset_of!(Passage, function),
-    has_keys = const offset_of!(Passage, has_keys),
-    pkru = const offset_of!(Passage, pkru),
-    host_pkru = const offset_of!(Passage, host_pkru),
-    tcs = const offset_of!(Passage, tcs),
-    registers = const offset_of!(Passage, registers),
-    page = const offset_of!(Passage, page),
-    host_rsp = const offset_of!(Passage, host_rsp),
-    is_emulated = const offset_of!(Passage, is_emulated),
+    function = const offset_of!(ConfinedEntry, function),
+    has_keys = const offset_of!(ConfinedEntry, has_keys),
+    pkru = const offset_of!(ConfinedEntry, pkru),
+    host_pkru = const offset_of!(ConfinedEntry, host_pkru),
+    tcs = const offset_of!(ConfinedEntry, tcs),
+    registers = const offset_of!(ConfinedEntry, registers),
+    page = const offset_of!(ConfinedEntry, page),
+    host_rsp = const offset_of!(ConfinedEntry, host_rsp),
+    is_emulated = const offset_of!(ConfinedEntry, is_emulated),
     flags = const EntryPage::FLAGS,
     vector_state = const xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512,
     emulate = sym emulate,
 );
 
-extern "C" fn emulate(passage: &Passage, registers: &AtEnclu) {
-    passage.landing.set(passage.emulation.take().map(|enclu| enclu(registers)));
+extern "C" fn emulate(entry: &ConfinedEntry, registers: &AtEnclu) {
+    entry.exit_state.set(entry.emulation.take().map(|enclu| enclu(registers)));
 }
 
 pub fn aep() -> u64 {
@@ -206,10 +206,10 @@ pub fn exit_target() -> u64 {
 ///
 /// # Safety
 /// This thread must have a `SignalStack`, and the fault signals' handlers must call [`intercept`].
-pub unsafe fn run(request: &Request, emulation: Option<Emulation>) -> Landing {
+pub unsafe fn run(request: &Request, emulation: Option<Emulation>) -> ExitState {
     // SAFETY: a request has a PKRU only if the CPU has.
     let host_pkru = request.pkru.map(|_| unsafe { keys::read_pkru() });
-    let passage = Passage {
+    let entry = ConfinedEntry {
         function: request.function,
         has_keys: request.pkru.is_some().into(),
         pkru: request.pkru.unwrap_or(0),
@@ -220,26 +220,26 @@ pub unsafe fn run(request: &Request, emulation: Option<Emulation>) -> Landing {
         host_rsp: Cell::new(0),
         is_emulated: emulation.is_some().into(),
         emulation: Cell::new(emulation),
-        landing: Cell::new(None),
+        exit_state: Cell::new(None),
     };
-    PASSAGE.set(ptr::from_ref(&passage).cast());
+    ENTRY.set(ptr::from_ref(&entry).cast());
     // SAFETY: the stub comes back with the callee-saved registers, and with the clean flags and
     // floating-point state of a signal handler. PKRU is then that handler's.
     unsafe {
-        ratel_stub_enter(ptr::from_ref(&passage).cast());
+        ratel_stub_enter(ptr::from_ref(&entry).cast());
         host_pkru.inspect(|&pkru| keys::write_pkru(pkru));
     }
-    PASSAGE.set(ptr::null());
-    passage.landing.get().expect("every way out of the stub leaves a landing")
+    ENTRY.set(ptr::null());
+    entry.exit_state.get().expect("every way out of the stub leaves a landing")
 }
 
 /// Takes a signal that came with the stub's trap flag, and says whether this was one. It returns
 /// from such a signal only to the stub's ENCLU, never to an address that the enclave chose.
 pub fn intercept(signal: i32, info: &siginfo_t, context: &mut Context) -> bool {
-    // SAFETY: `run` clears the pointer before its passage ends.
-    let passage = unsafe { PASSAGE.get().as_ref() };
+    // SAFETY: `run` clears the pointer before its entry ends.
+    let entry = unsafe { ENTRY.get().as_ref() };
     let has_trap_flag = context.registers[REG_EFL as usize] as u64 & TRAP_FLAG != 0;
-    let Some(passage) = passage.filter(|_| has_trap_flag) else { return false };
+    let Some(entry) = entry.filter(|_| has_trap_flag) else { return false };
 
     let fault = signals::is_fault(signal, info).then(|| Fault::of_signal(info, context));
     if fault.is_none() {
@@ -252,8 +252,8 @@ pub fn intercept(signal: i32, info: &siginfo_t, context: &mut Context) -> bool {
         }
         signals::swap_mask(context.mask);
     }
-    passage.landing.set(Some(Landing { registers: context.registers, fault }));
+    entry.exit_state.set(Some(ExitState { registers: context.registers, fault }));
     // SAFETY: `run` is in progress, and no frame that this abandons has anything to drop. The
     // handlers of the fault signals block nothing, so no `sigreturn` is needed.
-    unsafe { ratel_stub_leave(ptr::from_ref(passage).cast()) }
+    unsafe { ratel_stub_leave(ptr::from_ref(entry).cast()) }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::SIGNAL_STACK;
-use crate::confine::stub::{self, Emulation, Landing, Request};
+use crate::confine::stub::{self, Emulation, ExitState, Request};
 use crate::{Backend, FAULT_SIGNALS, signals};
 
 #[cfg(test)]
@@ -15,7 +15,7 @@ pub fn catch_faults() -> io::Result<()> {
 }
 
 /// Only tests give an `emulation`.
-pub fn enter(request: &Request, emulation: Option<Emulation>) -> Landing {
+pub fn enter(request: &Request, emulation: Option<Emulation>) -> ExitState {
     // SAFETY: the thread has its signal stack now, and `Device::confine` has caught the faults.
     SIGNAL_STACK.with(|_| unsafe { stub::run(request, emulation) })
 }

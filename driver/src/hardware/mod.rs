@@ -16,7 +16,7 @@ pub use probe::{hardware_findings, hardware_present, limits};
 
 use crate::Transitions;
 use crate::confine::keys::Key;
-use crate::confine::stub::{Landing, Request};
+use crate::confine::stub::{ExitState, Request};
 use crate::device::{
     AddPages, Device, ModifyTypes, RemovePages, RestrictPermissions, Run, check, errno, request,
 };
@@ -135,7 +135,7 @@ impl Device for Hardware {
         confined::catch_faults()
     }
 
-    fn enter_confined(&self, request: &Request) -> Landing {
+    fn enter_confined(&self, request: &Request) -> ExitState {
         confined::enter(request, None)
     }
 

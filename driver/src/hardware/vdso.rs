@@ -115,7 +115,7 @@ mod tests {
 
     /// Adds to each register, reports its stack, and spoils all that an enclave may spoil.
     #[unsafe(naked)]
-    unsafe extern "C" fn rude_vdso() {
+    unsafe extern "C" fn clobbering_vdso() {
         naked_asm!(
             "mov rax, [rsp + 8]",
             "mov [rax + 8], ecx",
@@ -129,21 +129,21 @@ mod tests {
         )
     }
 
-    fn rude() -> Entry {
-        Entry(rude_vdso as *const () as u64)
+    fn clobbering() -> Entry {
+        Entry(clobbering_vdso as *const () as u64)
     }
 
     #[test]
     fn registers_and_run_pass_through() {
         let (mut registers, mut run) = ([1, 2, 3, 4, 5], Run::new(0));
-        assert_eq!(rude().call(leaf::ERESUME, &mut registers, &mut run), -22);
+        assert_eq!(clobbering().call(leaf::ERESUME, &mut registers, &mut run), -22);
         assert_eq!((registers, run.function), ([11, 22, 33, 44, 55], leaf::ERESUME));
     }
 
     #[test]
     fn the_calling_convention_is_kept() {
         extern "C" fn call() {
-            rude().call(leaf::EENTER, &mut [0; 5], &mut Run::new(0));
+            clobbering().call(leaf::EENTER, &mut [0; 5], &mut Run::new(0));
         }
         let (mut saved, mut controls) = ([12u64, 13, 14, 15], [0u32; 2]);
         let flags: u64;
@@ -167,7 +167,7 @@ mod tests {
                 return std::hint::black_box(stack_at(depth - 1));
             }
             let mut run = Run::new(0);
-            rude().call(leaf::EENTER, &mut [0; 5], &mut run);
+            clobbering().call(leaf::EENTER, &mut [0; 5], &mut run);
             run.user_data
         }
         assert_eq!(stack_at(0), stack_at(10));

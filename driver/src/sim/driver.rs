@@ -19,9 +19,9 @@ use super::injection::Injector;
 use super::keys::Identity;
 use super::model::attribute;
 use super::tcs::Tcs;
-use super::{Model, Transitions, catch_signal, sigstruct, visit};
+use super::{Model, Transitions, catch_signal, enter, sigstruct};
 use crate::confine::keys::Key;
-use crate::confine::stub::{Landing, Request};
+use crate::confine::stub::{ExitState, Request};
 use crate::device::{
     AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
 };
@@ -170,8 +170,8 @@ impl Simulator {
         for (address, page) in pages() {
             state.measurement.add_page(address - base, flags, measured.then_some(page));
         }
-        let ceiling = if flags == TCS { R | W } else { flags & RIGHTS };
-        state.epc.update(range, |page| Page { epcm: flags, ceiling, ..page });
+        let max_prot = if flags == TCS { R | W } else { flags & RIGHTS };
+        state.epc.update(range, |page| Page { epcm: flags, max_prot, ..page });
         if measured && flags & X != 0 {
             for (address, _) in pages().filter(|(_, page)| has_lone_enclu(*page)) {
                 state.epc.update(&page_of(address), |page| Page { traps_fetches: true, ..page });
@@ -188,7 +188,7 @@ impl Simulator {
         ensure(rights & !RIGHTS == 0, EINVAL)?;
         let noexec = self.model.options.noexec_dev && rights & X != 0;
         ensure(!noexec, if is_new { EPERM } else { EACCES })?;
-        let exceeds = |(_, page): (_, Page)| page.is_present() && rights & !page.ceiling != 0;
+        let exceeds = |(_, page): (_, Page)| page.is_present() && rights & !page.max_prot != 0;
         ensure(!state.epc.runs(range).any(exceeds), EACCES)?;
         // Where the device is not mapped, `mprotect` changes ordinary memory, which stays useless.
         state.epc.update(range, |page| Page {
@@ -305,10 +305,10 @@ impl Device for Simulator {
         let valid = matches!(new_type, TCS | TRIM) && *result == 0;
         self.edmm((*offset, *length), valid, count, |state, run, page| {
             ensure(matches!((page.page_type(), new_type), (REG, _) | (TCS, TRIM)), EINVAL)?;
-            ensure(new_type == TRIM || page.ceiling & (R | W) == R | W, EPERM)?;
+            ensure(new_type == TRIM || page.max_prot & (R | W) == R | W, EPERM)?;
             ensure_modifiable(page, result)?;
-            let ceiling = if new_type == TCS { R | W } else { page.ceiling };
-            state.epc.update(run, |page| Page { epcm: new_type | MODIFIED, ceiling, ..page });
+            let max_prot = if new_type == TCS { R | W } else { page.max_prot };
+            state.epc.update(run, |page| Page { epcm: new_type | MODIFIED, max_prot, ..page });
             Ok(())
         })
     }
@@ -337,7 +337,7 @@ impl Device for Simulator {
                 if matches!(function, leaf::EENTER | leaf::ERESUME) && run.reserved == [0; 27] =>
             {
                 signals::INTERRUPTED.with(|interrupted| {
-                    visit::call_vdso(&self.model, state, interrupted, function, registers, run);
+                    enter::call_vdso(&self.model, state, interrupted, function, registers, run);
                 });
                 0
             }
@@ -350,10 +350,10 @@ impl Device for Simulator {
         Ok(())
     }
 
-    fn enter_confined(&self, request: &Request) -> Landing {
+    fn enter_confined(&self, request: &Request) -> ExitState {
         let state = self.state.as_ref().expect("`confine` has found the enclave");
         signals::INTERRUPTED
-            .with(|interrupted| visit::run_stub(&self.model, state, interrupted, request))
+            .with(|interrupted| enter::run_stub(&self.model, state, interrupted, request))
     }
 
     fn descriptor(&self) -> Option<RawFd> {

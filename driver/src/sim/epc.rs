@@ -26,7 +26,7 @@ pub struct Page {
     /// The EPCM entry, as SECINFO.FLAGS; 0 for an absent page.
     pub epcm: u64,
     /// The most that the driver lets the host map.
-    pub ceiling: u64,
+    pub max_prot: u64,
     /// The protection of the host's mapping of the device, if there is one.
     pub mapped: Option<u64>,
     /// The page is never really executable, so that its ENCLU raises #PF. A hypervisor intercepts
@@ -50,12 +50,12 @@ impl Page {
 
     /// The page after EAUG.
     pub fn augmented(self) -> Self {
-        Self { epcm: REG | R | W | PENDING, ceiling: RIGHTS, ..self }
+        Self { epcm: REG | R | W | PENDING, max_prot: RIGHTS, ..self }
     }
 
     fn page_table_rights(self) -> u64 {
-        // At each fault, the driver refuses a mapping that exceeds the page's ceiling.
-        let allowed = |&mapped: &u64| self.is_present() && mapped & !self.ceiling == 0;
+        // At each fault, the driver refuses a mapping that exceeds the page's `max_prot`.
+        let allowed = |&mapped: &u64| self.is_present() && mapped & !self.max_prot == 0;
         self.mapped.filter(allowed).map_or(0, as_x86_grants)
     }
 

@@ -36,7 +36,7 @@ impl Injector {
 
     /// Whether an AEX comes before the instruction at `distance` from the entry point, which is
     /// being stepped with `countdown` steps to go.
-    pub fn strikes(&mut self, countdown: u32, distance: u64) -> bool {
+    pub fn fires(&mut self, countdown: u32, distance: u64) -> bool {
         match (&mut self.random, self.focus) {
             (Some(random), Some(focus)) => distance < focus && random.u32(0..FOCUSED_ODDS) == 0,
             _ => countdown == 0,
@@ -44,7 +44,7 @@ impl Injector {
     }
 
     /// Whether an AEX comes just before an EEXIT, which stepping seldom reaches.
-    pub fn strikes_at_exit(&mut self) -> bool {
+    pub fn fires_at_exit(&mut self) -> bool {
         self.random.as_mut().is_some_and(|random| random.u32(0..4) == 0)
     }
 }

@@ -2,6 +2,7 @@
 //! signal traps back here. `docs/internals/simulator.md` lists what is enforced and what is not.
 
 mod driver;
+mod enter;
 mod epc;
 mod fault;
 mod guards;
@@ -17,13 +18,13 @@ mod sigstruct;
 mod switch;
 mod tcs;
 mod thread;
-mod visit;
 mod xsave;
 
 use std::fmt;
 use std::io::Write;
 
 pub use driver::Simulator;
+pub use enter::Transitions;
 pub use fault::Fault;
 pub use guards::take_enclave_key;
 pub use keys::{SIMULATED_CPUSVN, is_simulated_cpusvn};
@@ -32,7 +33,6 @@ pub use options::SimOptions;
 pub use quoting::{QuotingEnclave, simulated_collateral, simulated_root};
 pub use switch::catch_signal;
 pub use thread::release_thread;
-pub use visit::Transitions;
 
 /// Ends the process where hardware would crash the host, or the simulator cannot go on.
 fn stop(reason: fmt::Arguments<'_>) -> ! {

@@ -25,7 +25,7 @@ pub struct SimOptions {
     pub aex_seed: Option<u64>,
     /// A signal that the thread gets with each such AEX.
     pub aex_signal: Option<i32>,
-    /// Such AEXs strike only this near the entry point, and so far more often there.
+    /// Such AEXs come only this near the entry point, and so far more often there.
     pub aex_focus: Option<u64>,
     /// Each is reported on stderr, with its distance from the entry point.
     pub aex_trace: bool,

@@ -57,8 +57,8 @@ pub struct Switch {
     trap: Cell<Trap>,
     /// A launch ends with this page as its stack, and its last byte is the selector. Both are read
     /// under the enclave's PKRU, so once there is confinement, the page has its read-only key.
-    pad: Mapping,
-    pad_key: Cell<Key>,
+    launch_page: Mapping,
+    launch_page_key: Cell<Key>,
     selector: *mut u8,
     /// What a launch sets: the selector, the flags for its last instruction, and PKRU.
     is_guarded: Cell<bool>,
@@ -334,7 +334,7 @@ impl<'a> Session<'a> {
     fn launch(&mut self, is_guarded: bool, last_flags: u64, pkru: u32) {
         self.switch.is_guarded.set(is_guarded);
         self.switch.last_flags.set(last_flags);
-        self.switch.pkru.set(pkru & !self.switch.pad_key.get().access_bit());
+        self.switch.pkru.set(pkru & !self.switch.launch_page_key.get().access_bit());
         self.switch.trap.set(Trap::Signal);
         // SAFETY: the signal stack carries the label, so the next signal comes back here with the
         // host's FS, GS and callee-saved registers, and fresh floating-point state.
@@ -345,15 +345,15 @@ impl<'a> Session<'a> {
 
 impl Switch {
     pub fn new(entry_rbp: u64) -> io::Result<Self> {
-        let pad = Mapping::new(PAGE_SIZE, libc::PROT_READ | libc::PROT_WRITE)?;
+        let launch_page = Mapping::new(PAGE_SIZE, libc::PROT_READ | libc::PROT_WRITE)?;
         let extended = ExtendedState::new();
         let cpu = Cpu { extended, gprs: [0; 16], rflags: 0, rip: 0, fs_base: 0, gs_base: 0 };
         Ok(Self {
             cpu: UnsafeCell::new(cpu),
             trap: Cell::new(Trap::Signal),
-            selector: (pad.end() - 1) as *mut u8,
-            pad,
-            pad_key: Cell::new(Key::HOST),
+            selector: (launch_page.end() - 1) as *mut u8,
+            launch_page,
+            launch_page_key: Cell::new(Key::HOST),
             is_guarded: Cell::new(false),
             last_flags: Cell::new(0),
             pkru: Cell::new(0),
@@ -370,15 +370,17 @@ impl Switch {
         })
     }
 
-    pub fn key_pad(&self) -> io::Result<()> {
+    pub fn key_launch_page(&self) -> io::Result<()> {
         let Some(key) = Keys::taken().map(|keys| keys.read_only) else { return Ok(()) };
-        if self.pad_key.replace(key) == key {
+        if self.launch_page_key.replace(key) == key {
             return Ok(());
         }
         keys::open_to_host();
         let prot = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the key is open to this thread from now on, and to its handlers.
-        unsafe { keys::assign(Some(key), &(self.pad.start()..self.pad.end()), prot) }
+        unsafe {
+            keys::assign(Some(key), &(self.launch_page.start()..self.launch_page.end()), prot)
+        }
     }
 
     pub fn label(&self) -> StackLabel {
@@ -386,7 +388,7 @@ impl Switch {
     }
 
     pub fn selector(&self) -> *const u8 {
-        (self.pad.end() - 1) as *const u8
+        (self.launch_page.end() - 1) as *const u8
     }
 
     /// What the host sees after an AEX, if the thread is inside an enclave.

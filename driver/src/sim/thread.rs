@@ -108,7 +108,10 @@ pub fn with_session<T>(
     let failed = |error| -> ! { stop(format_args!("cannot prepare a thread: {error}")) };
     THREAD.with_borrow_mut(|thread| {
         let thread = thread.get_or_insert_with(|| Thread::new().unwrap_or_else(|it| failed(it)));
-        thread.arm(model).and_then(|()| thread.switch.key_pad()).unwrap_or_else(|it| failed(it));
+        thread
+            .arm(model)
+            .and_then(|()| thread.switch.key_launch_page())
+            .unwrap_or_else(|it| failed(it));
         // SAFETY: `arm` installed the labelled stack, and the borrow excludes other sessions.
         action(unsafe { Session::new(&thread.switch, interrupted) }, thread.process)
     })

@@ -256,7 +256,7 @@ fn a_mapping_cannot_exceed_the_rights_a_page_was_added_with() {
 }
 
 #[test]
-fn the_ceiling_is_checked_again_at_each_fault() {
+fn max_prot_is_checked_again_at_each_fault() {
     let builder = builder();
     let (guest, mut measurement) = builder.add_pages();
     // The page lands under the heap's RWX mapping.

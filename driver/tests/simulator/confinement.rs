@@ -118,14 +118,14 @@ fn a_thread_reaches_its_own_buffer_and_the_window_but_not_anothers() {
 }
 
 #[test]
-fn a_second_buffer_can_be_lent_for_a_while() {
+fn a_second_buffer_can_be_granted_and_revoked() {
     if !lacks("confinement") {
         let key = confined("", writer()).key();
-        let (own, lent) = (Page::of(&key), Page::of(&key.clone()));
-        assert!(reaches(&key, own) && reaches(&key, lent));
+        let (own, second) = (Page::of(&key), Page::of(&key.clone()));
+        assert!(reaches(&key, own) && reaches(&key, second));
         // SAFETY: the page was granted.
-        unsafe { key.revoke(lent.range()) }.unwrap();
-        assert!(reaches(&key, own) && !reaches(&key, lent));
+        unsafe { key.revoke(second.range()) }.unwrap();
+        assert!(reaches(&key, own) && !reaches(&key, second));
     }
 }
 

@@ -94,7 +94,7 @@ fn each_vector_is_recorded_as_hardware_does() {
 }
 
 #[test]
-fn a_mended_fault_overwrites_the_frame() {
+fn an_eaug_fault_overwrites_the_frame() {
     let guest = sgx2(code!(
         "lea rbx, [r12 + 0x11000]; mov qword ptr [rbx], 0x20b; mov rcx, rdi; mov eax, 5; enclu"
     ));

@@ -120,7 +120,7 @@ fn running_needs_both_the_epcm_and_the_page_tables() {
 }
 
 #[test]
-fn emodpe_does_not_raise_the_ceiling_or_take_odd_pages() {
+fn emodpe_does_not_raise_max_prot_or_take_odd_pages() {
     let guest = with_heap(1);
     results(guest.page_leaf(EMODPE, X, DATA, 1, 0));
     assert_eq!(errno(guest.enclave.protect(guest.pages(DATA, 1), RWX)), libc::EACCES);

@@ -21,7 +21,7 @@ const FLAGS: u64 = 0x4_0702;
 
 thread_local! {
     /// The registers to go on with, and a signal to find them.
-    static SCENE: Cell<([i64; 23], Option<i32>)> = const { Cell::new(([0; 23], None)) };
+    static SCRIPTED_EXIT: Cell<([i64; 23], Option<i32>)> = const { Cell::new(([0; 23], None)) };
     static HANDLED: Cell<u32> = const { Cell::new(0) };
 }
 
@@ -36,7 +36,7 @@ fn enter_with(leaf: Leaf, emulation: Option<Emulation>) -> Result<Exit, BadExit>
     catch_faults().unwrap();
     let install = |signal, handler| signals::install(&platform, signal, handler).unwrap();
     install(STAGE, |_, _, context| {
-        let (registers, signal) = SCENE.get();
+        let (registers, signal) = SCRIPTED_EXIT.get();
         let count = REG_EFL as usize + 1;
         context.uc_mcontext.gregs[..count].copy_from_slice(&registers[..count]);
         signal.inspect(|&signal| signals::raise(signal));
@@ -56,14 +56,14 @@ fn enter_with(leaf: Leaf, emulation: Option<Emulation>) -> Result<Exit, BadExit>
 }
 
 /// Enters, and leaves with the stack of the entry, zeros, and `changes`.
-fn play(changes: &[(i32, u64)], signal: Option<i32>) -> Result<Exit, BadExit> {
+fn enter_and_exit(changes: &[(i32, u64)], signal: Option<i32>) -> Result<Exit, BadExit> {
     let mut cpu = |found: &AtEnclu| {
         let mut registers = [0; 23];
         let kept = [(REG_RSP, found.gprs[4]), (REG_RBP, found.gprs[5]), (REG_EFL, FLAGS)];
         for &(slot, value) in kept.iter().chain(changes) {
             registers[slot as usize] = value as i64;
         }
-        SCENE.set((registers, signal));
+        SCRIPTED_EXIT.set((registers, signal));
         signals::raise(STAGE);
         unreachable!("the handler leaves the stub")
     };
@@ -110,20 +110,26 @@ fn a_fault_of_the_real_enclu_comes_back_with_the_hosts_keys() {
 #[test]
 fn the_trap_checks_an_eexit() {
     let right = exit_to(exit_target());
-    assert_eq!(play(&and(right.clone(), &[(REG_RDI, 9)]), None), Ok(Exit::Exited([9, 0, 0, 0, 0])));
+    assert_eq!(
+        enter_and_exit(&and(right.clone(), &[(REG_RDI, 9)]), None),
+        Ok(Exit::Exited([9, 0, 0, 0, 0]))
+    );
     for target in [0, aep(), libc::abort as *const () as u64] {
-        assert_eq!(play(&exit_to(target), None), Err(BadExit::Target { target }));
+        assert_eq!(enter_and_exit(&exit_to(target), None), Err(BadExit::Target { target }));
     }
     let forged = and(right, &[(REG_RSP, 8), (REG_RBP, 16)]);
-    assert_eq!(play(&forged, None), Err(BadExit::Stack { rsp: 8, rbp: 16 }));
+    assert_eq!(enter_and_exit(&forged, None), Err(BadExit::Stack { rsp: 8, rbp: 16 }));
 }
 
 #[test]
 fn a_sent_signal_may_take_the_place_of_the_trap() {
     let at = |target| and(exit_to(target), &[(REG_RIP, target)]);
-    assert_eq!(play(&at(exit_target()), Some(libc::SIGTRAP)), Ok(Exit::Exited([0; 5])));
+    assert_eq!(enter_and_exit(&at(exit_target()), Some(libc::SIGTRAP)), Ok(Exit::Exited([0; 5])));
     for target in [aep(), libc::abort as *const () as u64] {
-        assert_eq!(play(&at(target), Some(libc::SIGTRAP)), Err(BadExit::Target { target }));
+        assert_eq!(
+            enter_and_exit(&at(target), Some(libc::SIGTRAP)),
+            Err(BadExit::Target { target })
+        );
     }
     assert_eq!(HANDLED.get(), 3);
 }
@@ -131,26 +137,26 @@ fn a_sent_signal_may_take_the_place_of_the_trap() {
 #[test]
 fn an_aex_is_an_exception_or_an_interruption_or_is_resumed() {
     for signal in [None, Some(HARMLESS), Some(libc::SIGTRAP)] {
-        let exit = play(&aex(), signal);
+        let exit = enter_and_exit(&aex(), signal);
         assert!(
             matches!(exit, Ok(Exit::Exception { vector, .. }) if is_enclus(vector)),
             "{exit:?}"
         );
     }
     assert_eq!(HANDLED.get(), 2);
-    assert_eq!(play(&aex(), Some(INTERRUPTING)), Ok(Exit::Interrupted));
+    assert_eq!(enter_and_exit(&aex(), Some(INTERRUPTING)), Ok(Exit::Interrupted));
 }
 
 #[test]
 fn a_forged_stack_is_caught_at_an_aex() {
     for signal in [None, Some(HARMLESS), Some(INTERRUPTING)] {
         let forged = and(aex(), &[(REG_RSP, 8), (REG_RBP, 16)]);
-        assert_eq!(play(&forged, signal), Err(BadExit::AexStack { rsp: 8, rbp: 16 }));
+        assert_eq!(enter_and_exit(&forged, signal), Err(BadExit::AexStack { rsp: 8, rbp: 16 }));
     }
 }
 
 #[test]
 fn a_signal_just_before_eenter_interrupts_nothing() {
-    let exit = play(&and(aex(), &[(REG_RAX, leaf::EENTER.into())]), Some(INTERRUPTING));
+    let exit = enter_and_exit(&and(aex(), &[(REG_RAX, leaf::EENTER.into())]), Some(INTERRUPTING));
     assert!(matches!(exit, Ok(Exit::EntryFault { .. })), "{exit:?}");
 }

@@ -6,7 +6,7 @@ use ratel_sgx_arch::secinfo::{R, TCS, W};
 use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE, leaf, xfrm};
 use zerocopy::IntoBytes;
 
-use super::{Outcome, Visit};
+use super::{Entry, Outcome};
 use crate::signals::ENCLU;
 use crate::sim::driver::State;
 use crate::sim::fault::{Fault, is_canonical, require};
@@ -23,7 +23,7 @@ pub struct Frame {
     gprsgx: u64,
 }
 
-impl Visit<'_> {
+impl Entry<'_> {
     /// EENTER or ERESUME, with the registers that the session has. A fault leaves them as they are.
     pub(super) fn enclu_from_host(&mut self, state: &mut State) -> Result<(), Fault> {
         self.load_tcs(state)?;

@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 
-use super::{Outcome, Visit};
-use crate::confine::stub::{self, AtEnclu, Landing, Request};
+use super::{Entry, Outcome};
+use crate::confine::stub::{self, AtEnclu, ExitState, Request};
 use crate::sim::driver::State;
 use crate::sim::registers::{Caller, RCX, as_context, flag};
 use crate::sim::{Model, stop, thread};
@@ -14,24 +14,24 @@ pub fn run_stub(
     state: &Mutex<State>,
     interrupted: &AtomicBool,
     request: &Request,
-) -> Landing {
+) -> ExitState {
     thread::with_session(model, interrupted, |session, process| {
         let host_pkru = session.key.host_pkru();
-        let mut visit = Visit::new(model, session, interrupted);
+        let mut enter = Entry::new(model, session, interrupted);
         let mut enclu = |found: &AtEnclu| {
             let mut gprs = [0; 16];
             gprs[..found.gprs.len()].copy_from_slice(&found.gprs);
             let pkru = request.pkru.map_or(host_pkru, |_| found.pkru as u32);
             let trap_flag = found.rflags & flag::TRAP;
-            let fault = match visit.run(state, process, Caller { gprs, trap_flag, pkru }) {
+            let fault = match enter.run(state, process, Caller { gprs, trap_flag, pkru }) {
                 _ if trap_flag == 0 => stop(format_args!("a confined entry lacks the trap flag")),
-                Outcome::Exit => visit.session.trap_at_exit(),
+                Outcome::Exit => enter.session.trap_at_exit(),
                 // An AEX restores TF too, but leaves no trap pending.
                 Outcome::Interrupted => None,
                 Outcome::Exception(fault) | Outcome::Refused(fault) => Some(fault),
             };
-            let gprs = &visit.session.parts().0.gprs;
-            Landing { registers: as_context(gprs, gprs[RCX], flag::ALWAYS | trap_flag), fault }
+            let gprs = &enter.session.parts().0.gprs;
+            ExitState { registers: as_context(gprs, gprs[RCX], flag::ALWAYS | trap_flag), fault }
         };
         // SAFETY: the session has a signal stack, and the simulator's handler calls `intercept`.
         unsafe { stub::run(request, Some(&mut enclu)) }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use ratel_sgx_arch::leaf;
 
-use super::{Outcome, Visit};
+use super::{Entry, Outcome};
 use crate::device::Run;
 use crate::sim::driver::State;
 use crate::sim::epc::page_of;
@@ -36,17 +36,17 @@ pub fn call_vdso(
         (gprs[RSP], gprs[RBP]) = (rbp - 8, rbp);
         let caller = Caller { gprs, trap_flag: 0, pkru: session.key.host_pkru() };
 
-        let mut visit = Visit::new(model, session, interrupted);
-        let outcome = visit.run(state, process, caller);
+        let mut enter = Entry::new(model, session, interrupted);
+        let outcome = enter.run(state, process, caller);
         let (function, fault) = match outcome {
             Outcome::Exit | Outcome::Interrupted => (leaf::EEXIT, None),
             Outcome::Exception(fault) | Outcome::Refused(fault) => {
-                (visit.session.parts().0.gprs[RAX] as u32, Some(fault))
+                (enter.session.parts().0.gprs[RAX] as u32, Some(fault))
             }
         };
-        visit.return_to_vdso(outcome, rbp);
+        enter.return_to_vdso(outcome, rbp);
         run.function = function;
-        *registers = ARGUMENTS.map(|register| visit.session.parts().0.gprs[register]);
+        *registers = ARGUMENTS.map(|register| enter.session.parts().0.gprs[register]);
         if let Some(Fault { vector, error_code, address }) = fault {
             let address = page_of(address).start;
             (run.exception_vector, run.exception_error_code) = (vector.into(), error_code as u16);
@@ -56,7 +56,7 @@ pub fn call_vdso(
     });
 }
 
-impl Visit<'_> {
+impl Entry<'_> {
     /// Where a real host would go astray, this stops the process, or under `wild-exits` follows it.
     fn return_to_vdso(&mut self, outcome: Outcome, entry_rbp: u64) {
         let cpu = self.session.parts().0;

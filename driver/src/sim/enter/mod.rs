@@ -65,7 +65,7 @@ enum Outcome {
     Refused(Fault),
 }
 
-struct Visit<'a> {
+struct Entry<'a> {
     model: &'a Model,
     session: Session<'a>,
     interrupted: &'a AtomicBool,
@@ -78,7 +78,7 @@ struct Visit<'a> {
     generation: u64,
 }
 
-impl<'a> Visit<'a> {
+impl<'a> Entry<'a> {
     fn new(model: &'a Model, session: Session<'a>, interrupted: &'a AtomicBool) -> Self {
         let tcs = Tcs::default();
         Self { model, session, interrupted, tcs_address: 0, tcs, countdown: None, generation: 0 }
@@ -91,12 +91,12 @@ impl<'a> Visit<'a> {
         let cpu = self.session.parts().0;
         (cpu.gprs, cpu.extended.pkru) = (caller.gprs, caller.pkru);
         switch.inside.store(true, SeqCst);
-        let outcome = self.stay(shared, process);
+        let outcome = self.run_until_exit(shared, process);
         switch.inside.store(false, SeqCst);
         outcome
     }
 
-    fn stay(&mut self, shared: &Mutex<State>, process: u32) -> Outcome {
+    fn run_until_exit(&mut self, shared: &Mutex<State>, process: u32) -> Outcome {
         let mut state = lock(shared);
         let entered = if process == state.epc.elrange.process() {
             self.enclu_from_host(&mut state)
@@ -181,7 +181,7 @@ impl<'a> Visit<'a> {
     /// Checks the next instruction before it runs, and counts it towards an injected AEX.
     fn before_step(&mut self, state: &mut State) -> Event {
         let distance = self.distance_from_entry(state);
-        if self.countdown.is_some_and(|steps| state.injector.strikes(steps, distance)) {
+        if self.countdown.is_some_and(|steps| state.injector.fires(steps, distance)) {
             return self.inject(state);
         }
         self.countdown = self.countdown.and_then(|steps| steps.checked_sub(1));
@@ -267,7 +267,7 @@ impl<'a> Visit<'a> {
         match number {
             leaf::EEXIT => {
                 require(is_canonical(cpu.gprs[RBX]))?;
-                let injected = state.injector.strikes_at_exit();
+                let injected = state.injector.fires_at_exit();
                 return Ok(if injected { self.inject(state) } else { Event::Exit });
             }
             leaf::EREPORT => leaf.ereport()?,
@@ -281,7 +281,7 @@ impl<'a> Visit<'a> {
             _ => return Err(Fault::GENERAL_PROTECTION),
         }
         if state.epc.augmented != augmented {
-            self.record_mended_fault(state, operands);
+            self.record_eaug_fault(state, operands);
         }
         let cpu = self.session.parts().0;
         cpu.rip += length;
@@ -292,7 +292,7 @@ impl<'a> Visit<'a> {
 
     /// Leaves in the SSA what the AEX for the last EAUG would have, given RAX and RFLAGS from before
     /// the leaf.
-    fn record_mended_fault(&mut self, state: &State, before: (u64, u64)) {
+    fn record_eaug_fault(&mut self, state: &State, before: (u64, u64)) {
         let cpu = self.session.parts().0;
         let (after, page) = ((cpu.gprs[RAX], cpu.rflags), cpu.gprs[RCX]);
         (cpu.gprs[RAX], cpu.rflags) = before;
