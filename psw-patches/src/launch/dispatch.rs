@@ -4,11 +4,11 @@ use super::fork::{self, ChildStart, Forked};
 use super::process::Process;
 use super::{exit, threads};
 use crate::enclave::threads::HostThread;
-use crate::os::{call::Outcome, ocall_buffer::OcallBuffer, relay};
+use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::sandbox::policy;
-use crate::services::{self, Ocall, watch};
+use crate::services::{self, Context, watch};
 use ratel_abi::messages;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Exit, Fork, HangUp, Op, Receive, Send, Spawn, area};
 use std::io;
 use std::path::PathBuf;
 use zerocopy::IntoBytes;
@@ -32,37 +32,39 @@ pub fn serve(
     is_in_vfork: bool,
 ) -> Step {
     let mut step = Step::Continue;
-    services::answer(process.host(), thread, buffer, is_in_vfork, |ocall| {
-        let value = match ocall.op {
+    services::answer(process.host(), thread, buffer, is_in_vfork, |cx| {
+        Some(match cx.op {
             Op::ExitThread | Op::BecomeLeader => {
-                step = if ocall.op == Op::ExitThread { Step::End } else { Step::BecomeLeader };
+                step = if cx.op == Op::ExitThread { Step::End } else { Step::BecomeLeader };
                 return None;
             }
-            Op::Fork => match serve_fork(process, ocall) {
+            Op::Fork => match serve_fork(process, cx) {
                 Ok(Forked::Child(child_start)) => {
                     step = Step::InChild(child_start);
                     return None;
                 }
                 Ok(Forked::Parent { child, vfork_buffer }) => {
                     step = vfork_buffer.map_or(Step::Continue, Step::BeginVfork);
-                    Ok(child.as_raw_pid() as u64)
+                    Ok((child.as_raw_pid() as u64).into())
                 }
                 Err(error) => Err(error),
             },
-            Op::Exit | Op::Spawn | Op::Send | Op::Receive | Op::HangUp => {
-                serve_plain(process, ocall)
-            }
-            _ => return Some(process.sandbox.serve(ocall)),
-        };
-        Some(Ok(Outcome::of(value)))
+            Op::Exit => serve_exit(process, cx),
+            Op::Spawn => cx.call(|cx, request| spawn(process, cx, request)),
+            Op::Send => cx.call(send),
+            Op::Receive => cx.call(receive),
+            Op::HangUp => cx.call(hang_up),
+            _ => process.sandbox.serve(cx),
+        })
     });
     step
 }
 
-fn serve_fork(process: &Process, ocall: &mut Ocall) -> io::Result<Forked> {
-    let Ocall { host, thread, ref mut buffer, args: [is_vfork, count, ..], .. } = *ocall;
+fn serve_fork(process: &Process, cx: &mut Context) -> io::Result<Forked> {
+    let Fork { is_vfork, count } = cx.request();
+    let Context { host, thread, buffer, .. } = cx;
     let kept = buffer.descriptors(count).map(|kept| kept.to_vec());
-    let parents_buffer = Some(&**buffer).filter(|_| is_vfork == 1);
+    let parents_buffer = Some(&**buffer).filter(|_| is_vfork);
     let reservation = policy::ocalls::admit_child(&process.sandbox, buffer);
     let forked = kept
         .and_then(|kept| fork::fork(&process.sandbox, thread, parents_buffer, &kept, reservation?));
@@ -80,25 +82,28 @@ fn serve_fork(process: &Process, ocall: &mut Ocall) -> io::Result<Forked> {
     forked
 }
 
-/// Those after which the thread goes on as before, if at all.
-fn serve_plain(process: &'static Process, ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { thread, ref mut buffer, op, args: [first, second, ..], .. } = *ocall;
-    match op {
-        Op::Exit => {
-            let report = buffer.call_buffer().get(..second as usize).map(<[u8]>::to_vec);
-            let report = report.and_then(|report| messages::decode(&report));
-            exit::finish(&process.sandbox, first as i32, &report.unwrap_or_default())
-        }
-        Op::Spawn => {
-            let (tid, extent) = threads::spawn(process, first, buffer.get(area::BLOCKED))?;
-            buffer.leave(extent.as_bytes());
-            Ok(tid as u64)
-        }
-        Op::Send => thread.channel.send(buffer.service(first)?).map(|()| 0),
-        Op::Receive => Ok(thread.channel.receive(buffer.service(area::SERVICE_SIZE)?)? as u64),
-        _ => {
-            fork::hang_up(thread, first == 1);
-            Ok(0)
-        }
-    }
+fn serve_exit(process: &Process, cx: &mut Context) -> ! {
+    let Exit { wait_status, report_length } = cx.request();
+    let report = cx.buffer.call_buffer().get(..report_length).map(<[u8]>::to_vec);
+    let report = report.and_then(|report| messages::decode(&report));
+    exit::finish(&process.sandbox, wait_status as i32, &report.unwrap_or_default())
+}
+
+fn spawn(process: &'static Process, cx: &mut Context, request: Spawn) -> io::Result<u64> {
+    let blocked = cx.buffer.get(area::BLOCKED);
+    let (tid, extent) = threads::spawn(process, request.thread as u64, blocked)?;
+    cx.leave(request, extent).map(|()| tid as u64)
+}
+
+fn send(cx: &mut Context, Send { length }: Send) -> io::Result<()> {
+    cx.thread.channel.send(cx.buffer.service(length as u64)?)
+}
+
+fn receive(cx: &mut Context, _: Receive) -> io::Result<u64> {
+    Ok(cx.thread.channel.receive(cx.buffer.service(area::SERVICE_SIZE)?)? as u64)
+}
+
+fn hang_up(cx: &mut Context, HangUp { kills_child }: HangUp) -> io::Result<()> {
+    fork::hang_up(cx.thread, kills_child);
+    Ok(())
 }

@@ -34,6 +34,18 @@ impl Outcome {
     }
 }
 
+impl From<u64> for Outcome {
+    fn from(value: u64) -> Self {
+        Self::of(Ok(value))
+    }
+}
+
+impl From<()> for Outcome {
+    fn from((): ()) -> Self {
+        Self::of(Ok(0))
+    }
+}
+
 // Handlers have SA_RESTART, so the kernel rewinds to the SYSCALL exactly those calls that it would
 // restart. RCX tells such a call from one that has not begun.
 global_asm!(

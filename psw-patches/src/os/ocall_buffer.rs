@@ -151,8 +151,8 @@ impl OcallBuffer {
     }
 
     /// The list of `count` descriptors in the call buffer.
-    pub fn descriptors(&mut self, count: u64) -> io::Result<&mut [RawFd]> {
-        let list = <[RawFd]>::mut_from_prefix_with_elems(self.call_buffer(), count as usize);
+    pub fn descriptors(&mut self, count: usize) -> io::Result<&mut [RawFd]> {
+        let list = <[RawFd]>::mut_from_prefix_with_elems(self.call_buffer(), count);
         Ok(list.map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?.0)
     }
 
@@ -167,6 +167,11 @@ impl OcallBuffer {
     pub fn service(&mut self, length: u64) -> io::Result<&mut [u8]> {
         let bytes = self.contents()[..area::SERVICE_SIZE as usize].get_mut(..length as usize);
         bytes.ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))
+    }
+
+    /// A copy of them, which the enclave cannot change after a check.
+    pub fn read_service(&mut self, length: usize) -> io::Result<Vec<u8>> {
+        self.service(length as u64).map(|bytes| bytes.to_vec())
     }
 
     /// Puts a short answer in the service buffer.

@@ -4,6 +4,7 @@
 use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
+use ratel_abi::ocall::{AttachPublic, PublicFutex};
 use ratel_driver::Confinement;
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
@@ -60,7 +61,8 @@ impl PublicWindow {
     }
 
     /// EINVAL unless `size` is the segment's. A jail, which may not ask, trusts its broker.
-    pub fn attach(&self, [start, size, segment, flags]: [u64; 4], is_jail: bool) -> io::Result<()> {
+    pub fn attach(&self, request: AttachPublic, is_jail: bool) -> io::Result<()> {
+        let AttachPublic { start, size, segment, flags } = request;
         self.holds(start, size)?;
         let (segment, read_only) = (segment as i32, flags as i32 & libc::SHM_RDONLY);
         // SAFETY: the kernel picks the first address, and only the segment moves into the window:
@@ -80,9 +82,9 @@ impl PublicWindow {
         }
     }
 
-    /// See `Op::PublicFutex`.
-    pub fn futex(&self, [args @ .., is_timed]: [u64; 7], work_pending: &AtomicU64) -> Outcome {
-        let [word, operation, value, fourth, other, last] = args;
+    pub fn futex(&self, request: PublicFutex, work_pending: &AtomicU64) -> Outcome {
+        let PublicFutex { address: word, operation, value, fourth, other, last, is_timed } =
+            request;
         let checked =
             self.holds(word, 4).and(if other == 0 { Ok(()) } else { self.holds(other, 4) });
         if let Err(error) = checked {
@@ -90,9 +92,9 @@ impl PublicWindow {
         }
         let limit = call::timespec(fourth as i64);
         // A count has 32 bits, so taken as a pointer it is in the enclave or the window.
-        let fourth = if is_timed == 1 { &raw const limit as u64 } else { u64::from(fourth as u32) };
-        let may_wait = operation != libc::FUTEX_WAKE as u64;
-        let args = [word, operation, value, fourth, other, last];
+        let fourth = if is_timed { &raw const limit as u64 } else { u64::from(fourth as u32) };
+        let may_wait = operation != libc::FUTEX_WAKE as u32;
+        let args = [word, operation.into(), value.into(), fourth, other, last.into()];
         // SAFETY: the call changes only words in the window, and `limit` outlives it.
         unsafe { call::make(libc::SYS_futex, args, Some(work_pending).filter(|_| may_wait)) }
     }
@@ -141,7 +143,7 @@ impl PublicWindow {
         check(unsafe { libc::mincore(start as _, size, pages.as_mut_ptr()) }).map(drop)
     }
 
-    pub fn sync(&self, start: u64, size: u64, flags: u64) -> io::Result<()> {
+    pub fn sync(&self, start: u64, size: u64, flags: u32) -> io::Result<()> {
         self.holds(start, size)?;
         // SAFETY: the range is in the window.
         check(unsafe { libc::msync(start as _, size as usize, flags as i32) }).map(drop)

@@ -4,46 +4,44 @@ use super::Sandbox;
 use super::jail;
 use super::policy::{self, Request};
 use crate::os::{call::Outcome, errno};
-use crate::services::{self, Ocall, exec, files, public_memory, syscalls};
-use ratel_abi::ocall::Op;
+use crate::services::{self, Context, exec, files, public_memory, syscalls};
+use ratel_abi::ocall::{CheckExecutable, FileSteps, MapPublic, Op, OpenHidden, OpenView};
+use ratel_abi::ocall::{RealPath, ShowProgram, Stream};
 use ratel_syscalls::host::Resolved;
 use std::io;
 use std::os::fd::RawFd;
 
 impl Sandbox {
-    pub fn serve(&self, ocall: &mut Ocall) -> io::Result<Outcome> {
+    pub fn serve(&self, cx: &mut Context) -> io::Result<Outcome> {
         let guard = self.checks.guard.as_ref();
-        let _held =
-            guard.zip(descriptor_in(ocall)).map(|(guard, fd)| guard.hold(fd)).transpose()?;
-        let value = match (ocall.op, guard, &self.broker) {
-            (Op::Syscall | Op::WholeSyscall, ..) => return self.forward(ocall),
+        let _held = guard.zip(descriptor_in(cx)).map(|(guard, fd)| guard.hold(fd)).transpose()?;
+        match (cx.op, guard, &self.broker) {
+            (Op::Syscall | Op::WholeSyscall, ..) => self.forward(cx),
             (Op::RealPath | Op::Incident | Op::Evidence | Op::Times | Op::Memory, ..) => {
-                policy::ocalls::serve(self, ocall)
+                policy::ocalls::serve(self, cx)
             }
-            (Op::OpenHidden, ..) => self.open_hidden(ocall),
+            (Op::OpenHidden, ..) => cx.call(|cx, request| self.open_hidden(cx, request)),
             (Op::CloseOnExec, Some(guard), _) => {
-                exec::close_on_exec(ocall, |fd| guard.close(fd)).map(|()| 0)
+                cx.call(|cx, request| exec::close_on_exec_with(cx, request, |fd| guard.close(fd)))
             }
-            (Op::MapPublic, _, Some(_)) => {
-                let hidden = self.host.hidden;
-                public_memory::map(ocall, |fd, size, map| jail::map_for_both(hidden, fd, size, map))
-                    .map(|()| 0)
-            }
+            (Op::MapPublic, _, Some(_)) => cx.call(|cx, request| {
+                public_memory::map_with(cx, request, |map| {
+                    jail::map_for_both(self.host.hidden, request.fd, request.size, map)
+                })
+            }),
             (Op::AttachPublic, _, Some(broker)) if broker.has_other_segments() => {
                 errno(libc::EINVAL)
             }
-            _ => return services::serve(ocall),
-        };
-        Ok(Outcome::of(value))
+            _ => services::serve(cx),
+        }
     }
 
-    fn forward(&self, ocall: &mut Ocall) -> io::Result<Outcome> {
-        let (op, mut call) = (ocall.op, ocall.syscall());
+    fn forward(&self, cx: &mut Context) -> io::Result<Outcome> {
+        let (op, mut call) = (cx.op, cx.syscall());
         if let Some(broker) = &self.broker {
             broker.adjust(&mut call)?;
-            ocall.args[1..].copy_from_slice(&call.args);
         }
-        let outcome = syscalls::serve(ocall, |buffer, resolved, make| {
+        let outcome = syscalls::serve(cx, call, |buffer, resolved, make| {
             let make = |resolved: &mut Resolved| match &self.checks.enforcer {
                 Some(enforcer) => {
                     let request =
@@ -63,9 +61,9 @@ impl Sandbox {
         Ok(outcome)
     }
 
-    fn open_hidden(&self, ocall: &mut Ocall) -> io::Result<u64> {
-        let mut open = files::Open::read(ocall)?;
-        let _pin = policy::ocalls::pin_hidden(self, ocall.buffer, &mut open)?;
+    fn open_hidden(&self, cx: &mut Context, request: OpenHidden) -> io::Result<u64> {
+        let mut open = files::Open::read(cx, request)?;
+        let _pin = policy::ocalls::pin_hidden(self, cx.buffer, &mut open)?;
         let fd = open.make(self.host)?;
         self.checks.guard.as_ref().inspect(|guard| guard.allow(fd));
         Ok(fd as u64)
@@ -73,15 +71,17 @@ impl Sandbox {
 }
 
 /// The descriptor that an OCALL other than a system call is going to use.
-fn descriptor_in(ocall: &Ocall) -> Option<RawFd> {
-    let [first, second, _, fourth, ..] = ocall.args;
-    match ocall.op {
-        Op::MapPublic => Some(fourth as RawFd).filter(|fd| *fd >= 0),
-        Op::OpenView | Op::CheckExecutable | Op::ShowProgram | Op::FileSteps => {
-            Some(first as RawFd)
+fn descriptor_in(cx: &Context) -> Option<RawFd> {
+    match cx.op {
+        Op::OpenView => Some(cx.request::<OpenView>().fd),
+        Op::CheckExecutable => Some(cx.request::<CheckExecutable>().fd),
+        Op::ShowProgram => Some(cx.request::<ShowProgram>().fd),
+        Op::FileSteps => Some(cx.request::<FileSteps>().fd),
+        Op::Stream => Some(cx.request::<Stream>().fd),
+        Op::MapPublic => Some(cx.request::<MapPublic>().fd).filter(|fd| *fd >= 0),
+        Op::RealPath => {
+            Some(cx.request::<RealPath>().directory).filter(|fd| *fd >= cx.host.hidden.limit())
         }
-        Op::RealPath => Some(second as RawFd).filter(|fd| *fd >= ocall.host.hidden.limit()),
-        Op::Stream => RawFd::try_from(first).ok(),
         _ => None,
     }
 }

@@ -1,29 +1,23 @@
 //! What the enclave cannot ask the CPU itself: CPUID, the time-stamp counter, and the clocks that it
 //! follows with that counter.
 
-use super::Ocall;
-use crate::os::{call::timestamp, errno};
-use ratel_abi::ocall::Op;
+use super::Context;
+use crate::os::call;
+use ratel_abi::ocall::{Cpuid, SampleClock, Timestamp};
 use rustix::time::DynamicClockId::{Known, Tai};
 use rustix::time::{ClockId, clock_gettime, clock_gettime_dynamic};
 use std::io;
-use zerocopy::IntoBytes;
 
 /// Of these, the quickest is the least likely to have been interrupted.
 const TRIES: usize = 3;
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { ref mut buffer, op, args: [first, second, ..], .. } = *ocall;
-    match op {
-        Op::Cpuid => {
-            let answer = std::arch::x86_64::__cpuid_count(first as u32, second as u32);
-            buffer.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
-        }
-        Op::Timestamp => buffer.leave(timestamp().as_bytes()),
-        Op::SampleClock => buffer.leave(sample_clock(first)?.as_bytes()),
-        _ => return errno(libc::EINVAL),
-    }
-    Ok(0)
+pub fn cpuid(cx: &mut Context, request: Cpuid) -> io::Result<()> {
+    let answer = std::arch::x86_64::__cpuid_count(request.leaf, request.subleaf);
+    cx.leave(request, [answer.eax, answer.ebx, answer.ecx, answer.edx])
+}
+
+pub fn timestamp(cx: &mut Context, request: Timestamp) -> io::Result<()> {
+    cx.leave(request, call::timestamp())
 }
 
 /// In nanoseconds.
@@ -32,8 +26,8 @@ pub fn now(clock: ClockId) -> i64 {
     now.tv_sec * 1_000_000_000 + now.tv_nsec
 }
 
-/// See [`Op::SampleClock`].
-fn sample_clock(id: u64) -> io::Result<[u64; 3]> {
+pub fn sample_clock(cx: &mut Context, request: SampleClock) -> io::Result<()> {
+    let id = request.clock;
     let clock = match id as i32 {
         libc::CLOCK_REALTIME => Known(ClockId::Realtime),
         libc::CLOCK_MONOTONIC => Known(ClockId::Monotonic),
@@ -51,11 +45,11 @@ fn sample_clock(id: u64) -> io::Result<[u64; 3]> {
     };
     let mut quickest = (u64::MAX, [0; 3]);
     for _ in 0..TRIES {
-        let [before, _] = timestamp();
-        let (time, [between, _]) = (read(clock)?, timestamp());
-        let (steady_time, [after, _]) = (read(steady)?, timestamp());
+        let [before, _] = call::timestamp();
+        let (time, [between, _]) = (read(clock)?, call::timestamp());
+        let (steady_time, [after, _]) = (read(steady)?, call::timestamp());
         let sample = [before.midpoint(between), time, steady_time];
         quickest = quickest.min((after.wrapping_sub(before), sample));
     }
-    Ok(quickest.1)
+    cx.leave(request, quickest.1)
 }

@@ -1,30 +1,35 @@
 //! Changes the enclave's pages, which takes the SGX driver.
 
-use super::{Host, Ocall};
+use super::{Context, Host};
 use crate::os::errno;
-use ratel_abi::ocall::Op;
+use ratel_abi::ocall::{AddTcs, Protect, Remove, Restrict, Retype};
 use ratel_sgx_arch::secinfo;
 use std::io;
 use std::ops::Range;
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, op, args: [first, second, third, ..], .. } = *ocall;
-    let enclave = &host.runner()?.enclave;
-    match op {
-        Op::Protect => enclave.protect(in_enclave(host, first, second)?, third as i32)?,
-        Op::Restrict => enclave.restrict_permissions(in_enclave(host, first, second)?, third)?,
-        Op::Retype => {
-            let range = in_enclave(host, first, second)?;
-            enclave.modify_types(range.clone(), third)?;
-            if third == secinfo::TCS {
-                enclave.protect(range, libc::PROT_READ | libc::PROT_WRITE)?;
-            }
-        }
-        Op::Remove => enclave.remove_pages(in_enclave(host, first, second)?)?,
-        Op::AddTcs => host.runner()?.tcs_pool.give(first),
-        _ => return errno(libc::EINVAL),
+pub fn protect(cx: &mut Context, Protect { start, size, prot }: Protect) -> io::Result<()> {
+    cx.host.runner()?.enclave.protect(in_enclave(cx.host, start, size)?, prot as i32)
+}
+
+pub fn restrict(cx: &mut Context, Restrict { start, size, rights }: Restrict) -> io::Result<()> {
+    cx.host.runner()?.enclave.restrict_permissions(in_enclave(cx.host, start, size)?, rights)
+}
+
+pub fn retype(cx: &mut Context, Retype { start, size, page_type }: Retype) -> io::Result<()> {
+    let (enclave, range) = (&cx.host.runner()?.enclave, in_enclave(cx.host, start, size)?);
+    enclave.modify_types(range.clone(), page_type)?;
+    if page_type == secinfo::TCS {
+        enclave.protect(range, libc::PROT_READ | libc::PROT_WRITE)?;
     }
-    Ok(0)
+    Ok(())
+}
+
+pub fn remove(cx: &mut Context, Remove { start, size }: Remove) -> io::Result<()> {
+    cx.host.runner()?.enclave.remove_pages(in_enclave(cx.host, start, size)?)
+}
+
+pub fn add_tcs(cx: &mut Context, AddTcs { address }: AddTcs) -> io::Result<()> {
+    cx.host.runner().map(|runner| runner.tcs_pool.give(address))
 }
 
 fn in_enclave(host: &Host, start: u64, size: u64) -> io::Result<Range<u64>> {

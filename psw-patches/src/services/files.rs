@@ -1,14 +1,14 @@
 //! The files that the runtime opens for itself, and its reads, writes and locks of them.
 
-use super::{Host, Ocall};
-use crate::os::{errno, file_io, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{Op, area, step};
+use super::{Context, Host};
+use crate::os::{errno, file_io};
+use ratel_abi::ocall::{FileSteps, OpenHidden, area, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io;
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use zerocopy::FromBytes;
 
-/// A copy of the request of [`Op::OpenHidden`].
+/// An [`OpenHidden`], with a copy of its path.
 pub struct Open {
     pub path: Vec<u8>,
     /// Links may lead to the root, which is this many bytes of the path, but not on from there.
@@ -17,23 +17,17 @@ pub struct Open {
     pub mode: Mode,
 }
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, op, args: [first, second, ..], .. } = *ocall;
-    match op {
-        Op::OpenHidden => Open::read(ocall)?.make(host).map(|fd| fd as u64),
-        Op::FileSteps => do_steps(host, ocall.buffer, first as RawFd, second).map(|()| 0),
-        _ => errno(libc::EINVAL),
-    }
+pub fn open_hidden(cx: &mut Context, request: OpenHidden) -> io::Result<u64> {
+    Open::read(cx, request)?.make(cx.host).map(|fd| fd as u64)
 }
 
 impl Open {
-    pub fn read(ocall: &mut Ocall) -> io::Result<Self> {
-        let [length, flags, mode, root_length, ..] = ocall.args;
+    pub fn read(cx: &mut Context, request: OpenHidden) -> io::Result<Self> {
         Ok(Self {
-            path: ocall.buffer.service(length)?.to_vec(),
-            root_length: root_length as usize,
-            flags: OFlags::from_bits_retain(flags as u32),
-            mode: Mode::from_bits_retain(mode as u32),
+            path: cx.buffer.read_service(request.path_length)?,
+            root_length: request.root_length,
+            flags: OFlags::from_bits_retain(request.flags),
+            mode: Mode::from_bits_retain(request.mode),
         })
     }
 
@@ -59,7 +53,8 @@ impl Open {
     }
 }
 
-fn do_steps(host: &Host, buffer: &mut OcallBuffer, fd: RawFd, count: u64) -> io::Result<()> {
+pub fn do_steps(cx: &mut Context, FileSteps { fd, count }: FileSteps) -> io::Result<()> {
+    let Context { host, buffer, .. } = cx;
     let moved = |list: &[[u64; 3]]| {
         list.iter()
             .filter(|it| matches!(it[0], step::READ | step::WRITE))
@@ -67,7 +62,7 @@ fn do_steps(host: &Host, buffer: &mut OcallBuffer, fd: RawFd, count: u64) -> io:
             .fold(0, u64::saturating_add)
     };
     let (list, mut bytes) = buffer.service(area::SERVICE_SIZE)?.split_at_mut(step::BYTES);
-    let Ok((list, _)) = <[[u64; 3]]>::ref_from_prefix_with_elems(list, count as usize) else {
+    let Ok((list, _)) = <[[u64; 3]]>::ref_from_prefix_with_elems(list, count) else {
         return errno(libc::EINVAL);
     };
     // The enclave could change the list meanwhile.

@@ -23,5 +23,5 @@ mod threads;
 pub mod views;
 pub mod watch;
 
-pub use dispatch::{Ocall, answer, serve};
+pub use dispatch::{Context, answer, serve};
 pub use host::{Host, RunConfig};

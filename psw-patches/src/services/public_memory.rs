@@ -1,48 +1,60 @@
 //! Shared mappings, which lie in host memory: the public window.
 
-use super::{Host, Ocall, views};
+use super::{Context, Host, views};
 use crate::os::call::{self, Outcome};
-use crate::os::errno;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{AttachPublic, MapPublic, MovePublic, ProbePublic, Protect};
+use ratel_abi::ocall::{PublicFutex, PunchPublic, SyncPublic, UnmapPublic};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::os::fd::RawFd;
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, op, args: [first, second, third, fourth, ..], .. } = *ocall;
-    match op {
-        Op::MapPublic => map(ocall, |fd, _, map| map(fd))?,
-        Op::Protect => host.window.protect(first, second, third)?,
-        Op::UnmapPublic => host.window.unmap(first, second)?,
-        Op::MovePublic => host.window.remap(first, second, third, fourth)?,
-        Op::SyncPublic => host.window.sync(first, second, third)?,
-        Op::PunchPublic => host.window.punch(first, second)?,
-        Op::ProbePublic => host.window.probe(first, ocall.buffer.service(second / PAGE_SIZE)?)?,
-        Op::AttachPublic => host.window.attach([first, second, third, fourth], host.is_jail())?,
-        _ => return errno(libc::EINVAL),
-    }
-    Ok(0)
+pub fn map(cx: &mut Context, request: MapPublic) -> io::Result<()> {
+    map_with(cx, request, |map| map(request.fd))
 }
 
-/// `place` is given the descriptor or -1, the size, and a function that maps a descriptor.
-pub fn map(
-    ocall: &mut Ocall,
-    place: impl FnOnce(RawFd, u64, &dyn Fn(RawFd) -> io::Result<()>) -> io::Result<()>,
+/// `choose` is given a function that maps a descriptor, and calls it with the one to use.
+pub fn map_with(
+    cx: &mut Context,
+    MapPublic { start, size, prot, fd, offset }: MapPublic,
+    choose: impl FnOnce(&dyn Fn(RawFd) -> io::Result<()>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let Ocall { host, args: [start, size, prot, fd, offset, ..], .. } = *ocall;
-    let fd = fd as RawFd;
     if fd >= 0 {
-        charge(host, fd, size)?;
+        charge(cx.host, fd, size)?;
     }
-    place(fd, size, &|fd| host.window.map(start, size, prot, fd, offset))?;
-    if fd >= 0 {
-        views::describe(fd, ocall.buffer.service(area::SERVICE_SIZE)?)?;
-    }
-    Ok(())
+    choose(&|fd| cx.host.window.map(start, size, prot, fd, offset))?;
+    if fd >= 0 { views::describe(cx, fd) } else { Ok(()) }
 }
 
-pub fn futex(ocall: &Ocall) -> Outcome {
-    ocall.host.window.futex(ocall.args, ocall.buffer.work_pending())
+pub fn protect(cx: &mut Context, Protect { start, size, prot }: Protect) -> io::Result<()> {
+    cx.host.window.protect(start, size, prot)
+}
+
+pub fn unmap(cx: &mut Context, UnmapPublic { start, size }: UnmapPublic) -> io::Result<()> {
+    cx.host.window.unmap(start, size)
+}
+
+pub fn remap(cx: &mut Context, request: MovePublic) -> io::Result<()> {
+    cx.host.window.remap(request.start, request.size, request.new_start, request.new_size)
+}
+
+pub fn sync(cx: &mut Context, SyncPublic { start, size, flags }: SyncPublic) -> io::Result<()> {
+    cx.host.window.sync(start, size, flags)
+}
+
+pub fn attach(cx: &mut Context, request: AttachPublic) -> io::Result<()> {
+    cx.host.window.attach(request, cx.host.is_jail())
+}
+
+pub fn futex(cx: &mut Context, request: PublicFutex) -> io::Result<Outcome> {
+    Ok(cx.host.window.futex(request, cx.buffer.work_pending()))
+}
+
+pub fn punch(cx: &mut Context, PunchPublic { start, size }: PunchPublic) -> io::Result<()> {
+    cx.host.window.punch(start, size)
+}
+
+pub fn probe(cx: &mut Context, ProbePublic { start, size }: ProbePublic) -> io::Result<()> {
+    cx.host.window.probe(start, cx.buffer.service(size / PAGE_SIZE)?)
 }
 
 /// A shared mapping of a file that is open for writing counts as written whole.

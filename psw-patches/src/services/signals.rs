@@ -1,26 +1,26 @@
 //! Keeps the kernel's view of the program's signals in step with the enclave's.
 
-use super::Ocall;
-use crate::os::{call::Outcome, errno, relay, timers};
-use ratel_abi::ocall::{Op, area};
+use super::Context;
+use crate::os::{call::Outcome, relay, timers};
+use ratel_abi::ocall::{PendingSignals, Raise, SetDisposition, SetProfileTimer, WaitSignal, area};
 use std::io;
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut buffer, op, args: [first, second, third, ..], .. } = *ocall;
-    match op {
-        Op::SetDisposition => relay::set_disposition(&host.platform, first as i32, second, third)?,
-        Op::SyncSignals => {}
-        Op::Raise => {
-            let info = buffer.service(area::SIGINFO_SIZE)?.to_vec();
-            relay::raise(&info, first != 0)?
-        }
-        Op::PendingSignals => return Ok(relay::pending_now()),
-        Op::SetProfileTimer => timers::PROFILE.repeat_every(first as i64)?,
-        _ => return errno(libc::EINVAL),
-    }
-    Ok(0)
+pub fn set_disposition(cx: &mut Context, request: SetDisposition) -> io::Result<()> {
+    relay::set_disposition(&cx.host.platform, request.signal, request.disposition, request.flags)
 }
 
-pub fn wait(ocall: &mut Ocall) -> Outcome {
-    relay::wait_for(ocall.buffer, ocall.args[0], ocall.args[1] as i64)
+pub fn raise(cx: &mut Context, Raise { to_this_thread }: Raise) -> io::Result<()> {
+    relay::raise(&cx.buffer.read_service(area::SIGINFO_SIZE as usize)?, to_this_thread)
+}
+
+pub fn pending(_: &mut Context, _: PendingSignals) -> io::Result<u64> {
+    Ok(relay::pending_now())
+}
+
+pub fn wait(cx: &mut Context, WaitSignal { set, nanoseconds }: WaitSignal) -> io::Result<Outcome> {
+    Ok(relay::wait_for(cx.buffer, set, nanoseconds))
+}
+
+pub fn set_profile_timer(_: &mut Context, request: SetProfileTimer) -> io::Result<()> {
+    timers::PROFILE.repeat_every(request.nanoseconds)
 }

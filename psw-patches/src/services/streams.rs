@@ -1,10 +1,10 @@
 //! Moves the records of encrypted pipes and channels. The enclave holds a lock on the stream while it
 //! asks for any of this, except while it waits.
 
-use super::Host;
+use super::{Context, Host};
 use crate::os::call::{self, Outcome};
 use crate::os::{errno, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{status, stream};
+use ratel_abi::ocall::{Stream, status, stream};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
 use rustix::net::sockopt::{Timeout, socket_timeout};
@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::pipe::{SpliceFlags, pipe, tee};
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 /// For each step of a handshake. A server answers only when its program accepts.
@@ -26,14 +26,17 @@ thread_local! {
     static SAW_END: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn serve(host: &Host, buffer: &mut OcallBuffer, args: [u64; 7]) -> io::Result<Outcome> {
-    let [fd, is_pipe, action, length, record, flags, _] = args;
-    let Ok(fd) = RawFd::try_from(fd) else { return errno(libc::EBADF) };
+pub fn serve(cx: &mut Context, request: Stream) -> io::Result<Outcome> {
+    let Context { host, buffer, .. } = cx;
+    let Stream { fd, is_pipe, action, first: length, second: record, third: flags } = request;
+    if fd < 0 {
+        return errno(libc::EBADF);
+    }
     if action == stream::TAKE {
         SAW_END.set(false);
     }
     call::examine(fd, |fd| {
-        let count = match (action, is_pipe != 0) {
+        let count = match (action, is_pipe) {
             (stream::AWAIT, _) => return wait(fd, buffer, length != 0, record != 0),
             (stream::PEEK, true) => peek_at_pipe(host, fd, buffer.service(length)?)?,
             (stream::PEEK, false) => {

@@ -1,20 +1,20 @@
 //! Makes the system calls that the enclave forwards.
 
-use super::Ocall;
+use super::Context;
 use super::watch::{self, PendingUses};
 use crate::os::call::{self, Outcome};
 use crate::os::{errno, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Ocall, Op, Syscall, area};
 use ratel_syscalls::{Call, Errno, host::Resolved};
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 
-impl Ocall<'_> {
+impl Context<'_> {
     /// For [`Op::Syscall`] and [`Op::WholeSyscall`].
     pub fn syscall(&self) -> Call {
-        let [number, args @ ..] = self.args;
-        Call { number, args }
+        let Syscall { number, a, b, c, d, e, f } = Syscall::from_words(self.args);
+        Call { number, args: [a, b, c, d, e, f] }
     }
 }
 
@@ -25,15 +25,15 @@ pub fn interruption(op: Op, buffer: &OcallBuffer) -> Option<&AtomicU64> {
 
 /// `check` is given the call once its pointers are the host's, and a function that makes it.
 pub fn serve(
-    ocall: &mut Ocall,
+    cx: &mut Context,
+    request: Call,
     check: impl FnOnce(
         &OcallBuffer,
         &mut Resolved,
         &dyn Fn(&Resolved) -> Outcome,
     ) -> io::Result<Outcome>,
 ) -> io::Result<Outcome> {
-    let request = ocall.syscall();
-    let Ocall { host, thread, ref mut buffer, op, .. } = *ocall;
+    let Context { host, thread, ref mut buffer, op, .. } = *cx;
     let mut resolved = ratel_syscalls::host::resolve(&request, buffer.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();

@@ -1,9 +1,8 @@
 //! Puts the enclave's threads to sleep, and wakes or interrupts them.
 
-use super::{Ocall, cpu::now};
-use crate::enclave::threads::HostThread;
-use crate::os::{call, errno, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{Op, timeout};
+use super::{Context, cpu::now};
+use crate::os::call;
+use ratel_abi::ocall::{Interrupt, Sleep, Wake, Yield, timeout};
 use rustix::time::ClockId;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,37 +11,30 @@ use std::time::Duration;
 /// A signal for a `vfork` child cannot end a sleep in the parent, so the enclave looks this often.
 const LONGEST_VFORK_SLEEP: Duration = Duration::from_millis(10);
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, thread, ref mut buffer, op, args: [first, second, ..], is_in_vfork } = *ocall;
-    match op {
-        Op::Sleep => {
-            let longest = is_in_vfork.then_some(LONGEST_VFORK_SLEEP);
-            return sleep(thread, buffer, first, second as i64, longest);
-        }
-        Op::Wake => {
-            let others = buffer.service(second.saturating_mul(2))?.as_chunks().0.iter();
-            // A thread may have ended since, woken by something else.
-            let all =
-                [first].into_iter().chain(others.map(|index| u16::from_ne_bytes(*index).into()));
-            all.filter_map(|index| host.threads.get(index).ok()).for_each(|sleeper| {
-                sleeper.track.note_wake_by(host.recording, &thread.track);
-                sleeper.wake();
-            });
-        }
-        Op::Yield => std::thread::yield_now(),
-        Op::Interrupt => host.threads.get(first)?.interrupt(),
-        _ => return errno(libc::EINVAL),
+pub fn wake(cx: &mut Context, Wake { thread, others }: Wake) -> io::Result<()> {
+    let others = cx.buffer.service((others as u64).saturating_mul(2))?.as_chunks().0.iter();
+    // A thread may have ended since, woken by something else.
+    let all =
+        [thread as u64].into_iter().chain(others.map(|index| u16::from_ne_bytes(*index).into()));
+    for sleeper in all.filter_map(|index| cx.host.threads.get(index).ok()) {
+        sleeper.track.note_wake_by(cx.host.recording, &cx.thread.track);
+        sleeper.wake();
     }
-    Ok(0)
+    Ok(())
 }
 
-fn sleep(
-    thread: &HostThread,
-    buffer: &OcallBuffer,
-    clock: u64,
-    nanoseconds: i64,
-    longest: Option<Duration>,
-) -> io::Result<u64> {
+pub fn yield_now(_: &mut Context, _: Yield) -> io::Result<()> {
+    std::thread::yield_now();
+    Ok(())
+}
+
+pub fn interrupt(cx: &mut Context, Interrupt { thread }: Interrupt) -> io::Result<()> {
+    cx.host.threads.get(thread as u64).map(|thread| thread.interrupt())
+}
+
+pub fn sleep(cx: &mut Context, Sleep { clock, nanoseconds }: Sleep) -> io::Result<u64> {
+    let Context { thread, buffer, .. } = cx;
+    let longest = cx.is_in_vfork.then_some(LONGEST_VFORK_SLEEP);
     let realtime = clock == timeout::REALTIME;
     let measure = if realtime { ClockId::Realtime } else { ClockId::Monotonic };
     let from_now = |nanoseconds: i64| nanoseconds.saturating_add(now(measure));

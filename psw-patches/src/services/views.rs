@@ -1,9 +1,11 @@
 //! The files behind the enclave's mappings.
 
-use super::Ocall;
+use super::Context;
 use crate::os::descriptors::HiddenFds;
-use crate::os::{call, errno, lock, view::View};
-use ratel_abi::ocall::{Op, area};
+use crate::os::{call, lock, view::View};
+use ratel_abi::ocall::{
+    CloseView, FileInfo, OpenView, ProbeView, PunchView, ReadView, SyncView, WriteView,
+};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -43,41 +45,43 @@ impl Table {
                 .ok_or_else(|| io::Error::from_raw_os_error(libc::EBADF))?,
         )
     }
-
-    fn close(&self, handle: u64) {
-        self.lock().remove(&handle);
-    }
 }
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut buffer, op, args: [first, second, third, fourth, fifth, ..], .. } =
-        *ocall;
-    match op {
-        Op::OpenView => {
-            let view = View::open(first as RawFd, second, third, fourth as i32, fifth != 0)?;
-            if fifth != 0 {
-                check_unshared(host.hidden, first as RawFd, second..second.saturating_add(third))?;
-            }
-            describe(first as RawFd, buffer.service(area::SERVICE_SIZE)?)?;
-            Ok(host.views.add(view))
-        }
-        Op::ReadView => host.views.with(first, |view| view.read(second, buffer.service(third)?)),
-        Op::WriteView => {
-            host.charge(third)?;
-            host.views.with(first, |view| view.write(second, buffer.service(third)?))
-        }
-        Op::SyncView => host.views.with(first, View::sync),
-        Op::PunchView => host.views.with(first, |view| view.punch(second, third)),
-        Op::ProbeView => {
-            let pages = buffer.service(third / PAGE_SIZE)?;
-            host.views.with(first, |view| view.probe(second, pages))
-        }
-        Op::CloseView => {
-            host.views.close(first);
-            Ok(0)
-        }
-        _ => errno(libc::EINVAL),
+pub fn open(cx: &mut Context, request: OpenView) -> io::Result<u64> {
+    let OpenView { fd, offset, size, prot, is_shared } = request;
+    let view = View::open(fd, offset, size, prot as i32, is_shared)?;
+    if is_shared {
+        check_unshared(cx.host.hidden, fd, offset..offset.saturating_add(size))?;
     }
+    describe(cx, fd)?;
+    Ok(cx.host.views.add(view))
+}
+
+pub fn read(cx: &mut Context, ReadView { view, offset, size }: ReadView) -> io::Result<u64> {
+    cx.host.views.with(view, |view| view.read(offset, cx.buffer.service(size)?))
+}
+
+pub fn write(cx: &mut Context, WriteView { view, offset, size }: WriteView) -> io::Result<u64> {
+    cx.host.charge(size)?;
+    cx.host.views.with(view, |view| view.write(offset, cx.buffer.service(size)?))
+}
+
+pub fn sync(cx: &mut Context, SyncView { view }: SyncView) -> io::Result<u64> {
+    cx.host.views.with(view, View::sync)
+}
+
+pub fn close(cx: &mut Context, CloseView { view }: CloseView) -> io::Result<()> {
+    cx.host.views.lock().remove(&view);
+    Ok(())
+}
+
+pub fn punch(cx: &mut Context, PunchView { view, offset, size }: PunchView) -> io::Result<u64> {
+    cx.host.views.with(view, |view| view.punch(offset, size))
+}
+
+pub fn probe(cx: &mut Context, ProbeView { view, offset, size }: ProbeView) -> io::Result<u64> {
+    let pages = cx.buffer.service(size / PAGE_SIZE)?;
+    cx.host.views.with(view, |view| view.probe(offset, pages))
 }
 
 /// EBUSY if another process has a shared mapping of these bytes, and one of the two can write. A
@@ -108,11 +112,12 @@ fn check_unshared(hidden: &HiddenFds, fd: RawFd, offsets: Range<u64>) -> io::Res
 }
 
 /// Leaves what the enclave's map records about a file.
-pub fn describe(fd: RawFd, into: &mut [u8]) -> io::Result<()> {
+pub fn describe(cx: &mut Context, fd: RawFd) -> io::Result<()> {
     let (device, inode, writable) = call::identify(fd)?;
     let path = fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap_or_default();
     let path = path.as_os_str().as_bytes();
-    let record = [[device, inode, writable.into(), path.len() as u64].as_bytes(), path].concat();
-    into[..record.len()].copy_from_slice(&record);
+    let info =
+        FileInfo { device, inode, is_writable: writable.into(), path_length: path.len() as u64 };
+    cx.buffer.leave(&[info.as_bytes(), path].concat());
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::services::signed::Run;
 use crate::services::{self, Host, RunConfig, abort};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Start;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Fork, MapPublic, Ocall, Op, Protect, Spawn, Syscall, Words, area};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use std::io;
@@ -160,7 +160,7 @@ impl Jail {
                 JailQueue::of(&own).ask(Message::Ocall);
                 let buffer = vfork_buffer.as_mut().unwrap_or(&mut own);
                 match op.filter(|op| *op == Op::EndVfork || buffer.get(area::RESULT) as i64 >= 0) {
-                    Some(Op::Fork) if args[0] == 1 => {
+                    Some(Op::Fork) if Fork::from_words(args).is_vfork => {
                         let buffer = OcallBuffer::of_broker(self.pool, named_buffer(buffer))
                             .open_to(own.key().cloned());
                         (vfork_buffer, is_in_vfork) = (
@@ -195,42 +195,50 @@ impl Jail {
 
     /// The sandbox is the broker's business: what a jail does by itself reaches nothing.
     fn serve(self, thread: &HostThread, buffer: &mut OcallBuffer, is_in_vfork: bool) {
-        services::answer(self.host, thread, buffer, is_in_vfork, |ocall| {
-            Some(services::serve(ocall))
-        });
+        services::answer(self.host, thread, buffer, is_in_vfork, |cx| Some(services::serve(cx)));
     }
 
     /// Whether the broker has no part in a request.
-    fn serves(self, op: Option<Op>, [first, second, ..]: [u64; 7], is_in_vfork: bool) -> bool {
-        use Op::*;
+    fn serves(self, op: Option<Op>, words: Words, is_in_vfork: bool) -> bool {
         match op {
-            Some(Protect) => first < self.host.image.config.enclave_size,
-            Some(Restrict | Retype | Remove | AddTcs | Cpuid | Timestamp) => true,
-            Some(Sleep | Wake | Yield | SetProfileTimer | Note) => true,
-            Some(Syscall | WholeSyscall) if !is_in_vfork => usage::is_the_jails(first, second),
+            Some(Op::Protect) => {
+                Protect::from_words(words).start < self.host.image.config.enclave_size
+            }
+            Some(Op::Restrict | Op::Retype | Op::Remove | Op::AddTcs) => true,
+            Some(Op::Cpuid | Op::Timestamp | Op::SetProfileTimer | Op::Note) => true,
+            Some(Op::Sleep | Op::Wake | Op::Yield) => true,
+            Some(Op::Syscall | Op::WholeSyscall) if !is_in_vfork => {
+                let Syscall { number, a, .. } = Syscall::from_words(words);
+                usage::is_the_jails(number, a)
+            }
             _ => false,
         }
     }
 
     /// Does the jail's part of a request that the broker has served.
     fn finish_in_jail(self, thread: &HostThread, buffer: &mut OcallBuffer, op: Op) {
-        let [first, second, third, _, fifth, ..] = buffer.request().1;
+        let (_, words) = buffer.request();
         let outcome = match op {
             Op::Protect | Op::UnmapPublic | Op::MovePublic | Op::AttachPublic => {
                 self.serve(thread, buffer, false);
                 Ok(())
             }
             Op::MapPublic => death_watch::receive_from_broker().and_then(|file| {
-                self.host.window.map(first, second, third, file.as_raw_fd(), fifth)
+                let MapPublic { start, size, prot, offset, .. } = MapPublic::from_words(words);
+                self.host.window.map(start, size, prot, file.as_raw_fd(), offset)
             }),
             Op::Spawn => {
                 let (broker_thread, start) =
                     (buffer.get(area::RESULT) as i32, named_buffer(buffer));
-                self.spawn(first, broker_thread, start).inspect_err(|_| self.leave(start)).map(drop)
+                self.spawn(Spawn::from_words(words).thread as u64, broker_thread, start)
+                    .inspect_err(|_| self.leave(start))
+                    .map(drop)
             }
             Op::BecomeLeader => return thread.broker_thread.store(self.broker, SeqCst),
             Op::ForgetProgram => timers::PROFILE.repeat_every(0),
-            Op::Syscall | Op::WholeSyscall if first == libc::SYS_sched_setaffinity as u64 => {
+            Op::Syscall | Op::WholeSyscall
+                if Syscall::from_words(words).number == libc::SYS_sched_setaffinity as u64 =>
+            {
                 return cpu_time::copy_scheduling(thread.broker_thread.load(SeqCst));
             }
             Op::Syscall | Op::WholeSyscall => usage::finish_in_jail(self.host, self.broker, buffer),

@@ -1,63 +1,74 @@
 //! The OCALLs that only a run with a policy makes, and what a policy means for the others.
 
 use super::pins::Pin;
-use super::{Request, incidents};
+use super::{Enforcer, Request, incidents};
+use crate::os::call::Outcome;
 use crate::os::{errno, ocall_buffer::OcallBuffer, process};
 use crate::sandbox::Sandbox;
 use crate::services::shared_usage::{Field, Reservation, Total};
-use crate::services::{Host, Ocall, files::Open};
+use crate::services::{Context, Host, files::Open};
 use ratel_abi::messages::{decode, encode};
-use ratel_abi::ocall::Op;
+use ratel_abi::ocall::{Evidence, Incident, Memory, Op, RealPath, Times};
 use ratel_policy::Topic;
 use ratel_policy::calls::FORKING_CLONE;
 use rustix::fs::OFlags;
 use std::io::{self, Write};
-use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::UNIX_EPOCH;
-use zerocopy::IntoBytes;
 
-pub fn serve(sandbox: &Sandbox, ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut buffer, op, args: [first, second, third, ..], .. } = *ocall;
+pub fn serve(sandbox: &Sandbox, cx: &mut Context) -> io::Result<Outcome> {
     let Some(enforcer) = &sandbox.checks.enforcer else { return errno(libc::EINVAL) };
-    match (op, host.shared_usage) {
-        (Op::RealPath, _) => {
-            let path = buffer.service(first)?.to_vec();
-            let found = encode(&Pin::find(host.hidden, second as RawFd, &path, third != 0)?.found);
-            buffer.leave(&found);
-            return Ok(found.len() as u64);
-        }
-        (Op::Incident, _) => {
-            let Some(about) = decode(&Vec::from(buffer.service(first)?)) else {
-                return errno(libc::EINVAL);
-            };
-            return Ok(enforcer.report(sandbox, about, second));
-        }
-        (Op::Evidence, shared_usage) => {
-            let Some(Some(file)) = enforcer.evidence.get(second as usize) else {
-                return errno(libc::EINVAL);
-            };
-            // In one piece, since other processes append too.
-            if (&*file).write(buffer.service(first)?)? as u64 != first {
-                return errno(libc::ENOSPC);
+    match cx.op {
+        Op::RealPath => cx.call(real_path),
+        Op::Incident => cx.call(|cx, Incident { length, kind }| {
+            match decode(&cx.buffer.read_service(length)?) {
+                Some(about) => Ok(enforcer.report(sandbox, about, kind)),
+                None => errno(libc::EINVAL),
             }
-            shared_usage.map(|shared_usage| {
-                shared_usage.own().word(Field::Receipts).fetch_add(second, SeqCst)
-            });
-        }
-        (Op::Times, shared_usage) => {
-            let cpu_time =
-                shared_usage.map_or_else(|| process::cpu_time(0), |it| it.read_cpu_time(it.own()));
-            buffer.leave(
-                [UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, cpu_time].as_bytes(),
-            );
-        }
-        (Op::Memory, Some(shared_usage)) if !shared_usage.note_memory(first) => {
-            shared_usage.end_run("memory", |text| host.hidden.say(text));
-        }
-        _ => {}
+        }),
+        Op::Evidence => cx.call(|cx, request| add_evidence(enforcer, cx, request)),
+        Op::Times => cx.call(times),
+        Op::Memory => cx.call(note_memory),
+        _ => errno(libc::EINVAL),
     }
-    Ok(0)
+}
+
+fn real_path(cx: &mut Context, request: RealPath) -> io::Result<u64> {
+    let path = cx.buffer.read_service(request.path_length)?;
+    let found =
+        encode(&Pin::find(cx.host.hidden, request.directory, &path, request.follows)?.found);
+    cx.buffer.leave(&found);
+    Ok(found.len() as u64)
+}
+
+fn add_evidence(enforcer: &Enforcer, cx: &mut Context, request: Evidence) -> io::Result<()> {
+    let Evidence { length, is_for_receipts } = request;
+    let Some(file) = &enforcer.evidence[usize::from(is_for_receipts)] else {
+        return errno(libc::EINVAL);
+    };
+    // In one piece, since other processes append too.
+    if (&*file).write(cx.buffer.service(length as u64)?)? != length {
+        return errno(libc::ENOSPC);
+    }
+    if let Some(usage) = cx.host.shared_usage.filter(|_| is_for_receipts) {
+        usage.own().word(Field::Receipts).fetch_add(1, SeqCst);
+    }
+    Ok(())
+}
+
+fn times(cx: &mut Context, request: Times) -> io::Result<()> {
+    let usage = cx.host.shared_usage;
+    let cpu_time = usage.map_or_else(|| process::cpu_time(0), |it| it.read_cpu_time(it.own()));
+    cx.leave(request, [UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64, cpu_time])
+}
+
+fn note_memory(cx: &mut Context, Memory { bytes }: Memory) -> io::Result<()> {
+    if let Some(usage) = cx.host.shared_usage
+        && !usage.note_memory(bytes)
+    {
+        usage.end_run("memory", |text| cx.host.hidden.say(text));
+    }
+    Ok(())
 }
 
 /// Once this process has its signal handlers, and its jail.

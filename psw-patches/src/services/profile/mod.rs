@@ -5,47 +5,45 @@ pub mod recorder;
 pub mod symbols;
 pub mod unwinding;
 
-use super::Ocall;
+use super::Context;
 use crate::enclave::profile::{Event, State};
 use crate::os::errno;
-use ratel_abi::ocall::Op;
+use ratel_abi::ocall::{DescribeFrame, Note};
 use ratel_abi::profile::{DEEPEST_STACK, note};
 use std::io;
-use zerocopy::IntoBytes;
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, thread, ref mut buffer, op, args: [first, second, ..], .. } = *ocall;
-    let track = &thread.track;
-    if op == Op::DescribeFrame {
-        let path = buffer.service(first)?.to_vec();
-        let (mut frame, function_start) = unwinding::frame_at(host, &path, second);
-        frame.place = host.recording.rings.map_or(0, |rings| rings.next_place());
-        track.add(host.recording, |_| Event::Place {
-            place: frame.place,
-            path,
-            offset: second,
-            function_start,
-        });
-        buffer.leave(frame.as_bytes());
-        return Ok(0);
-    }
-    let time = host.recording.now();
+pub fn describe_frame(cx: &mut Context, request: DescribeFrame) -> io::Result<()> {
+    let (host, DescribeFrame { path_length, offset }) = (cx.host, request);
+    let path = cx.buffer.read_service(path_length)?;
+    let (mut frame, function_start) = unwinding::frame_at(host, &path, offset);
+    frame.place = host.recording.rings.map_or(0, |rings| rings.next_place());
+    cx.thread.track.add(host.recording, |_| Event::Place {
+        place: frame.place,
+        path,
+        offset,
+        function_start,
+    });
+    cx.leave(request, frame)
+}
+
+pub fn note(cx: &mut Context, Note { note, argument }: Note) -> io::Result<()> {
+    let (host, track, time) = (cx.host, &cx.thread.track, cx.host.recording.now());
     let sample = |state, places| {
         track.add(host.recording, |thread| Event::Sample { thread, time, state, places })
     };
-    match first {
+    match note {
         note::PROGRAM_SAMPLE => {
-            let words = buffer.service(4 * second.min(DEEPEST_STACK as u64))?.as_chunks().0;
+            let words = cx.buffer.service(4 * argument.min(DEEPEST_STACK as u64))?.as_chunks().0;
             sample(State::Program, words.iter().map(|word| u32::from_ne_bytes(*word)).collect());
         }
         note::TRANSLATOR_SAMPLE => sample(State::Translator, Vec::new()),
         note::PHASE => track.add(host.recording, |thread| Event::Phase {
             thread,
             time,
-            is_working: second != 0,
+            is_working: argument != 0,
         }),
-        note::FIRST_USE => track.add(host.recording, |_| Event::UsedCall(second)),
+        note::FIRST_USE => track.add(host.recording, |_| Event::UsedCall(argument)),
         _ => return errno(libc::EINVAL),
     }
-    Ok(0)
+    Ok(())
 }

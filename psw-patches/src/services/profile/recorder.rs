@@ -6,7 +6,9 @@ use crate::enclave::threads::HostThread;
 use crate::os::sampler::Sampler;
 use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::services::Host;
-use ratel_abi::ocall::{Op, area, status};
+use ratel_abi::ocall::{
+    Evidence, Log, Ocall, Op, Remove, Restrict, Send, Syscall, WriteView, area, status,
+};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -64,11 +66,15 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn begin_call(&mut self, own: &OcallBuffer, buffer: &OcallBuffer, op: Op) {
-        let (host, [first, second]) = (self.host, [0, 8].map(|at| buffer.get(area::ARGS + at)));
+        let (host, (_, words)) = (self.host, buffer.request());
         let mut call = self.track.begin_call(
             buffer,
             op,
-            if matches!(op, Op::Syscall | Op::WholeSyscall) { first } else { 0 },
+            if matches!(op, Op::Syscall | Op::WholeSyscall) {
+                Syscall::from_words(words).number
+            } else {
+                0
+            },
             host.recording.now(),
         );
         if let ticks @ 1.. = own.get(area::TICKS) {
@@ -81,9 +87,11 @@ impl<'a> Recorder<'a> {
             };
             (0..ticks.min(1 << 20)).for_each(|_| self.track.add(host.recording, sample));
         }
+        let pages = |size| (size / PAGE_SIZE) as u32;
         match op {
             Op::Wake => self.track.note_waking(call.start),
-            Op::Remove | Op::Restrict => call.pages_given_up = (second / PAGE_SIZE) as u32,
+            Op::Remove => call.pages_given_up = pages(Remove::from_words(words).size),
+            Op::Restrict => call.pages_given_up = pages(Restrict::from_words(words).size),
             _ => {}
         }
         buffer.set(area::COPIED, 0);
@@ -94,12 +102,14 @@ impl<'a> Recorder<'a> {
     /// Before the thread goes back in.
     pub fn end(&mut self, buffer: &OcallBuffer) {
         if let Some(mut call) = self.call.take() {
-            let (op, [first, _, third, ..]) = buffer.request();
+            let (op, words) = buffer.request();
             call.result = buffer.get(area::RESULT) as i64;
             call.bytes = match op {
                 Some(Op::ReadView | Op::Receive | Op::Stream) => call.result.max(0) as u64,
-                Some(Op::Send | Op::Log | Op::Evidence) => first,
-                Some(Op::WriteView) => third,
+                Some(Op::Send) => Send::from_words(words).length as u64,
+                Some(Op::Log) => Log::from_words(words).length as u64,
+                Some(Op::Evidence) => Evidence::from_words(words).length as u64,
+                Some(Op::WriteView) => WriteView::from_words(words).size,
                 _ => buffer.get(area::COPIED),
             };
             if buffer.get(area::STATUS) == status::NOT_BEGUN {

@@ -2,10 +2,10 @@
 
 mod aesmd;
 
-use super::{Ocall, RunConfig};
-use crate::os::{errno, ocall_buffer::OcallBuffer};
+use super::{Context, RunConfig};
+use crate::os::errno;
 use aesmd::Aesmd;
-use ratel_abi::ocall::{Op, REPORT_SIZE};
+use ratel_abi::ocall::{Quote, QuoteTarget, REPORT_SIZE};
 use ratel_driver::{Finding, QuotingEnclave};
 use std::io;
 use std::os::unix::fs::FileTypeExt;
@@ -25,24 +25,16 @@ pub fn finding() -> Finding {
     )
 }
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    match ocall.op {
-        Op::QuoteTarget => leave_target(ocall.host, ocall.buffer).map(|()| 0),
-        Op::Quote => leave_quote(ocall.host, ocall.buffer),
-        _ => errno(libc::EINVAL),
-    }
-}
-
-fn leave_target(host: &RunConfig, buffer: &mut OcallBuffer) -> io::Result<()> {
-    let target = obtain(host, |own| Some(own.target()), Aesmd::target)?;
-    buffer.leave(&target);
+pub fn target(cx: &mut Context, _: QuoteTarget) -> io::Result<()> {
+    let target = obtain(cx.host, |own| Some(own.target()), Aesmd::target)?;
+    cx.buffer.leave(&target);
     Ok(())
 }
 
-fn leave_quote(host: &RunConfig, buffer: &mut OcallBuffer) -> io::Result<u64> {
-    let report = buffer.service(REPORT_SIZE as u64)?.to_vec();
-    let quote = obtain(host, |own| own.quote(&report), |aesmd| aesmd.quote(&report))?;
-    buffer.leave(&quote);
+pub fn quote(cx: &mut Context, _: Quote) -> io::Result<u64> {
+    let report = cx.buffer.read_service(REPORT_SIZE)?;
+    let quote = obtain(cx.host, |own| own.quote(&report), |aesmd| aesmd.quote(&report))?;
+    cx.buffer.leave(&quote);
     Ok(quote.len() as u64)
 }
 

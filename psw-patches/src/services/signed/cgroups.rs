@@ -26,7 +26,7 @@ fn numbers(directory: &Path, names: &[&str]) -> Vec<u64> {
     text.unwrap_or_default().split_whitespace().map_while(|word| word.parse().ok()).collect()
 }
 
-/// As [`ratel_abi::ocall::Op::CgroupLimits`] gives them.
+/// As [`ratel_abi::ocall::CgroupLimits`] gives them.
 pub fn limits() -> [u64; 3] {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let quota = |directory: &PathBuf| {

@@ -8,16 +8,15 @@ mod run;
 pub use private::PrivateFiles;
 pub use run::Run;
 
-use super::{Ocall, RunConfig};
-use crate::os::{errno, mapped, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{Op, area, denial};
+use super::Context;
+use crate::os::{errno, mapped};
+use ratel_abi::ocall::{CgroupLimits, Denied, FetchKeys, ReadCatalog, area, denial};
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
 
 use std::path::PathBuf;
 use std::time::Duration;
-use zerocopy::IntoBytes;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -35,46 +34,31 @@ pub struct ImageSettings {
     pub key_server: Option<String>,
 }
 
-pub fn serve(ocall: &mut Ocall) -> io::Result<u64> {
-    let Ocall { host, ref mut buffer, op, args: [first, second, third, ..], .. } = *ocall;
-    match op {
-        Op::ReadCatalog => leave_catalog(host, buffer, first, second).map(|()| 0),
-        Op::Denied => explain_denial(host, buffer, [first, second, third]),
-        Op::FetchKeys => leave_keys(host, buffer, first),
-        Op::CgroupLimits => {
-            buffer.leave(host.hidden.with_limit_raised(|| Ok(cgroups::limits()))?.as_bytes());
-            Ok(0)
-        }
-        _ => errno(libc::EINVAL),
-    }
-}
-
-fn leave_catalog(
-    host: &RunConfig,
-    buffer: &mut OcallBuffer,
-    offset: u64,
-    size: u64,
-) -> io::Result<()> {
-    let part = host.image.catalog.get(offset as usize..offset.saturating_add(size) as usize);
+pub fn read_catalog(cx: &mut Context, ReadCatalog { offset, size }: ReadCatalog) -> io::Result<()> {
+    let part = cx.host.image.catalog.get(offset as usize..).and_then(|rest| rest.get(..size));
     let Some(part) = part else { return errno(libc::EINVAL) };
-    mapped::copy(part, buffer.service(size)?)
+    mapped::copy(part, cx.buffer.service(size as u64)?)
 }
 
-fn explain_denial(host: &RunConfig, buffer: &mut OcallBuffer, args: [u64; 3]) -> io::Result<u64> {
-    let [length, directory_length, kind] = args;
-    if kind == denial::UNNAMED {
-        host.run.as_ref().inspect(|run| run.note_denial());
+pub fn cgroup_limits(cx: &mut Context, request: CgroupLimits) -> io::Result<()> {
+    cx.leave(request, cx.host.hidden.with_limit_raised(|| Ok(cgroups::limits()))?)
+}
+
+pub fn explain_denial(cx: &mut Context, request: Denied) -> io::Result<u64> {
+    let Denied { path_length, home_length, denial } = request;
+    if denial == denial::UNNAMED {
+        cx.host.run.as_ref().inspect(|run| run.note_denial());
         return Ok(0);
     }
-    let path = buffer.service(length)?.to_vec();
-    let relative =
-        path.get(directory_length.saturating_add(1) as usize..).filter(|_| directory_length != 0);
-    Ok(denials::explain(host, &path, relative, kind).into())
+    let path = cx.buffer.read_service(path_length)?;
+    let relative = path.get(home_length.saturating_add(1)..).filter(|_| home_length != 0);
+    Ok(denials::explain(cx.host, &path, relative, denial).into())
 }
 
-fn leave_keys(host: &RunConfig, buffer: &mut OcallBuffer, length: u64) -> io::Result<u64> {
+pub fn fetch_keys(cx: &mut Context, FetchKeys { length }: FetchKeys) -> io::Result<u64> {
+    let Context { host, buffer, .. } = cx;
     let Some(address) = &host.image_settings.key_server else { return errno(libc::EINVAL) };
-    let request = buffer.service(length)?.to_vec();
+    let request = buffer.read_service(length)?;
     let reply = host.hidden.with_limit_raised(|| exchange(address, &request)).or_else(|error| {
         host.hidden.say(&format!(
             "cannot ask the key server at {}: {error}\n\

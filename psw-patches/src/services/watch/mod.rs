@@ -12,7 +12,7 @@ use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::descriptors::HiddenFds;
 use ratel_abi::messages;
-use ratel_abi::ocall::Op;
+use ratel_abi::ocall::{CheckExecutable, MapPublic, Ocall, Op, OpenHidden, OpenView, Words};
 use ratel_syscalls::Call;
 use ratel_syscalls::files::{FileCall, FileOp, PathArg};
 use ratel_syscalls::host::{Descriptor, Resolved};
@@ -199,14 +199,25 @@ pub(crate) fn after_call(intended_uses: Uses, outcome: &Outcome) -> Uses {
 }
 
 /// For one that has succeeded, other than a system call. `text` is the service buffer.
-pub(crate) fn after_service(op: Op, [first, _, third, fourth, ..]: [u64; 7], text: &[u8]) -> Uses {
+pub(crate) fn after_service(op: Op, words: Words, text: &[u8]) -> Uses {
     let has = |prot: u64, right: i32| prot as i32 & right != 0;
     let (kind, path) = match op {
-        Op::OpenHidden => (Use::Read, absolute(libc::AT_FDCWD, &text[..first as usize])),
-        Op::CheckExecutable => (Use::Run, path_of(first as RawFd)),
-        Op::OpenView if has(fourth, libc::PROT_EXEC) => (Use::Run, path_of(first as RawFd)),
-        Op::MapPublic if has(third, libc::PROT_WRITE) => {
-            (Use::Share, Some(path_of(fourth as RawFd).unwrap_or_default()))
+        Op::OpenHidden => (
+            Use::Read,
+            absolute(libc::AT_FDCWD, &text[..OpenHidden::from_words(words).path_length]),
+        ),
+        Op::CheckExecutable => (Use::Run, path_of(CheckExecutable::from_words(words).fd)),
+        Op::OpenView
+            if let OpenView { fd, prot, .. } = Ocall::from_words(words)
+                && has(prot, libc::PROT_EXEC) =>
+        {
+            (Use::Run, path_of(fd))
+        }
+        Op::MapPublic
+            if let MapPublic { fd, prot, .. } = Ocall::from_words(words)
+                && has(prot, libc::PROT_WRITE) =>
+        {
+            (Use::Share, Some(path_of(fd).unwrap_or_default()))
         }
         Op::AttachPublic => (Use::AttachSegment, Some(PathBuf::new())),
         _ => return Uses::new(),
