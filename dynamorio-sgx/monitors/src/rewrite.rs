@@ -5,7 +5,7 @@
 //! program's state.
 #![forbid(unsafe_code)]
 
-use crate::dr::{Block, Edit, Instruction, Operand, Register, op};
+use crate::dr::{Block, Edit, Instruction, Operand, Register, api};
 use crate::emulate;
 use ratel_abi::config::Mode;
 
@@ -29,59 +29,64 @@ pub fn block(block: Block) {
 fn rule_for(instruction: Instruction) -> Option<Rule> {
     let loads_segment = || instruction.destination(0).register().is_some_and(Register::is_segment);
     Some(match instruction.opcode() {
-        op::CPUID => |_, out| out.emulate(emulate::cpuid),
-        op::RDTSC | op::RDTSCP if crate::has_timestamp() => return None,
-        op::RDTSC => |_, out| out.emulate(emulate::rdtsc),
-        op::RDTSCP => |_, out| out.emulate(emulate::rdtscp),
+        api::OP_cpuid => |_, out| out.emulate(emulate::cpuid),
+        api::OP_rdtsc | api::OP_rdtscp if crate::has_timestamp() => return None,
+        api::OP_rdtsc => |_, out| out.emulate(emulate::rdtsc),
+        api::OP_rdtscp => |_, out| out.emulate(emulate::rdtscp),
 
-        op::RDFSBASE => |old, out| read_base(old, out, Register::FS),
-        op::RDGSBASE => |old, out| read_base(old, out, Register::GS),
-        op::WRFSBASE => |old, out| write_base(old, out, Register::FS),
-        op::WRGSBASE => |old, out| write_base(old, out, Register::GS),
+        api::OP_rdfsbase => |old, out| read_base(old, out, Register::FS),
+        api::OP_rdgsbase => |old, out| read_base(old, out, Register::GS),
+        api::OP_wrfsbase => |old, out| write_base(old, out, Register::FS),
+        api::OP_wrgsbase => |old, out| write_base(old, out, Register::GS),
 
-        op::MOV_SEG if loads_segment() => move_to_segment,
-        op::POP if loads_segment() => pop_segment,
-        op::LSS | op::LFS | op::LGS => load_far_pointer,
+        api::OP_mov_seg if loads_segment() => move_to_segment,
+        api::OP_pop if loads_segment() => pop_segment,
+        api::OP_lss | api::OP_lfs | api::OP_lgs => load_far_pointer,
 
-        op::SGDT => |old, out| store_table_register(old, out, GDT_BASE),
-        op::SIDT => |old, out| store_table_register(old, out, IDT_BASE),
-        op::SLDT => |old, out| store_system_word(old, out, LDT_SELECTOR),
-        op::STR => |old, out| store_system_word(old, out, TSS_SELECTOR),
-        op::SMSW => |old, out| store_system_word(old, out, CR0),
+        api::OP_sgdt => |old, out| store_table_register(old, out, GDT_BASE),
+        api::OP_sidt => |old, out| store_table_register(old, out, IDT_BASE),
+        api::OP_sldt => |old, out| store_system_word(old, out, LDT_SELECTOR),
+        api::OP_str => |old, out| store_system_word(old, out, TSS_SELECTOR),
+        api::OP_smsw => |old, out| store_system_word(old, out, CR0),
 
-        op::INT => interrupt,
-        op::INT1 => |_, out| out.bare(op::INT3),
+        api::OP_int => interrupt,
+        api::OP_int1 => |_, out| out.bare(api::OP_int3),
 
         // HLT is a general-protection fault, inside an enclave as outside.
-        op::IN | op::INS | op::REP_INS | op::OUT | op::OUTS | op::REP_OUTS => protection_fault,
-        op::RDPMC | op::SYSRET | op::SYSEXIT => protection_fault,
+        api::OP_in
+        | api::OP_ins
+        | api::OP_rep_ins
+        | api::OP_out
+        | api::OP_outs
+        | api::OP_rep_outs => protection_fault,
+        api::OP_rdpmc | api::OP_sysret | api::OP_sysexit => protection_fault,
 
-        op::ENCLS | op::ENCLV | op::GETSEC | op::SYSENTER => undefined,
-        op::VMCALL | op::VMMCALL | op::VMFUNC => undefined,
+        api::OP_encls | api::OP_enclv | api::OP_getsec | api::OP_sysenter => undefined,
+        api::OP_vmcall | api::OP_vmmcall | api::OP_vmfunc => undefined,
         // An abort would go to its target untranslated, so the runtime's CPUID hides RTM.
-        op::XBEGIN => undefined,
+        api::OP_xbegin => undefined,
         // The runtime's CPUID hides protection keys.
-        op::RDPKRU if Mode::of_wrpkru(crate::flags()) == Mode::Stop => undefined,
+        api::OP_rdpkru if Mode::of_wrpkru(crate::flags()) == Mode::Stop => undefined,
 
         _ => return None,
     })
 }
 
 fn protection_fault(_: Instruction, out: &Edit) {
-    out.bare(op::HLT);
+    out.bare(api::OP_hlt);
 }
 
 fn undefined(_: Instruction, out: &Edit) {
-    out.bare(op::UD2);
+    out.bare(api::OP_ud2);
 }
 
 fn interrupt(old: Instruction, out: &Edit) {
     match old.bytes().last() {
-        Some(3) => out.bare(op::INT3),
+        Some(3) => out.bare(api::OP_int3),
         // Linux opens the overflow vector to user code: SIGSEGV, but after the instruction.
-        Some(4) => out.trap(op::HLT),
+        Some(4) => out.trap(api::OP_hlt),
         Some(0x80) => out.emulate(emulate::int_0x80),
-        _ => out.bare(op::HLT),
+        _ => out.bare(api::OP_hlt),
     }
 }
 
@@ -100,14 +105,14 @@ fn move_to_segment(old: Instruction, out: &Edit) {
 fn pop_segment(old: Instruction, out: &Edit) {
     load_selector(out, old.destination(0), Operand::memory(Register::RSP, 0, 2));
     let popped = if operand_size(old) == 2 { 2 } else { 8 };
-    out.unary(op::LEA, Register::RSP.into(), Operand::memory(Register::RSP, popped, 0));
+    out.unary(api::OP_lea, Register::RSP.into(), Operand::memory(Register::RSP, popped, 0));
 }
 
 fn load_far_pointer(old: Instruction, out: &Edit) {
     let (offset, pointer) = (old.destination(0), old.source(0));
     let size = offset.size();
     load_selector(out, old.destination(1), pointer.displaced(size.into()).resized(2));
-    out.unary(op::MOV_LOAD, offset, pointer.resized(size));
+    out.unary(api::OP_mov_ld, offset, pointer.resized(size));
 }
 
 fn load_selector(out: &Edit, segment: Operand, selector: Operand) {
@@ -118,7 +123,7 @@ fn store_table_register(old: Instruction, out: &Edit, base: u64) {
     let limit = 0;
     for (offset, size, value) in [(0, 2, limit), (2, 4, base as u32), (6, 4, (base >> 32) as u32)] {
         let field = old.destination(0).displaced(offset).resized(size);
-        out.unary(op::MOV_STORE, field, Operand::immediate(value, size));
+        out.unary(api::OP_mov_st, field, Operand::immediate(value, size));
     }
 }
 
@@ -126,7 +131,7 @@ fn store_system_word(old: Instruction, out: &Edit, value: u32) {
     // DynamoRIO decodes a register as 16 bits wide whatever the prefixes say.
     let target = old.destination(0);
     let size = if target.register().is_some() { operand_size(old).min(4) } else { 2 };
-    out.unary(op::MOV_STORE, target.resized(size), Operand::immediate(value, size));
+    out.unary(api::OP_mov_st, target.resized(size), Operand::immediate(value, size));
 }
 
 /// In bytes, for an instruction whose opcode starts with 0x0F.

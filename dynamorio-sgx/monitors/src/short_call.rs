@@ -5,7 +5,7 @@
 //! block is left as it is, to go through DynamoRIO.
 #![forbid(unsafe_code)]
 
-use crate::dr::{Block, Edit, Instruction, Operand, Register, op};
+use crate::dr::{Block, Edit, Instruction, Operand, Register, api};
 use crate::gate;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_abi::gate::short;
@@ -21,7 +21,7 @@ pub fn begin() {
 
 /// `start` is the address of the block.
 pub fn block(block: Block, start: u64) {
-    let Some(call) = block.last().filter(|it| it.opcode() == op::SYSCALL) else { return };
+    let Some(call) = block.last().filter(|it| it.opcode() == api::OP_syscall) else { return };
     let detour = DETOUR.load(Relaxed);
     // DynamoRIO may decode the instruction that follows, so that must be mapped too.
     let is_near_an_edge =
@@ -39,12 +39,12 @@ fn enter_gate(call: Instruction, out: &Edit, detour: u64) {
     let [made, diverted, declined] = [(); 3].map(|()| out.label());
     let none = Register::NONE;
     // Self-modifying code goes on from here after a store.
-    out.bare(op::NOP);
-    out.meta(op::MOV_IMMEDIATE, Register::R11.into(), Operand::wide_immediate(next_pc(call)));
-    out.meta(op::LEA, Register::RCX.into(), Operand::address_of(made));
+    out.bare(api::OP_nop);
+    out.meta(api::OP_mov_imm, Register::R11.into(), Operand::wide_immediate(next_pc(call)));
+    out.meta(api::OP_lea, Register::RCX.into(), Operand::address_of(made));
     out.jump_through(Operand::indexed(Register::FS, none, (none, 0), short::OFFSET as i32));
-    out.jump(op::JMP_SHORT, diverted);
-    out.jump(op::JMP_SHORT, declined);
+    out.jump(api::OP_jmp_short, diverted);
+    out.jump(api::OP_jmp_short, declined);
     for (label, target) in [(made, next_pc(call)), (diverted, detour), (declined, call.pc())] {
         out.add_meta(label);
         out.leave_for(target);

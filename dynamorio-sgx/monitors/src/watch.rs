@@ -1,7 +1,7 @@
 //! The monitors' rules on instructions. The runtime has the rule on the targets of jumps.
 #![forbid(unsafe_code)]
 
-use crate::dr::{Block, Operand, Register, Registers, Slot, Thread, op};
+use crate::dr::{Block, Operand, Register, Registers, Slot, Thread, api};
 use crate::{flags, gate};
 use ratel_abi::config::Mode;
 
@@ -9,15 +9,15 @@ use ratel_abi::config::Mode;
 pub fn instructions(block: Block) {
     for instruction in block.instructions().filter(|it| it.is_programs()) {
         let (mode, report): (_, extern "C" fn(u64)) = match instruction.opcode() {
-            op::WRPKRU => (Mode::of_wrpkru(flags()), report_wrpkru),
-            op::ENCLU => (Mode::of_exit_target(flags()), report_enclu),
+            api::OP_wrpkru => (Mode::of_wrpkru(flags()), report_wrpkru),
+            api::OP_enclu => (Mode::of_exit_target(flags()), report_enclu),
             _ => continue,
         };
         if mode != Mode::Off {
             block.before(instruction).call_with_pc(report);
         }
         if mode == Mode::Stop {
-            block.replace(instruction, |_, out| out.bare(op::UD2));
+            block.replace(instruction, |_, out| out.bare(api::OP_ud2));
         }
     }
 }
@@ -40,23 +40,27 @@ pub fn state_loads(block: Block) {
     let (rax, rcx) = (Register::RAX, Register::RCX);
     let borrowed = [(Slot::Rax, rax), (Slot::Rcx, rcx)];
     for instruction in block.instructions().filter(|it| it.is_programs()) {
-        if !matches!(instruction.opcode(), op::XRSTOR | op::XRSTOR64) {
+        if !matches!(instruction.opcode(), api::OP_xrstor32 | api::OP_xrstor64) {
             continue;
         }
         let (before, image) = (block.before(instruction), instruction.source(0));
         for (slot, register) in borrowed {
-            before.meta(op::MOV_STORE, slot.into(), register.into());
+            before.meta(api::OP_mov_st, slot.into(), register.into());
         }
-        before.meta(op::LEA, rcx.into(), image.resized(0));
+        before.meta(api::OP_lea, rcx.into(), image.resized(0));
         if let Some(segment) = image.segment() {
             before.meta_load_base(rax, segment);
-            before.meta(op::LEA, rcx.into(), Operand::indexed(Register::NONE, rcx, (rax, 1), 0));
+            before.meta(
+                api::OP_lea,
+                rcx.into(),
+                Operand::indexed(Register::NONE, rcx, (rax, 1), 0),
+            );
         }
-        before.meta(op::MOVZX, rax.resized(4).into(), Operand::from(Slot::Rax).resized(1));
+        before.meta(api::OP_movzx, rax.resized(4).into(), Operand::from(Slot::Rax).resized(1));
         instruction.set_source(0, image.moved_to(rcx));
         let after = block.after(instruction);
         for (slot, register) in borrowed {
-            after.meta(op::MOV_LOAD, register.into(), slot.into());
+            after.meta(api::OP_mov_ld, register.into(), slot.into());
         }
     }
 }

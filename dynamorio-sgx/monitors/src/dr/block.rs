@@ -3,7 +3,7 @@
 //! DynamoRIO knows two kinds of instruction. The program's carry the pc at which a fault is shown,
 //! and have their FS, GS and RIP-relative operands adjusted. Meta instructions are emitted as is.
 
-use super::{Operand, Register, Slot, Thread, op, sys};
+use super::{Opcode, Operand, Register, Slot, Thread, api, sys};
 use core::ffi::c_void;
 use core::ptr::NonNull;
 use core::{iter, slice};
@@ -35,7 +35,7 @@ impl Instruction {
         sys::instr_set_note(self, note as usize);
     }
 
-    pub fn opcode(self) -> i32 {
+    pub fn opcode(self) -> Opcode {
         sys::instr_get_opcode(self)
     }
 
@@ -140,13 +140,13 @@ impl Edit {
 
     /// A target for jumps, which [`Self::add_meta`] must put in place.
     pub fn label(&self) -> Instruction {
-        sys::instr_create_0dst_0src(self.thread, op::LABEL)
+        sys::instr_create_0dst_0src(self.thread, api::OP_LABEL)
     }
 
-    pub fn jump(&self, opcode: i32, target: Instruction) {
+    pub fn jump(&self, opcode: Opcode, target: Instruction) {
         let target = sys::opnd_create_instr(target);
         self.add_meta(match opcode {
-            op::JRCXZ => {
+            api::OP_jecxz => {
                 sys::instr_create_0dst_2src(self.thread, opcode, target, Register::RCX.into())
             }
             _ => sys::instr_create_0dst_1src(self.thread, opcode, target),
@@ -154,12 +154,12 @@ impl Edit {
     }
 
     pub fn jump_through(&self, word: Operand) {
-        self.add_meta(sys::instr_create_0dst_1src(self.thread, op::JMP_INDIRECT, word.resized(8)));
+        self.add_meta(sys::instr_create_0dst_1src(self.thread, api::OP_jmp_ind, word.resized(8)));
     }
 
     /// An exit from the block. A thread that is stopped at it is shown at `pc` already.
     pub fn leave_for(&self, pc: u64) {
-        let jump = sys::instr_create_0dst_1src(self.thread, op::JMP, sys::opnd_create_pc(pc));
+        let jump = sys::instr_create_0dst_1src(self.thread, api::OP_jmp, sys::opnd_create_pc(pc));
         sys::instrlist_preinsert(self.list, self.next, sys::instr_set_translation(jump, pc as _));
     }
 
@@ -171,45 +171,45 @@ impl Edit {
         sys::dr_restore_arith_flags_from_xax(self.thread, self.list, self.next);
     }
 
-    pub fn meta_compare(&self, opcode: i32, one: Operand, other: Operand) {
+    pub fn meta_compare(&self, opcode: Opcode, one: Operand, other: Operand) {
         self.add_meta(sys::instr_create_0dst_2src(self.thread, opcode, one, other));
     }
 
-    pub fn meta_binary(&self, opcode: i32, destination: Operand, one: Operand, other: Operand) {
+    pub fn meta_binary(&self, opcode: Opcode, destination: Operand, one: Operand, other: Operand) {
         self.add_meta(sys::instr_create_1dst_2src(self.thread, opcode, destination, one, other));
     }
 
     /// A UD1, which the program sees at the old instruction's pc.
     pub fn meta_trap(&self, register: Register, memory: Operand) {
         let (register, memory) = (register.resized(4).into(), memory.resized(4));
-        self.add_faulting(sys::instr_create_0dst_2src(self.thread, op::UD1, register, memory));
+        self.add_faulting(sys::instr_create_0dst_2src(self.thread, api::OP_ud1, register, memory));
     }
 
     pub(super) fn add_faulting(&self, new: Instruction) {
         self.add_meta(sys::instr_set_translation(new, sys::instr_get_app_pc(self.old)));
     }
 
-    pub fn bare(&self, opcode: i32) {
+    pub fn bare(&self, opcode: Opcode) {
         self.add(sys::instr_create_0dst_0src(self.thread, opcode));
     }
 
-    pub fn unary(&self, opcode: i32, destination: Operand, source: Operand) {
+    pub fn unary(&self, opcode: Opcode, destination: Operand, source: Operand) {
         self.add(sys::instr_create_1dst_1src(self.thread, opcode, destination, source));
     }
 
     /// A faulting instruction, which the program sees at the pc that follows the old one.
-    pub fn trap(&self, opcode: i32) {
-        self.bare(op::NOP);
+    pub fn trap(&self, opcode: Opcode) {
+        self.bare(api::OP_nop);
         let new = sys::instr_create_0dst_0src(self.thread, opcode);
         self.add_meta(sys::instr_set_translation(new, self.old.bytes().as_ptr_range().end));
     }
 
     pub fn load_base(&self, target: Register, segment: Register) {
-        self.bare(op::NOP);
+        self.bare(api::OP_nop);
         let whole = target.resized(8);
         self.meta_load_base(whole, segment);
         if target != whole {
-            self.meta(op::MOV_LOAD, target.into(), target.into());
+            self.meta(api::OP_mov_ld, target.into(), target.into());
         }
     }
 
@@ -235,7 +235,7 @@ impl Edit {
 
     pub fn emulate(&self, callee: extern "C" fn()) {
         // Before the call: a thread that is stopped here will run the old instruction again.
-        self.bare(op::NOP);
+        self.bare(api::OP_nop);
         // SAFETY: the callee takes no argument, and none is passed.
         unsafe {
             sys::dr_insert_clean_call(self.thread, self.list, self.next, callee as _, false, 0)
@@ -255,16 +255,16 @@ impl Edit {
         let slot = Slot::Rcx.into();
         let accepted = self.label();
 
-        self.meta(op::MOV_STORE, slot, rcx);
-        self.unary(op::MOV_LOAD, rcx.resized(value.size()), value);
+        self.meta(api::OP_mov_st, slot, rcx);
+        self.unary(api::OP_mov_ld, rcx.resized(value.size()), value);
         let argument = Operand::immediate(segment.0.into(), 4);
         // SAFETY: the callee takes one register's number, and one operand follows the count.
         unsafe { sys::dr_insert_clean_call(thread, list, next, callee as _, false, 1, argument) };
-        self.jump(op::JRCXZ, accepted);
-        self.meta(op::MOV_LOAD, rcx, slot);
-        self.bare(op::HLT);
+        self.jump(api::OP_jecxz, accepted);
+        self.meta(api::OP_mov_ld, rcx, slot);
+        self.bare(api::OP_hlt);
         self.add_meta(accepted);
-        self.meta(op::MOV_LOAD, rcx, slot);
+        self.meta(api::OP_mov_ld, rcx, slot);
     }
 
     fn add(&self, new: Instruction) {
@@ -279,7 +279,7 @@ impl Edit {
         sys::instrlist_meta_preinsert(self.list, self.next, new);
     }
 
-    pub fn meta(&self, opcode: i32, destination: Operand, source: Operand) {
+    pub fn meta(&self, opcode: Opcode, destination: Operand, source: Operand) {
         self.add_meta(sys::instr_create_1dst_1src(self.thread, opcode, destination, source));
     }
 }

@@ -1,5 +1,6 @@
 //! The part of DynamoRIO's client API that the monitors use, behind safe types.
 
+pub mod api;
 mod array;
 mod block;
 mod encoding;
@@ -12,7 +13,10 @@ pub use array::Array;
 pub use block::{Block, Edit, Instruction, Note};
 pub use operand::{Operand, Register};
 pub use slot::{Slot, reserve_slots};
-pub use sys::{Registers, op};
+pub use sys::Registers;
+
+/// One of the `OP_*` in [`api`].
+pub type Opcode = u32;
 pub use thread::Thread;
 
 use crate::{calls, count, isolate, isolates, rewrite, short_call, watch};
@@ -55,11 +59,11 @@ pub fn register_block_event(counts_instructions: bool) {
         }
         watch::state_loads(block);
         short_call::block(block, tag as u64);
-        sys::DR_EMIT_DEFAULT
+        api::DR_EMIT_DEFAULT
     }
     extern "C" fn on_trace(thread: Thread, _tag: usize, list: sys::List, _: bool) -> u32 {
         isolate::trace(Block::new(thread, list));
-        sys::DR_EMIT_DEFAULT
+        api::DR_EMIT_DEFAULT
     }
     extern "C" fn restore_state(thread: Thread, _: bool, state: &mut sys::RestoreState) -> bool {
         if state.stopped_in_cache {

@@ -1,8 +1,10 @@
 //! Registers and operands.
 #![forbid(unsafe_code)]
 
-use super::{Instruction, sys};
+use super::{Instruction, api, sys};
 use ratel_abi::isolation::NO_REGISTER;
+
+const SIZE_OF_LEA: u8 = api::OPSZ_0 as u8;
 
 /// `reg_id_t`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -10,16 +12,16 @@ use ratel_abi::isolation::NO_REGISTER;
 pub struct Register(pub(super) u16);
 
 impl Register {
-    pub const NONE: Self = Self(0);
-    pub const RAX: Self = Self(1);
-    pub const RCX: Self = Self(2);
-    pub const RDX: Self = Self(3);
-    pub const RSP: Self = Self(5);
-    pub const R11: Self = Self(12);
-    const ES: Self = Self(149);
-    pub const SS: Self = Self(151);
-    pub const FS: Self = Self(153);
-    pub const GS: Self = Self(154);
+    pub const NONE: Self = Self(api::DR_REG_NULL as u16);
+    pub const RAX: Self = Self(api::DR_REG_RAX as u16);
+    pub const RCX: Self = Self(api::DR_REG_RCX as u16);
+    pub const RDX: Self = Self(api::DR_REG_RDX as u16);
+    pub const RSP: Self = Self(api::DR_REG_RSP as u16);
+    pub const R11: Self = Self(api::DR_REG_R11 as u16);
+    const ES: Self = Self(api::DR_SEG_ES as u16);
+    pub const SS: Self = Self(api::DR_SEG_SS as u16);
+    pub const FS: Self = Self(api::DR_SEG_FS as u16);
+    pub const GS: Self = Self(api::DR_SEG_GS as u16);
 
     // These four take the number that encodes the register.
     pub fn general(number: u8) -> Self {
@@ -32,15 +34,15 @@ impl Register {
 
     pub fn vector(number: u8, bytes: u8) -> Self {
         let first = match bytes {
-            16 => 77,
-            32 => 188,
-            _ => 252,
+            16 => api::DR_REG_XMM0,
+            32 => api::DR_REG_YMM0,
+            _ => api::DR_REG_ZMM0,
         };
-        Self(first + u16::from(number))
+        Self(first as u16 + u16::from(number))
     }
 
     pub fn mask(number: u8) -> Self {
-        Self(316 + u16::from(number))
+        Self(api::DR_REG_K0 as u16 + u16::from(number))
     }
 
     pub fn is_segment(self) -> bool {
@@ -81,7 +83,7 @@ impl Operand {
 
     /// The operand of an LEA that gives a label's address in the code cache.
     pub fn address_of(label: Instruction) -> Self {
-        sys::opnd_create_mem_instr(label, 0, sys::OPSZ_LEA)
+        sys::opnd_create_mem_instr(label, 0, SIZE_OF_LEA)
     }
 
     /// The operand of an LEA, until it is resized.
@@ -97,7 +99,7 @@ impl Operand {
             index,
             scale.into(),
             displacement,
-            sys::OPSZ_LEA,
+            SIZE_OF_LEA,
         )
     }
 
@@ -146,5 +148,5 @@ impl Operand {
 }
 
 fn size_code(bytes: u8) -> u8 {
-    if bytes == 0 { sys::OPSZ_LEA } else { sys::opnd_size_from_bytes(bytes.into()) }
+    if bytes == 0 { SIZE_OF_LEA } else { sys::opnd_size_from_bytes(bytes.into()) }
 }

@@ -1,98 +1,13 @@
-//! Declarations for DynamoRIO 11.90 on x86-64, with the exports that the patches add.
+//! The functions of DynamoRIO 11.90 on x86-64, with the exports that the patches add.
 //!
 //! A function is `safe` if it takes only values and the handles that DynamoRIO gave to the
-//! running event.
+//! running event. `bindgen` can tell neither that nor one handle from another, so only the constants
+//! are generated.
 
-use super::{Instruction, Operand, Register, Thread};
+use super::{Instruction, Opcode, Operand, Register, Thread};
 use core::ffi::{c_char, c_int, c_void};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
-
-pub mod op {
-    pub const LABEL: i32 = 3;
-    pub const ADD: i32 = 4;
-    pub const OR: i32 = 5;
-    pub const AND: i32 = 8;
-    pub const SUB: i32 = 10;
-    pub const XOR: i32 = 12;
-    pub const CMP: i32 = 14;
-    pub const POP: i32 = 20;
-    pub const JMP: i32 = 46;
-    pub const JMP_SHORT: i32 = 47;
-    pub const JMP_INDIRECT: i32 = 48;
-    pub const JRCXZ: i32 = 54;
-    pub const MOV_LOAD: i32 = 55;
-    pub const MOV_STORE: i32 = 56;
-    pub const MOV_IMMEDIATE: i32 = 57;
-    pub const MOV_SEG: i32 = 58;
-    pub const TEST: i32 = 60;
-    pub const LEA: i32 = 61;
-    pub const INT3: i32 = 76;
-    pub const INT: i32 = 77;
-    pub const IN: i32 = 83;
-    pub const OUT: i32 = 84;
-    pub const HLT: i32 = 85;
-    pub const SYSCALL: i32 = 95;
-    pub const SYSRET: i32 = 97;
-    pub const UD2: i32 = 100;
-    pub const RDTSC: i32 = 105;
-    pub const RDPMC: i32 = 107;
-    pub const SYSENTER: i32 = 108;
-    pub const SYSEXIT: i32 = 109;
-    pub const JB: i32 = 154;
-    pub const JNB: i32 = 155;
-    pub const JZ: i32 = 156;
-    pub const JNZ: i32 = 157;
-    pub const CPUID: i32 = 184;
-    pub const LSS: i32 = 191;
-    pub const LFS: i32 = 193;
-    pub const LGS: i32 = 194;
-    pub const MOVZX: i32 = 195;
-    pub const UD1: i32 = 196;
-    pub const MOVSX: i32 = 200;
-    pub const SLDT: i32 = 265;
-    pub const STR: i32 = 266;
-    pub const SGDT: i32 = 271;
-    pub const SIDT: i32 = 272;
-    pub const SMSW: i32 = 275;
-    pub const NOP: i32 = 381;
-    pub const INS: i32 = 383;
-    pub const REP_INS: i32 = 384;
-    pub const OUTS: i32 = 385;
-    pub const REP_OUTS: i32 = 386;
-    pub const MOVSXD: i32 = 597;
-    pub const VMCALL: i32 = 599;
-    pub const INT1: i32 = 609;
-    pub const VMMCALL: i32 = 613;
-    pub const RDTSCP: i32 = 620;
-    pub const XRSTOR: i32 = 634;
-    pub const VMOVMSKPS: i32 = 665;
-    pub const VMOVMSKPD: i32 = 666;
-    pub const VMOVDQU: i32 = 792;
-    pub const XRSTOR64: i32 = 958;
-    pub const RDFSBASE: i32 = 961;
-    pub const RDGSBASE: i32 = 962;
-    pub const WRFSBASE: i32 = 963;
-    pub const WRGSBASE: i32 = 964;
-    pub const PEXT: i32 = 1061;
-    pub const SARX: i32 = 1063;
-    pub const SHRX: i32 = 1065;
-    pub const GETSEC: i32 = 1068;
-    pub const VMFUNC: i32 = 1069;
-    pub const KMOVQ: i32 = 1109;
-    pub const VMOVDQU32: i32 = 1246;
-    pub const XBEGIN: i32 = 1072;
-    pub const RDPKRU: i32 = 1421;
-    pub const WRPKRU: i32 = 1422;
-    pub const ENCLS: i32 = 1423;
-    pub const ENCLU: i32 = 1424;
-    pub const ENCLV: i32 = 1425;
-}
-
-pub const DR_EMIT_DEFAULT: u32 = 0;
-pub const DR_MC_INTEGER: u32 = 1;
-pub const DR_MC_CONTROL: u32 = 2;
-pub const OPSZ_LEA: u8 = 1;
 
 /// `instrlist_t *`.
 #[derive(Clone, Copy)]
@@ -174,7 +89,7 @@ unsafe extern "C" {
         before: Option<Instruction>,
     );
     pub safe fn instr_set_src(instruction: Instruction, index: u32, operand: Operand);
-    pub safe fn instr_get_opcode(instruction: Instruction) -> c_int;
+    pub safe fn instr_get_opcode(instruction: Instruction) -> Opcode;
     pub safe fn instr_get_src(instruction: Instruction, index: u32) -> Operand;
     pub safe fn instr_get_dst(instruction: Instruction, index: u32) -> Operand;
     pub safe fn instr_get_app_pc(instruction: Instruction) -> *const u8;
@@ -196,17 +111,19 @@ unsafe extern "C" {
     pub fn instr_encode_to_copy(_: Thread, _: Instruction, to: *mut u8, pc: u64) -> *const u8;
     pub fn decode_from_copy(_: Thread, from: *const u8, pc: u64, _: Instruction) -> *const u8;
     pub safe fn instr_create(thread: Thread) -> Instruction;
-    pub safe fn instr_create_0dst_1src(_: Thread, _: c_int, _: Operand) -> Instruction;
+    pub safe fn instr_create_0dst_1src(_: Thread, _: Opcode, _: Operand) -> Instruction;
     pub safe fn instr_create_1dst_2src(
         _: Thread,
-        _: c_int,
+        _: Opcode,
         _: Operand,
         _: Operand,
         _: Operand,
     ) -> Instruction;
-    pub safe fn instr_create_0dst_0src(thread: Thread, opcode: c_int) -> Instruction;
-    pub safe fn instr_create_0dst_2src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
-    pub safe fn instr_create_1dst_1src(_: Thread, _: c_int, _: Operand, _: Operand) -> Instruction;
+    pub safe fn instr_create_0dst_0src(thread: Thread, opcode: Opcode) -> Instruction;
+    pub safe fn instr_create_0dst_2src(_: Thread, _: Opcode, _: Operand, _: Operand)
+    -> Instruction;
+    pub safe fn instr_create_1dst_1src(_: Thread, _: Opcode, _: Operand, _: Operand)
+    -> Instruction;
 
     pub safe fn dr_raw_tls_calloc(segment: &mut Register, at: &mut u32, n: u32, align: u32)
     -> bool;

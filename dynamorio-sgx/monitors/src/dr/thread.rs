@@ -1,6 +1,6 @@
 //! The state of the program's thread, as DynamoRIO keeps it.
 
-use super::{Register, Slot, sys};
+use super::{Register, Slot, api, sys};
 use core::ffi::{c_int, c_void};
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
@@ -66,11 +66,11 @@ impl Thread {
 
     /// In a call's event: where the program makes it.
     pub fn pc(self) -> u64 {
-        self.context(sys::DR_MC_CONTROL).registers.rip
+        self.context(api::DR_MC_CONTROL).registers.rip
     }
 
     pub fn edit_registers(self, edit: impl FnOnce(&mut sys::Registers)) {
-        let mut context = self.context(sys::DR_MC_INTEGER);
+        let mut context = self.context(api::DR_MC_INTEGER);
         edit(&mut context.registers);
         // SAFETY: `flags` still selects the registers that the call above filled in.
         assert!(unsafe { sys::dr_set_mcontext(self, &mut context) });

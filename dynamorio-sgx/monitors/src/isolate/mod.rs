@@ -3,7 +3,7 @@
 
 mod checks;
 
-use crate::dr::{self, Array, Block, Instruction, Note, Slot, Thread, op};
+use crate::dr::{self, Array, Block, Instruction, Note, Slot, Thread, api};
 use crate::gate;
 use ratel_abi::isolation::{Action, Plan, Step};
 
@@ -31,7 +31,7 @@ pub fn trace(trace: Block) {
     entry.add_meta(start);
     guard(trace, Some(start));
     if let Some(trap) = trace.instructions().next().filter(|it| *it != start) {
-        trace.before(trap).marking(Note::Detours).jump(op::JMP, start);
+        trace.before(trap).marking(Note::Detours).jump(api::OP_jmp, start);
     }
 }
 
@@ -43,7 +43,7 @@ fn guard(block: Block, traps_end: Option<Instruction>) {
     let (mut steps, mut plans) = (Array::<Step>::new(count), Array::<Plan>::new(count));
     let mut instructions = Array::<Option<Instruction>>::new(count);
     for (at, instruction) in block.instructions().enumerate() {
-        let is_label = instruction.opcode() == op::LABEL;
+        let is_label = instruction.opcode() == api::OP_LABEL;
         if instruction.is_programs() && !is_label && !instruction.has(Note::Guarded) {
             (instructions[at], steps[at]) = (Some(instruction), block.pin(instruction));
         }
@@ -54,8 +54,8 @@ fn guard(block: Block, traps_end: Option<Instruction>) {
         let Some(instruction) = *instruction else { continue };
         let before = block.before(instruction);
         match plan.action {
-            Action::Refuse => block.replace(instruction, |_, out| out.bare(op::UD2)),
-            Action::Drop => block.replace(instruction, |_, out| out.bare(op::NOP)),
+            Action::Refuse => block.replace(instruction, |_, out| out.bare(api::OP_ud2)),
+            Action::Drop => block.replace(instruction, |_, out| out.bare(api::OP_nop)),
             Action::Run => checks::add(&before.marking(Note::Check), plan, traps_end),
             Action::RunAlone => {
                 checks::add(&before, plan, None);
