@@ -16,6 +16,8 @@ mod sim;
 
 pub use confine::{BadExit, Confinement, ThreadKey};
 pub use enclave::{Enclave, Exit, Leaf};
+#[cfg(feature = "test-hooks")]
+pub use hardware::vdso::Entry as VdsoEntry;
 pub use hardware::{hardware_findings, hardware_present};
 pub use measurement::Measurement;
 pub use platform::{Backend, Finding, Platform, SgxVersion, Unavailable};

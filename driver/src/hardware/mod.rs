@@ -3,7 +3,7 @@
 mod confined;
 mod firmware;
 mod probe;
-mod vdso;
+pub mod vdso;
 
 use std::fs::File;
 use std::io;

@@ -182,16 +182,4 @@ mod tests {
         assert!(time(0) > 1_000_000_000);
         assert_eq!(find_symbol(b"__vdso_nothing"), None);
     }
-
-    #[test]
-    fn the_real_vdso_reports_a_failed_entry() {
-        let Some(entry) = Entry::find() else {
-            let note = b"skipped the_real_vdso_reports_a_failed_entry: the kernel lacks SGX\n";
-            return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
-        };
-        let mut run = Run::new(0x1000);
-        assert_eq!(entry.call(leaf::EEXIT, &mut [0; 5], &mut run), -libc::EINVAL);
-        assert_eq!(entry.call(leaf::EENTER, &mut [0; 5], &mut run), 0);
-        assert!(run.function == leaf::EENTER && run.exception_vector != 0, "{run:?}");
-    }
 }

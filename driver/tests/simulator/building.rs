@@ -217,7 +217,7 @@ fn the_provisioning_key_is_not_granted() {
 #[test]
 fn einit_takes_a_sigstruct_from_sgxs_signed_by_openssl() {
     if Command::new("openssl").arg("version").output().is_err() {
-        return skip("openssl is not installed");
+        skip("openssl is not installed");
     }
     let openssl = |arguments: &str| {
         let mut command = Command::new("openssl");

@@ -84,9 +84,7 @@ fn without_confinement_the_enclave_reads_and_writes_the_host() {
 #[test]
 fn the_hosts_stack_heap_data_and_code_are_closed() {
     static DATA: AtomicU64 = AtomicU64::new(7);
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     let (stack, heap) = (AtomicU64::new(7), Box::new(AtomicU64::new(7)));
     let attack = |body, address| {
         let guest = confined("", body);
@@ -102,9 +100,7 @@ fn the_hosts_stack_heap_data_and_code_are_closed() {
 
 #[test]
 fn a_thread_reaches_its_own_buffer_and_the_window_but_not_anothers() {
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     let guest = confined("", reader());
     let keys = [guest.key(), guest.key()];
     let (buffers, window) = (keys.each_ref().map(Page::of), Page::published());
@@ -119,21 +115,18 @@ fn a_thread_reaches_its_own_buffer_and_the_window_but_not_anothers() {
 
 #[test]
 fn a_second_buffer_can_be_granted_and_revoked() {
-    if !lacks("confinement") {
-        let key = confined("", writer()).key();
-        let (own, second) = (Page::of(&key), Page::of(&key.clone()));
-        assert!(reaches(&key, own) && reaches(&key, second));
-        // SAFETY: the page was granted.
-        unsafe { key.revoke(second.range()) }.unwrap();
-        assert!(reaches(&key, own) && !reaches(&key, second));
-    }
+    require("confinement");
+    let key = confined("", writer()).key();
+    let (own, second) = (Page::of(&key), Page::of(&key.clone()));
+    assert!(reaches(&key, own) && reaches(&key, second));
+    // SAFETY: the page was granted.
+    unsafe { key.revoke(second.range()) }.unwrap();
+    assert!(reaches(&key, own) && !reaches(&key, second));
 }
 
 #[test]
 fn keys_are_shared_only_when_they_run_out_and_then_come_back() {
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     let guest = confined("", writer());
     // Of 16, the host has one, confinement two, and the simulator one.
     let mut keys = Vec::from_iter((0..12).map(|_| guest.key()));
@@ -148,25 +141,22 @@ fn keys_are_shared_only_when_they_run_out_and_then_come_back() {
 
 #[test]
 fn the_window_keeps_its_key_through_mprotect_and_mremap() {
-    if !lacks("confinement") {
-        let (key, window, target) = (confined("", writer()).key(), Page::published(), Page::new());
-        let (size, flags) = (PAGE as usize, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
-        // SAFETY: both pages are this test's, and the first is not used again.
-        unsafe {
-            libc::mprotect(window.0 as _, size, libc::PROT_NONE);
-            libc::mremap(window.0 as _, size, size, flags, target.0);
-            libc::mprotect(target.0 as _, size, RW);
-        }
-        assert!(reaches(&key, target));
+    require("confinement");
+    let (key, window, target) = (confined("", writer()).key(), Page::published(), Page::new());
+    let (size, flags) = (PAGE as usize, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+    // SAFETY: both pages are this test's, and the first is not used again.
+    unsafe {
+        libc::mprotect(window.0 as _, size, libc::PROT_NONE);
+        libc::mremap(window.0 as _, size, size, flags, target.0);
+        libc::mprotect(target.0 as _, size, RW);
     }
+    assert!(reaches(&key, target));
 }
 
 #[test]
 fn handlers_new_threads_and_the_kernel_reach_the_buffers() {
     static BUFFER: AtomicU64 = AtomicU64::new(0);
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     let post = |_, _: &_, _: &mut _| {
         Page(BUFFER.load(SeqCst)).word().fetch_add(1, SeqCst);
         AfterSignal::Resume
@@ -198,25 +188,22 @@ fn handlers_new_threads_and_the_kernel_reach_the_buffers() {
 
 #[test]
 fn the_host_stays_closed_after_a_leaf_and_syscalls_stay_illegal() {
-    if !lacks("confinement") {
-        let guest = confined(
-            "",
-            code!(
-                "lea rbx, [r12 + 0x11000]; mov rcx, rbx; lea rdx, [rbx + 512]; enclu; mov rax, [r15]"
-            ),
-        );
-        assert!(is_closed(guest.run_confined(&guest.key(), 0).unwrap()));
-        let guest = confined("", code!("mov eax, 39; syscall"));
-        assert_eq!(guest.run_confined(&guest.key(), 0), Ok(UD));
-    }
+    require("confinement");
+    let guest = confined(
+        "",
+        code!(
+            "lea rbx, [r12 + 0x11000]; mov rcx, rbx; lea rdx, [rbx + 512]; enclu; mov rax, [r15]"
+        ),
+    );
+    assert!(is_closed(guest.run_confined(&guest.key(), 0).unwrap()));
+    let guest = confined("", code!("mov eax, 39; syscall"));
+    assert_eq!(guest.run_confined(&guest.key(), 0), Ok(UD));
 }
 
 /// With an rseq area, the kernel would kill the thread as it came back from a preemption.
 #[test]
 fn a_confined_thread_survives_preemption() {
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     let guest = confined("", code!("inc qword ptr [rdi + 8]; 2: cmp qword ptr [rdi], 7; je 2b"));
     let key = guest.key();
     let buffer = Page::of(&key);
@@ -239,9 +226,7 @@ fn a_confined_thread_survives_preemption() {
 
 #[test]
 fn a_forked_child_confines_an_enclave_of_its_own() {
-    if lacks("confinement") {
-        return;
-    }
+    require("confinement");
     assert_finished(&in_own_process(|| {
         let guest = confined("", writer());
         let (keys, window) = (Vec::from_iter((0..20).map(|_| guest.key())), Page::published());
@@ -323,17 +308,16 @@ fn a_new_thread_needs_only_the_documented_calls() {
 /// The keys hold only while the enclave's code has no WRPKRU. Exits are checked even so.
 #[test]
 fn wrpkru_in_the_enclave_defeats_the_keys() {
-    if !lacks("confinement") {
-        let body = code!(
-            "xor eax, eax; xor ecx, ecx; xor edx, edx; wrpkru; inc qword ptr [rdi]; mov r15, rdi"
-        );
-        let (guest, secret) = (confined("", body), Page::new());
-        assert_eq!(
-            guest.run_confined(&guest.key(), secret.0),
-            Err(BadExit::Target { target: secret.0 })
-        );
-        assert_eq!(secret.word().load(SeqCst), 8);
-    }
+    require("confinement");
+    let body = code!(
+        "xor eax, eax; xor ecx, ecx; xor edx, edx; wrpkru; inc qword ptr [rdi]; mov r15, rdi"
+    );
+    let (guest, secret) = (confined("", body), Page::new());
+    assert_eq!(
+        guest.run_confined(&guest.key(), secret.0),
+        Err(BadExit::Target { target: secret.0 })
+    );
+    assert_eq!(secret.word().load(SeqCst), 8);
 }
 
 #[test]

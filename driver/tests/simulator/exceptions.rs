@@ -22,7 +22,7 @@ fn the_ssa_gets_the_state_and_eresume_brings_it_back() {
 #[test]
 fn the_frame_has_the_layout_that_xrstor_expects() {
     if !is_x86_feature_detected!("avx2") {
-        return skip("the CPU lacks AVX2");
+        skip("the CPU lacks AVX2");
     }
     let guest = sgx2(code!(
         "test eax, eax; jnz 2f; vmovq xmm5, rdi; vpbroadcastq ymm5, xmm5; ud2",
@@ -36,7 +36,7 @@ fn the_frame_has_the_layout_that_xrstor_expects() {
 #[test]
 fn vector_state_outside_xfrm_is_caught() {
     if !is_x86_feature_detected!("avx2") {
-        return skip("the CPU lacks AVX2");
+        skip("the CPU lacks AVX2");
     }
     let output = in_own_process(|| {
         let builder = Builder::new(SgxVersion::Two, "", code!("vpcmpeqb ymm0, ymm0, ymm0"));
@@ -69,6 +69,7 @@ fn without_exinfo_a_page_fault_leaves_the_old_record() {
 
 #[test]
 fn each_vector_is_recorded_as_hardware_does() {
+    let mut missing = Vec::new();
     for (body, vector, exit_info) in [
         (code!("xor ecx, ecx; div ecx"), vector::DE, 0x8000_0300),
         (code!("push 0x40002; popfq; mov eax, [rsp - 7]"), vector::AC, 0x8000_0311),
@@ -85,11 +86,14 @@ fn each_vector_is_recorded_as_hardware_does() {
         let exit = guest.run(0);
         let is_raised = matches!(exit, Exit::Exception { vector: seen, .. } if seen == vector);
         if !is_raised && is_emulated() {
-            skip(&format!("QEMU does not raise exception {vector}"));
+            missing.push(vector);
             continue;
         }
         assert_eq!(exit, Exit::Exception { vector, error_code: 0, address: 0 });
         assert_eq!(guest.frame().exit_info, exit_info);
+    }
+    if !missing.is_empty() {
+        skip(&format!("QEMU does not raise the exceptions {missing:?}"));
     }
 }
 
@@ -128,7 +132,7 @@ fn pkru_survives_an_aex_only_as_part_of_xfrm() {
     for (component, lost) in [(xfrm::PKRU, 0), (0, 0x8000_0000)] {
         let builder = Builder::new(SgxVersion::Two, "", body);
         if builder.platform.xfrm & xfrm::PKRU == 0 {
-            return skip("the CPU lacks protection keys");
+            skip("the CPU lacks protection keys");
         }
         let guest = builder.with(|it| it.secs.attributes.xfrm |= component).build();
         assert_eq!(guest.run(0), UD);

@@ -1,6 +1,5 @@
 //! A tiny enclave that runs a test's few instructions, and lets the test look inside.
 
-use std::io::Write;
 use std::ops::Range;
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,6 +14,7 @@ use ratel_sgx_arch::{ExInfo, GprSgx, enclu_page_loop, leaf, vector};
 use sgx_isa::{Attributes, AttributesFlags, Miscselect, Secs, Sigstruct, Tcs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use crate::harness::skip;
 use crate::signer;
 
 pub const PAGE: u64 = 4096;
@@ -325,17 +325,12 @@ pub fn errno(result: std::io::Result<()>) -> i32 {
     result.unwrap_err().raw_os_error().unwrap()
 }
 
-/// Says that a test is skipped, past the harness's capture.
-pub fn skip(reason: &str) {
-    let test = std::thread::current();
-    let note = format!("skipped {}: {reason}\n", test.name().unwrap_or_default());
-    std::io::stderr().write_all(note.as_bytes()).unwrap();
-}
-
-/// Whether this machine lacks one of the simulator's optional checks.
-pub fn lacks(check: &str) -> bool {
+/// Skips the test if this machine lacks one of the simulator's optional checks.
+pub fn require(check: &str) {
     let finding = simulator_findings().into_iter().find(|it| it.name == check).unwrap();
-    finding.remedy.inspect(|remedy| skip(remedy)).is_some()
+    if let Some(remedy) = finding.remedy {
+        skip(&remedy);
+    }
 }
 
 pub fn is_emulated() -> bool {

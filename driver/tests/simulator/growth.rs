@@ -270,7 +270,7 @@ fn pages_touched_apart_still_join_into_one_mapping() {
 fn running_out_of_mappings_is_explained() {
     let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
     if limit.trim().parse::<u64>().unwrap() > 1 << 20 {
-        return skip("vm.max_map_count is too large to use up");
+        skip("vm.max_map_count is too large to use up");
     }
     let output = in_own_process(|| {
         let body = code!(

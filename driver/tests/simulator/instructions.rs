@@ -18,26 +18,22 @@ fn assert_illegal(guest: &Guest) {
 
 #[test]
 fn syscall_is_illegal() {
-    if !lacks("syscall-dispatch") {
-        assert_illegal(&sgx2(code!("syscall")));
-        assert_illegal(&sgx2(code!("int 0x80")));
-    }
+    require("syscall-dispatch");
+    assert_illegal(&sgx2(code!("syscall")));
+    assert_illegal(&sgx2(code!("int 0x80")));
 }
 
 #[test]
 fn cpuid_is_illegal_inside_and_works_outside() {
-    if !lacks("cpuid-faulting") {
-        let before = __cpuid(0);
-        assert_illegal(&sgx2(code!("cpuid")));
-        assert_eq!(__cpuid(0), before);
-    }
+    require("cpuid-faulting");
+    let before = __cpuid(0);
+    assert_illegal(&sgx2(code!("cpuid")));
+    assert_eq!(__cpuid(0), before);
 }
 
 #[test]
 fn rdtsc_is_illegal_on_sgx1_only() {
-    if lacks("tsc-faulting") {
-        return;
-    }
+    require("tsc-faulting");
     // SAFETY: every x86-64 CPU has RDTSC.
     let now = || unsafe { _rdtsc() };
     let before = (now(), std::time::Instant::now());
@@ -50,13 +46,20 @@ fn rdtsc_is_illegal_on_sgx1_only() {
 
 #[test]
 fn a_released_thread_can_exec_and_enter_again() {
-    let guest = sgx1(code!("test rdi, rdi; jz 2f; rdtsc; 2:"));
+    let guest = sgx1(code!("nop"));
     results(guest.run(0));
     release_thread();
     assert!(Command::new("date").output().unwrap().status.success());
-    if !lacks("tsc-faulting") {
-        assert_eq!(guest.run(1), UD);
-    }
+    results(guest.run(0));
+}
+
+#[test]
+fn a_released_thread_is_restricted_again_at_its_next_entry() {
+    require("tsc-faulting");
+    let guest = sgx1(code!("rdtsc"));
+    results(sgx1(code!("nop")).run(0));
+    release_thread();
+    assert_eq!(guest.run(0), UD);
 }
 
 #[test]
@@ -116,9 +119,12 @@ fn code_outside_the_enclave_cannot_run() {
     assert_eq!(sgx2(call).run(0), GP);
     assert_eq!(sgx2(code!("jmp r15")).run(0), GP);
     assert_eq!(in_mode("step", call).run(harmless as *const () as u64), GP);
-    if !lacks("syscall-dispatch") {
-        assert_eq!(sgx2(call).run(libc::getppid as *const () as u64), GP);
-    }
+}
+
+#[test]
+fn host_code_that_makes_a_system_call_cannot_run() {
+    require("syscall-dispatch");
+    assert_eq!(sgx2(code!("call rdi")).run(libc::getppid as *const () as u64), GP);
 }
 
 #[test]

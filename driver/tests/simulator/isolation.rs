@@ -18,26 +18,24 @@ fn kernel_can_read(address: u64) -> bool {
 
 #[test]
 fn the_kernel_cannot_use_a_private_pointer() {
-    if !lacks("protection-keys") {
-        let guest = sgx2(code!("nop"));
-        assert!(!kernel_can_read(guest.base + DATA));
-        results(guest.run(0));
-        assert!(!kernel_can_read(guest.base + DATA) && !kernel_can_read(guest.base + CODE));
-        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EFAULT));
-    }
+    require("protection-keys");
+    let guest = sgx2(code!("nop"));
+    assert!(!kernel_can_read(guest.base + DATA));
+    results(guest.run(0));
+    assert!(!kernel_can_read(guest.base + DATA) && !kernel_can_read(guest.base + CODE));
+    assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EFAULT));
 }
 
 #[test]
 fn a_host_that_reads_the_ssa_dies() {
-    if !lacks("protection-keys") {
-        let output = in_own_process(|| {
-            let guest = sgx2(code!("ud2"));
-            assert_eq!(guest.run(0), UD);
-            // SAFETY: the page is mapped; this is the fault under test.
-            unsafe { ((guest.base + SSA) as *const u8).read_volatile() };
-        });
-        assert_eq!(output.status.signal(), Some(libc::SIGSEGV));
-    }
+    require("protection-keys");
+    let output = in_own_process(|| {
+        let guest = sgx2(code!("ud2"));
+        assert_eq!(guest.run(0), UD);
+        // SAFETY: the page is mapped; this is the fault under test.
+        unsafe { ((guest.base + SSA) as *const u8).read_volatile() };
+    });
+    assert_eq!(output.status.signal(), Some(libc::SIGSEGV));
 }
 
 #[test]
@@ -56,29 +54,40 @@ fn the_enclave_cannot_touch_a_tcs_or_run_data() {
     assert_eq!(guest.run(guest.base + DATA), guest.page_fault(DATA, 0x15));
 }
 
+/// Forks after an entry, and has `check` look at the child's own enclave, which runs SYSCALL if RDI
+/// is not 0.
+fn check_in_forked_child(check: fn(&Guest) -> bool) {
+    let builder =
+        Builder::new(SgxVersion::Two, "no-pkeys", code!("test rdi, rdi; jz 2f; syscall; 2:"));
+    let guest = builder.build();
+    results(guest.run(0));
+    let child = || {
+        let gone = !kernel_can_read(guest.base + DATA)
+            && matches!(guest.run(0), Exit::EntryFault { vector: 14, .. });
+        let own = builder.build();
+        drop(guest);
+        gone && check(&own)
+    };
+    let mut status = -1;
+    // SAFETY: the only other threads wait for this one, and hold no lock.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit(if child() { 0 } else { 1 }),
+            pid => libc::waitpid(pid, &mut status, 0),
+        };
+    }
+    assert_eq!(status, 0);
+}
+
 #[test]
 fn a_forked_child_has_no_enclave_but_can_build_one() {
-    let checks_syscalls = !lacks("syscall-dispatch");
     assert_finished(&in_own_process(|| {
-        let builder =
-            Builder::new(SgxVersion::Two, "no-pkeys", code!("test rdi, rdi; jz 2f; syscall; 2:"));
-        let guest = builder.build();
-        results(guest.run(0));
-        let child = || {
-            let gone = !kernel_can_read(guest.base + DATA)
-                && matches!(guest.run(0), Exit::EntryFault { vector: 14, .. });
-            let own = builder.build();
-            drop(guest);
-            gone && (!checks_syscalls || own.run(1) == UD)
-        };
-        let mut status = -1;
-        // SAFETY: the only other thread waits for this one, and holds no lock.
-        unsafe {
-            match libc::fork() {
-                0 => libc::_exit(if child() { 0 } else { 1 }),
-                pid => libc::waitpid(pid, &mut status, 0),
-            };
-        }
-        assert_eq!(status, 0);
+        check_in_forked_child(|own| matches!(own.run(0), Exit::Exited(_)))
     }));
+}
+
+#[test]
+fn syscall_is_illegal_in_a_forked_childs_enclave() {
+    require("syscall-dispatch");
+    assert_finished(&in_own_process(|| check_in_forked_child(|own| own.run(1) == UD)));
 }

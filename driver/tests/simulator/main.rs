@@ -1,7 +1,11 @@
 //! Each rule of the simulator catches a small misbehaving enclave or host.
 
 #[macro_use]
+extern crate ratel_test_attribute;
+
+#[macro_use]
 mod fixture;
+mod harness;
 mod signer;
 
 mod building;
@@ -15,3 +19,8 @@ mod isolation;
 mod keys;
 mod modes;
 mod signals;
+mod vdso;
+
+fn main() {
+    harness::run_all()
+}

@@ -75,7 +75,7 @@ fn a_noexec_dev_is_explained() {
 #[test]
 fn missing_hardware_is_explained() {
     if hardware_present() {
-        return skip("this machine has SGX");
+        skip("this machine has SGX");
     }
     let findings = hardware_findings();
     assert!(findings.iter().any(|it| it.name == "device" && !it.ok));
