@@ -114,7 +114,8 @@ impl Runner {
 
     fn run_primary_handler(&self, caller: Caller, tcs: u64, hint: u64) -> Result<(), Stopped> {
         let mut outcome = self.enter(caller, tcs, Leaf::Enter, [hint, 0, 0, 0, 0])?;
-        // The handler can only be resumed. The thread will find the new signal when it looks for the old.
+        // The handler can only be resumed. The thread will find the new signal when it looks for
+        // the old.
         while outcome == Exit::Interrupted {
             outcome = self.enter(caller, tcs, Leaf::Resume, [0; 5])?;
         }

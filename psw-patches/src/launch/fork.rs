@@ -25,7 +25,8 @@ pub enum Forked {
     Child(ChildStart),
 }
 
-/// `parents_buffer` is the thread's own buffer, if the child is to run on this thread, as after `vfork`.
+/// `parents_buffer` is the thread's own buffer, if the child is to run on this thread, as after
+/// `vfork`.
 pub fn fork(
     Sandbox { host, checks, broker, .. }: &Sandbox,
     thread: &HostThread,

@@ -9,7 +9,8 @@ use rustix::time::ClockId;
 use std::io;
 use zerocopy::IntoBytes;
 
-/// One request, and who has made it. Its arguments are a copy, which the enclave cannot change after a check.
+/// One request, and who has made it. Its arguments are a copy, which the enclave cannot change
+/// after a check.
 pub struct Context<'a> {
     pub host: &'static Host,
     pub thread: &'a HostThread,

@@ -95,7 +95,8 @@ fn if_current(cache: &Path, source: &Metadata, time: u32) -> Option<Vec<u8>> {
 }
 
 /// A cache names its source as Python found it, and Python replaces that name as it loads the cache.
-/// So a path of the checkout can give way to the relative one, and the measurement is the same elsewhere.
+/// So a path of the checkout can give way to the relative one, and the measurement is the same
+/// elsewhere.
 fn without_checkout(mut bytes: Vec<u8>, base: &Path, source: &Path) -> Vec<u8> {
     /// `marshal` has short ASCII strings as a type, a length and the bytes. The type may have a flag.
     const TYPES: [u8; 4] = [b'z', b'Z', 0x80 | b'z', 0x80 | b'Z'];

@@ -305,7 +305,8 @@ impl<'a> Files<'a> {
         }
     }
 
-    /// The innermost thing on the way to a path that is more than a directory to pass through, and the rest of the way.
+    /// The innermost thing on the way to a path that is more than a directory to pass through, and
+    /// the rest of the way.
     pub(super) fn innermost<'p>(&self, path: &'p Path) -> Option<(&Tree, &'p Path)> {
         path.ancestors().find_map(|above| {
             let node = self.tree.get(bytes(above)).filter(|node| node.item != Item::Passage)?;

@@ -121,7 +121,8 @@ impl Search<'_> {
         let PathResolution { start, end, links, .. } = self.resolve_path(path);
         let lacking = Vec::from_iter(links.iter().chain([&end]).filter(|it| !self.is_there(it)));
         let Some(first) = lacking.first() else { return };
-        // The signer follows links, so the first thing that lacks stands for the rest, if it leads there.
+        // The signer follows links, so the first thing that lacks stands for the rest, if it leads
+        // there.
         let tidy = if self.resolve_path(first).end == end {
             (*first).clone()
         } else {

@@ -1,4 +1,5 @@
-//! The manifest behind `ratel run --root`: the host's folder is all there is, and nothing else is fixed.
+//! The manifest behind `ratel run --root`: the host's folder is all there is, and nothing else is
+//! fixed.
 
 use ratel_abi::manifest::Manifest;
 use ratel_abi::messages;

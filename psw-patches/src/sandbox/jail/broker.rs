@@ -20,7 +20,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 pub struct Broker {
     pool: &'static BufferPool,
     jail: Pid,
-    /// The socket that tells of the jail's end, and the one that passes descriptors, until they are watched.
+    /// The socket that tells of the jail's end, and the one that passes descriptors, until they are
+    /// watched.
     sockets: Mutex<Option<[OwnedFd; 2]>>,
     has_left_ipc_namespace: AtomicBool,
 }

@@ -1,4 +1,5 @@
-//! Tells the user, the handler or `ratel policy learn` of what a policy has logged, denied or asked about.
+//! Tells the user, the handler or `ratel policy learn` of what a policy has logged, denied or asked
+//! about.
 
 use super::{Enforcer, Request};
 use crate::os::errno;

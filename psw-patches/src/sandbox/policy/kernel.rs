@@ -48,7 +48,8 @@ pub struct Needs {
     pub connects: bool,
 }
 
-/// Landlock's rules hang on files. So this is a directory or a device that is there, and is going to stay.
+/// Landlock's rules hang on files. So this is a directory or a device that is there, and is going
+/// to stay.
 fn anchor(start: &Path) -> PathBuf {
     let cannot_go = |directory: &Path| match directory.parent() {
         Some(parent) if parent.parent().is_some() => {

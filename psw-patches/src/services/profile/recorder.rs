@@ -21,7 +21,8 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    /// `None` unless the run is profiled. `ids` are the process's and the thread's, as the program has them.
+    /// `None` unless the run is profiled. `ids` are the process's and the thread's, as the program
+    /// has them.
     pub fn start(host: &'a Host, thread: &'a HostThread, [pid, tid]: [i32; 2]) -> Option<Self> {
         let (rings, track) = (host.recording.rings?, &thread.track);
         if track.begin(rings) {
