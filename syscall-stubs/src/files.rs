@@ -1,7 +1,7 @@
 //! What a call does to the files that it names, whichever of Linux's spellings it has.
 #![allow(non_upper_case_globals)]
 
-use crate::Call;
+use crate::{Call, Errno};
 use linux_raw_sys::general::*;
 
 /// A `u64` is an address, unless it says otherwise.
@@ -96,7 +96,7 @@ pub struct PathArg {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileCall {
-    pub act: FileOp,
+    pub op: FileOp,
     pub subject: PathArg,
     /// The new name, for [`FileOp::Link`] and [`FileOp::Rename`].
     pub destination: Option<PathArg>,
@@ -122,8 +122,8 @@ impl FileCall {
             let follows = flags & O_NOFOLLOW == 0 && flags & is_new != is_new;
             (Open { flags, mode: mode as u32 & 0o7777 }, PathArg { follows, ..subject })
         };
-        let pair = |act, subject, new| Some(Self { act, subject, destination: Some(link(new)) });
-        let (act, subject) = match call.number as u32 {
+        let pair = |op, subject, new| Some(Self { op, subject, destination: Some(link(new)) });
+        let (op, subject) = match call.number as u32 {
             __NR_open => open(b, c, path(0)),
             __NR_openat => open(c, d, at(1)),
             __NR_creat => open((O_CREAT | O_WRONLY | O_TRUNC).into(), b, path(0)),
@@ -203,8 +203,42 @@ impl FileCall {
             __NR_name_to_handle_at => (Administer, at(1)),
             _ => return None,
         };
-        Some(Self { act, subject, destination: None })
+        Some(Self { op, subject, destination: None })
     }
+}
+
+/// Linux's checks on the flags of a call that names a file. It makes them before it looks at a path.
+pub fn check_flags(call: &Call) -> Result<(), Errno> {
+    const AT_PATH: u32 = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH;
+    const AT_STAT: u32 = AT_PATH | AT_NO_AUTOMOUNT | AT_STATX_SYNC_TYPE;
+    let [_, b, c, d, e, _] = call.args.map(|argument| argument as u32);
+    let only = |flags: u32, known: u32| flags & !known == 0;
+    let is_valid = match call.number as u32 {
+        __NR_open => are_open_flags(b),
+        __NR_openat => are_open_flags(c),
+        __NR_newfstatat => only(d, AT_STAT),
+        __NR_statx => only(c, AT_STAT) && !only(AT_STATX_SYNC_TYPE, c) && d & STATX__RESERVED == 0,
+        __NR_access => only(b, S_IRWXO),
+        __NR_faccessat => only(c, S_IRWXO),
+        __NR_faccessat2 => only(c, S_IRWXO) && only(d, AT_PATH | AT_EACCESS),
+        __NR_readlink => c as i32 > 0,
+        __NR_readlinkat => d as i32 > 0,
+        __NR_truncate | __NR_ftruncate => call.args[1] as i64 >= 0,
+        __NR_fchmodat2 => only(d, AT_PATH),
+        __NR_fchownat => only(e, AT_PATH),
+        __NR_linkat => only(e, AT_SYMLINK_FOLLOW | AT_EMPTY_PATH),
+        __NR_unlinkat => only(c, AT_REMOVEDIR),
+        __NR_renameat2 => e == RENAME_EXCHANGE || only(e, RENAME_NOREPLACE | RENAME_WHITEOUT),
+        _ => true,
+    };
+    if is_valid { Ok(()) } else { Err(Errno::EINVAL) }
+}
+
+/// Whether Linux accepts this combination.
+pub fn are_open_flags(flags: u32) -> bool {
+    let has = |wanted| flags & wanted == wanted;
+    let is_bad_temporary = has(__O_TMPFILE) && (!has(O_DIRECTORY) || flags & O_ACCMODE == O_RDONLY);
+    has(O_PATH) || !has(O_CREAT | O_DIRECTORY) && !is_bad_temporary
 }
 
 #[cfg(test)]
@@ -218,7 +252,7 @@ mod tests {
             let described = FileCall::of(&Call { number: row.number, args: [1; 6] });
             let subjects = described.iter().flat_map(|it| [Some(it.subject), it.destination]);
             let paths = (0..6).filter(|at| matches!(row.base.args[*at], Arg::Path));
-            let is_refused_whole = described.is_some_and(|it| it.act == FileOp::Administer);
+            let is_refused_whole = described.is_some_and(|it| it.op == FileOp::Administer);
             assert!(
                 is_refused_whole || subjects.flatten().filter_map(|it| it.path).eq(paths),
                 "{}",

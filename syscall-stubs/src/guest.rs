@@ -42,6 +42,12 @@ impl fmt::Display for Lie {
     }
 }
 
+impl Failure {
+    pub fn unsupported(errno: Errno, what: impl Into<String>) -> Self {
+        Self::Unsupported { errno, what: what.into() }
+    }
+}
+
 impl From<Errno> for Failure {
     fn from(errno: Errno) -> Self {
         Self::Errno(errno)

@@ -41,7 +41,7 @@ pub struct Checks {
     /// Keep the collateral, if the quote is genuine by it
     #[arg(long, value_name = "FILE")]
     save_collateral: Option<PathBuf>,
-    /// Judge as of this time: 2025-07-01, 2025-07-01T12:00:00Z, or seconds since 1970 [default: now]
+    /// Matcher as of this time: 2025-07-01, 2025-07-01T12:00:00Z, or seconds since 1970 [default: now]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     at: Option<u64>,
     #[command(flatten)]

@@ -36,10 +36,10 @@ pub const UNSUPPORTED: u64 = BASE + 5;
 pub const THREAD_READY: u64 = BASE + 6;
 
 /// `(context: *mut ucontext_t, info: *const siginfo_t)`: the translator has worked out the
-/// program's state after a fault or a [`SUMMONS`]. Nonzero if the runtime has changed the context.
+/// program's state after a fault or a [`STOP_REQUEST`]. Nonzero if the runtime has changed the context.
 pub const PROGRAM_STATE: u64 = BASE + 7;
 
-/// The translator has emptied its queue of signals, and may have dropped a [`SUMMONS`] meanwhile.
+/// The translator has emptied its queue of signals, and may have dropped a [`STOP_REQUEST`] meanwhile.
 pub const SIGNALS_DRAINED: u64 = BASE + 8;
 
 /// The call through which a redirected program brings all its registers to the runtime.
@@ -114,7 +114,7 @@ pub mod transfer {
 }
 
 /// The signal with which the runtime asks the translator for [`PROGRAM_STATE`]: SIGURG.
-pub const SUMMONS: u64 = 23;
+pub const STOP_REQUEST: u64 = 23;
 
 #[repr(C)]
 pub struct ProgramCall {

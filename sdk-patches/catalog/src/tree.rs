@@ -1,4 +1,4 @@
-//! Builds a catalog. Only the signer does this.
+//! Builds a catalog. The signer does this, and so does a plain run for its few mounts.
 
 use crate::{CHUNK, Children, Device, Entry, File, Kind, MachineFile, Mount, PATTERNS, hash};
 use alloc::collections::BTreeMap;

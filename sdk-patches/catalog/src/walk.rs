@@ -2,13 +2,18 @@
 
 use crate::{Catalog, Children, Entry, File, Kind, Mount, PATTERNS, pattern};
 use alloc::vec::Vec;
+use linux_raw_sys::general::{
+    RESOLVE_BENEATH, RESOLVE_IN_ROOT, RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV,
+};
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
 
 // As on Linux.
 const MAX_LINKS: usize = 40;
 const MAX_NAME: usize = 255;
-const MAX_PATH: usize = 4095;
+/// Linux limits the path that a call is given, but not how deep a file lies. The work of a walk grows
+/// with the square of that, so here it has a limit too.
+const MAX_PATH: usize = 32 << 10;
 
 /// Where a path leads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,11 +61,20 @@ pub trait Mounts: Catalog {
     fn is_hosts_link(&self, place: &ResolvedPath) -> bool;
     /// Whether this place in `/proc` holds only what the host knows.
     fn is_public(&self, place: &ResolvedPath) -> bool;
+    /// Whether it is one of the links in `/proc` that lead to an open file rather than to a path.
+    fn is_magic_link(&self, _place: &ResolvedPath) -> bool {
+        false
+    }
 }
 
 impl ResolvedPath {
-    pub fn top(catalog: &mut impl Catalog, offset: u64) -> Self {
-        let outside = Self {
+    /// For a file system that takes a path as the program has given it.
+    pub fn left_to(mount: Mount, path: Vec<u8>) -> Self {
+        Self { path, node: Node::Mounted(mount), ..Self::outside() }
+    }
+
+    fn outside() -> Self {
+        Self {
             path: Vec::new(),
             node: Node::Unlisted,
             inode: 0,
@@ -69,8 +83,16 @@ impl ResolvedPath {
             is_led_by_host: false,
             host_root: Vec::new(),
             root_length: 0,
-        };
-        outside.with_entry(offset, catalog.entry(offset))
+        }
+    }
+
+    /// Whether both lie in one mount, or both in what the catalog itself lists.
+    pub fn shares_mount_with(&self, other: &Self) -> bool {
+        self.mount() == other.mount() && (self.mount().is_none() || self.root() == other.root())
+    }
+
+    pub fn top(catalog: &mut impl Catalog, offset: u64) -> Self {
+        Self::outside().with_entry(offset, catalog.entry(offset))
     }
 
     /// The path as a program writes it.
@@ -179,7 +201,16 @@ pub fn resolve(
     path: &[u8],
     follows: bool,
 ) -> Result<ResolvedPath, Errno> {
-    walk(world, top, directory, path, follows, false)
+    resolve_by(world, top, directory, path, Rules { follows, ..Rules::default() })
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Rules {
+    pub follows: bool,
+    /// The `RESOLVE_*` flags of `openat2`.
+    pub flags: u32,
+    /// The path is the target of a link of the host's.
+    pub is_led_by_host: bool,
 }
 
 /// Whether a link of the host's in `directory`, with this target, leads to a secret.
@@ -189,33 +220,46 @@ pub fn leads_to_secret(
     directory: &[u8],
     target: &[u8],
 ) -> bool {
-    walk(world, top, directory, target, true, true) == Err(Errno::EACCES)
+    let rules = Rules { follows: true, flags: 0, is_led_by_host: true };
+    resolve_by(world, top, directory, target, rules) == Err(Errno::EACCES)
 }
 
-fn walk(
+/// As [`resolve`].
+pub fn resolve_by(
     world: &mut impl Mounts,
     top: ResolvedPath,
     directory: &[u8],
     path: &[u8],
-    follows: bool,
-    mut is_led_by_host: bool,
+    Rules { follows, flags, mut is_led_by_host }: Rules,
 ) -> Result<ResolvedPath, Errno> {
-    let mut trail = Vec::from([top]);
-    if path.first().ok_or(Errno::ENOENT)? != &b'/' {
+    let has = |flag| flags & flag != 0;
+    let is_absolute = path.first().ok_or(Errno::ENOENT)? == &b'/';
+    let (is_scoped, mut ancestors) = (has(RESOLVE_BENEATH | RESOLVE_IN_ROOT), Vec::from([top]));
+    if is_absolute && has(RESOLVE_BENEATH) {
+        return Err(Errno::EXDEV);
+    } else if !is_absolute || is_scoped {
         for name in directory.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
-            trail.push(trail[trail.len() - 1].step(world, name));
+            ancestors.push(ancestors[ancestors.len() - 1].step(world, name));
         }
     }
+    let root_depth = if is_scoped { ancestors.len() } else { 1 };
+    let first = has(RESOLVE_NO_XDEV).then(|| ancestors[ancestors.len() - 1].clone());
+    let leaves_mount =
+        |to: &ResolvedPath| first.as_ref().is_some_and(|it| !it.shares_mount_with(to));
     let follows = follows || path.ends_with(b"/");
     let (mut names, mut links) = (Vec::from_iter(names_of(path)), 0);
     while let Some(name) = names.pop() {
-        let here = &trail[trail.len() - 1];
+        let here = &ancestors[ancestors.len() - 1];
         match (&here.node, &name[..]) {
+            _ if leaves_mount(here) => return Err(Errno::EXDEV),
             (Node::Mounted(mount), _) if !mount.may_be_directory() => return Err(Errno::ENOTDIR),
             (Node::File(_), _) => return Err(Errno::ENOTDIR),
             (Node::Absent, _) => return Err(Errno::ENOENT),
             (Node::Unlisted, b"..") => break,
-            (_, b"..") => trail.truncate((trail.len() - 1).max(1)),
+            (_, b"..") if ancestors.len() == root_depth && has(RESOLVE_BENEATH) => {
+                return Err(Errno::EXDEV);
+            }
+            (_, b"..") => ancestors.truncate((ancestors.len() - 1).max(root_depth)),
             (_, b".") => {}
             _ if name.len() > MAX_NAME || here.path.len() + name.len() >= MAX_PATH => {
                 return Err(Errno::ENAMETOOLONG);
@@ -228,6 +272,10 @@ fn walk(
                         return Err(Errno::EACCES);
                     }
                     _ if is_last && !follows => None,
+                    _ if flags != 0 && world.is_magic_link(&next) => {
+                        let refuses = has(RESOLVE_NO_SYMLINKS | RESOLVE_NO_MAGICLINKS);
+                        return Err(if refuses { Errno::ELOOP } else { Errno::EXDEV });
+                    }
                     Node::Link(target) => Some(target.clone()),
                     Node::Mounted(_) if next.inode == 0 => {
                         match world.link_target(&next, is_last) {
@@ -238,21 +286,27 @@ fn walk(
                     _ => None,
                 };
                 let Some(target) = target else {
-                    trail.push(next);
+                    ancestors.push(next);
                     continue;
                 };
                 links += 1;
-                if links > MAX_LINKS {
+                if links > MAX_LINKS || has(RESOLVE_NO_SYMLINKS) {
                     return Err(Errno::ELOOP);
                 }
                 is_led_by_host |= world.is_hosts_link(&next);
                 if target.first().ok_or(Errno::ENOENT)? == &b'/' {
-                    trail.truncate(1);
+                    if has(RESOLVE_BENEATH) {
+                        return Err(Errno::EXDEV);
+                    }
+                    ancestors.truncate(root_depth);
                 }
                 names.extend(names_of(&target));
             }
         }
     }
-    let place = ResolvedPath { is_led_by_host, ..trail.pop().expect("the top stays") };
+    let place = ResolvedPath { is_led_by_host, ..ancestors.pop().expect("the top stays") };
+    if leaves_mount(&place) {
+        return Err(Errno::EXDEV);
+    }
     if is_led_by_host && place.is_secret(world) { Err(Errno::EACCES) } else { Ok(place) }
 }

@@ -1,11 +1,12 @@
 //! The gates: where the translator's own calls and the program's arrive, and are told apart.
 
-use crate::arch::entry::whole_context;
-use crate::threads::Local;
-use crate::{calls, signals, translator};
+use crate::arch::entry::save_whole_context;
+use crate::{current, linux, translator};
 use core::mem::replace;
-use ratel_core::context::Registers;
+use ratel_linux::calls::{self, SyscallContext};
 use ratel_syscalls::Call;
+use ratel_task::{ThreadState, code_changes, signals};
+use ratel_x86::context::Registers;
 
 fn call_in(registers: &Registers) -> Call {
     let args =
@@ -14,25 +15,31 @@ fn call_in(registers: &Registers) -> Call {
     Call { number: registers.rax & 0xffff_ffff, args }
 }
 
-pub extern "C" fn on_call(local: &mut Local) {
-    let call = call_in(&local.context.registers);
+pub extern "C" fn on_call(local: &mut ThreadState) {
+    let (task, call) = (current(), call_in(&local.context.registers));
     // The program's calls come from generated code.
     if translator::holds_code_at(local.context.registers.rip) {
-        let result = translator::call(local, &call);
+        let result = translator::call(task, local, &call);
         local.context.registers.rax = result.unwrap_or_else(|errno| errno.to_result() as u64);
     } else {
-        whole_context(local);
-        calls::make(local, &call);
-        translator::changes::announce(local);
+        save_whole_context(&mut local.context);
+        calls::make(&mut SyscallContext { linux: linux(), task, local }, &call);
+        code_changes::announce(task, local);
     }
-    signals::attend(local);
+    signals::handle_pending(task, local);
 }
 
 /// See [`ratel_abi::gate::short`].
-pub extern "C" fn on_short_call(local: &mut Local, pc: u64) {
-    let registers = &mut local.context.registers;
+pub extern "C" fn on_short_call(local: &mut ThreadState, pc: u64) {
+    let (task, registers) = (current(), &mut local.context.registers);
     let (call, made) = (call_in(registers), replace(&mut registers.rip, pc));
     registers.rcx = pc;
-    local.context.registers.rip = made - calls::short::make(local, &call);
-    signals::attend(local);
+    let back = calls::short::make(&mut SyscallContext { linux: linux(), task, local }, &call);
+    local.context.registers.rip = made - back;
+    signals::handle_pending(task, local);
+}
+
+/// For a new thread, and for work that came up on the way back to the program.
+pub extern "C" fn on_pending_work(local: &mut ThreadState) {
+    signals::handle_pending(current(), local);
 }

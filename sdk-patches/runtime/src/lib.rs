@@ -1,7 +1,7 @@
-//! The trusted runtime: the kernel that DynamoRIO and the program see inside the enclave.
+//! The trusted runtime's top layer: it joins the others to the CPU and to DynamoRIO.
 //!
 //! Control arrives in three ways, all through [`arch`]: the first entry ([`start`]), a call at the
-//! [`gate`], and an AEX ([`faults`]). All `unsafe` code is in [`arch`].
+//! [`gate`], and an AEX ([`faults`]). All of the runtime's `unsafe` code is in [`arch`].
 #![no_std]
 #![no_main]
 #![deny(unsafe_code)]
@@ -11,37 +11,51 @@ extern crate alloc;
 
 #[allow(unsafe_code)]
 mod arch;
-mod attestation;
-mod calls;
-mod clocks;
-mod enclave;
 mod faults;
-mod files;
 mod gate;
-mod host;
 mod instructions;
-mod launch;
-mod manifest;
-mod memory;
-mod monitors;
-mod namespace;
-mod policy;
-mod process;
-mod profile;
-mod random;
-mod report;
-mod signals;
-mod stack;
+mod machine;
+mod observers;
+mod pager;
 mod start;
-mod streams;
-mod threads;
+mod tcs;
 mod translator;
+
+use machine::MACHINE;
+use ratel_linux::Linux;
+use ratel_platform::Host;
+use ratel_task::Task;
+use spin::Once;
+
+static HOST: Once<Host> = Once::new();
+static LINUX: Once<Linux> = Once::new();
+
+#[inline]
+fn host() -> &'static Host {
+    HOST.call_once(|| Host::new(&MACHINE, arch::image::config()))
+}
+
+#[inline]
+fn linux() -> &'static Linux {
+    LINUX.get().expect("it is there before the translator first runs")
+}
+
+/// The calling thread.
+#[inline]
+fn current() -> Task {
+    let kernel = linux().kernel;
+    Task {
+        kernel,
+        host: kernel.host,
+        thread: arch::thread::current().expect("a thread is running"),
+    }
+}
 
 #[panic_handler]
 fn panic(info: &core::panic::PanicInfo) -> ! {
     // The message may quote the program's data, which the host must not see.
     let message: &dyn core::fmt::Display =
-        if enclave::allows_diagnostics() { &info.message() } else { &"" };
+        if host().allows_diagnostics() { &info.message() } else { &"" };
     let (file, line) = info.location().map_or(("", 0), |at| (at.file(), at.line()));
-    host::abort(format_args!("internal error at {file}:{line}: {message}"))
+    host().abort(format_args!("internal error at {file}:{line}: {message}"))
 }

@@ -1,81 +1,92 @@
-//! The first entry, and the first thread.
+//! The first entry, and the first thread, which puts the layers together.
 
-use crate::arch::{entry, task::Unstarted};
-use crate::host::{self, Area};
-use crate::launch::{self, Program, Target};
-use crate::threads::{self, Local};
-use crate::{enclave, files, manifest, policy, process, profile, signals};
-use alloc::vec;
-use ratel_abi::config::{CONFIG_VERSION, flags};
-use ratel_abi::messages::{self, FirstProcess, Settings, Start};
+use crate::arch::{
+    entry, image,
+    thread::{self, Unstarted},
+};
+use crate::machine::MACHINE;
+use crate::pager::EnclavePager;
+use crate::{LINUX, current, host, observers, translator};
+use alloc::{boxed::Box, vec};
+use ratel_abi::config::CONFIG_VERSION;
+use ratel_abi::manifest::Manifest;
+use ratel_abi::messages::{self, FirstProcess, Start};
 use ratel_abi::ocall::{INTERFACE_VERSION, area};
-use ratel_core::context::{Context, XSAVE_MASK};
-use ratel_core::signal::UNBLOCKABLE;
+use ratel_linux::{Linux, Parts, first_process, fork::transfer, leak};
+use ratel_mm::AddressSpace;
+use ratel_platform::{Host, Run};
+use ratel_task::signals::{self, UNBLOCKABLE};
+use ratel_task::{ThreadState, checked_id};
+use ratel_x86::context::{Context, XSAVE_MASK};
 
 /// Linux allows 6 MiB of arguments and environment.
 const MAX_START_MESSAGE: u64 = 8 << 20;
 
 /// Runs once, on the boot stack. It can make no OCALL, so it only makes the first thread.
 pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64) {
-    let area = Area::new(area_start, area_size).filter(|_| host_version >= INTERFACE_VERSION);
-    let Some(area) = area.filter(|_| enclave::config().version == CONFIG_VERSION) else {
+    let area = host().checked_area([area_start, area_size]);
+    let fits = host_version >= INTERFACE_VERSION && host().config.version == CONFIG_VERSION;
+    let Some(area) = area.filter(|_| fits) else { entry::stop() };
+    let Some(first) = Unstarted::new(ThreadState::new(Context::starting_at(0, 0))) else {
         entry::stop()
     };
-    let Some(first) = Unstarted::new(Local::new(Context::starting_at(0, 0))) else { entry::stop() };
-    area.assign_to(first.thread());
+    first.thread().host.set_area(area);
     first.start(main);
 }
 
-extern "C" fn main(local: &mut Local) {
-    let start = read_start_message();
-    if enclave::xfrm() & !XSAVE_MASK != 0 {
-        host::lied("it built the enclave with state components that the runtime does not save");
+extern "C" fn main(local: &mut ThreadState) {
+    let (host, thread) = (host(), thread::current().expect("this is the first thread"));
+    let start = read_start_message(host);
+    if host.xfrm() & !XSAVE_MASK != 0 {
+        host.lied("it built the enclave with state components that the runtime does not save");
     }
-    let pid = process::checked_id(start.pid as u64);
-    process::own().set_pid(pid);
+    let pid = checked_id(host, start.pid as u64);
     let blocked = start.first.as_ref().map_or(u64::MAX, |first| first.blocked_signals);
-    threads::current().bind(pid, Area::current(), blocked & !UNBLOCKABLE);
+    thread.bind(pid, host.area(), blocked & !UNBLOCKABLE);
+    let manifest = Some(image::manifest()).filter(|bytes| !bytes.is_empty());
+    let manifest = manifest.map(|bytes| messages::decode(bytes).expect("it is measured"));
     match start.first {
-        Some(first) => local.context = launch_first(first),
-        None => process::handover::take(local),
+        Some(first) => local.context = launch_first(host, manifest, pid, first),
+        None => transfer::receive(host, manifest, pid, local, build),
     }
-    signals::attend(local);
+    signals::handle_pending(current(), local);
 }
 
-fn launch_first(mut first: FirstProcess) -> Context {
+fn launch_first(
+    host: &'static Host,
+    manifest: Option<Manifest>,
+    pid: i32,
+    mut first: FirstProcess,
+) -> Context {
+    if first.descriptor_limit > translator::FIRST_DESCRIPTOR {
+        host.lied("the descriptors that the program inherits");
+    }
+    if let Some(signed) = manifest.as_ref().filter(|manifest| !manifest.is_only_a_root) {
+        first_process::narrow(host, signed, &mut first);
+    }
     let settings = core::mem::take(&mut first.settings);
-    process::begin_first(Settings {
-        trace_calls: settings.trace_calls && enclave::allows_diagnostics(),
-        log_directory: settings.log_directory.filter(|_| enclave::has(flags::TRANSLATOR_LOGS)),
-        learns: settings.learns && enclave::allows_diagnostics(),
-        is_profiled: settings.is_profiled && enclave::allows_diagnostics(),
-        shows_backtrace: settings.shows_backtrace && enclave::allows_diagnostics(),
-        ..settings
-    });
-    profile::begin();
-    policy::begin();
-    signals::add_thread(threads::current());
-    signals::inherit(first.ignored_signals);
-    files::inherit(&first.descriptors, first.descriptor_limit);
-    if manifest::is_present() {
-        manifest::begin(&mut first);
-    }
-
-    policy::evidence::begin();
-
-    let target = Target::named(first.program);
-    let mut program =
-        Program::find(&target).unwrap_or_else(|refusal| refusal.explain(&target.name));
-    program.add_arguments(first.arguments);
-    program.environment = first.environment;
-    launch::launch(program)
+    let linux = build(Run::begin(host, manifest, settings, first.descriptor_limit));
+    first_process::launch(linux, pid, first)
 }
 
-fn read_start_message() -> Start {
-    let area = Area::current();
+fn build(run: Run) -> &'static Linux {
+    let (run, pager) = (leak(run), Box::new(EnclavePager::new(host())));
+    let parts = Parts {
+        space: leak(AddressSpace::new(host(), &MACHINE, pager, run.settings.commit_limit)),
+        cpu: &MACHINE,
+        translator: &translator::DYNAMORIO,
+        observers: observers::wanted_by(host(), &run.settings),
+        types: translator::file_types(),
+        measured_policy: image::policy(),
+    };
+    LINUX.call_once(|| Linux::new(run, parts))
+}
+
+fn read_start_message(host: &Host) -> Start {
+    let area = host.area();
     let length = area.word(area::RESULT);
     if length > MAX_START_MESSAGE.min(area.call_buffer_size()) {
-        host::lied("the length of the start message");
+        host.lied("the length of the start message");
     }
     let mut bytes = vec![0; length as usize];
     area.get(area::CALL, &mut bytes);
@@ -85,5 +96,5 @@ fn read_start_message() -> Start {
         let mut strings = first.arguments.iter().chain(&first.environment).chain([&first.program]);
         strings.all(|string| !string.contains(&0))
     };
-    start.filter(is_well_formed).unwrap_or_else(|| host::lied("a malformed start message"))
+    start.filter(is_well_formed).unwrap_or_else(|| host.lied("a malformed start message"))
 }

@@ -162,7 +162,7 @@ impl Enforcer {
             && resolved.addresses().next().is_none()
             && !matches!(call.number as i64, SYS_socket | SYS_listen | SYS_fcntl | SYS_ioctl)
             && FileCall::of(&call).is_none_or(|file| {
-                !file.act.alters_open_file()
+                !file.op.alters_open_file()
                     && file.subject.path.is_none_or(|at| resolved.path(at) == Some(b""))
             })
             && !(is_limited() && written_by(resolved).is_some())

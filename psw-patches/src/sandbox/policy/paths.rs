@@ -84,8 +84,8 @@ impl Enforcer {
         resolved: &mut Resolved,
     ) -> io::Result<Remaining> {
         let applies =
-            |file: &FileCall| self.applies_to(file.act) || request.checked_paths != [0; 4];
-        let Some(FileCall { act, subject, destination }) =
+            |file: &FileCall| self.applies_to(file.op) || request.checked_paths != [0; 4];
+        let Some(FileCall { op: act, subject, destination }) =
             FileCall::of(&resolved.call()).filter(applies)
         else {
             return Ok(Remaining::Make(Vec::new()));

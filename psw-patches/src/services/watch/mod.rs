@@ -91,18 +91,18 @@ fn use_of(act: FileOp) -> Use {
 pub(crate) fn intended_uses(request: &Call, buffer: &[u8]) -> Uses {
     let at = |index: usize| buffer.get(request.args[index] as usize..).unwrap_or_default();
     if let Some(mut file) = FileCall::of(request) {
-        if let FileOp::OpenHow(how) = file.act {
+        if let FileOp::OpenHow(how) = file.op {
             let flags = buffer.get(how as usize..).and_then(<[u8]>::first_chunk);
-            file.act =
+            file.op =
                 FileOp::Open { flags: flags.map_or(0, |it| u32::from_ne_bytes(*it)), mode: 0 };
         }
         let named = |subject: PathArg| match subject.path.map(at) {
             Some(text @ [1..=255, ..]) => absolute(subject.descriptor, text),
-            _ if file.act.writes() => path_of(subject.descriptor),
+            _ if file.op.writes() => path_of(subject.descriptor),
             _ => None,
         };
         let paths = [file.subject].into_iter().chain(file.destination).filter_map(named);
-        return paths.map(|path| (use_of(file.act), path)).collect();
+        return paths.map(|path| (use_of(file.op), path)).collect();
     }
     let socket = |kind, index: usize| match at(index).get(..request.args[index + 1] as usize) {
         Some([family, 0, name @ ..]) if i32::from(*family) == libc::AF_UNIX => {

@@ -35,7 +35,7 @@ impl PendingUses {
         call: &Call,
         intended_uses: &Uses,
     ) -> io::Result<Self> {
-        let (act, mut pending) = (FileCall::of(call).map(|file| file.act), Self::default());
+        let (act, mut pending) = (FileCall::of(call).map(|file| file.op), Self::default());
         if matches!(act, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
         {
             // So the program makes a file with a name, as it must in a signed image.

@@ -124,9 +124,3 @@ pub fn key(request: &[u8]) -> Option<[u8; 16]> {
     let mut operands = [request, &[], &[]].map(Operand::new);
     (on_operands(leaf::EGETKEY, &mut operands) == 0).then(|| operands[1].first())
 }
-
-/// The XFRM that the host chose, which the measurement does not cover.
-pub fn own_xfrm() -> u64 {
-    const XFRM_WORD: usize = 7;
-    u64::from_le_bytes(report(&[], &[]).as_chunks().0[XFRM_WORD])
-}

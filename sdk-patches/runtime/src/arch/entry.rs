@@ -1,23 +1,23 @@
 //! Every way into and out of the runtime: EENTER, EEXIT, the gate, and the return to the guest.
 //!
 //! An AEX can strike at any instruction here. The primary handler then changes nothing but the
-//! thread's `attention` flag, which the way back to the guest looks at last of all.
+//! thread's `work_pending` flag, which the way back to the guest looks at last of all.
 
-use super::task::{TASKS, Task, state};
-use crate::threads::{Local, Thread};
+use super::thread::{THREADS, ThreadControl, state};
 use core::arch::global_asm;
 use core::mem::offset_of;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use ratel_abi::config::{Config, defence, tcs_slot};
 use ratel_abi::ocall::{MAX_THREADS, entry, exit};
-use ratel_core::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
 use ratel_sgx_arch::leaf;
+use ratel_task::{Thread, ThreadState};
+use ratel_x86::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
 
 /// Offsets in the page that FS points to, which belongs to the TCS.
 pub(super) mod local {
     pub const GATE: u64 = 0;
-    pub const TASK: u64 = 8;
+    pub const THREAD: u64 = 8;
     pub const HOST_RIP: u64 = 16;
     pub const HOST_RSP: u64 = 24;
     pub const HOST_RBP: u64 = 32;
@@ -32,7 +32,7 @@ const ENTRY_MXCSR: u32 = DEFAULT_MXCSR | 0x3f;
 /// Where XSAVE puts XMM0.
 const XMM_OFFSET: usize = 160;
 const BOOT_STACK_SIZE: usize = 32 << 10;
-const CONTEXT: usize = offset_of!(Task, local) + offset_of!(Local, context);
+const CONTEXT: usize = offset_of!(ThreadControl, local) + offset_of!(ThreadState, context);
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 static STOPPED: AtomicBool = AtomicBool::new(false);
@@ -41,22 +41,22 @@ global_asm!(
     include_str!("entry.s"),
     GATE = const local::GATE,
     SHORT_GATE = const local::SHORT_GATE,
-    TASK = const local::TASK,
+    THREAD = const local::THREAD,
     HOST_RIP = const local::HOST_RIP,
     HOST_RSP = const local::HOST_RSP,
     HOST_RBP = const local::HOST_RBP,
     GUEST_RIP = const local::GUEST_RIP,
     HANDLER_FRAME = const local::HANDLER_FRAME,
-    LOCAL = const offset_of!(Task, local),
+    LOCAL = const offset_of!(ThreadControl, local),
     EXTENDED = const CONTEXT + offset_of!(Context, extended),
     VECTORS = const CONTEXT + offset_of!(Context, extended) + XMM_OFFSET,
-    IS_PARTLY_SAVED = const offset_of!(Task, is_partly_saved),
+    IS_PARTLY_SAVED = const offset_of!(ThreadControl, is_partly_saved),
     REGISTERS = const CONTEXT + offset_of!(Context, registers),
-    STACK_TOP = const offset_of!(Task, stack_top),
-    SAVED_RSP = const offset_of!(Task, saved_rsp),
-    STATE = const offset_of!(Task, state),
-    GS_BASE = const offset_of!(Task, thread) + offset_of!(Thread, gs_base),
-    ATTENTION = const offset_of!(Task, thread) + offset_of!(Thread, attention),
+    STACK_TOP = const offset_of!(ThreadControl, stack_top),
+    SAVED_RSP = const offset_of!(ThreadControl, saved_rsp),
+    STATE = const offset_of!(ThreadControl, state),
+    GS_BASE = const offset_of!(ThreadControl, thread) + offset_of!(Thread, gs_base),
+    WORK_PENDING = const offset_of!(ThreadControl, thread) + offset_of!(Thread, host.work_pending),
     CLAIMED = const state::CLAIMED,
     PARKED = const state::PARKED,
     MAX_THREADS = const MAX_THREADS,
@@ -78,7 +78,7 @@ global_asm!(
     ENTRY_HYGIENE = const defence::ENTRY_HYGIENE,
     EXIT_HYGIENE = const defence::EXIT_HYGIENE,
     HANDLER_STACK = const defence::HANDLER_STACK,
-    tasks = sym TASKS,
+    threads = sym THREADS,
     started = sym STARTED,
     stopped = sym STOPPED,
     boot = sym crate::start::boot,
@@ -86,7 +86,7 @@ global_asm!(
     on_call = sym crate::gate::on_call,
     on_short_call = sym crate::gate::on_short_call,
     on_interrupt = sym crate::faults::on_interrupt,
-    on_attention = sym crate::signals::attend,
+    on_pending_work = sym crate::gate::on_pending_work,
 );
 
 unsafe extern "C" {
@@ -96,28 +96,27 @@ unsafe extern "C" {
     static _start: u8;
     static ratel_thread_begins: u8;
     static ratel_interrupted: u8;
-    static ratel_attend: u8;
+    static ratel_handle_pending: u8;
     static ratel_return: u8;
     static ratel_return_end: u8;
 }
 
-/// The thread's context, with all of its extended state. A gate saves only the XMM registers, so
-/// call this before the rest is read or replaced.
-pub fn whole_context(local: &mut Local) -> &mut Context {
-    ratel_save_rest(&mut local.context);
-    &mut local.context
+/// A gate saves only the XMM registers, so call this before the rest of the thread's extended state
+/// is read or replaced.
+pub fn save_whole_context(context: &mut Context) {
+    ratel_save_rest(context);
 }
 
 /// Leaves for the host to serve the request in this thread's area. Returns when it enters the
 /// thread again, on whatever TCS.
 pub fn exit_for_ocall() {
-    assert!(super::task::current().is_some());
+    assert!(super::thread::current().is_some());
     ratel_park(state::PARKED);
 }
 
 /// As [`exit_for_ocall`], but the thread is over, and free for reuse.
 pub fn exit_for_good() -> ! {
-    assert!(super::task::current().is_some());
+    assert!(super::thread::current().is_some());
     ratel_park(state::DEAD);
     unreachable!("a dead thread is started afresh, never resumed")
 }
@@ -146,8 +145,8 @@ pub(super) fn interrupted() -> u64 {
     &raw const ratel_interrupted as u64
 }
 
-/// The code between the last look at `attention` and the guest, and where to start it over.
+/// The code between the last look at `work_pending` and the guest, and where to start it over.
 pub(super) fn return_path() -> (Range<u64>, u64) {
     let path = &raw const ratel_return as u64..&raw const ratel_return_end as u64;
-    (path, &raw const ratel_attend as u64)
+    (path, &raw const ratel_handle_pending as u64)
 }

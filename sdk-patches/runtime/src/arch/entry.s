@@ -71,7 +71,7 @@
 
 // Saves the guest at a gate, where RCX is its next instruction and R11 is free.
 .macro save_caller
-    mov r11, fs:[{TASK}]
+    mov r11, fs:[{THREAD}]
     guest_registers save_register
     save_register rsp, .LRSP
     save_register rcx, .LRIP
@@ -113,7 +113,7 @@
 
 .text
 .globl _start, ratel_park, ratel_exit_stopped, ratel_thread_begins, ratel_interrupted
-.globl ratel_save_rest, ratel_attend, ratel_return, ratel_return_end
+.globl ratel_save_rest, ratel_handle_pending, ratel_return, ratel_return_end
 
 // EENTER. Only RAX (CSSA), RBX (the TCS), RCX (where to exit to) and FS can be trusted.
 _start:
@@ -141,7 +141,7 @@ _start:
     cmp rdi, {MAX_THREADS}
     jae .Lrefuse
     lfence
-    lea r11, [rip + {tasks}]
+    lea r11, [rip + {threads}]
     mov r11, [r11 + rdi * 8]
     test r11, r11
     jz .Lrefuse
@@ -149,7 +149,7 @@ _start:
     mov dl, {CLAIMED}
     lock cmpxchg [r11 + {STATE}], dl
     jne .Lrefuse
-    mov fs:[{TASK}], r11
+    mov fs:[{THREAD}], r11
     mov rsp, [r11 + {SAVED_RSP}]
     entry_hygiene
     mov rax, [r11 + {GS_BASE}]
@@ -232,7 +232,7 @@ ratel_park:
     push r13
     push r14
     push r15
-    mov r11, fs:[{TASK}]
+    mov r11, fs:[{THREAD}]
     mov [r11 + {SAVED_RSP}], rsp
     mov ecx, edi
     mov edi, {OCALL}
@@ -241,9 +241,9 @@ ratel_park:
     mov rbx, fs:[{HOST_RIP}]
     mov rbp, fs:[{HOST_RBP}]
     mov rsp, fs:[{HOST_RSP}]
-    mov qword ptr fs:[{TASK}], 0
+    mov qword ptr fs:[{THREAD}], 0
 
-// EEXIT with RDI and RSI, on the host's stack. A task in R11 is given up, in state CL.
+// EEXIT with RDI and RSI, on the host's stack. A thread in R11 is given up, in state CL.
 .Lexit:
     test r11, r11
     jz 2f
@@ -265,7 +265,7 @@ ratel_park:
 
 // Saves what a gate has left of the guest in the CPU. Changes RAX, RDX, R11 and the XMM registers.
 ratel_save_rest:
-    mov r11, fs:[{TASK}]
+    mov r11, fs:[{THREAD}]
     cmp byte ptr [r11 + {IS_PARTLY_SAVED}], 0
     je 2f
     vector_registers load_vector
@@ -290,22 +290,22 @@ ratel_short_gate:
 ratel_interrupted:
     lea rbx, [rip + {on_interrupt}]
     jmp .Lrun
-ratel_attend:
-    lea rbx, [rip + {on_attention}]
+ratel_handle_pending:
+    lea rbx, [rip + {on_pending_work}]
 
 // Calls the function in RBX with the thread's `Local`, on its empty stack.
 ratel_thread_begins:
 .Lrun:
-    mov r11, fs:[{TASK}]
+    mov r11, fs:[{THREAD}]
     mov rsp, [r11 + {STACK_TOP}]
     lea rdi, [r11 + {LOCAL}]
     call rbx
 
 // This only reads the saved context, so the primary handler can start it over at any point.
 ratel_return:
-    mov r11, fs:[{TASK}]
-    cmp byte ptr [r11 + {ATTENTION}], 0
-    jne ratel_attend
+    mov r11, fs:[{THREAD}]
+    cmp byte ptr [r11 + {WORK_PENDING}], 0
+    jne ratel_handle_pending
     cmp byte ptr [r11 + {IS_PARTLY_SAVED}], 0
     jne 2f
     load_extended [r11 + {EXTENDED}]

@@ -8,6 +8,8 @@ use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_abi::config::tcs_slot;
+use ratel_platform::Mutex;
+use sgx_isa::Tcs;
 use talc::base::{Talc, binning::Binning};
 use talc::{TalcLock, source::Source};
 
@@ -68,20 +70,19 @@ unsafe impl Source for Grower {
 
 /// The pages of one more TCS slot, the first of them filled in and ready to become the TCS.
 pub fn take_tcs_slot() -> Option<u64> {
-    const NO_LIMITS: u64 = 0xfff << 32 | 0xfff;
+    const NO_LIMIT: u32 = 0xfff;
     let tcs = take_pages(tcs_slot::SIZE)?.start;
-    let locals = tcs + tcs_slot::LOCALS;
-    let frames = u64::from(tcs_slot::SSA_FRAMES) << 32;
-    // STATE, FLAGS, OSSA, CSSA with NSSA, OENTRY, AEP, OFSBASE, OGSBASE, FSLIMIT with GSLIMIT.
-    let fields =
-        [0, 0, tcs + tcs_slot::SSA, frames, entry::entry_point(), 0, locals, locals, NO_LIMITS];
-    // SAFETY: the page was just taken, so it is writable and nothing refers to it.
-    unsafe { (tcs as *mut [u64; 9]).write(fields) };
-    ADDED_SLOTS.lock().push(tcs);
+    // SAFETY: the page was just taken, so it is writable, holds zeros, and nothing refers to it.
+    let fields = unsafe { &mut *(tcs as *mut Tcs) };
+    (fields.ossa, fields.nssa) = (tcs + tcs_slot::SSA, tcs_slot::SSA_FRAMES);
+    fields.oentry = entry::entry_point();
+    (fields.ofsbasgx, fields.ogsbasgx) = (tcs + tcs_slot::LOCALS, tcs + tcs_slot::LOCALS);
+    (fields.fslimit, fields.gslimit) = (NO_LIMIT, NO_LIMIT);
+    ADDED_SLOTS.lock(crate::host()).push(tcs);
     Some(tcs)
 }
 
-static ADDED_SLOTS: super::lock::Mutex<Vec<u64>> = super::lock::Mutex::new(Vec::new());
+static ADDED_SLOTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// The sum of what translated code has counted on each TCS.
 pub fn instructions_run() -> u64 {
@@ -91,5 +92,5 @@ pub fn instructions_run() -> u64 {
         // SAFETY: a slot's pages stay for good, and this aligned word is only ever added to.
         unsafe { (word as *const u64).read_volatile() }
     };
-    built_in.chain(ADDED_SLOTS.lock().iter().copied()).map(count).sum()
+    built_in.chain(ADDED_SLOTS.lock(crate::host()).iter().copied()).map(count).sum()
 }

@@ -1,17 +1,8 @@
-//! The runtime's own lock. Its word stays inside, so the host can delay it but never grant it.
+//! The heap's lock. It waits as the runtime's other locks do.
 
-use crate::host;
-use core::hint::spin_loop;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use lock_api::{GuardSend, RawMutex};
-use ratel_abi::ocall::Op;
-
-/// About the cost of an exit.
-const SPINS: u32 = 300;
-
-pub type Mutex<T> = lock_api::Mutex<RawLock, T>;
-pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
 pub struct RawLock(AtomicBool);
 
@@ -21,14 +12,8 @@ unsafe impl RawMutex for RawLock {
     type GuardMarker = GuardSend;
 
     fn lock(&self) {
-        let mut spins = 0;
-        while !self.try_lock() {
-            spins += 1;
-            if spins % SPINS == 0 {
-                // The holder may be waiting for this CPU, or for this TCS.
-                host::request(Op::Yield, &[]);
-            }
-            spin_loop();
+        if !self.try_lock() {
+            crate::host().spin_until(|| self.try_lock().then_some(()));
         }
     }
 

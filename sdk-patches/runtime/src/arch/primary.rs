@@ -1,16 +1,15 @@
 //! The primary handler. It runs on the second SSA frame after an AEX, takes no lock and makes no
 //! OCALL: it only sends the thread into the runtime, which deals with the event on its own stack.
 
-use super::task::current_task;
+use super::thread::current_control;
 use super::{entry, image, raw};
-use crate::faults::Interrupt;
 use core::mem::take;
 use core::sync::atomic::Ordering::SeqCst;
 use ratel_abi::config::tcs_slot;
 use ratel_abi::ocall::{entry as hint, exit};
-use ratel_core::context::{ExtendedState, Registers};
-use ratel_core::signal_frame::Trap;
 use ratel_sgx_arch::{EXITINFO_VALID, ExInfo, GprSgx, PAGE_SIZE, vector};
+use ratel_task::{Interrupt, signals::frame::Trap};
+use ratel_x86::context::{ExtendedState, Registers};
 use zerocopy::transmute;
 
 const CLEAN_FLAGS: u64 = 0x202;
@@ -49,16 +48,16 @@ pub(super) extern "C" fn handle(tcs: u64, hint: u64) -> Outcome {
         frame.saved.rip = raw::faulting_code().end;
     }
     // Between threads there is nothing to do: the next one looks at its mailbox as it resumes.
-    let Some(task) = current_task() else { return Outcome(exit::HANDLED, 0) };
-    task.thread.attention.store(true, SeqCst);
+    let Some(control) = current_control() else { return Outcome(exit::HANDLED, 0) };
+    control.thread.host.note_work();
     if hint == hint::HINT_YIELD {
-        task.thread.must_yield.store(true, SeqCst);
+        control.thread.must_yield.store(true, SeqCst);
     }
 
     let (return_path, start_over) = entry::return_path();
     if !in_runtime {
-        // SAFETY: the thread was running the guest, so the runtime holds no borrow of its `Local`.
-        let local = unsafe { &mut *task.local.get() };
+        // SAFETY: the thread was running the guest, so the runtime holds no borrow of its `ThreadState`.
+        let local = unsafe { &mut *control.local.get() };
         let registers: [u64; 18] = core::array::from_fn(|index| match index {
             16 => frame.saved.rflags,
             17 => pc,
@@ -67,7 +66,7 @@ pub(super) extern "C" fn handle(tcs: u64, hint: u64) -> Outcome {
         let registers: Registers = transmute!(registers);
         local.context.registers = registers;
         local.context.extended.clone_from(&frame.extended);
-        task.is_partly_saved.store(false, SeqCst);
+        control.is_partly_saved.store(false, SeqCst);
         local.interrupt = match faulted {
             true if exit_info & EXITINFO_VALID != 0 => {
                 Interrupt::Recorded(trap(exit_info as u8, &frame.details))

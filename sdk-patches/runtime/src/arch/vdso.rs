@@ -3,13 +3,9 @@
 use core::arch::global_asm;
 use core::mem::offset_of;
 use linux_raw_sys::general::*;
-use ratel_core::clock::{self, Line};
 use ratel_sgx_arch::PAGE_SIZE;
-
-/// The page before the image has a slot for each clock: a count that is odd while the slot
-/// changes, and a [`Line`].
-pub const SLOT_SIZE: u64 = 64;
-pub const LINE_OFFSET: u64 = 8;
+use ratel_task::clocks::follower::{self as clock, Line};
+use ratel_task::clocks::{LINE_OFFSET, SLOT_SIZE};
 
 global_asm!(
     include_str!("vdso.s"),

@@ -1,14 +1,12 @@
 //! The clients that the translator loads: the monitors, and the user's with their extensions.
 
-use crate::arch::{image, lock::Mutex};
-use crate::threads::{Local, current};
-use crate::{memory, signals};
-use alloc::{boxed::Box, string::String, vec::Vec};
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
+use crate::arch::image;
+use alloc::{string::String, vec::Vec};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_abi::config::MONITORS_PATH;
 use ratel_abi::messages;
-use ratel_core::memory::{Area, Backing};
+use ratel_mm::map::{Backing, Zone};
+use ratel_task::Task;
 
 /// `Config::clients` starts with this version and a list of each file's path, offset and size.
 const FORMAT_VERSION: u32 = 1;
@@ -17,13 +15,7 @@ const FORMAT_VERSION: u32 = 1;
 const MOST: usize = 16;
 
 /// The start and end of each one's code, which the translator loads where it likes.
-static CODE: [[AtomicU64; 2]; MOST] = [const { [const { AtomicU64::new(0) }; 2] }; MOST];
-pub type Code = [[u64; 2]; MOST];
-
-type LastAct = Box<dyn FnOnce(&mut Local) + Send>;
-
-/// The threads that wait to end the program, and what the first of them came to do.
-static ENDING: Mutex<(Vec<i32>, Option<LastAct>)> = Mutex::new((Vec::new(), None));
+pub struct Code([[AtomicU64; 2]; MOST]);
 
 /// Whether the user has given any.
 pub fn are_present() -> bool {
@@ -42,56 +34,39 @@ pub fn files() -> impl Iterator<Item = (String, &'static [u8])> {
     [(MONITORS_PATH.into(), image::monitors_file())].into_iter().chain(users)
 }
 
-/// The translator has made memory at this address executable.
-pub fn note_code(address: u64) {
-    let memory = memory::lock();
-    if let Some((range, region)) = memory.region(address)
-        && let Backing::PrivateCopy(source) = &region.backing
-        && memory.area_of(range) == Some(Area::Translator)
-        && let Some(at) =
-            files().position(|(path, _)| source.file.identity().path == path.as_bytes())
-    {
-        let [start, end] = &CODE[at];
-        if end.fetch_max(range.end, Relaxed) == 0 || range.start < start.load(Relaxed) {
-            start.store(range.start, Relaxed);
+impl Code {
+    pub const fn new() -> Self {
+        Self([const { [const { AtomicU64::new(0) }; 2] }; MOST])
+    }
+
+    /// The translator has made memory at this address executable.
+    pub fn note(&self, task: Task, address: u64) {
+        let memory = task.kernel.space.lock();
+        if let Some((range, region)) = memory.region(address)
+            && let Backing::PrivateCopy(source) = &region.backing
+            && memory.zone_of(range) == Some(Zone::Translator)
+            && let Some(at) =
+                files().position(|(path, _)| source.file.identity().path == path.as_bytes())
+        {
+            let [start, end] = &self.0[at];
+            if end.fetch_max(range.end, Relaxed) == 0 || range.start < start.load(Relaxed) {
+                start.store(range.start, Relaxed);
+            }
         }
     }
-}
 
-pub fn hold_code_at(address: u64) -> bool {
-    let ranges = CODE.iter().map(|[start, end]| start.load(Relaxed)..end.load(Relaxed));
-    ranges.take_while(|range| range.end != 0).any(|range| range.contains(&address))
-}
+    pub fn contains(&self, address: u64) -> bool {
+        let ranges = self.0.iter().map(|[start, end]| start.load(Relaxed)..end.load(Relaxed));
+        ranges.take_while(|range| range.end != 0).any(|range| range.contains(&address))
+    }
 
-pub fn code() -> Code {
-    CODE.each_ref().map(|edges| edges.each_ref().map(|edge| edge.load(Relaxed)))
-}
+    pub fn ranges(&self) -> [[u64; 2]; MOST] {
+        self.0.each_ref().map(|edges| edges.each_ref().map(|edge| edge.load(Relaxed)))
+    }
 
-/// For a new image, or a forked child.
-pub fn begin_with(code: Code) {
-    let edges = CODE.as_flattened().iter().zip(code.as_flattened());
-    edges.for_each(|(edge, at)| edge.store(*at, Relaxed));
-    *ENDING.lock() = (Vec::new(), None);
-}
-
-/// Puts off an act that ends the program until the clients' exit events have run. The caller is in
-/// one of the program's calls. When that returns, the translator sees [`is_ending`] and exits.
-pub fn after_exit_events(act: impl FnOnce(&mut Local) + Send + 'static) {
-    // No handler is to take a signal that the next program should get.
-    let (tid, mask) = (current().tid(), current().mask());
-    signals::set_mask(u64::MAX);
-    let (threads, first) = &mut *ENDING.lock();
-    threads.push(tid);
-    first.get_or_insert(Box::new(move |local| {
-        signals::set_mask(mask);
-        act(local)
-    }));
-}
-
-pub fn is_ending() -> bool {
-    ENDING.lock().0.contains(&current().tid())
-}
-
-pub fn take_last_act() -> Option<LastAct> {
-    ENDING.lock().1.take()
+    /// For a new image, or a forked child.
+    pub fn set_ranges(&self, ranges: [[u64; 2]; MOST]) {
+        let edges = self.0.as_flattened().iter().zip(ranges.as_flattened());
+        edges.for_each(|(edge, at)| edge.store(*at, Relaxed));
+    }
 }

@@ -2,129 +2,130 @@
 //! and its clients write. Their descriptors exist only here, so the program can neither see nor
 //! close them.
 
-use super::{MEMORY, image, relay};
-use crate::arch::lock::Mutex;
-use crate::calls::link::{OWN, own_call};
-use crate::files::InnerFile;
-use crate::files::{hidden::HiddenFile, source::Source};
-use crate::memory::calls::Mapped;
-use crate::memory::view::Measured;
-use crate::{host, launch, memory, process, signals};
-use alloc::collections::BTreeMap;
-use alloc::{sync::Arc, vec, vec::Vec};
-use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use super::image::Measured;
+use alloc::{boxed::Box, collections::BTreeMap, sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
-use ratel_core::proc_path::{self, OwnFile};
-use ratel_core::{snapshot::Snapshot, status::Status};
+use ratel_catalog::Device;
+use ratel_fs::DeviceFile;
+use ratel_linux::exec;
+use ratel_linux::procfs::path::{OwnFile, own_file};
+use ratel_mm::{MapSource, map::Prot};
+use ratel_platform::{Host, HostFd, Mutex, Stat, SysResult, saved_fields, syscall};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
+use ratel_task::{Task, signals};
+use ratel_vfs::{Caller, Class, Descriptor, File, HostFile, KernelFile, OpenFile, Transfer, io};
+use serde::{Deserialize, Serialize};
 
 /// Above any descriptor of the host's.
 pub const FIRST_DESCRIPTOR: i32 = 1 << 24;
 
-/// The most that one of its reads or writes moves.
-const MAX_TRANSFER: u64 = 1 << 18;
+/// The most that one of its writes to stderr moves.
+const LONGEST_TEXT: usize = 1 << 18;
 
-enum File {
-    Inner(InnerFile),
-    Measured(InnerFile, Arc<Measured>),
-    /// With the position.
-    Program(Arc<Source>, AtomicU64),
-    Log(Arc<HiddenFile>),
+pub struct Table(Mutex<BTreeMap<i32, KernelFile>>);
+
+fn caller(task: Task) -> Caller {
+    Caller { memory: task.translator_memory(), ..task.caller() }
 }
 
-static OPEN: Mutex<BTreeMap<i32, Arc<File>>> = Mutex::new(BTreeMap::new());
-
-/// The open logs, by the translator's descriptor. No other file stays open while the program runs.
-pub fn logs() -> Vec<(i32, Arc<HiddenFile>)> {
-    let log = |(fd, file): (&i32, &Arc<File>)| match &**file {
-        File::Log(log) => Some((*fd, log.clone())),
-        _ => None,
-    };
-    OPEN.lock().iter().filter_map(log).collect()
-}
-
-/// Closes all files but these.
-pub fn keep_only(logs: Vec<(i32, Arc<HiddenFile>)>) {
-    *OPEN.lock() = logs.into_iter().map(|(fd, log)| (fd, Arc::new(File::Log(log)))).collect();
-}
-
-pub fn is_loading_program() -> bool {
-    OPEN.lock().values().any(|file| matches!(**file, File::Program(..)))
-}
-
-fn find(fd: u64) -> Result<Arc<File>, Errno> {
-    OPEN.lock().get(&(fd as i32)).cloned().ok_or(Errno::EBADF)
-}
-
-fn add(file: Arc<File>) -> u64 {
-    let mut open = OPEN.lock();
-    let fd = (FIRST_DESCRIPTOR..).find(|fd| !open.contains_key(fd)).expect("a number is free");
-    open.insert(fd, file);
-    fd as u64
-}
-
-pub fn mappable(fd: u64) -> Result<Mapped, Errno> {
-    match &*find(fd)? {
-        File::Measured(_, file) => Ok(Mapped::Measured(file.clone())),
-        File::Program(file, _) => Ok(file.mappable()),
-        _ => Err(Errno::ENODEV),
+impl Table {
+    pub const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
     }
-}
 
-pub fn call(call: &Call) -> Result<u64, Errno> {
-    let [first, second, third, fourth, ..] = call.args;
-    let path = |address| MEMORY.read_c_string(address, PATH_MAX as usize - 1);
-    let log_path = |address| {
-        let path = among_logs(&path(address)?).ok_or(Errno::EACCES)?;
-        Ok::<_, Errno>([path, vec![0]].concat())
-    };
-    match call.number as u32 {
-        __NR_open => open(&path(first)?, second as u32, third),
-        __NR_openat => open(&path(second)?, third as u32, fourth),
-        __NR_stat => {
-            let file = open_file(&path(first)?, O_PATH, 0)?;
-            on_file(&file, &Call { number: __NR_fstat.into(), ..*call })
+    /// The open logs, by the translator's descriptor. No other file stays open while the program runs.
+    pub fn logs(&self, host: &Host) -> Vec<(i32, KernelFile)> {
+        let open = self.0.lock(host);
+        let logs = open.iter().filter(|(_, file)| file.descriptor().class() == Class::Host);
+        logs.map(|(fd, log)| (*fd, log.clone())).collect()
+    }
+
+    /// Closes all files but these.
+    pub fn keep_only(&self, host: &Host, logs: Vec<(i32, KernelFile)>) {
+        let _closed = core::mem::replace(&mut *self.0.lock(host), logs.into_iter().collect());
+    }
+
+    pub fn is_loading_program(&self, host: &Host) -> bool {
+        self.0.lock(host).values().any(|file| file.descriptor().downcast::<ProgramFile>().is_some())
+    }
+
+    fn find(&self, host: &Host, fd: u64) -> Result<KernelFile, Errno> {
+        self.0.lock(host).get(&(fd as i32)).cloned().ok_or(Errno::EBADF)
+    }
+
+    fn add(&self, host: &Host, file: KernelFile) -> u64 {
+        let mut open = self.0.lock(host);
+        let fd = (FIRST_DESCRIPTOR..).find(|fd| !open.contains_key(fd)).expect("a number is free");
+        open.insert(fd, file);
+        fd as u64
+    }
+
+    pub fn map(&self, task: Task, fd: u64) -> Result<MapSource<'static>, Errno> {
+        let fd = self.find(task.host, fd)?.descriptor();
+        if fd.class() == Class::Host {
+            Err(Errno::ENODEV)
+        } else {
+            fd.map(&caller(task), Prot::READ)
         }
-        number @ (__NR_mkdir | __NR_rmdir | __NR_unlink) => {
-            own_call(number, &[OWN, second], &mut log_path(first)?)
-        }
-        __NR_rename => {
-            let (old, new) = (log_path(first)?, log_path(second)?);
-            own_call(__NR_rename, &[OWN, OWN + old.len() as u64], &mut [old, new].concat())
-        }
-        __NR_getcwd => {
-            let mut directory = process::settings().log_directory.clone().ok_or(Errno::ENOENT)?;
-            directory.push(0);
-            let text = Some(directory).filter(|text| text.len() as u64 <= second);
-            let text = text.ok_or(Errno::ERANGE)?;
-            MEMORY.write(first, &text).map(|()| text.len() as u64)
-        }
-        __NR_close => {
-            let closed = OPEN.lock().remove(&(first as i32));
-            closed.map(|_| 0).ok_or(Errno::EBADF)
-        }
-        __NR_dup => find(first).map(add),
-        __NR_fcntl => match second as u32 {
-            F_DUPFD | F_DUPFD_CLOEXEC => find(first).map(add),
-            F_GETFD | F_SETFD => find(first).map(|_| 0),
-            _ => Err(Errno::EINVAL),
-        },
-        __NR_write if matches!(first, 1 | 2) => {
-            let mut text = vec![0; third.min(MAX_TRANSFER) as usize];
-            MEMORY.read(second, &mut text)?;
-            host::log(&text);
-            Ok(text.len() as u64)
-        }
-        // For `-msgbox_mask`, which waits for a key.
-        __NR_read if first == 0 => transfer(call, 0),
-        __NR_read | __NR_write | __NR_lseek | __NR_fstat => on_file(&*find(first)?, call),
-        _ => Err(Errno::ENOSYS),
+    }
+
+    pub fn call(&self, task: Task, call: &Call) -> SysResult {
+        let (host, cx, [first, second, third, fourth, ..]) = (task.host, &caller(task), call.args);
+        let path = |address| cx.memory.read_c_string(address, PATH_MAX as usize - 1);
+        let log_path = |address| among_logs(task, &path(address)?).ok_or(Errno::EACCES);
+        let (find, add) = (|| self.find(host, first), |file| self.add(host, file));
+        let buffer = || Transfer::single(cx.memory, second, third);
+        let give_stat =
+            |file: KernelFile| cx.memory.write_value(second, &file.descriptor().stat(cx)?);
+        Ok(match call.number as u32 {
+            __NR_open => add(open(task, &path(first)?, second as u32, third as u32)?),
+            __NR_openat => add(open(task, &path(second)?, third as u32, fourth as u32)?),
+            __NR_stat => give_stat(open(task, &path(first)?, O_PATH, 0)?).map(|()| 0)?,
+            __NR_fstat => give_stat(find()?).map(|()| 0)?,
+            number @ (__NR_mkdir | __NR_rmdir | __NR_unlink) => {
+                syscall!(host, number, &log_path(first)?[..], second)?
+            }
+            __NR_rename => {
+                syscall!(host, __NR_rename, &log_path(first)?[..], &log_path(second)?[..])?
+            }
+            __NR_getcwd => {
+                let directory = task.kernel.run.settings.log_directory.as_deref();
+                let text = [directory.ok_or(Errno::ENOENT)?, b"\0"].concat();
+                let text =
+                    Some(text).filter(|text| text.len() as u64 <= second).ok_or(Errno::ERANGE)?;
+                cx.memory.write(first, &text).map(|()| text.len() as u64)?
+            }
+            __NR_close => {
+                let closed = self.0.lock(host).remove(&(first as i32));
+                closed.map(|_| 0).ok_or(Errno::EBADF)?
+            }
+            __NR_dup => add(find()?),
+            __NR_fcntl => match second as u32 {
+                F_DUPFD | F_DUPFD_CLOEXEC => add(find()?),
+                F_GETFD | F_SETFD => find().map(|_| 0)?,
+                _ => Err(Errno::EINVAL)?,
+            },
+            __NR_write if matches!(first, 1 | 2) => {
+                let text = buffer()?.take(LONGEST_TEXT)?;
+                host.log(&text);
+                text.len() as u64
+            }
+            // For `-msgbox_mask`, which waits for a key.
+            __NR_read if first == 0 => {
+                let open = OpenFile::new(Arc::new(HostFile), None, O_RDONLY);
+                io::read(cx, &Descriptor { number: 0, open }, &mut buffer()?)?
+            }
+            __NR_read => io::read(cx, &find()?.descriptor(), &mut buffer()?)?,
+            __NR_write => io::write(cx, &find()?.descriptor(), &mut buffer()?)?,
+            __NR_lseek => io::seek(cx, &find()?.descriptor(), second as i64, third as u32)?,
+            _ => Err(Errno::ENOSYS)?,
+        })
     }
 }
 
 /// The full path, if it lies in the log directory. That is the translator's working directory.
-fn among_logs(path: &[u8]) -> Option<Vec<u8>> {
-    let directory = process::settings().log_directory.as_deref()?;
+fn among_logs(task: Task, path: &[u8]) -> Option<Vec<u8>> {
+    let directory = task.kernel.run.settings.log_directory.as_deref()?;
     let directory = directory.strip_suffix(b"/").unwrap_or(directory);
     let rest = match path {
         [] => return None,
@@ -137,73 +138,92 @@ fn among_logs(path: &[u8]) -> Option<Vec<u8>> {
     stays_inside.then(|| [directory, rest].concat())
 }
 
-fn open(path: &[u8], flags: u32, mode: u64) -> Result<u64, Errno> {
-    open_file(path, flags, mode).map(|file| add(Arc::new(file)))
-}
-
-fn open_file(path: &[u8], flags: u32, mode: u64) -> Result<File, Errno> {
-    if let Some(file) = image::measured_file(path) {
-        Ok(File::Measured(InnerFile::Bytes(Snapshot::new(file.bytes)), file))
-    } else if proc_path::own_file(path, signals::is_own_id) == Some(OwnFile::Maps) {
-        Ok(File::Inner(InnerFile::Bytes(Snapshot::new(memory::lock().translator_listing()))))
-    } else if let Some(file) = launch::open_for_translator(path) {
-        file.map(|file| File::Program(file, AtomicU64::new(0)))
-    } else if let Some(device) = InnerFile::device(path) {
-        Ok(File::Inner(device))
+fn open(task: Task, path: &[u8], flags: u32, mode: u32) -> Result<KernelFile, Errno> {
+    let file: Arc<dyn File> = if let Some(file) = Measured::at(path) {
+        Arc::new(file)
+    } else if own_file(path, |id| signals::is_own_id(task, id)) == Some(OwnFile::Maps) {
+        Arc::new(Listing(task.kernel.space.lock().translator_listing()))
+    } else if let Some(file) = exec::open_for_translator(task, path) {
+        Arc::new(ProgramFile { file: file? })
+    } else if matches!(path, b"/dev/urandom" | b"/dev/random") {
+        Arc::new(DeviceFile { device: Device::Random, stat: read_only_stat(0) })
     } else {
-        let path = among_logs(path).ok_or(Errno::ENOENT)?;
-        HiddenFile::open(&path, flags, mode).map(Arc::new).map(File::Log)
+        let path = among_logs(task, path).ok_or(Errno::ENOENT)?;
+        return HostFd::open(task.host, &path, flags, mode).map(KernelFile::of_host);
+    };
+    Ok(KernelFile::new(file, None))
+}
+
+fn read_only_stat(size: u64) -> Stat {
+    Stat::inside(0, S_IFREG | 0o444, size)
+}
+
+impl File for Measured {
+    fn stat(&self, _: &Caller, _: &Descriptor) -> Result<Stat, Errno> {
+        Ok(read_only_stat(self.bytes.len() as u64))
+    }
+
+    fn read_at(
+        &self,
+        _: &Caller,
+        _: &Descriptor,
+        at: u64,
+        length: usize,
+    ) -> Result<Vec<u8>, Errno> {
+        Ok(io::part_of(self.bytes, at, length))
+    }
+
+    fn map(&self, _: &Caller, _: &Descriptor, _: Prot) -> MapSource<'static> {
+        let mapped = Arc::new(self.clone());
+        MapSource::Inside(Box::new(|_| Ok(mapped)))
     }
 }
 
-fn on_file(file: &File, call: &Call) -> Result<u64, Errno> {
-    let number = call.number as u32;
-    let [_, second, third, ..] = call.args;
-    let report = |size| MEMORY.write_value(second, &Status::inner(0, S_IFREG | 0o444, size));
-    match file {
-        File::Inner(inner) | File::Measured(inner, _) if number == __NR_fstat => {
-            report(if let InnerFile::Bytes(bytes) = inner { bytes.size() } else { 0 }).map(|()| 0)
-        }
-        File::Program(file, position) => match (number, third as u32) {
-            (__NR_fstat, _) => report(file.size()?).map(|()| 0),
-            (__NR_lseek, whence @ (SEEK_SET | SEEK_CUR)) => {
-                let start = if whence == SEEK_CUR { position.load(Relaxed) } else { 0 };
-                position.store(start.wrapping_add(second), Relaxed);
-                Ok(position.load(Relaxed))
-            }
-            (__NR_read, _) => {
-                let mut bytes = vec![0; third.min(MAX_TRANSFER) as usize];
-                let count = file.read_at(position.load(Relaxed), &mut bytes)?;
-                position.fetch_add(count as u64, Relaxed);
-                MEMORY.write(second, &bytes[..count]).map(|()| count as u64)
-            }
-            _ => Err(Errno::EINVAL),
-        },
-        File::Inner(inner) | File::Measured(inner, _) => {
-            inner.call(MEMORY, call).unwrap_or(Err(Errno::EBADF))
-        }
-        File::Log(file) => {
-            let mut on_host = *call;
-            on_host.args[0] = file.descriptor() as u64;
-            match number {
-                __NR_fstat => relay(&on_host, 1, size_of::<stat>()),
-                __NR_lseek => own_call(number, &on_host.args[..3], &mut []),
-                _ => transfer(call, file.descriptor()),
-            }
-        }
+/// The translator's `/proc/self/maps`, as it was when it was opened.
+#[derive(Serialize, Deserialize)]
+struct Listing(Vec<u8>);
+
+impl File for Listing {
+    fn stat(&self, _: &Caller, _: &Descriptor) -> Result<Stat, Errno> {
+        Ok(read_only_stat(self.0.len() as u64))
+    }
+
+    fn read_at(
+        &self,
+        _: &Caller,
+        _: &Descriptor,
+        at: u64,
+        length: usize,
+    ) -> Result<Vec<u8>, Errno> {
+        Ok(io::part_of(&self.0, at, length))
     }
 }
 
-/// `read` or `write`, on a descriptor of the host's.
-fn transfer(call: &Call, fd: i32) -> Result<u64, Errno> {
-    let [_, address, count, ..] = call.args;
-    let (number, mut buffer) = (call.number as u32, vec![0; count.min(MAX_TRANSFER) as usize]);
-    if number == __NR_write {
-        MEMORY.read(address, &mut buffer)?;
+/// The program or its interpreter, with a position of the translator's own.
+struct ProgramFile {
+    file: KernelFile,
+}
+
+saved_fields!(ProgramFile { file });
+
+impl File for ProgramFile {
+    fn stat(&self, cx: &Caller, _: &Descriptor) -> Result<Stat, Errno> {
+        self.file.size(cx).map(read_only_stat)
     }
-    let done = own_call(number, &[fd as u64, OWN, buffer.len() as u64], &mut buffer)?;
-    if number == __NR_read {
-        MEMORY.write(address, &buffer[..done as usize])?;
+
+    fn read_at(
+        &self,
+        cx: &Caller,
+        _: &Descriptor,
+        at: u64,
+        length: usize,
+    ) -> Result<Vec<u8>, Errno> {
+        let fd = self.file.descriptor();
+        fd.file().read_at(cx, &fd, at, length)
     }
-    Ok(done)
+
+    fn map(&self, cx: &Caller, _: &Descriptor, prot: Prot) -> MapSource<'static> {
+        let fd = self.file.descriptor();
+        fd.file().map(cx, &fd, prot)
+    }
 }

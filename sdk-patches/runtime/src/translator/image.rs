@@ -1,47 +1,69 @@
 //! Loads the translator from its measured, read-only copy.
 
-use super::{MEMORY, clients};
+use super::clients;
 use crate::arch::image;
-use crate::memory::view::Measured;
-use crate::{enclave, memory};
-use alloc::{sync::Arc, vec};
+use alloc::{sync::Arc, vec, vec::Vec};
 use ratel_abi::config::TRANSLATOR_PATH;
-use ratel_core::executable::{self, Executable};
-use ratel_core::memory::{
-    Area, Backing, FileIdentity, FileRef, Placement, Prot, Region, Request, page_floor,
-};
-use ratel_core::snapshot::read_at;
+use ratel_mm::executable::{self, Executable};
+use ratel_mm::map::{Backing, FileIdentity, FileRef, MappedFile, Prot, Region, page_floor};
+use ratel_mm::read_at;
+use ratel_platform::{Loader, Save, Saver};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::ProgramMemory;
+use ratel_task::Task;
 
-pub fn measured_file(path: &[u8]) -> Option<Arc<Measured>> {
-    let files =
-        [(TRANSLATOR_PATH.into(), image::translator_file())].into_iter().chain(clients::files());
-    let (inode, (_, bytes)) = (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
-    let identity =
-        FileIdentity { device: 0, inode, path: path.into(), writable: false, ..Default::default() };
-    Some(Arc::new(Measured { bytes, identity }))
+/// The translator's file or a client's, among the enclave's measured pages.
+#[derive(Clone)]
+pub struct Measured {
+    pub bytes: &'static [u8],
+    identity: FileIdentity,
 }
 
-/// Puts up to a page of bytes in the translator's area, and gives their address.
-pub fn share(bytes: &[u8], prot: Prot) -> u64 {
-    let request =
-        Request { area: Area::Translator, placement: Placement::Near(0), size: PAGE_SIZE };
-    let page = memory::lock().place(request).expect("the area is nearly empty at the start");
-    let zeros = Region::new(Prot::READ_WRITE, Backing::Zeros(None));
-    memory::lock().map(page.clone(), zeros);
-    let shared = MEMORY.write(page.start, bytes);
-    shared.and_then(|()| memory::lock().protect(page.clone(), prot)).expect("the page is mapped");
-    page.start
+impl Measured {
+    pub fn at(path: &[u8]) -> Option<Self> {
+        let files = [(TRANSLATOR_PATH.into(), image::translator_file())]
+            .into_iter()
+            .chain(clients::files());
+        let (inode, (_, bytes)) =
+            (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
+        Some(Self {
+            bytes,
+            identity: FileIdentity { inode, path: path.into(), ..Default::default() },
+        })
+    }
+}
+
+impl Save for Measured {
+    fn save(&self, to: &mut Saver) {
+        to.put(&self.identity.path);
+    }
+
+    fn load(from: &mut Loader) -> Self {
+        Self::at(&from.get::<Vec<u8>>()).expect("a child has the same files")
+    }
+}
+
+impl MappedFile for Measured {
+    fn identity(&self) -> &FileIdentity {
+        &self.identity
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> usize {
+        let length = read_at(self.bytes, offset, into);
+        let filled = length.next_multiple_of(PAGE_SIZE as usize);
+        into[length..filled].fill(0);
+        filled
+    }
 }
 
 /// Gives the entry point.
-pub fn load() -> u64 {
-    let file = measured_file(TRANSLATOR_PATH.as_bytes()).expect("the translator is built in");
+pub fn load(task: Task) -> u64 {
+    let file =
+        Arc::new(Measured::at(TRANSLATOR_PATH.as_bytes()).expect("the translator is built in"));
     let identified =
         executable::identify(file.bytes.len() as u64, |at, into| read_at(file.bytes, at, into));
     let Ok(Executable::Elf(elf)) = identified else { panic!("the translator is no ELF file") };
-    let area = enclave::config().translator_image;
+    let area = task.host.config.translator_image;
     assert!(elf.extent.end - elf.extent.start <= area.size());
     let place = |address: u64| address - elf.extent.start + area.start;
 
@@ -55,13 +77,18 @@ pub fn load() -> u64 {
         prot.set(Prot::EXEC, segment.executable);
 
         let source = FileRef::new(file.clone(), page_floor(segment.offset), start);
-        memory::lock().map(start..file_end, Region::new(prot, Backing::PrivateCopy(source)));
+        task.kernel
+            .space
+            .lock()
+            .map(start..file_end, Region::new(prot, Backing::PrivateCopy(source)));
         if segment.memory_size > segment.file_size {
             let zeros = vec![0; (file_end - data_end) as usize];
-            MEMORY.write(data_end, &zeros).expect("a segment with zeros is writable");
+            task.translator_memory()
+                .write(data_end, &zeros)
+                .expect("a segment with zeros is writable");
         }
         if end > file_end {
-            memory::lock().map(file_end..end, Region::new(prot, Backing::Zeros(None)));
+            task.kernel.space.lock().map(file_end..end, Region::new(prot, Backing::Zeros(None)));
         }
     }
     place(elf.entry)

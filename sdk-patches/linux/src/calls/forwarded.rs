@@ -1,0 +1,78 @@
+//! The calls that the host would make. Each goes to the file or the file system that it names, and
+//! only what names nothing of the enclave's reaches the host as it is.
+
+use super::{SyscallContext, semaphores};
+use crate::procfs::listing;
+use linux_raw_sys::general::*;
+use ratel_abi::config::flags;
+use ratel_fs::{socket, system_names};
+use ratel_platform::SysResult;
+use ratel_syscalls::files::FileCall;
+use ratel_syscalls::{Call, Errno, ProgramMemory, Row};
+use ratel_vfs::path_calls::{self, Resolved};
+use ratel_vfs::{HostCall, coherence, descriptor_calls, io};
+
+pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Call) -> SysResult {
+    let policy = cx.linux.policy;
+    host_call.screen = Some(cx.linux);
+    policy.check_forwarded_call(host_call, call, cx.local.is_repeat)?;
+    let result = match FileCall::of(call) {
+        Some(file) => {
+            let resolved = Resolved::new(host_call, call, file)?;
+            policy.at_allowed_paths(host_call, call, &resolved)?
+        }
+        None => on_descriptors(cx, host_call, row, call)?,
+    };
+    policy.usage.note(&host_call.cx, call, result);
+    Ok(result)
+}
+
+fn on_descriptors(
+    cx: &SyscallContext,
+    host_call: &mut HostCall,
+    row: &Row,
+    call: &Call,
+) -> SysResult {
+    if call.number == __NR_dup3.into() && call.args[0] as i32 == call.args[1] as i32 {
+        return Err(Errno::EINVAL.into());
+    }
+    if let Some(outcome) = socket::serve(host_call, call) {
+        return outcome;
+    }
+    match row.descriptors(call).find_map(|fd| host_call.cx.table().inside(fd)) {
+        Some(fd) => descriptor_calls::serve(host_call, &fd, call),
+        None => on_host(cx, host_call, call),
+    }
+}
+
+fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysResult {
+    let (task, caller, [first, second, ..]) = (cx.task, &host_call.cx.clone(), call.args);
+    let run = task.kernel.run;
+    match call.number as u32 {
+        __NR_poll | __NR_ppoll | __NR_select | __NR_pselect6 => {
+            host_call.forward_on_placeholders(call)
+        }
+        __NR_getdents | __NR_getdents64 => listing::list(task, host_call, call),
+        __NR_fcntl if second as u32 == F_GETFL => {
+            let fd = caller.descriptor(first as i32)?;
+            Ok(io::merge_flags(&fd, host_call.forward(call)? as u32).into())
+        }
+        __NR_getcwd if !caller.vfs.has_host_root() => {
+            Ok(path_calls::working_directory(caller, first, second)?)
+        }
+        __NR_uname if run.is_signed() => {
+            Ok(caller.memory.write_value(first, &system_names(caller)?).map(|()| 0)?)
+        }
+        // The host could read its own.
+        __NR_memfd_create if run.is_signed() && !task.host.has(flags::PUBLIC_SHARED_MEMORY) => {
+            cx.linux.encrypted.open_nameless(host_call, second as u32 & MFD_CLOEXEC != 0)
+        }
+        __NR_setuid | __NR_setreuid | __NR_setresuid => {
+            host_call.forward(call).inspect(|_| task.forget_real_uid())
+        }
+        __NR_semget => {
+            host_call.forward(call).inspect(|id| semaphores::note_size(task, *id, second))
+        }
+        _ => coherence::forward(host_call, call),
+    }
+}

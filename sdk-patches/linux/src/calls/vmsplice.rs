@@ -1,0 +1,40 @@
+//! `vmsplice`, which reads or writes according to the end of the pipe that it is given. The host must
+//! not choose which, so the program's own calls have to have shown it.
+
+use super::{SyscallContext, dispatch};
+use linux_raw_sys::general::*;
+use ratel_platform::{SysResult, call_of, syscall};
+use ratel_syscalls::{Errno, Failure};
+use ratel_vfs::{Class, HostCall, PipeEnd};
+use zerocopy::IntoBytes;
+
+const KNOWN_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
+
+pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
+    let (host, caller, [fd, pieces, count, flags, ..]) = (cx.task.host, cx.task.caller(), args);
+    if flags as u32 & !KNOWN_FLAGS != 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let class = caller.descriptor(fd as i32)?.class();
+    // EBADF for anything but a pipe.
+    syscall!(host, __NR_fcntl, fd, F_GETPIPE_SZ)?;
+    let reads = syscall!(host, __NR_fcntl, fd, F_GETFL)? as u32 & O_ACCMODE == O_RDONLY;
+    let end = if reads { PipeEnd::Reading } else { PipeEnd::Writing };
+    if caller.table().pipe_end(fd as i32) != Some(end) {
+        let what = "vmsplice on a pipe whose direction only the host knows";
+        return Err(Failure::unsupported(Errno::ENOSYS, what));
+    }
+    if !reads && class == Class::Host {
+        let call = call_of(__NR_vmsplice, &args);
+        let written = HostCall::new(caller).forward(&call);
+        return written.inspect(|count| cx.linux.policy.usage.note(&caller, &call, *count));
+    }
+    let mut entry = [fd as u32, if reads { POLLIN } else { POLLOUT }];
+    if flags as u32 & SPLICE_F_NONBLOCK != 0
+        && count != 0
+        && syscall!(host, __NR_poll, entry.as_mut_bytes(), 1, 0)? == 0
+    {
+        return Err(Errno::EAGAIN.into());
+    }
+    dispatch(cx, &call_of(if reads { __NR_readv } else { __NR_writev }, &[fd, pieces, count]))
+}

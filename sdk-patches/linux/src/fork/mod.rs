@@ -1,0 +1,107 @@
+//! `fork`: the child is a second enclave, with a copy of the program and of the translator.
+
+mod channel;
+pub mod transfer;
+
+use crate::calls::SyscallContext;
+use alloc::format;
+use channel::Channel;
+use linux_raw_sys::general::*;
+use ratel_mm::Locked;
+use ratel_mm::map::Outline;
+use ratel_platform::attestation::handshake::Broken;
+use ratel_platform::{Loader, Saver, SysResult};
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::{Errno, Failure};
+use ratel_task::vfork::{self, CloneRequest};
+use ratel_task::{Task, ThreadSnapshot, ThreadState, clocks, stop_the_world};
+use transfer::Work;
+
+pub(crate) const VFORK_FLAGS: u32 = CLONE_VM | CLONE_VFORK;
+const OPTIONAL_FLAGS: u32 = CLONE_PARENT_SETTID
+    | CLONE_CHILD_SETTID
+    | CLONE_CHILD_CLEARTID
+    | CLONE_PIDFD
+    | CLONE_PTRACE
+    | CLONE_UNTRACED
+    | CLONE_DETACHED;
+
+pub(crate) fn clone(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
+    if request.has(CLONE_PIDFD) && request.flags & (CLONE_PARENT_SETTID | CLONE_DETACHED) != 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    vfork::refuse_in_child(cx.task, Errno::EAGAIN, "a new process")?;
+    match (request.flags & !(OPTIONAL_FLAGS | CSIGNAL), request.flags & CSIGNAL) {
+        (0, SIGCHLD) => fork(cx, request),
+        (VFORK_FLAGS, SIGCHLD) => vfork::begin(cx.task, cx.local, request),
+        _ => Err(Failure::unsupported(Errno::EINVAL, format!("clone flags {:#x}", request.flags))),
+    }
+}
+
+/// What a forked child gets that a `vfork` child does not. The process's image and the translator's
+/// state go with it.
+pub(crate) struct ForkState {
+    request: CloneRequest,
+    thread: ThreadSnapshot,
+    outline: Outline,
+}
+
+fn fork(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
+    let task = cx.task;
+    let alone = stop_the_world::stop_others(task)?;
+    let mut memory = task.kernel.space.lock();
+    memory.write_back_file(None);
+    let (process, child) = task.fork_on_host(None)?;
+    let thread = ThreadSnapshot::of(task, cx.local);
+    let state = ForkState { request, thread, outline: memory.outline() };
+    transfer::send(cx, process, task.thread.mask(), Work::Continue(&state, &mut memory))?;
+    drop((memory, alone));
+    request.tell_parent(task, child);
+    Ok(child as u64)
+}
+
+impl ForkState {
+    fn save(&self, task: Task, to: &mut Saver) {
+        let Self { request, thread, outline } = self;
+        to.put(request);
+        to.put(thread);
+        outline.save(to, &task.kernel.vfs.types.mappings);
+        to.put(&task.kernel.process.image);
+        task.kernel.translator.save(to);
+    }
+
+    fn load(task: Task, from: &mut Loader) -> Self {
+        let (request, thread) = (from.get(), from.get());
+        let outline = Outline::load(from, &task.kernel.vfs.types.mappings);
+        *task.kernel.process.image.lock(task.host) = from.get();
+        task.kernel.translator.restore(from);
+        Self { request, thread, outline }
+    }
+
+    fn send_pages(&self, memory: &mut Locked, channel: &mut Channel) -> Result<(), Broken> {
+        memory.copy_out(&self.outline, |address, page| {
+            channel.push(&[&address.to_ne_bytes(), page])
+        })?;
+        channel.finish()
+    }
+
+    fn receive_pages(&self, task: Task, channel: &mut Channel) -> Result<(), Broken> {
+        let mut memory = task.kernel.space.lock();
+        memory.begin_copy(&self.outline);
+        channel.receive_all(|record| {
+            for entry in record.as_chunks::<{ 8 + PAGE_SIZE as usize }>().0 {
+                let (address, page) =
+                    entry.split_first_chunk().expect("an entry starts with a word");
+                memory.copy_in(u64::from_ne_bytes(*address), page);
+            }
+        })
+    }
+
+    fn resume(self, task: Task, local: &mut ThreadState) {
+        task.kernel.space.lock().finish_copy(&self.outline);
+        self.thread.restore(task, local);
+        self.request.begin_child(task, local);
+        clocks::forget(task);
+        task.observe(|observer| observer.on_phase(task, true));
+    }
+}

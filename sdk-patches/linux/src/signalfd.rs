@@ -1,0 +1,79 @@
+//! `signalfd`. Under a manifest, the host must not use one to give a signal that the manifest denies.
+
+use crate::task_of;
+use alloc::sync::Arc;
+use linux_raw_sys::general::*;
+use ratel_platform::{Stat, SysResult};
+use ratel_syscalls::{Call, Errno};
+use ratel_task::Task;
+use ratel_task::signals::{self, Signal, admission};
+use ratel_vfs::{Caller, Class, Descriptor, File, HostCall, OpenFile, Request, Transfer};
+use serde::{Deserialize, Serialize};
+use zerocopy::IntoBytes;
+
+/// The size of a `struct signalfd_siginfo`.
+const RECORD_SIZE: usize = 128;
+
+#[derive(Serialize, Deserialize)]
+pub struct SignalFd;
+
+/// `signalfd` and `signalfd4`
+pub fn open(task: Task, call: &Call) -> SysResult {
+    let [fd, mask, size, ..] = call.args;
+    signals::calls::watch_by_descriptor(task, mask, size)?;
+    let (cx, mut host_call) = (task.caller(), HostCall::new(task.caller()));
+    if cx.run().manifest.is_none() {
+        return host_call.forward(call);
+    }
+    let file = OpenFile::new(Arc::new(SignalFd), None, O_RDWR);
+    match cx.descriptor(fd as i32) {
+        Err(_) => host_call.installing([file], |it| it.forward(call)),
+        Ok(old) if old.downcast::<SignalFd>().is_some() => host_call.forward_on_placeholders(call),
+        Ok(old) if old.class() != Class::Host => Err(Errno::EINVAL.into()),
+        // The program has inherited it.
+        Ok(old) => host_call.forward(call).inspect(|_| {
+            let _old = cx.table().set_file(old.number, file);
+        }),
+    }
+}
+
+impl File for SignalFd {
+    fn class(&self) -> Class {
+        Class::Stream
+    }
+
+    fn stat(&self, cx: &Caller, fd: &Descriptor) -> Result<Stat, Errno> {
+        cx.host.fstat(fd.number)
+    }
+
+    /// One record at a time, so that a denied one can be left out.
+    fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
+        if to.room(RECORD_SIZE)? < RECORD_SIZE {
+            return Err(Errno::EINVAL.into());
+        }
+        loop {
+            let mut record = [0u32; RECORD_SIZE / 4];
+            let arguments =
+                &mut [fd.number.into(), record.as_mut_bytes().into(), RECORD_SIZE.into()];
+            let count = cx.host.blocking_syscall(__NR_read, arguments)?;
+            let [number, _, _, sender, ..] = record;
+            let signal = Signal::new(number.into()).filter(|_| count == RECORD_SIZE as u64);
+            let signal = signal.unwrap_or_else(|| cx.host.lied("a malformed record of a signal"));
+            if admission::admits(task_of(cx), signal, sender as i32) {
+                return Ok(to.fill(record.as_bytes()).map(|()| count)?);
+            }
+        }
+    }
+
+    fn write(&self, _: &Caller, _: &Descriptor, _: &mut Transfer) -> SysResult {
+        Err(Errno::EINVAL.into())
+    }
+
+    fn apply(&self, request: &mut Request, _: &Descriptor) -> SysResult {
+        request.forward_on_descriptor()
+    }
+
+    fn control(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
+        crate::procfs::control_on_host(host_call, fd, call)
+    }
+}

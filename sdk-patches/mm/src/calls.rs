@@ -1,0 +1,224 @@
+//! The calls that change a mapping, for the program and for the translator.
+
+use crate::UserMemory;
+use crate::map::*;
+use alloc::{format, vec, vec::Vec};
+use core::ops::Range;
+use linux_raw_sys::general::*;
+use ratel_abi::ocall::{ProbePublic, ProbeView, PunchPublic, PunchView};
+use ratel_platform::{Host, SysResult};
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::{Errno, Failure, ProgramMemory};
+
+const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
+
+/// The pages that an address and a length name. `too_long` is for a range past user space.
+pub fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
+    if !address.is_multiple_of(PAGE_SIZE) {
+        return Err(Errno::EINVAL);
+    }
+    let end = page_ceil(length).and_then(|size| address.checked_add(size));
+    Ok(address..end.filter(|end| *end <= END_OF_USER_SPACE).ok_or(too_long)?)
+}
+
+/// ENOMEM unless all of `range` is mapped, and the caller's.
+fn check_mapped(caller: UserMemory, range: &Range<u64>) -> Result<(), Errno> {
+    let memory = caller.space.lock();
+    let is_own = memory.zone_of(range) == Some(caller.zone_at(range.start));
+    if range.is_empty() || is_own && memory.is_mapped(range) { Ok(()) } else { Err(Errno::ENOMEM) }
+}
+
+/// Whether a range reaches into the translator or the runtime.
+pub fn touches_system(host: &Host, address: u64, length: u64) -> bool {
+    let config = host.config;
+    address < config.enclave_size && address.saturating_add(length) > config.program.end
+}
+
+pub fn munmap(caller: UserMemory, address: u64, length: u64) -> SysResult {
+    let range = pages(address, length, Errno::EINVAL)?;
+    if range.is_empty() {
+        return Err(Errno::EINVAL.into());
+    }
+    caller.space.lock().unmap(caller.zone_at(address), range);
+    Ok(0)
+}
+
+pub fn mprotect(caller: UserMemory, address: u64, length: u64, prot: u64) -> SysResult {
+    let mut range = pages(address, length, Errno::ENOMEM)?;
+    let grows_down = prot & u64::from(PROT_GROWSDOWN) != 0;
+    let prot = prot & !u64::from(PROT_GROWSDOWN | PROT_SEM);
+    let prot = Prot::from_bits(prot).ok_or(Errno::EINVAL)?;
+    let mut memory = caller.space.lock();
+    if range.is_empty() {
+        return Ok(0);
+    }
+    if grows_down {
+        range.start = memory.region(address).ok_or(Errno::ENOMEM)?.0.start;
+    }
+    if memory.zone_of(&range) != Some(caller.zone_at(address)) {
+        return Err(Errno::ENOMEM.into());
+    }
+    memory.protect(range, prot)?;
+    Ok(0)
+}
+
+pub fn mremap(caller: UserMemory, args: [u64; 6]) -> SysResult {
+    let [address, old_length, new_length, flags, new_address, _] = args;
+    let old = pages(address, old_length, Errno::EINVAL)?;
+    let new_size = size(&pages(0, new_length, Errno::EINVAL)?);
+    let keeps_old = flags as u32 & MREMAP_DONTUNMAP != 0;
+    if keeps_old && (flags as u32 & MREMAP_MAYMOVE == 0 || size(&old) != new_size) {
+        return Err(Errno::EINVAL.into());
+    }
+    let destination = match flags as u32 & !MREMAP_DONTUNMAP {
+        0 => Destination::InPlace,
+        MREMAP_MAYMOVE => Destination::Anywhere,
+        flags if flags == MREMAP_MAYMOVE | MREMAP_FIXED => {
+            Destination::At(pages(new_address, new_length, Errno::EINVAL)?.start)
+        }
+        _ => return Err(Errno::EINVAL.into()),
+    };
+    if new_size == 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let mut memory = caller.space.lock();
+    if memory.zone_of(&old) != Some(caller.zone_at(address)) {
+        return Err(Errno::EFAULT.into());
+    }
+    if !keeps_old && !old.is_empty() {
+        return Ok(memory.remap(old, new_size, destination)?);
+    }
+    if memory.region(address).is_some_and(|(_, it)| matches!(it.backing, Backing::SharedCopy(_))) {
+        let what = "mremap that duplicates shared memory (try --shared-memory public)";
+        return Err(Failure::unsupported(Errno::EINVAL, what));
+    }
+    Ok(memory.remap_keeping(old, new_size, destination)?)
+}
+
+pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> SysResult {
+    let range = pages(address, length, Errno::EINVAL)?;
+    let populate =
+        |access| caller.space.lock().prepare(range.clone(), access).map_err(|_| Errno::EFAULT);
+    let mapped = check_mapped(caller, &range);
+    let mark = |mark, on| mapped.and_then(|()| caller.space.lock().mark(range.clone(), mark, on));
+    match advice as u32 {
+        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE
+            if !touches_system(caller.host(), address, length) =>
+        {
+            caller.space.lock().discard(range);
+        }
+        MADV_POPULATE_READ => mapped.and_then(|()| populate(Access::Read))?,
+        MADV_POPULATE_WRITE => mapped.and_then(|()| populate(Access::Write))?,
+        // Linux, too, may ignore these.
+        MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT => {}
+        MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE | MADV_UNMERGEABLE => {}
+        // An enclave is never dumped.
+        MADV_DONTDUMP | MADV_DODUMP => {}
+        MADV_DONTFORK => mark(Marks::DONT_FORK, true)?,
+        MADV_DOFORK => mark(Marks::DONT_FORK, false)?,
+        MADV_WIPEONFORK => mark(Marks::WIPE_ON_FORK, true)?,
+        MADV_KEEPONFORK => mark(Marks::WIPE_ON_FORK, false)?,
+        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => return Err(Errno::ENOMEM.into()),
+        MADV_REMOVE => mapped.and_then(|()| punch(caller, range))?,
+        MADV_COLLAPSE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => {
+            return Err(Failure::unsupported(Errno::EINVAL, format!("madvise advice {advice}")));
+        }
+        _ => return Err(Errno::EINVAL.into()),
+    }
+    Ok(mapped.map(|()| 0)?)
+}
+
+/// MADV_REMOVE: a hole in what is behind a shared mapping.
+fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
+    let mut memory = caller.space.lock();
+    while !range.is_empty() {
+        let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
+        let piece = intersect(mapped, &range);
+        range.start = piece.end;
+        match region.backing.clone() {
+            Backing::Zeros(_) => return Err(Errno::EINVAL),
+            Backing::PrivateCopy(_) | Backing::Withheld => return Err(Errno::EACCES),
+            Backing::Public(_) => {
+                caller.host().call(PunchPublic { start: piece.start, size: size(&piece) })?;
+            }
+            Backing::SharedCopy(None) => memory.erase(piece),
+            Backing::SharedCopy(Some(source)) => {
+                let view = source.file.view().ok_or(Errno::EACCES)?;
+                let offset = source.offset_of(piece.start);
+                memory.sync(piece.clone(), false, false)?;
+                caller.host().call(PunchView { view, offset, size: size(&piece) })?;
+                memory.discard(piece);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn msync(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysResult {
+    let flags = flags as u32;
+    let waits = flags & MS_SYNC != 0;
+    if flags & !(MS_SYNC | MS_ASYNC | MS_INVALIDATE) != 0 || waits && flags & MS_ASYNC != 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let range = pages(address, length, Errno::ENOMEM)?;
+    check_mapped(caller, &range)?;
+    if flags & MS_INVALIDATE != 0 && caller.space.lock().has_locked(&range) {
+        return Err(Errno::EBUSY.into());
+    }
+    caller.space.lock().sync(range, waits, flags & MS_INVALIDATE != 0)?;
+    Ok(0)
+}
+
+pub fn mincore(caller: UserMemory, address: u64, length: u64, out: u64) -> SysResult {
+    let range = pages(address, length, Errno::ENOMEM)?;
+    check_mapped(caller, &range)?;
+    let mut next = range.start;
+    while next < range.end {
+        let resident = residency(caller, next..range.end.min(next + PAGE_SIZE * PAGE_SIZE))?;
+        caller.write(out.wrapping_add((next - address) / PAGE_SIZE), &resident)?;
+        next += resident.len() as u64 * PAGE_SIZE;
+    }
+    Ok(0)
+}
+
+/// For each page of the first mapping in `range`, whether the enclave or the host has it in memory.
+fn residency(caller: UserMemory, range: Range<u64>) -> Result<Vec<u8>, Errno> {
+    let memory = caller.space.lock();
+    let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
+    let (start, len) = (range.start, size(&intersect(mapped, &range)));
+    let view = region.backing.file().and_then(|it| Some((it.file.view()?, it.offset_of(start))));
+    let host = caller.host();
+    let probe = match (&region.backing, view) {
+        (Backing::Public(_), _) => Some(host.call(ProbePublic { start, size: len })),
+        (_, view) => view.map(|(view, offset)| host.call(ProbeView { view, offset, size: len })),
+    };
+    let mut resident = vec![0; (len / PAGE_SIZE) as usize];
+    if let Some(probed) = probe {
+        probed.map_err(|_| Errno::EAGAIN)?;
+        host.get(&mut resident);
+    }
+    for (is_in, page) in resident.iter_mut().zip(range.step_by(PAGE_SIZE as usize)) {
+        *is_in = *is_in & 1 | u8::from(memory.is_current(page));
+    }
+    Ok(resident)
+}
+
+/// What a call does to the lock on its pages.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Locking {
+    Lock,
+    LockOnFault,
+    Unlock,
+}
+
+/// The enclave's pages are never swapped out in the clear, so to lock them is to bring them in.
+pub fn mlock(caller: UserMemory, address: u64, length: u64, locking: Locking) -> SysResult {
+    let range =
+        pages(page_floor(address), length.saturating_add(address % PAGE_SIZE), Errno::ENOMEM)?;
+    check_mapped(caller, &range)?;
+    caller.space.lock().set_locked(range.clone(), locking != Locking::Unlock);
+    if locking == Locking::Lock {
+        caller.space.lock().prepare(range, Access::Read).map_err(|_| Errno::ENOMEM)?;
+    }
+    Ok(0)
+}

@@ -1,0 +1,94 @@
+//! The runtime's second layer: the one address space, and every access to it.
+//!
+//! [`map`] is what Linux would keep, and the pages behind it. [`UserMemory`] reads and writes
+//! through a caller's pointers.
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod access;
+mod address;
+pub mod calls;
+pub mod executable;
+pub mod initial_stack;
+pub mod map;
+mod mmap;
+mod ready;
+pub mod segments;
+pub mod view;
+
+pub use access::{Owner, RawAccess, ThreadMemory, UserMemory};
+pub use address::{ProgramAddress, TranslatorAddress, UserAddress};
+pub use mmap::{MapRequest, MapSource, mmap};
+
+use alloc::boxed::Box;
+use core::ops::{Deref, DerefMut};
+use map::{Memory, Pager};
+use ratel_platform::{Guard, Host, Mutex};
+
+pub struct AddressSpace {
+    pub host: &'static Host,
+    raw: &'static dyn RawAccess,
+    /// Linux refuses a single writable mapping larger than this.
+    commit_limit: u64,
+    memory: Mutex<Memory<dyn Pager>>,
+    epoch: ready::Epoch,
+}
+
+impl AddressSpace {
+    pub fn new(
+        host: &'static Host,
+        raw: &'static dyn RawAccess,
+        pager: Box<dyn Pager>,
+        commit_limit: u64,
+    ) -> Self {
+        let memory = Mutex::new(Memory::new(host.config, pager));
+        Self { host, raw, commit_limit, memory, epoch: ready::Epoch::new() }
+    }
+
+    pub fn lock(&self) -> Locked<'_> {
+        Locked { memory: self.memory.lock(self.host), epoch: &self.epoch }
+    }
+
+    pub fn may_have_shared_copies(&self) -> bool {
+        self.lock().may_have_shared_copies()
+    }
+
+    /// For a child that has touched what [`map::Backing::Withheld`] describes.
+    pub fn explain_withheld(&self) {
+        self.host.log_once(format_args!(
+            "a child process cannot use its parent's shared mapping, since shared memory is private\n\
+             help: run with --shared-memory public, or in a manifest set shared_memory = \"public\"",
+        ));
+    }
+}
+
+/// The map, under its lock.
+pub struct Locked<'a> {
+    memory: Guard<'a, Memory<dyn Pager>>,
+    epoch: &'a ready::Epoch,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Memory<dyn Pager>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.memory
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        self.epoch.advance();
+        &mut self.memory
+    }
+}
+
+/// Copies as much as `bytes` has at `offset`, and says how much that was.
+pub fn read_at(bytes: &[u8], offset: u64, into: &mut [u8]) -> usize {
+    let rest = bytes.get(offset as usize..).unwrap_or_default();
+    let length = rest.len().min(into.len());
+    into[..length].copy_from_slice(&rest[..length]);
+    length
+}

@@ -1,0 +1,269 @@
+//! Changes to the map: `mmap`, `munmap`, `mprotect`, `brk` and the stack.
+
+use super::{Backing, Label, Marks, Memory, Pager, Prot, Region, Zone, intersect, page_ceil, size};
+use core::ops::Range;
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::Errno;
+
+/// Linux keeps mappings this far below a stack, so that an overflow faults.
+const STACK_GAP: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Placement {
+    /// At the hint if that is free.
+    Near(u64),
+    /// For MAP_32BIT.
+    Below(u64),
+    Replacing(u64),
+    Exactly(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub zone: Zone,
+    pub placement: Placement,
+    /// Whole pages.
+    pub size: u64,
+}
+
+impl<P: Pager + ?Sized> Memory<P> {
+    /// Chooses where a mapping goes. Nothing changes until [`Self::map`].
+    pub fn place(&self, request: Request) -> Result<Range<u64>, Errno> {
+        let at = |start: u64| {
+            let range = start..start.checked_add(request.size)?;
+            (self.zone_of(&range) == Some(request.zone)).then_some(range)
+        };
+        let range = match request.placement {
+            Placement::Near(hint) => at(hint)
+                .filter(|range| self.is_free(range))
+                .or_else(|| self.highest_gap(request.zone, request.size, u64::MAX)),
+            Placement::Below(end) => self.highest_gap(request.zone, request.size, end),
+            Placement::Replacing(start) | Placement::Exactly(start) => at(start),
+        };
+        let range = range.ok_or(Errno::ENOMEM)?;
+        if matches!(request.placement, Placement::Exactly(_)) && !self.is_free(&range) {
+            return Err(Errno::EEXIST);
+        }
+        if request.zone != Zone::Translator {
+            self.check_limit(self.regions.gaps(&range).map(|gap| size(&gap)).sum())?;
+        }
+        Ok(range)
+    }
+
+    /// Makes a mapping in place of whatever is in `range`. A public one is already the host's.
+    pub fn map(&mut self, range: Range<u64>, region: Region) {
+        self.forget(&range);
+        self.record(range.clone(), region.clone());
+        self.offer_spares(&range, &region);
+        self.settle(range);
+    }
+
+    /// Maps one page at `start`, which begins with `bytes`.
+    pub fn map_holding(&mut self, start: u64, region: Region, bytes: &[u8]) {
+        let page = start..start + PAGE_SIZE;
+        let rights = self.clean_rights(&page, &region);
+        self.map(page.clone(), region);
+        self.in_stages(page, |memory, page, buffer| {
+            buffer.fill(0);
+            buffer[..bytes.len()].copy_from_slice(bytes);
+            memory.install(page, rights, Some(buffer));
+            true
+        });
+    }
+
+    /// Unmaps the part of `range` that lies in `zone`.
+    pub fn unmap(&mut self, zone: Zone, range: Range<u64>) {
+        let range = intersect(&range, &self.bounds(zone));
+        if range.is_empty() || !self.regions.overlaps(&range) {
+            return;
+        }
+        self.forget(&range);
+        match zone {
+            Zone::Public => self.pager.unmap_public(range),
+            _ => self.settle(range),
+        }
+    }
+
+    /// The record of `mlock`. It changes nothing about the pages.
+    pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) {
+        self.mark(range, Marks::LOCKED, is_locked).expect("any mapping can have this mark");
+    }
+
+    pub fn has_locked(&self, range: &Range<u64>) -> bool {
+        self.regions_in(range).iter().any(|(_, region)| region.marks.contains(Marks::LOCKED))
+    }
+
+    /// Unmaps everything, for `execve`.
+    pub fn clear(&mut self) {
+        for zone in [Zone::Program, Zone::Translator, Zone::Public] {
+            self.unmap(zone, 0..u64::MAX);
+        }
+        self.limit_spares(0);
+        self.has_shared_copies = false;
+        self.tally = Default::default();
+    }
+
+    /// As on Linux, the part before a hole or a refusal is changed.
+    pub fn protect(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {
+        let mut next = range.start;
+        for (piece, region) in self.regions_in(&range) {
+            if piece.start != next {
+                break;
+            }
+            let shared_file = region.backing.file().filter(|_| region.backing.is_shared());
+            if prot.contains(Prot::WRITE)
+                && shared_file.is_some_and(|shared| !shared.file.identity().writable)
+            {
+                return Err(Errno::EACCES);
+            }
+            self.check_data_limit(&piece, &region.clone().with_prot(prot))?;
+            if let Backing::Public(_) = region.backing {
+                if prot.contains(Prot::EXEC) {
+                    return Err(Errno::EACCES);
+                }
+                self.pager.protect_public(piece.clone(), prot)?;
+            }
+            self.write_back(&piece);
+            let region = region.with_prot(prot);
+            self.regions.insert(piece.clone(), region.clone());
+            self.apply_rights(&piece, &region);
+            next = piece.end;
+            self.anticipate_growth(&piece, &region);
+            self.settle(piece);
+        }
+        if next == range.end { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    /// MADV_DONTNEED: the pages go, and come back as zeros or as the file has them.
+    pub fn discard(&mut self, range: Range<u64>) {
+        for (piece, region) in self.regions_in(&range) {
+            if !matches!(region.backing, Backing::Public(_) | Backing::SharedCopy(None)) {
+                if region.prot.contains(Prot::EXEC) {
+                    self.pager.retranslate(piece.clone());
+                }
+                self.write_back(&piece);
+                self.release(&piece);
+                self.settle(piece);
+            }
+        }
+    }
+
+    /// Makes zeros of shared memory that has no file, for MADV_REMOVE.
+    pub fn erase(&mut self, range: Range<u64>) {
+        self.pager.retranslate(range.clone());
+        self.release(&range);
+        self.settle(range);
+    }
+
+    /// Maps the first thread's stack below `top`, and keeps `room` bytes for it to grow into.
+    pub fn map_stack(&mut self, top: u64, stack_size: u64, room: u64, prot: Prot) {
+        self.mapping_ceiling = top - room.max(stack_size) - STACK_GAP;
+        let backing = Backing::Zeros(Some(Label::Stack));
+        self.map(top - stack_size..top, Region::new(prot, backing));
+    }
+
+    /// Extends the stack below `top` after RLIMIT_STACK has risen, as far as there is room.
+    pub fn grow_stack(&mut self, top: u64, stack_size: u64) {
+        let Some((stack, region)) = self.region(top - 1) else { return };
+        let bottom = top.saturating_sub(stack_size).max(self.mapping_ceiling + STACK_GAP);
+        let (more, region) = (bottom..stack.start, region.clone());
+        if !more.is_empty() && self.is_free(&more) {
+            self.map(more, region);
+        }
+    }
+
+    pub fn start_heap(&mut self, start: u64) {
+        self.heap = start..start;
+    }
+
+    /// `brk`: gives the new end of the heap, or the old one if it cannot move.
+    pub fn set_heap_end(&mut self, end: u64) -> u64 {
+        let (Some(old_top), Some(top)) = (page_ceil(self.heap.end), page_ceil(end)) else {
+            return self.heap.end;
+        };
+        if end < self.heap.start || top >= self.mapping_ceiling {
+            return self.heap.end;
+        }
+        if top > old_top {
+            let more = Region::new(Prot::READ_WRITE, Backing::Zeros(Some(Label::Heap)));
+            if !self.is_free(&(old_top..top + PAGE_SIZE))
+                || self.check_limit(top - old_top).is_err()
+                || self.check_data_limit(&(old_top..top), &more).is_err()
+            {
+                return self.heap.end;
+            }
+            self.map(old_top..top, more);
+        } else {
+            self.unmap(Zone::Program, top..old_top);
+        }
+        self.heap.end = end;
+        end
+    }
+
+    pub(super) fn is_free(&self, range: &Range<u64>) -> bool {
+        !self.regions.overlaps(range)
+    }
+
+    pub(super) fn check_limit(&self, more: u64) -> Result<(), Errno> {
+        let fits = self.mapped_bytes.saturating_add(more) <= self.address_space_limit;
+        if fits { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    /// ENOMEM if `region` at `range`, in place of what is there, would exceed RLIMIT_DATA.
+    pub fn check_data_limit(&self, range: &Range<u64>, region: &Region) -> Result<(), Errno> {
+        if self.data_limit == u64::MAX || self.zone_of(range) != Some(Zone::Program) {
+            return Ok(());
+        }
+        self.check_more_data(size(range) - self.data_bytes(range), region)
+    }
+
+    pub(super) fn check_more_data(&self, more: u64, like: &Region) -> Result<(), Errno> {
+        let is_limited = self.data_limit != u64::MAX && more != 0 && is_data(like);
+        let total = || self.data_bytes(&self.bounds(Zone::Program)).saturating_add(more);
+        if is_limited && total() > self.data_limit { Err(Errno::ENOMEM) } else { Ok(()) }
+    }
+
+    fn data_bytes(&self, range: &Range<u64>) -> u64 {
+        let data = self.regions.overlapping(range).filter(|(_, region)| is_data(region));
+        data.map(|(piece, _)| size(&intersect(piece, range))).sum()
+    }
+
+    pub(super) fn highest_gap(&self, zone: Zone, wanted: u64, end: u64) -> Option<Range<u64>> {
+        let within = match zone {
+            Zone::Program => self.config.program.start..self.mapping_ceiling,
+            Zone::Translator => self.config.translator_heap.range(),
+            Zone::Public => self.bounds(zone),
+        };
+        let within = intersect(&within, &(0..end));
+        let mut gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
+        gaps.find(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end)
+    }
+
+    /// Enters a region in free space.
+    pub(super) fn record(&mut self, range: Range<u64>, region: Region) {
+        if self.zone_of(&range) != Some(Zone::Translator) {
+            self.mapped_bytes += size(&range);
+        }
+        self.has_shared_copies |= region.backing.written_back_to().is_some();
+        self.free.remove(range.clone());
+        self.regions.insert(range, region);
+    }
+
+    /// Takes `range` out of the map, and its contents out of the pages.
+    pub(super) fn forget(&mut self, range: &Range<u64>) {
+        self.write_back(range);
+        self.release(range);
+        if self.zone_of(range) != Some(Zone::Translator) {
+            let mapped = self.regions.overlapping(range).map(|(r, _)| size(&intersect(r, range)));
+            self.mapped_bytes -= mapped.sum::<u64>();
+        }
+        self.regions.remove(range.clone());
+        self.free.insert(range.clone());
+    }
+}
+
+/// Whether RLIMIT_DATA counts it.
+pub(super) fn is_data(region: &Region) -> bool {
+    let is_stack = region.backing == Backing::Zeros(Some(Label::Stack));
+    region.granted().contains(Prot::WRITE) && !region.backing.is_shared() && !is_stack
+}

@@ -1,0 +1,368 @@
+//! Random sequences of memory calls against a plain model, on a pager that is as strict as SGX.
+
+use super::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ratel_abi::config::Span;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+const PAGE: usize = PAGE_SIZE as usize;
+const BASE: u64 = 0x10_0000;
+const PAGES: u64 = 48;
+const FILE_PAGES: u64 = 12;
+const GARBAGE: u8 = 0xee;
+
+/// Each page holds one byte, repeated.
+#[derive(Default)]
+struct StrictPager {
+    pages: BTreeMap<u64, (Prot, u8)>,
+    has_other_threads: bool,
+    /// Another thread writes to this page whenever it has been zeroed.
+    contended: Option<u64>,
+}
+
+fn each_page(range: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
+    range.step_by(PAGE).enumerate()
+}
+
+impl Pager for StrictPager {
+    fn add(&mut self, range: Range<u64>, rights: Prot, contents: Option<&[u8]>) {
+        assert!(contents.is_none_or(|bytes| bytes.as_ptr().align_offset(PAGE) == 0));
+        for (index, page) in each_page(range) {
+            let byte = contents.map_or(0, |bytes| bytes[index * PAGE]);
+            assert_eq!(self.pages.insert(page, (rights, byte)), None, "accepted twice");
+        }
+    }
+
+    fn remove(&mut self, range: Range<u64>) {
+        each_page(range).for_each(|(_, page)| assert!(self.pages.remove(&page).is_some()));
+    }
+
+    fn set_rights(&mut self, range: Range<u64>, from: Prot, to: Prot) {
+        for (_, page) in each_page(range) {
+            assert_eq!(core::mem::replace(&mut self.pages.get_mut(&page).unwrap().0, to), from);
+        }
+    }
+
+    fn store(&mut self, range: Range<u64>, contents: Option<&[u8]>) {
+        for (index, page) in each_page(range) {
+            let (rights, byte) = self.pages.get_mut(&page).unwrap();
+            assert!(rights.contains(Prot::WRITE));
+            let zero = if self.contended == Some(page) { GARBAGE } else { 0 };
+            *byte = contents.map_or(zero, |bytes| bytes[index * PAGE]);
+        }
+    }
+
+    fn load(&mut self, address: u64, into: &mut [u8]) {
+        for (index, page) in each_page(address..address + into.len() as u64) {
+            let (rights, byte) = self.pages[&page];
+            assert!(rights.contains(Prot::READ));
+            into[index * PAGE..][..PAGE].fill(byte);
+        }
+    }
+
+    fn retranslate(&mut self, _: Range<u64>) {}
+
+    fn has_other_threads(&self) -> bool {
+        self.has_other_threads
+    }
+
+    fn protect_public(&mut self, _: Range<u64>, _: Prot) -> Result<(), Errno> {
+        unreachable!()
+    }
+
+    fn unmap_public(&mut self, _: Range<u64>) {
+        unreachable!()
+    }
+
+    fn move_public(&mut self, _: Range<u64>, _: Range<u64>) -> Result<(), Errno> {
+        unreachable!()
+    }
+
+    fn sync_public(&mut self, _: Range<u64>, _: bool) -> Result<(), Errno> {
+        unreachable!()
+    }
+}
+
+struct TestFile(FileIdentity, Mutex<Vec<u8>>);
+
+impl ratel_platform::Save for TestFile {
+    fn save(&self, _: &mut ratel_platform::Saver) {
+        unreachable!("these tests give the child its outline directly")
+    }
+
+    fn load(_: &mut ratel_platform::Loader) -> Self {
+        unreachable!("none is saved")
+    }
+}
+
+impl MappedFile for TestFile {
+    fn identity(&self) -> &FileIdentity {
+        &self.0
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> usize {
+        let pages = self.1.lock().unwrap();
+        let rest = pages.iter().skip(offset as usize / PAGE);
+        into.chunks_mut(PAGE).zip(rest).map(|(page, byte)| page.fill(*byte)).count() * PAGE
+    }
+
+    fn write(&self, offset: u64, from: &[u8]) {
+        for (index, page) in from.chunks(PAGE).enumerate() {
+            self.1.lock().unwrap()[offset as usize / PAGE + index] = page[0];
+        }
+    }
+
+    fn sync(&self) -> Result<(), Errno> {
+        Ok(())
+    }
+}
+
+fn new_memory(sgx_version: u32) -> Memory<StrictPager> {
+    let at = |start, end| Span { start: BASE + start * PAGE_SIZE, end: BASE + end * PAGE_SIZE };
+    let config = Config {
+        sgx_version,
+        enclave_size: 1 << 24,
+        program: at(0, PAGES),
+        code_cache: at(PAGES, PAGES + 1),
+        translator_image: at(PAGES + 1, PAGES + 2),
+        translator_heap: at(PAGES + 2, PAGES + 3),
+        runtime_heap: at(PAGES + 3, PAGES + 4),
+        static_pool: if sgx_version == 1 { at(0, PAGES + 4) } else { at(PAGES + 1, PAGES + 2) },
+        ..Config::default()
+    };
+    let pool =
+        each_page(config.static_pool.range()).map(|(_, page)| (page, (Prot::all(), GARBAGE)));
+    let pages = pool.filter(|(page, _)| *page < config.runtime_heap.start).collect();
+    Memory::new(&config, StrictPager { pages, ..StrictPager::default() })
+}
+
+/// What Linux would keep for one page.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct ModelPage {
+    prot: Prot,
+    /// The file and its page, and whether writes go to it.
+    source: Option<(usize, u64, bool)>,
+    written: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Map { from_file: bool, shared: bool, file_page: u64 },
+    Unmap,
+    Protect,
+    Discard,
+    Remap { new_pages: u64 },
+    Read,
+    Write(u8),
+    Fork,
+}
+
+struct Trial {
+    memory: Memory<StrictPager>,
+    model: BTreeMap<u64, ModelPage>,
+    /// Each real file, and what it should hold.
+    files: Vec<(Arc<TestFile>, Vec<u8>)>,
+}
+
+impl Trial {
+    fn take(&mut self, step: Step, range: Range<u64>, prot: Prot) {
+        let pages = || each_page(range.clone());
+        match step {
+            Step::Map { from_file, shared, file_page } => {
+                let contents: Vec<u8> = (1..=FILE_PAGES as u8).collect();
+                let inode = self.files.len() as u64;
+                let identity = FileIdentity { inode, writable: true, ..FileIdentity::default() };
+                let file = Arc::new(TestFile(identity, Mutex::new(contents.clone())));
+                let source = FileRef::new(file.clone(), file_page * PAGE_SIZE, range.start);
+                let backing = match (from_file, shared) {
+                    (true, true) => Backing::SharedCopy(Some(source)),
+                    (true, false) => Backing::PrivateCopy(source),
+                    (false, _) => Backing::Zeros(None),
+                };
+                self.memory.map(range.clone(), Region::new(prot, backing));
+                for (index, page) in pages() {
+                    let source =
+                        from_file.then_some((self.files.len(), file_page + index as u64, shared));
+                    self.model.insert(page, ModelPage { prot, source, written: None });
+                }
+                self.files.push((file, contents));
+            }
+            Step::Unmap => {
+                self.memory.unmap(Zone::Program, range.clone());
+                self.model.retain(|page, _| !range.contains(page));
+            }
+            Step::Protect => {
+                let whole = pages()
+                    .all(|(_, page)| self.model.get_mut(&page).map(|it| it.prot = prot).is_some());
+                assert_eq!(self.memory.protect(range, prot).is_ok(), whole);
+            }
+            Step::Discard => {
+                self.memory.discard(range.clone());
+                self.model.range_mut(range).for_each(|(_, page)| page.written = None);
+            }
+            Step::Remap { new_pages } => self.remap(range, new_pages),
+            Step::Read => self.touch(range.start, None),
+            Step::Write(byte) => self.touch(range.start, Some(byte)),
+            Step::Fork => self.go_on_as_child(),
+        }
+    }
+
+    fn go_on_as_child(&mut self) {
+        // The child could not use these.
+        for (page, _) in self.model.extract_if(.., |_, it| matches!(it.source, Some((.., true)))) {
+            self.memory.unmap(Zone::Program, page..page + PAGE_SIZE);
+        }
+        let (outline, mut child) =
+            (self.memory.outline(), new_memory(self.memory.config.sgx_version));
+        child.begin_copy(&outline);
+        let rights_before = self.memory.pager.pages.clone();
+        let copied = self.memory.copy_out(&outline, |address, page| {
+            assert!(
+                self.model[&address].written.is_some() || self.model[&address].source.is_some()
+            );
+            child.copy_in(address, page);
+            Ok::<(), ()>(())
+        });
+        assert_eq!((copied, &self.memory.pager.pages), (Ok(()), &rights_before));
+        child.finish_copy(&outline);
+        self.memory = child;
+    }
+
+    fn remap(&mut self, old: Range<u64>, new_pages: u64) {
+        let Ok(start) =
+            self.memory.remap(old.clone(), new_pages * PAGE_SIZE, Destination::Anywhere)
+        else {
+            return;
+        };
+        let first = self.model[&old.start];
+        let moved: Vec<_> =
+            each_page(old.clone()).map(|(_, page)| self.model.remove(&page)).collect();
+        for (index, page) in each_page(start..start + new_pages * PAGE_SIZE) {
+            let source =
+                first.source.map(|(file, page, shared)| (file, page + index as u64, shared));
+            let grown = Some(ModelPage { source, written: None, ..first });
+            if let Some(kept) = moved.get(index).copied().unwrap_or(grown) {
+                assert_eq!(self.model.insert(page, kept), None, "it moved onto another mapping");
+            }
+        }
+    }
+
+    /// As the CPU and the fault handler would: the memory manager hears only of what faults.
+    fn touch(&mut self, page: u64, write: Option<u8>) {
+        let (access, right) =
+            if write.is_some() { (Access::Write, Prot::WRITE) } else { (Access::Read, Prot::READ) };
+        let allowed = |memory: &Memory<StrictPager>| {
+            memory.pager.pages.get(&page).is_some_and(|it| it.0.contains(right))
+        };
+        let outcome = if allowed(&self.memory) {
+            Ok(())
+        } else {
+            self.memory.prepare(page..page + 1, access)
+        };
+        let expected = match self.model.get(&page) {
+            None => Err(Violation::Unmapped),
+            Some(it) if it.prot.is_empty() || write.is_some() && !it.prot.contains(right) => {
+                Err(Violation::Forbidden)
+            }
+            Some(ModelPage { source: Some((_, FILE_PAGES.., _)), .. }) => {
+                Err(Violation::BeyondFile)
+            }
+            Some(_) => Ok(()),
+        };
+        assert_eq!(outcome.map_err(|(_, violation)| violation), expected);
+        let (Ok(()), Some(model)) = (expected, self.model.get_mut(&page)) else { return };
+        assert!(allowed(&self.memory));
+        let (rights, byte) = self.memory.pager.pages.get_mut(&page).unwrap();
+        assert!(!rights.contains(Prot::EXEC));
+        let in_file = model.source.map(|(file, page, _)| self.files[file].1[page as usize]);
+        assert_eq!(*byte, model.written.or(in_file).unwrap_or(0));
+        *byte = write.unwrap_or(*byte);
+        match model.source {
+            Some((file, page, true)) => self.files[file].1[page as usize] = *byte,
+            _ => model.written = write.or(model.written),
+        }
+    }
+}
+
+fn any_step() -> impl Strategy<Value = (Step, u64, u64, u64)> {
+    let step = prop_oneof![
+        3 => (any::<bool>(), any::<bool>(), 0..FILE_PAGES)
+            .prop_map(|(from_file, shared, file_page)| Step::Map { from_file, shared, file_page }),
+        1 => Just(Step::Unmap),
+        2 => Just(Step::Protect),
+        1 => Just(Step::Discard),
+        1 => Just(Step::Fork),
+        2 => (1..12u64).prop_map(|new_pages| Step::Remap { new_pages }),
+        3 => Just(Step::Read),
+        6 => (100..200u8).prop_map(Step::Write),
+    ];
+    (step, 0..PAGES, 1..10u64, prop_oneof![Just(3), 0..8u64])
+}
+
+fn sum_of(key: &str, listing: &str) -> u64 {
+    let values = listing.lines().filter_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
+    values.map(|kib| kib.trim().parse::<u64>().unwrap() << 10).sum()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..Default::default() })]
+
+    #[test]
+    fn memory_behaves_as_the_model(version in 1..=2u32, steps in prop::collection::vec(any_step(), 0..80)) {
+        let mut trial = Trial { memory: new_memory(version), model: BTreeMap::new(), files: Vec::new() };
+        for (step, first, count, prot) in steps {
+            let range = BASE + first * PAGE_SIZE..BASE + PAGES.min(first + count) * PAGE_SIZE;
+            trial.memory.pager.has_other_threads = first % 2 == 0;
+            trial.take(step, range, Prot::from_bits_truncate(prot));
+            prop_assert_eq!(trial.memory.mapped_bytes, trial.model.len() as u64 * PAGE_SIZE);
+            let usage = trial.memory.usage();
+            let listing = String::from_utf8(trial.memory.detailed_listing().unwrap()).unwrap();
+            prop_assert_eq!(sum_of("Size:", &listing), usage.mapped);
+            prop_assert_eq!(sum_of("Rss:", &listing), usage.resident.total());
+            prop_assert!(usage.resident.total() <= usage.peak_resident);
+            prop_assert!(usage.peak_resident <= usage.peak_mapped);
+        }
+        let all = trial.memory.bounds(Zone::Program);
+        each_page(all.clone()).for_each(|(_, page)| trial.touch(page, None));
+
+        trial.memory.unmap(Zone::Program, all.clone());
+        for (file, expected) in &trial.files {
+            prop_assert_eq!(&*file.1.lock().unwrap(), expected);
+            prop_assert_eq!(Arc::strong_count(file), 1);
+        }
+        let mut left = trial.memory.pager.pages.range(all);
+        prop_assert!(left.all(|(_, (rights, byte))| rights.is_empty() && (version == 1 || *byte == 0)));
+        trial.memory.clear();
+        prop_assert!(version == 1 || trial.memory.pager.pages.range(BASE..BASE + PAGES * PAGE_SIZE).count() == 0);
+    }
+}
+
+#[test]
+fn the_translator_widens_its_pages_but_never_narrows_them() {
+    let mut memory = new_memory(2);
+    let page = memory.config.code_cache.range();
+    memory.map(page.clone(), Region::new(Prot::NONE, Backing::Zeros(None)));
+    assert!(!memory.pager.pages.contains_key(&page.start));
+    for (prot, rights) in
+        [(Prot::READ, Prot::READ_WRITE), (Prot::all(), Prot::all()), (Prot::NONE, Prot::all())]
+    {
+        memory.protect(page.clone(), prot).unwrap();
+        assert_eq!(memory.pager.pages[&page.start], (rights, 0));
+    }
+}
+
+#[test]
+fn a_write_that_races_with_unmapping_never_reaches_the_next_mapping() {
+    // The second is the control, in which the pager keeps quiet about the writer.
+    for (has_other_threads, expected) in [(true, 0), (false, GARBAGE)] {
+        let (mut memory, pages) = (new_memory(2), BASE..BASE + 3 * PAGE_SIZE);
+        (memory.pager.has_other_threads, memory.pager.contended) = (has_other_threads, Some(BASE));
+        for _ in 0..2 {
+            memory.map(pages.clone(), Region::new(Prot::READ_WRITE, Backing::Zeros(None)));
+            memory.prepare(pages.clone(), Access::Write).unwrap();
+        }
+        assert_eq!(memory.pager.pages[&BASE].1, expected);
+    }
+}

@@ -1,0 +1,164 @@
+//! `mmap`, for the program and for the translator.
+
+use crate::calls::pages;
+use crate::map::*;
+use crate::{UserMemory, view};
+use alloc::{boxed::Box, sync::Arc};
+use core::ops::Range;
+use linux_raw_sys::general::*;
+use ratel_abi::config::flags;
+use ratel_abi::ocall::MapPublic;
+use ratel_platform::SysResult;
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_syscalls::{Errno, Failure};
+
+/// What MAP_SHARED_VALIDATE accepts of a file that is not on persistent memory.
+const KNOWN_FLAGS: u32 = MAP_TYPE
+    | MAP_FIXED
+    | MAP_ANONYMOUS
+    | MAP_32BIT
+    | MAP_ABOVE4G
+    | MAP_GROWSDOWN
+    | MAP_DENYWRITE
+    | MAP_EXECUTABLE
+    | MAP_LOCKED
+    | MAP_NORESERVE
+    | MAP_POPULATE
+    | MAP_NONBLOCK
+    | MAP_STACK
+    | MAP_HUGETLB
+    | MAP_HUGE_2MB
+    | MAP_HUGE_1GB;
+
+/// The part of a file that is to be mapped, and how.
+pub struct MapRequest {
+    pub offsets: Range<u64>,
+    pub prot: Prot,
+    pub is_shared: bool,
+}
+
+type OpenMapping<'a> = dyn FnOnce(MapRequest) -> Result<Arc<dyn MappedFile>, Failure> + 'a;
+
+/// Where a mapping's pages come from.
+pub enum MapSource<'a> {
+    Anonymous,
+    /// A descriptor of the host's.
+    Host(i32),
+    /// A file whose pages the enclave supplies, so its mappings are never public. This is called
+    /// once the other arguments have been found good.
+    Inside(Box<OpenMapping<'a>>),
+}
+
+impl MapSource<'_> {
+    pub fn refused(errno: Errno) -> Self {
+        Self::Inside(Box::new(move |_| Err(errno.into())))
+    }
+}
+
+/// `anywhere` is the zone for a mapping that names no address in one of the caller's.
+pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6]) -> SysResult {
+    let [address, length, prot, flags, _, offset] = args;
+    let (prot, flags) = (Prot::from_bits_truncate(prot), flags as u32);
+    let host = caller.host();
+    let fixed = flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) != 0;
+    let shared = match flags & MAP_TYPE {
+        MAP_PRIVATE => false,
+        MAP_SHARED => true,
+        MAP_SHARED_VALIDATE if flags & MAP_ANONYMOUS == 0 => true,
+        _ => return Err(Errno::EINVAL.into()),
+    };
+    if length == 0
+        || !offset.is_multiple_of(PAGE_SIZE)
+        || fixed && !address.is_multiple_of(PAGE_SIZE)
+    {
+        return Err(Errno::EINVAL.into());
+    }
+    let size = size(&pages(0, length, Errno::ENOMEM)?);
+    let offset = if matches!(source, MapSource::Anonymous) { 0 } else { offset };
+    if offset.checked_add(size).is_none_or(|end| end > i64::MAX as u64) {
+        return Err(Errno::EOVERFLOW.into());
+    }
+    if flags & MAP_TYPE == MAP_SHARED_VALIDATE && args[3] & !u64::from(KNOWN_FLAGS) != 0 {
+        return Err(Errno::EOPNOTSUPP.into());
+    }
+    let is_charged = prot.contains(Prot::WRITE) && !shared && flags & MAP_NORESERVE == 0;
+    // There are no huge pages to be had, as on a machine that has reserved none.
+    if flags & MAP_HUGETLB != 0 || is_charged && size > caller.space.commit_limit {
+        return Err(Errno::ENOMEM.into());
+    }
+    if fixed && address < host.config.program.start {
+        return Err(Errno::EPERM.into());
+    }
+
+    let public = shared
+        && match source {
+            MapSource::Inside(_) => false,
+            _ if host.has(flags::PUBLIC_SHARED_MEMORY) => true,
+            // A copy would lose what the host's own processes write there.
+            MapSource::Host(_) => host.has(flags::PUBLIC_PLAIN_FILES) && !prot.contains(Prot::EXEC),
+            _ => false,
+        };
+    let named_zone = caller.zone_at(address);
+    if fixed && public != (named_zone == Zone::Public) {
+        let what = "mmap at a fixed address, across the edge of public memory";
+        return Err(Failure::unsupported(Errno::ENOMEM, what));
+    }
+    if public && prot.contains(Prot::EXEC) {
+        return Err(Failure::unsupported(Errno::EPERM, "mmap of executable public memory"));
+    }
+    let zone = match named_zone {
+        _ if public => Zone::Public,
+        Zone::Public => anywhere,
+        named if address != 0 => named,
+        _ => anywhere,
+    };
+    let mut memory = caller.space.lock();
+    let placement = match flags {
+        _ if flags & MAP_FIXED_NOREPLACE != 0 => Placement::Exactly(address),
+        _ if fixed => Placement::Replacing(address),
+        _ if flags & MAP_32BIT != 0 => Placement::Below(1 << 31),
+        _ => Placement::Near(page_floor(address)),
+    };
+    let range = memory.place(Request { zone, placement, size })?;
+    let at_offset = |file| FileRef::new(file, offset, range.start);
+
+    let request = MapRequest { offsets: offset..offset + size, prot, is_shared: shared };
+    let file = match source {
+        MapSource::Anonymous | MapSource::Host(_) if public => {
+            let fd = if let MapSource::Host(fd) = source { fd } else { -1 };
+            let request = MapPublic { start: range.start, size, prot: prot.bits(), fd, offset };
+            let (_, info) = host.fetch(request)?;
+            (fd >= 0).then(|| view::public(host, view::identity(host, info)))
+        }
+        MapSource::Anonymous => None,
+        MapSource::Host(fd) => view::open(host, fd, request)?,
+        MapSource::Inside(open) => Some(open(request)?),
+    };
+    if let Some(identity) = file.as_ref().filter(|_| !public).map(|file| file.identity()) {
+        let key = identity.key();
+        if shared && memory.would_alias(key, offset..offset + size, identity.writable, &range) {
+            let what = "a second shared mapping of the same bytes (try --shared-memory public)";
+            return Err(Failure::unsupported(Errno::EBUSY, what));
+        }
+        if memory.may_have_shared_copies() {
+            memory.write_back_file(Some(key));
+        }
+    }
+    let backing = match file.map(at_offset) {
+        file if public => Backing::Public(file),
+        file if shared => Backing::SharedCopy(file),
+        Some(file) => Backing::PrivateCopy(file),
+        None => Backing::Zeros(None),
+    };
+    let region = Region::new(prot, backing);
+    memory.check_data_limit(&range, &region)?;
+    memory.map(range.clone(), region);
+    if flags & MAP_LOCKED != 0 {
+        memory.set_locked(range.clone(), true);
+    }
+    if flags & (MAP_POPULATE | MAP_LOCKED) != 0 {
+        // As on Linux, what cannot be brought in is left to fault.
+        let _ = memory.prepare(range.clone(), Access::Read);
+    }
+    Ok(range.start)
+}

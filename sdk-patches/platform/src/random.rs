@@ -1,0 +1,29 @@
+//! Random bytes from RDRAND.
+
+use crate::Host;
+use ratel_secrets::records::key_stream;
+use zerocopy::transmute;
+
+/// For more bytes than this, a cipher is faster than RDRAND.
+const MOST_PLAIN_BYTES: usize = 64;
+
+impl Host {
+    pub fn random_word(&self) -> u64 {
+        self.hardware.random()
+    }
+
+    pub fn random_key(&self) -> [u8; 32] {
+        transmute!([(); 4].map(|()| self.random_word()))
+    }
+
+    pub fn fill_with_random(&self, bytes: &mut [u8]) {
+        if bytes.len() <= MOST_PLAIN_BYTES {
+            for part in bytes.chunks_mut(8) {
+                part.copy_from_slice(&self.random_word().to_ne_bytes()[..part.len()]);
+            }
+        } else {
+            let [key, nonce]: [[u8; 16]; 2] = transmute!(self.random_key());
+            key_stream(&key, &nonce, bytes);
+        }
+    }
+}

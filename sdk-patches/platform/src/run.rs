@@ -1,0 +1,93 @@
+//! What holds for every process of a run.
+
+use crate::{Host, Loader, Saver, Secrets, syscall};
+use core::sync::atomic::Ordering::Relaxed;
+use linux_raw_sys::general::__NR_uname;
+use ratel_abi::config::flags;
+use ratel_abi::manifest::Manifest;
+use ratel_abi::messages::Settings;
+use ratel_syscalls::Errno;
+use zerocopy::IntoBytes;
+
+pub struct Run {
+    pub settings: Settings,
+    /// `None` in a plain run. `--root` has one too.
+    pub manifest: Option<Manifest>,
+    secrets: Option<Secrets>,
+}
+
+impl Run {
+    /// In the first process. It drops the settings that the measured configuration does not allow.
+    pub fn begin(
+        host: &'static Host,
+        manifest: Option<Manifest>,
+        asked: Settings,
+        descriptor_limit: i32,
+    ) -> Self {
+        let may_show = host.allows_diagnostics();
+        let settings = Settings {
+            trace_calls: asked.trace_calls && may_show,
+            log_directory: asked.log_directory.filter(|_| host.has(flags::TRANSLATOR_LOGS)),
+            learns: asked.learns && may_show,
+            is_profiled: asked.is_profiled && may_show,
+            shows_backtrace: asked.shows_backtrace && may_show,
+            ..asked
+        };
+        host.configure(&settings, descriptor_limit);
+        let secrets = manifest.as_ref().map(|manifest| Secrets::obtain(host, manifest));
+        Self { settings, manifest, secrets }
+    }
+
+    pub fn save(&self, to: &mut Saver) {
+        let Self { settings, manifest: _, secrets } = self;
+        to.put(settings);
+        to.put(&to.host.descriptor_limit());
+        to.each(secrets, Saver::put);
+    }
+
+    /// In a child, which has the same measured manifest.
+    pub fn load(from: &mut Loader, manifest: Option<Manifest>) -> Self {
+        let (settings, descriptor_limit) = (from.get(), from.get());
+        from.host.configure(&settings, descriptor_limit);
+        Self { settings, manifest, secrets: from.each(Loader::get).pop() }
+    }
+
+    /// The manifest, unless there is none or it only stands for `--root`.
+    pub fn signed(&self) -> Option<&Manifest> {
+        self.manifest.as_ref().filter(|manifest| !manifest.is_only_a_root)
+    }
+
+    pub fn is_signed(&self) -> bool {
+        self.signed().is_some()
+    }
+
+    /// For code that runs only under a manifest.
+    pub fn manifest(&self) -> &Manifest {
+        self.manifest.as_ref().expect("only a manifest mounts what needs one")
+    }
+
+    /// Likewise.
+    pub fn secrets(&self) -> &Secrets {
+        self.secrets.as_ref().expect("a run with a manifest has secrets")
+    }
+
+    /// A key from the key server.
+    pub fn provisioned(&self, name: &str) -> &[u8] {
+        let mut names = self.manifest().key_server.iter().flat_map(|server| &server.names);
+        let index = names.position(|known| known == name).expect("the signer has listed it");
+        &self.secrets().provisioned[index]
+    }
+}
+
+impl Host {
+    fn configure(&self, settings: &Settings, descriptor_limit: i32) {
+        self.descriptor_limit.store(descriptor_limit, Relaxed);
+        self.is_profiled.store(settings.is_profiled, Relaxed);
+    }
+
+    /// `struct utsname`, as the host has it.
+    pub fn uname(&self) -> Result<[[u8; 65]; 6], Errno> {
+        let mut names = [[0; 65]; 6];
+        syscall!(self, __NR_uname, names.as_mut_bytes()).map(|_| names)
+    }
+}

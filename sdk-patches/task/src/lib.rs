@@ -1,0 +1,140 @@
+//! The runtime's fifth layer: the process, its threads, their signals, futexes and clocks.
+//!
+//! A [`Task`] is the calling thread, with the way to everything else. What only that thread touches,
+//! such as its registers, is a [`ThreadState`] that is passed beside it.
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+#![allow(non_upper_case_globals, reason = "Linux names its calls __NR_read and so on")]
+
+extern crate alloc;
+
+pub mod clocks;
+pub mod code_changes;
+pub mod exit_events;
+pub mod futex;
+mod hooks;
+pub mod lifecycle;
+pub mod limits;
+mod process;
+mod program;
+pub mod signals;
+pub mod stop_the_world;
+mod thread;
+pub mod vfork;
+pub mod wait;
+
+pub use hooks::{Cpu, NewThread, Observer, Translator};
+pub use process::{AioContext, Image, Kept, Process, ProcessSnapshot, checked_id};
+pub use program::Program;
+pub use thread::{Interrupt, Thread, ThreadSnapshot, ThreadState};
+
+use alloc::{sync::Arc, vec::Vec};
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use ratel_mm::{AddressSpace, Owner, UserMemory};
+use ratel_platform::{Host, Run};
+use ratel_vfs::{Caller, CallingTask, Vfs};
+
+/// All that the threads of an enclave have in common.
+pub struct Kernel {
+    pub host: &'static Host,
+    pub run: &'static Run,
+    pub space: &'static AddressSpace,
+    pub vfs: &'static Vfs,
+    pub cpu: &'static dyn Cpu,
+    pub translator: &'static dyn Translator,
+    /// Only those that are at work in this run.
+    pub observers: Vec<&'static dyn Observer>,
+    /// The process whose enclave this is.
+    pub process: Process,
+}
+
+impl Kernel {
+    pub fn current(&'static self) -> Task {
+        Task { kernel: self, host: self.host, thread: self.cpu.current() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Task {
+    pub kernel: &'static Kernel,
+    pub host: &'static Host,
+    pub thread: &'static Thread,
+}
+
+impl Task {
+    /// The process whose code the thread is running: the enclave's own, or a `vfork` child of it.
+    #[inline]
+    pub fn process(self) -> &'static Process {
+        self.thread.vfork_child().unwrap_or(&self.kernel.process)
+    }
+
+    pub fn pid(self) -> i32 {
+        self.process().pid()
+    }
+
+    /// The thread's id, as the program sees it.
+    pub fn tid(self) -> i32 {
+        self.thread.vfork_child().map_or(self.thread.tid(), Process::pid)
+    }
+
+    pub fn is_vfork_child(self) -> bool {
+        self.thread.host.vfork_child.load(Relaxed) != 0
+    }
+
+    /// As the program may use it.
+    #[inline]
+    pub fn memory(self) -> UserMemory {
+        UserMemory { space: self.kernel.space, thread: &self.thread.memory, owner: Owner::Program }
+    }
+
+    pub fn translator_memory(self) -> UserMemory {
+        UserMemory { owner: Owner::Translator, ..self.memory() }
+    }
+
+    /// For the program's calls on files.
+    #[inline]
+    pub fn caller(self) -> Caller {
+        let (kernel, files) = (self.kernel, &self.process().files);
+        Caller { host: self.host, vfs: kernel.vfs, memory: self.memory(), files, task: kernel }
+    }
+
+    /// `None` before the first is launched.
+    pub fn loaded_program(self) -> Option<Arc<Program>> {
+        self.kernel.process.image.lock(self.host).program.clone()
+    }
+
+    pub fn program(self) -> Arc<Program> {
+        self.loaded_program().expect("nothing asks before the launch")
+    }
+
+    pub fn set_program(self, program: Program) {
+        let _old = self.kernel.process.image.lock(self.host).program.replace(Arc::new(program));
+    }
+
+    #[inline]
+    pub fn observe(self, mut tell: impl FnMut(&dyn Observer)) {
+        self.kernel.observers.iter().for_each(|observer| tell(*observer));
+    }
+}
+
+impl CallingTask for Kernel {
+    fn real_uid(&'static self) -> u32 {
+        self.current().real_uid()
+    }
+
+    fn must_stop_waiting(&'static self) -> bool {
+        let task = self.current();
+        task.thread.host.work_pending.store(false, SeqCst);
+        let must_stop = signals::ends_wait(task, task.memory());
+        task.thread.host.work_pending.fetch_or(must_stop, SeqCst);
+        must_stop
+    }
+
+    fn wait_under(&'static self, mask: u64) {
+        signals::calls::wait_under(self.current(), mask);
+    }
+
+    fn may_lack_descriptors(&'static self) -> bool {
+        limits::may_lack_descriptors(self.current())
+    }
+}

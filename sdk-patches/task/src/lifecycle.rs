@@ -1,0 +1,178 @@
+//! How threads and the process begin and end.
+
+use crate::futex::{self, robust};
+use crate::signals::{self, Signal};
+use crate::{Task, ThreadState, stop_the_world, vfork};
+use alloc::format;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use linux_raw_sys::general::*;
+use ratel_abi::config::flags;
+use ratel_abi::messages::{self, Report};
+use ratel_abi::ocall::{self, area};
+use ratel_mm::{ProgramAddress, UserMemory};
+use ratel_platform::SysResult;
+use ratel_syscalls::{Errno, Failure, ProgramMemory};
+
+/// What makes the new task a thread of this process.
+const THREAD_FLAGS: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+const OPTIONAL_FLAGS: u32 = CLONE_SYSVSEM
+    | CLONE_SETTLS
+    | CLONE_PARENT_SETTID
+    | CLONE_CHILD_SETTID
+    | CLONE_CHILD_CLEARTID
+    | CLONE_DETACHED
+    | CLONE_PTRACE
+    | CLONE_UNTRACED
+    | CSIGNAL;
+
+/// Whether a `clone` asks for a thread. It refuses one that is not like those of a thread library.
+pub fn is_for_thread(task: Task, flags: u64) -> Result<bool, Failure> {
+    let flags = flags as u32;
+    let lacks = |flag, needed| flags & flag != 0 && flags & needed == 0;
+    if lacks(CLONE_THREAD, CLONE_SIGHAND) || lacks(CLONE_SIGHAND, CLONE_VM) {
+        Err(Errno::EINVAL.into())
+    } else if flags & CLONE_THREAD == 0 {
+        Ok(false)
+    } else if flags & !OPTIONAL_FLAGS != THREAD_FLAGS {
+        Err(Failure::Unsupported { errno: Errno::EINVAL, what: format!("clone flags {flags:#x}") })
+    } else {
+        vfork::refuse_in_child(task, Errno::EAGAIN, "a new thread").map(|()| true)
+    }
+}
+
+pub fn clone(task: Task, parent: &ThreadState, memory: UserMemory, args: [u64; 6]) -> SysResult {
+    let [flags, stack, parent_tid_address, child_tid_address, tls, _] = args;
+    if !is_for_thread(task, flags)? {
+        return Err(Errno::EINVAL.into());
+    }
+    let has = |flag: u32| flags & u64::from(flag) != 0;
+
+    let mut local = ThreadState::new(parent.context.clone());
+    local.context.registers.rax = 0;
+    if stack != 0 {
+        local.context.registers.rsp = stack;
+    }
+    local.fs_base = if has(CLONE_SETTLS) { tls } else { parent.fs_base };
+    local.clear_tid_address =
+        ProgramAddress(if has(CLONE_CHILD_CLEARTID) { child_tid_address } else { 0 });
+
+    let child = task.kernel.cpu.new_thread(local).ok_or(Errno::EAGAIN)?;
+    let (thread, host) = (child.thread(), task.host);
+    host.publish_mask();
+    let Ok((tid, extent)) = host.fetch(ocall::Spawn { thread: thread.index }) else {
+        child.abandon();
+        return Err(Errno::EAGAIN.into());
+    };
+    let area = host.checked_area(extent).unwrap_or_else(|| host.lied("a thread's area"));
+    let tid = tid as i32;
+    thread.bind(tid, area, task.thread.mask());
+    thread.gs_base.store(task.thread.gs_base.load(Relaxed), Relaxed);
+    thread.translator_mask.store(task.thread.translator_mask.load(Relaxed), Relaxed);
+    signals::add_thread(task, thread);
+    task.kernel.cpu.provide_tcs(task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst) + 2);
+
+    for (flag, address) in
+        [(CLONE_PARENT_SETTID, parent_tid_address), (CLONE_CHILD_SETTID, child_tid_address)]
+    {
+        if has(flag) {
+            // Linux ignores a bad address here.
+            let _ = memory.write_value(address, &tid);
+        }
+    }
+    child.start();
+    task.host.call_unchecked(ocall::Wake { thread: thread.index, others: 0 });
+    Ok(tid as u64)
+}
+
+/// The program has asked to end this thread, or all of them.
+pub fn begin_exit(task: Task, only_this_thread: bool, code: u64) {
+    task.kernel.process.transient.has_begun_exit.store(true, Relaxed);
+    if only_this_thread {
+        signals::retire_thread(task);
+    } else if !task.host.has(flags::TRANSLATOR_EXIT) {
+        // The translator would first stop every other thread, which is slow and can wait for ever.
+        exit_with_code(task, code);
+    }
+}
+
+pub fn has_siblings(task: Task) -> bool {
+    task.kernel.process.fresh.other_threads.load(Relaxed) != 0
+}
+
+pub fn has_begun_exit(task: Task) -> bool {
+    task.kernel.process.transient.has_begun_exit.load(Relaxed)
+}
+
+/// Says whether another thread is left.
+fn count_down(task: Task) -> bool {
+    let others = &task.kernel.process.fresh.other_threads;
+    others.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_ok()
+}
+
+pub fn exit_thread(task: Task, local: &ThreadState, code: u64) -> ! {
+    if !count_down(task) {
+        exit_with_code(task, code);
+    }
+    signals::remove_thread(task);
+    robust::release_all(task, task.thread);
+    clear_tid(task, local);
+    task.host.call_last(ocall::ExitThread {})
+}
+
+pub(crate) fn clear_tid(task: Task, local: &ThreadState) {
+    let address = local.clear_tid_address;
+    if address.0 != 0 && task.memory().store(address, &0u32).is_ok() {
+        futex::wake_one(task, address.0);
+    }
+}
+
+/// Ends this thread without the translator, because another is replacing or ending the process.
+pub(crate) fn end_thread_at_once(task: Task) -> ! {
+    if task.host.is_vfork_child() {
+        vfork::reclaim(task);
+        task.host.call_unchecked(ocall::HangUp { kills_child: false });
+    }
+    signals::retire_thread(task);
+    signals::remove_thread(task);
+    robust::release_all(task, task.thread);
+    count_down(task);
+    task.host.call_last(ocall::ExitThread {})
+}
+
+/// Makes the last thread like the first of a new process, for `execve`.
+pub fn become_first_thread(task: Task) {
+    let (thread, pid) = (task.thread, task.pid());
+    robust::release_all(task, thread);
+    thread.robust_list.store(0, Relaxed);
+    task.set_gs_base(0);
+    thread.changed_memory.lock(task.host).clear();
+    if thread.tid() != pid {
+        task.host.call_unchecked(ocall::BecomeLeader {});
+        signals::rename_thread(task, pid);
+    }
+}
+
+pub fn exit_with_code(task: Task, code: u64) -> ! {
+    exit_process(task, (code & 0xff) << 8)
+}
+
+pub fn exit_by_signal(task: Task, signal: Signal) -> ! {
+    exit_process(task, signal.number().into())
+}
+
+fn exit_process(task: Task, wait_status: u64) -> ! {
+    vfork::reclaim(task);
+    // Other processes may be waiting for these locks, which must not pass on while still in use.
+    let is_any_held = stop_the_world::others(task).any(|thread| robust::holds_any(task, thread));
+    let _stopped = is_any_held.then(|| stop_the_world::end_others(task));
+    robust::release_all(task, task.thread);
+    task.kernel.space.lock().write_back_file(None);
+    let mut report = Report::default();
+    task.observe(|observer| observer.on_exit(task, wait_status, &mut report));
+    let report = messages::encode(&report);
+    let area = task.host.area();
+    let report_length = report.len().min(area.call_buffer_size() as usize);
+    area.put(area::CALL, &report[..report_length]);
+    task.host.hardware.refuse_entries();
+    task.host.call_last(ocall::Exit { wait_status, report_length })
+}

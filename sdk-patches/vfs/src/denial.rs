@@ -1,0 +1,74 @@
+//! What a manifest keeps the program from, and what the user is told of that.
+
+use crate::{Vfs, path};
+use core::sync::atomic::Ordering::Relaxed;
+use ratel_abi::manifest::Manifest;
+use ratel_abi::ocall::{Denied, denial};
+use ratel_catalog::pattern;
+use ratel_catalog::walk::{Node, ResolvedPath};
+use ratel_platform::shown;
+use ratel_syscalls::Errno;
+use ratel_syscalls::files::FileOp;
+
+impl Vfs {
+    /// What is not listed is absent, whatever the host has.
+    pub fn deny(&self, path: &ResolvedPath, op: FileOp) -> Errno {
+        let is_listed = path.node != Node::Unlisted;
+        let kind = match op {
+            _ if op.creates() => denial::CREATE,
+            _ if op.writes() => denial::WRITE,
+            _ => denial::READ,
+        };
+        // Every program looks for the one, and Python does as well without the other.
+        let is_routine = path.path == b"/etc/ld.so.preload"
+            || path::names(&path.path).any(|name| name == b"__pycache__");
+        match self.run.signed().filter(|_| !is_routine) {
+            Some(manifest) if manifest.explains_denials => {
+                self.explain(manifest, path.name(), kind, is_listed)
+            }
+            Some(_) if !self.has_denied.swap(true, Relaxed) => {
+                self.host.call_unchecked(Denied { denial: denial::UNNAMED, ..Denied::default() });
+            }
+            _ => {}
+        }
+        match kind {
+            _ if is_listed => Errno::EROFS,
+            denial::CREATE => Errno::EACCES,
+            _ => Errno::ENOENT,
+        }
+    }
+
+    /// Programs look for many files that no machine has. So the user is told only if the host has such
+    /// a file, or the call would have made one.
+    fn explain(&self, manifest: &Manifest, path: &[u8], kind: u64, is_listed: bool) {
+        let (host, home) = (self.host, &manifest.directory);
+        let is_at_home = path.strip_prefix(&home[..]).is_some_and(|rest| rest.starts_with(b"/"));
+        let home_length = if is_at_home { home.len() } else { 0 };
+        let ask = |denial| {
+            host.call_unchecked(Denied { path_length: host.put(path), home_length, denial }) == 1
+        };
+        if (is_listed || ask(kind | denial::QUIET)) && host.is_news(&[path, &[kind as u8]].concat())
+        {
+            ask(kind);
+        }
+    }
+
+    /// Whether to read a plain file of this name counts as running it.
+    pub fn is_name_of_code(&self, name: &[u8]) -> bool {
+        let mut patterns = self.run.manifest.iter().flat_map(|manifest| &manifest.code_names);
+        patterns.any(|pattern| pattern::matches(pattern, name))
+    }
+
+    /// For code that the host can change or choose.
+    pub fn check_plain_code(&self, path: &[u8]) -> Result<(), Errno> {
+        if self.run.manifest.as_ref().is_none_or(|manifest| manifest.runs_plain_code) {
+            return Ok(());
+        }
+        self.host.log_once(format_args!(
+            "the manifest denies running {}, which the host can change or choose\n\
+             help: list it in `trusted`; or this line would allow it: run_plain_code = true",
+            shown(path)
+        ));
+        Err(Errno::EACCES)
+    }
+}

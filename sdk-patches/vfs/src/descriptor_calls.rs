@@ -1,0 +1,108 @@
+//! The calls on a descriptor whose file is not the host's. What is not listed here goes to the file's
+//! [`crate::File::control`], and never to the host, so no call takes bytes past a check or a cipher.
+
+use crate::{Class, Descriptor, HostCall, Transfer, coherence, copy, io};
+use linux_raw_sys::general::*;
+use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
+use ratel_platform::{SysResult, call_of};
+use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
+
+const CLOSE_RANGE_UNSHARE: u32 = 2;
+
+/// `fd` is the first such descriptor among the call's arguments.
+pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
+    let (cx, file, [_, second, third, ..]) = (&host_call.cx.clone(), fd.file(), call.args);
+    if let Some((writes, transfer)) = Transfer::of(cx.memory, call) {
+        let transfer = &mut if fd.allows(writes) { transfer? } else { Err(Errno::EBADF)? };
+        return if writes { io::write(cx, fd, transfer) } else { io::read(cx, fd, transfer) };
+    }
+    let command = (call.number as u32, second as u32);
+    match command {
+        // These concern the descriptor rather than the file.
+        (__NR_close, _) => close(host_call, fd, call),
+        (__NR_dup2 | __NR_dup3, target) => {
+            let is_another = |old: &Descriptor| old.number != call.args[0] as i32;
+            let replaced = cx.table().inside(target as i32).filter(is_another);
+            match replaced {
+                Some(old) => close(host_call, &old, call),
+                None => host_call.forward_on_placeholders(call),
+            }
+        }
+        (__NR_dup | __NR_kcmp, _) | (__NR_fcntl, F_DUPFD | F_DUPFD_CLOEXEC | F_GETFD | F_SETFD) => {
+            host_call.forward_on_placeholders(call)
+        }
+        (__NR_fcntl, F_GETFL) => Ok(io::status_flags(cx, fd)?.into()),
+        _ if fd.is_path_only() => Err(Errno::EBADF.into()),
+        (__NR_ioctl, FIOCLEX | FIONCLEX) | (__NR_epoll_ctl, _) => {
+            host_call.forward_on_placeholders(call)
+        }
+
+        (__NR_lseek, _) => Ok(io::seek(cx, fd, second as i64, third as u32)?),
+        (__NR_getdents | __NR_getdents64, _) => Ok(io::list(cx, fd, call)?),
+        (__NR_sendfile | __NR_splice | __NR_tee | __NR_copy_file_range, _) => {
+            coherence::around(cx, call, || copy::copy(cx, call))
+        }
+        (__NR_fsync | __NR_fdatasync, _) => file.sync(host_call, fd, call),
+        (__NR_fcntl, F_GETLK..=F_SETLKW | F_OFD_GETLK..=F_OFD_SETLKW) => {
+            file.lock(host_call, fd, call)
+        }
+        (__NR_flock | __NR_syncfs | __NR_sync_file_range | __NR_fadvise64 | __NR_readahead, _) => {
+            host_call.forward_on_placeholders(call)
+        }
+        (__NR_fcntl, F_SETFL) if fd.has_own_flags() => {
+            fd.open.set_flags(O_APPEND | O_NONBLOCK, third as u32);
+            Ok(0)
+        }
+        (__NR_ioctl, FIONBIO) if fd.has_own_flags() => {
+            let is_on = cx.memory.read_value::<u32>(third)? != 0;
+            fd.open.set_flags(O_NONBLOCK, if is_on { O_NONBLOCK } else { 0 });
+            Ok(0)
+        }
+        (__NR_ioctl, FIONREAD)
+            if fd.class() == Class::Seekable && fd.stat(cx)?.kind() == S_IFREG =>
+        {
+            let left = fd.stat(cx)?.size.wrapping_sub(fd.open.position(cx.host)?);
+            Ok(cx.memory.write_value(third, &(left as u32)).map(|()| 0)?)
+        }
+        _ => file.control(host_call, fd, call),
+    }
+}
+
+/// What Linux says to a call that is meant for another kind of file.
+pub fn refusal(call: &Call) -> Failure {
+    Failure::Errno(match call.number as u32 {
+        __NR_ioctl => Errno::ENOTTY,
+        // The C library then writes zeros itself.
+        __NR_fallocate | __NR_cachestat => Errno::EOPNOTSUPP,
+        __NR_connect..=__NR_getsockopt | __NR_accept4 | __NR_sendmmsg | __NR_recvmmsg => {
+            Errno::ENOTSOCK
+        }
+        __NR_fcntl if matches!(call.args[1] as u32, F_GETPIPE_SZ | F_SETPIPE_SZ) => Errno::EBADF,
+        __NR_fcntl | __NR_setns | __NR_inotify_rm_watch => Errno::EINVAL,
+        __NR_timerfd_gettime | __NR_timerfd_settime => Errno::EINVAL,
+        __NR_epoll_wait | __NR_epoll_pwait | __NR_epoll_pwait2 => Errno::EINVAL,
+        __NR_mq_timedsend..=__NR_mq_getsetattr | __NR_waitid => Errno::EBADF,
+        __NR_pidfd_send_signal | __NR_process_mrelease => Errno::EBADF,
+        _ => return Failure::unsupported(Errno::EBADF, "this call on a protected file"),
+    })
+}
+
+/// For a call that closes `fd` if it succeeds.
+fn close(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
+    let Some(closed) = fd.file().prepare_close(&host_call.cx, fd) else {
+        return host_call.forward_on_placeholders(call);
+    };
+    host_call.go_to_the_end().forward_on_placeholders(call).inspect(|_| closed())
+}
+
+pub fn close_range(host_call: &mut HostCall, call: &Call) -> SysResult {
+    let [first, last, flags] = [0, 1, 2].map(|index| call.args[index] as u32);
+    if flags & !CLOSE_RANGE_UNSHARE == 0 && first <= last {
+        let [first, last] = [first, last].map(|fd| fd.min(i32::MAX as u32) as i32);
+        let inside = host_call.cx.table().all_inside(first..=last);
+        for fd in inside {
+            let _ = close(host_call, &fd, &call_of(__NR_close, &[fd.number as u64]));
+        }
+    }
+    host_call.forward(call)
+}

@@ -1,0 +1,231 @@
+//! An open file, whatever its kind.
+
+use crate::directory::Entry;
+use crate::{Caller, HostCall, Path, Position, Request, Transfer, Vfs};
+use crate::{descriptor_calls, io, read_only};
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use core::any::Any;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use linux_raw_sys::general::*;
+use linux_raw_sys::net::MSG_DONTWAIT;
+use ratel_mm::MapSource;
+use ratel_mm::map::Prot;
+use ratel_platform::{Host, Loader, Mutex, Save, Saver, Stat, SysResult};
+use ratel_syscalls::{Call, Errno};
+
+/// The flags that an [`OpenFile`] keeps, since the host's descriptor may have others.
+pub(crate) const KEPT_FLAGS: u32 =
+    O_ACCMODE | O_PATH | O_APPEND | O_NOFOLLOW | O_DIRECT | O_NONBLOCK | O_DIRECTORY;
+
+/// How much of a file the host looks after. Each descriptor has a number of the host's in any case,
+/// so that `poll` and `dup` work alike on all. For all but the first class that is a *placeholder*.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The host's descriptor is the file, and calls on it go there as they are.
+    Host,
+    /// The host keeps its flags and says when it is ready, but the bytes go through the [`File`].
+    Stream,
+    /// The enclave keeps its flags and its position.
+    Seekable,
+    /// The enclave keeps its flags, and it has no position.
+    Device,
+}
+
+/// What [`File::prepare_close`] gives. It is called once the host has closed the descriptor, or
+/// dropped if that has not happened.
+pub type Closing<'a> = Box<dyn FnOnce() + 'a>;
+
+/// Only `stat` is required. The rest default to what Linux does for a read-only file that lacks the
+/// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When the
+/// last descriptor is closed, the file is dropped.
+pub trait File: Any + Save + Send + Sync {
+    fn class(&self) -> Class {
+        Class::Seekable
+    }
+
+    fn stat(&self, cx: &Caller, fd: &Descriptor) -> Result<Stat, Errno>;
+
+    /// Where SEEK_END counts from.
+    fn size(&self, cx: &Caller, fd: &Descriptor) -> Result<u64, Errno> {
+        self.stat(cx, fd).map(|stat| stat.size)
+    }
+
+    /// Gives fewer bytes only at the end, or past [`io::CHUNK`]. The position may be locked, so this
+    /// must touch neither the program's memory nor its map.
+    fn read_at(&self, cx: &Caller, fd: &Descriptor, _: u64, _: usize) -> Result<Vec<u8>, Errno> {
+        Err(if self.stat(cx, fd)?.kind() == S_IFDIR { Errno::EISDIR } else { Errno::EINVAL })
+    }
+
+    fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
+        Ok(io::read_by_offset(cx, fd, to)?)
+    }
+
+    fn write(&self, _: &Caller, _: &Descriptor, _from: &mut Transfer) -> SysResult {
+        Err(Errno::EROFS.into())
+    }
+
+    /// For a pipe or a socket: takes away bytes that a read with MSG_PEEK has just given.
+    fn discard(&self, cx: &Caller, fd: &Descriptor, count: usize) -> Result<(), Errno> {
+        let mut rest = Transfer::to_kernel(count);
+        rest.message_flags = MSG_DONTWAIT;
+        while self.read(cx, fd, &mut rest).map_err(|failure| cx.host.errno_of(failure))? != 0
+            && rest.remaining() != 0
+        {}
+        Ok(())
+    }
+
+    /// Of a directory, without the dots.
+    fn entries(&self, _: &Caller, _: &Descriptor) -> Result<Vec<Entry>, Errno> {
+        Err(Errno::ENOTDIR)
+    }
+
+    fn map(&self, _: &Caller, _: &Descriptor, _: Prot) -> MapSource<'static> {
+        MapSource::refused(Errno::ENODEV)
+    }
+
+    /// `fsync` or `fdatasync`.
+    fn sync(&self, _: &mut HostCall, _: &Descriptor, _: &Call) -> SysResult {
+        if self.class() == Class::Seekable { Ok(0) } else { Err(Errno::EINVAL.into()) }
+    }
+
+    /// The record locks of `fcntl`.
+    fn lock(&self, host_call: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
+        host_call.forward_on_placeholders(call)
+    }
+
+    /// A call that could have named the file by its path, such as `fstat` or `fchmod`.
+    fn apply(&self, request: &mut Request, fd: &Descriptor) -> SysResult {
+        read_only::apply_to_file(request, fd)
+    }
+
+    /// Any other call, such as `ioctl` or those for sockets.
+    fn control(&self, _: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
+        Err(descriptor_calls::refusal(call))
+    }
+
+    /// Whether a process that is sent the host's descriptor would have this same file.
+    fn is_passable(&self) -> bool {
+        self.class() == Class::Host
+    }
+
+    /// Comes before each of its descriptors is closed, as Linux's `flush` does.
+    fn prepare_close(&self, _: &Caller, _: &Descriptor) -> Option<Closing<'_>> {
+        None
+    }
+
+    /// Before a `fork`: any positions of its own must from now on be shared with the child.
+    fn share(&self, _: &Caller) -> Result<(), Errno> {
+        Ok(())
+    }
+}
+
+/// An open file description: what copies of a descriptor have in common.
+pub struct OpenFile {
+    pub file: Arc<dyn File>,
+    /// Where it was opened, if the enclave resolved that path. Empty for the root.
+    pub path: Option<Vec<u8>>,
+    flags: AtomicU32,
+    /// The program's memory is never touched while this is held.
+    pub(crate) position: Mutex<Position>,
+    /// A directory's entries, as they were when the listing began.
+    pub(crate) listing: Mutex<Arc<Vec<Entry>>>,
+}
+
+impl OpenFile {
+    pub fn new(file: Arc<dyn File>, path: Option<&[u8]>, flags: u32) -> Arc<Self> {
+        let (path, flags) = (path.map(Vec::from), AtomicU32::new(flags & KEPT_FLAGS));
+        Arc::new(Self { file, path, flags, position: Mutex::default(), listing: Mutex::default() })
+    }
+
+    /// As the program gave them. Of a file of the host's or a stream, only O_NOFOLLOW counts.
+    pub fn flags(&self) -> u32 {
+        self.flags.load(Relaxed)
+    }
+
+    pub(crate) fn set_flags(&self, mask: u32, new: u32) {
+        let _ = self.flags.fetch_update(Relaxed, Relaxed, |old| Some(old & !mask | new & mask));
+    }
+
+    pub fn position(&self, host: &Host) -> Result<u64, Errno> {
+        self.position.lock(host).get(host)
+    }
+
+    pub fn set_position(&self, host: &Host, offset: u64) -> Result<(), Errno> {
+        let mut position = self.position.lock(host);
+        position.get(host).and_then(|_| position.set(host, offset))
+    }
+}
+
+impl Save for OpenFile {
+    fn save(&self, to: &mut Saver) {
+        let Self { file, path, flags: _, position, listing: _ } = self;
+        to.context::<Vfs>().types.files.save(to, file, &**file);
+        to.put(path);
+        to.put(&self.flags());
+        to.put(position);
+    }
+
+    fn load(from: &mut Loader) -> Self {
+        let file = from.context::<Vfs>().types.files.load(from);
+        let (path, flags) = (from.get(), AtomicU32::new(from.get()));
+        Self { file, path, flags, position: from.get(), listing: Mutex::default() }
+    }
+}
+
+/// An open file, and the host's descriptor through which the caller has reached it.
+#[derive(Clone)]
+pub struct Descriptor {
+    pub number: i32,
+    pub open: Arc<OpenFile>,
+}
+
+impl Descriptor {
+    pub fn file(&self) -> &dyn File {
+        &*self.open.file
+    }
+
+    pub fn class(&self) -> Class {
+        self.file().class()
+    }
+
+    /// The file, if it is of this type.
+    pub fn downcast<T: File>(&self) -> Option<&T> {
+        (self.file() as &dyn Any).downcast_ref()
+    }
+
+    pub fn stat(&self, cx: &Caller) -> Result<Stat, Errno> {
+        self.file().stat(cx, self)
+    }
+
+    /// For a directory: where its path leads now.
+    pub fn resolve_again(&self, cx: &Caller) -> Result<Path, Errno> {
+        cx.resolve_directory(&cx.path_of_directory(self)?)
+    }
+
+    /// Whether the enclave keeps its flags, and so must check them.
+    pub(crate) fn has_own_flags(&self) -> bool {
+        matches!(self.class(), Class::Seekable | Class::Device)
+    }
+
+    pub(crate) fn is_path_only(&self) -> bool {
+        self.has_own_flags() && self.open.flags() & O_PATH != 0
+    }
+
+    /// True also where only the host can tell.
+    pub fn allows(&self, writes: bool) -> bool {
+        !self.has_own_flags() || allows(self.open.flags(), writes)
+    }
+
+    pub fn map(&self, cx: &Caller, prot: Prot) -> Result<MapSource<'static>, Errno> {
+        match () {
+            _ if self.is_path_only() => Err(Errno::EBADF),
+            _ if !self.allows(false) => Ok(MapSource::refused(Errno::EACCES)),
+            _ => Ok(self.file().map(cx, self, prot)),
+        }
+    }
+}
+
+pub(crate) fn allows(flags: u32, writes: bool) -> bool {
+    let access = flags & (O_ACCMODE | O_PATH);
+    access == O_RDWR || access == if writes { O_WRONLY } else { O_RDONLY }
+}

@@ -1,0 +1,92 @@
+//! The runtime's third layer: what all files have in common.
+//!
+//! A path leads through the one resolver to a [`FileSystem`], which opens a [`File`]. Descriptors,
+//! flags, positions, buffers and copies between files are handled here, once for every kind. A
+//! [`HostCall`] is the only way in which a call of the program's reaches the host, and it takes only
+//! descriptors that are the host's unless it is told otherwise.
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+#![allow(non_upper_case_globals, reason = "Linux names its calls __NR_read and so on")]
+
+extern crate alloc;
+
+mod catalog;
+mod close_on_exec;
+pub mod coherence;
+mod copy;
+mod denial;
+pub mod descriptor_calls;
+pub mod directory;
+mod file;
+mod file_system;
+mod host_call;
+mod host_file;
+pub mod io;
+mod kernel_file;
+mod mounts;
+pub mod path;
+pub mod path_calls;
+mod position;
+pub mod read_only;
+mod request;
+mod resolve;
+mod table;
+mod transfer;
+
+pub use catalog::CheckedCatalog;
+pub use close_on_exec::list_for_host;
+pub use file::{Class, Closing, Descriptor, File, OpenFile};
+pub use file_system::{Executable, FileSystem};
+pub use host_call::{AddressScreen, HostCall};
+pub use host_file::HostFile;
+pub use kernel_file::KernelFile;
+pub use mounts::{FileTypes, Vfs};
+pub use position::{Position, PositionFiles};
+pub use request::Request;
+pub use resolve::{Path, Target};
+pub use table::{FdTable, Files, FilesSnapshot, PipeEnd};
+pub use transfer::{MAX_TRANSFER, Transfer};
+
+use core::any::Any;
+use ratel_mm::UserMemory;
+use ratel_platform::{Guard, Host, Run};
+
+/// Who makes a call on files: a thread of the program's or of the translator's.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub host: &'static Host,
+    pub vfs: &'static Vfs,
+    pub memory: UserMemory,
+    /// Those of its process.
+    pub files: &'static Files,
+    pub task: &'static dyn CallingTask,
+}
+
+/// What files need to know of the calling thread, which a higher layer keeps.
+pub trait CallingTask: Any + Sync {
+    fn real_uid(&'static self) -> u32;
+    /// Handles the thread's pending work, and says whether a wait must end for a signal.
+    fn must_stop_waiting(&'static self) -> bool;
+    /// Uses this signal mask until the call ends.
+    fn wait_under(&'static self, mask: u64);
+    /// Whether Linux could give EMFILE now.
+    fn may_lack_descriptors(&'static self) -> bool;
+}
+
+impl Caller {
+    pub fn run(&self) -> &'static Run {
+        self.vfs.run
+    }
+
+    pub fn table(&self) -> Guard<'static, FdTable> {
+        self.files.table.lock(self.host)
+    }
+
+    pub fn is_open(&self, fd: i32) -> bool {
+        self.table().is_open(fd)
+    }
+
+    pub fn descriptor(&self, fd: i32) -> Result<Descriptor, ratel_syscalls::Errno> {
+        self.table().get(fd).ok_or(ratel_syscalls::Errno::EBADF)
+    }
+}

@@ -1,0 +1,170 @@
+//! From a path of the program's to a place in a file system.
+
+use crate::{Caller, Descriptor, FileSystem, path};
+use alloc::vec::Vec;
+use core::ops::Deref;
+use linux_raw_sys::general::*;
+use ratel_abi::config::defence;
+use ratel_catalog::walk::{self, Mounts, Node, ResolvedPath, Rules};
+use ratel_catalog::{Catalog, Mount};
+use ratel_syscalls::Errno;
+use ratel_syscalls::files::FileOp;
+
+/// Where a path leads.
+pub struct Path {
+    pub file_system: &'static dyn FileSystem,
+    /// Where it starts, if the file system resolves whole paths. Otherwise it is absolute.
+    pub directory: i32,
+    /// Whether a link at its end is to be followed. The resolver has done so, where it could.
+    pub follows: bool,
+    pub resolved: ResolvedPath,
+}
+
+impl Deref for Path {
+    type Target = ResolvedPath;
+
+    fn deref(&self) -> &ResolvedPath {
+        &self.resolved
+    }
+}
+
+/// What a call names.
+pub enum Target {
+    Descriptor(Descriptor),
+    Path(Path),
+}
+
+/// What the walk through the catalog asks of the file systems.
+struct Walker<'a>(&'a Caller);
+
+impl Catalog for Walker<'_> {
+    fn read(&mut self, offset: u64, into: &mut [u8]) {
+        (&self.0.vfs.catalog).read(offset, into);
+    }
+}
+
+impl Walker<'_> {
+    fn at(&self, path: &ResolvedPath) -> &'static dyn FileSystem {
+        self.0.vfs.file_system(&path.node)
+    }
+}
+
+impl Mounts for Walker<'_> {
+    fn link_target(
+        &mut self,
+        path: &ResolvedPath,
+        is_last: bool,
+    ) -> Result<Option<Vec<u8>>, Errno> {
+        self.at(path).follow_link(self.0, path, is_last)
+    }
+
+    fn is_hosts_link(&self, path: &ResolvedPath) -> bool {
+        self.0.run().is_signed()
+            && self.at(path).is_hosts_link(self.0, path)
+            && self.0.host.defends(defence::HOST_LINKS)
+    }
+
+    fn is_public(&self, path: &ResolvedPath) -> bool {
+        self.at(path).is_public(self.0, path)
+    }
+
+    fn is_magic_link(&self, path: &ResolvedPath) -> bool {
+        self.at(path).is_magic_link(path)
+    }
+}
+
+impl Caller {
+    pub fn resolve(&self, directory: i32, path: Vec<u8>, follows: bool) -> Result<Path, Errno> {
+        let rules = Rules { follows, ..Rules::default() };
+        self.leave_to_host(directory, path, rules)
+            .or_else(|path| self.walk(directory, &path, rules))
+    }
+
+    /// The directory at an absolute path that was resolved before.
+    pub fn resolve_directory(&self, path: &[u8]) -> Result<Path, Errno> {
+        self.resolve(AT_FDCWD, [path, b"/."].concat(), true)
+    }
+
+    /// Gives the path back unless the host is to resolve it.
+    pub(crate) fn leave_to_host(
+        &self,
+        directory: i32,
+        path: Vec<u8>,
+        rules: Rules,
+    ) -> Result<Path, Vec<u8>> {
+        match &self.vfs.host_root {
+            Some((root, mounts)) if !self.enters_mount(mounts, directory, &path, rules) => {
+                let resolved = ResolvedPath::left_to(Mount::Plain, path);
+                Ok(Path { file_system: *root, directory, follows: rules.follows, resolved })
+            }
+            _ => Err(path),
+        }
+    }
+
+    pub(crate) fn walk(&self, directory: i32, path: &[u8], rules: Rules) -> Result<Path, Errno> {
+        let is_scoped = rules.flags & (RESOLVE_BENEATH | RESOLVE_IN_ROOT) != 0;
+        let start = match directory {
+            _ if path.first().is_none_or(|byte| *byte == b'/' && !is_scoped) => Vec::new(),
+            AT_FDCWD => self.working_directory(),
+            fd => self.path_of_directory(&self.descriptor(fd)?)?,
+        };
+        let top = self.vfs.catalog.top();
+        let mut resolved = walk::resolve_by(&mut Walker(self), top, &start, path, rules)?;
+        let file_system = self.vfs.file_system(&resolved.node);
+        if file_system.resolves_whole_paths() {
+            let slash: &[u8] = if path.ends_with(b"/") { b"/" } else { b"" };
+            resolved = ResolvedPath::left_to(Mount::Plain, [resolved.name(), slash].concat());
+        }
+        Ok(Path { file_system, directory: AT_FDCWD, follows: rules.follows, resolved })
+    }
+
+    /// Under a root that is the host's. The host is not asked, so no link leads into a mount.
+    fn enters_mount(&self, mounts: &[&str], directory: i32, path: &[u8], rules: Rules) -> bool {
+        if !path.starts_with(b"/") || rules.flags & RESOLVE_IN_ROOT != 0 {
+            let has_path = |fd| self.table().inside(fd).is_some_and(|it| it.open.path.is_some());
+            return directory != AT_FDCWD && has_path(directory);
+        }
+        mounts.iter().any(|mount| {
+            let mut names = path::names(path);
+            path::names(mount.as_bytes()).all(|name| names.next() == Some(name))
+        })
+    }
+
+    pub(crate) fn path_of_directory(&self, fd: &Descriptor) -> Result<Vec<u8>, Errno> {
+        // One that the host has given could be anywhere.
+        let unknown = || fd.stat(self).and_then(|it| it.check_directory()).and(Err(Errno::EACCES));
+        fd.open.path.clone().map_or_else(unknown, Ok)
+    }
+
+    pub fn working_directory(&self) -> Vec<u8> {
+        self.files.directory.lock(self.host).clone()
+    }
+
+    /// For a target that the program is to be given: `realpath` and its like follow it by themselves.
+    pub fn check_link(&self, link: &ResolvedPath, target: &[u8]) -> Result<(), Errno> {
+        let ((directory, name), mut walker) = (path::split(&link.path), Walker(self));
+        if !walker.is_hosts_link(link) {
+            return Ok(());
+        } else if self.vfs.is_name_of_code(name) {
+            self.vfs.check_plain_code(&link.path)?;
+        }
+        let is_trap = walk::leads_to_secret(&mut walker, self.vfs.catalog.top(), directory, target);
+        if is_trap { Err(Errno::EACCES) } else { Ok(()) }
+    }
+
+    pub(crate) fn check_directory(&self, path: &Path, enters: bool) -> Result<(), Errno> {
+        match path.node {
+            Node::Unlisted => Err(self.vfs.deny(path, FileOp::Enter)),
+            _ => path.file_system.check_directory(self, path, enters),
+        }
+    }
+
+    /// The walk leaves this to the host. But Linux finds it out before it looks at a call's other path.
+    pub fn is_under_a_file(&self, path: &Path) -> bool {
+        let parent = || self.resolve(AT_FDCWD, path::split(&path.path).0.into(), true);
+        path.mount().is_some()
+            && !path.is_root()
+            && !path.file_system.resolves_whole_paths()
+            && parent().and_then(|it| self.check_directory(&it, false)) == Err(Errno::ENOTDIR)
+    }
+}

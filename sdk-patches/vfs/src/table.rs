@@ -1,0 +1,188 @@
+//! A process's descriptors. Their numbers are the host's. The table says which are open, so that the
+//! host cannot hand one out twice, and which file each stands for.
+
+use crate::{Caller, Class, Descriptor, OpenFile, PositionFiles, Vfs};
+use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
+use core::ops::RangeInclusive;
+use linux_raw_sys::general::S_IFSOCK;
+use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields};
+use ratel_syscalls::{Errno, Watches};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PipeEnd {
+    Reading,
+    Writing,
+}
+
+#[derive(Clone)]
+pub(crate) struct Slot {
+    pub open: Arc<OpenFile>,
+    /// What the program's own calls have shown, so that the host has no say in it.
+    pub pipe_end: Option<PipeEnd>,
+    /// `None` until the host has been asked.
+    pub is_socket: Option<bool>,
+}
+
+#[derive(Clone, Default)]
+pub struct FdTable(BTreeMap<i32, Slot>);
+
+impl FdTable {
+    pub fn is_open(&self, fd: i32) -> bool {
+        self.0.contains_key(&fd)
+    }
+
+    /// In rising order.
+    pub fn numbers(&self) -> impl Iterator<Item = i32> {
+        self.0.keys().copied()
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn get(&self, fd: i32) -> Option<Descriptor> {
+        self.0.get(&fd).map(|slot| Descriptor { number: fd, open: slot.open.clone() })
+    }
+
+    /// `None` if it is closed.
+    #[inline]
+    pub fn class(&self, fd: i32) -> Option<Class> {
+        self.0.get(&fd).map(|slot| slot.open.file.class())
+    }
+
+    /// The descriptor, if it is open and its file is not the host's.
+    #[inline]
+    pub fn inside(&self, fd: i32) -> Option<Descriptor> {
+        self.class(fd).filter(|class| *class != Class::Host).and_then(|_| self.get(fd))
+    }
+
+    pub fn all_inside(&self, fds: RangeInclusive<i32>) -> Vec<Descriptor> {
+        self.0.range(fds).filter_map(|(fd, _)| self.inside(*fd)).collect()
+    }
+
+    pub fn pipe_end(&self, fd: i32) -> Option<PipeEnd> {
+        self.0.get(&fd)?.pipe_end
+    }
+
+    /// Makes an open descriptor stand for another file, and gives the old one.
+    pub fn set_file(&mut self, fd: i32, open: Arc<OpenFile>) -> Option<Arc<OpenFile>> {
+        self.0.get_mut(&fd).map(|slot| core::mem::replace(&mut slot.open, open))
+    }
+
+    /// Dropping a file may need the host or another lock, so the caller does that later.
+    #[must_use]
+    pub fn remove(&mut self, fds: RangeInclusive<i32>) -> impl Iterator<Item = Arc<OpenFile>> {
+        self.0.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
+    }
+
+    pub(crate) fn slot(&self, fd: i32) -> Option<&Slot> {
+        self.0.get(&fd)
+    }
+
+    pub(crate) fn insert(&mut self, fd: i32, slot: Slot) -> Option<Arc<OpenFile>> {
+        self.0.insert(fd, slot).map(|old| old.open)
+    }
+}
+
+impl Save for FdTable {
+    fn save(&self, to: &mut Saver) {
+        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket })| {
+            to.put(&(*fd, *pipe_end, *is_socket));
+            to.shared(open);
+        });
+    }
+
+    fn load(from: &mut Loader) -> Self {
+        let slots = from.each(|from| {
+            let (fd, pipe_end, is_socket) = from.get();
+            (fd, Slot { open: from.shared(), pipe_end, is_socket })
+        });
+        Self(slots.into_iter().collect())
+    }
+}
+
+/// What a process has of files. The fields are locked in this order.
+#[derive(Default)]
+pub struct Files {
+    pub table: Mutex<FdTable>,
+    pub(crate) watches: Mutex<Watches>,
+    /// The working directory, unless the host keeps it. Empty for the root.
+    pub(crate) directory: Mutex<Vec<u8>>,
+    pub positions: Mutex<PositionFiles>,
+}
+
+/// What a child gets of that. `execve` keeps it too, but for the descriptors that it closes.
+#[derive(Clone, Default)]
+pub struct FilesSnapshot {
+    pub table: FdTable,
+    watches: Watches,
+    directory: Vec<u8>,
+}
+
+saved_fields!(FilesSnapshot { table, watches, directory });
+
+impl FilesSnapshot {
+    /// For the first process. `None` unless Linux could have given it these descriptors.
+    pub fn first(vfs: &Vfs, descriptors: &[i32]) -> Option<Self> {
+        let mut table = FdTable::default();
+        for &fd in descriptors {
+            let by_convention = [PipeEnd::Reading, PipeEnd::Writing, PipeEnd::Writing];
+            let (open, pipe_end) = (vfs.unknown_file.clone(), by_convention.get(fd as usize));
+            let slot = Slot { open, pipe_end: pipe_end.copied(), is_socket: None };
+            if !(0..vfs.host.descriptor_limit()).contains(&fd) || table.insert(fd, slot).is_some() {
+                return None;
+            }
+        }
+        let directory = vfs.run.manifest.as_ref().map(|manifest| manifest.directory.clone());
+        Some(Self { table, watches: Watches::new(), directory: directory.unwrap_or_default() })
+    }
+}
+
+impl Files {
+    /// `action` runs while no descriptor can come or go.
+    pub fn snapshot<T>(
+        &self,
+        host: &Host,
+        action: impl FnOnce(&FdTable) -> T,
+    ) -> (FilesSnapshot, T) {
+        let Self { table, watches, directory, positions: _ } = self;
+        let table = table.lock(host);
+        let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
+        (FilesSnapshot { table: table.clone(), watches, directory }, action(&table))
+    }
+
+    pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
+        let Self { table, watches, directory, positions } = self;
+        let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
+        *watches.lock(host) = snapshot.watches;
+        *directory.lock(host) = snapshot.directory;
+        *positions.lock(host) = PositionFiles::default();
+    }
+}
+
+impl Caller {
+    /// Before a `fork`, after which two processes move each position.
+    pub fn share_positions(&self) -> Result<(), Errno> {
+        let inside = self.table().all_inside(0..=i32::MAX);
+        self.files.positions.lock(self.host).begin_fork();
+        inside.iter().try_for_each(|fd| {
+            if fd.class() == Class::Seekable {
+                fd.open.position.lock(self.host).share(self)?;
+            }
+            fd.file().share(self)
+        })
+    }
+
+    /// The host is asked once at most.
+    pub fn is_socket(&self, fd: i32) -> bool {
+        let known = self.table().0.get(&fd).and_then(|slot| slot.is_socket);
+        known.unwrap_or_else(|| {
+            let is_socket = self.host.fstat(fd).is_ok_and(|stat| stat.kind() == S_IFSOCK);
+            if let Some(slot) = self.table().0.get_mut(&fd) {
+                slot.is_socket = Some(is_socket);
+            }
+            is_socket
+        })
+    }
+}
