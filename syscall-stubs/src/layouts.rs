@@ -187,7 +187,7 @@ pub const SCHED_ATTR: Layout = Layout {
     ..plain("sched_attr", 56)
 };
 
-/// Version 1 is refused: its sets are half the size of [`CAPABILITIES`].
+/// The runtime sends version 1 as version 3, since its sets are half the size of [`CAPABILITIES`].
 pub const CAPABILITY_HEADER: Layout = Layout {
     prepare: |b| field::<u32>(b, 0) != linux::_LINUX_CAPABILITY_VERSION_1,
     ..plain("cap_header", 8)

@@ -308,10 +308,8 @@ syscalls! {
             => Count, OwnThread [EINVAL];
         116 setgroups(Int, array(ToHost, 0, 4, Reject(1 << 16), Content::Plain))
             => Zero, OwnThread [EINVAL];
-        125 capget(Updated(&CAPABILITY_HEADER), Out(&CAPABILITIES)) => Zero, OwnThread [ESRCH]
-            .note("version 1 gets EINVAL");
-        126 capset(Updated(&CAPABILITY_HEADER), In(&CAPABILITIES)) => Zero, OwnThread [ESRCH]
-            .note("version 1 gets EINVAL");
+        125 capget(Updated(&CAPABILITY_HEADER), Out(&CAPABILITIES)) => Zero, OwnThread [ESRCH];
+        126 capset(Updated(&CAPABILITY_HEADER), In(&CAPABILITIES)) => Zero, OwnThread [ESRCH];
         110 getppid() => PID, Anywhere [];
         111 getpgrp() => PID, Anywhere [];
         121 getpgid(Int) => PID, OwnThread [ESRCH];

@@ -1,7 +1,7 @@
 //! `signalfd`. Under a manifest, the host must not use one to give a signal that the manifest denies.
 
 use crate::task_of;
-use alloc::sync::Arc;
+use alloc::{sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_platform::{Stat, SysResult};
 use ratel_syscalls::{Call, Errno};
@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 
 /// The size of a `struct signalfd_siginfo`.
 const RECORD_SIZE: usize = 128;
+const MOST_AT_ONCE: usize = 512 * RECORD_SIZE;
 
 #[derive(Serialize, Deserialize)]
 pub struct SignalFd;
@@ -46,21 +47,27 @@ impl File for SignalFd {
         cx.host.fstat(fd.number)
     }
 
-    /// One record at a time, so that a denied one can be left out.
+    /// Leaves out the records of denied signals.
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
-        if to.room(RECORD_SIZE)? < RECORD_SIZE {
-            return Err(Errno::EINVAL.into());
-        }
+        let mut records = vec![[0u32; RECORD_SIZE / 4]; to.room(MOST_AT_ONCE)? / RECORD_SIZE];
+        let lie = || -> ! { cx.host.lied("a malformed record of a signal") };
+        let is_admitted = |&&[number, _, _, sender, ..]: &&[u32; RECORD_SIZE / 4]| {
+            let signal = Signal::new(number.into()).unwrap_or_else(|| lie());
+            admission::admits(task_of(cx), signal, sender as i32)
+        };
         loop {
-            let mut record = [0u32; RECORD_SIZE / 4];
-            let arguments =
-                &mut [fd.number.into(), record.as_mut_bytes().into(), RECORD_SIZE.into()];
-            let count = cx.host.blocking_syscall(__NR_read, arguments)?;
-            let [number, _, _, sender, ..] = record;
-            let signal = Signal::new(number.into()).filter(|_| count == RECORD_SIZE as u64);
-            let signal = signal.unwrap_or_else(|| cx.host.lied("a malformed record of a signal"));
-            if admission::admits(task_of(cx), signal, sender as i32) {
-                return Ok(to.fill(record.as_bytes()).map(|()| count)?);
+            let (length, buffer) = (records.as_bytes().len(), records.as_mut_bytes());
+            let arguments = &mut [fd.number.into(), buffer.into(), length.into()];
+            let count = cx.host.blocking_syscall(__NR_read, arguments)? as usize;
+            if count == 0 || !count.is_multiple_of(RECORD_SIZE) {
+                lie();
+            }
+            let admitted =
+                Vec::from_iter(records[..count / RECORD_SIZE].iter().filter(is_admitted).copied());
+            if !admitted.is_empty() {
+                return Ok(to
+                    .fill(admitted.as_bytes())
+                    .map(|()| admitted.as_bytes().len() as u64)?);
             }
         }
     }

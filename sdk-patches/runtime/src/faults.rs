@@ -115,6 +115,10 @@ fn exception(local: &ThreadState, vector: u8) -> Verdict {
 }
 
 fn touch(task: Task, range: Range<u64>, access: Access) -> Verdict {
+    // No range holds the very last address.
+    if range.start == u64::MAX {
+        return page_fault(Signal::SEGV, SEGV_MAPERR, range.start, access, false);
+    }
     let mut memory = task.kernel.space.lock();
     let was_ready = memory.is_ready(&range, access);
     let (address, violation) = match memory.prepare(range.clone(), access) {

@@ -85,10 +85,16 @@ impl<'a> ScratchDirs<'a> {
         }
         let users = self.files_of_the_user(history);
         for (top, before) in &self.encrypted {
-            let new = contents(top).unwrap_or_default().into_iter().rev();
+            // A directory may lie too deep to be listed by its path. It goes with one above it.
+            let listed = WalkDir::new(top).min_depth(1).contents_first(true).into_iter().flatten();
+            let new = listed.map(|entry| entry.into_path());
             let new = new
                 .filter(|it| !before.contains(it) && !it.ancestors().any(|it| users.contains(it)));
-            let removed = new.filter(|path| remove(path).is_ok()).count();
+            let has_users_file = |path: &Path| users.iter().any(|it| it.starts_with(path));
+            let is_removed = |path: &PathBuf| {
+                remove(path).is_ok() || !has_users_file(path) && fs::remove_dir_all(path).is_ok()
+            };
+            let removed = new.filter(is_removed).count();
             if removed > 0 {
                 say(format_args!(
                     "what the watched run made in {} was not encrypted, so it has been removed",
@@ -108,13 +114,16 @@ impl<'a> ScratchDirs<'a> {
 
     /// Where the run has moved what was there before it. That may be the only copy.
     fn files_of_the_user(&self, history: &History) -> HashSet<PathBuf> {
-        let mut moved = HashSet::<&Path>::new();
+        let mut moved = HashSet::<PathBuf>::new();
         for (old, new) in &history.moves {
             let is_made = old.ancestors().any(|it| history.usage(it).is_new);
             if !is_made || old.ancestors().any(|it| moved.contains(it)) {
-                moved.insert(new);
+                moved.insert(new.clone());
+            } else {
+                let inside = moved.iter().filter_map(|it| it.strip_prefix(old).ok());
+                moved.extend(Vec::from_iter(inside.map(|rest| new.join(rest))));
             }
         }
-        moved.into_iter().map(|path| self.plan.root.on_host(path)).collect()
+        moved.into_iter().map(|path| self.plan.root.on_host(&path)).collect()
     }
 }

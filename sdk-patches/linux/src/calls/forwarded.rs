@@ -1,7 +1,7 @@
 //! The calls that the host would make. Each goes to the file or the file system that it names, and
 //! only what names nothing of the enclave's reaches the host as it is.
 
-use super::{SyscallContext, semaphores};
+use super::{SyscallContext, capabilities, semaphores, socket_options};
 use crate::procfs::listing;
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
@@ -21,7 +21,12 @@ pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Cal
             let resolved = Resolved::new(host_call, call, file)?;
             policy.at_allowed_paths(host_call, call, &resolved)?
         }
-        None => on_descriptors(cx, host_call, row, call)?,
+        None => on_descriptors(cx, host_call, row, call).map_err(|failure| {
+            match call.number as u32 {
+                __NR_getsockopt => socket_options::refine(cx.task.host, call, failure),
+                _ => failure,
+            }
+        })?,
     };
     policy.usage.note(&host_call.cx, call, result);
     Ok(result)
@@ -66,6 +71,9 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
         // The host could read its own.
         __NR_memfd_create if run.is_signed() && !task.host.has(flags::PUBLIC_SHARED_MEMORY) => {
             cx.linux.encrypted.open_nameless(host_call, second as u32 & MFD_CLOEXEC != 0)
+        }
+        __NR_capget | __NR_capset if let Some(outcome) = capabilities::in_version_1(task, call) => {
+            outcome
         }
         __NR_setuid | __NR_setreuid | __NR_setresuid => {
             host_call.forward(call).inspect(|_| task.forget_real_uid())

@@ -1,12 +1,14 @@
 //! The program's calls: each is forwarded, emulated or refused, as its row says.
 
 mod aio;
+mod capabilities;
 mod emulated;
 mod forwarded;
 mod own_process;
 mod restart;
 mod semaphores;
 pub mod short;
+mod socket_options;
 mod vmsplice;
 
 use crate::Linux;

@@ -167,7 +167,8 @@ fn open(task: Task, path: &[u8], follow: bool) -> Result<(KernelFile, Vec<u8>), 
 }
 
 fn open_on_host(task: Task, path: &[u8], follow: bool) -> Result<(KernelFile, Vec<u8>), Problem> {
-    syscall!(task.host, __NR_faccessat2, AT_FDCWD, path, X_OK, AT_EACCESS).map_err(Problem::Os)?;
+    let flags = AT_EACCESS | if follow { 0 } else { AT_SYMLINK_NOFOLLOW };
+    syscall!(task.host, __NR_faccessat2, AT_FDCWD, path, X_OK, flags).map_err(Problem::Os)?;
     // A FIFO must not make this wait.
     let flags = O_RDONLY | O_NONBLOCK | if follow { 0 } else { O_NOFOLLOW };
     let file = HostFd::open(task.host, path, flags, 0).map_err(|errno| match errno {

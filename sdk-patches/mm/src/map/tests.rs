@@ -135,7 +135,7 @@ fn new_memory(sgx_version: u32) -> Memory<StrictPager> {
     let pool =
         each_page(config.static_pool.range()).map(|(_, page)| (page, (Prot::all(), GARBAGE)));
     let pages = pool.filter(|(page, _)| *page < config.runtime_heap.start).collect();
-    Memory::new(&config, StrictPager { pages, ..StrictPager::default() })
+    Memory::new(&config, Box::new(StrictPager { pages, ..StrictPager::default() }))
 }
 
 /// What Linux would keep for one page.

@@ -251,8 +251,8 @@ pub fn pop(
 
 #[cfg(test)]
 mod tests {
-    use super::Signal;
     use super::*;
+    use crate::signals::Signal;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use ratel_x86::context::XSAVE_MASK;
@@ -265,7 +265,7 @@ mod tests {
 
     impl ProgramMemory for Stack {
         fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
-            let whole = crate::snapshot::read_at(&self.0.borrow(), address, into) == into.len();
+            let whole = ratel_mm::read_at(&self.0.borrow(), address, into) == into.len();
             if whole { Ok(()) } else { Err(Errno::EFAULT) }
         }
 
