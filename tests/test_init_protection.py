@@ -92,6 +92,28 @@ def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
     assert (init.returncode, os.listdir(project / "data")) == (0, [])
 
 
+def test_plaintext_is_removed_however_deep_it_lies(project):
+    script = """
+        os.chdir("data")
+        for _ in range(30):
+            os.mkdir("d" * 200), os.chdir("d" * 200)
+        write("secret", "x")
+    """
+    result, _ = project.init(script, "--encrypt", "data")
+    assert "has been removed" in result.stderr
+    assert os.listdir(project / "data") == []
+
+
+def test_a_file_of_the_user_survives_being_moved_with_a_new_directory(project):
+    project.write({"data/only-copy": "kept"})
+    script = """
+        os.mkdir("data/a"), write("data/a/made", "x")
+        os.rename("data/only-copy", "data/a/moved"), os.rename("data/a", "data/b")
+    """
+    project.init(script, "--encrypt", "data")
+    assert {it.name: it.read_text() for it in (project / "data/b").iterdir()} == {"moved": "kept"}
+
+
 def test_an_odd_name_widens_nothing(project):
     project.write({os.fsdecode(b"in/\xff"): "a", "in/other": "hidden", "~/file": "b"})
     script = r"""

@@ -1,6 +1,7 @@
 """Encrypted files and shared positions, against a host that changes them."""
 
 import random
+import resource
 import time
 
 import pytest
@@ -347,3 +348,39 @@ def test_children_with_pipes_use_up_no_descriptors(project):
     ratel = [project.ratel, "run", "app.img", *project.script(script)]
     result = project.run_anything(["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *ratel])
     assert result.stdout == "{b'A=b\\n'}\n", result
+
+
+def lower_the_limit():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+
+def test_pipes_files_and_spawns_take_none_of_ratels_descriptors(project):
+    project.write({"trusted": "x"})
+    (project / "data").mkdir()
+    project.sign(trusted=["trusted"], encrypted=["data"])
+    script = """
+        import subprocess
+        held = [os.pipe() for _ in range(40)]
+        held += [os.open("trusted", os.O_RDONLY) for _ in range(40)]
+        held += [os.open(f"data/{it}", os.O_RDWR | os.O_CREAT) for it in range(40)]
+        if os.fork() == 0:
+            os._exit(os.write(held[0][1], os.read(held[40], 1)))
+        print(os.wait()[1] >> 8, os.read(held[0][0], 1), os.read(held[40], 1))
+        outputs = [subprocess.run(["head", "trusted"], capture_output=True) for _ in range(30)]
+        print({it.stdout for it in outputs})
+    """
+    result = project.run(script, preexec_fn=lower_the_limit)
+    assert (result.stdout, result.stderr) == ("1 b'x' b''\n{b'x'}\n", "")
+
+
+def test_a_copy_into_report_data_is_attested(project):
+    (project / "data").mkdir()
+    project.sign(encrypted=["data"])
+    script = """
+        write("data/nonce", "a nonce")
+        target = os.open("/dev/attestation/user_report_data", os.O_WRONLY)
+        print(os.sendfile(target, os.open("data/nonce", os.O_RDONLY), None, 100))
+        os.close(target)
+        print(open("/dev/attestation/report", "rb").read()[320:328])
+    """
+    assert project.run(script).stdout == "7\nb'a nonce\\x00'\n"

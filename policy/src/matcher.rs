@@ -38,11 +38,11 @@ impl Found {
     /// starts. There is none for a path with `..` in it, or that must end at a directory.
     pub fn if_no_link(
         path: &[u8],
-        act: FileOp,
+        op: FileOp,
         directory: impl FnOnce() -> Option<Vec<u8>>,
     ) -> Option<Self> {
         let names = || path.split(|byte| *byte == b'/');
-        if matches!(act, FileOp::Link | FileOp::Rename(_))
+        if matches!(op, FileOp::Link | FileOp::Rename(_))
             || names().any(|it| it == b"..")
             || matches!(names().next_back()?, [] | b".")
         {
@@ -55,7 +55,7 @@ impl Found {
             real.push(b'/');
             real.extend_from_slice(name);
         }
-        let exists = matches!(act, FileOp::Open { .. }) || !act.creates();
+        let exists = matches!(op, FileOp::Open { .. }) || !op.creates();
         (real.starts_with(b"/") && !real.starts_with(b"/proc/")).then_some(Self {
             path: real,
             exists,
@@ -171,15 +171,15 @@ impl Network {
 }
 
 impl Topic {
-    pub fn of_file(act: FileOp, found: &Found, destination: Option<&Found>) -> Self {
+    pub fn of_file(op: FileOp, found: &Found, destination: Option<&Found>) -> Self {
         if let Some(destination) = destination {
             return Self::Move([found.path.clone(), destination.path.clone()]);
         }
-        let is_fresh = match act {
+        let is_fresh = match op {
             FileOp::Open { flags, .. } => flags & O_EXCL != 0,
-            _ => act.creates(),
+            _ => op.creates(),
         };
-        Self::File { rights: rights_for(act, found), path: found.path.clone(), is_fresh }
+        Self::File { rights: rights_for(op, found), path: found.path.clone(), is_fresh }
     }
 
     pub fn of_address(binds: bool, address: &Address) -> Self {
@@ -188,22 +188,22 @@ impl Topic {
 }
 
 /// None for a look at a file's status, and for a call that is bound to fail.
-fn rights_for(act: FileOp, found: &Found) -> u8 {
+fn rights_for(op: FileOp, found: &Found) -> u8 {
     let only_if = |is_so, right| if is_so { right } else { 0 };
-    match act {
-        _ if !found.exists && !act.creates()
-            || found.is_own_descriptor() && act != FileOp::Execute =>
+    match op {
+        _ if !found.exists && !op.creates()
+            || found.is_own_descriptor() && op != FileOp::Execute =>
         {
             0
         }
         FileOp::Open { flags, .. } if flags & O_PATH != 0 => 0,
         FileOp::Open { flags, .. } => {
             only_if(flags & O_ACCMODE != O_WRONLY, right::READ)
-                | only_if(act.writes() || act.creates(), right::WRITE)
+                | only_if(op.writes() || op.creates(), right::WRITE)
         }
         FileOp::Watch => right::READ,
         FileOp::Execute => right::EXECUTE,
-        _ => only_if(act.writes() && !(found.exists && act.creates()), right::WRITE),
+        _ => only_if(op.writes() && !(found.exists && op.creates()), right::WRITE),
     }
 }
 
@@ -274,14 +274,14 @@ impl Rules {
             && lists.all(|(list, writes)| list.as_ref().is_none_or(|list| keeps(list, writes)))
     }
 
-    pub fn file(&self, act: FileOp, found: &Found, destination: Option<&Found>) -> Action {
-        let is_allowed = match (destination, act) {
+    pub fn file(&self, op: FileOp, found: &Found, destination: Option<&Found>) -> Action {
+        let is_allowed = match (destination, op) {
             (Some(to), FileOp::Rename(flags)) if flags & RENAME_EXCHANGE != 0 => {
                 self.allows_move(found, to) && self.allows_move(to, found)
             }
             (Some(to), _) if found.exists => self.allows_move(found, to),
-            _ if found.is_own_descriptor() && act != FileOp::Execute => true,
-            _ => self.allows(rights_for(act, found), &found.path),
+            _ if found.is_own_descriptor() && op != FileOp::Execute => true,
+            _ => self.allows(rights_for(op, found), &found.path),
         };
         if is_allowed { Action::Allow } else { self.policy.files.action }
     }
@@ -338,13 +338,13 @@ impl Matcher {
     }
 
     /// Whether any file could get such a call refused.
-    pub fn applies_to(&self, act: FileOp) -> bool {
-        let any_file = Found { exists: !act.creates(), ..Found::default() };
-        self.denies_files || self.has_file_lists && rights_for(act, &any_file) != 0
+    pub fn applies_to(&self, op: FileOp) -> bool {
+        let any_file = Found { exists: !op.creates(), ..Found::default() };
+        self.denies_files || self.has_file_lists && rights_for(op, &any_file) != 0
     }
 
-    pub fn file(&self, act: FileOp, found: &Found, destination: Option<&Found>) -> Effects {
-        self.rules.iter().map(|rules| rules.file(act, found, destination)).collect()
+    pub fn file(&self, op: FileOp, found: &Found, destination: Option<&Found>) -> Effects {
+        self.rules.iter().map(|rules| rules.file(op, found, destination)).collect()
     }
 
     pub fn address(&self, binds: bool, address: &Address) -> Effects {

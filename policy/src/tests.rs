@@ -72,7 +72,7 @@ proptest! {
     fn paths_are_judged_as_by_the_model(files in files(), path in PATH) {
         let rules = rules(Policy { files: files.clone(), ..Policy::default() });
         let open = |flags| FileOp::Open { flags, mode: 0 };
-        let allows = |act| rules.file(act, &found(&path, false), None) == Action::Allow;
+        let allows = |op| rules.file(op, &found(&path, false), None) == Action::Allow;
         let [read, write, execute] = model_rights(&files, &path);
         prop_assert_eq!(
             [open(O_RDONLY), open(O_WRONLY), FileOp::Unlink, FileOp::Execute, open(O_RDWR), open(O_TRUNC)].map(allows),

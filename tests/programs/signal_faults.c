@@ -5,6 +5,7 @@
 #include <xmmintrin.h>
 
 #include "fault.h"
+#include <sys/mman.h>
 
 extern char at_load[], at_divide[], at_ud2[], after_int3[], at_divss[], at_fwait[];
 static char aligned[32] __attribute__((aligned(16)));
@@ -44,6 +45,7 @@ int main(void)
     SHOW(fault_registers[REG_TRAPNO]);
     SHOW(fault_registers[REG_ERR]);
     TRY(load(1L << 46 | 24), 0);
+    TRY(POKE(MAP_FAILED), 0);
     TRY(load(1L << 60), 0);
     SHOW(fault_registers[REG_TRAPNO]);
     TRY(POKE(at_load), at_load);

@@ -27,8 +27,8 @@ fn is_under(path: &[u8], directory: &[u8]) -> bool {
 }
 
 impl Enforcer {
-    pub(super) fn applies_to(&self, act: FileOp) -> bool {
-        self.matcher.applies_to(act) || self.is_alone || !self.guarded.is_empty() && act.writes()
+    pub(super) fn applies_to(&self, op: FileOp) -> bool {
+        self.matcher.applies_to(op) || self.is_alone || !self.guarded.is_empty() && op.writes()
     }
 
     fn is_ratels(&self, path: &[u8]) -> bool {
@@ -36,10 +36,10 @@ impl Enforcer {
     }
 
     /// What no policy can allow.
-    fn is_always_denied(&self, act: FileOp, found: &Found) -> bool {
-        let is_changed = |own: &Vec<u8>| match act {
+    fn is_always_denied(&self, op: FileOp, found: &Found) -> bool {
+        let is_changed = |own: &Vec<u8>| match op {
             FileOp::Rename(_) => is_under(own, &found.path),
-            _ => act.writes() && *own == found.path,
+            _ => op.writes() && *own == found.path,
         };
         let is_foreign =
             |(id, _)| self.shared_usage.as_ref().is_some_and(|it| it.find(id).is_none());
@@ -50,20 +50,20 @@ impl Enforcer {
     fn check_file(
         &self,
         request: &Request,
-        act: FileOp,
+        op: FileOp,
         from: &Found,
         to: Option<&Found>,
     ) -> io::Result<()> {
         // Under a manifest, this holds the place of a descriptor that lives in the enclave.
         let is_placeholder =
-            self.has_manifest && from.path == b"/dev/null" && matches!(act, FileOp::Open { .. });
+            self.has_manifest && from.path == b"/dev/null" && matches!(op, FileOp::Open { .. });
         let both = || [from].into_iter().chain(to);
-        if both().any(|found| self.is_always_denied(act, found)) {
+        if both().any(|found| self.is_always_denied(op, found)) {
             return errno(libc::EACCES);
         } else if both().all(|found| self.is_ratels(&found.path)) || is_placeholder {
             return Ok(());
         }
-        self.enforce(request, self.matcher.file(act, from, to), || Topic::of_file(act, from, to))
+        self.enforce(request, self.matcher.file(op, from, to), || Topic::of_file(op, from, to))
     }
 
     /// The enclave's policy may have checked other paths than the call now leads to.
@@ -83,9 +83,8 @@ impl Enforcer {
         request: &Request,
         resolved: &mut Resolved,
     ) -> io::Result<Remaining> {
-        let applies =
-            |file: &FileCall| self.applies_to(file.op) || request.checked_paths != [0; 4];
-        let Some(FileCall { op: act, subject, destination }) =
+        let applies = |file: &FileCall| self.applies_to(file.op) || request.checked_paths != [0; 4];
+        let Some(FileCall { op, subject, destination }) =
             FileCall::of(&resolved.call()).filter(applies)
         else {
             return Ok(Remaining::Make(Vec::new()));
@@ -100,14 +99,14 @@ impl Enforcer {
             _ => Ok(Vec::new()),
         };
         let (path, new_path) = (path_of(subject)?, destination.map(path_of).transpose()?);
-        if path.is_empty() && !act.alters_open_file() || act == FileOp::Administer {
+        if path.is_empty() && !op.alters_open_file() || op == FileOp::Administer {
             return Ok(Remaining::Make(Vec::new()));
-        } else if let Some(rest) = self.without_links(request, resolved, act, subject, &path) {
+        } else if let Some(rest) = self.without_links(request, resolved, op, subject, &path) {
             return Ok(rest);
         }
 
         let follows = |subject: PathArg, path: &[u8]| {
-            subject.follows || path.ends_with(b"/") && !act.changes_names()
+            subject.follows || path.ends_with(b"/") && !op.changes_names()
         };
         let find = |subject: PathArg, path: &[u8]| {
             let pin = Pin::find(self.hidden, subject.descriptor, path, follows(subject, path))?;
@@ -120,7 +119,7 @@ impl Enforcer {
         let to =
             destination.zip(new_path).map(|(subject, path)| find(subject, &path)).transpose()?;
         // The runtime tries each `open` in this way first.
-        let refuses_links = matches!(act, FileOp::Open { flags, .. } if flags as i32 & (libc::O_NOFOLLOW | libc::O_PATH | libc::O_EXCL | libc::O_DIRECTORY) == libc::O_NOFOLLOW);
+        let refuses_links = matches!(op, FileOp::Open { flags, .. } if flags as i32 & (libc::O_NOFOLLOW | libc::O_PATH | libc::O_EXCL | libc::O_DIRECTORY) == libc::O_NOFOLLOW);
         if refuses_links && from.1.is_link() {
             return errno(libc::ELOOP);
         }
@@ -128,10 +127,10 @@ impl Enforcer {
         if !Self::is_as_checked(request, [Some(found), new]) {
             return Self::refuse_changed_path(request);
         }
-        self.check_file(request, act, found, new)?;
-        match (act, &from.1.name) {
+        self.check_file(request, op, found, new)?;
+        match (op, &from.1.name) {
             // A file that has appeared since has not been checked.
-            _ if !found.exists && !act.creates() => return errno(libc::ENOENT),
+            _ if !found.exists && !op.creates() => return errno(libc::ENOENT),
             (FileOp::Open { flags, mode }, Some(name)) => {
                 let directory = from.1.file.as_raw_fd();
                 return Ok(Remaining::Nothing(call::open_without_links(
@@ -158,20 +157,20 @@ impl Enforcer {
         &self,
         request: &Request,
         resolved: &mut Resolved,
-        act: FileOp,
+        op: FileOp,
         subject: PathArg,
         path: &[u8],
     ) -> Option<Remaining> {
         let own_directory = || Some(rustix::process::getcwd(Vec::new()).ok()?.into_bytes());
-        let guess = Found::if_no_link(path, act, || {
+        let guess = Found::if_no_link(path, op, || {
             (subject.descriptor == libc::AT_FDCWD).then(own_directory)?
         })?;
         let is_free =
-            self.matcher.file(act, &guess, None).are_none() && !self.is_always_denied(act, &guess);
+            self.matcher.file(op, &guess, None).are_none() && !self.is_always_denied(op, &guess);
         if !is_free || !Self::is_as_checked(request, [Some(&guess), None]) {
             return None;
         }
-        let outcome = match act {
+        let outcome = match op {
             FileOp::Open { flags, mode } => call::open_without_links(
                 libc::AT_FDCWD,
                 &guess.path,
@@ -202,8 +201,8 @@ impl Enforcer {
         rest: &[u8],
         flags: OFlags,
     ) -> io::Result<Option<Pin>> {
-        let act = FileOp::Open { flags: flags.bits(), mode: 0 };
-        if !self.applies_to(act) && !self.learns {
+        let op = FileOp::Open { flags: flags.bits(), mode: 0 };
+        if !self.applies_to(op) && !self.learns {
             return Ok(None);
         }
         let follows = !rest.is_empty() || !flags.contains(OFlags::NOFOLLOW);
@@ -214,7 +213,7 @@ impl Enforcer {
         } else if !rest.is_empty() {
             found.path = [found.path.strip_suffix(b"/").unwrap_or(&found.path), rest].concat();
         }
-        if !(pin.found.exists || rest.is_empty() && act.creates()) {
+        if !(pin.found.exists || rest.is_empty() && op.creates()) {
             return errno(libc::ENOENT);
         }
         // It reads the programs that it runs, and what the kernel says of this process.
@@ -225,12 +224,10 @@ impl Enforcer {
         let is_own = is_under(&found.path, b"/proc/self")
             || self.is_ratels(&found.path)
             || found.path == b"/dev/null";
-        if act.writes()
-            || act.creates()
-            || !(is_own || self.matcher.rules.iter().all(is_for_loading))
+        if op.writes() || op.creates() || !(is_own || self.matcher.rules.iter().all(is_for_loading))
         {
-            self.check_file(request, act, &found, None)?;
-        } else if self.is_always_denied(act, &found) {
+            self.check_file(request, op, &found, None)?;
+        } else if self.is_always_denied(op, &found) {
             return errno(libc::EACCES);
         }
         if !is_own && !flags.contains(OFlags::PATH) {

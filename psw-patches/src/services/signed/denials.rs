@@ -13,12 +13,12 @@ const KERNELS_OWN: [&str; 3] = ["/proc", "/sys", "/dev"];
 /// made. `relative` is the path from the first working directory, if it lies under that.
 pub fn explain(host: &RunConfig, path: &[u8], relative: Option<&[u8]>, kind: u64) -> bool {
     let as_path = |bytes| Path::new(OsStr::from_bytes(bytes));
-    let (path, relative, act) = (as_path(path), relative.map(as_path), kind & !denial::QUIET);
+    let (path, relative, op) = (as_path(path), relative.map(as_path), kind & !denial::QUIET);
     // Python tries to keep bytecode beside every module, and does as well without.
     if path.iter().any(|name| name == "__pycache__") {
         return false;
     }
-    let matters = |on_host: &Path| match act {
+    let matters = |on_host: &Path| match op {
         denial::CREATE => on_host.parent().is_some_and(Path::is_dir),
         _ => on_host.exists(),
     };
@@ -28,7 +28,7 @@ pub fn explain(host: &RunConfig, path: &[u8], relative: Option<&[u8]>, kind: u64
     if kind & denial::QUIET == 0 {
         let can_be_hashed = (on_host.is_file() || on_host.is_dir())
             && !KERNELS_OWN.iter().any(|root| path.starts_with(root));
-        let (verb, key, note) = match act {
+        let (verb, key, note) = match op {
             denial::READ => ("reading", if can_be_hashed { "trusted" } else { "plain" }, ""),
             _ => (
                 "writing",

@@ -74,14 +74,14 @@ fn absolute(directory: RawFd, text: &[u8]) -> Option<PathBuf> {
     if path.is_absolute() { Some(path.into()) } else { Some(path_of(directory)?.join(path)) }
 }
 
-fn use_of(act: FileOp) -> Use {
-    match act {
-        FileOp::Open { flags, .. } if flags as i32 & libc::O_EXCL != 0 && act.creates() => {
+fn use_of(op: FileOp) -> Use {
+    match op {
+        FileOp::Open { flags, .. } if flags as i32 & libc::O_EXCL != 0 && op.creates() => {
             Use::Rename
         }
         FileOp::MakeDirectory => Use::Write,
-        _ if act.changes_names() => Use::Rename,
-        _ if act.writes() || act.creates() => Use::Write,
+        _ if op.changes_names() => Use::Rename,
+        _ if op.writes() || op.creates() => Use::Write,
         FileOp::Open { flags, .. } if flags as i32 & libc::O_PATH == 0 => Use::Read,
         _ => Use::Look,
     }

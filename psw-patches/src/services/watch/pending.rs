@@ -35,14 +35,14 @@ impl PendingUses {
         call: &Call,
         intended_uses: &Uses,
     ) -> io::Result<Self> {
-        let (act, mut pending) = (FileCall::of(call).map(|file| file.op), Self::default());
-        if matches!(act, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
+        let (op, mut pending) = (FileCall::of(call).map(|file| file.op), Self::default());
+        if matches!(op, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
         {
             // So the program makes a file with a name, as it must in a signed image.
             return errno(libc::EOPNOTSUPP);
         }
         let makes_node =
-            matches!(act, Some(FileOp::MakeNode(_))) || call.number == libc::SYS_bind as u64;
+            matches!(op, Some(FileOp::MakeNode(_))) || call.number == libc::SYS_bind as u64;
         for (kind, path) in intended_uses {
             if !matches!(kind, Use::Write | Use::Rename) {
                 pending.if_missing.push((Use::Miss, path.clone()));
@@ -52,7 +52,7 @@ impl PendingUses {
                     .if_missing
                     .extend((*kind == Use::Rename).then(|| (Use::Clear, path.clone())));
                 pending.if_done.extend(makes_node.then(|| (Use::MakeNode, path.clone())));
-            } else if act == Some(FileOp::MakeDirectory) {
+            } else if op == Some(FileOp::MakeDirectory) {
                 pending.if_there.push((Use::Ensure, path.clone()));
             } else if host.hidden.with_limit_raised(|| is_encrypted(path)).unwrap_or(false) {
                 watcher.send(Use::Overwrite, path.clone());
