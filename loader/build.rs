@@ -1,4 +1,4 @@
-//! Compiles the code that runs inside the enclave, for `src/parts.rs` to embed.
+//! Compiles the code that runs inside the enclave, for `src/image/parts.rs` to embed.
 //!
 //! Each part gets a Cargo run of its own. In a shared one, the host's crates would switch on `std`
 //! in the dependencies that they have in common.

@@ -198,7 +198,7 @@ def test_an_endless_quote_stops_the_enclave(run_ratel):
     assert "the host lied: a quote past the largest size" in result.stderr
 
 
-@pytest.mark.parametrize(("off", "outcome"), [(None, "Cannot fork"), ("runtime-voice", "forked")])
+@pytest.mark.parametrize(("off", "outcome"), [(None, "Cannot fork"), ("report-mac", "forked")])
 def test_a_programs_report_cannot_make_a_stranger_pass_for_a_child(off, outcome, shell, tmp_path):
     reports = []
 

@@ -65,18 +65,18 @@ const SPELLINGS: [&str; 22] = [
 
 /// No rule holds for these. Without the first three a program could not end, and the vDSO answers
 /// the others unseen.
-pub const BEYOND_RULES: [&str; 7] =
+pub const EXEMPT_CALLS: [&str; 7] =
     ["exit", "exit_group", "rt_sigreturn", "clock_gettime", "gettimeofday", "time", "getcpu"];
 
 /// These would change where a path, an address or the id of a process leads.
-const AROUND_LISTS: [&str; 9] =
+const NAMESPACE_CALLS: [&str; 9] =
     ["mount", "umount2", "chroot", "pivot_root", "unshare", "setns", "swapon", "swapoff", "acct"];
 
 pub fn number_of(name: &str) -> Option<usize> {
     rows().iter().find(|row| row.name == name).map(|row| row.number as usize)
 }
 
-pub fn judged_as(call: &Call) -> u64 {
+pub fn rule_number(call: &Call) -> u64 {
     let forks = call.number == __NR_clone.into() && call.args[0] as u32 & CLONE_THREAD == 0;
     if forks { FORKING_CLONE } else { call.number }
 }
@@ -102,12 +102,12 @@ pub fn actions(policy: &Policy, fixes_names: bool) -> [Action; NUMBERS] {
         set(&mut [name.as_str()].into_iter(), &|_| *action);
     }
     if fixes_names {
-        set(&mut AROUND_LISTS.into_iter(), &|old| old.max(Action::Deny(Errno::EPERM.0)));
+        set(&mut NAMESPACE_CALLS.into_iter(), &|old| old.max(Action::Deny(Errno::EPERM.0)));
         // Its flags lie in memory, and programs fall back to `openat`.
         let unknown = Action::Deny(Errno::ENOSYS.0);
         set(&mut ["openat2"].into_iter(), &|old| if old == Action::Kill { old } else { unknown });
     }
-    set(&mut BEYOND_RULES.into_iter(), &|_| Action::Allow);
+    set(&mut EXEMPT_CALLS.into_iter(), &|_| Action::Allow);
     let on_fork = policy.calls.iter().filter(|(name, _)| name == "fork").map(|(_, action)| *action);
     actions[FORKING_CLONE as usize] = on_fork.fold(actions[__NR_clone as usize], Action::max);
     actions

@@ -113,7 +113,7 @@ impl Policy {
     }
 
     /// Whether the host keeps track of the run's processes, and them from all others.
-    pub fn encloses(&self) -> bool {
+    pub fn tracks_processes(&self) -> bool {
         self.limits != Limits::default() || self.receipts.is_some() || self.process.is_alone
     }
 

@@ -221,7 +221,7 @@ impl Rules {
             origin,
             calls: calls::actions(
                 &policy,
-                files.has_lists() || network.has_lists() || policy.encloses(),
+                files.has_lists() || network.has_lists() || policy.tracks_processes(),
             ),
             allowed: [&files.read, &files.write, &files.execute]
                 .map(|list| list.as_ref().map(|list| patterns(list, false))),
@@ -235,7 +235,7 @@ impl Rules {
 
     /// For the host's policy on a release image. The host must not hear of the calls that stay
     /// inside, nor make one fail, since a program may go on without its protection.
-    pub fn keeping_secrets(mut self) -> Self {
+    pub fn for_release_image(mut self) -> Self {
         let is_seen = |name| ["clone", "fork", "vfork", "execve", "execveat"].contains(&name);
         for row in rows().iter().filter(|row| row.status() == "emulated" && !is_seen(row.name)) {
             let action = &mut self.calls[row.number as usize];

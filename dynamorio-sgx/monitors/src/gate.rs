@@ -57,10 +57,10 @@ pub fn counts_instructions() -> bool {
     unsafe { call(gate::COUNTS_INSTRUCTIONS, &[]) != 0 }
 }
 
-/// See [`gate::DETOUR`].
-pub fn detour() -> u64 {
+/// See [`gate::SIGNAL_TRAMPOLINE`].
+pub fn trampoline() -> u64 {
     // SAFETY: the call takes no pointer.
-    unsafe { call(gate::DETOUR, &[]) }
+    unsafe { call(gate::SIGNAL_TRAMPOLINE, &[]) }
 }
 
 /// Returns bits of [`gate::verdict`].

@@ -13,21 +13,21 @@ use ratel_abi::gate::short;
 const PAGE_SIZE: u64 = 4096;
 const LONGEST_INSTRUCTION: u64 = 15;
 
-static DETOUR: AtomicU64 = AtomicU64::new(0);
+static SIGNAL_TRAMPOLINE: AtomicU64 = AtomicU64::new(0);
 
 pub fn begin() {
-    DETOUR.store(gate::detour(), Relaxed);
+    SIGNAL_TRAMPOLINE.store(gate::trampoline(), Relaxed);
 }
 
 /// `start` is the address of the block.
 pub fn block(block: Block, start: u64) {
     let Some(call) = block.last().filter(|it| it.opcode() == api::OP_syscall) else { return };
-    let detour = DETOUR.load(Relaxed);
+    let trampoline = SIGNAL_TRAMPOLINE.load(Relaxed);
     // DynamoRIO may decode the instruction that follows, so that must be mapped too.
     let is_near_an_edge =
         (next_pc(call) + LONGEST_INSTRUCTION) / PAGE_SIZE != call.pc() / PAGE_SIZE;
-    if detour != 0 && start != detour && start != call.pc() && !is_near_an_edge {
-        block.replace(call, |call, out| enter_gate(call, out, detour));
+    if trampoline != 0 && start != trampoline && start != call.pc() && !is_near_an_edge {
+        block.replace(call, |call, out| enter_gate(call, out, trampoline));
     }
 }
 
@@ -35,7 +35,7 @@ fn next_pc(call: Instruction) -> u64 {
     call.pc() + call.bytes().len() as u64
 }
 
-fn enter_gate(call: Instruction, out: &Edit, detour: u64) {
+fn enter_gate(call: Instruction, out: &Edit, trampoline: u64) {
     let [made, diverted, declined] = [(); 3].map(|()| out.label());
     let none = Register::NONE;
     // Self-modifying code goes on from here after a store.
@@ -45,7 +45,7 @@ fn enter_gate(call: Instruction, out: &Edit, detour: u64) {
     out.jump_through(Operand::indexed(Register::FS, none, (none, 0), short::OFFSET as i32));
     out.jump(api::OP_jmp_short, diverted);
     out.jump(api::OP_jmp_short, declined);
-    for (label, target) in [(made, next_pc(call)), (diverted, detour), (declined, call.pc())] {
+    for (label, target) in [(made, next_pc(call)), (diverted, trampoline), (declined, call.pc())] {
         out.add_meta(label);
         out.leave_for(target);
     }

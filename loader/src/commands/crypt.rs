@@ -16,7 +16,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use zeroize::Zeroizing;
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -56,7 +55,7 @@ pub fn run(action: &Action) -> Result<u8, Failure> {
         Action::Encrypt(transfer) => (transfer, "encrypt", encrypt),
         Action::Decrypt(transfer) => (transfer, "decrypt", decrypt),
     };
-    let key = Zeroizing::new(ratel_vault::master_key(&key_file::read(&transfer.key)?));
+    let key = ratel_vault::master_key(&key_file::read(&transfer.key)?);
     let (mut jobs, mut directories) = (Vec::new(), vec![transfer.directory.clone()]);
     plan(transfer, &mut jobs, &mut directories).map_err(|error| {
         let source = transfer.source.display();
@@ -232,8 +231,8 @@ impl Store for OnDisk<'_> {
         KeyRequest::unsealed(KeySource::Provisioned)
     }
 
-    fn key(&self, _: &KeyRequest) -> Result<[u8; 32], Error> {
-        Ok(*self.key)
+    fn key(&self, _: &KeyRequest) -> Result<ratel_vault::MasterKey, Error> {
+        Ok((*self.key).into())
     }
 
     fn random(&self, into: &mut [u8]) {

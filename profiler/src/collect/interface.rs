@@ -2,7 +2,7 @@
 
 use ratel_host::policy::{PolicyOptions, real_on_host};
 use ratel_host::watch::Use;
-use ratel_policy::calls::{BEYOND_RULES, NUMBERS};
+use ratel_policy::calls::{EXEMPT_CALLS, NUMBERS};
 use ratel_policy::paths::Patterns;
 use ratel_policy::{Matcher, Origin, Rules, add_pattern, right};
 use ratel_syscalls::rows;
@@ -44,7 +44,7 @@ impl Interface {
         );
         let working = rows()
             .iter()
-            .filter(|row| row.status() != "refused" && !BEYOND_RULES.contains(&row.name));
+            .filter(|row| row.status() != "refused" && !EXEMPT_CALLS.contains(&row.name));
         for row in working.filter(|row| {
             is_debug && !matcher.rules.is_empty() && matcher.call(row.number).refusal.is_none()
         }) {

@@ -151,7 +151,7 @@ pub mod defence {
     pub const PEER_CHECK: u32 = 0x200;
     pub const CHANNEL_CIPHER: u32 = 0x400;
     pub const REWRITE: u32 = 0x800;
-    pub const RUNTIME_VOICE: u32 = 0x1000;
+    pub const REPORT_MAC: u32 = 0x1000;
     pub const FILE_HASHES: u32 = 0x2000;
     pub const FILE_NAMES: u32 = 0x4000;
     pub const FILE_POSITIONS: u32 = 0x8000;
@@ -174,7 +174,7 @@ pub mod defence {
         ("peer-check", PEER_CHECK),
         ("channel-cipher", CHANNEL_CIPHER),
         ("rewrite", REWRITE),
-        ("runtime-voice", RUNTIME_VOICE),
+        ("report-mac", REPORT_MAC),
         ("file-hashes", FILE_HASHES),
         ("file-names", FILE_NAMES),
         ("file-positions", FILE_POSITIONS),

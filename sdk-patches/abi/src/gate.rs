@@ -68,7 +68,7 @@ pub const FOREIGN_TARGET: u64 = CHANGED_MEMORY + 2;
 pub const PLAN_CHECKS: u64 = BASE + 14;
 
 /// The address of the code that makes [`TAKE_SIGNALS`], or 0 if the [`short`] gate is not to be used.
-pub const DETOUR: u64 = BASE + 15;
+pub const SIGNAL_TRAMPOLINE: u64 = BASE + 15;
 
 /// Nonzero if RDTSC and RDTSCP are legal in this enclave.
 pub const HAS_TIMESTAMP: u64 = BASE + 16;
@@ -92,7 +92,7 @@ pub const UNMAPPED: u64 = u64::MAX;
 ///         mov r11, PC_AFTER_THE_CALL
 ///         lea rcx, [rip + made]
 ///         jmp qword ptr fs:[OFFSET]
-///         jmp short diverted      ; goes on at the address that DETOUR gives
+///         jmp short diverted      ; goes on at the address that SIGNAL_TRAMPOLINE gives
 ///         jmp short declined      ; makes the call through the translator
 /// made:
 /// ```

@@ -4,6 +4,7 @@
 //! is altered. The cipher is AEGIS-128L, which needs only AES-NI and keeps up with a memory copy.
 
 use aegis::aegis128l::Aegis128L;
+use zeroize::Zeroizing;
 
 pub const TAG_SIZE: usize = 32;
 
@@ -11,20 +12,20 @@ pub const TAG_SIZE: usize = 32;
 pub struct Forged;
 
 pub struct Records {
-    key: [u8; 16],
+    key: Zeroizing<[u8; 16]>,
     position: u128,
 }
 
 impl Records {
     /// `key` must serve no other channel or direction.
     pub fn new(key: [u8; 16]) -> Self {
-        Self { key, position: 0 }
+        Self { key: key.into(), position: 0 }
     }
 
     /// For one record of a direction that several processes share. They may be led to use a position
     /// twice, so each record has a fresh `salt`.
     pub fn salted(key: [u8; 16], position: u64, salt: u64) -> Self {
-        Self { key, position: u128::from(salt) << 64 | u128::from(position) }
+        Self { key: key.into(), position: u128::from(salt) << 64 | u128::from(position) }
     }
 
     fn next(&mut self) -> Aegis128L<TAG_SIZE> {

@@ -63,11 +63,13 @@ pub trait Store {
     fn run(&mut self, steps: &mut [FileIo]) -> Result<(), Errno>;
     /// The request for the newest key.
     fn key_request(&self) -> KeyRequest;
-    fn key(&self, request: &KeyRequest) -> Result<[u8; 32], Error>;
+    fn key(&self, request: &KeyRequest) -> Result<MasterKey, Error>;
     fn random(&self, into: &mut [u8]);
 }
 
+pub type MasterKey = zeroize::Zeroizing<[u8; 32]>;
+
 /// The key for what a key server or the CPU has given.
-pub fn master_key(secret: &[u8]) -> [u8; 32] {
-    blake3::derive_key("Ratel encrypted files 1: master key", secret)
+pub fn master_key(secret: &[u8]) -> MasterKey {
+    blake3::derive_key("Ratel encrypted files 1: master key", secret).into()
 }

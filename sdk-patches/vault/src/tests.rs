@@ -43,7 +43,7 @@ impl Store for Disk {
         KeyRequest { enclave_version: self.version, ..KeyRequest::unsealed(KeySource::Signer) }
     }
 
-    fn key(&self, request: &KeyRequest) -> Result<[u8; 32], Error> {
+    fn key(&self, request: &KeyRequest) -> Result<crate::MasterKey, Error> {
         let key = master_key(&request.enclave_version.to_le_bytes());
         if request.enclave_version <= self.version { Ok(key) } else { Err(Error::NewerEnclave) }
     }

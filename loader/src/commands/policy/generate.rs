@@ -252,7 +252,7 @@ impl Generator {
         let mut lines = vec!["[syscalls]".into()];
         for row in rows()
             .iter()
-            .filter(|row| row.status() != "refused" && !calls::BEYOND_RULES.contains(&row.name))
+            .filter(|row| row.status() != "refused" && !calls::EXEMPT_CALLS.contains(&row.name))
         {
             let outer = self.outer.call(row.number);
             // Whether threads have to wait for each other is a matter of chance.

@@ -143,7 +143,7 @@ fn build_image(
         // It trusts any parent, and one unused bit makes sure that its measurement differs.
         use ratel_abi::config::defence;
         let disabled_defences =
-            settings.disabled_defences | defence::PEER_CHECK | defence::RUNTIME_VOICE | 1 << 31;
+            settings.disabled_defences | defence::PEER_CHECK | defence::REPORT_MAC | 1 << 31;
         let impostor = Some(Box::new(sign(&Settings { disabled_defences, ..settings })?));
         return Ok(Image { impostor, ..sign(&settings)? });
     }

@@ -154,7 +154,7 @@ fn call_rules(file: &SettingsFile, schema: &Schema) -> Result<Vec<(String, Actio
                 help,
             ));
         };
-        if calls::BEYOND_RULES.contains(name) && action != Action::Allow {
+        if calls::EXEMPT_CALLS.contains(name) && action != Action::Allow {
             return Err(file.error_at(
                 key,
                 format_args!("no rule can hold for {name}"),

@@ -116,7 +116,7 @@ impl KernelRules {
             write: anchors(&files.write).map(outermost),
             connect: ports(&network.connect),
             bind: ports(&network.bind),
-            keeps_signals_in: policy.encloses(),
+            keeps_signals_in: policy.tracks_processes(),
             keeps_abstract_sockets_in: policy.process.is_alone,
         }
     }

@@ -162,7 +162,8 @@ impl Enforcer {
         let evidence = [open(&policy_options.audit_log)?, open(&policy_options.receipts)?];
         let own_directories = Vec::from_iter(private.into_iter().chain(log_directory));
 
-        let (limits, is_enclosed) = (matcher.limits(), matcher.policies().any(Policy::encloses));
+        let (limits, is_enclosed) =
+            (matcher.limits(), matcher.policies().any(Policy::tracks_processes));
         let interval = matcher
             .policies()
             .filter_map(|it| Some(Duration::from_millis(it.receipts?.interval)))

@@ -10,7 +10,7 @@ use ratel_catalog::{Key, Mount, walk::ResolvedPath};
 use ratel_platform::{Mutex, Stat, saved_fields, shown};
 use ratel_syscalls::Errno;
 use ratel_vault::{Error, File, FileIo, KeyRequest, KeySource, Metadata, Session, Store};
-use ratel_vault::{MOST_AT_ONCE, master_key};
+use ratel_vault::{MOST_AT_ONCE, MasterKey, master_key};
 use ratel_vfs::Caller;
 
 const KEY_PURPOSE: &[u8; 32] = b"Ratel: encrypted files, format 1";
@@ -40,19 +40,19 @@ impl Store for OnHost<'_> {
         }
     }
 
-    fn key(&self, request: &KeyRequest) -> Result<[u8; 32], Error> {
+    fn key(&self, request: &KeyRequest) -> Result<MasterKey, Error> {
         let EncryptedFs { host, run, sealing_key, .. } = self.file_system;
         match (self.key, &*sealing_key.lock(host)) {
-            (None, _) => return Ok(*run.secrets().run_key(b"private files")),
+            (None, _) => return Ok(run.secrets().run_key(b"private files")),
             (Some(Key::Provisioned(name)), _) => return Ok(master_key(run.provisioned(name))),
-            (_, Some((known, key))) if known == request => return Ok(**key),
+            (_, Some((known, key))) if known == request => return Ok(key.clone()),
             _ if request.enclave_version > host.versions().0 => return Err(Error::NewerEnclave),
             _ => {}
         }
         let versions = (request.enclave_version, request.cpu_version);
         let key = host.seal_key(request.source, versions, KEY_PURPOSE);
         let key = master_key(&*key.ok_or(Error::NewerCpu)?);
-        *sealing_key.lock(host) = Some((*request, key.into()));
+        *sealing_key.lock(host) = Some((*request, key.clone()));
         Ok(key)
     }
 

@@ -56,7 +56,7 @@ impl Policy {
             let bundle = Bundle::parse(bytes).unwrap_or_else(|| host.lied("a malformed policy"));
             let rules = Rules::new(bundle, origin);
             let keeps_secrets = origin == Origin::Host && !host.allows_diagnostics();
-            if keeps_secrets { rules.keeping_secrets() } else { rules }
+            if keeps_secrets { rules.for_release_image() } else { rules }
         }));
         let matcher = (!rules.is_empty()).then(|| Matcher::new(rules));
         Self {
@@ -86,11 +86,12 @@ impl Policy {
 
     /// Whether the rules on calls have nothing to say of this one.
     pub(crate) fn ignores(&self, call: &Call) -> bool {
-        self.in_force().is_none_or(|it| it.call(calls::judged_as(call)).are_none() && !self.learns)
+        self.in_force()
+            .is_none_or(|it| it.call(calls::rule_number(call)).are_none() && !self.learns)
     }
 
     pub(crate) fn refuses(&self, call: &Call) -> bool {
-        self.in_force().is_some_and(|it| it.call(calls::judged_as(call)).refusal.is_some())
+        self.in_force().is_some_and(|it| it.call(calls::rule_number(call)).refusal.is_some())
     }
 
     /// Applies those rules. `host_call` has the arguments that the call is going to use.
@@ -101,7 +102,7 @@ impl Policy {
         is_repeat: bool,
     ) -> Result<(), Errno> {
         let Some(enforcer) = self.enforcer(host_call) else { return Ok(()) };
-        let mut effects = enforcer.matcher.call(calls::judged_as(call));
+        let mut effects = enforcer.matcher.call(calls::rule_number(call));
         if is_repeat && FileCall::of(call).is_none() {
             (effects.logs, effects.notifies) = (false, false);
         }

@@ -28,7 +28,7 @@ pub fn verify(host: &Host, report: &Report, data: &[u8; 64]) -> bool {
 /// The program can have reports made on any data, and the host names the target of each quote's.
 /// So a report alone does not show that its data is the runtime's.
 fn runtime_mac(host: &Host, data: &[u8; 64]) -> [u8; 64] {
-    if !host.defends(defence::RUNTIME_VOICE) {
+    if !host.defends(defence::REPORT_MAC) {
         return *data;
     }
     let tag = host.report_mac(b"Ratel: what the runtime has said", data).finalize().into_bytes();

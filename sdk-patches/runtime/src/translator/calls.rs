@@ -77,8 +77,8 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
             task.observe(|observer| observer.on_unsupported(task, &what, None));
         }
         // A client's events must see every call, and each instruction once.
-        gate::DETOUR if clients::are_present() => {}
-        gate::DETOUR => return Ok(signals::trampoline_address(task)),
+        gate::SIGNAL_TRAMPOLINE if clients::are_present() => {}
+        gate::SIGNAL_TRAMPOLINE => return Ok(signals::trampoline_address(task)),
         gate::HAS_TIMESTAMP => return Ok(task.host.is_sgx2().into()),
         gate::COUNTS_INSTRUCTIONS => return Ok(linux().policy.usage.counts_instructions.into()),
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
