@@ -74,6 +74,8 @@ static void with_offsets(void)
     SHOW(splice(through.out, &start, to.in, NULL, 2, 0));
     SHOW(splice(through.out, NULL, to.in, NULL, 100, 0));
     SHOW(splice(through.out, NULL, to.in, NULL, 100, SPLICE_F_NONBLOCK));
+    SHOW(splice(a_socket().out, &start, through.in, NULL, 2, 0));
+    SHOW(splice(-1, NULL, -1, NULL, 0, 0));
     SHOW(lseek(from.out, 0, SEEK_CUR));
     SHOW(sendfile(open("/dev/null", O_WRONLY), from.out, NULL, 100));
     SHOW(sendfile(from.out, to.out, NULL, 1));

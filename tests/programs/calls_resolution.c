@@ -22,6 +22,7 @@ static void rules(void)
     SHOW(open_by(top, "../outer", O_WRONLY | O_CREAT, 0));
     SHOW(symlink("inner", "top/near") | symlink("../outer", "top/far") | symlink("/inner", "top/abs"));
     SHOW(open_by(top, "../outer", O_RDONLY, RESOLVE_BENEATH));
+    SHOW(open_by(top, "inner/../inner", O_RDONLY, 0));
     SHOW(open_by(top, "near", O_RDONLY, RESOLVE_BENEATH));
     SHOW(open_by(top, "far", O_RDONLY, RESOLVE_BENEATH));
     SHOW(open_by(top, "abs", O_RDONLY, RESOLVE_BENEATH));

@@ -57,6 +57,10 @@ pub trait Mounts: Catalog {
         place: &ResolvedPath,
         is_last: bool,
     ) -> Result<Option<Vec<u8>>, Errno>;
+    /// Whether this place under a mount is known to be some other kind of file.
+    fn is_no_directory(&self, _place: &ResolvedPath) -> bool {
+        false
+    }
     /// Whether the host chose that target.
     fn is_hosts_link(&self, place: &ResolvedPath) -> bool;
     /// Whether this place in `/proc` holds only what the host knows.
@@ -256,6 +260,9 @@ pub fn resolve_by(
             (Node::File(_), _) => return Err(Errno::ENOTDIR),
             (Node::Absent, _) => return Err(Errno::ENOENT),
             (Node::Unlisted, b"..") => break,
+            (Node::Mounted(_), b"..") if here.inode == 0 && world.is_no_directory(here) => {
+                return Err(Errno::ENOTDIR);
+            }
             (_, b"..") if ancestors.len() == root_depth && has(RESOLVE_BENEATH) => {
                 return Err(Errno::EXDEV);
             }

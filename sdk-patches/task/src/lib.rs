@@ -134,6 +134,11 @@ impl CallingTask for Kernel {
         signals::calls::wait_under(self.current(), mask);
     }
 
+    fn index_among_threads(&'static self) -> Option<usize> {
+        let task = self.current();
+        (lifecycle::has_siblings(task) && !task.is_vfork_child()).then_some(task.thread.index)
+    }
+
     fn may_lack_descriptors(&'static self) -> bool {
         limits::may_lack_descriptors(self.current())
     }

@@ -29,7 +29,7 @@ struct End {
 }
 
 impl End {
-    fn new(cx: &Caller, fd: u64, address: u64, writes: bool) -> Result<Self, Errno> {
+    fn new(cx: &Caller, number: u32, [fd, address]: [u64; 2], writes: bool) -> Result<Self, Errno> {
         let fd = cx.descriptor(fd as i32)?;
         let (kind, flags) = match fd.class() {
             Class::Seekable => (S_IFREG, fd.open.flags()),
@@ -42,7 +42,8 @@ impl End {
         }
         let mut end = Self { fd, kind, flags, address, offset: None };
         if address != 0 && end.is_stream() {
-            return Err(Errno::ESPIPE);
+            let has_espipe = number == __NR_sendfile || number == __NR_splice && kind == S_IFIFO;
+            return Err(if has_espipe { Errno::ESPIPE } else { Errno::EINVAL });
         } else if address != 0 {
             let offset: i64 = cx.memory.read_value(address)?;
             end.offset = Some(offset.try_into().or(Err(Errno::EINVAL))?);
@@ -66,25 +67,28 @@ impl End {
         if is_ready { Ok(()) } else { Err(Errno::EAGAIN) }
     }
 
-    /// Linux gives a pipe only what fits, since the caller may be the one that is to empty it.
     fn room(&self, cx: &Caller) -> Result<usize, Errno> {
-        if self.kind != S_IFIFO {
-            return Ok(io::CHUNK);
-        }
-        let mut waiting = 0u32;
-        syscall!(cx.host, __NR_ioctl, self.fd.number, FIONREAD, waiting.as_mut_bytes())?;
-        let size = syscall!(cx.host, __NR_fcntl, self.fd.number, F_GETPIPE_SZ)? as usize;
-        Ok(if waiting == 0 { size / 16 * 15 } else { 0 }.clamp(LEAST_PIPE_ROOM, io::CHUNK))
+        if self.kind == S_IFIFO { room_in_pipe(cx, self.fd.number) } else { Ok(io::CHUNK) }
     }
 
     fn advance(&mut self, count: u64) {
-        self.offset = self.offset.map(|offset| offset + count);
+        if self.kind != S_IFCHR {
+            self.offset = self.offset.map(|offset| offset + count);
+        }
     }
 
     fn report_offset(&self, cx: &Caller) -> Result<(), Errno> {
         let given = self.offset.filter(|_| self.address != 0);
         given.map_or(Ok(()), |offset| cx.memory.write_value(self.address, &offset))
     }
+}
+
+/// Linux gives a pipe only what fits, since the caller may be the one that is to empty it.
+pub fn room_in_pipe(cx: &Caller, fd: i32) -> Result<usize, Errno> {
+    let mut waiting = 0u32;
+    syscall!(cx.host, __NR_ioctl, fd, FIONREAD, waiting.as_mut_bytes())?;
+    let size = syscall!(cx.host, __NR_fcntl, fd, F_GETPIPE_SZ)? as usize;
+    Ok(if waiting == 0 { size / 16 * 15 } else { 0 }.clamp(LEAST_PIPE_ROOM, io::CHUNK))
 }
 
 pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
@@ -95,11 +99,12 @@ pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
         _ => ([a, b], [c, d], e, f as u32),
     };
     let known = if number == __NR_copy_file_range { 0 } else { SPLICE_FLAGS };
-    if flags & !known != 0 || (count as i64) < 0 {
+    if number == __NR_splice && count == 0 {
+        return Ok(0);
+    } else if flags & !known != 0 || (count as i64) < 0 {
         return Err(Errno::EINVAL.into());
     }
-    let (mut from, mut to) =
-        (End::new(cx, from[0], from[1], false)?, End::new(cx, to[0], to[1], true)?);
+    let (mut from, mut to) = (End::new(cx, number, from, false)?, End::new(cx, number, to, true)?);
     let count = count.min(crate::MAX_TRANSFER);
     let appends = to.flags & O_APPEND != 0 && to.kind != S_IFIFO;
     let is_valid = match number {
@@ -113,7 +118,7 @@ pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
         __NR_tee => false,
         _ => !appends && (from.kind == S_IFIFO || to.kind == S_IFIFO),
     };
-    if !is_valid {
+    if !is_valid || !from.fd.file().can_splice() {
         return Err(Errno::EINVAL.into());
     } else if flags & SPLICE_F_NONBLOCK != 0 && count != 0 {
         from.check_ready(cx, POLLIN).and_then(|()| to.check_ready(cx, POLLOUT))?;

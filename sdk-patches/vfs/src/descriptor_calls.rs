@@ -14,7 +14,14 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
     let (cx, file, [_, second, third, ..]) = (&host_call.cx.clone(), fd.file(), call.args);
     if let Some((writes, transfer)) = Transfer::of(cx.memory, call) {
         let transfer = &mut if fd.allows(writes) { transfer? } else { Err(Errno::EBADF)? };
-        return if writes { io::write(cx, fd, transfer) } else { io::read(cx, fd, transfer) };
+        if !writes {
+            return io::read(cx, fd, transfer);
+        }
+        let count = io::write(cx, fd, transfer)?;
+        if transfer.flags & (RWF_SYNC | RWF_DSYNC) != 0 && fd.class() == Class::Seekable {
+            file.sync(host_call.go_to_the_end(), fd, &call_of(__NR_fsync, &[fd.number as u64]))?;
+        }
+        return Ok(count);
     }
     let command = (call.number as u32, second as u32);
     match command {
@@ -49,11 +56,11 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
         (__NR_flock | __NR_syncfs | __NR_sync_file_range | __NR_fadvise64 | __NR_readahead, _) => {
             host_call.forward_on_placeholders(call)
         }
-        (__NR_fcntl, F_SETFL) if fd.has_own_flags() => {
+        (__NR_fcntl, F_SETFL) if fd.has_own_status() => {
             fd.open.set_flags(O_APPEND | O_NONBLOCK, third as u32);
             Ok(0)
         }
-        (__NR_ioctl, FIONBIO) if fd.has_own_flags() => {
+        (__NR_ioctl, FIONBIO) if fd.has_own_status() => {
             let is_on = cx.memory.read_value::<u32>(third)? != 0;
             fd.open.set_flags(O_NONBLOCK, if is_on { O_NONBLOCK } else { 0 });
             Ok(0)
@@ -97,6 +104,7 @@ fn close(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
 
 pub fn close_range(host_call: &mut HostCall, call: &Call) -> SysResult {
     let [first, last, flags] = [0, 1, 2].map(|index| call.args[index] as u32);
+    let _in_use = host_call.cx.use_descriptors(call, core::iter::empty);
     if flags & !CLOSE_RANGE_UNSHARE == 0 && first <= last {
         let [first, last] = [first, last].map(|fd| fd.min(i32::MAX as u32) as i32);
         let inside = host_call.cx.table().all_inside(first..=last);

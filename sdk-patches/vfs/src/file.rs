@@ -74,6 +74,11 @@ pub trait File: Any + Save + Send + Sync {
         Ok(())
     }
 
+    /// Whether it can be the source of `sendfile` and the like.
+    fn can_splice(&self) -> bool {
+        true
+    }
+
     /// Of a directory, without the dots.
     fn entries(&self, _: &Caller, _: &Descriptor) -> Result<Vec<Entry>, Errno> {
         Err(Errno::ENOTDIR)
@@ -205,6 +210,11 @@ impl Descriptor {
     /// Whether the enclave keeps its flags, and so must check them.
     pub(crate) fn has_own_flags(&self) -> bool {
         matches!(self.class(), Class::Seekable | Class::Device)
+    }
+
+    /// Whether it also keeps those that F_SETFL changes.
+    pub(crate) fn has_own_status(&self) -> bool {
+        self.has_own_flags() && !self.file().is_passable()
     }
 
     pub(crate) fn is_path_only(&self) -> bool {

@@ -223,7 +223,7 @@ impl HostCall {
             __NR_open | __NR_openat | __NR_creat | __NR_pipe | __NR_pipe2 => Some(false),
             _ => None,
         };
-        Slot { open, pipe_end: is_pipe.then_some(end), is_socket }
+        Slot::new(open, is_pipe.then_some(end), is_socket)
     }
 
     /// Another thread may have closed the original meanwhile.

@@ -12,11 +12,14 @@ use ratel_syscalls::{Call, Errno, ProgramMemory};
 /// The most that a file is asked for, or given, at once.
 pub const CHUNK: usize = ratel_vault::MOST_AT_ONCE;
 
+const KNOWN_FLAGS: u32 = RWF_HIPRI | RWF_APPEND | RWF_DSYNC | RWF_SYNC;
+
 fn check(fd: &Descriptor, transfer: &Transfer, writes: bool) -> Result<(), Errno> {
     match fd.class() {
         Class::Stream if transfer.offset.is_some() => Err(Errno::ESPIPE),
         _ if !fd.allows(writes) => Err(Errno::EBADF),
-        Class::Seekable | Class::Device if transfer.flags & !(RWF_HIPRI | RWF_APPEND) != 0 => {
+        Class::Seekable if transfer.flags & !KNOWN_FLAGS != 0 => Err(Errno::EOPNOTSUPP),
+        Class::Device if transfer.flags & !(KNOWN_FLAGS | RWF_NOWAIT) != 0 => {
             Err(Errno::EOPNOTSUPP)
         }
         _ => Ok(()),
@@ -63,10 +66,11 @@ pub fn read_by_offset(cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> Result
             Some(offset) => fd.file().read_at(cx, fd, offset, room)?,
             None => {
                 let mut position = fd.open.position.lock(cx.host);
-                let start = position.get(cx.host)?;
-                let bytes = fd.file().read_at(cx, fd, start, room)?;
-                position.set(cx.host, start + bytes.len() as u64)?;
-                bytes
+                let start = position.lock_and_get(cx.host)?;
+                let bytes = fd.file().read_at(cx, fd, start, room);
+                position
+                    .set_and_unlock(cx.host, start + bytes.as_ref().map_or(0, Vec::len) as u64)?;
+                bytes?
             }
         };
         to.fill(&bytes).map(|()| (bytes.len(), bytes.len() < room))
@@ -149,7 +153,7 @@ pub fn status_flags(cx: &Caller, fd: &Descriptor) -> Result<u32, Errno> {
 /// From the flags of the host's descriptor to those that the program is shown.
 pub fn merge_flags(fd: &Descriptor, on_host: u32) -> u32 {
     // The runtime opens the host's files with O_NOFOLLOW, to notice links.
-    let kept = if fd.has_own_flags() { KEPT_FLAGS } else { O_NOFOLLOW };
+    let kept = if fd.has_own_status() { KEPT_FLAGS } else { O_NOFOLLOW };
     let flags = on_host & !kept | fd.open.flags() & kept;
     if fd.is_path_only() { flags & (O_PATH | O_DIRECTORY | O_NOFOLLOW) } else { flags }
 }

@@ -21,6 +21,7 @@ mod file;
 mod file_system;
 mod host_call;
 mod host_file;
+mod in_use;
 pub mod io;
 mod kernel_file;
 mod mounts;
@@ -35,10 +36,12 @@ mod transfer;
 
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
+pub use copy::room_in_pipe;
 pub use file::{Class, Closing, Descriptor, File, OpenFile};
 pub use file_system::{Executable, FileSystem};
 pub use host_call::{AddressScreen, HostCall};
 pub use host_file::HostFile;
+pub use in_use::InUse;
 pub use kernel_file::KernelFile;
 pub use mounts::{FileTypes, Vfs};
 pub use position::{Position, PositionFiles};
@@ -69,6 +72,8 @@ pub trait CallingTask: Any + Sync {
     fn must_stop_waiting(&'static self) -> bool;
     /// Uses this signal mask until the call ends.
     fn wait_under(&'static self, mask: u64);
+    /// `None` if no other thread shares its descriptors.
+    fn index_among_threads(&'static self) -> Option<usize>;
     /// Whether Linux could give EMFILE now.
     fn may_lack_descriptors(&'static self) -> bool;
 }

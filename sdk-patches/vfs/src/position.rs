@@ -78,7 +78,8 @@ impl SharedRecord {
     fn run(&self, host: &Host, batch: &mut [FileIo]) -> Result<(), Errno> {
         match host.io_batch(self.file.number(), self.start, batch) {
             Err(errno) if self.failure_ends_run => host.end_run(format_args!(
-                "the host cannot keep the position in a file that two processes share: {errno}"
+                "the host cannot keep the position in a file that two processes share: {errno}\n\
+                 help: with EFBIG, raise `ulimit -f`"
             )),
             outcome => outcome,
         }

@@ -58,6 +58,10 @@ impl Mounts for Walker<'_> {
         self.at(path).follow_link(self.0, path, is_last)
     }
 
+    fn is_no_directory(&self, path: &ResolvedPath) -> bool {
+        self.at(path).check_directory(self.0, path, false) == Err(Errno::ENOTDIR)
+    }
+
     fn is_hosts_link(&self, path: &ResolvedPath) -> bool {
         self.0.run().is_signed()
             && self.at(path).is_hosts_link(self.0, path)

@@ -1,6 +1,7 @@
 //! A process's descriptors. Their numbers are the host's. The table says which are open, so that the
 //! host cannot hand one out twice, and which file each stands for.
 
+use crate::in_use::Users;
 use crate::{Caller, Class, Descriptor, OpenFile, PositionFiles, Vfs};
 use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
 use core::ops::RangeInclusive;
@@ -22,6 +23,13 @@ pub(crate) struct Slot {
     pub pipe_end: Option<PipeEnd>,
     /// `None` until the host has been asked.
     pub is_socket: Option<bool>,
+    users: Users,
+}
+
+impl Slot {
+    pub fn new(open: Arc<OpenFile>, pipe_end: Option<PipeEnd>, is_socket: Option<bool>) -> Self {
+        Self { open, pipe_end, is_socket, users: Users::default() }
+    }
 }
 
 #[derive(Clone, Default)]
@@ -76,6 +84,14 @@ impl FdTable {
         self.0.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
     }
 
+    pub(crate) fn numbers_in(&self, fds: RangeInclusive<i32>) -> impl Iterator<Item = i32> {
+        self.0.range(fds).map(|(fd, _)| *fd)
+    }
+
+    pub(crate) fn users(&mut self, fd: i32) -> Option<&mut Users> {
+        self.0.get_mut(&fd).map(|slot| &mut slot.users)
+    }
+
     pub(crate) fn slot(&self, fd: i32) -> Option<&Slot> {
         self.0.get(&fd)
     }
@@ -87,7 +103,7 @@ impl FdTable {
 
 impl Save for FdTable {
     fn save(&self, to: &mut Saver) {
-        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket })| {
+        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket, users: _ })| {
             to.put(&(*fd, *pipe_end, *is_socket));
             to.shared(open);
         });
@@ -96,7 +112,7 @@ impl Save for FdTable {
     fn load(from: &mut Loader) -> Self {
         let slots = from.each(|from| {
             let (fd, pipe_end, is_socket) = from.get();
-            (fd, Slot { open: from.shared(), pipe_end, is_socket })
+            (fd, Slot::new(from.shared(), pipe_end, is_socket))
         });
         Self(slots.into_iter().collect())
     }
@@ -129,7 +145,7 @@ impl FilesSnapshot {
         for &fd in descriptors {
             let by_convention = [PipeEnd::Reading, PipeEnd::Writing, PipeEnd::Writing];
             let (open, pipe_end) = (vfs.unknown_file.clone(), by_convention.get(fd as usize));
-            let slot = Slot { open, pipe_end: pipe_end.copied(), is_socket: None };
+            let slot = Slot::new(open, pipe_end.copied(), None);
             if !(0..vfs.host.descriptor_limit()).contains(&fd) || table.insert(fd, slot).is_some() {
                 return None;
             }

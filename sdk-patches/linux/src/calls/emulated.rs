@@ -4,6 +4,7 @@ use super::own_process::{self, Direction};
 use super::{SyscallContext, aio, semaphores};
 use crate::{exec, fork as forking, signalfd as signal_files};
 use alloc::format;
+use core::iter::once;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use ratel_mm::calls::{self as memory_calls, Locking};
@@ -27,7 +28,7 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
     let args @ [first, second, third, fourth, ..] = call.args;
     let (task, local) = (cx.task, &mut *cx.local);
     match kind {
-        mmap => map(cx, args),
+        mmap => map(cx, call),
         munmap => memory_calls::munmap(task.memory(), first, second),
         mprotect => memory_calls::mprotect(task.memory(), first, second, third),
         mremap => memory_calls::mremap(task.memory(), args),
@@ -139,14 +140,14 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
     }
 }
 
-fn map(cx: &SyscallContext, args: [u64; 6]) -> SysResult {
-    let (task, [_, length, prot, flags, fd, _]) = (cx.task, args);
+fn map(cx: &SyscallContext, call: &Call) -> SysResult {
+    let (task, args @ [_, length, prot, flags, fd, _]) = (cx.task, call.args);
     if flags & u64::from(MAP_ANONYMOUS) != 0 {
         return ratel_mm::mmap(task.memory(), Zone::Program, MapSource::Anonymous, args);
     }
     refuse_in_child(task, Errno::ENODEV, "mmap of a file")?;
-    // The file must stay open until it is mapped.
     let (caller, prot) = (task.caller(), Prot::from_bits_truncate(prot));
+    let _in_use = caller.use_descriptors(call, || once(fd as i32));
     let fd = caller.descriptor(fd as i32)?;
     let mapped = ratel_mm::mmap(task.memory(), Zone::Program, fd.map(&caller, prot)?, args);
     mapped.inspect(|_| cx.linux.policy.usage.count_mapping(length))

@@ -16,6 +16,7 @@ pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Cal
     let policy = cx.linux.policy;
     host_call.screen = Some(cx.linux);
     policy.check_forwarded_call(host_call, call, cx.local.is_repeat)?;
+    let _in_use = host_call.cx.use_descriptors(call, || row.descriptors(call));
     let result = match FileCall::of(call) {
         Some(file) => {
             let resolved = Resolved::new(host_call, call, file)?;

@@ -2,10 +2,11 @@
 //! not choose which, so the program's own calls have to have shown it.
 
 use super::{SyscallContext, dispatch};
+use core::iter::once;
 use linux_raw_sys::general::*;
 use ratel_platform::{SysResult, call_of, syscall};
 use ratel_syscalls::{Errno, Failure};
-use ratel_vfs::{Class, HostCall, PipeEnd};
+use ratel_vfs::{Class, HostCall, PipeEnd, Transfer, io, room_in_pipe};
 use zerocopy::IntoBytes;
 
 const KNOWN_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
@@ -15,7 +16,7 @@ pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
     if flags as u32 & !KNOWN_FLAGS != 0 {
         return Err(Errno::EINVAL.into());
     }
-    let class = caller.descriptor(fd as i32)?.class();
+    caller.descriptor(fd as i32)?;
     // EBADF for anything but a pipe.
     syscall!(host, __NR_fcntl, fd, F_GETPIPE_SZ)?;
     let reads = syscall!(host, __NR_fcntl, fd, F_GETFL)? as u32 & O_ACCMODE == O_RDONLY;
@@ -24,10 +25,12 @@ pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
         let what = "vmsplice on a pipe whose direction only the host knows";
         return Err(Failure::unsupported(Errno::ENOSYS, what));
     }
-    if !reads && class == Class::Host {
-        let call = call_of(__NR_vmsplice, &args);
-        let written = HostCall::new(caller).forward(&call);
-        return written.inspect(|count| cx.linux.policy.usage.note(&caller, &call, *count));
+    let (call, usage) = (call_of(__NR_vmsplice, &args), &cx.linux.policy.usage);
+    let note = |count: &u64| usage.note(&caller, &call, *count);
+    let _in_use = (!reads).then(|| caller.use_descriptors(&call, || once(fd as i32)));
+    let pipe = caller.descriptor(fd as i32)?;
+    if !reads && pipe.class() == Class::Host {
+        return HostCall::new(caller).forward(&call).inspect(note);
     }
     let mut entry = [fd as u32, if reads { POLLIN } else { POLLOUT }];
     if flags as u32 & SPLICE_F_NONBLOCK != 0
@@ -36,5 +39,10 @@ pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
     {
         return Err(Errno::EAGAIN.into());
     }
-    dispatch(cx, &call_of(if reads { __NR_readv } else { __NR_writev }, &[fd, pieces, count]))
+    if reads {
+        return dispatch(cx, &call_of(__NR_readv, &[fd, pieces, count]));
+    }
+    let bytes = Transfer::vector(caller.memory, pieces, count)?
+        .take(room_in_pipe(&caller, pipe.number)?)?;
+    io::write(&caller, &pipe, &mut Transfer::from_kernel(bytes)).inspect(note)
 }

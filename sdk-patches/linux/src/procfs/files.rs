@@ -108,6 +108,10 @@ impl<T: File> File for OnTop<T> {
         control_on_host(host_call, fd, call)
     }
 
+    fn can_splice(&self) -> bool {
+        self.0.can_splice()
+    }
+
     fn is_passable(&self) -> bool {
         true
     }
@@ -169,6 +173,10 @@ impl File for OwnText {
         length: usize,
     ) -> Result<Vec<u8>, Errno> {
         Ok(io::part_of(&self.bytes.lock(cx.host), at, length))
+    }
+
+    fn can_splice(&self) -> bool {
+        false
     }
 
     /// A read from the start gets fresh contents, and later ones go on with those.
