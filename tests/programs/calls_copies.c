@@ -1,7 +1,7 @@
 // sendfile, splice, tee and copy_file_range, from each kind of file to each other.
 #include "report.h"
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <pthread.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -75,12 +75,42 @@ static void with_offsets(void)
     SHOW(splice(through.out, NULL, to.in, NULL, 100, 0));
     SHOW(splice(through.out, NULL, to.in, NULL, 100, SPLICE_F_NONBLOCK));
     SHOW(splice(a_socket().out, &start, through.in, NULL, 2, 0));
-    SHOW(splice(-1, NULL, -1, NULL, 0, 0));
+    SHOW(splice(from.out, NULL, to.in, NULL, 0, 0));
     SHOW(lseek(from.out, 0, SEEK_CUR));
     SHOW(sendfile(open("/dev/null", O_WRONLY), from.out, NULL, 100));
     SHOW(sendfile(from.out, to.out, NULL, 1));
     show_rest("copied", to.out);
     puts("");
+}
+
+enum { RECORDS = 2000 };
+static int shared_pipe[2];
+
+static void *drain(void *file)
+{
+    while (splice(shared_pipe[0], NULL, *(int *)file, NULL, sizeof(int), 0) > 0)
+        continue;
+    return NULL;
+}
+
+// Each record must end up in just one of the files.
+static void with_two_readers(void)
+{
+    struct ends files[] = {a_file(), a_file()};
+    pthread_t threads[2];
+    long sum = 0;
+    SHOW(pipe(shared_pipe));
+    for (int i = 0; i < 2; i++)
+        pthread_create(&threads[i], NULL, drain, &files[i].in);
+    for (int record = 1; record <= RECORDS; record++)
+        sum += write(shared_pipe[1], &record, sizeof record) > 0 ? (long)record * record : 0;
+    close(shared_pipe[1]);
+    for (int i = 0; i < 2; i++) {
+        pthread_join(threads[i], NULL);
+        for (int record; read(files[i].out, &record, sizeof record) > 0;)
+            sum -= (long)record * record;
+    }
+    SHOW(sum);
 }
 
 int main(void)
@@ -103,4 +133,5 @@ int main(void)
         close_range(3, ~0u, 0);
     }
     with_offsets();
+    with_two_readers();
 }

@@ -76,10 +76,6 @@ impl File for UnixSocket {
         self.inner(cx, |file| file.write(cx, fd, from))
     }
 
-    fn discard(&self, cx: &Caller, fd: &Descriptor, count: usize) -> Result<(), Errno> {
-        self.inner(cx, |file| file.discard(cx, fd, count))
-    }
-
     fn apply(&self, request: &mut Request, _: &Descriptor) -> SysResult {
         request.forward_on_descriptor()
     }

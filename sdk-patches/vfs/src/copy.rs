@@ -1,15 +1,16 @@
 //! `sendfile`, `splice`, `tee` and `copy_file_range`, where one of the files is not the host's.
 //!
-//! Bytes are first only looked at, and taken from their source once they have been written. So none
-//! is lost if the target is full, or a signal makes the call start over.
+//! A file's bytes are read by offset, and its position moves only once they have been written. A
+//! stream's bytes are taken only when the target has room, and are then written whatever signal comes.
 
 use crate::file::allows;
 use crate::{Caller, Class, Descriptor, Transfer, io};
+use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::FIONREAD;
-use linux_raw_sys::net::MSG_PEEK;
+use linux_raw_sys::net::{MSG_PEEK, SO_SNDBUF, SOL_SOCKET};
 use ratel_platform::{SysResult, syscall};
-use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
+use ratel_syscalls::{Call, Errno, Failure, Interruption, ProgramMemory};
 use zerocopy::IntoBytes;
 
 const SPLICE_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
@@ -34,7 +35,7 @@ impl End {
         let (kind, flags) = match fd.class() {
             Class::Seekable => (S_IFREG, fd.open.flags()),
             Class::Device => (S_IFCHR, fd.open.flags()),
-            _ if cx.is_socket(fd.number) => (S_IFSOCK, O_RDWR),
+            _ if cx.is_socket(fd.number) => (S_IFSOCK, io::status_flags(cx, &fd)?),
             _ => (fd.stat(cx)?.kind(), io::status_flags(cx, &fd)?),
         };
         if !allows(flags, writes) {
@@ -59,16 +60,41 @@ impl End {
         self.offset.map_or_else(|| io::seek(cx, &self.fd, 0, SEEK_CUR), Ok)
     }
 
-    /// For SPLICE_F_NONBLOCK, which concerns only pipes.
-    fn check_ready(&self, cx: &Caller, events: u32) -> Result<(), Errno> {
+    /// Waits until it is ready, or fails with EAGAIN.
+    fn wait_for(&self, cx: &Caller, events: u32, may_block: bool) -> Result<(), Failure> {
         let mut entry = [self.fd.number as u32, events];
-        let is_ready =
-            self.kind != S_IFIFO || syscall!(cx.host, __NR_poll, entry.as_mut_bytes(), 1, 0)? != 0;
-        if is_ready { Ok(()) } else { Err(Errno::EAGAIN) }
+        let timeout = if may_block && self.flags & O_NONBLOCK == 0 { -1 } else { 0 };
+        match cx.host.blocking_syscall(
+            __NR_poll,
+            &mut [entry.as_mut_bytes().into(), 1.into(), timeout.into()],
+        ) {
+            Ok(0) => Err(Errno::EAGAIN.into()),
+            // Unlike `poll`, these calls start over under SA_RESTART.
+            Err(Failure::Errno(Errno::EINTR)) => Err(Interruption::Restartable.into()),
+            outcome => outcome.map(drop),
+        }
     }
 
     fn room(&self, cx: &Caller) -> Result<usize, Errno> {
         if self.kind == S_IFIFO { room_in_pipe(cx, self.fd.number) } else { Ok(io::CHUNK) }
+    }
+
+    fn read(&self, cx: &Caller, wanted: usize, message_flags: u32) -> Result<Vec<u8>, Failure> {
+        let mut reading = Transfer::to_kernel(wanted);
+        (reading.offset, reading.message_flags) = (self.offset, message_flags);
+        match io::read(cx, &self.fd, &mut reading) {
+            Err(Failure::Errno(Errno::EISDIR | Errno::ESPIPE)) => Err(Errno::EINVAL.into()),
+            outcome => outcome.map(|_| reading.into_bytes()),
+        }
+    }
+
+    fn write(&mut self, cx: &Caller, bytes: Vec<u8>, is_interruptible: bool) -> SysResult {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        let mut writing = Transfer::from_kernel(bytes);
+        (writing.offset, writing.is_interruptible) = (self.offset, is_interruptible);
+        io::write(cx, &self.fd, &mut writing).inspect(|count| self.advance(*count))
     }
 
     fn advance(&mut self, count: u64) {
@@ -101,7 +127,7 @@ pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
     let known = if number == __NR_copy_file_range { 0 } else { SPLICE_FLAGS };
     if number == __NR_splice && count == 0 {
         return Ok(0);
-    } else if flags & !known != 0 || (count as i64) < 0 {
+    } else if flags & !known != 0 || (count as i64) < 0 && number == __NR_sendfile {
         return Err(Errno::EINVAL.into());
     }
     let (mut from, mut to) = (End::new(cx, number, from, false)?, End::new(cx, number, to, true)?);
@@ -120,15 +146,27 @@ pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
     };
     if !is_valid || !from.fd.file().can_splice() {
         return Err(Errno::EINVAL.into());
-    } else if flags & SPLICE_F_NONBLOCK != 0 && count != 0 {
-        from.check_ready(cx, POLLIN).and_then(|()| to.check_ready(cx, POLLOUT))?;
+    } else if count == 0 {
+        return Ok(0);
+    }
+    let is_nonblocking_pipe = |end: &End| end.kind == S_IFIFO && end.flags & O_NONBLOCK != 0;
+    if flags & SPLICE_F_NONBLOCK != 0 || is_nonblocking_pipe(&from) || is_nonblocking_pipe(&to) {
+        for (end, events) in [(&from, POLLIN), (&to, POLLOUT)] {
+            // Of the sockets, only Unix ones heed this, and the others are then the host's.
+            if end.kind == S_IFIFO || events == POLLIN && end.fd.class() == Class::Stream {
+                end.wait_for(cx, events, false)?;
+            }
+        }
     }
 
     let uses_position = from.offset.is_none() && !from.is_stream();
     if uses_position {
         from.offset = Some(from.start(cx).or(Err(Errno::EINVAL))?);
     }
-    let total = move_bytes(cx, &mut from, &mut to, count, number != __NR_tee)?;
+    let total = match from.is_stream() {
+        true => from_stream(cx, &from, &mut to, count, number != __NR_tee)?,
+        false => from_file(cx, &mut from, &mut to, count)?,
+    };
     if let Some(offset) = from.offset.filter(|_| uses_position) {
         io::seek(cx, &from.fd, offset as i64, SEEK_SET)?;
     }
@@ -158,40 +196,64 @@ fn are_distinct_ranges(
     Ok(start.abs_diff(to.start(cx)?) >= count.min(source.size.saturating_sub(start)))
 }
 
-fn move_bytes(cx: &Caller, from: &mut End, to: &mut End, count: u64, takes: bool) -> SysResult {
+fn from_file(cx: &Caller, from: &mut End, to: &mut End, count: u64) -> SysResult {
     let mut total = 0;
     while total < count {
         let wanted = to.room(cx)?.min((count - total) as usize);
-        let moved = match move_chunk(cx, from, to, wanted, takes) {
+        let moved = match from.read(cx, wanted, 0).and_then(|bytes| to.write(cx, bytes, true)) {
             Err(failure) if total == 0 || matches!(failure, Failure::HostLied(_)) => {
                 return Err(failure);
             }
             outcome => outcome.unwrap_or(0),
         };
+        from.advance(moved);
         total += moved;
-        if moved < wanted as u64 || from.is_stream() || to.kind == S_IFIFO {
+        if moved < wanted as u64 || to.kind == S_IFIFO {
             break;
         }
     }
     Ok(total)
 }
 
-fn move_chunk(cx: &Caller, from: &mut End, to: &mut End, wanted: usize, takes: bool) -> SysResult {
-    let mut reading = Transfer::to_kernel(wanted);
-    reading.offset = from.offset;
-    reading.message_flags = if from.is_stream() { MSG_PEEK } else { 0 };
-    match io::read(cx, &from.fd, &mut reading) {
-        Err(Failure::Errno(Errno::EISDIR | Errno::ESPIPE)) => return Err(Errno::EINVAL.into()),
-        Ok(0) => return Ok(0),
-        outcome => outcome?,
-    };
-    let mut writing = Transfer::from_kernel(reading.into_bytes());
-    writing.offset = to.offset;
-    let moved = io::write(cx, &to.fd, &mut writing)?;
-    if from.is_stream() && takes {
-        from.fd.file().discard(cx, &from.fd, moved as usize)?;
+fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -> SysResult {
+    let waiting = from.read(cx, io::CHUNK.min(count as usize), MSG_PEEK)?;
+    if to.is_stream() && !waiting.is_empty() {
+        to.wait_for(cx, POLLOUT, true)?;
     }
-    from.advance(moved);
-    to.advance(moved);
-    Ok(moved)
+    let mut wanted = to.room(cx)?.min(waiting.len());
+    if !takes {
+        return to.write(cx, waiting[..wanted].into(), true);
+    } else if to.kind == S_IFSOCK {
+        wanted = wanted.min(room_in_socket(cx, to.fd.number)?);
+    }
+    // An empty message must be taken too. Another reader may have come first, so the bytes that count
+    // are these, and not those that were looked at.
+    let mut rest = from.read(cx, wanted.max(1), 0)?;
+    let total = rest.len() as u64;
+    while !rest.is_empty() {
+        match to.write(cx, rest.clone(), false) {
+            Err(Failure::Interrupted(_) | Failure::Errno(Errno::EAGAIN | Errno::EINTR)) => {
+                let mut entry = [to.fd.number as u32, POLLOUT];
+                let _ = syscall!(cx.host, __NR_poll, entry.as_mut_bytes(), 1, -1);
+            }
+            Ok(0) => return Err(Errno::EIO.into()),
+            written => drop(rest.drain(..written? as usize)),
+        }
+    }
+    Ok(total)
+}
+
+/// What a socket takes without waiting, once `poll` has found it ready.
+fn room_in_socket(cx: &Caller, fd: i32) -> Result<usize, Errno> {
+    let (mut size, mut length) = (0u32, 4u32);
+    syscall!(
+        cx.host,
+        __NR_getsockopt,
+        fd,
+        SOL_SOCKET,
+        SO_SNDBUF,
+        size.as_mut_bytes(),
+        length.as_mut_bytes()
+    )?;
+    Ok(size as usize / 4)
 }

@@ -7,7 +7,6 @@ use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::any::Any;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::MSG_DONTWAIT;
 use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, Stat, SysResult};
@@ -62,16 +61,6 @@ pub trait File: Any + Save + Send + Sync {
 
     fn write(&self, _: &Caller, _: &Descriptor, _from: &mut Transfer) -> SysResult {
         Err(Errno::EROFS.into())
-    }
-
-    /// For a pipe or a socket: takes away bytes that a read with MSG_PEEK has just given.
-    fn discard(&self, cx: &Caller, fd: &Descriptor, count: usize) -> Result<(), Errno> {
-        let mut rest = Transfer::to_kernel(count);
-        rest.message_flags = MSG_DONTWAIT;
-        while self.read(cx, fd, &mut rest).map_err(|failure| cx.host.errno_of(failure))? != 0
-            && rest.remaining() != 0
-        {}
-        Ok(())
     }
 
     /// Whether it can be the source of `sendfile` and the like.

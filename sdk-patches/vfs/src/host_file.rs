@@ -6,9 +6,9 @@ use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::MSG_PEEK;
 use ratel_abi::ocall::{Stream, stream};
-use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
-use ratel_platform::{Stat, SysResult};
+use ratel_mm::{MapSource, Owner};
+use ratel_platform::{Argument, Stat, SysResult};
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,14 @@ fn peek(cx: &Caller, fd: &Descriptor, into: &mut [u8]) -> SysResult {
             Ok(count) if count > into.len() as u64 => cx.host.lied("a count out of range"),
             count => return Ok(count.inspect(|count| cx.host.get(&mut into[..*count as usize]))?),
         };
+    }
+}
+
+/// The translator's calls cannot start over.
+fn make(cx: &Caller, transfer: &Transfer, number: u32, arguments: &mut [Argument]) -> SysResult {
+    match transfer.is_interruptible && cx.memory.owner == Owner::Program {
+        true => cx.host.blocking_syscall(number, arguments),
+        false => Ok(cx.host.syscall(number, arguments)?),
     }
 }
 
@@ -59,15 +67,14 @@ impl File for HostFile {
                 bytes.len() as u64
             }
             None if to.message_flags & MSG_PEEK != 0 => peek(cx, fd, &mut bytes)?,
-            None => {
-                ratel_platform::syscall!(cx.host, __NR_read, fd.number, &mut bytes[..], length)?
-            }
+            None => make(
+                cx,
+                to,
+                __NR_read,
+                &mut [fd.number.into(), (&mut bytes[..]).into(), length.into()],
+            )?,
         };
         Ok(to.fill(&bytes[..count as usize]).map(|()| count)?)
-    }
-
-    fn discard(&self, cx: &Caller, fd: &Descriptor, count: usize) -> Result<(), Errno> {
-        cx.host.call(stream_request(cx, fd, stream::TAKE, count)).map(drop)
     }
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
@@ -75,10 +82,7 @@ impl File for HostFile {
         let number = if from.offset.is_some() { __NR_pwrite64 } else { __NR_write };
         let (length, offset) = (bytes.len().into(), from.offset.unwrap_or(0).into());
         let arguments = &mut [fd.number.into(), bytes[..].into(), length, offset];
-        match cx.memory.owner {
-            ratel_mm::Owner::Program => cx.host.blocking_syscall(number, arguments),
-            ratel_mm::Owner::Translator => Ok(cx.host.syscall(number, arguments)?),
-        }
+        make(cx, from, number, arguments)
     }
 
     fn map(&self, cx: &Caller, fd: &Descriptor, prot: Prot) -> MapSource<'static> {

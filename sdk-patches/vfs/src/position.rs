@@ -94,10 +94,11 @@ pub struct Position {
 }
 
 impl Position {
-    pub fn share(&mut self, cx: &Caller) -> Result<(), Errno> {
+    pub fn share(&mut self, cx: &Caller, is_of_a_file: bool) -> Result<(), Errno> {
         if self.shared.is_none() {
             let (file, start) = cx.files.positions.lock(cx.host).allocate(cx.host)?;
-            let (key, failure_ends_run) = (cx.host.random_key().into(), cx.run().is_signed());
+            let (key, failure_ends_run) =
+                (cx.host.random_key().into(), is_of_a_file && cx.run().is_signed());
             self.shared = Some(SharedRecord { file, start, key, failure_ends_run });
         }
         Ok(())

@@ -184,7 +184,7 @@ impl Caller {
         self.files.positions.lock(self.host).begin_fork();
         inside.iter().try_for_each(|fd| {
             if fd.class() == Class::Seekable {
-                fd.open.position.lock(self.host).share(self)?;
+                fd.open.position.lock(self.host).share(self, true)?;
             }
             fd.file().share(self)
         })

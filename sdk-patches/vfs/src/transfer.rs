@@ -26,6 +26,8 @@ pub struct Transfer {
     pub flags: u32,
     /// `MSG_*`, for a stream.
     pub message_flags: u32,
+    /// Whether a signal may keep a call on a file of the host's from being made.
+    pub is_interruptible: bool,
     buffer: Buffer,
     remaining: usize,
 }
@@ -99,7 +101,7 @@ impl Transfer {
     }
 
     fn new(buffer: Buffer, remaining: usize) -> Self {
-        Self { offset: None, flags: 0, message_flags: 0, buffer, remaining }
+        Self { offset: None, flags: 0, message_flags: 0, is_interruptible: true, buffer, remaining }
     }
 
     pub fn into_bytes(self) -> Vec<u8> {

@@ -137,7 +137,8 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
         (Some(Op::FileSteps), _) if does("forged-position") => {
             // A read of a shared position gets that of byte 7, after very many moves.
             let service = buffer.service(area::SERVICE_SIZE).expect("that is its size");
-            if service.starts_with([step::READ, 0, 48].as_bytes()) {
+            let read = [step::READ, 0, 48];
+            if service.chunks(size_of_val(&read)).take(2).any(|it| it == read.as_bytes()) {
                 service[step::BYTES..][..16].copy_from_slice([7u64, 1 << 40].as_bytes());
             }
         }

@@ -185,7 +185,7 @@ impl HalfStream {
             let mut record = vec![0; size.min(length - *taken) - size_of::<Head>()];
             host.area().get(at + size_of::<Head>() as u64, &mut record);
             let (expected, offset) = (*position >> OFFSET_BITS, (*position & BROKEN) as usize);
-            let may_differ = is_shared && number < expected && *taken == 0
+            let may_differ = is_shared && number < expected && whole.is_none()
                 || head.sequence & AFTER_A_GAP != 0 && number > expected && offset == 0;
             let is_forged = self.cipher(host, &head).is_some_and(|mut cipher| {
                 cipher.open(&mut record).is_err() || number != expected && !may_differ

@@ -231,7 +231,9 @@ impl File for Stream {
             | __NR_setsockopt | __NR_listen | __NR_accept | __NR_accept4 | __NR_bind => {
                 host_call.forward_on_placeholders(call)
             }
-            __NR_connect => Err(Errno::EISCONN.into()),
+            __NR_connect => {
+                cx.memory.read_value::<u16>(command).and(Err(Errno::EISCONN)).map_err(Into::into)
+            }
             __NR_sendto | __NR_recvfrom | __NR_sendmsg | __NR_recvmsg => {
                 self.message_call(&cx, fd, call)
             }
@@ -241,6 +243,9 @@ impl File for Stream {
     }
 
     fn share(&self, cx: &Caller) -> Result<(), Errno> {
-        self.halves.iter().flatten().try_for_each(|half| half.position.lock(cx.host).share(cx))
+        self.halves
+            .iter()
+            .flatten()
+            .try_for_each(|half| half.position.lock(cx.host).share(cx, false))
     }
 }
