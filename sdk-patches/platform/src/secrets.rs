@@ -29,7 +29,7 @@ impl Secrets {
             ))
         });
         let (tls_key, tls_certificate) =
-            manifest.has_tls_identity.then(|| tls_identity(host)).unwrap_or_default();
+            if manifest.has_tls_identity { tls_identity(host) } else { Default::default() };
         let provisioned = manifest.key_server.as_ref().map(|server| fetch(host, server));
         Self {
             run_key: host.random_key().into(),

@@ -79,7 +79,6 @@ impl FdTable {
     }
 
     /// Dropping a file may need the host or another lock, so the caller does that later.
-    #[must_use]
     pub fn remove(&mut self, fds: RangeInclusive<i32>) -> impl Iterator<Item = Arc<OpenFile>> {
         self.0.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
     }

@@ -137,7 +137,7 @@ impl HalfStream {
             let (start, mut taken) = (shared.lock_and_get(host)?, 0);
             let mut position = start;
             let outcome =
-                self.peek(host, fd, kind, wanted, shared.is_shared(), &mut position, &mut taken);
+                self.peek(host, fd, kind, wanted, shared.is_shared(), (&mut position, &mut taken));
             let is_stale = matches!(outcome, Ok(Received::NothingYet { .. })) && taken > 0;
             if only_peeks && !is_stale && outcome.is_ok() || taken == 0 {
                 shared.set_and_unlock(
@@ -164,8 +164,7 @@ impl HalfStream {
         kind: Kind,
         wanted: usize,
         is_shared: bool,
-        position: &mut u64,
-        taken: &mut usize,
+        (position, taken): (&mut u64, &mut usize),
     ) -> Result<Received, Errno> {
         let most = BUFFER.min(wanted + wanted / 64 + kind.record_size());
         let length = match host.call(kind.request(fd, stream::PEEK, [most as u64, 0, 0])) {

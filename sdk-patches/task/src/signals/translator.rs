@@ -31,6 +31,7 @@ const TRAMPOLINE: [u8; 9] = {
 
 /// How far the runtime has got in stopping the program.
 #[derive(Default)]
+#[expect(clippy::large_enum_variant, reason = "a thread has one, and a box would slow each signal")]
 enum Stop {
     #[default]
     Running,
