@@ -36,10 +36,12 @@ pub const UNSUPPORTED: u64 = BASE + 5;
 pub const THREAD_READY: u64 = BASE + 6;
 
 /// `(context: *mut ucontext_t, info: *const siginfo_t)`: the translator has worked out the
-/// program's state after a fault or a [`STOP_REQUEST`]. Nonzero if the runtime has changed the context.
+/// program's state after a fault or a [`STOP_REQUEST`]. Nonzero if the runtime has changed the
+/// context.
 pub const PROGRAM_STATE: u64 = BASE + 7;
 
-/// The translator has emptied its queue of signals, and may have dropped a [`STOP_REQUEST`] meanwhile.
+/// The translator has emptied its queue of signals, and may have dropped a [`STOP_REQUEST`]
+/// meanwhile.
 pub const SIGNALS_DRAINED: u64 = BASE + 8;
 
 /// The call through which a redirected program brings all its registers to the runtime.
@@ -67,7 +69,8 @@ pub const FOREIGN_TARGET: u64 = CHANGED_MEMORY + 2;
 /// mask. See [`crate::isolation`].
 pub const PLAN_CHECKS: u64 = BASE + 14;
 
-/// The address of the code that makes [`TAKE_SIGNALS`], or 0 if the [`short`] gate is not to be used.
+/// The address of the code that makes [`TAKE_SIGNALS`], or 0 if the [`short`] gate is not to be
+/// used.
 pub const SIGNAL_TRAMPOLINE: u64 = BASE + 15;
 
 /// Nonzero if RDTSC and RDTSCP are legal in this enclave.
@@ -82,7 +85,8 @@ pub const INSTRUCTIONS_OFFSET: u64 = 64;
 pub const PROGRAM_PC: u64 = BASE + 18;
 
 /// `(address, out: *mut [u64; 3])`: the start, end and `PROT_` bits of the mapping there, or the
-/// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can tell.
+/// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can
+/// tell.
 pub const MEMORY_AT: u64 = BASE + 32;
 pub const UNMAPPED: u64 = u64::MAX;
 

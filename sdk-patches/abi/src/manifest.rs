@@ -1,5 +1,5 @@
-//! A manifest as the runtime reads it, from [`crate::config::Config::manifest`]. `ratel check` reads
-//! it from older images too, so a new field goes last and means nothing if it is zero.
+//! A manifest as the runtime reads it, from [`crate::config::Config::manifest`]. `ratel check`
+//! reads it from older images too, so a new field goes last and means nothing if it is zero.
 
 use alloc::{string::String, vec::Vec};
 use serde::{Deserialize, Serialize};

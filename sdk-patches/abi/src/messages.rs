@@ -46,8 +46,8 @@ pub struct Settings {
     pub is_profiled: bool,
     /// Whether a crash is to print the program's stack.
     pub shows_backtrace: bool,
-    /// For `ratel check`: the enclave ends once it has tried its keys. Only a runtime whose manifest
-    /// has a `time_of_files` knows of this.
+    /// For `ratel check`: the enclave ends once it has tried its keys. Only a runtime whose
+    /// manifest has a `time_of_files` knows of this.
     pub only_checks_keys: bool,
 }
 

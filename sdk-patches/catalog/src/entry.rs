@@ -9,11 +9,12 @@ use core::cmp::Ordering;
 use ratel_abi::manifest::Hash;
 use serde::{Deserialize, Serialize};
 
-/// As the first byte of [`Entry::host`]: the rest lies in the directory that is removed after the run.
+/// As the first byte of [`Entry::host`]: the rest lies in the directory that is removed after the
+/// run.
 pub const IN_PRIVATE_DIRECTORY: u8 = 0;
 
-/// The name, which no file can have, of the child that holds a directory's patterns. Each of its own
-/// children is a mount of that directory, for the names that match the child's.
+/// The name, which no file can have, of the child that holds a directory's patterns. Each of its
+/// own children is a mount of that directory, for the names that match the child's.
 pub const PATTERNS: &[u8] = b"/";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,5 @@
-//! Patterns of names. `*` stands for any bytes, `?` for one that is not a dot, and `#` for one or more
-//! digits. After a backslash, a byte stands for itself.
+//! Patterns of names. `*` stands for any bytes, `?` for one that is not a dot, and `#` for one or
+//! more digits. After a backslash, a byte stands for itself.
 
 use alloc::vec;
 

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 // As on Linux.
 const MAX_LINKS: usize = 40;
 const MAX_NAME: usize = 255;
-/// Linux limits the path that a call is given, but not how deep a file lies. The work of a walk grows
-/// with the square of that, so here it has a limit too.
+/// Linux limits the path that a call is given, but not how deep a file lies. The work of a walk
+/// grows with the square of that, so here it has a limit too.
 const MAX_PATH: usize = 32 << 10;
 
 /// Where a path leads.
@@ -196,8 +196,8 @@ fn names_of(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()).map(Vec::from)
 }
 
-/// `directory` is the [`ResolvedPath::path`] at which a relative path starts. A link at the end is followed
-/// if `follows`, or if a slash comes after it.
+/// `directory` is the [`ResolvedPath::path`] at which a relative path starts. A link at the end is
+/// followed if `follows`, or if a slash comes after it.
 pub fn resolve(
     world: &mut impl Mounts,
     top: ResolvedPath,

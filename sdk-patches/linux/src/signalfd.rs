@@ -1,4 +1,5 @@
-//! `signalfd`. Under a manifest, the host must not use one to give a signal that the manifest denies.
+//! `signalfd`. Under a manifest, the host must not use one to give a signal that the manifest
+//! denies.
 
 use crate::task_of;
 use alloc::{sync::Arc, vec, vec::Vec};

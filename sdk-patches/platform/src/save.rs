@@ -19,8 +19,8 @@ pub trait Save {
         Self: Sized;
 }
 
-/// Implements [`Save`] for a structure. Each field must be listed, or it does not compile: first those
-/// that the child gets, then any `shared` ones, which are `Arc`s, and then any that it starts
+/// Implements [`Save`] for a structure. Each field must be listed, or it does not compile: first
+/// those that the child gets, then any `shared` ones, which are `Arc`s, and then any that it starts
 /// `fresh`, with their values.
 #[macro_export]
 macro_rules! saved_fields {

@@ -1,7 +1,8 @@
 //! One request to a key server, and its reply. The host carries both, and can read neither key.
 //!
-//! The enclave's quote vouches for a fresh key. The reply is encrypted under what that key agrees on
-//! with the server's certified one, so only that server can write it, and only this run can read it.
+//! The enclave's quote vouches for a fresh key. The reply is encrypted under what that key agrees
+//! on with the server's certified one, so only that server can write it, and only this run can read
+//! it.
 
 use crate::{SecretKey, public_point};
 use aegis::aegis128l::Aegis128L;

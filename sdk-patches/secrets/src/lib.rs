@@ -16,8 +16,8 @@ use alloc::vec::Vec;
 use p256::elliptic_curve::sec1::ToSec1Point;
 use sha2::{Digest, Sha256};
 
-/// Report data that the runtime itself vouches for starts with this. The program can get no report of
-/// such data, or whoever could ask it for a quote could speak for its runtime.
+/// Report data that the runtime itself vouches for starts with this. The program can get no report
+/// of such data, or whoever could ask it for a quote could speak for its runtime.
 pub const RESERVED: &[u8] = b"Ratel: ";
 
 /// Report data for a label that starts with [`RESERVED`].

@@ -22,8 +22,8 @@ impl Records {
         Self { key: key.into(), position: 0 }
     }
 
-    /// For one record of a direction that several processes share. They may be led to use a position
-    /// twice, so each record has a fresh `salt`.
+    /// For one record of a direction that several processes share. They may be led to use a
+    /// position twice, so each record has a fresh `salt`.
     pub fn salted(key: [u8; 16], position: u64, salt: u64) -> Self {
         Self { key: key.into(), position: u128::from(salt) << 64 | u128::from(position) }
     }

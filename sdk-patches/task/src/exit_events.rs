@@ -17,8 +17,8 @@ fn ending(task: Task) -> Guard<'static, Ending> {
     task.kernel.process.transient.ending.lock(task.host)
 }
 
-/// The caller is in one of the program's calls. When that returns, the translator sees [`is_ending`]
-/// and exits.
+/// The caller is in one of the program's calls. When that returns, the translator sees
+/// [`is_ending`] and exits.
 pub fn defer(task: Task, action: impl FnOnce(Task, &mut ThreadState) + Send + 'static) {
     // No handler is to take a signal that the next program should get.
     let mask = task.thread.mask();

@@ -72,7 +72,8 @@ pub trait Observer: Sync {
     fn on_signal(&self, task: Task, info: &SigInfo) {}
     /// The thread's context is exactly the program's.
     fn on_stop(&self, task: Task, state: &mut ThreadState) {}
-    /// Whether it wants [`Self::on_fatal_signal`] for this signal, which takes the translator's help.
+    /// Whether it wants [`Self::on_fatal_signal`] for this signal, which takes the translator's
+    /// help.
     fn wants_fatal_signal(&self, signal: Signal) -> bool {
         false
     }

@@ -1,7 +1,7 @@
 //! The runtime's fifth layer: the process, its threads, their signals, futexes and clocks.
 //!
-//! A [`Task`] is the calling thread, with the way to everything else. What only that thread touches,
-//! such as its registers, is a [`ThreadState`] that is passed beside it.
+//! A [`Task`] is the calling thread, with the way to everything else. What only that thread
+//! touches, such as its registers, is a [`ThreadState`] that is passed beside it.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 #![allow(non_upper_case_globals, reason = "Linux names its calls __NR_read and so on")]

@@ -136,8 +136,8 @@ impl Process {
         self.pid.load(Relaxed)
     }
 
-    /// Runs `action` on the open descriptors while neither the snapshot nor the host's side of it can
-    /// change.
+    /// Runs `action` on the open descriptors while neither the snapshot nor the host's side of it
+    /// can change.
     pub fn snapshot<T>(
         &self,
         host: &Host,
@@ -150,8 +150,8 @@ impl Process {
         (ProcessSnapshot { kept, signals: signals.inherited(), files }, outcome)
     }
 
-    /// Makes this a new process, whose only thread is the caller. A thread uses one value for all of
-    /// its `vfork` children.
+    /// Makes this a new process, whose only thread is the caller. A thread uses one value for all
+    /// of its `vfork` children.
     pub fn begin(&self, task: Task, id: i32, snapshot: ProcessSnapshot) {
         let Self { pid, kept, signals, files, image: _, fresh, transient: _ } = self;
         pid.store(id, Relaxed);

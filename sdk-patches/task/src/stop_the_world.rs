@@ -1,8 +1,8 @@
 //! Stops this enclave's other threads for a `fork`, or ends them for an `execve`.
 //!
-//! A thread is at a *safepoint* in a call of the program's, or when interrupted in the code cache. It holds
-//! none of the translator's locks then, so a copy of the memory works without it. One that is
-//! blocked in a call is not disturbed.
+//! A thread is at a *safepoint* in a call of the program's, or when interrupted in the code cache.
+//! It holds none of the translator's locks then, so a copy of the memory works without it. One that
+//! is blocked in a call is not disturbed.
 
 use crate::signals::{self, translator};
 use crate::{Task, Thread, lifecycle};

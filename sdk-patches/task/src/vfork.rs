@@ -1,6 +1,6 @@
-//! `vfork`: the child runs on its parent's thread, and has a host process of its own. The translator
-//! sees one thread throughout. At `execve` the child gets an enclave, and nothing of the parent's
-//! memory is copied.
+//! `vfork`: the child runs on its parent's thread, and has a host process of its own. The
+//! translator sees one thread throughout. At `execve` the child gets an enclave, and nothing of the
+//! parent's memory is copied.
 
 use crate::signals::{self, frame::AlternateStack};
 use crate::{Process, Task, ThreadState, lifecycle};
@@ -102,7 +102,8 @@ pub(crate) struct Suspended {
     signal_stack: AlternateStack,
     clear_tid_address: ProgramAddress,
     announced: Option<Call>,
-    /// Were the child the last to drop one of these, Ratel's descriptors for it would close only there.
+    /// Were the child the last to drop one of these, Ratel's descriptors for it would close only
+    /// there.
     _files: FilesSnapshot,
 }
 

@@ -56,8 +56,8 @@ impl File {
         Ok(Self { id_and_generation: Some((body.id, 0)), ..Self::default() })
     }
 
-    /// Runs `look` on the file as it is at one moment. It may run twice: first without a lock, since
-    /// a page that another process is changing only fails its check.
+    /// Runs `look` on the file as it is at one moment. It may run twice: first without a lock,
+    /// since a page that another process is changing only fails its check.
     pub fn look<S: Store, T>(
         &mut self,
         store: &mut S,

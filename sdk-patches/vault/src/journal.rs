@@ -1,8 +1,8 @@
 //! Puts a transaction's pages in place, so that it can be cut short anywhere.
 //!
-//! A page that the old header does not vouch for is simply written. The others go first to a journal
-//! past the end: a page with their numbers, and then they. Writing the header that names the journal
-//! commits. The journal needs no tag, since each page is checked against its parent.
+//! A page that the old header does not vouch for is simply written. The others go first to a
+//! journal past the end: a page with their numbers, and then they. Writing the header that names
+//! the journal commits. The journal needs no tag, since each page is checked against its parent.
 
 use crate::header::{self, Body, Stored};
 use crate::tree::offset_of;

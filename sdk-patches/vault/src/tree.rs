@@ -1,7 +1,7 @@
 //! Where each page lies, and how its parent vouches for it.
 //!
-//! The first tree is the first block alone, and each further one is a level higher. A node is stored
-//! before all that is under it, so a file grows only at its end.
+//! The first tree is the first block alone, and each further one is a level higher. A node is
+//! stored before all that is under it, so a file grows only at its end.
 
 use crate::{Error, PAGE, header};
 use aegis::aegis128l::Aegis128L;

@@ -51,7 +51,8 @@ impl CheckedCatalog {
         chunk
     }
 
-    /// For a carried file. Its bytes are read once, and would only push the entries out of the cache.
+    /// For a carried file. Its bytes are read once, and would only push the entries out of the
+    /// cache.
     pub fn read_uncached(&self, offsets: Range<u64>) -> Vec<u8> {
         let (start, end) = (offsets.start as usize, offsets.end as usize);
         let chunks = (start / CHUNK..end.div_ceil(CHUNK)).map(|index| self.fetch(index));

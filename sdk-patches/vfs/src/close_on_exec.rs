@@ -17,6 +17,7 @@ pub fn list_for_host(host: &Host, descriptors: &[i32]) -> usize {
 
 impl Caller {
     pub fn close_on_exec(&self) {
+        self.table().forget_users();
         let inside = self.table().all_inside(0..=i32::MAX);
         for fd in &inside {
             if let Some(closed) = fd.file().prepare_close(self, fd)

@@ -1,7 +1,8 @@
 //! `sendfile`, `splice`, `tee` and `copy_file_range`, where one of the files is not the host's.
 //!
 //! A file's bytes are read by offset, and its position moves only once they have been written. A
-//! stream's bytes are taken only when the target has room, and are then written whatever signal comes.
+//! stream's bytes are taken only when the target has room, and are then written whatever signal
+//! comes.
 
 use crate::file::allows;
 use crate::{Caller, Class, Descriptor, Transfer, io};
@@ -226,8 +227,8 @@ fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -
     } else if to.kind == S_IFSOCK {
         wanted = wanted.min(room_in_socket(cx, to.fd.number)?);
     }
-    // An empty message must be taken too. Another reader may have come first, so the bytes that count
-    // are these, and not those that were looked at.
+    // An empty message must be taken too. Another reader may have come first, so the bytes that
+    // count are these, and not those that were looked at.
     let mut rest = from.read(cx, wanted.max(1), 0)?;
     let total = rest.len() as u64;
     while !rest.is_empty() {

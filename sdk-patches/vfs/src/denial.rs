@@ -38,8 +38,8 @@ impl Vfs {
         }
     }
 
-    /// Programs look for many files that no machine has. So the user is told only if the host has such
-    /// a file, or the call would have made one.
+    /// Programs look for many files that no machine has. So the user is told only if the host has
+    /// such a file, or the call would have made one.
     fn explain(&self, manifest: &Manifest, path: &[u8], kind: u64, is_listed: bool) {
         let (host, home) = (self.host, &manifest.directory);
         let is_at_home = path.strip_prefix(&home[..]).is_some_and(|rest| rest.starts_with(b"/"));

@@ -1,5 +1,6 @@
-//! The calls on a descriptor whose file is not the host's. What is not listed here goes to the file's
-//! [`crate::File::control`], and never to the host, so no call takes bytes past a check or a cipher.
+//! The calls on a descriptor whose file is not the host's. What is not listed here goes to the
+//! file's [`crate::File::control`], and never to the host, so no call takes bytes past a check or a
+//! cipher.
 
 use crate::{Class, Descriptor, HostCall, Transfer, coherence, copy, io};
 use linux_raw_sys::general::*;

@@ -35,8 +35,8 @@ pub enum Class {
 pub type Closing<'a> = Box<dyn FnOnce() + 'a>;
 
 /// Only `stat` is required. The rest default to what Linux does for a read-only file that lacks the
-/// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When the
-/// last descriptor is closed, the file is dropped.
+/// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When
+/// the last descriptor is closed, the file is dropped.
 pub trait File: Any + Save + Send + Sync {
     fn class(&self) -> Class {
         Class::Seekable
@@ -49,8 +49,8 @@ pub trait File: Any + Save + Send + Sync {
         self.stat(cx, fd).map(|stat| stat.size)
     }
 
-    /// Gives fewer bytes only at the end, or past [`io::CHUNK`]. The position may be locked, so this
-    /// must touch neither the program's memory nor its map.
+    /// Gives fewer bytes only at the end, or past [`io::CHUNK`]. The position may be locked, so
+    /// this must touch neither the program's memory nor its map.
     fn read_at(&self, cx: &Caller, fd: &Descriptor, _: u64, _: usize) -> Result<Vec<u8>, Errno> {
         Err(if self.stat(cx, fd)?.kind() == S_IFDIR { Errno::EISDIR } else { Errno::EINVAL })
     }

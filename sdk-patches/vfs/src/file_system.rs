@@ -71,7 +71,8 @@ pub trait FileSystem: Any + Sync {
         false
     }
 
-    /// Fails unless it is a directory. With `enters`, the caller must also have the right to search.
+    /// Fails unless it is a directory. With `enters`, the caller must also have the right to
+    /// search.
     fn check_directory(
         &'static self,
         cx: &Caller,

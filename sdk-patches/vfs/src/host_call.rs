@@ -35,7 +35,8 @@ pub struct HostCall {
     is_interruptible: bool,
     takes_placeholders: bool,
     pub screen: Option<&'static dyn AddressScreen>,
-    /// Paths and structures that have been read already, by address: what was checked is what is used.
+    /// Paths and structures that have been read already, by address: what was checked is what is
+    /// used.
     pinned: Vec<(u64, Vec<u8>)>,
     /// The files that those paths lead through.
     held: Vec<HostFd>,

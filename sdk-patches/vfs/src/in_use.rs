@@ -2,8 +2,8 @@
 //!
 //! Linux holds a call's file for the length of the call. Here the host is given the number, so a
 //! `close` or `dup2` in another thread could send the call's bytes to another file: plaintext to an
-//! encrypted one, for example. So those wait for the calls that are under way, and make any that are
-//! blocked start over.
+//! encrypted one, for example. So those wait for the calls that are under way, and make any that
+//! are blocked start over.
 
 use crate::{Caller, Class, FdTable};
 use alloc::vec::Vec;
@@ -18,8 +18,8 @@ const PATIENCE: u32 = 1000;
 /// The threads that have to do with one descriptor, by their indexes. A copy has none.
 #[derive(Default)]
 pub(crate) struct Users {
-    /// With each, whether it only reads or waits on a file of the host's. Such a call may stay blocked
-    /// when its descriptor is closed, as on Linux.
+    /// With each, whether it only reads or waits on a file of the host's. Such a call may stay
+    /// blocked when its descriptor is closed, as on Linux.
     calls: Vec<(usize, bool)>,
     replaced_by: Option<usize>,
 }
@@ -76,8 +76,8 @@ fn has_effect(call: &Call) -> bool {
 }
 
 impl Caller {
-    /// For the length of a call that takes these descriptors. `None` where no other thread can get in
-    /// the way, or the host's numbers lead to nothing protected.
+    /// For the length of a call that takes these descriptors. `None` where no other thread can get
+    /// in the way, or the host's numbers lead to nothing protected.
     #[inline]
     pub fn use_descriptors<I: Iterator<Item = i32>>(
         &self,
@@ -97,15 +97,15 @@ impl InUse {
         used.retain(|fd| range.as_ref().is_none_or(|range| !range.contains(fd)));
         let mut this = Self { cx, thread, used, replaced: Vec::new() };
         let names_inside =
-            cx.host.spin_until(|| this.try_to_begin(&mut cx.table(), call, range.clone()));
+            spin_until(cx, || this.try_to_begin(&mut cx.table(), call, range.clone()));
         if !this.replaced.is_empty() {
             this.wait_for_others(names_inside);
         }
         this
     }
 
-    /// It takes all or nothing, so that no two threads wait for each other. Says whether it uses a file
-    /// that is not the host's.
+    /// It takes all or nothing, so that no two threads wait for each other. Says whether it uses a
+    /// file that is not the host's.
     fn try_to_begin(
         &mut self,
         table: &mut FdTable,
@@ -134,7 +134,7 @@ impl InUse {
     /// A call that only reads must be waited for too, if ciphertext is to come under its number.
     fn wait_for_others(&self, includes_readers: bool) {
         let (host, mut looks) = (self.cx.host, 0);
-        host.spin_until(|| {
+        spin_until(self.cx, || {
             let mut table = self.cx.table();
             let thread = self.replaced.iter().find_map(|fd| {
                 let mut calls = table.users(*fd)?.calls.iter();
@@ -149,6 +149,17 @@ impl InUse {
             None
         });
     }
+}
+
+/// The other thread may have been ended by `execve`, and then this one is to end too.
+fn spin_until<T>(cx: Caller, mut attempt: impl FnMut() -> Option<T>) -> T {
+    cx.host.spin_until(|| {
+        let outcome = attempt();
+        if outcome.is_none() && cx.host.thread().has_work() {
+            cx.task.must_stop_waiting();
+        }
+        outcome
+    })
 }
 
 impl Drop for InUse {

@@ -80,9 +80,9 @@ pub fn read_by_offset(cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> Result
 /// Given a file's size, says where a write starts, and moves the position past it.
 pub type Positioner<'a> = &'a mut dyn FnMut(u64) -> Result<u64, Errno>;
 
-/// [`crate::File::write`], for a seekable file. `write` stores one chunk, and calls its [`Positioner`]
-/// under the file's own lock, since other processes may share the position. `written` follows it,
-/// with no lock held.
+/// [`crate::File::write`], for a seekable file. `write` stores one chunk, and calls its
+/// [`Positioner`] under the file's own lock, since other processes may share the position.
+/// `written` follows it, with no lock held.
 pub fn write_by_offset(
     cx: &Caller,
     fd: &Descriptor,

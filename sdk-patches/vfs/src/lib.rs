@@ -2,8 +2,8 @@
 //!
 //! A path leads through the one resolver to a [`FileSystem`], which opens a [`File`]. Descriptors,
 //! flags, positions, buffers and copies between files are handled here, once for every kind. A
-//! [`HostCall`] is the only way in which a call of the program's reaches the host, and it takes only
-//! descriptors that are the host's unless it is told otherwise.
+//! [`HostCall`] is the only way in which a call of the program's reaches the host, and it takes
+//! only descriptors that are the host's unless it is told otherwise.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 #![allow(non_upper_case_globals, reason = "Linux names its calls __NR_read and so on")]

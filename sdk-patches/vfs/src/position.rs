@@ -1,8 +1,9 @@
-//! The position in a file or stream that the enclave serves. Were it the host's, the host could make
-//! the program skip a line of a trusted script.
+//! The position in a file or stream that the enclave serves. Were it the host's, the host could
+//! make the program skip a line of a trusted script.
 //!
 //! Once a child has the descriptor too, each move is written to a file that both have, with a tag.
-//! The host can then hide another process's move, but can make up none, and undo none of this one's.
+//! The host can then hide another process's move, but can make up none, and undo none of this
+//! one's.
 
 use crate::Caller;
 use alloc::sync::{Arc, Weak};

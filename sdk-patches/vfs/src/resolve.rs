@@ -144,7 +144,8 @@ impl Caller {
         self.files.directory.lock(self.host).clone()
     }
 
-    /// For a target that the program is to be given: `realpath` and its like follow it by themselves.
+    /// For a target that the program is to be given: `realpath` and its like follow it by
+    /// themselves.
     pub fn check_link(&self, link: &ResolvedPath, target: &[u8]) -> Result<(), Errno> {
         let ((directory, name), mut walker) = (path::split(&link.path), Walker(self));
         if !walker.is_hosts_link(link) {
@@ -163,7 +164,8 @@ impl Caller {
         }
     }
 
-    /// The walk leaves this to the host. But Linux finds it out before it looks at a call's other path.
+    /// The walk leaves this to the host. But Linux finds it out before it looks at a call's other
+    /// path.
     pub fn is_under_a_file(&self, path: &Path) -> bool {
         let parent = || self.resolve(AT_FDCWD, path::split(&path.path).0.into(), true);
         path.mount().is_some()

@@ -1,5 +1,5 @@
-//! A process's descriptors. Their numbers are the host's. The table says which are open, so that the
-//! host cannot hand one out twice, and which file each stands for.
+//! A process's descriptors. Their numbers are the host's. The table says which are open, so that
+//! the host cannot hand one out twice, and which file each stands for.
 
 use crate::in_use::Users;
 use crate::{Caller, Class, Descriptor, OpenFile, PositionFiles, Vfs};
@@ -89,6 +89,11 @@ impl FdTable {
 
     pub(crate) fn users(&mut self, fd: i32) -> Option<&mut Users> {
         self.0.get_mut(&fd).map(|slot| &mut slot.users)
+    }
+
+    /// For `execve`, which may have ended threads in the middle of their calls.
+    pub(crate) fn forget_users(&mut self) {
+        self.0.values_mut().for_each(|slot| slot.users = Users::default());
     }
 
     pub(crate) fn slot(&self, fd: i32) -> Option<&Slot> {

@@ -91,7 +91,8 @@ fn the_host_cannot_give_out_a_descriptor_that_is_open() {
     assert!(stops(|| mock.call(__NR_dup, &[0])).unwrap().contains("open already"));
 }
 
-/// Each call is made with the file as each of its descriptors in turn, and the host's as the others.
+/// Each call is made with the file as each of its descriptors in turn, and the host's as the
+/// others.
 #[test]
 fn no_call_takes_a_placeholder_to_the_host_unless_it_moves_no_bytes() {
     const HARMLESS: [&str; 17] = [

@@ -95,7 +95,8 @@ impl Mock {
         Errno::from_result(local.context.registers.rax as i64)
     }
 
-    /// Puts bytes at the start of new pages of the program's, and gives their address. Zeros follow.
+    /// Puts bytes at the start of new pages of the program's, and gives their address. Zeros
+    /// follow.
     pub fn put(&self, bytes: impl AsRef<[u8]>) -> u64 {
         let (prot, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
         let args = [0, bytes.as_ref().len() as u64 + 1, prot.into(), flags.into()];

@@ -76,7 +76,8 @@ pub mod area {
     /// for the call. If they are others, the host does not make it, and sets [`IS_ELSEWHERE`].
     pub const JUDGED_PATHS: u64 = 0xa0;
     pub const IS_ELSEWHERE: u64 = 0xc0;
-    /// Ticks of the profiler's timer that have found the thread inside, and that no sample has used.
+    /// Ticks of the profiler's timer that have found the thread inside, and that no sample has
+    /// used.
     pub const TICKS: u64 = 0xc8;
     /// For the profiler: the program's call that is under way, plus 1, and above its 32 bits the
     /// place of its caller. And how many pages the process has accepted so far.

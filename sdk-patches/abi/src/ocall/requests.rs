@@ -45,8 +45,8 @@ ocalls! {
     /// A line for stderr, which the host ends with that offset in that file. The path follows the
     /// text.
     8 LogPlace { text_length: usize, path_length: usize, offset: u64 };
-    /// As [`Syscall`], for a call that was offered to a helper too. If the helper has made it, gives
-    /// that result. A `close` is as [`WholeSyscall`].
+    /// As [`Syscall`], for a call that was offered to a helper too. If the helper has made it,
+    /// gives that result. A `close` is as [`WholeSyscall`].
     9 OfferedSyscall { number: u64, a: u64, b: u64, c: u64, d: u64, e: u64, f: u64 };
 
     /// Page-table rights, in the enclave or the public window.
@@ -154,9 +154,9 @@ ocalls! {
     66 BecomeLeader {};
 
     /// Makes a child process with a channel to this thread, and gives its id. The child keeps only
-    /// the `count` descriptors listed, as rising `i32`s, in the call buffer. It starts an enclave of
-    /// its own: at once, or with `is_vfork` after [`EndVfork`]. Until then this thread uses the area
-    /// that is left, and the child serves what [`Op::is_the_childs`]. Gives EBUSY while other
+    /// the `count` descriptors listed, as rising `i32`s, in the call buffer. It starts an enclave
+    /// of its own: at once, or with `is_vfork` after [`EndVfork`]. Until then this thread uses the
+    /// area that is left, and the child serves what [`Op::is_the_childs`]. Gives EBUSY while other
     /// threads' channels take all the descriptors that the host has.
     70 Fork { is_vfork: bool, count: usize } -> Extent;
     /// The thread goes back to its own area.

@@ -41,8 +41,8 @@ pub struct AttestationFs {
 
 /// Whether only the runtime may have this reported.
 fn is_reserved(cx: &Caller, data: &[u8]) -> bool {
-    // An RA-TLS certificate's quote has a key's SHA-256, and then zeros. Nobody can find a key whose
-    // hash ends in 16 zeros too.
+    // An RA-TLS certificate's quote has a key's SHA-256, and then zeros. Nobody can find a key
+    // whose hash ends in 16 zeros too.
     let length = data.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
     let has_identity = cx.run().manifest.as_ref().is_some_and(|it| it.has_tls_identity);
     (data.starts_with(ratel_secrets::RESERVED) || has_identity && (17..=32).contains(&length))

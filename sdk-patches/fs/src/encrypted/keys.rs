@@ -34,7 +34,8 @@ impl EncryptedFs {
         }
     }
 
-    /// Before the program starts. A directory passes if one of its first files opens, or it has none.
+    /// Before the program starts. A directory passes if one of its first files opens, or it has
+    /// none.
     pub fn check_keys(&'static self, cx: &Caller) {
         for directory in &self.run.manifest().encrypted_directories {
             if let Ok(top) = cx.resolve_directory(directory)

@@ -53,7 +53,8 @@ fn move_name(metadata: &mut Metadata, on_host: &Stat, old: Tag, new: Tag) -> Res
 }
 
 impl EncryptedFs {
-    /// Calls `change` on each file at or under `top`, with its tags as they are under `old` and `new`.
+    /// Calls `change` on each file at or under `top`, with its tags as they are under `old` and
+    /// `new`.
     fn amend_all(
         &'static self,
         cx: &Caller,

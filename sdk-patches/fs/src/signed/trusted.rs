@@ -1,5 +1,6 @@
-//! A file whose hashes were signed. Each chunk is checked after it has been copied in. Programs take
-//! an errno for the end of a file, or for its absence, so any failure to read one ends the run.
+//! A file whose hashes were signed. Each chunk is checked after it has been copied in. Programs
+//! take an errno for the end of a file, or for its absence, so any failure to read one ends the
+//! run.
 
 use alloc::{boxed::Box, sync::Arc, vec, vec::Vec};
 use ratel_abi::config::defence;

@@ -26,10 +26,11 @@ struct Head {
 const OVERHEAD: usize = size_of::<Head>() + TAG_SIZE;
 pub const BUFFER: usize = area::SERVICE_SIZE as usize;
 
-/// In a writer's position: some of the records before it may not have been sent, since a process was
-/// killed as it wrote.
+/// In a writer's position: some of the records before it may not have been sent, since a process
+/// was killed as it wrote.
 const AFTER_A_GAP: u64 = 1;
-/// A reader's position is its record's number, and in this many low bits how much of that it has read.
+/// A reader's position is its record's number, and in this many low bits how much of that it has
+/// read.
 const OFFSET_BITS: u32 = 20;
 /// In place of those bits.
 const BROKEN: u64 = (1 << OFFSET_BITS) - 1;
@@ -156,7 +157,8 @@ impl HalfStream {
         }
     }
 
-    /// Moves `position` past what it gives, and says in `taken` how much of the stream that uses up.
+    /// Moves `position` past what it gives, and says in `taken` how much of the stream that uses
+    /// up.
     fn peek(
         &self,
         host: &Host,

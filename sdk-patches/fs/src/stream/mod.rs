@@ -1,5 +1,5 @@
-//! Pipes and sockets that the host can neither read nor change: those between the processes of a run,
-//! and [`channel`]s between programs.
+//! Pipes and sockets that the host can neither read nor change: those between the processes of a
+//! run, and [`channel`]s between programs.
 
 pub mod channel;
 mod half;

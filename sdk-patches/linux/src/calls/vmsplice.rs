@@ -1,5 +1,5 @@
-//! `vmsplice`, which reads or writes according to the end of the pipe that it is given. The host must
-//! not choose which, so the program's own calls have to have shown it.
+//! `vmsplice`, which reads or writes according to the end of the pipe that it is given. The host
+//! must not choose which, so the program's own calls have to have shown it.
 
 use super::{SyscallContext, dispatch};
 use core::iter::once;

@@ -1,4 +1,5 @@
-//! `execve`. The enclave stays, and is emptied; the translator starts afresh from its measured copy.
+//! `execve`. The enclave stays, and is emptied; the translator starts afresh from its measured
+//! copy.
 
 mod launch;
 mod resolve;

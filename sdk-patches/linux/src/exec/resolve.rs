@@ -27,7 +27,8 @@ pub struct Target {
     pub path: Vec<u8>,
     /// Whether a symbolic link at the end is followed.
     pub follow: bool,
-    /// False if the name goes through a descriptor that closes, so that an interpreter cannot use it.
+    /// False if the name goes through a descriptor that closes, so that an interpreter cannot use
+    /// it.
     pub name_lasts: bool,
     /// The name is that of a descriptor alone.
     pub is_nameless: bool,

@@ -1,7 +1,7 @@
 //! The rules on files.
 //!
-//! In a plain run only the host knows where a path leads. So the runtime asks, or guesses that there
-//! is no link, and has the call made only if the path still leads to what it has judged.
+//! In a plain run only the host knows where a path leads. So the runtime asks, or guesses that
+//! there is no link, and has the call made only if the path still leads to what it has judged.
 
 use super::{Enforcer, Policy};
 use crate::procfs::redirect::{self, AtLink};

@@ -1,8 +1,8 @@
 //! `/proc`. Most of it is the host's, but wherever that would describe Ratel, the runtime describes
 //! the program instead ([`overlay`]).
 //!
-//! Under a manifest it is the file system here. Its links then lead to the enclave's paths, and other
-//! processes are there only if the manifest lists all of it.
+//! Under a manifest it is the file system here. Its links then lead to the enclave's paths, and
+//! other processes are there only if the manifest lists all of it.
 
 mod files;
 pub(crate) mod listing;

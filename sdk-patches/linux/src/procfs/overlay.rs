@@ -69,8 +69,8 @@ pub fn open(
     Ok(fd)
 }
 
-/// Also says whether the file's real name may be another. With O_NOFOLLOW, a path that does not end in
-/// a link still costs just one call.
+/// Also says whether the file's real name may be another. With O_NOFOLLOW, a path that does not end
+/// in a link still costs just one call.
 fn open_noticing_links(
     task: Task,
     request: &mut Request,

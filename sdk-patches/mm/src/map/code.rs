@@ -5,7 +5,8 @@ use super::{Marks, Memory, Pager, Prot, page_ceil, page_floor};
 use core::ops::Range;
 
 impl<P: Pager + ?Sized> Memory<P> {
-    /// The translator's `mprotect` of the program's memory. It grants nothing that the program lacks.
+    /// The translator's `mprotect` of the program's memory. It grants nothing that the program
+    /// lacks.
     pub fn watch(&mut self, range: Range<u64>, on: bool) {
         for (piece, region) in self.regions_in(&range) {
             let is_due = if on { region.prot.contains(Prot::WRITE) } else { region.is_watched() };

@@ -230,7 +230,8 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
     }
 
-    /// Ends the contents of `range`. Most of the program's pages go back on SGX2; others await reuse.
+    /// Ends the contents of `range`. Most of the program's pages go back on SGX2; others await
+    /// reuse.
     pub(super) fn release(&mut self, range: &Range<u64>) {
         self.count_departure(range);
         if self.grows_on_demand() && !self.in_translator(range) {

@@ -42,7 +42,8 @@ impl Spares {
 }
 
 impl<P: Pager + ?Sized> Memory<P> {
-    /// Makes spares of the writable pages of `range`, as far as there is room, and removes the rest.
+    /// Makes spares of the writable pages of `range`, as far as there is room, and removes the
+    /// rest.
     pub(super) fn retire(&mut self, range: &Range<u64>) {
         let (mut room, mut kept, mut dropped) = (MOST_SPARE_BYTES, Vec::new(), RangeSet::new());
         // Mappings are placed from the top, so the highest pages are the first to be wanted again.

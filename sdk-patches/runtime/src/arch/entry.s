@@ -293,7 +293,7 @@ ratel_interrupted:
 ratel_handle_pending:
     lea rbx, [rip + {on_pending_work}]
 
-// Calls the function in RBX with the thread's `Local`, on its empty stack.
+// Calls the function in RBX with the thread's `ThreadState`, on its empty stack.
 ratel_thread_begins:
 .Lrun:
     mov r11, fs:[{THREAD}]

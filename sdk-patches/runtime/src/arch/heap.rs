@@ -56,7 +56,8 @@ unsafe impl Source for Grower {
         let size = ((layout.size() + layout.align()) as u64 + 1).next_multiple_of(GROWTH);
         let pages = take_pages(size).ok_or(())?;
         let old_end = NonNull::new(talc.source.end as *mut u8);
-        // SAFETY: the pages are the allocator's from now on, and `old_end` is what it last returned.
+        // SAFETY: the pages are the allocator's from now on, and `old_end` is what it last
+        // returned.
         let end = unsafe {
             match old_end.filter(|_| talc.source.committed_end == pages.start) {
                 Some(old_end) => talc.extend(old_end, pages.end as *mut u8),

@@ -56,7 +56,8 @@ pub(super) extern "C" fn handle(tcs: u64, hint: u64) -> Outcome {
 
     let (return_path, start_over) = entry::return_path();
     if !in_runtime {
-        // SAFETY: the thread was running the guest, so the runtime holds no borrow of its `ThreadState`.
+        // SAFETY: the thread was running the guest, so the runtime holds no borrow of its
+        // `ThreadState`.
         let local = unsafe { &mut *control.local.get() };
         let registers: [u64; 18] = core::array::from_fn(|index| match index {
             16 => frame.saved.rflags,

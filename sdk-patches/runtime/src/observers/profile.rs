@@ -1,4 +1,5 @@
-//! What a debug enclave adds to the host's profile: why it makes each OCALL, and what it was running.
+//! What a debug enclave adds to the host's profile: why it makes each OCALL, and what it was
+//! running.
 
 use super::stack;
 use crate::translator;

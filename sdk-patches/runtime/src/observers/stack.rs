@@ -1,5 +1,5 @@
-//! Follows the program's stack in a debug enclave. The host reads the unwinding tables: a wrong answer
-//! can only give a wrong stack.
+//! Follows the program's stack in a debug enclave. The host reads the unwinding tables: a wrong
+//! answer can only give a wrong stack.
 
 use crate::translator::log_with_place;
 use alloc::{collections::BTreeMap, format};

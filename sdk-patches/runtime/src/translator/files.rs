@@ -33,7 +33,8 @@ impl Table {
         Self(Mutex::new(BTreeMap::new()))
     }
 
-    /// The open logs, by the translator's descriptor. No other file stays open while the program runs.
+    /// The open logs, by the translator's descriptor. No other file stays open while the program
+    /// runs.
     pub fn logs(&self, host: &Host) -> Vec<(i32, KernelFile)> {
         let open = self.0.lock(host);
         let logs = open.iter().filter(|(_, file)| file.descriptor().class() == Class::Host);

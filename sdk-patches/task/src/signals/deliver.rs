@@ -1,4 +1,5 @@
-//! What happens on the way back to the program or the translator: signals are taken, and interrupted calls restarted.
+//! What happens on the way back to the program or the translator: signals are taken, and
+//! interrupted calls restarted.
 
 use super::frame::{self, Delivery, Trap};
 use super::{DefaultAction, SigAction, SigInfo, Signal, mailbox, set_mask, state, translator};

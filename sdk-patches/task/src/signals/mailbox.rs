@@ -34,8 +34,8 @@ pub fn empty(task: Task) {
         }
         let Some(info) = screen(task, info) else { continue };
         // The kernel chose this thread, perhaps before it heard that the signal is now blocked.
-        // A thread's own queue is emptied first, so there it would overtake those of its number that
-        // wait in the process's.
+        // A thread's own queue is emptied first, so there it would overtake those of its number
+        // that wait in the process's.
         let must_wait = thread.mask() | state(task).shared.set();
         let stays = info.code == SI_TKILL || info.signal().bit() & must_wait == 0;
         // The host has accepted it, so a full queue can only lose it.

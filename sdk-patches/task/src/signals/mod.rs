@@ -2,9 +2,9 @@
 //!
 //! The *program's* signals are the runtime's business alone, as they are the kernel's on Linux:
 //! actions, masks, queues, frames and restarts. The *translator's* are the few that it needs for
-//! itself: faults, its own suspend signal and profiling timer, and the stop request by which the runtime
-//! asks it to stop the program at an instruction boundary. Neither the host nor the program can
-//! send those.
+//! itself: faults, its own suspend signal and profiling timer, and the stop request by which the
+//! runtime asks it to stop the program at an instruction boundary. Neither the host nor the program
+//! can send those.
 
 pub mod admission;
 pub mod calls;
