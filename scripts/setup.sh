@@ -116,11 +116,14 @@ need_python_tools() {
     PATH=$venv/bin:$PATH
 }
 
+# Users never run this build, and these two crates take most of its time to optimise.
+# shellcheck disable=SC2054 # the braces hold a comma
+build_with_test_hooks=(cargo build --release --locked --features test-hooks
+    --config=profile.release.package.{ratel,ratel-profiler}.opt-level=1)
+
 # Builds `ratel` and `ratel-test-build`. Cargo gives both one name, so the normal one comes last.
 build_ratel() {
-    # Users never run the test build, and these two crates take most of its time to optimise.
-    cargo build --release --locked --features test-hooks \
-        --config=profile.release.package.{ratel,ratel-profiler}.opt-level=1
+    "${build_with_test_hooks[@]}"
     install "$target/release/ratel" "$target/release/ratel-test-build"
     cargo build --release --locked
 }

@@ -18,8 +18,10 @@ impl Host {
 
     pub fn fill_with_random(&self, bytes: &mut [u8]) {
         if bytes.len() <= MOST_PLAIN_BYTES {
-            for part in bytes.chunks_mut(8) {
-                part.copy_from_slice(&self.random_word().to_ne_bytes()[..part.len()]);
+            let (words, rest) = bytes.as_chunks_mut();
+            words.fill_with(|| self.random_word().to_ne_bytes());
+            if !rest.is_empty() {
+                rest.copy_from_slice(&self.random_word().to_ne_bytes()[..rest.len()]);
             }
         } else {
             let [key, nonce]: [[u8; 16]; 2] = transmute!(self.random_key());

@@ -138,7 +138,11 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
             // A read of a shared position gets that of byte 7, after very many moves.
             let service = buffer.service(area::SERVICE_SIZE).expect("that is its size");
             let read = [step::READ, 0, 48];
-            if service.chunks(size_of_val(&read)).take(2).any(|it| it == read.as_bytes()) {
+            if service
+                .chunks(size_of_val(&read))
+                .take(args[1] as usize)
+                .any(|it| it == read.as_bytes())
+            {
                 service[step::BYTES..][..16].copy_from_slice([7u64, 1 << 40].as_bytes());
             }
         }
