@@ -38,7 +38,6 @@ fn effect(call: &Call) -> Option<Effect> {
 }
 
 /// Has the host make a call on its own files.
-#[inline]
 pub fn forward(host_call: &mut HostCall, call: &Call) -> SysResult {
     let (cx, host) = (host_call.cx, host_call.cx.host);
     let result = around(&cx, call, || host_call.forward(call))?;

@@ -79,7 +79,8 @@ impl HostCall {
     }
 
     /// Has the host make the call. A descriptor that is not the host's own counts as closed.
-    #[inline]
+    // Otherwise each calling crate would get its own copy of the marshalling.
+    #[inline(never)]
     pub fn forward(&mut self, call: &Call) -> SysResult {
         (self.number, self.opened) = (call.number as u32, 0);
         ratel_syscalls::forward(self, call)
