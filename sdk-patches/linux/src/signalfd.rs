@@ -81,7 +81,7 @@ impl File for SignalFd {
         request.forward_on_descriptor()
     }
 
-    fn control(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
-        crate::procfs::control_on_host(host_call, fd, call)
+    fn control(&self, host_call: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
+        crate::procfs::control_on_host(host_call, call)
     }
 }

@@ -4,6 +4,7 @@ use crate::{Host, Loader, Save, Saver, Stat, call_of, syscall};
 use alloc::{format, vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
+use linux_raw_sys::net::SOL_SOCKET;
 use ratel_abi::ocall::OpenHidden;
 use ratel_syscalls::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -84,6 +85,13 @@ impl Host {
     pub fn fstat(&self, fd: i32) -> Result<Stat, Errno> {
         let mut stat = Stat::default();
         syscall!(self, __NR_fstat, fd, stat.as_mut_bytes()).map(|_| stat)
+    }
+
+    /// One at the level SOL_SOCKET whose value is an `int`.
+    pub fn socket_option(&self, fd: i32, option: u32) -> Result<u32, Errno> {
+        let (mut value, mut length) = (0u32, 4u32);
+        let (into, length) = (value.as_mut_bytes(), length.as_mut_bytes());
+        syscall!(self, __NR_getsockopt, fd, SOL_SOCKET, option, into, length).map(|_| value)
     }
 
     /// For `stat`, `lstat` and `statfs`: the first argument is a path, and the second gets a `T`.

@@ -9,12 +9,12 @@ use crate::{Caller, Class, Descriptor, Transfer, io};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::FIONREAD;
-use linux_raw_sys::net::{MSG_PEEK, SO_SNDBUF, SOL_SOCKET};
+use linux_raw_sys::net::{MSG_PEEK, SO_SNDBUF};
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Call, Errno, Failure, Interruption, ProgramMemory};
 use zerocopy::IntoBytes;
 
-const SPLICE_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
+pub const SPLICE_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
 
 /// A pipe that is not full takes this much without waiting, even as an encrypted record.
 const LEAST_PIPE_ROOM: usize = 4000;
@@ -225,7 +225,8 @@ fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -
     if !takes {
         return to.write(cx, waiting[..wanted].into(), true);
     } else if to.kind == S_IFSOCK {
-        wanted = wanted.min(room_in_socket(cx, to.fd.number)?);
+        // It takes this much without waiting, once `poll` has found it ready.
+        wanted = wanted.min(cx.host.socket_option(to.fd.number, SO_SNDBUF)? as usize / 4);
     }
     // An empty message must be taken too. Another reader may have come first, so the bytes that
     // count are these, and not those that were looked at.
@@ -242,19 +243,4 @@ fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -
         }
     }
     Ok(total)
-}
-
-/// What a socket takes without waiting, once `poll` has found it ready.
-fn room_in_socket(cx: &Caller, fd: i32) -> Result<usize, Errno> {
-    let (mut size, mut length) = (0u32, 4u32);
-    syscall!(
-        cx.host,
-        __NR_getsockopt,
-        fd,
-        SOL_SOCKET,
-        SO_SNDBUF,
-        size.as_mut_bytes(),
-        length.as_mut_bytes()
-    )?;
-    Ok(size as usize / 4)
 }

@@ -67,9 +67,11 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
             Ok(0)
         }
         (__NR_ioctl, FIONREAD)
-            if fd.class() == Class::Seekable && fd.stat(cx)?.kind() == S_IFREG =>
+            if fd.class() == Class::Seekable
+                && let stat = fd.stat(cx)?
+                && stat.kind() == S_IFREG =>
         {
-            let left = fd.stat(cx)?.size.wrapping_sub(fd.open.position(cx.host)?);
+            let left = stat.size.wrapping_sub(fd.open.position(cx.host)?);
             Ok(cx.memory.write_value(third, &(left as u32)).map(|()| 0)?)
         }
         _ => file.control(host_call, fd, call),

@@ -1,27 +1,13 @@
 //! The errno of a `getsockopt` that is not forwarded. On Linux it depends on the socket's family.
 
-use linux_raw_sys::general::__NR_getsockopt;
 use linux_raw_sys::net::{AF_INET, AF_UNIX, SO_DOMAIN, SO_PROTOCOL, SOL_IP, SOL_SOCKET};
-use ratel_platform::{Host, syscall};
+use ratel_platform::Host;
 use ratel_syscalls::{Call, Errno, Failure};
-use zerocopy::IntoBytes;
 
 pub fn refine(host: &Host, call: &Call, failure: Failure) -> Failure {
     let Failure::Unsupported { errno: Errno::ENOPROTOOPT, what } = failure else { return failure };
     let (fd, level) = (call.args[0] as i32, call.args[1] as u32);
-    let ask = |option: u32| {
-        let (mut value, mut length) = (0u32, 4u32);
-        syscall!(
-            host,
-            __NR_getsockopt,
-            fd,
-            SOL_SOCKET,
-            option,
-            value.as_mut_bytes(),
-            length.as_mut_bytes()
-        )
-        .map(|_| value)
-    };
+    let ask = |option| host.socket_option(fd, option);
     let errno = match ask(SO_DOMAIN) {
         Err(errno) => return errno.into(),
         _ if level == SOL_SOCKET => Errno::ENOPROTOOPT,

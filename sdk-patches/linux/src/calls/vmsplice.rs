@@ -6,14 +6,12 @@ use core::iter::once;
 use linux_raw_sys::general::*;
 use ratel_platform::{SysResult, call_of, syscall};
 use ratel_syscalls::{Errno, Failure};
-use ratel_vfs::{Class, HostCall, PipeEnd, Transfer, io, room_in_pipe};
+use ratel_vfs::{Class, HostCall, PipeEnd, SPLICE_FLAGS, Transfer, io, room_in_pipe};
 use zerocopy::IntoBytes;
-
-const KNOWN_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
 
 pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
     let (host, caller, [fd, pieces, count, flags, ..]) = (cx.task.host, cx.task.caller(), args);
-    if flags as u32 & !KNOWN_FLAGS != 0 {
+    if flags as u32 & !SPLICE_FLAGS != 0 {
         return Err(Errno::EINVAL.into());
     }
     caller.descriptor(fd as i32)?;

@@ -41,7 +41,7 @@ pub fn mapped_files() -> Arc<dyn File> {
 }
 
 /// [`File::control`], where the host's descriptor is for a file of the same kind.
-pub fn control_on_host(host_call: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
+pub fn control_on_host(host_call: &mut HostCall, call: &Call) -> SysResult {
     match call.number as u32 {
         __NR_ioctl | __NR_fcntl => host_call.forward_on_placeholders(call),
         _ => Err(descriptor_calls::refusal(call)),
@@ -104,8 +104,8 @@ impl<T: File> File for OnTop<T> {
         request.forward_on_descriptor()
     }
 
-    fn control(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
-        control_on_host(host_call, fd, call)
+    fn control(&self, host_call: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
+        control_on_host(host_call, call)
     }
 
     fn can_splice(&self) -> bool {

@@ -12,11 +12,11 @@ use ratel_platform::Host;
 use ratel_task::Observer;
 
 pub fn wanted_by(host: &Host, settings: &Settings) -> Vec<&'static dyn Observer> {
-    let all: [(bool, &'static dyn Observer); 4] = [
-        (host.allows_diagnostics(), leak(statistics::Statistics::new())),
-        (settings.trace_calls, &trace::Trace),
-        (settings.is_profiled, leak(profile::Profiler::new())),
-        (settings.shows_backtrace, &stack::Backtrace),
+    let all: [Option<&'static dyn Observer>; 4] = [
+        host.allows_diagnostics().then(|| leak(statistics::Statistics::new()) as _),
+        settings.trace_calls.then_some(&trace::Trace),
+        settings.is_profiled.then(|| leak(profile::Profiler::new()) as _),
+        settings.shows_backtrace.then_some(&stack::Backtrace),
     ];
-    all.into_iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, observer)| observer).collect()
+    all.into_iter().flatten().collect()
 }
