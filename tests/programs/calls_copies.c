@@ -2,8 +2,11 @@
 #include "report.h"
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static const char TEXT[] = "twelve bytes";
@@ -34,6 +37,19 @@ static struct ends a_socket(void)
     int fds[2] = {-1, -1};
     socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds);
     return (struct ends){fds[0], fds[1]};
+}
+
+// In a signed image this is the host's, while the others are encrypted.
+static struct ends a_fifo(void)
+{
+    char path[64];
+    struct ends ends;
+    sprintf(path, "/dev/shm/copies-%d", getpid());
+    mkfifo(path, 0600);
+    ends.out = open(path, O_RDONLY | O_NONBLOCK);
+    ends.in = open(path, O_WRONLY | O_NONBLOCK);
+    unlink(path);
+    return ends;
 }
 
 static long by_sendfile(int from, int to)
@@ -84,33 +100,55 @@ static void with_offsets(void)
 }
 
 enum { RECORDS = 2000 };
-static int shared_pipe[2];
+static struct ends shared;
 
 static void *drain(void *file)
 {
-    while (splice(shared_pipe[0], NULL, *(int *)file, NULL, sizeof(int), 0) > 0)
+    while (splice(shared.out, NULL, *(int *)file, NULL, sizeof(int), 0) > 0)
         continue;
     return NULL;
 }
 
 // Each record must end up in just one of the files.
-static void with_two_readers(void)
+static void with_two_readers(struct ends source)
 {
     struct ends files[] = {a_file(), a_file()};
     pthread_t threads[2];
     long sum = 0;
-    SHOW(pipe(shared_pipe));
+    shared = source;
+    SHOW(fcntl(shared.out, F_SETFL, 0) + fcntl(shared.in, F_SETFL, 0));
     for (int i = 0; i < 2; i++)
         pthread_create(&threads[i], NULL, drain, &files[i].in);
     for (int record = 1; record <= RECORDS; record++)
-        sum += write(shared_pipe[1], &record, sizeof record) > 0 ? (long)record * record : 0;
-    close(shared_pipe[1]);
+        sum += write(shared.in, &record, sizeof record) > 0 ? (long)record * record : 0;
+    close(shared.in);
     for (int i = 0; i < 2; i++) {
         pthread_join(threads[i], NULL);
         for (int record; read(files[i].out, &record, sizeof record) > 0;)
             sum -= (long)record * record;
     }
     SHOW(sum);
+}
+
+// What cannot be written must stay in the pipe.
+static void with_failing_targets(struct ends (*make_source)(void))
+{
+    enum { LIMIT = 1 << 30 };
+    struct ends from = make_source(), file = a_file(), pipe = a_pipe(), socket = a_socket();
+    struct ends closed = a_socket();
+    off_t beyond = LIMIT;
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    SHOW(setrlimit(RLIMIT_FSIZE, &(struct rlimit){LIMIT, LIMIT}));
+    SHOW(write(from.in, TEXT, LENGTH));
+    SHOW(splice(from.out, NULL, file.in, &beyond, 2, 0));
+    SHOW(close(pipe.out) + splice(from.out, NULL, pipe.in, NULL, 2, 0));
+    SHOW(close(closed.out) + splice(from.out, NULL, closed.in, NULL, 2, 0));
+    SHOW(shutdown(socket.out, SHUT_RD) + splice(from.out, NULL, socket.in, NULL, 2, 0));
+    SHOW(splice(from.out, NULL, file.in, NULL, 2, 0));
+    show_rest("left", from.out);
+    show_rest("copied", file.out);
+    puts("");
 }
 
 int main(void)
@@ -133,5 +171,8 @@ int main(void)
         close_range(3, ~0u, 0);
     }
     with_offsets();
-    with_two_readers();
+    with_two_readers(a_pipe());
+    with_two_readers(a_fifo());
+    with_failing_targets(a_pipe);
+    with_failing_targets(a_fifo);
 }

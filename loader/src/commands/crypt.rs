@@ -219,6 +219,7 @@ impl Store for OnDisk<'_> {
         let outcome = steps.iter_mut().try_for_each(|step| match step {
             FileIo::Read(offset, into) => self.read(*offset, into),
             FileIo::Write(offset, bytes) => self.file.write_all_at(bytes, *offset),
+            FileIo::Allocate(..) => unreachable!("only a `splice` reserves room"),
             FileIo::Truncate(size) => self.file.set_len(*size),
             FileIo::Lock { is_exclusive: true } => lock(FlockOperation::LockExclusive),
             FileIo::Lock { is_exclusive: false } => lock(FlockOperation::LockShared),

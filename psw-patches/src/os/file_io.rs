@@ -53,6 +53,15 @@ pub fn truncate(fd: RawFd, size: u64) -> io::Result<()> {
     to_the_end(|| unsafe { libc::ftruncate(fd, size as i64) } as isize).map(drop)
 }
 
+/// It does nothing on a file system that cannot promise room.
+pub fn allocate(fd: RawFd, offset: u64, length: u64) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    match to_the_end(|| unsafe { libc::fallocate(fd, 0, offset as i64, length as i64) } as isize) {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
+
 pub fn lock(fd: RawFd, kind: i32, offset: u64, length: u64) -> io::Result<()> {
     let (l_type, l_start, l_len) = (kind as i16, offset as i64, length as i64);
     let range = libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start, l_len, l_pid: 0 };

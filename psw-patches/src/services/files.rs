@@ -73,6 +73,9 @@ pub fn do_steps(cx: &mut Context, FileSteps { fd, count }: FileSteps) -> io::Res
             step::READ => file_io::read(fd, offset, take()?),
             step::WRITE => host.charge(length).and_then(|()| file_io::write(fd, offset, take()?)),
             step::TRUNCATE => file_io::truncate(fd, offset),
+            step::ALLOCATE => {
+                host.charge(length).and_then(|()| file_io::allocate(fd, offset, length))
+            }
             step::LOCK_SHARED => file_io::lock(fd, libc::F_RDLCK, offset, length),
             step::LOCK_EXCLUSIVE => file_io::lock(fd, libc::F_WRLCK, offset, length),
             step::UNLOCK => file_io::lock(fd, libc::F_UNLCK, offset, length),

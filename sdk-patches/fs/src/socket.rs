@@ -10,7 +10,7 @@ use ratel_platform::attestation::handshake::Keys;
 use ratel_platform::{Host, HostFd, Loader, Mutex, Run, Save, Saver, Stat, SysResult, syscall};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 use ratel_vfs::{Caller, Class, Descriptor, File, HostCall, HostFile, OpenFile, Path, Request};
-use ratel_vfs::{Transfer, path};
+use ratel_vfs::{Transfer, Writer, path};
 use zerocopy::transmute;
 
 const LONGEST_PATH: usize = 107;
@@ -74,6 +74,14 @@ impl File for UnixSocket {
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         self.inner(cx, |file| file.write(cx, fd, from))
+    }
+
+    fn pass_on(&self, cx: &Caller, fd: &Descriptor, wanted: usize, write: Writer) -> SysResult {
+        self.inner(cx, |file| file.pass_on(cx, fd, wanted, write))
+    }
+
+    fn reserve(&self, cx: &Caller, fd: &Descriptor, _: Option<u64>, n: usize) -> Result<(), Errno> {
+        self.inner(cx, |file| file.reserve(cx, fd, None, n))
     }
 
     fn apply(&self, request: &mut Request, _: &Descriptor) -> SysResult {

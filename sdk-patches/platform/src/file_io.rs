@@ -21,6 +21,7 @@ fn words(io: &FileIo, locked_byte: u64) -> [u64; 3] {
         FileIo::Read(offset, _) => [step::READ, offset, length(io)],
         FileIo::Write(offset, _) => [step::WRITE, offset, length(io)],
         FileIo::Truncate(size) => [step::TRUNCATE, size, 0],
+        FileIo::Allocate(offset, length) => [step::ALLOCATE, offset, length],
         FileIo::Lock { is_exclusive: false } => [step::LOCK_SHARED, locked_byte, 1],
         FileIo::Lock { is_exclusive: true } => [step::LOCK_EXCLUSIVE, locked_byte, 1],
         FileIo::Unlock => [step::UNLOCK, locked_byte, 1],

@@ -150,6 +150,21 @@ impl<S: Store> Session<'_, S> {
         self.commit(metadata, blocks, whole)
     }
 
+    /// Fails now if such a [`Self::write`] would find no room, and otherwise unlocks.
+    pub fn reserve(self, offset: u64, length: usize) -> Result<(), Error> {
+        let end = offset.checked_add(length as u64).filter(|end| *end <= LARGEST_SIZE);
+        let end = end.ok_or(Errno::EFBIG)?;
+        // The blocks, the nodes above them, and a journal's page of numbers.
+        let most = end.div_ceil(BLOCK) - offset / BLOCK + 2 * HEIGHTS as u64 + 1;
+        let (last, journal) =
+            (tree::pages_for(end), tree::pages_for(end.max(self.metadata().size)));
+        Ok(self.store.run(&mut [
+            FileIo::Allocate(offset_of(last.saturating_sub(most)), most.min(last) * BLOCK),
+            FileIo::Allocate(offset_of(journal), most * BLOCK),
+            FileIo::Unlock,
+        ])?)
+    }
+
     /// Commits.
     pub fn truncate(mut self, size: u64) -> Result<(), Error> {
         if size > LARGEST_SIZE {

@@ -1,4 +1,4 @@
-//! Encrypted files. `docs/encrypted-files.md` has the format.
+//! Encrypted files. `docs/reference/encrypted-files.md` has the format.
 //!
 //! A file is a header and trees of pages. Each page is encrypted under a key of its own, which its
 //! parent holds with its tag, so the header vouches for every byte. Each change is a transaction:
@@ -50,6 +50,8 @@ pub enum FileIo<'a> {
     Read(u64, &'a mut [u8]),
     Write(u64, &'a [u8]),
     Truncate(u64),
+    /// Takes room on the disk for this many bytes, and changes none.
+    Allocate(u64, u64),
     /// Keeps other processes from changing the file, or also from reading it.
     Lock {
         is_exclusive: bool,

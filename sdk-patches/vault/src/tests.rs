@@ -32,6 +32,9 @@ impl Store for Disk {
                         self.bytes[at..][..part.len()].copy_from_slice(part);
                     }
                 }
+                FileIo::Allocate(offset, length) => {
+                    self.bytes.resize(self.bytes.len().max((*offset + *length) as usize), 0)
+                }
                 FileIo::Truncate(length) => self.bytes.resize(*length as usize, 0),
                 FileIo::Lock { .. } | FileIo::Unlock => {}
             }

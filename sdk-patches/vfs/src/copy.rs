@@ -1,15 +1,15 @@
 //! `sendfile`, `splice`, `tee` and `copy_file_range`, where one of the files is not the host's.
 //!
-//! A file's bytes are read by offset, and its position moves only once they have been written. A
-//! stream's bytes are taken only when the target has room, and are then written whatever signal
-//! comes.
+//! A file's bytes are read by offset, and its position moves only once they have been written. So it
+//! is with an encrypted stream's. Other readers of a stream of the host's cannot be kept out, so its
+//! bytes are taken first, but only once the target has made room for them.
 
 use crate::file::allows;
 use crate::{Caller, Class, Descriptor, Transfer, io};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::FIONREAD;
-use linux_raw_sys::net::{MSG_PEEK, SO_SNDBUF};
+use linux_raw_sys::net::{MSG_DONTWAIT, MSG_PEEK, SO_SNDBUF};
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Call, Errno, Failure, Interruption, ProgramMemory};
 use zerocopy::IntoBytes;
@@ -61,8 +61,8 @@ impl End {
         self.offset.map_or_else(|| io::seek(cx, &self.fd, 0, SEEK_CUR), Ok)
     }
 
-    /// Waits until it is ready, or fails with EAGAIN.
-    fn wait_for(&self, cx: &Caller, events: u32, may_block: bool) -> Result<(), Failure> {
+    /// Waits until it is ready, or fails with EAGAIN. Says whether the other end is still there.
+    fn wait_for(&self, cx: &Caller, events: u32, may_block: bool) -> Result<bool, Failure> {
         let mut entry = [self.fd.number as u32, events];
         let timeout = if may_block && self.flags & O_NONBLOCK == 0 { -1 } else { 0 };
         match cx.host.blocking_syscall(
@@ -72,7 +72,7 @@ impl End {
             Ok(0) => Err(Errno::EAGAIN.into()),
             // Unlike `poll`, these calls start over under SA_RESTART.
             Err(Failure::Errno(Errno::EINTR)) => Err(Interruption::Restartable.into()),
-            outcome => outcome.map(drop),
+            outcome => outcome.map(|_| entry[1] >> 16 & (POLLERR | POLLHUP) == 0),
         }
     }
 
@@ -95,6 +95,7 @@ impl End {
         }
         let mut writing = Transfer::from_kernel(bytes);
         (writing.offset, writing.is_interruptible) = (self.offset, is_interruptible);
+        writing.message_flags = if is_interruptible { 0 } else { MSG_DONTWAIT };
         io::write(cx, &self.fd, &mut writing).inspect(|count| self.advance(*count))
     }
 
@@ -217,20 +218,34 @@ fn from_file(cx: &Caller, from: &mut End, to: &mut End, count: u64) -> SysResult
 }
 
 fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -> SysResult {
-    let waiting = from.read(cx, io::CHUNK.min(count as usize), MSG_PEEK)?;
-    if to.is_stream() && !waiting.is_empty() {
-        to.wait_for(cx, POLLOUT, true)?;
+    loop {
+        let mut waiting = from.read(cx, io::CHUNK.min(count as usize), MSG_PEEK)?;
+        let is_open = !to.is_stream() || waiting.is_empty() || to.wait_for(cx, POLLOUT, true)?;
+        waiting.truncate(to.room(cx)?);
+        if !takes || !is_open && from.fd.class() == Class::Host {
+            return to.write(cx, waiting, true);
+        } else if to.kind == S_IFSOCK {
+            // It takes this much without waiting, once `poll` has found it ready.
+            waiting.truncate(cx.host.socket_option(to.fd.number, SO_SNDBUF)? as usize / 4);
+        }
+        // An empty message must be taken too. Another reader may come first, so the bytes that
+        // count are not those that were looked at.
+        let wanted = waiting.len().max(1);
+        if from.fd.class() == Class::Host {
+            if !waiting.is_empty() {
+                to.fd.file().reserve(cx, &to.fd, to.offset, wanted)?;
+            }
+            return write_all(cx, to, from.read(cx, wanted, 0)?);
+        }
+        match from.fd.file().pass_on(cx, &from.fd, wanted, &mut |it| to.write(cx, it, false)) {
+            Err(Failure::Errno(Errno::EAGAIN)) => {}
+            outcome => return outcome,
+        }
     }
-    let mut wanted = to.room(cx)?.min(waiting.len());
-    if !takes {
-        return to.write(cx, waiting[..wanted].into(), true);
-    } else if to.kind == S_IFSOCK {
-        // It takes this much without waiting, once `poll` has found it ready.
-        wanted = wanted.min(cx.host.socket_option(to.fd.number, SO_SNDBUF)? as usize / 4);
-    }
-    // An empty message must be taken too. Another reader may have come first, so the bytes that
-    // count are these, and not those that were looked at.
-    let mut rest = from.read(cx, wanted.max(1), 0)?;
+}
+
+/// Whatever signal comes.
+fn write_all(cx: &Caller, to: &mut End, mut rest: Vec<u8>) -> SysResult {
     let total = rest.len() as u64;
     while !rest.is_empty() {
         match to.write(cx, rest.clone(), false) {

@@ -34,6 +34,9 @@ pub enum Class {
 /// dropped if that has not happened.
 pub type Closing<'a> = Box<dyn FnOnce() + 'a>;
 
+/// It says how many of the bytes it has written, and does not wait for room.
+pub type Writer<'a> = &'a mut dyn FnMut(Vec<u8>) -> SysResult;
+
 /// Only `stat` is required. The rest default to what Linux does for a read-only file that lacks the
 /// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When
 /// the last descriptor is closed, the file is dropped.
@@ -66,6 +69,17 @@ pub trait File: Any + Save + Send + Sync {
     /// Whether it can be the source of `sendfile` and the like.
     fn can_splice(&self) -> bool {
         true
+    }
+
+    /// For a stream that the enclave reads: gives `write` at most `wanted` bytes, and takes as many
+    /// as that has written, with no other reader in between. It fails with EAGAIN if there are none.
+    fn pass_on(&self, _: &Caller, _: &Descriptor, _wanted: usize, _write: Writer) -> SysResult {
+        Err(Errno::EINVAL.into())
+    }
+
+    /// Fails now if a write of this length would fail, as far as that can be known.
+    fn reserve(&self, _: &Caller, _: &Descriptor, _at: Option<u64>, _: usize) -> Result<(), Errno> {
+        Ok(())
     }
 
     /// Of a directory, without the dots.

@@ -37,7 +37,7 @@ mod transfer;
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
 pub use copy::{SPLICE_FLAGS, room_in_pipe};
-pub use file::{Class, Closing, Descriptor, File, OpenFile};
+pub use file::{Class, Closing, Descriptor, File, OpenFile, Writer};
 pub use file_system::{Executable, FileSystem};
 pub use host_call::{AddressScreen, HostCall};
 pub use host_file::HostFile;

@@ -138,6 +138,7 @@ pub mod step {
     pub const LOCK_SHARED: u64 = 4;
     pub const LOCK_EXCLUSIVE: u64 = 5;
     pub const UNLOCK: u64 = 6;
+    pub const ALLOCATE: u64 = 7;
 
     pub const MOST: usize = 128;
     pub const BYTES: usize = 24 * MOST;

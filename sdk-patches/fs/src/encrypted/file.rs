@@ -76,6 +76,17 @@ impl File for EncryptedFile {
         Ok(io::read_by_offset(cx, fd, to)?)
     }
 
+    fn reserve(
+        &self,
+        cx: &Caller,
+        fd: &Descriptor,
+        at: Option<u64>,
+        length: usize,
+    ) -> Result<(), Errno> {
+        let offset = at.map_or_else(|| fd.open.position(cx.host), Ok)?;
+        self.contents.change(fd.number, |session| session.reserve(offset, length))
+    }
+
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         self.contents.write_back_copies(cx);
         let write = |bytes: &[u8], position: io::Positioner| {

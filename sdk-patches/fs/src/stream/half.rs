@@ -8,10 +8,10 @@ use alloc::{vec, vec::Vec};
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{self, area, stream};
 use ratel_platform::attestation::Key;
-use ratel_platform::{Host, Mutex, saved_fields};
+use ratel_platform::{Host, Mutex, SysResult, saved_fields};
 use ratel_secrets::records::{Records, TAG_SIZE};
 use ratel_syscalls::Errno;
-use ratel_vfs::Position;
+use ratel_vfs::{Caller, Position, Writer};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned};
 
 #[derive(FromBytes, IntoBytes, Immutable, Unaligned)]
@@ -38,10 +38,12 @@ const BROKEN: u64 = (1 << OFFSET_BITS) - 1;
 pub struct HalfStream {
     key: Key,
     /// The program's memory is never touched while this is held.
-    pub position: Mutex<Position>,
+    position: Mutex<Position>,
+    /// Held by whoever receives. Unlike the position, it may be held while a file is written.
+    receiving: Mutex<()>,
 }
 
-saved_fields!(HalfStream { key, position });
+saved_fields!(HalfStream { key, position } fresh |_| { receiving: Mutex::default() });
 
 pub enum Received {
     /// With the length of the whole message. No bytes stand for the end.
@@ -74,7 +76,12 @@ impl Kind {
 
 impl HalfStream {
     pub fn new(key: Key) -> Self {
-        Self { key, position: Mutex::default() }
+        Self { key, position: Mutex::default(), receiving: Mutex::default() }
+    }
+
+    pub fn share(&self, cx: &Caller) -> Result<(), Errno> {
+        let _receiving = self.receiving.lock(cx.host);
+        self.position.lock(cx.host).share(cx, false)
     }
 
     fn cipher(&self, host: &Host, head: &Head) -> Option<Records> {
@@ -126,6 +133,46 @@ impl HalfStream {
 
     /// Never waits.
     pub fn receive(
+        &self,
+        host: &Host,
+        fd: i32,
+        kind: Kind,
+        wanted: usize,
+        only_peeks: bool,
+    ) -> Result<Received, Errno> {
+        let _receiving = self.receiving.lock(host);
+        self.receive_alone(host, fd, kind, wanted, only_peeks)
+    }
+
+    /// [`ratel_vfs::File::pass_on`].
+    pub fn pass_on(
+        &self,
+        host: &Host,
+        fd: i32,
+        kind: Kind,
+        wanted: usize,
+        write: Writer,
+    ) -> SysResult {
+        let _receiving = self.receiving.lock(host);
+        let mut shared = self.position.lock(host);
+        // This keeps other processes out until the bytes have been taken.
+        let start = shared.lock_and_get(host)?;
+        let peeked =
+            self.peek(host, fd, kind, wanted, shared.is_shared(), (&mut { start }, &mut 0));
+        drop(shared);
+        let written = match peeked {
+            Ok(Received::Bytes(bytes, _)) => write(bytes),
+            Ok(Received::NothingYet { .. }) => Err(Errno::EAGAIN.into()),
+            Err(errno) => Err(errno.into()),
+        };
+        match written {
+            Ok(count) => _ = self.receive_alone(host, fd, kind, count as usize, false)?,
+            Err(_) => self.position.lock(host).set_and_unlock(host, start)?,
+        }
+        written
+    }
+
+    fn receive_alone(
         &self,
         host: &Host,
         fd: i32,

@@ -10,9 +10,10 @@ use linux_raw_sys::ioctl::FIONREAD;
 use linux_raw_sys::net::*;
 use ratel_abi::ocall::stream;
 use ratel_platform::attestation::handshake::Keys;
-use ratel_platform::{Host, Loader, Save, Saver, Stat, SysResult};
+use ratel_platform::{Host, Loader, Save, Saver, Stat, SysResult, syscall};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
-use ratel_vfs::{Caller, Class, Descriptor, File, HostCall, Request, Transfer, descriptor_calls};
+use ratel_vfs::descriptor_calls;
+use ratel_vfs::{Caller, Class, Descriptor, File, HostCall, Request, Transfer, Writer};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -210,6 +211,18 @@ impl File for Stream {
         unless_begun(outcome, done)
     }
 
+    fn pass_on(&self, cx: &Caller, fd: &Descriptor, wanted: usize, write: Writer) -> SysResult {
+        self.halves()?[1].pass_on(cx.host, fd.number, self.kind, wanted, write)
+    }
+
+    fn reserve(&self, cx: &Caller, fd: &Descriptor, _: Option<u64>, _: usize) -> Result<(), Errno> {
+        // `poll` does not show that a socket has been shut down for sending, but an empty write does.
+        match self.kind {
+            Kind::Socket => syscall!(cx.host, __NR_write, fd.number, &b""[..], 0).map(drop),
+            Kind::Pipe | Kind::Messages => Ok(()),
+        }
+    }
+
     fn apply(&self, request: &mut Request, _: &Descriptor) -> SysResult {
         request.forward_on_descriptor()
     }
@@ -243,9 +256,6 @@ impl File for Stream {
     }
 
     fn share(&self, cx: &Caller) -> Result<(), Errno> {
-        self.halves
-            .iter()
-            .flatten()
-            .try_for_each(|half| half.position.lock(cx.host).share(cx, false))
+        self.halves.iter().flatten().try_for_each(|half| half.share(cx))
     }
 }
