@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import os
+import signal
 import sqlite3
 
 import pytest
@@ -90,6 +91,20 @@ def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
         assert "waiting for the program's other processes" in init.stderr.readline()
         assert "has been removed" in init.communicate("\n")[1]
     assert (init.returncode, os.listdir(project / "data")) == (0, [])
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["process", "group"])
+def test_killing_init_leaves_no_plaintext_and_loses_nothing(project, kill):
+    project.write({"data/old": "old", "upload": "upload"})
+    script = """mkdir data/sub; echo secret >data/sub/made; mv upload data/sub; mv data/old data/moved
+        setsid sh -c 'echo started; while :; do echo secret >data/late; done'"""
+    command = ["setsid", project.ratel, "init", "--encrypt", "data", "sh", "-c", script]
+    with project.start(command) as init:
+        assert init.stdout.readline() == "started\n"
+        kill(init.pid, signal.SIGKILL)
+        # This lasts until the program and the clean-up have ended.
+        assert "has been removed" in init.communicate(timeout=harness.TIMEOUT_SECONDS)[1]
+    assert sorted(harness.snapshot(project / "data")) == ["moved", "sub", "sub/upload"]
 
 
 def test_plaintext_is_removed_however_deep_it_lies(project):

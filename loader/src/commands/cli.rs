@@ -144,11 +144,14 @@ pub struct RunOptions {
     pub key_server: Option<String>,
     #[command(flatten)]
     pub policy: PolicyArgs,
-    // `ratel init` and `ratel policy learn` give these: their socket, and each variable as NAME=VALUE or as NAME.
+    // `ratel init` and `ratel policy learn` give these: their socket, each variable as
+    // NAME=VALUE or as NAME, and a FIFO whose end is the run's.
     #[arg(long, hide = true)]
     pub watch: Option<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]
     pub watch_variable: Vec<String>,
+    #[arg(long, hide = true, requires = "watch")]
+    pub watcher_pipe: Option<PathBuf>,
     // `ratel check` gives this.
     #[arg(long, hide = true)]
     pub only_check_keys: bool,

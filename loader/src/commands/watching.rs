@@ -36,12 +36,14 @@ impl Watched {
 
 /// `words` are those of `ratel run`. With `awaits_all`, it lasts until the program's last process has ended.
 pub fn watch(words: &[OsString], awaits_all: bool) -> Result<Watched, Failure> {
-    supervise(words, awaits_all).map_err(|error| {
-        Failure::new(
-            format_args!("cannot watch the program: {error}"),
-            "check that TMPDIR is a short path that you may write to, and that /proc is mounted",
-        )
-    })
+    supervise(words, awaits_all).map_err(cannot_watch)
+}
+
+pub fn cannot_watch(error: io::Error) -> Failure {
+    Failure::new(
+        format_args!("cannot watch the program: {error}"),
+        "check that TMPDIR is a short path that you may write to, and that /proc is mounted",
+    )
 }
 
 fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {

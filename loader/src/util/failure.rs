@@ -4,7 +4,7 @@ use ratel_abi::exit_status::RATEL_FAILED;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub message: String,
     pub status: u8,

@@ -6,7 +6,7 @@ use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
 use crate::os::descriptors::{self, HiddenFds};
 use crate::os::error::{Error, SPACE, failed};
-use crate::os::{lock, public_window::PublicWindow};
+use crate::os::{lock, public_window::PublicWindow, watcher_pipe::WatcherPipe};
 use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
 use crate::services::signed::{PrivateFiles, Run};
 use crate::services::{RunConfig, abort, views, watch::Watcher};
@@ -46,6 +46,9 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let watcher =
         launch.watch.as_ref().map(|it| Watcher::connect(hidden, it, is_for_init)).transpose();
     let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
+    let watcher_pipe = launch.watcher_pipe.as_ref().map(|it| WatcherPipe::open(hidden, it));
+    let watcher_pipe =
+        watcher_pipe.transpose().map_err(failed("reach `ratel init`", "run it again"))?;
     let folders = Some(image_settings.private_folders).filter(|count| *count > 0);
     let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
         .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;
@@ -73,6 +76,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         private_files,
         run,
         watcher,
+        watcher_pipe,
         shared_usage: enforcer.as_ref().and_then(|enforcer| enforcer.shared_usage),
         recording: Recording { rings, version: platform.version },
         profiles_paths,

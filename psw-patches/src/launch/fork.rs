@@ -100,6 +100,10 @@ pub fn start_child(
 ) -> (&'static Process, OcallBuffer, OwnedFd) {
     let run_config = parent.host().run_config;
     run_config.run.as_ref().inspect(|run| run.join(run_config.hidden));
+    if let Some(pipe) = &run_config.watcher_pipe {
+        // Without that, the clean-up waits until this process has ended by itself.
+        let _ = run_config.hidden.with_limit_raised(|| pipe.listen_in_child());
+    }
     let channel = match child_start.vfork_buffer {
         Some(buffer) => vfork::serve_parents_thread(parent, child_start.channel, buffer),
         None => child_start.channel,

@@ -38,6 +38,8 @@ pub struct Launch {
     pub image_settings: ImageSettings,
     /// The socket of `ratel init`.
     pub watch: Option<PathBuf>,
+    /// A FIFO that `ratel init` holds open, if the run must not outlive it.
+    pub watcher_pipe: Option<PathBuf>,
     /// In place of this process's own.
     pub environment: Option<Vec<OsString>>,
     pub policy_options: PolicyOptions,

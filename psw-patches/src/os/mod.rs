@@ -24,6 +24,7 @@ pub mod shared;
 pub mod test_hooks;
 pub mod timers;
 pub mod view;
+pub mod watcher_pipe;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard};

@@ -13,6 +13,7 @@ use crate::enclave::runner::{Caller, Runner, Stopped};
 use crate::enclave::threads::{self, HostThread};
 use crate::os::descriptors::HiddenFds;
 use crate::os::error::Error;
+use crate::os::watcher_pipe::WatcherPipe;
 use crate::os::{errno, ocall_buffer::OcallBuffer, public_window::PublicWindow};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_driver::{Confinement, Platform};
@@ -37,6 +38,7 @@ pub struct RunConfig {
     /// For a signed image.
     pub run: Option<Run>,
     pub watcher: Option<Watcher>,
+    pub watcher_pipe: Option<WatcherPipe>,
     /// For a run whose policy sets limits, or keeps it from other processes.
     pub shared_usage: Option<&'static SharedUsage>,
     pub recording: Recording,

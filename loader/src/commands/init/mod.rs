@@ -3,6 +3,7 @@
 //! A [`plan`] says what to run. The [`history`] of that run gives the entries for its [`changes`] and
 //! its [`reads`]. They go into the [`document`] with the paths that the [`placement`] gives them.
 
+mod after_kill;
 mod changes;
 mod contents;
 mod document;
@@ -24,6 +25,7 @@ use crate::config::manifest::schema::{Text, Variable};
 use crate::image::manifest::{self, Source};
 use crate::util::failure::{Failure, say};
 use crate::util::whole_files::{self, cannot_write};
+use after_kill::AfterKill;
 use changes::Changes;
 use clap::Args;
 use contents::Contents;
@@ -103,10 +105,17 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
 
     let scratch_dirs = ScratchDirs::set(&plan)?;
     let started = scratch_dirs.started;
-    // A process that lived on could write plaintext after the directories are cleared.
-    let watched = watching::watch(&plan.words_for_run(), !plan.encrypted.paths.is_empty());
+    let encrypts = !plan.encrypted.paths.is_empty();
+    let after_kill = encrypts.then(|| AfterKill::start(|| scratch_dirs.clear_after_kill()));
+    let after_kill = after_kill.transpose().map(Option::flatten).map_err(watching::cannot_watch);
+    let watched = after_kill.as_ref().map_err(Failure::clone).and_then(|after_kill| {
+        let pipe = after_kill.iter().flat_map(|it| ["--watcher-pipe".into(), it.pipe().into()]);
+        // A process that lived on could write plaintext after the directories are cleared.
+        watching::watch(&Vec::from_iter(pipe.chain(plan.words_for_run())), encrypts)
+    });
     let history = watched.as_ref().ok().map(|watched| History::of(&watched.events, &plan, started));
     scratch_dirs.clear(history.as_ref());
+    drop(after_kill);
     let (watched, history) = (watched?, history.unwrap_or_default());
     secrets::check_no_ciphertext(&history)?;
     if !watched.has_started() {

@@ -190,7 +190,7 @@ impl Reads {
                 && is_tidy
                 && plan.root.on_host(end).is_file()
                 && is_trusted
-                && !collector.needs_no_hash(end)
+                && !links.iter().chain([end]).any(|path| collector.needs_no_hash(path))
             {
                 through_links.insert(start.clone());
                 implied.extend(links.iter().chain([end]).cloned());

@@ -14,7 +14,7 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 pub struct ScratchDirs<'a> {
     plan: &'a Plan<'a>,
@@ -83,7 +83,22 @@ impl<'a> ScratchDirs<'a> {
         for path in made.iter().rev().filter(|path| is_bytecode(path)) {
             let _ = remove(&self.plan.root.on_host(path));
         }
-        let users = self.files_of_the_user(history);
+        self.remove_plaintext(&self.files_of_the_user(history));
+    }
+
+    /// The history has died with `init`, so a file is kept unless it was born during the run.
+    pub fn clear_after_kill(&self) {
+        self.remove_placeholders();
+        let is_older = |entry: &DirEntry| {
+            let born = entry.metadata().ok().and_then(|found| found.created().ok());
+            !entry.file_type().is_dir() && born.is_none_or(|it| it <= UNIX_EPOCH + self.started)
+        };
+        let all = self.encrypted.iter().flat_map(|(top, _)| WalkDir::new(top)).flatten();
+        self.remove_plaintext(&all.filter(is_older).map(DirEntry::into_path).collect());
+    }
+
+    /// All that is new in the directories, but for `users` and what lies under them.
+    fn remove_plaintext(&self, users: &HashSet<PathBuf>) {
         for (top, before) in &self.encrypted {
             // A directory may lie too deep to be listed by its path. It goes with one above it.
             let listed = WalkDir::new(top).min_depth(1).contents_first(true).into_iter().flatten();

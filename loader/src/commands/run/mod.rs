@@ -68,6 +68,7 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         aesmd: absolute("--aesmd", options.aesmd.as_deref())?,
         image_settings: Default::default(),
         watch: None,
+        watcher_pipe: None,
         environment: None,
         policy_options: Default::default(),
         backtrace: options.backtrace,

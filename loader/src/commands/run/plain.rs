@@ -84,6 +84,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         log_directory,
         image_settings,
         watch: options.watch,
+        watcher_pipe: options.watcher_pipe,
         environment,
         policy_options,
         ..launch
