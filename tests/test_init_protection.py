@@ -96,7 +96,8 @@ def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["process", "group"])
 def test_killing_init_leaves_no_plaintext_and_loses_nothing(project, kill):
     project.write({"data/old": "old", "upload": "upload"})
-    script = """mkdir data/sub; echo secret >data/sub/made; mv upload data/sub; mv data/old data/moved
+    script = """mkdir data/sub; echo secret >data/sub/made; mv upload data/sub
+        mv data/old data/moved
         setsid sh -c 'echo started; while :; do echo secret >data/late; done'"""
     command = ["setsid", project.ratel, "init", "--encrypt", "data", "sh", "-c", script]
     with project.start(command) as init:
