@@ -114,9 +114,10 @@ pub trait Device: Send + Sync {
     /// ENCLU, through Ratel's own stub.
     fn enter_confined(&self, request: &Request) -> ExitState;
 
-    fn descriptor(&self) -> Option<RawFd>;
-    fn move_descriptor(&mut self, to: RawFd) -> io::Result<()>;
-    fn transitions(&self) -> Option<Transitions>;
+    fn descriptor(&self) -> RawFd;
+    fn transitions(&self) -> Option<Transitions> {
+        None
+    }
 }
 
 pub(crate) fn errno<T>(code: i32) -> io::Result<T> {

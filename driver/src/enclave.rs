@@ -3,21 +3,27 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use ratel_sgx_arch::{PAGE_SIZE, leaf, xfrm};
+use rangemap::RangeSet;
+use ratel_sgx_arch::{PAGE_SIZE, leaf, page_fault, vector, xfrm};
 use sgx_isa::{Secs, Sigstruct};
 
 use crate::confine::Confined;
 use crate::device::{
     AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
 };
-use crate::mapping::{Buffer, Mapping};
-use crate::{BadExit, Confinement, Platform, ThreadKey, Transitions, signals};
+use crate::mapping::{Buffer, Mapping, length};
+use crate::vmas::Vmas;
+use crate::{BadExit, Confinement, Platform, SgxVersion, ThreadKey, Transitions, signals};
 
 /// Measured contents pass through an aligned buffer of this size.
 const STAGING_SIZE: u64 = 64 * PAGE_SIZE;
+
+/// With this many mappings more than their protections need, they are made anew. Each of their pages
+/// then faults once more.
+const MOST_SURPLUS_MAPPINGS: usize = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leaf {
@@ -68,25 +74,31 @@ impl Exit {
 /// Ranges and TCS are addresses; only `add_pages` takes an offset from the base.
 pub struct Enclave {
     device: Box<dyn Device>,
-    base: u64,
-    /// The driver refuses concurrent ioctls.
-    ioctls: Mutex<()>,
+    range: Range<u64>,
+    can_grow: bool,
+    /// The offsets that have been added. The driver refuses concurrent ioctls, so each holds this.
+    added: Mutex<RangeSet<u64>>,
+    vmas: Mutex<Vmas>,
     confined: Option<Confined>,
 }
 
 impl Enclave {
-    /// Reserves ELRANGE, bar any part below 0x10000, and runs ECREATE.
-    pub fn create(platform: &Platform, secs: &Secs) -> io::Result<Self> {
-        let mut device = platform.open_device()?;
+    /// Reserves ELRANGE, bar any part below 0x10000, and runs ECREATE. `file` is from
+    /// [`Platform::open_device_file`].
+    pub fn create(platform: &Platform, file: OwnedFd, secs: &Secs) -> io::Result<Self> {
+        let mut device = platform.device(file)?;
         let refused = "ECREATE refused the size, base, SSA frame size or attributes";
         device.create(secs).map_err(explain(libc::EIO, refused))?;
-        Ok(Self { device, base: secs.baseaddr, ioctls: Mutex::new(()), confined: None })
+        let (range, (added, vmas)) = (secs.baseaddr..secs.baseaddr + secs.size, Default::default());
+        let can_grow = platform.version == SgxVersion::Two;
+        Ok(Self { device, range, can_grow, added, vmas, confined: None })
     }
 
     /// The same for an enclave that only [`enter_confined`](Self::enter_confined) can enter. This
     /// catches the `FAULT_SIGNALS`, on either backend.
     pub fn create_confined(
         platform: &Platform,
+        file: OwnedFd,
         secs: &Secs,
         confinement: Confinement,
     ) -> io::Result<Self> {
@@ -95,7 +107,7 @@ impl Enclave {
                            ERESUME would load its own PKRU; sign it without that bit";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, refused));
         }
-        let mut enclave = Self::create(platform, secs)?;
+        let mut enclave = Self::create(platform, file, secs)?;
         enclave.device.confine(confinement.common_key())?;
         enclave.confined = Some(Confined::new(confinement)?);
         Ok(enclave)
@@ -112,14 +124,21 @@ impl Enclave {
         if offset.checked_add(size).is_none() || contents.is_some_and(|it| it.len() as u64 > size) {
             return errno(libc::EINVAL);
         }
-        let _lock = self.lock();
+        let mut added = lock(&self.added);
         let secinfo = [secinfo_flags, 0, 0, 0, 0, 0, 0, 0];
-        let add = |src: u64, offset: u64, length: u64, flags: u64| {
+        let mut add = |src: u64, offset: u64, length: u64, flags: u64| {
             retry_range(offset..offset + length, &[libc::EINTR], |at, length| {
                 let (src, secinfo) = (src + (at - offset), secinfo.as_ptr() as u64);
                 let mut arguments = AddPages { src, offset: at, length, secinfo, flags, count: 0 };
                 // SAFETY: both callers pass a live mapping of `length` bytes at `src`.
-                (unsafe { self.device.add_pages(&mut arguments) }, arguments.count)
+                let outcome = unsafe { self.device.add_pages(&mut arguments) };
+                // After a signal, even a stop signal, Linux can restart the call at its first page.
+                let is_busy =
+                    outcome.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::EBUSY));
+                let was_restarted = is_busy && !added.contains(&(at + arguments.count));
+                let count = arguments.count + u64::from(was_restarted) * PAGE_SIZE;
+                added.extend((count > 0).then_some(at..at + count));
+                (if was_restarted { Ok(()) } else { outcome }, count)
             })
         };
         let Some(contents) = contents else {
@@ -138,7 +157,7 @@ impl Enclave {
     }
 
     pub fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {
-        let _lock = self.lock();
+        let _lock = lock(&self.added);
         let refused = "EINIT refused the SIGSTRUCT: its signature, hash or attributes do not fit \
                        this enclave; sign the enclave again";
         loop {
@@ -154,12 +173,42 @@ impl Enclave {
     pub fn map(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
         let refused = "cannot map the enclave: either /dev is mounted noexec (run `sudo mount -o \
                        remount,exec /dev`), or the range starts below 0x10000";
-        self.device.mmap(range, prot).map_err(explain(libc::EPERM, refused))
+        let mut vmas = lock(&self.vmas);
+        self.device.mmap(range.clone(), prot).map_err(explain(libc::EPERM, refused))?;
+        vmas.note_mmap(range, prot);
+        Ok(())
     }
 
     /// Changes the host's page tables, which can only narrow what the EPCM allows.
     pub fn protect(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
-        self.device.mprotect(range, prot)
+        let mut vmas = lock(&self.vmas);
+        let mut outcome = self.device.mprotect(range.clone(), prot);
+        let has_run_out = outcome.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::ENOMEM));
+        if outcome.is_ok() {
+            vmas.note_mprotect(range.clone(), prot);
+        }
+        if has_run_out || vmas.surplus() > MOST_SURPLUS_MAPPINGS {
+            for (run, prot) in vmas.split_runs() {
+                self.device.mmap(run.clone(), prot)?;
+                vmas.note_mmap(run, prot);
+            }
+        }
+        if has_run_out {
+            outcome = self.device.mprotect(range.clone(), prot);
+            outcome.iter().for_each(|()| vmas.note_mprotect(range.clone(), prot));
+        }
+        outcome
+    }
+
+    /// Drops a page's entry in the page tables. If a thread touches a page while the driver removes
+    /// it, that entry outlives the page, and no new one can be added there.
+    pub fn refresh(&self, page: u64) -> io::Result<()> {
+        let mut vmas = lock(&self.vmas);
+        for (piece, prot) in vmas.pieces(&(page..page.saturating_add(PAGE_SIZE))) {
+            self.device.mmap(piece.clone(), prot)?;
+            vmas.note_mmap(piece, prot);
+        }
+        Ok(())
     }
 
     pub fn restrict_permissions(&self, range: Range<u64>, rights: u64) -> io::Result<()> {
@@ -190,6 +239,22 @@ impl Enclave {
     /// entry by one thread, whatever the caller's depth. A signal handler must not call this.
     pub fn enter(&self, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
         assert!(self.confined.is_none(), "a confined enclave needs `enter_confined`");
+        match self.enter_once(tcs, leaf, registers) {
+            exit if self.may_be_spurious(exit) => self.enter_once(tcs, Leaf::Resume, [0; 5]),
+            exit => exit,
+        }
+    }
+
+    /// Of two threads that fault on one absent page, the driver adds it for one and refuses the other.
+    fn may_be_spurious(&self, exit: Exit) -> bool {
+        matches!(exit, Exit::Exception { vector: vector::PF, error_code, address }
+            if self.can_grow
+                && u32::from(error_code) & page_fault::PRESENT == 0
+                && self.range.contains(&address)
+                && lock(&self.vmas).pieces(&(address..address + 1)).iter().any(|it| it.1 != 0))
+    }
+
+    fn enter_once(&self, tcs: u64, leaf: Leaf, registers: [u64; 5]) -> Exit {
         let (function, mut registers) = leaf.with(registers);
         let mut run = Run::new(tcs);
         let (result, interrupted) =
@@ -219,24 +284,25 @@ impl Enclave {
         registers: [u64; 5],
     ) -> Result<Exit, BadExit> {
         let confined = self.confined.as_ref().expect("`create_confined` made the enclave");
-        confined.enter(key, tcs, leaf, registers, |request| self.device.enter_confined(request))
+        let enter =
+            |leaf| confined.enter(key, tcs, leaf, registers, |it| self.device.enter_confined(it));
+        match enter(leaf)? {
+            exit if self.may_be_spurious(exit) => enter(Leaf::Resume),
+            exit => Ok(exit),
+        }
     }
 
-    /// The descriptor of the device. The simulator holds none.
-    pub fn descriptor(&self) -> Option<RawFd> {
+    pub fn descriptor(&self) -> RawFd {
         self.device.descriptor()
-    }
-
-    /// Renumbers the descriptor to `to`, which must be free.
-    pub fn move_descriptor(&mut self, to: RawFd) -> io::Result<()> {
-        self.device.move_descriptor(to)
     }
 
     /// For a forked child, which has this value but not the enclave, and must never use or drop it.
     pub fn leave_to_parent(&self) {
-        if let Some(descriptor) = self.descriptor() {
-            // SAFETY: the device that owns the descriptor is never used or dropped after this.
-            unsafe { libc::close(descriptor) };
+        // SAFETY: the device that owns the descriptor and the range is never used or dropped after
+        // this. A mapping that another thread had only just made has come along.
+        unsafe {
+            libc::close(self.descriptor());
+            libc::munmap(self.range.start as _, length(&self.range));
         }
     }
 
@@ -245,8 +311,10 @@ impl Enclave {
         self.device.transitions()
     }
 
-    fn lock(&self) -> MutexGuard<'_, ()> {
-        self.ioctls.lock().unwrap_or_else(PoisonError::into_inner)
+    /// For the tests of what this type hides.
+    #[cfg(feature = "test-hooks")]
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
     }
 
     fn edmm(
@@ -254,13 +322,18 @@ impl Enclave {
         range: Range<u64>,
         ioctl: impl FnMut(u64, u64) -> (io::Result<()>, u64),
     ) -> io::Result<()> {
-        if range.start < self.base || range.is_empty() {
+        let base = self.range.start;
+        if range.start < base || range.is_empty() {
             return errno(libc::EINVAL);
         }
-        let _lock = self.lock();
-        let offsets = range.start - self.base..range.end - self.base;
+        let _lock = lock(&self.added);
+        let offsets = range.start - base..range.end - base;
         retry_range(offsets, &[libc::EINTR, libc::EAGAIN, libc::EBUSY], ioctl)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Repeats an ioctl, which takes an offset and a length and reports its progress, until done.

@@ -4,6 +4,7 @@
 //! [`device::Device`], which is shaped like the kernel's interface and implemented twice.
 
 mod confine;
+pub mod costs;
 pub mod device;
 mod enclave;
 mod hardware;
@@ -13,6 +14,7 @@ mod platform;
 mod processor;
 pub mod signals;
 mod sim;
+mod vmas;
 
 pub use confine::{BadExit, Confinement, ThreadKey};
 pub use enclave::{Enclave, Exit, Leaf};
@@ -22,6 +24,8 @@ pub use hardware::{hardware_findings, hardware_present};
 pub use measurement::Measurement;
 pub use platform::{Backend, Finding, Platform, SgxVersion, Unavailable};
 pub use signals::FAULT_SIGNALS;
+#[cfg(feature = "bare-cpu")]
+pub use sim::bare;
 pub use sim::{QuotingEnclave, simulated_collateral, simulated_root};
 pub use sim::{
     SIMULATED_CPUSVN, SimOptions, Transitions, is_simulated_cpusvn, release_thread,

@@ -31,6 +31,13 @@ impl Measurement {
         }
     }
 
+    /// Records one EEXTEND.
+    #[cfg(feature = "bare-cpu")]
+    pub(crate) fn extend_chunk(&mut self, offset: u64, chunk: &[u8; EEXTEND_CHUNK]) {
+        self.0.update(record(MEAS_EEXTEND, offset, 0));
+        self.0.update(chunk);
+    }
+
     pub fn finish(self) -> [u8; 32] {
         self.0.finalize().into()
     }

@@ -1,7 +1,12 @@
 //! The choice of backend, and what it offers.
 
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::str::FromStr;
 use std::{fmt, io};
+
+use ratel_sgx_arch::aex_notify;
 
 use crate::device::Device;
 use crate::{QuotingEnclave, SimOptions, hardware, sim};
@@ -76,6 +81,7 @@ pub struct Platform {
     pub max_enclave_size: u64,
     /// The XSAVE components that both the CPU's SGX and XCR0 offer.
     pub xfrm: u64,
+    pub has_aex_notify: bool,
     pub(crate) options: SimOptions,
 }
 
@@ -86,21 +92,23 @@ impl Platform {
             Backend::Sim => Self::simulated(version, SimOptions::from_environment()?),
             Backend::Sgx => {
                 let (max_enclave_size, xfrm) = hardware::limits(version)?;
-                let options = SimOptions::default();
-                Ok(Self { backend, version, max_enclave_size, xfrm, options })
+                let (has_aex_notify, options) = (hardware::has_aex_notify(), SimOptions::default());
+                Ok(Self { backend, version, max_enclave_size, xfrm, has_aex_notify, options })
             }
         }
     }
 
     pub fn simulated(version: SgxVersion, options: SimOptions) -> Result<Self, Unavailable> {
-        let sim::Model { max_enclave_size, xfrm, .. } = sim::Model::new(version, options)?;
-        Ok(Self { backend: Backend::Sim, version, max_enclave_size, xfrm, options })
+        let sim::Model { max_enclave_size, xfrm, attributes, .. } =
+            sim::Model::new(version, options)?;
+        let has_aex_notify = attributes & aex_notify::ATTRIBUTE != 0;
+        Ok(Self { backend: Backend::Sim, version, max_enclave_size, xfrm, has_aex_notify, options })
     }
 
     #[cfg(test)]
     pub(crate) fn pretend_hardware() -> Self {
         let (backend, version, options) = (Backend::Sgx, SgxVersion::Two, SimOptions::default());
-        Self { backend, version, max_enclave_size: 0, xfrm: 0, options }
+        Self { backend, version, max_enclave_size: 0, xfrm: 0, has_aex_notify: false, options }
     }
 
     /// Hardware has none of its own: `aesmd` runs Intel's.
@@ -109,15 +117,24 @@ impl Platform {
             .then_some(QuotingEnclave { cpusvn_steps: self.options.cpusvn })
     }
 
-    /// The interface below [`Enclave`](crate::Enclave).
-    pub fn open_device(&self) -> io::Result<Box<dyn Device>> {
+    /// Each enclave needs this opened anew. The simulator only holds its file, so that it is as hard
+    /// to come by as the real one.
+    pub fn device_path(&self) -> &'static Path {
+        match self.backend {
+            Backend::Sgx => hardware::DEVICE.as_ref(),
+            Backend::Sim => self.options.device.unwrap_or("/dev/null".as_ref()),
+        }
+    }
+
+    pub fn open_device_file(&self) -> io::Result<OwnedFd> {
+        File::options().read(true).write(true).open(self.device_path()).map(OwnedFd::from)
+    }
+
+    /// The interface below [`Enclave`](crate::Enclave), for an unused [`Self::open_device_file`].
+    pub fn device(&self, file: OwnedFd) -> io::Result<Box<dyn Device>> {
         Ok(match self.backend {
-            Backend::Sgx => Box::new(hardware::Hardware::open()?),
-            Backend::Sim => {
-                let model =
-                    sim::Model::new(self.version, self.options).map_err(io::Error::other)?;
-                Box::new(sim::Simulator::open(model)?)
-            }
+            Backend::Sgx => Box::new(hardware::Hardware::new(file.into())?),
+            Backend::Sim => Box::new(sim::Simulator::new(self, Some(file))?),
         })
     }
 }

@@ -46,9 +46,17 @@ thread_local! {
 /// Installs `handler` with SA_RESTART. For the [`FAULT_SIGNALS`] it sees only those sent by a
 /// process: a real fault of host code kills by the default action.
 pub fn install(platform: &Platform, signal: i32, handler: Handler) -> io::Result<()> {
+    set_handler(signal, handler).and_then(|()| catch(platform.backend, signal))
+}
+
+pub(crate) fn set_handler(signal: i32, handler: Handler) -> io::Result<()> {
     let Some(slot) = HANDLERS.get(signal as usize) else { return errno(libc::EINVAL) };
     slot.store(handler as usize, SeqCst);
-    catch(platform.backend, signal)
+    Ok(())
+}
+
+pub(crate) fn has_handler(signal: i32) -> bool {
+    HANDLERS[signal as usize].load(SeqCst) != 0
 }
 
 pub(crate) fn catch(backend: Backend, signal: i32) -> io::Result<()> {
@@ -62,6 +70,8 @@ pub(crate) fn catch(backend: Backend, signal: i32) -> io::Result<()> {
 pub(crate) fn route(signal: i32, entry: Code, restorer: Code) -> io::Result<()> {
     let (flags, mask) =
         if FAULT_SIGNALS.contains(&signal) { (libc::SA_NODEFER, 0) } else { (0, !0) };
+    #[cfg(feature = "bare-cpu")]
+    let mask = mask | sim::bare::mask_for_faults();
     Action::new(entry, restorer, flags | libc::SA_ONSTACK, mask).set(signal)
 }
 
@@ -168,7 +178,7 @@ pub(crate) fn deliver(signal: i32, info: &siginfo_t, registers: &mut [i64; 23], 
         Action::default().set(signal).expect("the signal was caught, so it can be reset");
         return raise(signal);
     }
-    // SAFETY: only `install` fills the table. All zeros are a valid `ucontext_t`.
+    // SAFETY: only `set_handler` fills the table. All zeros are a valid `ucontext_t`.
     let (handler, mut context) =
         unsafe { (mem::transmute::<usize, Handler>(handler), mem::zeroed::<ucontext_t>()) };
     context.uc_mcontext.gregs = *registers;

@@ -81,3 +81,6 @@ CREATE TABLE allowed (
     rule TEXT NOT NULL,
     is_used INTEGER NOT NULL
 );
+
+-- What is slow on hardware, over all processes. It is written at the end, and older profiles lack it.
+CREATE TABLE costs (name TEXT NOT NULL, count INTEGER NOT NULL);

@@ -11,9 +11,10 @@ mod os;
 mod sandbox;
 mod services;
 
-pub use enclave::{image, profile};
+pub use enclave::{counters::Totals, image, profile};
 pub use launch::{Launch, run};
 pub use os::error::Error;
+pub use os::fault_check::store_after_fault;
 pub use os::mapped::map_file;
 pub use os::process::{fork, kill};
 pub use os::relay::die_of;

@@ -20,6 +20,15 @@ pub mod secinfo {
     pub const TRIM: u64 = 0x400;
 }
 
+/// With AEX-Notify, ERESUME can go to the enclave's entry point. All three bits must be set for that.
+pub mod aex_notify {
+    /// In ATTRIBUTES.FLAGS.
+    pub const ATTRIBUTE: u64 = 0x400;
+    pub const TCS_FLAG: u64 = 2;
+    /// In [`GprSgx::aex_notify`](super::GprSgx::aex_notify).
+    pub const ENABLED: u8 = 1;
+}
+
 /// ENCLU leaves.
 pub mod leaf {
     pub const EREPORT: u32 = 0;
@@ -30,6 +39,7 @@ pub mod leaf {
     pub const EACCEPT: u32 = 5;
     pub const EMODPE: u32 = 6;
     pub const EACCEPTCOPY: u32 = 7;
+    pub const EDECCSSA: u32 = 9;
 }
 
 /// Exception vectors.
@@ -77,7 +87,8 @@ pub struct GprSgx {
     pub urbp: u64,
     /// The vector in bits 7:0, its type in 10:8, and [`EXITINFO_VALID`].
     pub exit_info: u32,
-    pub reserved: u32,
+    pub reserved: [u8; 3],
+    pub aex_notify: u8,
     pub fs_base: u64,
     pub gs_base: u64,
 }

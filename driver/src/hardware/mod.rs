@@ -8,13 +8,12 @@ pub mod vdso;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 
 use sgx_isa::{Secs, Sigstruct};
 
-pub use probe::{hardware_findings, hardware_present, limits};
+pub use probe::{hardware_findings, hardware_present, has_aex_notify, limits};
 
-use crate::Transitions;
 use crate::confine::keys::Key;
 use crate::confine::stub::{ExitState, Request};
 use crate::device::{
@@ -23,7 +22,7 @@ use crate::device::{
 use crate::mapping::Elrange;
 use crate::signals::SignalStack;
 
-const DEVICE: &str = "/dev/sgx_enclave";
+pub const DEVICE: &str = "/dev/sgx_enclave";
 const XFRM_AMX: u64 = 0x60000;
 const ARCH_REQ_XCOMP_PERM: u64 = 0x1023;
 const XFEATURE_TILE_DATA: u64 = 18;
@@ -69,9 +68,9 @@ fn remove_pages(file: &File, arguments: &mut RemovePages) -> io::Result<()> {
 }
 
 impl Hardware {
-    pub fn open() -> io::Result<Self> {
+    pub fn new(file: File) -> io::Result<Self> {
         let vdso = vdso::Entry::find().ok_or_else(|| io::Error::other("the vDSO lacks SGX"))?;
-        Ok(Self { file: open_device()?, elrange: None, vdso, key: None })
+        Ok(Self { file, elrange: None, vdso, key: None })
     }
 
     fn elrange(&self) -> io::Result<&Elrange> {
@@ -87,9 +86,13 @@ impl Device for Hardware {
                 libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_TILE_DATA)
             })?;
         }
+        if self.elrange.is_some() {
+            return errno(libc::EINVAL);
+        }
+        let elrange = Elrange::reserve(secs.baseaddr, secs.size)?;
         // SAFETY: the argument is the address of a SECS, which the driver only reads.
         unsafe { ioctl(&self.file, request::CREATE, &mut &*secs) }?;
-        self.elrange = Some(Elrange::reserve(secs.baseaddr, secs.size)?);
+        self.elrange = Some(elrange);
         Ok(())
     }
 
@@ -139,28 +142,7 @@ impl Device for Hardware {
         confined::enter(request, None)
     }
 
-    fn descriptor(&self) -> Option<RawFd> {
-        Some(self.file.as_raw_fd())
-    }
-
-    fn move_descriptor(&mut self, to: RawFd) -> io::Result<()> {
-        if to == self.file.as_raw_fd() {
-            return Ok(());
-        }
-        // SAFETY: F_DUPFD_CLOEXEC takes an integer, and returns a descriptor that nobody owns.
-        let moved = unsafe {
-            let moved = libc::fcntl(self.file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, to);
-            check(moved)?;
-            File::from_raw_fd(moved)
-        };
-        if moved.as_raw_fd() != to {
-            return errno(libc::EBUSY);
-        }
-        self.file = moved;
-        Ok(())
-    }
-
-    fn transitions(&self) -> Option<Transitions> {
-        None
+    fn descriptor(&self) -> RawFd {
+        self.file.as_raw_fd()
     }
 }

@@ -7,6 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use ratel_sgx_arch::aex_notify;
+
 use super::firmware::Cpu;
 use super::{DEVICE, open_device, remove_pages, vdso};
 use crate::device::RemovePages;
@@ -25,8 +27,20 @@ pub fn hardware_findings() -> Vec<Finding> {
     let device = open_device();
     let mut findings = basic_findings(&device);
     findings.extend(sgx2_findings(device.as_ref().ok()));
+    findings.push(Finding::new(
+        "aex-notify",
+        "AEX-Notify, a defence against single-stepping",
+        has_aex_notify(),
+        "only an image with `aex_notify` needs it; update the microcode, and use Linux 6.2 or later",
+    ));
     findings.push(confine::finding(false));
     findings
+}
+
+pub fn has_aex_notify() -> bool {
+    const EDECCSSA: u32 = 1 << 11;
+    cpuid(SGX_LEAF, 0).eax & EDECCSSA != 0
+        && u64::from(cpuid(SGX_LEAF, 1).eax) & aex_notify::ATTRIBUTE != 0
 }
 
 /// The largest SIZE and XFRM.

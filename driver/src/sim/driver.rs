@@ -1,76 +1,53 @@
-//! The simulated `/dev/sgx_enclave`: the checks of the Linux driver and of the ENCLS leaves.
+//! The simulated `/dev/sgx_enclave`: what the Linux driver checks, and which leaves it runs.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::fd::RawFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{io, slice};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::{fs, io, slice};
 
 use fastrand::Rng;
-use libc::{EACCES, EAGAIN, EBUSY, EFAULT, EINTR, EINVAL, EIO, ENODEV, EPERM};
-use ratel_sgx_arch::secinfo::{MODIFIED, PR, R, REG, TCS, TRIM, W, X};
+use libc::{EACCES, EAGAIN, EBUSY, EFAULT, EINTR, EINVAL, EIO, ENODEV, ENOMEM, EPERM};
+use ratel_sgx_arch::secinfo::{MODIFIED, R, REG, TCS, TRIM, W, X};
 use ratel_sgx_arch::{PAGE_SIZE, leaf};
-use sgx_isa::{ErrorCode, Secs, Sigstruct};
-use sha2::{Digest, Sha256};
+use sgx_isa::{Secs, Sigstruct};
 
-use super::epc::{Epc, PAGE_TYPE, Page, RIGHTS, has_lone_enclu, page_of};
-use super::guards::OpenKey;
-use super::injection::Injector;
-use super::keys::Identity;
+use super::encls::{Outcome, State, lock};
+use super::epc::{PAGE_TYPE, Page, RIGHTS, page_of};
 use super::model::attribute;
-use super::tcs::Tcs;
-use super::{Model, Transitions, catch_signal, enter, sigstruct};
+use super::{Model, Transitions, catch_signal, enter};
 use crate::confine::keys::Key;
 use crate::confine::stub::{ExitState, Request};
 use crate::device::{
     AddPages, Device, ModifyTypes, PAGE_MEASURE, RemovePages, RestrictPermissions, Run, errno,
 };
-use crate::mapping::Elrange;
-use crate::measurement::{Measurement, as_added};
-use crate::{FAULT_SIGNALS, signals};
+use crate::vmas::Vmas;
+use crate::{FAULT_SIGNALS, Platform, signals};
 
-/// An enclave after ECREATE.
-pub struct State {
-    pub epc: Epc,
-    pub identity: Identity,
-    pub ssa_frame_size: u64,
-    /// The accepted TCS, by address.
-    pub threads: BTreeMap<u64, Tcs>,
-    pub threads_inside: u32,
-    pub transitions: Transitions,
-    pub injector: Injector,
-    /// The protection key that the host gives the enclave's pages.
-    pub host_key: Key,
-    measurement: Measurement,
-}
+const USUAL_MAX_MAP_COUNT: usize = 65530;
 
-impl State {
-    pub fn base(&self) -> u64 {
-        self.epc.elrange.range().start
-    }
-
-    pub fn is_initialised(&self) -> bool {
-        self.identity.flags & attribute::INIT != 0
-    }
-
-    /// The addresses that an ioctl names.
-    fn range(&self, offset: u64, length: u64) -> io::Result<Range<u64>> {
-        let size = self.epc.elrange.range().end - self.base();
-        let fits = offset.checked_add(length).is_some_and(|end| end <= size);
-        ensure(fits && length != 0 && (offset | length).is_multiple_of(PAGE_SIZE), EINVAL)?;
-        Ok(self.base() + offset..self.base() + offset + length)
-    }
-}
+/// It is read before the first enclave is built, since a jail cannot open a file.
+static MAX_MAP_COUNT: LazyLock<usize> = LazyLock::new(|| {
+    let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    text.trim().parse().unwrap_or(USUAL_MAX_MAP_COUNT)
+});
 
 pub struct Simulator {
-    model: Model,
-    state: Option<Mutex<State>>,
+    pub(super) model: Model,
+    pub(super) state: Option<Mutex<State>>,
+    /// Only a bare CPU has none.
+    file: Option<OwnedFd>,
     /// Held during an ioctl. Decides how it fails under `flaky-ioctls`.
     ioctl: Mutex<Rng>,
+    vmas: Mutex<Vmas>,
+    max_map_count: usize,
 }
 
-pub fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
+/// The addresses that an ioctl names.
+fn range_of(state: &State, offset: u64, length: u64) -> io::Result<Range<u64>> {
+    let size = state.epc.elrange.range().end - state.base();
+    let fits = offset.checked_add(length).is_some_and(|end| end <= size);
+    ensure(fits && length != 0 && (offset | length).is_multiple_of(PAGE_SIZE), EINVAL)?;
+    Ok(state.base() + offset..state.base() + offset + length)
 }
 
 fn ensure(condition: bool, code: i32) -> io::Result<()> {
@@ -82,12 +59,15 @@ pub fn is_write_only(rights: u64) -> bool {
 }
 
 impl Simulator {
-    pub fn open(model: Model) -> io::Result<Self> {
+    pub fn new(platform: &Platform, file: Option<OwnedFd>) -> io::Result<Self> {
+        let model = Model::new(platform.version, platform.options).map_err(io::Error::other)?;
         FAULT_SIGNALS.into_iter().try_for_each(catch_signal)?;
-        Ok(Self { model, state: None, ioctl: Mutex::new(Rng::with_seed(0)) })
+        let (ioctl, vmas) = (Mutex::new(Rng::with_seed(0)), Mutex::default());
+        let max_map_count = model.options.max_map_count.unwrap_or_else(|| *MAX_MAP_COUNT);
+        Ok(Self { model, state: None, file, ioctl, vmas, max_map_count })
     }
 
-    fn state(&self) -> io::Result<MutexGuard<'_, State>> {
+    pub(super) fn state(&self) -> io::Result<MutexGuard<'_, State>> {
         self.state.as_ref().map_or_else(|| errno(EINVAL), |state| Ok(lock(state)))
     }
 
@@ -113,7 +93,7 @@ impl Simulator {
         ensure(self.model.sgx2, ENODEV)?;
         let mut state = self.state()?;
         ensure(state.is_initialised() && valid && *count == 0, EINVAL)?;
-        let range = state.range(offset, length)?;
+        let range = range_of(&state, offset, length)?;
         let cut = self.cut(&mut random, &range);
         let mut next = range.start;
         while next < cut.unwrap_or(range.end) {
@@ -128,7 +108,7 @@ impl Simulator {
     }
 
     /// Adds absent pages. `source` is read only for a TCS or if `measured`.
-    fn eadd(
+    fn add(
         &self,
         state: &mut State,
         range: &Range<u64>,
@@ -136,108 +116,55 @@ impl Simulator {
         source: &[u8],
         measured: bool,
     ) -> io::Result<()> {
-        let (key, base) = (OpenKey::new(), state.base());
-        let addresses = range.clone().step_by(PAGE_SIZE as usize);
-        let pages = || addresses.clone().zip(source.as_chunks::<4096>().0);
-        if flags == TCS {
-            let parse = |(address, page)| Some((address, Tcs::parse(&as_added(page))?));
-            let Some(threads) = pages().map(parse).collect::<Option<Vec<_>>>() else {
-                return errno(EIO);
-            };
-            state.threads.extend(threads);
-        } else {
-            // Nothing can ever map the pages below this, so their contents are not kept.
-            let start = range.start.max(state.epc.elrange.mappable().start).min(range.end);
-            let contents = &source[(start - range.start) as usize..];
-            if measured {
-                // Trailing zeros are left to the kernel's zero page.
-                let pages = contents.as_chunks::<4096>().0;
-                let used = pages.iter().rposition(|page| page != &[0; 4096]);
-                state.epc.write(
-                    &key,
-                    start,
-                    pages[..used.map_or(0, |last| last + 1)].as_flattened(),
-                );
-            } else if self.model.options.garbage {
-                let mut garbage = vec![0; contents.len().min(1 << 20)];
-                Rng::with_seed(start).fill(&mut garbage);
-                for at in (0..contents.len()).step_by(1 << 20) {
-                    let size = garbage.len().min(contents.len() - at);
-                    state.epc.write(&key, start + at as u64, &garbage[..size]);
-                }
-            }
+        state.eadd(range, flags, source).or_else(|_| errno(EIO))?;
+        match flags {
+            TCS => {}
+            _ if measured => state.fill(range.start, source),
+            _ if self.model.options.garbage => state.fill_with_garbage(range),
+            _ => {}
         }
-        for (address, page) in pages() {
-            state.measurement.add_page(address - base, flags, measured.then_some(page));
+        let offsets = (range.start - state.base()..).step_by(PAGE_SIZE as usize);
+        for (offset, page) in offsets.zip(source.as_chunks::<4096>().0) {
+            state.measurement.add_page(offset, flags, measured.then_some(page));
         }
         let max_prot = if flags == TCS { R | W } else { flags & RIGHTS };
-        state.epc.update(range, |page| Page { epcm: flags, max_prot, ..page });
-        if measured && flags & X != 0 {
-            for (address, _) in pages().filter(|(_, page)| has_lone_enclu(*page)) {
-                state.epc.update(&page_of(address), |page| Page { traps_fetches: true, ..page });
-            }
-        }
+        state.epc.update(range, |page| Page { max_prot, ..page });
         Ok(())
     }
 
-    /// `mmap` and `mprotect`, which differ in what they ask of the old mapping.
-    fn set_mapping(&self, range: &Range<u64>, prot: i32, is_new: bool) -> io::Result<()> {
-        let mut state = self.state()?;
-        state.epc.elrange.admit(range)?;
-        let rights = prot as u64;
-        ensure(rights & !RIGHTS == 0, EINVAL)?;
-        let noexec = self.model.options.noexec_dev && rights & X != 0;
-        ensure(!noexec, if is_new { EPERM } else { EACCES })?;
-        let exceeds = |(_, page): (_, Page)| page.is_present() && rights & !page.max_prot != 0;
-        ensure(!state.epc.runs(range).any(exceeds), EACCES)?;
-        // Where the device is not mapped, `mprotect` changes ordinary memory, which stays useless.
-        state.epc.update(range, |page| Page {
-            mapped: (is_new || page.mapped.is_some()).then_some(rights),
-            ..page
-        });
-        Ok(())
+    /// What `mmap` and `mprotect` have in common.
+    fn admit_mapping(&self, range: &Range<u64>, prot: i32, noexec: i32) -> io::Result<()> {
+        self.state()?.epc.elrange.admit(range)?;
+        ensure(prot as u64 & !RIGHTS == 0, EINVAL)?;
+        ensure(!(self.model.options.noexec_dev && prot as u64 & X != 0), noexec)
     }
 }
 
-/// EMODPR and EMODT refuse a page that awaits an EACCEPT.
-fn ensure_modifiable(page: Page, result: &mut u64) -> io::Result<()> {
-    if !page.is_settled() {
-        *result = ErrorCode::PageNotModifiable as u64;
+fn ensure_within_max_prot(state: &State, range: &Range<u64>, prot: i32) -> io::Result<()> {
+    let exceeds = |(_, page): (_, Page)| page.is_present() && prot as u64 & !page.max_prot != 0;
+    ensure(!state.epc.runs(range).any(exceeds), EACCES)
+}
+
+/// For EMODPR and EMODT.
+fn report(outcome: Outcome<()>, result: &mut u64) -> io::Result<()> {
+    if let Ok(Err(status)) = outcome {
+        *result = status as u64;
     }
-    ensure(page.is_settled(), EFAULT)
+    ensure(matches!(outcome, Ok(Ok(()))), EFAULT)
 }
 
 impl Device for Simulator {
     fn create(&mut self, secs: &Secs) -> io::Result<()> {
-        ensure(self.state.is_none(), EINVAL)?;
-        ensure(self.model.accepts(secs), EIO)?;
-        let identity = Identity {
-            flags: secs.attributes.flags.bits(),
-            xfrm: secs.attributes.xfrm,
-            miscselect: secs.miscselect.bits(),
-            cpusvn_steps: self.model.options.cpusvn,
-            machine: self.model.options.machine,
-            ..Identity::default()
-        };
-        self.state = Some(Mutex::new(State {
-            epc: Epc::new(Elrange::reserve(secs.baseaddr, secs.size)?, self.model.key())?,
-            identity,
-            ssa_frame_size: u64::from(secs.ssaframesize) * PAGE_SIZE,
-            threads: BTreeMap::new(),
-            threads_inside: 0,
-            transitions: Transitions::default(),
-            injector: Injector::new(&self.model.options),
-            host_key: Key::HOST,
-            measurement: Measurement::new(secs.ssaframesize, secs.size),
-        }));
-        Ok(())
+        ensure(self.state.is_none() && secs.size.is_power_of_two(), EINVAL)?;
+        self.state = State::ecreate(&self.model, secs)?.map(Mutex::new);
+        ensure(self.state.is_some(), EIO)
     }
 
     unsafe fn add_pages(&self, arguments: &mut AddPages) -> io::Result<()> {
         let mut random = self.begin_ioctl()?;
         let mut state = self.state()?;
         ensure(!state.is_initialised() && arguments.src.is_multiple_of(PAGE_SIZE), EINVAL)?;
-        let range = state.range(arguments.offset, arguments.length)?;
+        let range = range_of(&state, arguments.offset, arguments.length)?;
         // SAFETY: the caller vouches for both addresses.
         let ([flags, reserved @ ..], source) = unsafe {
             let source =
@@ -255,10 +182,13 @@ impl Device for Simulator {
         let free = range.start..taken.as_ref().map_or(wanted.end, |(run, _)| run.start);
         if !free.is_empty() {
             let source = &source[..(free.end - free.start) as usize];
-            self.eadd(&mut state, &free, flags, source, arguments.flags & PAGE_MEASURE != 0)?;
+            self.add(&mut state, &free, flags, source, arguments.flags & PAGE_MEASURE != 0)?;
             arguments.count = source.len() as u64;
         }
-        ensure(taken.is_none(), EBUSY)
+        // A signal can also make Linux start the call over, which then finds its first page taken.
+        let is_restarted = taken.is_none() && cut.is_some() && random.bool();
+        arguments.count *= u64::from(!is_restarted);
+        ensure(taken.is_none() && !is_restarted, EBUSY)
     }
 
     fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {
@@ -274,15 +204,7 @@ impl Device for Simulator {
         ensure(supported, EINVAL)?;
         ensure(!(model.options.flaky_ioctls && random.bool()), EINTR)?;
 
-        let identity = Identity {
-            mrenclave: state.measurement.clone().finish(),
-            mrsigner: Sha256::digest(sigstruct.modulus).into(),
-            isvprodid: sigstruct.isvprodid,
-            isvsvn: sigstruct.isvsvn,
-            ..state.identity
-        };
-        ensure(sigstruct::authorises(sigstruct, &identity), EPERM)?;
-        state.identity = Identity { flags: identity.flags | attribute::INIT, ..identity };
+        ensure(state.einit(sigstruct), EPERM)?;
         state.epc.can_grow = model.sgx2;
         Ok(())
     }
@@ -292,10 +214,7 @@ impl Device for Simulator {
         let valid = *permissions & !RIGHTS == 0 && !is_write_only(*permissions) && *result == 0;
         self.edmm((*offset, *length), valid, count, |state, run, page| {
             ensure(page.page_type() == REG, EINVAL)?;
-            ensure_modifiable(page, result)?;
-            let epcm = page.epcm & (*permissions | !RIGHTS) | PR;
-            state.epc.update(run, |page| Page { epcm, ..page });
-            Ok(())
+            report(state.emodpr(run, *permissions), result)
         })
     }
 
@@ -306,9 +225,9 @@ impl Device for Simulator {
         self.edmm((*offset, *length), valid, count, |state, run, page| {
             ensure(matches!((page.page_type(), new_type), (REG, _) | (TCS, TRIM)), EINVAL)?;
             ensure(new_type == TRIM || page.max_prot & (R | W) == R | W, EPERM)?;
-            ensure_modifiable(page, result)?;
+            report(state.emodt(run, new_type), result)?;
             let max_prot = if new_type == TCS { R | W } else { page.max_prot };
-            state.epc.update(run, |page| Page { epcm: new_type | MODIFIED, max_prot, ..page });
+            state.epc.update(run, |page| Page { max_prot, ..page });
             Ok(())
         })
     }
@@ -317,18 +236,38 @@ impl Device for Simulator {
         let RemovePages { offset, length, count } = arguments;
         self.edmm((*offset, *length), true, count, |state, run, page| {
             ensure(page.epcm & (PAGE_TYPE | MODIFIED) == TRIM, EPERM)?;
-            state.epc.update(run, |page| Page { mapped: page.mapped, ..Page::default() });
-            state.epc.discard(run);
+            state.eremove(run);
+            if self.model.options.racing_faults {
+                state.epc.update(&page_of(run.start), |page| Page { is_stale: true, ..page });
+            }
             Ok(())
         })
     }
 
     fn mmap(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
-        self.set_mapping(&range, prot, true)
+        self.admit_mapping(&range, prot, EPERM)?;
+        let (mut state, mut vmas) = (self.state()?, lock(&self.vmas));
+        ensure_within_max_prot(&state, &range, prot)?;
+        state.epc.update(&range, |page| Page {
+            mapped: Some(prot as u64),
+            is_stale: false,
+            ..page
+        });
+        vmas.note_mmap(range, prot);
+        Ok(())
     }
 
     fn mprotect(&self, range: Range<u64>, prot: i32) -> io::Result<()> {
-        self.set_mapping(&range, prot, false)
+        self.admit_mapping(&range, prot, EACCES)?;
+        let (mut state, mut vmas) = (self.state()?, lock(&self.vmas));
+        // Linux goes mapping by mapping. Where the device is not mapped, the memory stays useless.
+        for (piece, _) in vmas.pieces(&range) {
+            ensure_within_max_prot(&state, &piece, prot)?;
+            ensure(vmas.count() < self.max_map_count, ENOMEM)?;
+            state.epc.update(&piece, |page| Page { mapped: Some(prot as u64), ..page });
+            vmas.note_mprotect(piece, prot);
+        }
+        Ok(())
     }
 
     fn enter(&self, function: u32, registers: &mut [u64; 5], run: &mut Run) -> i32 {
@@ -356,12 +295,8 @@ impl Device for Simulator {
             .with(|interrupted| enter::run_stub(&self.model, state, interrupted, request))
     }
 
-    fn descriptor(&self) -> Option<RawFd> {
-        None
-    }
-
-    fn move_descriptor(&mut self, _to: RawFd) -> io::Result<()> {
-        Ok(())
+    fn descriptor(&self) -> RawFd {
+        self.file.as_ref().map_or(-1, AsRawFd::as_raw_fd)
     }
 
     fn transitions(&self) -> Option<Transitions> {

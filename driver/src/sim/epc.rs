@@ -32,6 +32,8 @@ pub struct Page {
     /// The page is never really executable, so that its ENCLU raises #PF. A hypervisor intercepts
     /// #UD, which then costs several times as much.
     pub traps_fetches: bool,
+    /// The page tables still lead to a page that has been removed, so the driver hears of no touch.
+    pub is_stale: bool,
 }
 
 impl Page {
@@ -187,8 +189,12 @@ impl Epc {
     /// Takes an access through the page tables, with the driver's help for an absent page.
     pub fn walk(&mut self, address: u64, access: u64) -> Result<Page, Fault> {
         let mut page = self.page(address);
-        let invited = page.mapped.is_some_and(|mapped| as_x86_grants(mapped) & access != 0);
-        if !page.is_present() && self.can_grow && invited {
+        // Linux asks the driver for a fetch from any mapping that can be read.
+        let needed = if access == W { W } else { R };
+        let invited = page.mapped.is_some_and(|mapped| as_x86_grants(mapped) & needed != 0);
+        if page.is_stale && invited {
+            return Err(Fault::epcm(address, access));
+        } else if !page.is_present() && self.can_grow && invited {
             page = page.augmented();
             self.insert(page_of(address), page);
             self.augmented += 1;

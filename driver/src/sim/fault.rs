@@ -14,6 +14,8 @@ pub struct Fault {
 
 impl Fault {
     pub const GENERAL_PROTECTION: Self = Self { vector: vector::GP, error_code: 0, address: 0 };
+    #[cfg(feature = "bare-cpu")]
+    pub const SINGLE_STEP: Self = Self { vector: vector::DB, error_code: 0, address: 0 };
     pub const INVALID_OPCODE: Self = Self { vector: vector::UD, error_code: 0, address: 0 };
 
     /// The exception behind a fault signal.

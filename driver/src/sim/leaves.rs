@@ -8,7 +8,8 @@ use ratel_sgx_arch::secinfo::{MODIFIED, PENDING, PR, R, REG, TCS, TRIM, W};
 use ratel_sgx_arch::{PAGE_SIZE, enclu_page_loop, leaf};
 use sgx_isa::{ErrorCode, Keyrequest, Targetinfo};
 
-use super::driver::{State, is_write_only};
+use super::driver::is_write_only;
+use super::encls::{Outcome, State};
 use super::epc::{PAGE_TYPE, Page, RIGHTS};
 use super::fault::{Fault, require};
 use super::guards::OpenKey;
@@ -34,9 +35,6 @@ fn page_loop() -> &'static [u8] {
     // SAFETY: the two symbols above enclose constant bytes.
     unsafe { slice::from_raw_parts(start, end as usize - start as usize) }
 }
-
-/// A leaf's status, or its fault.
-type Outcome<T> = Result<Result<T, ErrorCode>, Fault>;
 
 /// One ENCLU that `cpu` is about to run. The caller moves RIP.
 pub struct Leaf<'a> {

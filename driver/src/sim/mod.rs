@@ -1,11 +1,16 @@
 //! A strict simulator of SGX and its Linux driver. Enclave code runs natively; each ENCLU, fault or
 //! signal traps back here. `docs/internals/simulator.md` lists what is enforced and what is not.
 
+#[cfg(feature = "bare-cpu")]
+pub mod bare;
 mod driver;
+mod encls;
 mod enter;
 mod epc;
 mod fault;
 mod guards;
+#[cfg(feature = "test-hooks")]
+mod host_words;
 mod injection;
 mod instructions;
 mod keys;

@@ -18,7 +18,7 @@ pub mod attribute {
     pub const MODE64BIT: u64 = AttributesFlags::MODE64BIT.bits();
     pub const PROVISIONKEY: u64 = AttributesFlags::PROVISIONKEY.bits();
     pub const EINITTOKENKEY: u64 = AttributesFlags::EINITTOKENKEY.bits();
-    pub const AEXNOTIFY: u64 = 0x400;
+    pub const AEXNOTIFY: u64 = ratel_sgx_arch::aex_notify::ATTRIBUTE;
 }
 
 pub const MISC_EXINFO: u32 = sgx_isa::Miscselect::EXINFO.bits();

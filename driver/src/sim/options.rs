@@ -1,12 +1,14 @@
 //! The simulator's test modes.
 
+use std::path::Path;
 use std::str::FromStr;
 
 use crate::Unavailable;
 
 const VARIABLE: &str = "RATEL_SIM";
 const WORDS: &str = "garbage, flaky-ioctls, dirty-entry, step, aex=SEED, aex-signal=NUMBER, \
-                     aex-focus=BYTES, aex-trace, entry-stack=ADDRESS, wild-exits, \
+                     aex-focus=BYTES, aex-each=FIRST:LAST, aex-trace, entry-stack=ADDRESS, \
+                     wild-exits, racing-faults, max-map-count=NUMBER, device=PATH, \
                      no-pkeys, no-cpuid-faulting, no-sgx2, no-exinfo, no-aex-notify, no-pkru, \
                      noexec-dev, cpusvn=STEPS, machine=NUMBER";
 
@@ -27,12 +29,22 @@ pub struct SimOptions {
     pub aex_signal: Option<i32>,
     /// Such AEXs come only this near the entry point, and so far more often there.
     pub aex_focus: Option<u64>,
-    /// Each is reported on stderr, with its distance from the entry point.
+    /// They come only at these distances from the entry point, and at least once at each instruction there.
+    pub aex_each: Option<[i64; 2]>,
+    /// Each of them, and each fault that the host gets, is reported on stderr with its distance from the entry point.
     pub aex_trace: bool,
     /// EENTER hands over this address in RBP, and the word below it in RSP.
     pub entry_stack: Option<u64>,
     /// A wrong target or stack at an exit takes effect, and does not stop the process.
     pub wild_exits: bool,
+    /// Every fault that adds a page, and every removal, races with another thread's fault.
+    pub racing_faults: bool,
+    /// In place of `vm.max_map_count`, for the mappings of the device.
+    pub max_map_count: Option<usize>,
+    /// The file that must be opened for each enclave.
+    pub device: Option<&'static Path>,
+    /// Stepped instructions that reach host memory other than in aligned words are reported.
+    pub host_words: bool,
     pub no_pkeys: bool,
     pub no_cpuid_faulting: bool,
     pub no_sgx2: bool,
@@ -72,6 +84,19 @@ impl FromStr for SimOptions {
                 ("step", None) => options.step = true,
                 ("aex", Some(seed)) => options.aex_seed = Some(number(seed)?),
                 ("aex-focus", Some(bytes)) => options.aex_focus = Some(number(bytes)?),
+                ("aex-each", Some(range)) => {
+                    let ends =
+                        range.split_once(':').map(|(first, last)| (first.parse(), last.parse()));
+                    let Some((Ok(first), Ok(last))) = ends else {
+                        return Err(format!("`{word}` needs two whole numbers, as in 0:100"));
+                    };
+                    options.aex_each = Some([first, last]);
+                }
+                ("racing-faults", None) => options.racing_faults = true,
+                ("max-map-count", Some(most)) => {
+                    options.max_map_count = Some(number(most)? as usize)
+                }
+                ("device", Some(path)) => options.device = Some(Box::leak(Path::new(path).into())),
                 ("aex-trace", None) => options.aex_trace = true,
                 ("entry-stack", Some(address)) => options.entry_stack = Some(number(address)?),
                 ("aex-signal", Some(signal)) => {
@@ -83,6 +108,8 @@ impl FromStr for SimOptions {
                     let steps = steps.parse().ok().filter(|steps| (-9..=9).contains(steps));
                     options.cpusvn = steps.ok_or(format!("`{word}` needs -9 to 9"))?;
                 }
+                #[cfg(feature = "test-hooks")]
+                ("host-words", None) => options.host_words = true,
                 ("wild-exits", None) => options.wild_exits = true,
                 ("no-pkeys", None) => options.no_pkeys = true,
                 ("no-cpuid-faulting", None) => options.no_cpuid_faulting = true,
@@ -94,10 +121,11 @@ impl FromStr for SimOptions {
                 _ => return Err(format!("`{word}` is not a simulator mode")),
             }
         }
-        let refines_aex =
-            options.aex_signal.is_some() || options.aex_focus.is_some() || options.aex_trace;
+        let refines_aex = options.aex_signal.is_some()
+            || options.aex_focus.is_some()
+            || options.aex_each.is_some();
         if refines_aex && options.aex_seed.is_none() {
-            return Err("`aex-signal`, `aex-focus` and `aex-trace` each need `aex=SEED`".to_owned());
+            return Err("`aex-signal`, `aex-focus` and `aex-each` need `aex=SEED`".to_owned());
         }
         Ok(options)
     }

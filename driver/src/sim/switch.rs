@@ -427,6 +427,10 @@ extern "C" fn on_host_signal(
     context: &mut Context,
     switch: Option<&Switch>,
 ) {
+    #[cfg(feature = "bare-cpu")]
+    if switch.is_none() && super::bare::pass_on(signal, info, context) {
+        return;
+    }
     signals::with_room(relay, signal, info, context, switch);
 }
 
@@ -476,6 +480,10 @@ extern "C" fn on_guarded_signal(
     cpu.extended.capture(image);
     if signals::is_fault(signal, info) {
         switch.trap.set(decode_trap(signal, info, context));
+        #[cfg(feature = "bare-cpu")]
+        if super::bare::mask_for_faults() != 0 {
+            signals::swap_mask(context.mask);
+        }
     } else {
         on_host_signal(signal, info, context, Some(switch));
         signals::swap_mask(context.mask);

@@ -3,7 +3,7 @@
 use sgx_isa::TcsFlags;
 
 pub const DBGOPTIN: u64 = TcsFlags::DBGOPTIN.bits();
-pub const AEXNOTIFY: u64 = 2;
+pub const AEXNOTIFY: u64 = ratel_sgx_arch::aex_notify::TCS_FLAG;
 
 #[derive(Clone, Copy, Default)]
 pub struct Tcs {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use libc::{EACCES, EBUSY, EINVAL, EIO, PROT_READ};
 use num_bigint::BigUint;
 use ratel_driver::device::{AddPages, RemovePages};
-use ratel_driver::{Enclave, Exit, SgxVersion};
+use ratel_driver::{Backend, Exit, SgxVersion};
 use ratel_sgx_arch::secinfo::{PENDING, R, REG, TCS, TRIM, W};
 use sgx_isa::{AttributesFlags, Miscselect, Secs, Sigstruct};
 use sgxs::sigstruct::{EnclaveHash, Signer};
@@ -21,9 +21,8 @@ fn builder() -> Builder {
 
 #[test]
 fn ecreate_checks_the_secs() {
-    let cases: [fn(&mut Secs); 13] = [
+    let cases: [fn(&mut Secs); 12] = [
         |secs| secs.size = 4096,
-        |secs| secs.size = 3 << 20,
         |secs| (secs.baseaddr, secs.size) = (1 << 45, 1 << 41),
         |secs| secs.baseaddr += 4096,
         |secs| secs.ssaframesize = 0,
@@ -38,11 +37,16 @@ fn ecreate_checks_the_secs() {
     ];
     for (index, spoil) in cases.into_iter().enumerate() {
         let builder = builder().with(|it| spoil(&mut it.secs));
-        let mut device = builder.platform.open_device().unwrap();
+        let mut device = builder.open_device();
         assert_eq!(errno(device.create(&builder.secs)), EIO, "case {index}");
     }
     let builder = builder();
-    let mut device = builder.platform.open_device().unwrap();
+    let mut device = builder.open_device();
+    assert_eq!(errno(device.create(&Secs { size: 3 << 20, ..builder.secs.clone() })), EINVAL);
+    // On a CPU without AMX, the hardware backend is refused even before ECREATE.
+    let mut with_amx = builder.secs.clone();
+    with_amx.attributes.xfrm |= 0x6_0000;
+    assert!(device.create(&with_amx).is_err());
     device.create(&builder.secs).unwrap();
     assert_eq!(errno(device.create(&builder.secs)), EINVAL);
 }
@@ -55,13 +59,14 @@ fn sgx1_has_no_exinfo_and_a_smaller_limit() {
     ];
     for spoil in cases {
         let it = Builder::new(SgxVersion::One, "", &[]).with(|it| spoil(&mut it.secs));
-        let error = Enclave::create(&it.platform, &it.secs).err().unwrap();
+        let error = it.create().err().unwrap();
         assert!(error.to_string().contains("ECREATE refused"));
     }
 }
 
 #[test]
 fn a_terabyte_at_address_zero_works_and_is_freed() {
+    simulator_only("it accepts a terabyte");
     let builder = builder().with(|it| (it.secs.baseaddr, it.secs.size) = (0, 1 << 40));
     let guest = builder.build();
     assert_eq!(guest.accept(FRESH, HEAP, ((1 << 40) - HEAP) / PAGE), 0);
@@ -70,7 +75,7 @@ fn a_terabyte_at_address_zero_works_and_is_freed() {
     assert_eq!(guest.try_read(8), guest.page_fault(0, 4));
     assert_eq!(guest.enclave.map(0..PAGE, RW).unwrap_err().kind(), ErrorKind::PermissionDenied);
 
-    let taken = Enclave::create(&builder.platform, &builder.secs).err().unwrap();
+    let taken = builder.create().err().unwrap();
     assert!(taken.to_string().contains("something is mapped there"));
     drop(guest);
     assert_eq!(results(builder.build().run(1))[0], 2);
@@ -99,7 +104,7 @@ fn add_pages_checks_its_arguments() {
 #[test]
 fn the_source_must_be_aligned() {
     let builder = builder();
-    let mut device = builder.platform.open_device().unwrap();
+    let mut device = builder.open_device();
     device.create(&builder.secs).unwrap();
     let (source, secinfo) = (vec![0u8; 8192], [REG, 0, 0, 0, 0, 0, 0, 0]);
     let (src, secinfo) = (source.as_ptr() as u64 | 1, secinfo.as_ptr() as u64);
@@ -111,7 +116,7 @@ fn the_source_must_be_aligned() {
 #[test]
 fn concurrent_ioctls_collide() {
     let builder = builder();
-    let mut device = builder.platform.open_device().unwrap();
+    let mut device = builder.open_device();
     device.create(&builder.secs).unwrap();
     let collided = AtomicBool::new(false);
     let hammer = || {
@@ -277,6 +282,27 @@ fn mapping_again_keeps_the_contents() {
     guest.enclave.map(guest.pages(DATA, 1), libc::PROT_NONE).unwrap();
     assert_eq!(guest.try_read(DATA), guest.page_fault(DATA, 4));
     guest.enclave.map(guest.pages(DATA, 1), PROT_READ).unwrap();
-    assert_eq!(guest.try_write(DATA), guest.page_fault(DATA, 7));
     assert_eq!(guest.peek::<u64>(DATA), 7);
+    assert_eq!(guest.try_write(DATA), guest.page_fault(DATA, 7));
+}
+
+#[test]
+fn mappings_never_merge_but_do_not_run_out() {
+    const PAGES: u64 = 70_000;
+    let toggle = |protect: &dyn Fn(u64, i32) -> std::io::Result<()>| {
+        (0..PAGES)
+            .map(|page| HEAP + page * PAGE)
+            .try_for_each(|at| protect(at, PROT_READ).and(protect(at, RWX)))
+    };
+    let build = || in_mode(if backend() == Backend::Sim { "max-map-count=65530" } else { "" }, &[]);
+    let guest = build();
+    toggle(&|at, prot| guest.enclave.protect(guest.pages(at, 1), prot)).unwrap();
+    assert_eq!(guest.accept(FRESH, HEAP, 2), 0);
+
+    // On hardware, the other tests of this process would run out too.
+    if backend() == Backend::Sim {
+        let guest = build();
+        let unaided = toggle(&|at, prot| guest.enclave.device().mprotect(guest.pages(at, 1), prot));
+        assert_eq!(errno(unaided), libc::ENOMEM);
+    }
 }

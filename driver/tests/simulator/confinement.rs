@@ -5,9 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use ratel_driver::signals::{self, AfterSignal};
-use ratel_driver::{
-    BadExit, Confinement, Enclave, Exit, SgxVersion, ThreadKey, simulator_findings,
-};
+use ratel_driver::{BadExit, Confinement, Exit, SgxVersion, ThreadKey, simulator_findings};
 use ratel_sgx_arch::{page_fault, vector, xfrm};
 
 use crate::fixture::*;
@@ -324,8 +322,7 @@ fn wrpkru_in_the_enclave_defeats_the_keys() {
 fn an_enclave_that_may_load_pkru_is_refused() {
     let builder =
         Builder::new(SgxVersion::Two, "", &[]).with(|it| it.secs.attributes.xfrm |= xfrm::PKRU);
-    let made =
-        Enclave::create_confined(&builder.platform, &builder.secs, Confinement::without_keys());
+    let made = builder.with(|it| it.confinement = Some(Confinement::without_keys())).create();
     assert!(made.err().unwrap().to_string().contains("XFRM has bit 9"));
 }
 

@@ -167,7 +167,7 @@ fn another_thread_cannot_take_over_a_saved_frame() {
 #[test]
 fn the_vdso_returns_zero_for_a_fault_and_checks_its_arguments() {
     let builder = Builder::new(SgxVersion::Two, "", &[]);
-    let mut device = builder.platform.open_device().unwrap();
+    let mut device = builder.open_device();
     device.create(&builder.secs).unwrap();
     let mut run = Run::new(builder.secs.baseaddr + 8);
     run.user_data = 7;
@@ -196,7 +196,7 @@ fn aex_notify_turns_eresume_into_eenter() {
     let body = code!("test eax, eax; jnz 2f; ud2; 2: mov rdi, rax; mov eax, 9; enclu");
     let guest = notifying("", true, true, body).build();
     assert_eq!(guest.run(0), UD);
-    guest.edit_frame(|frame| frame.reserved = 1 << 24);
+    guest.edit_frame(|frame| frame.aex_notify = 1);
     assert_eq!(results(guest.resume())[0], 1);
     // EDECCSSA has popped the frame.
     assert_eq!(guest.resume(), ENTRY_GP);
@@ -205,5 +205,5 @@ fn aex_notify_turns_eresume_into_eenter() {
     assert_eq!(notifying("", false, true, body).build().run(0), ENTRY_GP);
     assert_eq!(sgx2(code!("mov eax, 9; enclu")).run(0), GP);
     let without = notifying("no-aex-notify", true, true, body);
-    assert_eq!(errno(without.platform.open_device().unwrap().create(&without.secs)), libc::EIO);
+    assert_eq!(errno(without.open_device().create(&without.secs)), libc::EIO);
 }

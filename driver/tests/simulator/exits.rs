@@ -197,47 +197,52 @@ fn a_confined_enclave_has_no_other_way_in() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("needs `enter_confined`"));
 }
 
-/// A pending SIGTRAP makes the kernel drop the trap's own, so that is sent too.
 #[test]
 fn signals_may_strike_anywhere_in_a_confined_transition() {
-    assert_finished(&in_own_process(|| {
-        signals::install(&platform(""), 43, |_, _, _| AfterSignal::Interrupt).unwrap();
-        for signal in [44, libc::SIGTRAP] {
-            signals::install(&platform(""), signal, |_, _, _| AfterSignal::Resume).unwrap();
-        }
-        let guest = confined(
-            "",
-            code!("mov rsi, rdi; test edi, 1; cmovz rsi, r15; mov r15, rsi; xor esi, esi"),
-        );
-        // SAFETY: the call takes no arguments.
-        let (thread, key, done) = (unsafe { libc::gettid() }, guest.key(), AtomicBool::new(false));
-        let wrong = std::thread::scope(|scope| {
-            scope.spawn(|| {
-                for signal in
-                    [43, 44, libc::SIGTRAP].into_iter().cycle().take_while(|_| !done.load(SeqCst))
-                {
-                    // SAFETY: the call takes no pointers.
-                    unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, signal) };
-                    std::thread::sleep(Duration::from_micros(10));
-                }
-            });
-            let (mut interruptions, mut round, mut wrong) = (0, 0, None);
-            while interruptions < 500 && wrong.is_none() {
-                round += 1;
-                let mut exit = guest.run_confined(&key, round);
-                while exit == Ok(Exit::Interrupted) {
-                    interruptions += 1;
-                    exit = guest.resume_confined(&key);
-                }
-                let expected = match round % 2 {
-                    0 => Ok(Exit::Exited([round, 0, 0, 0, 0])),
-                    _ => Err(BadExit::Target { target: round }),
-                };
-                wrong = Some(exit).filter(|&exit| exit != expected);
+    assert_finished(&in_own_process(|| enter_under_a_stream_of(&[43, 44])));
+}
+
+/// A pending SIGTRAP makes the kernel drop the trap's own.
+#[test]
+fn a_sent_sigtrap_may_strike_anywhere_in_a_confined_transition() {
+    assert_finished(&in_own_process(|| enter_under_a_stream_of(&[43, 44, libc::SIGTRAP])));
+}
+
+fn enter_under_a_stream_of(sent: &[i32]) {
+    signals::install(&platform(""), 43, |_, _, _| AfterSignal::Interrupt).unwrap();
+    for signal in [44, libc::SIGTRAP] {
+        signals::install(&platform(""), signal, |_, _, _| AfterSignal::Resume).unwrap();
+    }
+    let guest = confined(
+        "",
+        code!("mov rsi, rdi; test edi, 1; cmovz rsi, r15; mov r15, rsi; xor esi, esi"),
+    );
+    // SAFETY: the call takes no arguments.
+    let (thread, key, done) = (unsafe { libc::gettid() }, guest.key(), AtomicBool::new(false));
+    let wrong = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for signal in sent.iter().copied().cycle().take_while(|_| !done.load(SeqCst)) {
+                // SAFETY: the call takes no pointers.
+                unsafe { libc::syscall(libc::SYS_tgkill, std::process::id(), thread, signal) };
+                std::thread::sleep(Duration::from_micros(10));
             }
-            done.store(true, SeqCst);
-            wrong
         });
-        assert_eq!(wrong, None);
-    }));
+        let (mut interruptions, mut round, mut wrong) = (0, 0, None);
+        while interruptions < 500 && wrong.is_none() {
+            round += 1;
+            let mut exit = guest.run_confined(&key, round);
+            while exit == Ok(Exit::Interrupted) {
+                interruptions += 1;
+                exit = guest.resume_confined(&key);
+            }
+            let expected = match round % 2 {
+                0 => Ok(Exit::Exited([round, 0, 0, 0, 0])),
+                _ => Err(BadExit::Target { target: round }),
+            };
+            wrong = Some(exit).filter(|&exit| exit != expected);
+        }
+        done.store(true, SeqCst);
+        wrong
+    });
+    assert_eq!(wrong, None);
 }

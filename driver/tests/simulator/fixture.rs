@@ -1,20 +1,21 @@
 //! A tiny enclave that runs a test's few instructions, and lets the test look inside.
 
+use std::io;
 use std::ops::Range;
 use std::process::{Command, Output};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use ratel_driver::{
-    BadExit, Confinement, Enclave, Exit, Leaf, Measurement, Platform, SgxVersion, ThreadKey,
-    simulator_findings,
+    Backend, BadExit, Confinement, Enclave, Exit, Leaf, Measurement, Platform, SgxVersion,
+    ThreadKey, Transitions, device::Device, simulator_findings,
 };
 use ratel_sgx_arch::secinfo::{PENDING, R, REG, TCS, W, X};
 use ratel_sgx_arch::{ExInfo, GprSgx, enclu_page_loop, leaf, vector};
 use sgx_isa::{Attributes, AttributesFlags, Miscselect, Secs, Sigstruct, Tcs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub use crate::harness::skip;
+pub use crate::harness::{backend, skip};
 use crate::signer;
 
 pub const PAGE: u64 = 4096;
@@ -81,7 +82,7 @@ pub struct Builder {
 impl Builder {
     pub fn new(version: SgxVersion, modes: &str, body: &'static [u8]) -> Self {
         static NEXT_BASE: AtomicU64 = AtomicU64::new(1 << 44);
-        let platform = Platform::simulated(version, modes.parse().unwrap()).unwrap();
+        let platform = platform_of(version, modes);
         let secs = Secs {
             size: 1 << 32,
             baseaddr: NEXT_BASE.fetch_add(1 << 32, Ordering::Relaxed),
@@ -109,12 +110,20 @@ impl Builder {
         self
     }
 
+    pub fn open_device(&self) -> Box<dyn Device> {
+        self.platform.device(self.platform.open_device_file().unwrap()).unwrap()
+    }
+
+    pub fn create(&self) -> io::Result<Enclave> {
+        let (platform, file) = (&self.platform, self.platform.open_device_file()?);
+        match self.confinement {
+            Some(confinement) => Enclave::create_confined(platform, file, &self.secs, confinement),
+            None => Enclave::create(platform, file, &self.secs),
+        }
+    }
+
     pub fn add_pages(&self) -> (Guest, Measurement) {
-        let enclave = match self.confinement {
-            Some(confinement) => Enclave::create_confined(&self.platform, &self.secs, confinement),
-            None => Enclave::create(&self.platform, &self.secs),
-        };
-        let enclave = enclave.unwrap();
+        let enclave = self.create().unwrap();
         let mut measurement = Measurement::new(self.secs.ssaframesize, self.secs.size);
         let mut code = entry_code().to_vec();
         code.resize((BODY - CODE) as usize, 0);
@@ -171,7 +180,29 @@ pub fn in_mode(modes: &str, body: &'static [u8]) -> Guest {
 }
 
 pub fn platform(modes: &str) -> Platform {
-    Platform::simulated(SgxVersion::Two, modes.parse().unwrap()).unwrap()
+    platform_of(SgxVersion::Two, modes)
+}
+
+fn platform_of(version: SgxVersion, modes: &str) -> Platform {
+    if backend() == Backend::Sim {
+        return Platform::simulated(version, modes.parse().unwrap()).unwrap();
+    } else if !modes.is_empty() {
+        simulator_only("it needs one of its modes");
+    }
+    let has_sgx2 = Platform::open(Backend::Sgx, SgxVersion::Two).is_ok();
+    let platform =
+        Platform::open(Backend::Sgx, if has_sgx2 { SgxVersion::Two } else { SgxVersion::One });
+    let platform = platform.unwrap_or_else(|obstacle| panic!("{obstacle}"));
+    if platform.version != version {
+        skip("it is for a CPU with another version of SGX");
+    }
+    platform
+}
+
+pub fn simulator_only(reason: &str) {
+    if backend() == Backend::Sgx {
+        skip(&format!("only the simulator can run this: {reason}"));
+    }
 }
 
 /// A confined enclave. Where there are no protection keys, only its exits are checked.
@@ -201,6 +232,11 @@ impl Guest {
 
     pub fn resume(&self) -> Exit {
         self.enclave.enter(self.base + FIRST_TCS, Leaf::Resume, [0; 5])
+    }
+
+    pub fn transitions(&self) -> Transitions {
+        simulator_only("it counts transitions");
+        self.enclave.transitions().unwrap()
     }
 
     pub fn key(&self) -> ThreadKey {
@@ -295,6 +331,7 @@ impl Guest {
     }
 
     pub fn resident_pages(&self, offset: u64, count: usize) -> usize {
+        simulator_only("it asks which pages are in memory");
         let (start, mut resident) = (self.base + offset, vec![0u8; count]);
         // SAFETY: the vector has a byte for each page.
         let result =
@@ -327,6 +364,15 @@ pub fn errno(result: std::io::Result<()>) -> i32 {
 
 /// Skips the test if this machine lacks one of the simulator's optional checks.
 pub fn require(check: &str) {
+    if backend() == Backend::Sgx {
+        // A CPU with SGX makes all the others.
+        if check == "protection-keys" {
+            simulator_only("the host's access faults there");
+        } else if let ("confinement", Err(obstacle)) = (check, Confinement::new(&platform(""))) {
+            skip(&obstacle.cause);
+        }
+        return;
+    }
     let finding = simulator_findings().into_iter().find(|it| it.name == check).unwrap();
     if let Some(remedy) = finding.remedy {
         skip(&remedy);
@@ -350,7 +396,12 @@ pub fn in_own_process<F: FnOnce()>(body: F) -> Output {
     let path = std::any::type_name::<F>();
     let test = path.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--nocapture"]).env(MARKER, "1").output().unwrap()
+    command.args([test, "--exact", "--nocapture", "--backend", &backend().to_string()]);
+    let output = command.env(MARKER, "1").output().unwrap();
+    if String::from_utf8_lossy(&output.stdout).contains("1 ignored") {
+        skip("it has skipped itself in a process of its own");
+    }
+    output
 }
 
 #[track_caller]
@@ -360,6 +411,7 @@ pub fn assert_finished(output: &Output) {
 
 #[track_caller]
 pub fn assert_stopped(output: &Output, message: &str) {
+    simulator_only("it stops where hardware would go astray");
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(125) && stderr.contains(message), "{output:?}");
 }

@@ -76,7 +76,7 @@ fn pages_are_added_only_where_the_host_mapped_the_device() {
     for offset in [HEAP, HEAP - PAGE] {
         assert_eq!(guest.page_leaf(EACCEPT, FRESH, offset, 1, 0), guest.page_fault(offset, 4));
     }
-    assert_eq!(guest.enclave.transitions().unwrap().eaug, 0);
+    assert_eq!(guest.transitions().eaug, 0);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn the_page_loop_stops_at_the_page_that_fails() {
         guest.enclave.protect(guest.pages(HEAP + 9 * PAGE, 1), PROT_NONE).unwrap();
         assert_eq!(accept(7, 5), guest.page_fault(HEAP + 9 * PAGE, 4));
         results(guest.try_write(HEAP + 8 * PAGE));
-        assert_eq!(guest.enclave.transitions().unwrap().eaug, 9);
+        assert_eq!(guest.transitions().eaug, 9);
     }
 }
 

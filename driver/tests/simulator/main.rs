@@ -10,6 +10,7 @@ mod signer;
 
 mod building;
 mod confinement;
+mod differences;
 mod entry;
 mod exceptions;
 mod exits;

@@ -58,14 +58,14 @@ fn features_can_be_taken_away() {
     }
     let builder = Builder::new(SgxVersion::Two, "no-pkru", &[]);
     let builder = builder.with(|it| it.secs.attributes.xfrm |= xfrm::PKRU);
-    assert_eq!(errno(builder.platform.open_device().unwrap().create(&builder.secs)), libc::EIO);
+    assert_eq!(errno(builder.open_device().create(&builder.secs)), libc::EIO);
     results(in_mode("no-cpuid-faulting", code!("cpuid")).run(0));
 }
 
 #[test]
 fn a_noexec_dev_is_explained() {
     let builder = Builder::new(SgxVersion::Two, "noexec-dev", &[]);
-    let enclave = ratel_driver::Enclave::create(&builder.platform, &builder.secs).unwrap();
+    let enclave = builder.create().unwrap();
     let page = builder.secs.baseaddr..builder.secs.baseaddr + PAGE;
     assert!(enclave.map(page.clone(), RWX).unwrap_err().to_string().contains("remount,exec"));
     enclave.map(page.clone(), RW).unwrap();
@@ -107,19 +107,34 @@ fn a_dirty_entry_catches_an_enclave_that_trusts_its_flags() {
 fn flaky_ioctls_stop_short_and_a_stale_count_is_refused() {
     const SIZE: u64 = 64 * PAGE;
     let builder = Builder::new(SgxVersion::Two, "flaky-ioctls", &[]);
-    let mut device = builder.platform.open_device().unwrap();
+    let mut device = builder.open_device();
     device.create(&builder.secs).unwrap();
     let (source, secinfo) = (vec![0u8; (SIZE + PAGE) as usize], [REG | R, 0, 0, 0, 0, 0, 0, 0]);
     let (src, secinfo) = ((source.as_ptr() as u64).next_multiple_of(PAGE), secinfo.as_ptr() as u64);
     let (mut offset, mut counts) = (0, BTreeSet::new());
-    for length in [PAGE, SIZE].repeat(10) {
+    for length in [PAGE, SIZE].repeat(20) {
         let mut arguments = AddPages { src, offset, length, secinfo, flags: 0, count: 0 };
         // SAFETY: both addresses lie in locals that are large enough.
         let result = unsafe { device.add_pages(&mut arguments) };
         counts.insert(result.map(|()| arguments.count == length).map_err(|it| it.raw_os_error()));
         offset += arguments.count;
+        // After a restart, the count does not say how many pages are in.
+        let is_taken = |offset| {
+            let mut one = AddPages { src, offset, length: PAGE, secinfo, flags: 0, count: 0 };
+            // SAFETY: likewise.
+            let mut add = || unsafe { device.add_pages(&mut one) }.map_err(|it| it.raw_os_error());
+            std::iter::repeat_with(&mut add).find(|it| *it != Err(Some(libc::EINTR)))
+                != Some(Ok(()))
+        };
+        while is_taken(offset) {
+            offset += PAGE;
+        }
+        offset += PAGE;
     }
-    assert_eq!(counts, [Ok(true), Ok(false), Err(Some(libc::EINTR))].into());
+    assert_eq!(
+        counts,
+        [Ok(true), Ok(false), Err(Some(libc::EINTR)), Err(Some(libc::EBUSY))].into()
+    );
 
     let mut measurement = Measurement::new(1, builder.secs.size);
     (0..offset / PAGE).for_each(|page| measurement.add_page(page * PAGE, REG | R, None));
@@ -151,7 +166,33 @@ fn the_enclave_type_rides_out_flaky_ioctls() {
 }
 
 #[test]
+fn a_fault_that_loses_a_race_in_the_driver_is_tried_again() {
+    let body = code!(
+        "lea rbx, [r12 + 0x11000]; mov qword ptr [rbx], 0x20b; mov rcx, rdi; mov eax, 5; enclu"
+    );
+    let guest = in_mode("racing-faults", body);
+    results(guest.run(guest.base + HEAP));
+
+    let mut run = ratel_driver::device::Run::new(guest.base + FIRST_TCS);
+    guest.enclave.device().enter(2, &mut [guest.base + HEAP + PAGE, 0, 0, 0, 0], &mut run);
+    assert_eq!((run.exception_vector, run.exception_error_code), (14, 4));
+}
+
+#[test]
+fn a_page_that_was_touched_as_it_was_removed_needs_a_refresh() {
+    let guest = in_mode("racing-faults", &[]);
+    assert_eq!(guest.accept(FRESH, HEAP, 1), 0);
+    guest.enclave.modify_types(guest.pages(HEAP, 1), TRIM).unwrap();
+    assert_eq!(guest.accept(TRIM | MODIFIED, HEAP, 1), 0);
+    guest.enclave.remove_pages(guest.pages(HEAP, 1)).unwrap();
+    assert_eq!(guest.page_leaf(5, FRESH, HEAP, 1, 0), guest.page_fault(HEAP, 0x8005));
+    guest.enclave.refresh(guest.base + HEAP).unwrap();
+    assert_eq!(guest.accept(FRESH, HEAP, 1), 0);
+}
+
+#[test]
 fn injected_aexs_catch_an_enclave_that_keeps_data_in_its_frame() {
+    simulator_only("it needs one of its modes");
     // Takes and clears the RIP slot of the frame, and sums 1 to 20 in a vector register.
     let body = code!(
         "xor edi, edi; xchg rdi, [r12 + 0x14fd0]; mov ecx, 20; pxor xmm1, xmm1",
@@ -169,11 +210,10 @@ fn injected_aexs_catch_an_enclave_that_keeps_data_in_its_frame() {
 }
 
 #[test]
-fn transitions_are_counted_and_priced() {
+fn transitions_are_counted() {
     let guest = sgx2(code!("ud2"));
     guest.run(0);
     guest.accept(FRESH, HEAP, 10);
-    let transitions = guest.enclave.transitions().unwrap();
+    let transitions = guest.transitions();
     assert_eq!(transitions, Transitions { eexit: 2, aex: 1, eaug: 10 });
-    assert_eq!(transitions.estimated_cycles(), 13 * 13_100);
 }

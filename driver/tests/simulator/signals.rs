@@ -205,5 +205,5 @@ fn injected_aexs_can_carry_a_signal() {
         }
         assert_eq!(results(exit)[0], round + 1);
     }
-    assert!(interruptions > 0 && interruptions == guest.enclave.transitions().unwrap().aex);
+    assert!(interruptions > 0 && interruptions == guest.transitions().aex);
 }

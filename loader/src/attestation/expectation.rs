@@ -1,25 +1,12 @@
 //! What a genuine quote must show.
 
 use super::Reason;
+use super::advisories::{self, STATUSES, Source, UP_TO_DATE};
 use super::genuine::PlatformState;
 use super::quote::Quote;
 use crate::config::hashes::{bytes, hash};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-
-pub const UP_TO_DATE: &str = "UpToDate";
-
-/// The statuses that can be allowed, and what each says of the platform.
-pub const STATUSES: [(&str, &str); 5] = [
-    ("SWHardeningNeeded", "has flaws that the enclave's own code must work around"),
-    ("ConfigurationNeeded", "needs a change of configuration"),
-    (
-        "ConfigurationAndSWHardeningNeeded",
-        "needs a change of configuration, and has flaws that the enclave's own code must work around",
-    ),
-    ("OutOfDate", "lacks security updates"),
-    ("OutOfDateConfigurationNeeded", "lacks security updates, and needs a change of configuration"),
-];
 
 #[derive(Args, Clone, Default)]
 pub struct Expectation {
@@ -38,10 +25,13 @@ pub struct Expectation {
     /// The data that it vouches for: up to 64 bytes, after which zeros must follow
     #[arg(long, value_name = "HEX", value_parser = report_data)]
     pub report_data: Option<[u8; 64]>,
-    /// Accept a platform with this status, as well as one that is up to date
+    /// Accept a platform with this status. Its advisories must be allowed too
     #[arg(long, value_name = "STATUS", value_delimiter = ',', ignore_case = true)]
     #[arg(value_parser = status())]
     pub allow_tcb: Vec<String>,
+    /// Accept a platform to which this advisory applies, as well as those that Ratel mitigates
+    #[arg(long, value_name = "INTEL-SA-NUMBER", value_delimiter = ',', value_parser = advisories::parse)]
+    pub allow_advisory: Vec<String>,
     /// Accept a debug enclave, whose memory the host can read and change
     #[arg(long)]
     pub allow_debug: bool,
@@ -66,7 +56,7 @@ impl Expectation {
     }
 
     /// Every way in which the quote falls short.
-    pub fn compare(&self, quote: &Quote, platform: &PlatformState) -> Vec<Reason> {
+    pub fn compare(&self, quote: &Quote, platform: &PlatformState, source: Source) -> Vec<Reason> {
         let mut reasons = Vec::new();
         let mut object = |is_wrong: bool, code, message: &str, help: &str| {
             reasons.extend(is_wrong.then(|| Reason::new(code, message, help)));
@@ -114,15 +104,11 @@ impl Expectation {
             "the quote vouches for other data, so it may be an old one, or someone else's",
             "have the enclave write that data to user_report_data, and make another quote",
         );
-        let status = &platform.status;
-        let meaning = STATUSES.iter().find(|(name, _)| name == status).map(|(_, meaning)| meaning);
-        object(
-            status != UP_TO_DATE
-                && !self.allow_tcb.iter().any(|it| it.eq_ignore_ascii_case(status)),
-            "tcb-status",
-            &format!("Intel says that the platform {}", meaning.unwrap_or(&"is not up to date")),
-            &format!("read its advisories, and if you accept the risk, add --allow-tcb {status}"),
-        );
+        reasons.extend(advisories::objections(
+            platform,
+            [&self.allow_tcb, &self.allow_advisory],
+            source,
+        ));
         reasons
     }
 }

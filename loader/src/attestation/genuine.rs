@@ -36,6 +36,12 @@ const MEANINGS: &[(&[&str], &str, &str, &str)] = &[
         FETCH,
     ),
     (
+        &["missing field `sgxtcbcomponents`"],
+        "bad-collateral",
+        "the collateral's TCB info is older than version 3, so it does not name the platform's advisories",
+        FETCH,
+    ),
+    (
         &["in quote_collateral", "CRL", "Failed to decode TcbInfo", "Failed to decode QeIdentity"],
         "bad-collateral",
         "the collateral was altered, or is not Intel's",

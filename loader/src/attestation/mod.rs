@@ -1,6 +1,7 @@
 //! Verifies a quote: first whether it is genuine, and then whether it is from the expected enclave.
 //! Also reads the evidence that a run gives with one.
 
+pub mod advisories;
 pub mod collateral;
 pub mod evidence;
 pub mod expectation;

@@ -51,6 +51,11 @@ impl Quote {
         ratel_driver::is_simulated_cpusvn(&self.enclave.cpu_svn)
     }
 
+    pub fn has_aex_notify(&self) -> bool {
+        let flags = self.enclave.attributes.first_chunk().expect("the flags come first");
+        u64::from_le_bytes(*flags) & ratel_sgx_arch::aex_notify::ATTRIBUTE != 0
+    }
+
     pub fn is_debug(&self) -> bool {
         u64::from(self.enclave.attributes[0]) & AttributesFlags::DEBUG.bits() != 0
     }

@@ -89,7 +89,19 @@ pub enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Also run a signed image that uses threads, faults, memory, fork, sealing and a quote
+        #[arg(long)]
+        self_test: bool,
+        /// For the self-test [default: hardware if present]
+        #[arg(long, requires = "self_test", value_name = "sgx|sim")]
+        backend: Option<Backend>,
+        /// For the self-test: ask this socket for the quote
+        #[arg(long, requires = "self_test", value_name = "SOCKET")]
+        aesmd: Option<PathBuf>,
     },
+    /// What the self-test runs in the enclave
+    #[command(hide = true)]
+    SelfTestProgram,
     /// List the system calls, and what Ratel does with each
     Syscalls {
         /// Print JSON

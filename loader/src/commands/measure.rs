@@ -60,6 +60,7 @@ pub fn as_json(image: &ImageFile) -> Value {
         "product_id": sigstruct.isvprodid,
         "security_version": sigstruct.isvsvn,
         "debug": signing::is_debug(sigstruct),
+        "aex_notify": image.enclave.config.has_aex_notify(),
         "stock": known_runtime::has_known_runtime(image),
         "policy": policy_digest(image),
     })

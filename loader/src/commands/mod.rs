@@ -16,6 +16,7 @@ mod profile;
 mod report;
 mod run;
 mod scan;
+mod self_test;
 mod sign;
 mod syscalls;
 mod verify;
@@ -43,7 +44,12 @@ pub fn execute(command: Command) -> Result<u8, Failure> {
         Command::Scan { files, json } => scan::run(&files, json),
         Command::Verify(options) => verify::run(&options),
         Command::ClientKit { directory } => print(&client_kit::write(&directory)?),
-        Command::Info { json } => print(&info::report(json)),
+        Command::Info { json, self_test: false, .. } => print(&info::report(json, None)),
+        Command::Info { json, backend, aesmd, .. } => {
+            let results = self_test::run(backend.unwrap_or_else(run::default_backend), aesmd)?;
+            print(&info::report(json, Some(&results))).map(|_| u8::from(!results.have_passed()))
+        }
+        Command::SelfTestProgram => self_test::program::run(),
         Command::Syscalls { json: true, .. } => print(&syscalls::json()),
         Command::Syscalls { markdown: true, .. } => print(&syscalls::page()),
         Command::Syscalls { .. } => print(&syscalls::table()),

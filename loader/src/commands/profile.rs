@@ -38,6 +38,7 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
             "add --backend sim: the program touches the same pages there",
         ));
     }
+    prepared.launch.totals = run::totals()?;
     let facts = facts(options, &prepared);
     let cannot_start = |error| {
         Failure::new(
@@ -109,6 +110,7 @@ fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prep
         measures_working_set: options.working_set,
         base_directory: base.clone(),
         interface: Interface::new(&launch.policy_options, entries, is_debug),
+        totals: launch.totals,
         start: ratel_host::profile::now(),
     }
 }

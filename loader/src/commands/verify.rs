@@ -1,6 +1,7 @@
 //! `ratel verify`.
 
 use super::print;
+use crate::attestation::advisories::Source;
 use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::evidence::{self, ExpectedRun, Frames, receipts::Receipts};
 use crate::attestation::expectation::Expectation;
@@ -41,7 +42,7 @@ pub struct Checks {
     /// Keep the collateral, if the quote is genuine by it
     #[arg(long, value_name = "FILE")]
     save_collateral: Option<PathBuf>,
-    /// Matcher as of this time: 2025-07-01, 2025-07-01T12:00:00Z, or seconds since 1970 [default: now]
+    /// Judge as of this time: 2025-07-01, 2025-07-01T12:00:00Z, or seconds since 1970 [default: now]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     at: Option<u64>,
     #[command(flatten)]
@@ -141,7 +142,10 @@ impl Checks {
                 if let Some(path) = &self.save_collateral {
                     collateral::write(path, &collateral)?;
                 }
-                Ok((facts(quote, &platform), self.expectation.compare(quote, &platform)))
+                Ok((
+                    facts(quote, &platform),
+                    self.expectation.compare(quote, &platform, Source::Options),
+                ))
             }
             Err(reason) => Ok((Vec::new(), vec![reason])),
         }
@@ -171,6 +175,7 @@ fn claims(quote: &Quote) -> Facts {
         ("security_version", enclave.isv_svn.into()),
         ("report_data", hex::encode(enclave.report_data).into()),
         ("debug", quote.is_debug().into()),
+        ("aex_notify", quote.has_aex_notify().into()),
         ("simulated", quote.is_simulated().into()),
     ]
 }

@@ -27,6 +27,9 @@ pub struct EnclaveOptions {
     /// Keep the program's loads and stores away from Ratel and the host
     #[arg(long)]
     pub isolate: bool,
+    /// Use AEX-Notify, so that the host cannot single-step the enclave. It needs a CPU that has it
+    #[arg(long)]
+    pub aex_notify: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -72,8 +72,8 @@ impl Enclave {
         segments.extend(runtime.load_at(layout.runtime_base));
         segments.push(measured(layout.config_address, REG | R, config.as_bytes().to_vec()));
         let entry = layout.runtime_base + runtime.entry();
-        for slot in config.tcs_slots.range().step_by(tcs_slot::SIZE as usize) {
-            segments.extend(tcs_segments(slot, entry));
+        for slot in config.built_in_tcs() {
+            segments.extend(tcs_segments(&config, slot, entry));
         }
         Ok(Self { config, segments })
     }
@@ -102,10 +102,10 @@ fn measured(offset: u64, secinfo_flags: u64, bytes: impl Into<Cow<'static, [u8]>
     Segment { offset, size, secinfo_flags, contents: Some(bytes) }
 }
 
-fn tcs_segments(slot: u64, entry: u64) -> [Segment; 2] {
+fn tcs_segments(config: &Config, slot: u64, entry: u64) -> [Segment; 2] {
     let tcs = Tcs {
         ossa: slot + tcs_slot::SSA,
-        nssa: tcs_slot::SSA_FRAMES,
+        nssa: tcs_slot::ssa_frames(config.flags),
         oentry: entry,
         ofsbasgx: slot + tcs_slot::LOCALS,
         ogsbasgx: slot + tcs_slot::LOCALS,
@@ -115,11 +115,16 @@ fn tcs_segments(slot: u64, entry: u64) -> [Segment; 2] {
     };
     let zeros = Segment {
         offset: slot + PAGE_SIZE,
-        size: tcs_slot::SIZE - PAGE_SIZE,
+        size: tcs_slot::size(config.flags) - PAGE_SIZE,
         secinfo_flags: REG | R | W,
         contents: Some(Cow::Borrowed(&[])),
     };
-    [measured(slot, TCS, AsRef::<[u8]>::as_ref(&tcs).to_vec()), zeros]
+    let mut page = AsRef::<[u8]>::as_ref(&tcs).to_vec();
+    if config.has_aex_notify() {
+        // The crate has no name for this bit.
+        page[std::mem::offset_of!(Tcs, flags)] |= ratel_sgx_arch::aex_notify::TCS_FLAG as u8;
+    }
+    [measured(slot, TCS, page), zeros]
 }
 
 fn page_at(bytes: &[u8], start: u64) -> [u8; PAGE] {

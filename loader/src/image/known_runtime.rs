@@ -38,9 +38,9 @@ impl Enclave {
 pub fn has_known_runtime(image: &ImageFile) -> bool {
     let (enclave, config) = (&image.enclave, image.enclave.config);
     let Ok(profiler) = ProfilerFlags::of(&image.hints.translator_flags) else { return false };
-    let Ok(tcs_count) =
-        (config.tcs_slots.end.wrapping_sub(config.tcs_slots.start) / tcs_slot::SIZE).try_into()
-    else {
+    let Ok(tcs_count) = (config.tcs_slots.end.wrapping_sub(config.tcs_slots.start)
+        / tcs_slot::size(config.flags))
+    .try_into() else {
         return false;
     };
     let rebuilt = Enclave::assemble(&Settings {

@@ -89,7 +89,8 @@ impl Layout {
         let runtime_heap_size = (size / 32).min(GIB);
 
         let mut free = FreeSpace { end };
-        let tcs_slots = free.pages(u64::from(contents.tcs_count) * tcs_slot::SIZE)?;
+        let tcs_slots =
+            free.pages(u64::from(contents.tcs_count) * tcs_slot::size(contents.flags))?;
         let config_page = free.pages(PAGE_SIZE)?;
         let runtime = free.pages(contents.runtime)?;
         let translator_options = free.pages(translator_options::MAX_LENGTH as u64)?;
@@ -213,7 +214,7 @@ mod tests {
             prop_assert!(rising.iter().all(|span| span.start % PAGE_SIZE == 0));
             prop_assert_eq!(config.start, runtime.end);
             prop_assert_eq!(c.translator_file.size(), contents.translator_file);
-            prop_assert_eq!(c.tcs_slots.size(), u64::from(contents.tcs_count) * tcs_slot::SIZE);
+            prop_assert_eq!(c.tcs_slots.size(), u64::from(contents.tcs_count) * tcs_slot::size(c.flags));
             prop_assert_eq!(c.tcs_slots.end, size);
         }
 

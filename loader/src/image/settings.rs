@@ -40,7 +40,14 @@ impl<'a> Settings<'a> {
             SgxVersion::One => (SGX1_DEFAULT_SIZE, SGX1_DEFAULT_TCS),
             SgxVersion::Two => (sgx2_default_size, 1),
         };
+        if choices.aex_notify && choices.version() == SgxVersion::One {
+            return Err(Failure::new(
+                "AEX-Notify needs SGX2",
+                "choose SGX2, or do without AEX-Notify",
+            ));
+        }
         let wanted = [
+            (flags::AEX_NOTIFY, choices.aex_notify),
             (flags::ISOLATE, choices.isolate),
             (flags::PUBLIC_SHARED_MEMORY, choices.shared_memory != Some(SharedMemory::Private)),
             (flags::TRANSLATOR_EXIT, profiler.act_at_exit() || !clients.0.is_empty()),

@@ -3,8 +3,8 @@
 use crate::util::failure::Failure;
 use crate::util::whole_files;
 use crypto_bigint::{BoxedUint, ConcatenatingMul};
-use ratel_driver::SgxVersion;
-use ratel_sgx_arch::xfrm;
+use ratel_abi::config::Config;
+use ratel_sgx_arch::{aex_notify, xfrm};
 use rsa::pkcs1::{DecodeRsaPrivateKey, DecodeRsaPublicKey};
 use rsa::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, LineEnding};
 use rsa::sha2::{Digest, Sha256};
@@ -13,6 +13,7 @@ use sgx_isa::{
     Attributes, AttributesFlags, Miscselect, SIGSTRUCT_HEADER1, SIGSTRUCT_HEADER2, Sigstruct,
 };
 use std::path::Path;
+use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
 
 const KEY_BITS: u32 = 3072;
@@ -141,19 +142,17 @@ pub fn is_debug(sigstruct: &Sigstruct) -> bool {
 }
 
 /// What to sign for an enclave that a debugger may read. It has no date, so the result is repeatable.
-pub fn debug_enclave(mrenclave: [u8; 32], version: SgxVersion) -> Sigstruct {
+pub fn debug_enclave(mrenclave: [u8; 32], config: &Config) -> Sigstruct {
+    let notifies = if config.has_aex_notify() { aex_notify::ATTRIBUTE } else { 0 };
+    // The crate has no name for that bit.
+    let attributes =
+        [(AttributesFlags::DEBUG | AttributesFlags::MODE64BIT).bits() | notifies, xfrm::X87_SSE];
     Sigstruct {
         header: SIGSTRUCT_HEADER1,
         header2: SIGSTRUCT_HEADER2,
-        miscselect: match version {
-            SgxVersion::One => Miscselect::empty(),
-            SgxVersion::Two => Miscselect::EXINFO,
-        },
+        miscselect: if config.sgx_version == 1 { Miscselect::empty() } else { Miscselect::EXINFO },
         miscmask: !0,
-        attributes: Attributes {
-            flags: AttributesFlags::DEBUG | AttributesFlags::MODE64BIT,
-            xfrm: xfrm::X87_SSE,
-        },
+        attributes: Attributes::try_copy_from(attributes.as_bytes()).expect("they are two words"),
         // The host picks the vector extensions that its CPU has. PKRU and AMX stay off.
         attributemask: [!0, !(xfrm::AVX | xfrm::AVX512)],
         enclavehash: mrenclave,
@@ -191,7 +190,7 @@ mod tests {
         let same_in_openssl = Rsa::private_key_from_pem(key.to_pem().as_bytes()).unwrap();
         assert!(same_in_openssl.check_key().unwrap());
 
-        for (version, miscselect) in [(SgxVersion::One, 0), (SgxVersion::Two, 1)] {
+        for (version, miscselect) in [(1, 0), (2, 1)] {
             let mrenclave = [0xa0 + miscselect as u8; 32];
             let mut signer = Signer::new(EnclaveHash::new(mrenclave));
             signer
@@ -200,7 +199,10 @@ mod tests {
                 .attributes_flags(AttributesFlags::from_bits(0x6).unwrap(), !0)
                 .attributes_xfrm(0x3, !0xe4);
             let expected = signer.sign::<_, Hasher>(&*same_in_openssl).unwrap();
-            let ours = key.sign(debug_enclave(mrenclave, version));
+            let ours = key.sign(debug_enclave(
+                mrenclave,
+                &Config { sgx_version: version, ..Config::default() },
+            ));
             check_confinable(&ours).unwrap();
             assert_eq!(AsRef::<[u8]>::as_ref(&ours), AsRef::<[u8]>::as_ref(&expected));
         }

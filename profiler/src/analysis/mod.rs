@@ -6,6 +6,7 @@ pub(crate) mod tables;
 
 use crate::Result;
 use calls::{Calls, Kind};
+use ratel_driver::costs::{self, Cost};
 use rusqlite::Connection;
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
@@ -68,6 +69,7 @@ pub struct Analysis {
     pub(crate) epc_paging: Option<[u64; 2]>,
     /// The kind, the rule, and whether it was used.
     pub(crate) allowed: Vec<(String, String, bool)>,
+    pub(crate) costs: Option<costs::Counts>,
 }
 
 impl Samples {
@@ -103,7 +105,24 @@ impl Samples {
     }
 }
 
+fn read_costs(database: &Connection) -> Result<Option<costs::Counts>> {
+    if !database.table_exists(None, "costs")? {
+        return Ok(None);
+    }
+    let rows: HashMap<String, u64> =
+        all_rows(database, "SELECT * FROM costs", |row| Ok((row.get(0)?, number(row, 1)?)))?;
+    let counts = Cost::ALL.map(|cost| rows.get(cost.name_and_price().0).copied().unwrap_or(0));
+    Ok((!rows.is_empty()).then_some(costs::Counts(counts)))
+}
+
 impl Analysis {
+    /// For a run on the simulator: how long it might take on hardware, in nanoseconds.
+    pub(crate) fn estimate_for_hardware(&self) -> Option<f64> {
+        let counts = self.costs.filter(|_| self.run.backend == "sim")?;
+        let simulated = counts.0[Cost::Exits as usize] as f64 * self.transition;
+        Some(self.run.duration as f64 + (counts.nanoseconds_on_hardware() - simulated).max(0.0))
+    }
+
     /// `epc_bytes` is for another machine than that of the run.
     pub fn of(database: &Connection, epc_bytes: Option<u64>) -> Result<Self> {
         let (mut run, places) = (Run::read(database)?, Places::read(database)?);
@@ -128,6 +147,7 @@ impl Analysis {
             allowed: all_rows(database, "SELECT * FROM allowed", |row| {
                 Ok((row.get(0)?, row.get(1)?, row.get(2)?))
             })?,
+            costs: read_costs(database)?,
             run,
             threads,
             places,

@@ -37,6 +37,7 @@ pub struct RunInfo {
     /// Where a manifest's relative paths start.
     pub base_directory: PathBuf,
     pub interface: Interface,
+    pub totals: ratel_host::Totals,
     /// On the clock of the records.
     pub start: u64,
 }
@@ -109,6 +110,7 @@ fn write(
         writer.commit("finishing", end, lost(&reader), Some(status))?;
         if reader.read(RECORDS_FOR_A_LAST_COMMIT, |record| writer.add(record))? == 0 {
             writer.add_interface()?;
+            writer.add_costs()?;
             return writer.commit("finished", end, lost(&reader), Some(status));
         }
     }

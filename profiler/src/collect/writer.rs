@@ -284,6 +284,12 @@ impl Writer {
         }
     }
 
+    pub fn add_costs(&self) -> Result<()> {
+        self.facts.totals.counts().named().try_for_each(|(name, count)| {
+            self.run("INSERT INTO costs VALUES (?, ?)", params![name, count as i64])
+        })
+    }
+
     pub fn add_interface(&self) -> Result<()> {
         let mut all = self.facts.interface.all.iter();
         all.try_for_each(|it| {

@@ -30,6 +30,8 @@ pub fn report(analysis: &Analysis, findings: &[Finding]) -> Value {
         "version": 1,
         "run": analysis.run,
         "counts": analysis.counts(),
+        "costs": analysis.costs.map(|counts| Value::from_iter(counts.named())),
+        "estimate_for_hardware": analysis.estimate_for_hardware(),
         "time": analysis.time,
         "transition": analysis.transition,
         "working_set": analysis.largest_working_set(),

@@ -51,8 +51,17 @@ pub(super) fn facts(analysis: &Analysis) -> Vec<String> {
             counts.processes,
             counts.ecalls
         )),
+        analysis.estimate_for_hardware().zip(analysis.costs).map(|(estimate, counts)| {
+            let counts =
+                counts.named().map(|(name, count)| format!("{count} {}", name.replace('_', " ")));
+            format!(
+                "On hardware, an estimated {}: {}",
+                time(estimate),
+                Vec::from_iter(counts).join(", ")
+            )
+        }),
         Some(format!(
-            "{} OCALLs, {} of them exitless; {} AEX; {} pages added, {} removed",
+            "{} OCALLs, {} of them exitless; {} AEX; {} pages accepted, {} given up",
             counts.ocalls, counts.exitless, counts.aex, counts.pages_accepted, counts.pages_removed
         )),
         Some(working_set.unwrap_or_default() + &paging),

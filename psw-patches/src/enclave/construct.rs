@@ -1,13 +1,14 @@
 //! Builds an enclave from its image.
 
+use super::counters::Totals;
 use super::image::Image;
-use crate::os::descriptors::HiddenFds;
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use ratel_abi::config::tcs_slot;
-use ratel_driver::{Confinement, Enclave, Platform};
-use ratel_sgx_arch::{secinfo, xfrm};
+use ratel_driver::{Confinement, Enclave, Platform, costs::Cost};
+use ratel_sgx_arch::{PAGE_SIZE, secinfo, xfrm};
 use sgx_isa::{Attributes, Secs};
 use std::io;
+use std::os::fd::OwnedFd;
 
 /// The state components that the runtime saves. The host picks those that the CPU has.
 const WANTED_XFRM: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
@@ -18,10 +19,11 @@ pub struct Recipe<'a> {
     pub platform: &'a Platform,
     pub confinement: Option<Confinement>,
     pub image: &'a Image,
+    pub totals: Totals,
 }
 
-pub fn enclave(recipe: Recipe, hidden: &HiddenFds) -> io::Result<Enclave> {
-    let Recipe { platform, confinement, image } = recipe;
+pub fn enclave(recipe: Recipe, device: OwnedFd) -> io::Result<Enclave> {
+    let Recipe { platform, confinement, image, totals } = recipe;
     let (config, sigstruct) = (&image.config, &image.sigstruct);
     let secs = Secs {
         size: config.enclave_size,
@@ -34,16 +36,15 @@ pub fn enclave(recipe: Recipe, hidden: &HiddenFds) -> io::Result<Enclave> {
         },
         ..Secs::default()
     };
-    let mut enclave = match confinement {
-        Some(confinement) => Enclave::create_confined(platform, &secs, confinement)?,
-        None => Enclave::create(platform, &secs)?,
+    let enclave = match confinement {
+        Some(confinement) => Enclave::create_confined(platform, device, &secs, confinement)?,
+        None => Enclave::create(platform, device, &secs)?,
     };
-    if enclave.descriptor().is_some() {
-        hidden.with_free_number(|number| enclave.move_descriptor(number))?;
-    }
     for segment in &image.segments {
         let contents = segment.contents.as_deref();
         enclave.add_pages(segment.offset, segment.size, segment.secinfo_flags, contents)?;
+        totals.add(Cost::PagesAdded, segment.size / PAGE_SIZE);
+        totals.add(Cost::PagesMeasured, contents.map_or(0, |_| segment.size / PAGE_SIZE));
     }
     enclave.init(sigstruct)?;
 

@@ -2,10 +2,27 @@
 
 use super::image::Image;
 use crate::os::descriptors::HiddenFds;
-use crate::os::test_hooks::does;
+use crate::os::test_hooks::{does, setting};
+use ratel_abi::config::Config;
 use ratel_abi::ocall::entry;
+use ratel_driver::Enclave;
 
-pub fn hint(honest: u64) -> u64 {
+pub fn hint(enclave: &Enclave, config: &Config, honest: u64) -> u64 {
+    if does("hide-code") {
+        // From an interruption until the fault of the runtime that looks at the instruction.
+        let prot = if honest == entry::HINT_FAULT {
+            libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC
+        } else {
+            0
+        };
+        enclave.protect(config.code_cache.range(), prot).expect("the range is mapped");
+    }
+    if let Some(page) = setting("evict-page") {
+        // As a host that single-steps makes the next access slow.
+        let page: u64 = page.parse().expect("the test gives an address");
+        let prot = if honest == entry::HINT_FAULT { libc::PROT_READ | libc::PROT_WRITE } else { 0 };
+        enclave.protect(page..page + 4096, prot).expect("the page is mapped");
+    }
     if does("false-faults") { entry::HINT_FAULT } else { honest }
 }
 

@@ -1,22 +1,31 @@
 //! Runs the enclave's threads, in the process that maps it.
 
 use super::construct::{self, Recipe};
-use super::counters::Counters;
+use super::counters::{Counters, Totals};
 use super::tcs_pool::TcsPool;
 use super::threads::HostThread;
 use crate::os::descriptors::HiddenFds;
 use crate::os::error::{Error, failed};
 use crate::os::ocall_buffer::OcallBuffer;
-use ratel_abi::ocall::{INTERFACE_VERSION, entry, exit};
-use ratel_driver::{Enclave, Exit, Leaf};
+use ratel_abi::ocall::{INTERFACE_VERSION, area, entry, exit};
+use ratel_driver::{Enclave, Exit, Leaf, costs::Cost};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+/// If the enclave cannot accept a page after this many refreshes, the driver has none to give.
+const MOST_REFRESHES: u32 = 100;
 
 pub struct Runner {
     pub enclave: Enclave,
     pub tcs_pool: TcsPool,
     has_started: AtomicBool,
+    totals: Totals,
+    /// As far as they are in the totals.
+    pages_accepted: AtomicU64,
+    #[cfg(feature = "test-hooks")]
+    config: ratel_abi::config::Config,
     #[cfg(feature = "test-hooks")]
     hidden: &'static HiddenFds,
 }
@@ -41,6 +50,8 @@ pub struct Caller<'a> {
 impl Runner {
     pub fn build(
         recipe: Recipe,
+        device: OwnedFd,
+        #[cfg_attr(not(feature = "test-hooks"), expect(unused_variables))]
         hidden: &'static HiddenFds,
         is_child: bool,
     ) -> Result<Self, Error> {
@@ -54,10 +65,14 @@ impl Runner {
             false => "try a smaller --size, lift `ulimit -v`, and see `ratel info`",
         };
         Ok(Self {
-            enclave: construct::enclave(recipe, hidden)
+            enclave: construct::enclave(recipe, device)
                 .map_err(failed("build the enclave", help))?,
             tcs_pool: TcsPool::new(&recipe.image.config),
             has_started: false.into(),
+            totals: recipe.totals,
+            pages_accepted: 0.into(),
+            #[cfg(feature = "test-hooks")]
+            config: recipe.image.config,
             #[cfg(feature = "test-hooks")]
             hidden,
         })
@@ -83,6 +98,11 @@ impl Runner {
             }
         }
         counters.ocalls.fetch_add(1, Relaxed);
+        if self.totals.are_counted() {
+            let now = buffer.get(area::PAGES_ACCEPTED);
+            let before = self.pages_accepted.fetch_max(now, Relaxed);
+            self.totals.add(Cost::PagesAccepted, now.saturating_sub(before));
+        }
         Ok(())
     }
 
@@ -92,6 +112,7 @@ impl Runner {
         let tcs = self.tcs_pool.take(thread);
         thread.must_yield.store(false, Relaxed);
         let mut outcome = self.enter(caller, tcs, Leaf::Enter, registers)?;
+        let (mut last_refreshed, mut refreshes) = (0, 0);
         loop {
             let hint = match outcome {
                 Exit::Exited(registers) => {
@@ -105,22 +126,37 @@ impl Runner {
                 _ => entry::HINT_FAULT,
             };
             #[cfg(feature = "test-hooks")]
-            let hint = super::hostile::hint(hint);
-            self.run_primary_handler(caller, tcs, hint)?;
+            let hint = super::hostile::hint(&self.enclave, &self.config, hint);
+            let page = self.run_primary_handler(caller, tcs, hint)?;
+            refreshes = if page == std::mem::replace(&mut last_refreshed, page) {
+                refreshes + 1
+            } else {
+                0
+            };
+            if page != 0 && (refreshes > MOST_REFRESHES || self.enclave.refresh(page).is_err()) {
+                return Err(Stopped::Failure(
+                    "the driver cannot add a page to the enclave\n\
+                     help: free some memory, and see whether `dmesg` blames SGX"
+                        .into(),
+                ));
+            }
             (caller.before_resume)(thread, caller.buffer);
             outcome = self.enter(caller, tcs, Leaf::Resume, [0; 5])?;
         }
     }
 
-    fn run_primary_handler(&self, caller: Caller, tcs: u64, hint: u64) -> Result<(), Stopped> {
-        let mut outcome = self.enter(caller, tcs, Leaf::Enter, [hint, 0, 0, 0, 0])?;
+    /// Gives the page to refresh, or 0.
+    fn run_primary_handler(&self, caller: Caller, tcs: u64, hint: u64) -> Result<u64, Stopped> {
+        let mut outcome =
+            self.enter(caller, tcs, Leaf::Enter, [hint, entry::WITH_HINT, 0, 0, 0])?;
         // The handler can only be resumed. The thread will find the new signal when it looks for
         // the old.
         while outcome == Exit::Interrupted {
             outcome = self.enter(caller, tcs, Leaf::Resume, [0; 5])?;
         }
         match outcome {
-            Exit::Exited([exit::HANDLED | exit::REFUSED, ..]) => Ok(()),
+            Exit::Exited([exit::HANDLED, page, ..]) => Ok(page),
+            Exit::Exited([exit::REFUSED, ..]) => Ok(0),
             Exit::Exited([_, pc, ..]) => Err(faulted_at(pc)),
             _ => Err(faulted_at(0)),
         }
@@ -153,6 +189,7 @@ impl Runner {
             }
         };
         counter.fetch_add(1, Relaxed);
+        self.totals.add(Cost::Exits, 1);
         Ok(outcome)
     }
 }

@@ -3,7 +3,7 @@
 
 use super::threads::HostThread;
 use crate::os::lock;
-use ratel_abi::config::{Config, tcs_slot};
+use ratel_abi::config::Config;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -30,7 +30,7 @@ struct Waiter {
 
 impl TcsPool {
     pub fn new(config: &Config) -> Self {
-        let free = config.tcs_slots.range().step_by(tcs_slot::SIZE as usize).collect();
+        let free = config.built_in_tcs().collect();
         Self(Mutex::new(State { free, holders: VecDeque::new(), waiters: VecDeque::new() }))
     }
 

@@ -68,6 +68,9 @@ fn statistics(host: &Host, report: &Report) -> Value {
     let syscalls = report.syscalls.iter().map(|(name, count)| (name.clone(), json!(count)));
     let unsupported = report.unsupported.iter().map(|call| (call.name.clone(), json!(call.count)));
     let exitless = host.counters.exitless.load(Relaxed);
+    let counts = host.totals.counts();
+    let mut run = Map::from_iter(counts.named().map(|(name, count)| (name.into(), json!(count))));
+    run.insert("seconds_on_hardware".into(), json!(counts.nanoseconds_on_hardware() / 1e9));
     json!({
         "version": STATS_VERSION,
         "backend": host.platform.backend.to_string(),
@@ -80,6 +83,7 @@ fn statistics(host: &Host, report: &Report) -> Value {
         "exits": host.counters.exits.load(Relaxed),
         "aex": host.counters.aex.load(Relaxed),
         "pages_accepted": report.pages_accepted,
+        "run": run,
         "stray_illegal_instructions": report.stray_illegal_instructions,
         "syscalls": syscalls.collect::<Map<_, _>>(),
         "unsupported": unsupported.collect::<Map<_, _>>(),

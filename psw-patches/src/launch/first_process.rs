@@ -5,6 +5,7 @@ use super::{Launch, exitless, inherit, threads};
 use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
 use crate::os::descriptors::{self, HiddenFds};
+use crate::os::device_opener::DeviceOpener;
 use crate::os::error::{Error, SPACE, failed};
 use crate::os::{lock, public_window::PublicWindow, watcher_pipe::WatcherPipe};
 use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
@@ -57,7 +58,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let enforcer = Enforcer::begin(&launch.policy_options, &image_settings, logs, hidden, private);
     let enforcer =
         enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.release(hidden)))?;
-    let (rings, profiles_paths) = (launch.profile, launch.profiles_paths);
+    let (rings, profiles_paths, totals) = (launch.profile, launch.profiles_paths, launch.totals);
     let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
 
     let window = PublicWindow::reserve(image.config.enclave_size, confinement)
@@ -69,6 +70,8 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         window,
         views: views::Table::default(),
         hidden,
+        device_opener: DeviceOpener::new(),
+        totals,
         is_jailed,
         is_traced: first.settings.trace_calls,
         aesmd,

@@ -13,6 +13,7 @@ mod vfork;
 
 pub use first_process::run;
 
+use crate::enclave::counters::Totals;
 use crate::enclave::profile::Rings;
 use crate::sandbox::policy::PolicyOptions;
 use crate::services::signed::ImageSettings;
@@ -30,6 +31,7 @@ pub struct Launch {
     /// It has no effect with `confine` or `jail`.
     pub exitless: bool,
     pub stats: Option<PathBuf>,
+    pub totals: Totals,
     /// Absolute.
     pub log_directory: Option<PathBuf>,
     /// Absolute: a socket to ask for quotes, in place of the platform's usual source.

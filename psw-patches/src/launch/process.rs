@@ -23,11 +23,12 @@ impl Process {
     ) -> Result<(&'static Self, OcallBuffer), Error> {
         let start = Start { pid: std::process::id() as i32, first };
         let start_time = run_config.recording.now();
+        let device = run_config.open_device()?;
         let (runner, broker, buffer) = if run_config.is_jailed {
-            let (broker, buffer) = jail::begin(run_config, &start)?;
+            let (broker, buffer) = jail::begin(run_config, &start, device)?;
             (None, Some(broker), buffer)
         } else {
-            let runner = run_config.build_enclave(start.first.is_none())?;
+            let runner = run_config.build_enclave(device, start.first.is_none())?;
             let mut buffer = OcallBuffer::new()
                 .and_then(|buffer| buffer.open_to(runner.enclave.thread_key()))
                 .map_err(failed("reserve a parameter buffer", SPACE))?;

@@ -3,13 +3,11 @@
 //! Each holds one end of a socket, and the kernel signals it when the other end closes. Unlike
 //! `kill` and PR_SET_PDEATHSIG, that works after the broker has changed its user.
 
-use super::{call, check, process, relay};
+use super::{call, check, passing, process, relay};
 use ratel_abi::exit_status::RATEL_FAILED;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::Pid;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
@@ -47,12 +45,12 @@ fn has_hung_up(fd: RawFd) -> bool {
     unsafe { libc::recv(fd, [0u8].as_mut_ptr().cast(), 1, flags) == 0 }
 }
 
-/// Makes these two the new jail's only descriptors. It must never drop a value that owns another.
-pub fn attach_jail(watch_socket: OwnedFd, fd_socket: OwnedFd) -> io::Result<()> {
+/// Makes these three the new jail's only descriptors. It must never drop a value that owns another.
+pub fn attach_jail(watch_socket: OwnedFd, fd_socket: OwnedFd, device: RawFd) -> io::Result<()> {
     for (socket, number) in [(watch_socket, JAILS_END), (fd_socket, FD_SOCKET)] {
         process::copy_descriptor(socket.as_raw_fd(), number)?;
     }
-    process::close_all_but(&[JAILS_END, FD_SOCKET], 0..RawFd::MAX);
+    process::close_all_but(&[JAILS_END, FD_SOCKET, device], 0..RawFd::MAX);
     // The broker reads nothing while the jail lives.
     // SAFETY: the command takes no pointer.
     check(unsafe { libc::fcntl(FD_SOCKET, libc::F_SETFL, libc::O_NONBLOCK) })?;
@@ -84,23 +82,13 @@ pub fn send_to_jail(fd: RawFd) -> io::Result<()> {
     // SAFETY: the socket stays open in a broker, and the caller holds `fd`.
     let [fd_socket, fd] =
         [BROKERS_FD_SOCKET.load(SeqCst), fd].map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
-    let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [fd]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    Ok(sendmsg(fd_socket, &[IoSlice::new(&[0])], &mut control, flags).map(drop)?)
+    passing::send(fd_socket, Some(fd), SendFlags::DONTWAIT)
 }
 
 pub fn receive_from_broker() -> io::Result<OwnedFd> {
     // SAFETY: the socket stays open in a jail.
     let fd_socket = unsafe { BorrowedFd::borrow_raw(FD_SOCKET) };
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    recvmsg(fd_socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::DONTWAIT)?;
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
+    let file = passing::receive(fd_socket, RecvFlags::DONTWAIT)?;
     file.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOMEM))
 }
 

@@ -89,11 +89,6 @@ impl HiddenFds {
         })
     }
 
-    pub fn with_free_number(&self, take: impl FnOnce(RawFd) -> io::Result<()>) -> io::Result<()> {
-        let number = self.open(|| Ok([File::open("/")?]))?[0].as_raw_fd();
-        self.with_limit_raised(|| take(number))
-    }
-
     /// For what needs descriptors only for a moment, even if the program has none left.
     pub fn with_limit_raised<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let _raising = lock(&self.raising);

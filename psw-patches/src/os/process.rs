@@ -1,7 +1,7 @@
 //! The host's own `fork`, and the parts of `execve` that the kernel would have done.
 
 use super::check;
-use rustix::process::{self, DumpableBehavior, Pid};
+use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use std::io;
 use std::ops::Range;
@@ -13,13 +13,19 @@ pub fn fork() -> io::Result<Option<Pid>> {
     check(unsafe { libc::fork() }).map(|pid| Pid::from_raw(pid as i32))
 }
 
-/// As [`fork`] for a process with one thread, but the child sends no signal when it ends, and
-/// `wait` sees it only with `__WCLONE`.
+/// As [`fork`], but the child sends no signal when it ends, and `wait` sees it only with `__WCLONE`.
+/// If this process has other threads, the child may make nothing but system calls.
 pub fn fork_hidden() -> io::Result<Option<Pid>> {
-    // SAFETY: no other thread can hold a lock. The C library's record of the child's first thread
+    // SAFETY: the child needs no lock that another thread holds. The C library's record of the child's first thread
     // keeps the parent's id, which matters only to robust and owner-checking locks.
     let child = unsafe { libc::syscall(libc::SYS_clone, 0usize, 0usize, 0usize, 0usize, 0usize) };
     check(child).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// As far as the hard limit.
+pub fn raise_descriptor_limit() -> io::Result<()> {
+    let limits = process::getrlimit(Resource::Nofile);
+    Ok(process::setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits })?)
 }
 
 /// Closes the descriptors in a range, except those in a rising list. No value may own one.

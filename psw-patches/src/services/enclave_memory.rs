@@ -3,7 +3,8 @@
 use super::{Context, Host};
 use crate::os::errno;
 use ratel_abi::ocall::{AddTcs, Protect, Remove, Restrict, Retype};
-use ratel_sgx_arch::secinfo;
+use ratel_driver::costs::Cost;
+use ratel_sgx_arch::{PAGE_SIZE, secinfo};
 use std::io;
 use std::ops::Range;
 
@@ -12,6 +13,7 @@ pub fn protect(cx: &mut Context, Protect { start, size, prot }: Protect) -> io::
 }
 
 pub fn restrict(cx: &mut Context, Restrict { start, size, rights }: Restrict) -> io::Result<()> {
+    cx.host.totals.add(Cost::PagesNarrowed, size / PAGE_SIZE);
     cx.host.runner()?.enclave.restrict_permissions(in_enclave(cx.host, start, size)?, rights)
 }
 
@@ -25,6 +27,7 @@ pub fn retype(cx: &mut Context, Retype { start, size, page_type }: Retype) -> io
 }
 
 pub fn remove(cx: &mut Context, Remove { start, size }: Remove) -> io::Result<()> {
+    cx.host.totals.add(Cost::PagesRemoved, size / PAGE_SIZE);
     cx.host.runner()?.enclave.remove_pages(in_enclave(cx.host, start, size)?)
 }
 

@@ -6,19 +6,21 @@ use super::signed::{ImageSettings, PrivateFiles, Run};
 use super::watch::Watcher;
 use super::{abort, views};
 use crate::enclave::Recipe;
-use crate::enclave::counters::Counters;
+use crate::enclave::counters::{Counters, Totals};
 use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
 use crate::enclave::runner::{Caller, Runner, Stopped};
 use crate::enclave::threads::{self, HostThread};
 use crate::os::descriptors::HiddenFds;
-use crate::os::error::Error;
+use crate::os::device_opener::DeviceOpener;
+use crate::os::error::{Error, failed};
 use crate::os::watcher_pipe::WatcherPipe;
 use crate::os::{errno, ocall_buffer::OcallBuffer, public_window::PublicWindow};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_driver::{Confinement, Platform};
 use std::io;
 use std::ops::Deref;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -30,6 +32,8 @@ pub struct RunConfig {
     pub window: PublicWindow,
     pub views: views::Table,
     pub hidden: &'static HiddenFds,
+    pub device_opener: DeviceOpener,
+    pub totals: Totals,
     pub is_jailed: bool,
     pub is_traced: bool,
     pub aesmd: Option<PathBuf>,
@@ -46,9 +50,31 @@ pub struct RunConfig {
 }
 
 impl RunConfig {
-    pub fn build_enclave(&self, is_child: bool) -> Result<Runner, Error> {
-        let Self { platform, confinement, image, .. } = self;
-        Runner::build(Recipe { platform, confinement: *confinement, image }, self.hidden, is_child)
+    /// For [`Self::build_enclave`].
+    pub fn open_device(&self) -> Result<OwnedFd, Error> {
+        let open =
+            || self.device_opener.open().map_or_else(|| self.platform.open_device_file(), Ok);
+        let what = format!("open {} for an enclave", self.platform.device_path().display());
+        let help = "see `ratel info`; with too many open files, raise `ulimit -Hn`";
+        let [device] = self.hidden.open(|| Ok([open()?])).map_err(failed(what, help))?;
+        Ok(device)
+    }
+
+    pub fn build_enclave(&self, device: OwnedFd, is_child: bool) -> Result<Runner, Error> {
+        let &Self { ref platform, confinement, ref image, totals, .. } = self;
+        Runner::build(
+            Recipe { platform, confinement, image, totals },
+            device,
+            self.hidden,
+            is_child,
+        )
+    }
+
+    /// Before a call after which this process, or a child, might not be let open the device.
+    pub fn keep_access_to_device(&self) {
+        let (size, device) = (self.image.config.enclave_size, self.platform.device_path());
+        // If that cannot start, a child tries by itself, and says why it fails.
+        let _ = self.device_opener.start(self.hidden, device, size..2 * size);
     }
 
     /// Counts bytes against the limit on writing, if they leave by other means than a forwarded call.

@@ -23,10 +23,48 @@ pub fn interruption(op: Op, buffer: &OcallBuffer) -> Option<&AtomicU64> {
     (op == Op::Syscall).then(|| buffer.work_pending())
 }
 
+fn may_cost_access_to_files(call: &Call) -> bool {
+    use libc::*;
+    use rustix::process::{getegid, geteuid};
+    // `posix_spawn` often sets the ids that a process has.
+    let changes = |count: usize, own: u32| {
+        call.args[..count].iter().any(|id| ![own, u32::MAX].contains(&(*id as u32)))
+    };
+    #[allow(non_upper_case_globals)]
+    match call.number as i64 {
+        SYS_setuid | SYS_setfsuid => changes(1, geteuid().as_raw()),
+        SYS_setreuid => changes(2, geteuid().as_raw()),
+        SYS_setresuid => changes(3, geteuid().as_raw()),
+        SYS_setgid | SYS_setfsgid => changes(1, getegid().as_raw()),
+        SYS_setregid => changes(2, getegid().as_raw()),
+        SYS_setresgid => changes(3, getegid().as_raw()),
+        SYS_setgroups | SYS_capset | SYS_landlock_restrict_self => true,
+        SYS_prctl => call.args[0] as i32 == PR_CAPBSET_DROP,
+        SYS_chroot | SYS_pivot_root | SYS_unshare | SYS_setns => true,
+        SYS_mount | SYS_umount2 | SYS_move_mount => true,
+        _ => false,
+    }
+}
+
+/// The jail and the process that opens the device are the only children that these flags would add.
+fn keep_waits_off_helpers(call: &mut Call) -> io::Result<()> {
+    let options = match call.number as i64 {
+        libc::SYS_wait4 => &mut call.args[2],
+        libc::SYS_waitid => &mut call.args[3],
+        _ => return Ok(()),
+    };
+    let [all, only_clones] = [libc::__WALL, libc::__WCLONE].map(|flag| u64::from(flag as u32));
+    if *options & (all | only_clones) == only_clones {
+        return errno(libc::ECHILD);
+    }
+    *options &= !(all | only_clones);
+    Ok(())
+}
+
 /// `check` is given the call once its pointers are the host's, and a function that makes it.
 pub fn serve(
     cx: &mut Context,
-    request: Call,
+    mut request: Call,
     check: impl FnOnce(
         &OcallBuffer,
         &mut Resolved,
@@ -34,6 +72,7 @@ pub fn serve(
     ) -> io::Result<Outcome>,
 ) -> io::Result<Outcome> {
     let Context { host, thread, ref mut buffer, op, .. } = *cx;
+    keep_waits_off_helpers(&mut request)?;
     let mut resolved = ratel_syscalls::host::resolve(&request, buffer.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();
@@ -45,6 +84,9 @@ pub fn serve(
         .map(|(it, intended_uses)| PendingUses::of(host, it, &request, intended_uses))
         .transpose()?;
     buffer.shrink_towards(extent);
+    if may_cost_access_to_files(&request) {
+        host.keep_access_to_device();
+    }
 
     let work_pending = interruption(op, buffer);
     let make = |resolved: &Resolved| {

@@ -78,6 +78,15 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn has_aex_notify(&self) -> bool {
+        self.flags & flags::AEX_NOTIFY != 0
+    }
+
+    /// The address of each TCS that is added before EINIT.
+    pub fn built_in_tcs(&self) -> impl Iterator<Item = u64> + use<> {
+        self.tcs_slots.range().step_by(tcs_slot::size(self.flags) as usize)
+    }
+
     /// Where public mappings go. Under [`flags::ISOLATE`] they keep to the half of the window that
     /// passes the mask, and away from its edges.
     pub fn public_area(&self) -> Range<u64> {
@@ -109,6 +118,8 @@ pub mod flags {
     pub const PUBLIC_PLAIN_FILES: u32 = 0x200;
     /// With either, the public window is in use.
     pub const ANY_PUBLIC_MEMORY: u32 = PUBLIC_SHARED_MEMORY | PUBLIC_PLAIN_FILES;
+    /// The runtime hears of each AEX, and prefetches for the instruction that it has interrupted.
+    pub const AEX_NOTIFY: u32 = 0x400;
 }
 
 /// What a monitor does about a violation.
@@ -160,8 +171,11 @@ pub mod defence {
     pub const STREAM_CIPHER: u32 = 0x4_0000;
     pub const HOST_LINKS: u32 = 0x8_0000;
     pub const DIRECTORY_KEYS: u32 = 0x10_0000;
+    pub const FAULT_SITES: u32 = 0x20_0000;
+    pub const HIDDEN_PAGES: u32 = 0x40_0000;
+    pub const PREFETCH: u32 = 0x80_0000;
 
-    pub const NAMES: [(&str, u32); 21] = [
+    pub const NAMES: [(&str, u32); 24] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -183,6 +197,9 @@ pub mod defence {
         ("stream-cipher", STREAM_CIPHER),
         ("host-links", HOST_LINKS),
         ("directory-keys", DIRECTORY_KEYS),
+        ("fault-sites", FAULT_SITES),
+        ("hidden-pages", HIDDEN_PAGES),
+        ("prefetch", PREFETCH),
     ];
 }
 
@@ -194,6 +211,13 @@ pub mod tcs_slot {
     pub const LOCALS: u64 = 0x3000;
     pub const SSA: u64 = 0x4000;
     pub const SSA_FRAME_PAGES: u32 = 1;
-    pub const SSA_FRAMES: u32 = 2;
-    pub const SIZE: u64 = 0x6000;
+
+    /// With AEX-Notify, the host may come with a signal while a notification has the second frame.
+    pub const fn ssa_frames(flags: u32) -> u32 {
+        if flags & super::flags::AEX_NOTIFY == 0 { 2 } else { 3 }
+    }
+
+    pub const fn size(flags: u32) -> u64 {
+        SSA + (ssa_frames(flags) * SSA_FRAME_PAGES) as u64 * 0x1000
+    }
 }

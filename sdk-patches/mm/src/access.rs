@@ -21,9 +21,8 @@ pub trait RawAccess: Sync {
     fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno>;
     fn copy_to_host(&self, to: HostAddress, from: u64, length: u64) -> Result<(), Errno>;
     fn copy_from_host(&self, to: u64, from: HostAddress, length: u64) -> Result<(), Errno>;
-    fn load_word(&self, address: u64) -> Result<u32, Errno>;
-    /// Gives what the word held before.
-    fn compare_exchange(&self, address: u64, expected: u32, new: u32) -> Result<u32, Errno>;
+    /// Changes an aligned word atomically, unless `change` declines, and gives what it was.
+    fn update_word(&self, address: u64, change: &dyn Fn(u32) -> Option<u32>) -> Result<u32, Errno>;
 }
 
 /// Who made a call, and so which memory its pointers may name.
@@ -113,18 +112,39 @@ impl UserMemory {
                 return Ok(value);
             }
         }
-        Err(Errno::EFAULT)
+        let mut outcome = Err(Errno::EFAULT);
+        self.copy_under_lock(&buffer, access, &mut || {
+            outcome = copy(self.space.raw);
+            outcome.is_ok()
+        });
+        outcome
+    }
+
+    /// No thread can take a page away now, so a fault is the host's doing. With EFAULT, the program
+    /// would take a read of a protected file, say, for one that has failed.
+    #[cold]
+    fn copy_under_lock(self, buffer: &Range<u64>, access: Access, copy: &mut dyn FnMut() -> bool) {
+        let (host, mut memory) = (self.host(), self.space.lock());
+        if host.is_public(buffer.start) || !host.defends(defence::HIDDEN_PAGES) {
+            return;
+        }
+        if memory.prepare(buffer.clone(), access).is_ok() {
+            memory.pager().finish_changes(buffer);
+            if !(0..ATTEMPTS).any(|_| copy()) {
+                host.lied("it took away pages that the enclave holds");
+            }
+        }
     }
 
     /// False if it has only made translated code writable, so that it is worth another try.
     fn bring_in(self, buffer: &Range<u64>, access: Access) -> Result<bool, Errno> {
         let space = self.space;
         // This only adds pages, so what other threads know stays true.
-        let mut memory = space.lock().memory;
-        let prepared = memory.prepare(buffer.clone(), access);
+        let mut locked = space.lock();
+        let prepared = locked.memory.prepare(buffer.clone(), access);
         let prepared =
             prepared.inspect(|()| self.thread.ready.remember(&space.epoch, buffer, access));
-        drop(memory);
+        drop(locked);
         match prepared {
             Ok(()) => Ok(true),
             Err((_, Violation::Forbidden)) if space.lock().stop_watching(buffer.clone()) => {
@@ -157,24 +177,16 @@ impl UserMemory {
 
     /// Reads an aligned word in one access.
     pub fn load_word(self, address: u64) -> Result<u32, Errno> {
-        self.with_buffer(address, 4, Access::Read, |raw| raw.load_word(address))
+        self.with_buffer(address, 4, Access::Read, |raw| raw.update_word(address, &|_| None))
     }
 
-    /// Changes an aligned word atomically, unless `change` declines, and gives what it was.
+    /// See [`RawAccess::update_word`].
     pub fn update_word(
         self,
         address: u64,
         change: impl Fn(u32) -> Option<u32>,
     ) -> Result<u32, Errno> {
-        self.with_buffer(address, 4, Access::Write, |raw| {
-            loop {
-                let old = raw.load_word(address)?;
-                let Some(new) = change(old) else { return Ok(old) };
-                if raw.compare_exchange(address, old, new)? == old {
-                    return Ok(old);
-                }
-            }
-        })
+        self.with_buffer(address, 4, Access::Write, |raw| raw.update_word(address, &change))
     }
 
     /// Puts up to a page of bytes in the translator's zone, as a new image begins.

@@ -48,7 +48,7 @@ impl AddressSpace {
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        Locked { memory: self.memory.lock(self.host), epoch: &self.epoch }
+        Locked { memory: self.memory.lock(self.host), epoch: &self.epoch, after: AfterUnlock(None) }
     }
 
     pub fn may_have_shared_copies(&self) -> bool {
@@ -68,6 +68,22 @@ impl AddressSpace {
 pub struct Locked<'a> {
     memory: Guard<'a, Memory<dyn Pager>>,
     epoch: &'a ready::Epoch,
+    /// It is dropped after `memory`.
+    after: AfterUnlock,
+}
+
+struct AfterUnlock(Option<Box<dyn FnOnce()>>);
+
+impl Drop for AfterUnlock {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|work| work());
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.after.0 = self.memory.pager().take_deferred();
+    }
 }
 
 impl Deref for Locked<'_> {

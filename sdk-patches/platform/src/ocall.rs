@@ -113,19 +113,19 @@ impl Host {
         }
     }
 
-    /// Tells a profiler why the next OCALL is made.
+    /// Tells the host how many pages it has added, and a profiler why the next OCALL is made.
     #[inline]
     pub(crate) fn publish_cause(&self, thread: &HostThread) {
-        if !self.is_profiled.load(Relaxed) {
-            return;
-        }
-        let (area, cause) = (self.area_of(thread), thread.cause.load(Relaxed));
-        let pages = self.hardware.pages_accepted();
-        for (offset, word) in [(area::CAUSE, cause), (area::PAGES_ACCEPTED, pages)] {
-            // A store would take the cache line from the helper, and in a loop these stay the same.
+        let area = self.area_of(thread);
+        // A store would take the cache line from the helper, and in a loop these stay the same.
+        let publish = |offset, word| {
             if area.word(offset) != word {
                 area.set_word(offset, word);
             }
+        };
+        publish(area::PAGES_ACCEPTED, self.hardware.pages_accepted());
+        if self.is_profiled.load(Relaxed) {
+            publish(area::CAUSE, thread.cause.load(Relaxed));
         }
     }
 }

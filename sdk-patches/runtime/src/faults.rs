@@ -1,19 +1,26 @@
 //! What an AEX of the guest turns into: a page brought in, an emulated instruction, or a signal.
 
+use crate::arch::notification;
 use crate::arch::raw::{self, Source};
 use crate::{current, instructions, observers::profile};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR};
 use ratel_abi::config::{defence, flags};
-use ratel_mm::map::{Access, Violation, Zone, page_floor};
+use ratel_mm::map::{Access, Violation, Zone};
 use ratel_sgx_arch::{PAGE_SIZE, page_fault, vector};
 use ratel_syscalls::ProgramMemory;
 use ratel_task::signals::{self, SigInfo, Signal, exception, frame::Trap};
 use ratel_task::{Interrupt, Task, ThreadState};
 use ratel_x86::fault::{self, Diagnosis};
+use ratel_x86::next_access::{NextAccess, next_access};
+use zerocopy::transmute;
 
-const LONGEST_INSTRUCTION: usize = 15;
+/// No instruction is longer.
+const CODE_BYTES: usize = 16;
+
+/// The driver can refuse a touch that races with another, but not this often.
+const READS_OF_CODE: usize = 4;
 
 /// A fault that the map does not explain is retried, since another thread may just have changed
 /// the map. This many in a row are not a race.
@@ -32,7 +39,7 @@ pub extern "C" fn on_interrupt(local: &mut ThreadState) {
     let verdict = match local.interrupt {
         Interrupt::Asynchronous => {
             profile::take_tick(task, local);
-            return signals::handle_pending(task, local);
+            return finish_interrupt(task, local);
         }
         Interrupt::Recorded(trap) => recorded(task, local, trap),
         Interrupt::Alleged if task.host.defends(defence::FAULT_CHECK) => alleged(task, local),
@@ -53,7 +60,27 @@ pub extern "C" fn on_interrupt(local: &mut ThreadState) {
         ));
     }
     UNEXPLAINED.store(unexplained, Relaxed);
+    finish_interrupt(task, local);
+}
+
+/// The host chooses when the guest is interrupted, so it must not step it this way either.
+pub fn finish_interrupt(task: Task, local: &mut ThreadState) {
     signals::handle_pending(task, local);
+    if task.host.config.has_aex_notify() {
+        let ((code, length), gs_base) =
+            (code_at_pc(task, local), task.thread.gs_base.load(Relaxed));
+        let [gprs @ .., _, pc]: [u64; 18] = transmute!(local.context.registers);
+        let access = next_access(u128::from_le_bytes(code), length, &gprs, pc, gs_base);
+        // Otherwise the instruction is about to fault.
+        let memory = task.kernel.space.lock();
+        let if_ready = |address: u64, access| match address.checked_add(1) {
+            Some(end) if memory.is_ready(&(address..end), access) => address,
+            _ => 0,
+        };
+        let (read, write) =
+            (if_ready(access.read, Access::Read), if_ready(access.write, Access::Write));
+        notification::prefetch_on_return(pc, NextAccess { read, write });
+    }
 }
 
 fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
@@ -72,7 +99,7 @@ fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
 }
 
 fn undefined(task: Task, local: &mut ThreadState) -> Verdict {
-    let (code, registers) = (code_at_pc(task, local), &mut local.context.registers);
+    let ((code, _), registers) = (code_at_pc(task, local), &mut local.context.registers);
     let gs_base = task.thread.gs_base.load(Relaxed);
     let load = |address| task.translator_memory().read_value(address).ok();
     let failed = || fault::failed_check(&code, registers, gs_base, load);
@@ -84,19 +111,30 @@ fn undefined(task: Task, local: &mut ThreadState) -> Verdict {
             let (range, access) = &touches[0];
             page_fault(Signal::SEGV, SEGV_MAPERR, range.start, *access, false)
         }
-        None => match instructions::emulate(task.host, &code, registers) {
-            None => Verdict::Resolved,
-            Some(vector) => exception(local, vector),
-        },
+        Some(Diagnosis::MayTouch(..)) | None => {
+            match instructions::emulate(task.host, &code, registers) {
+                None => Verdict::Resolved,
+                Some(vector) => exception(local, vector),
+            }
+        }
     }
 }
 
-/// Believes the host only if the instruction must fault.
+/// Believes the host only if the instruction must fault. SGX2 would have recorded any fault but #SS.
 fn alleged(task: Task, local: &ThreadState) -> Verdict {
     let gs_base = task.thread.gs_base.load(Relaxed);
-    match fault::diagnose(&code_at_pc(task, local), &local.context.registers, gs_base) {
-        Diagnosis::GeneralProtection => exception(local, vector::GP),
+    match fault::diagnose(&code_at_pc(task, local).0, &local.context.registers, gs_base) {
         Diagnosis::StackFault => exception(local, vector::SS),
+        _ if task.host.is_sgx2() => Verdict::Unexplained,
+        Diagnosis::GeneralProtection => exception(local, vector::GP),
+        Diagnosis::MayTouch(range, access) => {
+            let last = touch(task, range.end - 1..range.end, access);
+            match (touch(task, range.start..range.start.saturating_add(1), access), last) {
+                (signal @ Verdict::Signal(..), Verdict::Signal(..)) => signal,
+                (Verdict::Resolved, _) | (_, Verdict::Resolved) => Verdict::Resolved,
+                _ => Verdict::Unexplained,
+            }
+        }
         Diagnosis::Touches(touches) => {
             let (public, private): (alloc::vec::Vec<_>, _) =
                 touches.into_iter().partition(|(range, _)| task.host.is_public(range.start));
@@ -128,6 +166,7 @@ fn touch(task: Task, range: Range<u64>, access: Access) -> Verdict {
         Ok(()) if was_ready => return Verdict::Unexplained,
         Ok(()) => return Verdict::Resolved,
     };
+    memory.note_wild_touch(address);
     let (signal, code) = match violation {
         Violation::Unmapped => (Signal::SEGV, SEGV_MAPERR),
         Violation::Forbidden => (Signal::SEGV, SEGV_ACCERR),
@@ -157,17 +196,23 @@ fn page_fault(
     )
 }
 
-/// The bytes of the guest's next instruction, padded with zeros where its page ends.
-fn code_at_pc(task: Task, local: &ThreadState) -> [u8; LONGEST_INSTRUCTION] {
-    let (pc, mut code) = (local.context.registers.rip, [0; LONGEST_INSTRUCTION]);
-    if task.kernel.space.lock().zone_of(&(pc..pc.saturating_add(LONGEST_INSTRUCTION as u64)))
-        != Some(Zone::Translator)
-    {
+/// The bytes of the guest's next instruction, padded with zeros where its pages end, and how many
+/// there are.
+fn code_at_pc(task: Task, local: &ThreadState) -> ([u8; CODE_BYTES], u64) {
+    let (pc, mut code, memory) =
+        (local.context.registers.rip, [0; CODE_BYTES], task.kernel.space.lock());
+    let holds_code = |length: &u64| {
+        let range = pc..pc.saturating_add(*length);
+        memory.zone_of(&range) == Some(Zone::Translator) && memory.is_ready(&range, Access::Read)
+    };
+    let on_this_page = (PAGE_SIZE - pc % PAGE_SIZE).min(CODE_BYTES as u64);
+    let Some(length) = [CODE_BYTES as u64, on_this_page].into_iter().find(holds_code) else {
         task.host.abort(format_args!("DynamoRIO jumped to {pc:#x}, which holds no code"));
+    };
+    // Zeros would decode as a store.
+    let mut read = || raw::copy((&mut code[..length as usize]).into(), Source::foreign(pc, length));
+    if !(0..READS_OF_CODE).any(|_| read().is_ok() || !task.host.defends(defence::HIDDEN_PAGES)) {
+        task.host.lied("it took away pages that the enclave holds");
     }
-    let on_this_page = (page_floor(pc) + PAGE_SIZE - pc).min(LONGEST_INSTRUCTION as u64);
-    for length in [on_this_page, LONGEST_INSTRUCTION as u64] {
-        let _ = raw::copy((&mut code[..length as usize]).into(), Source::foreign(pc, length));
-    }
-    code
+    (code, length)
 }

@@ -16,6 +16,7 @@ mod gate;
 mod instructions;
 mod machine;
 mod observers;
+mod page_changes;
 mod pager;
 mod start;
 mod tcs;

@@ -85,30 +85,48 @@ impl Hardware for Machine {
     }
 }
 
+/// For a copy that has host memory on both sides.
+fn copy_in_stages(to: u64, from: u64, length: u64) -> Result<(), Errno> {
+    let mut buffer = [0; 4096];
+    (0..length).step_by(buffer.len()).try_for_each(|done| {
+        let part = &mut buffer[..(length - done).min(4096) as usize];
+        raw::copy_from_host((&mut *part).into(), from + done)?;
+        raw::copy_to_host(to + done, (&*part).into())
+    })
+}
+
 impl RawAccess for Machine {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
+        if host().is_public(address) {
+            return raw::copy_from_host(into.into(), address);
+        }
         let from = Source::foreign(address, into.len() as u64);
         raw::copy(into.into(), from)
     }
 
     fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno> {
-        raw::copy(Target::foreign(address, from.len() as u64), from.into())
+        match host().is_public(address) {
+            true => raw::copy_to_host(address, from.into()),
+            false => raw::copy(Target::foreign(address, from.len() as u64), from.into()),
+        }
     }
 
     fn copy_to_host(&self, to: HostAddress, from: u64, length: u64) -> Result<(), Errno> {
-        raw::copy_to_host(to.get(), Source::foreign(from, length))
+        match host().is_public(from) {
+            true => copy_in_stages(to.get(), from, length),
+            false => raw::copy_to_host(to.get(), Source::foreign(from, length)),
+        }
     }
 
     fn copy_from_host(&self, to: u64, from: HostAddress, length: u64) -> Result<(), Errno> {
-        raw::copy_from_host(Target::foreign(to, length), from.get())
+        match host().is_public(to) {
+            true => copy_in_stages(to, from.get(), length),
+            false => raw::copy_from_host(Target::foreign(to, length), from.get()),
+        }
     }
 
-    fn load_word(&self, address: u64) -> Result<u32, Errno> {
-        raw::load_u32(Source::foreign(address, 4))
-    }
-
-    fn compare_exchange(&self, address: u64, expected: u32, new: u32) -> Result<u32, Errno> {
-        raw::compare_exchange(Target::foreign(address, 4), expected, new)
+    fn update_word(&self, address: u64, change: &dyn Fn(u32) -> Option<u32>) -> Result<u32, Errno> {
+        raw::update_part(address, 4, |old| change(old as u32).map(u64::from)).map(|old| old as u32)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use crate::arch::{enclu, heap};
 use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use ratel_abi::config::tcs_slot;
 use ratel_abi::ocall;
 use ratel_platform::Host;
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
@@ -10,7 +9,7 @@ use ratel_sgx_arch::{PAGE_SIZE, secinfo};
 static ADDED: AtomicUsize = AtomicUsize::new(0);
 
 pub fn provide_for(host: &Host, threads: usize) {
-    let built_in = (host.config.tcs_slots.size() / tcs_slot::SIZE) as usize;
+    let built_in = host.config.built_in_tcs().count();
     let one_more = |added: usize| (built_in + added < threads).then_some(added + 1);
     if !host.is_sgx2() || ADDED.fetch_update(SeqCst, SeqCst, one_more).is_err() {
         return;

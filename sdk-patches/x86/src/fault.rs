@@ -21,6 +21,8 @@ pub enum Diagnosis {
     StackFault,
     /// It faults if the map forbids one of these.
     Touches(Vec<(Range<u64>, Access)>),
+    /// A mask says which parts of this it touches.
+    MayTouch(Range<u64>, Access),
 }
 
 /// `code` starts at the saved pc.
@@ -30,6 +32,10 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
         return Diagnosis::GeneralProtection;
     }
     let mut touches = Vec::new();
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+    if instruction.is_string_instruction() && repeats && registers.rcx == 0 {
+        return Diagnosis::Touches(touches);
+    }
     for operand in InstructionInfoFactory::new().info(&instruction).used_memory() {
         let access = match operand.access() {
             OpAccess::Read | OpAccess::CondRead => Access::Read,
@@ -40,7 +46,9 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
             continue;
         };
         let end = start.wrapping_add(operand_size(&instruction, operand));
-        if !is_canonical(start) || !is_canonical(end.wrapping_sub(1)) {
+        if is_masked(&instruction) {
+            return Diagnosis::MayTouch(start..end.max(start.saturating_add(1)), access);
+        } else if !is_canonical(start) || !is_canonical(end.wrapping_sub(1)) {
             let on_stack = operand.segment() == Register::SS;
             return if on_stack { Diagnosis::StackFault } else { Diagnosis::GeneralProtection };
         }
@@ -93,6 +101,12 @@ fn value_of(registers: &Registers, gs_base: u64) -> impl Fn(Register, usize, usi
     }
 }
 
+fn is_masked(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    instruction.op_mask() != Register::None
+        || matches!(instruction.mnemonic(), Vmaskmovps | Vmaskmovpd | Vpmaskmovd | Vpmaskmovq)
+}
+
 fn is_canonical(address: u64) -> bool {
     (address as i64) << 16 >> 16 == address as i64
 }
@@ -123,7 +137,8 @@ mod tests {
     use super::*;
 
     fn with_rax(code: &[u8], rax: u64) -> Diagnosis {
-        let registers = Registers { rax, rsp: 0x8000, rsi: 0x10, rdi: 0x20, ..Default::default() };
+        let registers =
+            Registers { rax, rcx: rax, rsp: 0x8000, rsi: 0x10, rdi: 0x20, ..Default::default() };
         diagnose(code, &registers, 0x5000)
     }
 
@@ -137,12 +152,13 @@ mod tests {
         assert_eq!(with_rax(b"\x48\x89\x58\x08", 0x100), touches(&[(0x108..0x110, write)]));
         assert_eq!(with_rax(b"\x65\x8b\x18", 4), touches(&[(0x5004..0x5008, read)]));
         assert_eq!(with_rax(b"\x50", 0), touches(&[(0x7ff8..0x8000, write)]));
-        assert_eq!(with_rax(b"\xf3\xa4", 0), touches(&[(0x10..0x11, read), (0x20..0x21, write)]));
+        assert_eq!(with_rax(b"\xf3\xa4", 1), touches(&[(0x10..0x11, read), (0x20..0x21, write)]));
     }
 
     #[test]
     fn an_instruction_without_memory_cannot_fault() {
         assert_eq!(with_rax(b"\x48\x8d\x18", 0), touches(&[]));
+        assert_eq!(with_rax(b"\xf3\xa4", 0), touches(&[]));
     }
 
     #[test]

@@ -10,6 +10,7 @@ pub mod context;
 pub mod cpuid;
 pub mod fault;
 pub mod isolation;
+pub mod next_access;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {

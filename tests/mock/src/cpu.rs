@@ -64,8 +64,12 @@ impl Pager for &'static MockMemory {
 
     fn retranslate(&mut self, _: Range<u64>) {}
 
-    fn has_other_threads(&self) -> bool {
-        false
+    fn set_reachable(&mut self, range: Range<u64>, is_reachable: bool) {
+        self.set_rights(
+            range,
+            Prot::NONE,
+            if is_reachable { Prot::READ_WRITE } else { Prot::NONE },
+        );
     }
 
     fn protect_public(&mut self, _: Range<u64>, _: Prot) -> Result<(), Errno> {
@@ -110,14 +114,10 @@ impl RawAccess for MockCpu {
         self.write(to, &bytes)
     }
 
-    fn load_word(&self, address: u64) -> Result<u32, Errno> {
+    fn update_word(&self, address: u64, change: &dyn Fn(u32) -> Option<u32>) -> Result<u32, Errno> {
         let mut word = [0; 4];
-        self.read(address, &mut word).map(|()| u32::from_ne_bytes(word))
-    }
-
-    fn compare_exchange(&self, address: u64, expected: u32, new: u32) -> Result<u32, Errno> {
-        let old = self.load_word(address)?;
-        self.write(address, &if old == expected { new } else { old }.to_ne_bytes()).map(|()| old)
+        let old = self.read(address, &mut word).map(|()| u32::from_ne_bytes(word))?;
+        change(old).map_or(Ok(()), |new| self.write(address, &new.to_ne_bytes())).map(|()| old)
     }
 }
 

@@ -3,19 +3,16 @@
 use std::mem::offset_of;
 
 use ratel_sgx_arch::secinfo::{R, TCS, W};
-use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE, leaf, xfrm};
+use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE, aex_notify, leaf, xfrm};
 use zerocopy::IntoBytes;
 
 use super::{Entry, Outcome};
 use crate::signals::ENCLU;
-use crate::sim::driver::State;
+use crate::sim::encls::State;
 use crate::sim::fault::{Fault, is_canonical, require};
 use crate::sim::model::{EXINFO_SIZE, GPRSGX_SIZE, MISC_EXINFO, attribute};
 use crate::sim::registers::{RAX, RBP, RBX, RCX, RSP, flag};
 use crate::sim::{tcs, xsave};
-
-/// AEXNOTIFY, within the reserved word of GPRSGX.
-const NOTIFY_ON_RESUME: u32 = 1 << 24;
 
 /// The addresses of an SSA frame's two regions.
 pub struct Frame {
@@ -97,7 +94,7 @@ impl Entry<'_> {
         let frame = self.check_frame(state, self.tcs.cssa - 1)?;
         let (cpu, key) = self.session.parts();
         let saved: GprSgx = state.epc.read(key, frame.gprsgx);
-        if self.tcs.flags & tcs::AEXNOTIFY != 0 && saved.reserved & NOTIFY_ON_RESUME != 0 {
+        if self.tcs.flags & tcs::AEXNOTIFY != 0 && saved.aex_notify & aex_notify::ENABLED != 0 {
             return self.eenter(state);
         }
         require([saved.rip, saved.fs_base, saved.gs_base].into_iter().all(is_canonical))?;

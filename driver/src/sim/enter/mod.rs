@@ -1,6 +1,8 @@
 //! One ENCLU by the host: EENTER or ERESUME, then traps until an EEXIT or an AEX that the host gets
 //! to see.
 
+#[cfg(feature = "bare-cpu")]
+pub mod any_enclu;
 mod boundary;
 mod stub;
 mod vdso;
@@ -12,7 +14,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use ratel_sgx_arch::secinfo::{R, W, X};
 use ratel_sgx_arch::{leaf, vector};
 
-use super::driver::{State, lock};
+use super::encls::{State, lock};
 use super::fault::{Fault, is_canonical, require};
 use super::instructions::{self, Kind};
 use super::leaves::Leaf;
@@ -27,8 +29,6 @@ use crate::signals;
 pub use stub::run_stub;
 pub use vdso::call_vdso;
 
-const EDECCSSA: u32 = 9;
-
 /// How often an enclave was entered and left.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Transitions {
@@ -37,13 +37,6 @@ pub struct Transitions {
     pub aex: u64,
     /// Pages added on a fault. On hardware each costs an AEX.
     pub eaug: u64,
-}
-
-impl Transitions {
-    /// A rough price on hardware, at a published 13,100 cycles for each round trip.
-    pub fn estimated_cycles(&self) -> u64 {
-        (self.eexit + self.aex + self.eaug) * 13_100
-    }
 }
 
 /// What a trap amounts to.
@@ -127,6 +120,7 @@ impl<'a> Entry<'a> {
                 Event::None => {}
                 Event::Exit => return self.eexit(&mut state),
                 Event::Exception(fault) => {
+                    self.trace(&state, format_args!("fault on {:#x}", fault.address));
                     self.aex(&mut state, Some(fault));
                     return Outcome::Exception(fault);
                 }
@@ -181,6 +175,18 @@ impl<'a> Entry<'a> {
     /// Checks the next instruction before it runs, and counts it towards an injected AEX.
     fn before_step(&mut self, state: &mut State) -> Event {
         let distance = self.distance_from_entry(state);
+        #[cfg(feature = "test-hooks")]
+        if self.model.options.host_words {
+            let ((cpu, key), mut bytes) = (self.session.parts(), [0; instructions::MAX_LENGTH]);
+            let rip = cpu.rip;
+            let (code, is_inside) =
+                (state.epc.fetch(key, rip, &mut bytes), |it| state.epc.contains(it));
+            if let Some((address, size)) = super::host_words::narrow_access(code, cpu, is_inside) {
+                eprintln!(
+                    "ratel: simulator: {rip:#x} reaches {size} bytes of the host's at {address:#x}"
+                );
+            }
+        }
         if self.countdown.is_some_and(|steps| state.injector.fires(steps, distance)) {
             return self.inject(state);
         }
@@ -198,10 +204,17 @@ impl<'a> Entry<'a> {
         self.session.parts().0.rip.wrapping_sub(state.base().wrapping_add(self.tcs.oentry))
     }
 
-    fn inject(&mut self, state: &State) -> Event {
+    fn trace(&mut self, state: &State, what: std::fmt::Arguments) {
         if self.model.options.aex_trace {
-            eprintln!("ratel: simulator: AEX at entry{:+}", self.distance_from_entry(state) as i64);
+            eprintln!(
+                "ratel: simulator: {what} at entry{:+}",
+                self.distance_from_entry(state) as i64
+            );
         }
+    }
+
+    fn inject(&mut self, state: &State) -> Event {
+        self.trace(state, format_args!("AEX"));
         if let Some(signal) = self.model.options.aex_signal {
             signals::raise(signal);
         }
@@ -251,7 +264,17 @@ impl<'a> Entry<'a> {
             require(fault.access() != X)?;
             return Err(fault);
         }
-        state.epc.check(fault.address, fault.access())?;
+        let augmented = state.epc.augmented;
+        let checked = state.epc.check(fault.address, fault.access());
+        if state.epc.augmented != augmented {
+            if state.injector.loses_race(state.threads_inside) {
+                return Err(Fault::page(fault.address, fault.access(), 0));
+            } else if state.identity.flags & attribute::AEXNOTIFY != 0 {
+                // The enclave gets to see the AEX that the driver has answered with EAUG.
+                return Ok(Event::Interrupt);
+            }
+        }
+        checked?;
         if fault.access() == X {
             state.epc.stop_trapping_fetches(fault.address);
         }
@@ -263,6 +286,13 @@ impl<'a> Entry<'a> {
         let (cpu, key) = self.session.parts();
         let (number, augmented) = (cpu.gprs[RAX] as u32, state.epc.augmented);
         let operands = (cpu.gprs[RAX], cpu.rflags);
+        if matches!(number, leaf::EACCEPT | leaf::EACCEPTCOPY)
+            && !state.epc.page(cpu.gprs[RCX]).is_present()
+            && state.injector.loses_race(state.threads_inside)
+            && state.epc.walk(cpu.gprs[RCX], W).is_ok()
+        {
+            return Err(Fault::page(cpu.gprs[RCX], if number == leaf::EACCEPT { R } else { W }, 0));
+        }
         let mut leaf = Leaf { state, key, cpu };
         match number {
             leaf::EEXIT => {
@@ -273,7 +303,7 @@ impl<'a> Entry<'a> {
             leaf::EREPORT => leaf.ereport()?,
             leaf::EGETKEY => leaf.egetkey()?,
             leaf::EACCEPT..=leaf::EACCEPTCOPY if self.model.sgx2 => leaf.page_leaf(number)?,
-            EDECCSSA if self.model.attributes & attribute::AEXNOTIFY != 0 => {
+            leaf::EDECCSSA if self.model.attributes & attribute::AEXNOTIFY != 0 => {
                 require(self.tcs.cssa > 0)?;
                 self.check_frame(state, self.tcs.cssa - 1)?;
                 self.tcs.cssa -= 1;

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::{Entry, Outcome};
 use crate::confine::stub::{self, AtEnclu, ExitState, Request};
-use crate::sim::driver::State;
+use crate::sim::encls::State;
 use crate::sim::registers::{Caller, RCX, as_context, flag};
 use crate::sim::{Model, stop, thread};
 

@@ -7,7 +7,7 @@ use ratel_sgx_arch::leaf;
 
 use super::{Entry, Outcome};
 use crate::device::Run;
-use crate::sim::driver::State;
+use crate::sim::encls::State;
 use crate::sim::epc::page_of;
 use crate::sim::fault::Fault;
 use crate::sim::registers::{Caller, R8, R9, RAX, RBP, RBX, RCX, RDI, RDX, RSI, RSP};

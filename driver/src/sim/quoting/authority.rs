@@ -155,13 +155,13 @@ fn empty_revocation_list(issuer: &Issuer) -> String {
 }
 
 /// Adds what the TCB info and the quoting enclave's identity have in common.
-fn statement(mut fields: Value, levels: &[(Value, &str)]) -> String {
+fn statement(mut fields: Value, levels: &[(Value, &str, &[&str])]) -> String {
     let new_year = |year| Value::from(format!("{year}-01-01T00:00:00Z"));
     fields["issueDate"] = new_year(FIRST_YEAR);
     fields["nextUpdate"] = new_year(LAST_YEAR);
     fields["tcbEvaluationDataNumber"] = 1.into();
     let date = new_year(FIRST_YEAR);
-    let level = |(tcb, status): &_| json!({ "tcb": tcb, "tcbDate": date, "tcbStatus": status });
+    let level = |(tcb, status, advisories): &_| json!({ "tcb": tcb, "tcbDate": date, "tcbStatus": status, "advisoryIDs": advisories });
     fields["tcbLevels"] = levels.iter().map(level).collect();
     fields.to_string()
 }
@@ -183,7 +183,13 @@ pub fn simulated_collateral() -> Value {
         json!({
             "id": "SGX", "version": 3, "fmspc": hex::encode(FMSPC), "pceId": "0000", "tcbType": 0,
         }),
-        &[(level(0), "UpToDate"), (level(-1), "OutOfDate")],
+        &[
+            // What Intel says of real platforms that have all updates.
+            (level(6), "SWHardeningNeeded", &["INTEL-SA-00334", "INTEL-SA-00615"]),
+            (level(5), "SWHardeningNeeded", &["INTEL-SA-00615"]),
+            (level(0), "UpToDate", &[]),
+            (level(-1), "OutOfDate", &[]),
+        ],
     );
     let quoting_enclave = statement(
         json!({
@@ -196,7 +202,7 @@ pub fn simulated_collateral() -> Value {
             "mrsigner": hex::encode(IDENTITY.mrsigner),
             "isvprodid": IDENTITY.isvprodid,
         }),
-        &[(json!({ "isvsvn": IDENTITY.isvsvn }), "UpToDate")],
+        &[(json!({ "isvsvn": IDENTITY.isvsvn }), "UpToDate", &[])],
     );
     json!({
         "root_ca_crl": empty_revocation_list(&authority.root),

@@ -200,6 +200,7 @@ impl<'a> Plan<'a> {
         (choices.sgx, choices.size) = (given.sgx.or(choices.sgx), given.size.or(choices.size));
         (choices.tcs, choices.shared_memory) = (given.tcs.or(choices.tcs), given.shared_memory);
         choices.isolate |= given.isolate;
+        choices.aex_notify |= given.aex_notify;
         if choices.size.is_none() && choices.version() == SgxVersion::Two {
             let backend = options.backend.unwrap_or_else(default_backend);
             let platform = Platform::open(backend, SgxVersion::Two).map_err(Failure::plain)?;

@@ -1,8 +1,9 @@
 //! A key server's file, and its decision on a request.
 
 use super::sources::Sources;
+use crate::attestation::advisories::{self, STATUSES, Source, UP_TO_DATE};
 use crate::attestation::collateral::{self, Collateral};
-use crate::attestation::expectation::{Expectation, STATUSES, UP_TO_DATE};
+use crate::attestation::expectation::Expectation;
 use crate::attestation::genuine::{self, PlatformState};
 use crate::attestation::{pccs::Pccs, quote::Quote};
 use crate::config::hashes;
@@ -43,6 +44,7 @@ struct Release {
     product_id: Option<u16>,
     min_version: u16,
     allow_tcb: Vec<Spanned<String>>,
+    allow_advisories: Vec<Spanned<String>>,
     allow_debug: bool,
     allow_simulated: bool,
 }
@@ -119,13 +121,19 @@ impl Rules {
         let mut keys = Vec::new();
         for name in &request.names {
             let releases = self.releases.iter().filter(|(names, _)| names.contains(name));
-            let objections =
-                releases.map(|(_, expectation)| expectation.compare(&quote, &platform));
+            let objections = releases
+                .map(|(_, expectation)| expectation.compare(&quote, &platform, Source::KeyServer));
             let name_shown = quoted(&name[..name.floor_char_boundary(100)]);
             match objections.min_by_key(Vec::len).as_deref() {
                 Some([]) => keys.push(&self.keys[name][..]),
                 Some(reasons) => {
-                    let reasons = Vec::from_iter(reasons.iter().map(|reason| &reason.message[..]));
+                    // The other remedies are worded for the options of `ratel verify`.
+                    let reasons = Vec::from_iter(reasons.iter().map(|it| match it.code {
+                        "tcb-status" | "advisories" => {
+                            format!("{} ({} in the server's file)", it.message, it.help)
+                        }
+                        _ => it.message.clone(),
+                    }));
                     return Err(format!("the key {name_shown}: {}", reasons.join("; ")));
                 }
                 None => return Err(format!("the key {name_shown} is released to nobody")),
@@ -193,6 +201,10 @@ fn read_release(
             lines.iter().map(check).collect::<Result<Vec<_>, _>>()
         };
     let statuses = Vec::from_iter([UP_TO_DATE].into_iter().chain(STATUSES.map(|(name, _)| name)));
+    let advisory = |line: &Spanned<String>| {
+        advisories::parse(line.get_ref())
+            .map_err(|help| file.error_at(line, "this is no advisory", help))
+    };
     let expectation = Expectation {
         mrenclave: Vec::from_iter(hash(&release.mrenclave)?),
         mrsigner: hash(&release.mrsigner)?,
@@ -205,6 +217,7 @@ fn read_release(
             "there is no such status",
             str::eq_ignore_ascii_case,
         )?,
+        allow_advisory: release.allow_advisories.iter().map(advisory).collect::<Result<_, _>>()?,
         allow_debug: release.allow_debug,
         allow_simulated: release.allow_simulated,
     };

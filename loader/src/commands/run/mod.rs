@@ -11,7 +11,9 @@ pub use policies::PolicyArgs;
 use crate::commands::cli::RunOptions;
 use crate::image::image_file::Listed;
 use crate::util::failure::{Failure, say};
+use ratel_abi::config::Config;
 use ratel_driver::{Backend, Platform};
+use ratel_host::Totals;
 use ratel_host::{Launch, image::Image};
 use std::convert::Infallible;
 use std::path::{self, Path, PathBuf};
@@ -64,6 +66,7 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         jail: options.jail,
         exitless: !options.no_exitless,
         stats: absolute("--stats", options.stats.as_deref())?,
+        totals: if options.stats.is_some() { totals()? } else { Totals::default() },
         log_directory: None,
         aesmd: absolute("--aesmd", options.aesmd.as_deref())?,
         image_settings: Default::default(),
@@ -74,6 +77,22 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         backtrace: options.backtrace,
         profile: None,
         profiles_paths: false,
+    })
+}
+
+fn check_aex_notify(platform: &Platform, config: &Config) -> Result<(), Failure> {
+    match config.has_aex_notify() && !platform.has_aex_notify {
+        true => Err(Failure::new(
+            "the enclave needs AEX-Notify, which this machine lacks",
+            "update the CPU's microcode, or do without `aex_notify`; see `ratel info`",
+        )),
+        false => Ok(()),
+    }
+}
+
+pub fn totals() -> Result<Totals, Failure> {
+    Totals::counting().map_err(|error| {
+        Failure::new(format_args!("cannot keep the run's counts: {error}"), "lift `ulimit -v`")
     })
 }
 

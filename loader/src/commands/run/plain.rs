@@ -56,6 +56,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let launch = super::launch(&options)?;
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
     let image = build_image(&options, &platform, &clients, log_directory.as_deref(), &root)?;
+    super::check_aex_notify(&platform, &image.config)?;
     let policy_options = options.policy.policy_options(&image.config, None)?;
     if options.confine {
         signing::check_confinable(&image.sigstruct)?;
@@ -129,7 +130,7 @@ fn build_image(
 
     let sign = |settings: &Settings| {
         let enclave = Enclave::assemble(settings)?;
-        let unsigned = signing::debug_enclave(enclave.measure(), settings.version);
+        let unsigned = signing::debug_enclave(enclave.measure(), &enclave.config);
         Ok(Image {
             sigstruct: signature_cache::sign(user_keys::debug_key_path().as_deref(), unsigned)?,
             config: enclave.config,

@@ -62,6 +62,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let backend = choose_backend(&options, is_debug)?;
     let version = if config.sgx_version == 1 { SgxVersion::One } else { SgxVersion::Two };
     let platform = Platform::open(backend, version).map_err(Failure::plain)?;
+    super::check_aex_notify(&platform, &config)?;
     if config.enclave_size > platform.max_enclave_size {
         return Err(Failure::new(
             format_args!(
@@ -131,6 +132,7 @@ fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
         (choices.shared_memory.is_some(), "--shared-memory", "shared_memory"),
         (!choices.monitor.is_empty(), "--monitor", "monitors"),
         (choices.isolate, "--isolate", "isolate"),
+        (choices.aex_notify, "--aex-notify", "aex_notify"),
         (!options.clients.is_empty(), "--client and --tool", "clients"),
         (!profiler.is_empty(), "DynamoRIO's flags", "translator_flags"),
     ]);

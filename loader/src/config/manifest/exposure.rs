@@ -38,6 +38,13 @@ pub fn list(schema: &Schema) -> Vec<String> {
         ),
         (schema.run_plain_code, "run code of its own in the enclave, through a plain file".into()),
         (is_public, format!("read and change {PUBLIC_MEMORY}")),
+        (
+            is_public || !schema.plain.is_empty(),
+            "on CPUs with INTEL-SA-00615 or -00657, learn stale data through the program's own \
+             loads and stores to shared mappings"
+                .into(),
+        ),
+        (!schema.aex_notify, "single-step the enclave, since `aex_notify` is off".into()),
         (schema.host_arguments, "add arguments".into()),
         (!variables.is_empty(), format!("set the variables {}", variables.join(", "))),
         (!signals.is_empty(), format!("send {}", signals.join(", "))),

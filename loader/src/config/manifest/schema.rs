@@ -63,9 +63,17 @@ pub struct Schema {
     pub tcs: Option<NonZeroU16>,
     pub shared_memory: Option<Parsed<SharedMemory>>,
     pub isolate: bool,
+    pub aex_notify: bool,
     pub monitors: BTreeMap<String, Spanned<String>>,
     pub clients: Vec<Spanned<StringOrTable<Client>>>,
     pub translator_flags: Option<Spanned<Vec<String>>>,
+}
+
+impl Schema {
+    /// An isolated program that has no use for the public window is kept out of it.
+    pub fn may_map_plain_files(&self) -> bool {
+        !self.isolate || !self.plain.is_empty()
+    }
 }
 
 /// An argument, or a variable's value.

@@ -143,8 +143,7 @@ impl Source {
             policy: &policy.as_ref().map(Bundle::to_bytes).unwrap_or_default(),
             ..Settings::new(&choices, SGX2_DEFAULT_SIZE, &profiler, &clients)?
         };
-        // An isolated program that has no use for the public window is kept out of it.
-        if !schema.isolate || !schema.plain.is_empty() {
+        if schema.may_map_plain_files() {
             settings.flags |= flags::PUBLIC_PLAIN_FILES;
         }
         if schema.debug {
@@ -161,7 +160,7 @@ impl Source {
             let compatibility = evidence::check_enclave(&bundle.policy, &enclave.config, true);
             compatibility.map_err(|failure| self.file.locate(line, failure))?;
         }
-        let mut sigstruct = signing::debug_enclave(enclave.measure(), settings.version);
+        let mut sigstruct = signing::debug_enclave(enclave.measure(), &enclave.config);
         sigstruct.attributes.flags.set(AttributesFlags::DEBUG, schema.debug);
         (sigstruct.isvprodid, sigstruct.isvsvn) = (schema.product_id, schema.security_version);
         let hints = Hints {
@@ -198,6 +197,7 @@ impl Source {
             ),
             monitor: monitor.collect::<Result<_, _>>()?,
             isolate: schema.isolate,
+            aex_notify: schema.aex_notify,
         })
     }
 

@@ -86,32 +86,19 @@ impl Broker {
 
     /// Makes a call mean what it would if the program ran in this process.
     pub fn adjust(&self, call: &mut Call) -> io::Result<()> {
-        let options = match call.number as i64 {
-            libc::SYS_wait4 => &mut call.args[2],
-            libc::SYS_waitid => &mut call.args[3],
-            libc::SYS_timer_create | libc::SYS_clock_nanosleep => {
-                match CpuClock::named(call.args[0] as i32) {
-                    // Linux lets no process time another's thread.
-                    Some(clock)
-                        if clock.is_threads && call.number as i64 == libc::SYS_timer_create =>
-                    {
-                        return errno(libc::EOPNOTSUPP);
-                    }
-                    Some(clock) if clock.is_of_process(std::process::id() as i32) => {
-                        call.args[0] = clock.of(self.jail.as_raw_pid()) as u64;
-                    }
-                    _ => {}
-                }
-                return Ok(());
-            }
-            _ => return Ok(()),
-        };
-        // The jail is the only child that these flags would add.
-        let [all, only_clones] = [libc::__WALL, libc::__WCLONE].map(|flag| u64::from(flag as u32));
-        if *options & (all | only_clones) == only_clones {
-            return errno(libc::ECHILD);
+        if !matches!(call.number as i64, libc::SYS_timer_create | libc::SYS_clock_nanosleep) {
+            return Ok(());
         }
-        *options &= !(all | only_clones);
+        match CpuClock::named(call.args[0] as i32) {
+            // Linux lets no process time another's thread.
+            Some(clock) if clock.is_threads && call.number as i64 == libc::SYS_timer_create => {
+                return errno(libc::EOPNOTSUPP);
+            }
+            Some(clock) if clock.is_of_process(std::process::id() as i32) => {
+                call.args[0] = clock.of(self.jail.as_raw_pid()) as u64;
+            }
+            _ => {}
+        }
         Ok(())
     }
 

@@ -64,7 +64,7 @@ const FREE: &[i64] = &[
     SYS_clone3,
 ];
 
-pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
+pub fn apply(config: &Config, device: RawFd) -> io::Result<()> {
     let own = std::process::id() as i32;
     // Each with the values of its first arguments.
     let narrow: &[(i64, &[i32])] = &[
@@ -89,7 +89,7 @@ pub fn apply(config: &Config, device: Option<RawFd>) -> io::Result<()> {
         flags::PUBLIC_PLAIN_FILES => &[(SYS_recvmsg, &[FD_SOCKET]), (SYS_close, &[PASSED])],
         _ => &[(SYS_recvmsg, &[FD_SOCKET]), (SYS_close, &[PASSED]), (SYS_shmat, &[])],
     };
-    let device = device.as_ref().map(|fd| (SYS_ioctl, std::slice::from_ref(fd)));
+    let device = [(SYS_ioctl, std::slice::from_ref(&device))];
     let free = FREE.iter().map(|number| (*number, &[][..]));
     let allowed = free.chain(narrow.iter().chain(for_public_memory).copied()).chain(device);
 

@@ -8,8 +8,8 @@ use crate::os::call::{self, Outcome};
 use crate::os::error::{Error, failed};
 use crate::os::jail_queue::{InterruptRequests, JailQueue, Message};
 use crate::os::{
-    buffer_pool::BufferPool, cmdline, cpu_time, death_watch, ocall_buffer::OcallBuffer, relay,
-    timers,
+    buffer_pool::BufferPool, cmdline, cpu_time, death_watch, ocall_buffer::OcallBuffer, process,
+    relay, timers,
 };
 use crate::services::profile::recorder::Recorder;
 use crate::services::signed::Run;
@@ -17,7 +17,6 @@ use crate::services::{self, Host, RunConfig, abort};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Start;
 use ratel_abi::ocall::{Fork, MapPublic, Ocall, Op, Protect, Spawn, Syscall, Words, area};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -43,9 +42,10 @@ pub fn main(
     pool: &'static BufferPool,
     first_buffer: u64,
     start: &Start,
+    device: OwnedFd,
     sockets: [OwnedFd; 2],
 ) -> ! {
-    let jail = set_up(run_config, start, sockets).and_then(|host| {
+    let jail = set_up(run_config, start, device, sockets).and_then(|host| {
         let jail = Jail { host, pool, broker: start.pid };
         let first = jail.spawn(0, start.pid, first_buffer);
         first.map_err(failed("start a thread in the jail", HELP))?.wake();
@@ -62,6 +62,7 @@ pub fn main(
 fn set_up(
     run_config: &'static RunConfig,
     start: &Start,
+    device: OwnedFd,
     [watch_socket, fd_socket]: [OwnedFd; 2],
 ) -> Result<&'static Host, Error> {
     let start_time = run_config.recording.now();
@@ -72,16 +73,15 @@ fn set_up(
         run_config.run.as_ref().map_or(Ok(()), Run::keep_from_jail)?;
         run_config.views.lock().clear();
         run_config.shared_usage.map_or(Ok(()), |shared_usage| shared_usage.keep_from_jail())?;
-        let limits = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits })?;
-        death_watch::attach_jail(watch_socket, fd_socket)?;
+        process::raise_descriptor_limit()?;
+        death_watch::attach_jail(watch_socket, fd_socket, device.as_raw_fd())?;
         // So that looking for the program by its name finds only the broker. There may be no /proc.
         let _ = cmdline::show(NAME.to_bytes_with_nul().into(), NAME.count_bytes() as u64 + 1);
         Ok(rustix::thread::set_name(NAME)?)
     };
     drop_inheritance().map_err(failed("set up the jail", HELP))?;
 
-    let runner = run_config.build_enclave(start.first.is_none())?;
+    let runner = run_config.build_enclave(device, start.first.is_none())?;
     let lock_down = || {
         timers::PROFILE.forget();
         timers::HEARTBEAT.repeat_every(HEARTBEAT_NANOSECONDS)?;

@@ -13,6 +13,7 @@ use crate::os::jail_queue::InterruptRequests;
 use crate::os::{buffer_pool::BufferPool, death_watch, ocall_buffer::OcallBuffer, process};
 use crate::services::RunConfig;
 use ratel_abi::messages::Start;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 pub const HELP: &str = "--jail needs seccomp filters, one more process and four more descriptors";
@@ -21,6 +22,7 @@ pub const HELP: &str = "--jail needs seccomp filters, one more process and four 
 pub fn begin(
     run_config: &'static RunConfig,
     start: &Start,
+    device: OwnedFd,
 ) -> Result<(Broker, OcallBuffer), Error> {
     let pool =
         BufferPool::reserve().map_err(failed("reserve the jail's parameter buffers", SPACE))?;
@@ -38,6 +40,7 @@ pub fn begin(
             pool,
             buffer.extent()[0],
             start,
+            device,
             [jails_watch_socket, jails_fd_socket],
         )
     };

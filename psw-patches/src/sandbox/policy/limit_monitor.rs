@@ -6,7 +6,7 @@ use crate::os::{call, cmdline, errno, process, relay};
 use crate::services::shared_usage::{Entry, SharedUsage, Total};
 use ratel_abi::ocall::tick;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, getrlimit, pidfd_open, setrlimit};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
@@ -43,9 +43,8 @@ pub fn start(
 fn monitor(shared_usage: &SharedUsage, interval: Option<Duration>, hidden: &HiddenFds) {
     relay::pass_all_signals_on();
     process::close_all_but(&[hidden.message_descriptor()], 0..RawFd::MAX);
-    let limits = getrlimit(Resource::Nofile);
     // It can do its work without any of these.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limits.maximum, ..limits });
+    let _ = process::raise_descriptor_limit();
     let _ =
         (rustix::process::setsid(), rustix::process::chdir("/"), rustix::thread::set_name(NAME));
     let _ = cmdline::show(NAME.to_bytes_with_nul().into(), NAME.count_bytes() as u64 + 1);

@@ -156,6 +156,11 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
             buffer.post([libc::SIGSEGV as u64, 1, 8]);
             buffer.post([libc::SIGILL as u64, u64::from(libc::SI_QUEUE as u32), 0]);
         }
+        (_, Some(libc::SYS_getppid)) if let Some(page) = setting("hide-page") => {
+            let page: u64 = page.parse().expect("the test gives an address");
+            let enclave = &host.runner().expect("there is no jail").enclave;
+            enclave.protect(page..page + 4096, libc::PROT_NONE).expect("it lies in the enclave");
+        }
         (_, Some(libc::SYS_getppid)) if does("stray-entries") => enter_out_of_turn(host, buffer),
         (Some(Op::ReadView), _) if does("long-page-in") => {
             buffer.set(area::RESULT, result + args[2])

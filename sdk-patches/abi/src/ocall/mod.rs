@@ -38,13 +38,16 @@ pub mod entry {
     pub const HINT_FAULT: u64 = 1;
     /// Another thread is waiting for a TCS.
     pub const HINT_YIELD: u64 = 2;
+    /// RSI beside a hint. Under AEX-Notify, an entry without this is taken for an ERESUME.
+    pub const WITH_HINT: u64 = 1;
 }
 
 /// RDI at EEXIT.
 pub mod exit {
     /// The thread is parked, with a request in its area. The TCS is free.
     pub const OCALL: u64 = 1;
-    /// The primary handler is done, so ERESUME; or the start is, so enter thread 0.
+    /// The primary handler is done, so ERESUME; or the start is, so enter thread 0. RSI is 0, or a
+    /// page that could not be accepted, whose entry in the page tables the host is to drop.
     pub const HANDLED: u64 = 2;
     /// The enclave was in no state to take this entry, and ignored it.
     pub const REFUSED: u64 = 3;

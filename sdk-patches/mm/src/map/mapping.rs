@@ -1,5 +1,6 @@
 //! Changes to the map: `mmap`, `munmap`, `mprotect`, `brk` and the stack.
 
+use super::spares::Fate;
 use super::{Backing, Label, Marks, Memory, Pager, Prot, Region, Zone, intersect, page_ceil, size};
 use core::ops::Range;
 use ratel_sgx_arch::PAGE_SIZE;
@@ -52,9 +53,8 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Makes a mapping in place of whatever is in `range`. A public one is already the host's.
     pub fn map(&mut self, range: Range<u64>, region: Region) {
-        self.forget(&range);
-        self.record(range.clone(), region.clone());
-        self.offer_spares(&range, &region);
+        self.forget(&range, Fate::Emptied);
+        self.record(range.clone(), region);
         self.settle(range);
     }
 
@@ -77,7 +77,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         if range.is_empty() || !self.regions.overlaps(&range) {
             return;
         }
-        self.forget(&range);
+        self.forget(&range, Fate::Unmapped);
         match zone {
             Zone::Public => self.pager.unmap_public(range),
             _ => self.settle(range),
@@ -142,7 +142,7 @@ impl<P: Pager + ?Sized> Memory<P> {
                     self.pager.retranslate(piece.clone());
                 }
                 self.write_back(&piece);
-                self.release(&piece);
+                self.release(&piece, Fate::Emptied);
                 self.settle(piece);
             }
         }
@@ -151,7 +151,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     /// Makes zeros of shared memory that has no file, for MADV_REMOVE.
     pub fn erase(&mut self, range: Range<u64>) {
         self.pager.retranslate(range.clone());
-        self.release(&range);
+        self.release(&range, Fate::Emptied);
         self.settle(range);
     }
 
@@ -235,8 +235,16 @@ impl<P: Pager + ?Sized> Memory<P> {
             Zone::Public => self.bounds(zone),
         };
         let within = intersect(&within, &(0..end));
-        let mut gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
-        gaps.find(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end)
+        let gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
+        let mut places =
+            gaps.filter(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end);
+        // Another thread may be at work for a long time on the pages that it has just unmapped.
+        let highest = places.next()?;
+        [highest.clone()]
+            .into_iter()
+            .chain(places)
+            .find(|it| !self.pager.is_changing(it))
+            .or(Some(highest))
     }
 
     /// Enters a region in free space.
@@ -250,9 +258,9 @@ impl<P: Pager + ?Sized> Memory<P> {
     }
 
     /// Takes `range` out of the map, and its contents out of the pages.
-    pub(super) fn forget(&mut self, range: &Range<u64>) {
+    pub(super) fn forget(&mut self, range: &Range<u64>, fate: Fate) {
         self.write_back(range);
-        self.release(range);
+        self.release(range, fate);
         if self.zone_of(range) != Some(Zone::Translator) {
             let mapped = self.regions.overlapping(range).map(|(r, _)| size(&intersect(r, range)));
             self.mapped_bytes -= mapped.sum::<u64>();

@@ -24,7 +24,7 @@ pub use region::{Backing, FileIdentity, FileRef, Label, MappedFile, Marks, Prot,
 pub use remap::Destination;
 pub use usage::{Resident, Usage};
 
-use alloc::{boxed::Box, vec::Vec};
+use alloc::{boxed::Box, collections::VecDeque, vec::Vec};
 use core::ops::Range;
 use paging::Page;
 use rangemap::{RangeMap, RangeSet};
@@ -45,8 +45,18 @@ pub trait Pager: Send {
     fn load(&mut self, address: u64, into: &mut [u8]);
     /// Has the translator forget what it knows of these pages.
     fn retranslate(&mut self, range: Range<u64>);
-    /// Whether anyone but the caller could be writing to pages.
-    fn has_other_threads(&self) -> bool;
+    /// Opens or closes present pages in the host's page tables, which is far cheaper than in the
+    /// EPCM, but only the host's word. SGX2 only.
+    fn set_reachable(&mut self, range: Range<u64>, is_reachable: bool);
+    /// A pager may put off changes until the map is unlocked. This waits for those in `range`.
+    fn finish_changes(&mut self, _range: &Range<u64>) {}
+    fn is_changing(&self, _range: &Range<u64>) -> bool {
+        false
+    }
+    /// What the holder of the map's lock must do once it has unlocked.
+    fn take_deferred(&mut self) -> Option<Box<dyn FnOnce()>> {
+        None
+    }
     /// How many bytes of the program's are now in.
     fn note_resident(&mut self, _bytes: u64) {}
 
@@ -75,6 +85,8 @@ pub struct Memory<P: ?Sized> {
     /// The pages that are present.
     pages: RangeMap<u64, Page>,
     spares: spares::Spares,
+    /// Absent pages that have been touched in vain, the oldest first.
+    wild_touches: VecDeque<u64>,
     /// Mappings go below this, top down. The stack is above it.
     mapping_ceiling: u64,
     heap: Range<u64>,
@@ -97,6 +109,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             free: RangeSet::new(),
             pages: RangeMap::new(),
             spares: spares::Spares::default(),
+            wild_touches: VecDeque::new(),
             mapping_ceiling: config.program.end,
             heap: 0..0,
             mapped_bytes: 0,
@@ -141,6 +154,10 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     pub fn committed_bytes(&self) -> u64 {
         self.pages.iter().map(|(range, _)| size(range)).sum()
+    }
+
+    pub(crate) fn pager(&mut self) -> &mut P {
+        &mut self.pager
     }
 
     fn grows_on_demand(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Keeps the pages in step with the map.
 
+use super::spares::Fate;
 use super::{
     Access, Backing, Memory, Pager, Prot, Region, Zone, intersect, page_ceil, page_floor, pieces,
     size,
@@ -8,9 +9,16 @@ use alloc::vec::Vec;
 use core::{mem, ops::Range};
 use ratel_sgx_arch::PAGE_SIZE;
 
-/// A fault brings in at least this much, and more when it continues a run of pages.
+/// A second fault in a block of this size brings in all of it, and more when it continues a run of
+/// pages.
 const MIN_BATCH: u64 = 64 << 10;
 const MAX_BATCH: u64 = 1 << 20;
+
+/// Such a mapping of a file is likely a library's, whose pages are used together.
+const SMALL_FILE: u64 = 8 << 20;
+
+/// A program that keeps faulting on the same few guard pages does not pay for their removal.
+const MOST_WILD_TOUCHES: usize = 64;
 
 /// File contents move in pieces of this size.
 const STAGING_SIZE: u64 = 256 << 10;
@@ -67,6 +75,7 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Makes the pages of `range` ready for an access, or says where and why it must fault.
     pub fn prepare(&mut self, range: Range<u64>, access: Access) -> Result<(), (u64, Violation)> {
+        self.pager.finish_changes(&range);
         let mut address = range.start;
         while address < range.end {
             let (mapped, region) = self.region(address).ok_or((address, Violation::Unmapped))?;
@@ -92,7 +101,8 @@ impl<P: Pager + ?Sized> Memory<P> {
                     address = end;
                 }
                 _ => {
-                    let batch = intersect(&self.batch_around(address, range.end, region), mapped);
+                    let batch =
+                        intersect(&self.batch_around(address, range.end, mapped, region), mapped);
                     self.fill(&batch, &region.clone());
                     if !self.is_current(address) {
                         return Err((address, Violation::BeyondFile));
@@ -114,20 +124,45 @@ impl<P: Pager + ?Sized> Memory<P> {
         self.pages.get(&address).is_some_and(|page| page.current)
     }
 
-    /// The pages to bring in for an access that starts on a missing one and ends at `end`.
-    fn batch_around(&self, address: u64, end: u64, region: &Region) -> Range<u64> {
-        if let (Some(spare), None) = (self.spares.run_at(address), region.backing.file()) {
-            let page = page_floor(address);
-            return intersect(spare, &(page.saturating_sub(MAX_BATCH)..page + MAX_BATCH));
+    /// After a fault that ends in a signal. The driver has added a page there all the same, and only
+    /// the enclave can have that removed.
+    pub fn note_wild_touch(&mut self, address: u64) {
+        let (page, managed) =
+            (page_floor(address), self.config.program.start..self.config.translator_heap.end);
+        if self.grows_on_demand() && managed.contains(&page) && !self.wild_touches.contains(&page) {
+            self.wild_touches.push_back(page);
         }
-        let start = address & !(MIN_BATCH - 1);
-        let end = end.min(start + (1 << 40)).next_multiple_of(MIN_BATCH);
+        if self.wild_touches.len() > MOST_WILD_TOUCHES
+            && let Some(oldest) =
+                self.wild_touches.pop_front().filter(|it| !self.pages.contains_key(it))
+        {
+            self.pager.add(oldest..oldest + PAGE_SIZE, Prot::NONE, None);
+            self.pager.remove(oldest..oldest + PAGE_SIZE);
+        }
+    }
+
+    /// The pages to bring in for an access that starts on a missing one and ends at `end`.
+    fn batch_around(
+        &self,
+        address: u64,
+        end: u64,
+        mapped: &Range<u64>,
+        region: &Region,
+    ) -> Range<u64> {
+        let (page, start) = (page_floor(address), address & !(MIN_BATCH - 1));
+        let end = end.min(start + (1 << 40));
+        let near = start.min(page - PAGE_SIZE)..(start + MIN_BATCH).max(page + 2 * PAGE_SIZE);
+        let is_library = region.backing.file().is_some()
+            && (region.prot.contains(Prot::EXEC) || size(mapped) <= SMALL_FILE);
+        if !is_library && !self.pages.overlapping(&near).any(|(_, page)| page.current) {
+            return page..end.next_multiple_of(PAGE_SIZE);
+        }
+        let end = end.next_multiple_of(MIN_BATCH);
         // A run that has grown this way will likely go on: a quarter more wastes little.
         let more = |neighbour: u64| {
             let run = self.pages.get_key_value(&neighbour).filter(|(_, page)| page.current);
             run.map_or(0, |(run, _)| (size(run) / 4).min(MAX_BATCH) & !(MIN_BATCH - 1))
         };
-        let page = page_floor(address);
         start.saturating_sub(more(page + PAGE_SIZE))..end + more(page - PAGE_SIZE)
     }
 
@@ -145,6 +180,7 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Does what cannot wait for a fault, after the map has changed in `range`.
     pub(super) fn settle(&mut self, range: Range<u64>) {
+        self.settle_spares(&range);
         // The translator commits what it is about to use. On SGX1 the host could hide a fault, and
         // so show the program zeros in place of a file.
         if self.in_translator(&range) || !self.grows_on_demand() {
@@ -210,16 +246,11 @@ impl<P: Pager + ?Sized> Memory<P> {
         let part = |of: &Range<u64>| {
             contents.map(|all| &all[(of.start - range.start) as usize..][..size(of) as usize])
         };
-        // Another thread could see a spare page before its contents were in.
-        if contents.is_some() {
-            self.remove_spares(&range);
-        }
-        let (absent, spare) = (Vec::from_iter(self.pages.gaps(&range)), self.spares.take(&range));
+        self.take_spares(&range);
+        let absent = Vec::from_iter(self.pages.gaps(&range));
         for (run, page) in pieces(&self.pages, &range) {
-            if !spare.contains(&run) {
-                self.set_rights(&run, |rights| rights | Prot::READ_WRITE);
-                self.pager.store(run.clone(), part(&run));
-            }
+            self.set_rights(&run, |rights| rights | Prot::READ_WRITE);
+            self.pager.store(run.clone(), part(&run));
             let rights = if self.in_translator(&run) { page.rights | rights } else { rights };
             self.set_rights(&run, |_| rights);
             self.pages.insert(run, Page { rights, current: true });
@@ -232,10 +263,11 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Ends the contents of `range`. Most of the program's pages go back on SGX2; others await
     /// reuse.
-    pub(super) fn release(&mut self, range: &Range<u64>) {
+    pub(super) fn release(&mut self, range: &Range<u64>, fate: Fate) {
+        self.pager.finish_changes(range);
         self.count_departure(range);
         if self.grows_on_demand() && !self.in_translator(range) {
-            self.retire(range);
+            self.retire(range, fate);
         } else {
             for (run, page) in pieces(&self.pages, range) {
                 self.pages.insert(run, Page::stale(page.rights));
@@ -255,6 +287,7 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Gives the current pages of `range` the rights that `region` now has.
     pub(super) fn apply_rights(&mut self, range: &Range<u64>, region: &Region) {
+        self.pager.finish_changes(range);
         let wanted = self.clean_rights(range, region);
         // Narrowing costs an exit, and the translator is trusted: its own pages only widen.
         let kept = if self.in_translator(range) { Prot::all() } else { Prot::NONE };

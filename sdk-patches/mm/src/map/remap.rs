@@ -107,7 +107,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             self.pager.move_public(kept.clone(), new.clone())?;
         }
         self.write_back(&kept);
-        self.forget(&new);
+        self.forget(&new, super::spares::Fate::Emptied);
         let moved =
             Region { backing: region.backing.moved(old.start, new.start), ..region.clone() };
         self.record(new.clone(), moved.clone());

@@ -1,107 +1,120 @@
 //! Pages that the program has given up, kept on SGX2 for its next use of their addresses.
 //!
-//! A spare page holds zeros and has no rights, so it faults as an absent one does. It comes back by
-//! one EMODPE, which needs neither the host nor the kernel.
+//! A spare page keeps its rights in the EPCM, and only the host's page tables close it. A host that
+//! cheats can so hide the fault of a program that touches unmapped memory, and no more: no mapping
+//! ever lies over a spare, which is zeroed or removed as one is made.
 
-use super::forking::is_blank;
 use super::paging::Page;
-use super::{Memory, Pager, Prot, Region, intersect, pieces, size};
-use alloc::vec::Vec;
+use super::{Memory, Pager, Prot, intersect, pieces, size};
+use alloc::{collections::VecDeque, vec::Vec};
 use core::ops::Range;
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 const MOST_SPARE_BYTES: u64 = 8 << 20;
+const REMEMBERED_DISCARDS: usize = 16;
 
-/// A new mapping up to this size gets its spare pages at once, which saves a fault.
-const SMALL_MAPPING: u64 = 256 << 10;
+/// What becomes of the mapping whose pages are given up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fate {
+    Unmapped,
+    /// Or it is replaced. Pages that are kept then count as the program's again, so that is only
+    /// for those that it keeps coming back to.
+    Emptied,
+}
 
 #[derive(Default)]
 pub(super) struct Spares {
-    ranges: RangeSet<u64>,
+    /// Whether each is still open, as it is until the change of the map is complete.
+    ranges: RangeMap<u64, bool>,
     bytes: u64,
+    discarded: VecDeque<Range<u64>>,
+    kept_in_mappings: RangeSet<u64>,
 }
 
 impl Spares {
-    fn within(&self, range: &Range<u64>) -> Vec<Range<u64>> {
-        self.ranges.overlapping(range).map(|run| intersect(run, range)).collect()
-    }
-
-    /// The pages of `range` are to be used or removed.
-    pub fn take(&mut self, range: &Range<u64>) -> Vec<Range<u64>> {
-        let taken = self.within(range);
-        for run in &taken {
-            self.bytes -= size(run);
-            self.ranges.remove(run.clone());
+    fn is_worth_keeping(&mut self, run: &Range<u64>) -> bool {
+        let is_repeated = self.discarded.iter().any(|old| !intersect(old, run).is_empty());
+        self.discarded.truncate(REMEMBERED_DISCARDS);
+        self.discarded.push_front(run.clone());
+        let kept = self.kept_in_mappings.iter().cloned().chain(self.kept_in_mappings.gaps(run));
+        let is_kept = is_repeated && kept.map(|it| size(&it)).sum::<u64>() <= MOST_SPARE_BYTES;
+        if is_kept {
+            self.kept_in_mappings.insert(run.clone());
         }
-        taken
-    }
-
-    pub fn run_at(&self, address: u64) -> Option<&Range<u64>> {
-        self.ranges.get(&address)
+        is_kept
     }
 }
 
 impl<P: Pager + ?Sized> Memory<P> {
     /// Makes spares of the writable pages of `range`, as far as there is room, and removes the
-    /// rest.
-    pub(super) fn retire(&mut self, range: &Range<u64>) {
+    /// rest. [`Self::settle_spares`] must follow.
+    pub(super) fn retire(&mut self, range: &Range<u64>, fate: Fate) {
         let (mut room, mut kept, mut dropped) = (MOST_SPARE_BYTES, Vec::new(), RangeSet::new());
+        if fate == Fate::Unmapped {
+            self.spares.kept_in_mappings.remove(range.clone());
+        }
         // Mappings are placed from the top, so the highest pages are the first to be wanted again.
         for (run, page) in pieces(&self.pages, range).into_iter().rev().filter(|it| it.1.current) {
-            let bytes = if page.rights == Prot::READ_WRITE { size(&run).min(room) } else { 0 };
-            let edge = run.end - bytes;
-            room -= bytes;
+            let is_wanted = page.rights == Prot::READ_WRITE
+                && (fate == Fate::Unmapped || self.spares.is_worth_keeping(&run));
+            let edge = run.end - if is_wanted { size(&run).min(room) } else { 0 };
+            room -= run.end - edge;
             kept.extend(Some(edge..run.end).filter(|part| !part.is_empty()));
             dropped.extend(Some(run.start..edge).filter(|part| !part.is_empty()));
         }
         dropped.into_iter().for_each(|run| self.remove_pages(run));
-        self.limit_spares(room);
-        kept.into_iter().for_each(|run| self.make_spare(run));
+        if fate == Fate::Unmapped {
+            self.limit_spares(room);
+        }
+        for run in kept {
+            self.pages.insert(run.clone(), Page::stale(Prot::READ_WRITE));
+            self.spares.bytes += size(&run);
+            self.spares.ranges.insert(run, true);
+        }
     }
 
-    fn make_spare(&mut self, run: Range<u64>) {
-        self.pager.store(run.clone(), None);
-        if self.pager.has_other_threads() {
-            // One of them may have written since.
-            self.set_rights(&run, |_| Prot::READ);
-            let mut are_blank = true;
-            self.in_stages(run.clone(), |memory, stage, buffer| {
-                memory.pager.load(stage.start, buffer);
-                are_blank = buffer.as_chunks().0.iter().all(is_blank);
-                are_blank
-            });
-            if !are_blank {
-                return self.remove_pages(run);
+    /// After the map has changed in `range`.
+    pub(super) fn settle_spares(&mut self, range: &Range<u64>) {
+        for (run, is_open) in pieces(&self.spares.ranges, range) {
+            for gap in Vec::from_iter(self.regions.gaps(&run).filter(|_| is_open)) {
+                self.pager.set_reachable(gap.clone(), false);
+                self.spares.ranges.insert(gap, false);
+            }
+            for (piece, region) in self.regions_in(&run) {
+                match region.is_plain() {
+                    true => self.install(piece, Prot::READ_WRITE, None),
+                    false => self.remove_spare(piece),
+                }
             }
         }
-        self.set_rights(&run, |_| Prot::NONE);
-        self.pages.insert(run.clone(), Page::stale(Prot::NONE));
-        self.spares.bytes += size(&run);
-        self.spares.ranges.insert(run);
+    }
+
+    /// The spares in `range` are to be used or removed.
+    pub(super) fn take_spares(&mut self, range: &Range<u64>) {
+        for (run, is_open) in pieces(&self.spares.ranges, range) {
+            if !is_open {
+                self.pager.set_reachable(run.clone(), true);
+            }
+            self.spares.bytes -= size(&run);
+            self.spares.ranges.remove(run);
+        }
     }
 
     pub(super) fn limit_spares(&mut self, bytes: u64) {
         while self.spares.bytes > bytes {
-            let lowest = self.spares.ranges.first().expect("there are some").clone();
-            self.remove_spares(&lowest);
+            let (lowest, _) = self.spares.ranges.first_range_value().expect("there are some");
+            let excess = (self.spares.bytes - bytes).min(size(lowest));
+            self.remove_spare(lowest.start..lowest.start + excess);
         }
     }
 
-    pub(super) fn remove_spares(&mut self, range: &Range<u64>) {
-        self.spares.take(range).into_iter().for_each(|run| self.remove_pages(run));
+    fn remove_spare(&mut self, run: Range<u64>) {
+        self.take_spares(&run);
+        self.remove_pages(run);
     }
 
     fn remove_pages(&mut self, run: Range<u64>) {
         self.pager.remove(run.clone());
         self.pages.remove(run);
-    }
-
-    /// For a mapping that has just been made.
-    pub(super) fn offer_spares(&mut self, range: &Range<u64>, region: &Region) {
-        if region.is_plain() && size(range) <= SMALL_MAPPING {
-            for run in self.spares.within(range) {
-                self.install(run, Prot::READ_WRITE, None);
-            }
-        }
     }
 }

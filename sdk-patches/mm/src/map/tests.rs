@@ -4,7 +4,7 @@ use super::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ratel_abi::config::Span;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 const PAGE: usize = PAGE_SIZE as usize;
@@ -17,9 +17,21 @@ const GARBAGE: u8 = 0xee;
 #[derive(Default)]
 struct StrictPager {
     pages: BTreeMap<u64, (Prot, u8)>,
-    has_other_threads: bool,
-    /// Another thread writes to this page whenever it has been zeroed.
-    contended: Option<u64>,
+    /// In the host's page tables.
+    closed: BTreeSet<u64>,
+    /// How many pages have been added, removed or given other rights.
+    changes: u64,
+}
+
+impl StrictPager {
+    fn change(&mut self, range: &Range<u64>) {
+        assert_eq!(self.closed.range(range.clone()).next(), None, "a leaf would fault there");
+        self.changes += size(range) / PAGE_SIZE;
+    }
+
+    fn allows(&self, page: u64, right: Prot) -> bool {
+        !self.closed.contains(&page) && self.pages.get(&page).is_some_and(|it| it.0.contains(right))
+    }
 }
 
 fn each_page(range: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
@@ -28,6 +40,7 @@ fn each_page(range: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
 
 impl Pager for StrictPager {
     fn add(&mut self, range: Range<u64>, rights: Prot, contents: Option<&[u8]>) {
+        self.change(&range);
         assert!(contents.is_none_or(|bytes| bytes.as_ptr().align_offset(PAGE) == 0));
         for (index, page) in each_page(range) {
             let byte = contents.map_or(0, |bytes| bytes[index * PAGE]);
@@ -36,10 +49,12 @@ impl Pager for StrictPager {
     }
 
     fn remove(&mut self, range: Range<u64>) {
+        self.change(&range);
         each_page(range).for_each(|(_, page)| assert!(self.pages.remove(&page).is_some()));
     }
 
     fn set_rights(&mut self, range: Range<u64>, from: Prot, to: Prot) {
+        self.change(&range);
         for (_, page) in each_page(range) {
             assert_eq!(core::mem::replace(&mut self.pages.get_mut(&page).unwrap().0, to), from);
         }
@@ -47,25 +62,28 @@ impl Pager for StrictPager {
 
     fn store(&mut self, range: Range<u64>, contents: Option<&[u8]>) {
         for (index, page) in each_page(range) {
-            let (rights, byte) = self.pages.get_mut(&page).unwrap();
-            assert!(rights.contains(Prot::WRITE));
-            let zero = if self.contended == Some(page) { GARBAGE } else { 0 };
-            *byte = contents.map_or(zero, |bytes| bytes[index * PAGE]);
+            assert!(self.allows(page, Prot::WRITE));
+            self.pages.get_mut(&page).unwrap().1 = contents.map_or(0, |bytes| bytes[index * PAGE]);
         }
     }
 
     fn load(&mut self, address: u64, into: &mut [u8]) {
         for (index, page) in each_page(address..address + into.len() as u64) {
-            let (rights, byte) = self.pages[&page];
-            assert!(rights.contains(Prot::READ));
-            into[index * PAGE..][..PAGE].fill(byte);
+            assert!(self.allows(page, Prot::READ));
+            into[index * PAGE..][..PAGE].fill(self.pages[&page].1);
         }
     }
 
     fn retranslate(&mut self, _: Range<u64>) {}
 
-    fn has_other_threads(&self) -> bool {
-        self.has_other_threads
+    fn set_reachable(&mut self, range: Range<u64>, is_reachable: bool) {
+        for (_, page) in each_page(range) {
+            assert!(if is_reachable {
+                self.closed.remove(&page)
+            } else {
+                self.closed.insert(page)
+            });
+        }
     }
 
     fn protect_public(&mut self, _: Range<u64>, _: Prot) -> Result<(), Errno> {
@@ -253,9 +271,7 @@ impl Trial {
     fn touch(&mut self, page: u64, write: Option<u8>) {
         let (access, right) =
             if write.is_some() { (Access::Write, Prot::WRITE) } else { (Access::Read, Prot::READ) };
-        let allowed = |memory: &Memory<StrictPager>| {
-            memory.pager.pages.get(&page).is_some_and(|it| it.0.contains(right))
-        };
+        let allowed = |memory: &Memory<StrictPager>| memory.pager.allows(page, right);
         let outcome = if allowed(&self.memory) {
             Ok(())
         } else {
@@ -314,9 +330,10 @@ proptest! {
         let mut trial = Trial { memory: new_memory(version), model: BTreeMap::new(), files: Vec::new() };
         for (step, first, count, prot) in steps {
             let range = BASE + first * PAGE_SIZE..BASE + PAGES.min(first + count) * PAGE_SIZE;
-            trial.memory.pager.has_other_threads = first % 2 == 0;
             trial.take(step, range, Prot::from_bits_truncate(prot));
             prop_assert_eq!(trial.memory.mapped_bytes, trial.model.len() as u64 * PAGE_SIZE);
+            // The host's word closes only what is not mapped.
+            prop_assert!(trial.memory.pager.closed.iter().all(|page| !trial.model.contains_key(page)));
             let usage = trial.memory.usage();
             let listing = String::from_utf8(trial.memory.detailed_listing().unwrap()).unwrap();
             prop_assert_eq!(sum_of("Size:", &listing), usage.mapped);
@@ -332,8 +349,7 @@ proptest! {
             prop_assert_eq!(&*file.1.lock().unwrap(), expected);
             prop_assert_eq!(Arc::strong_count(file), 1);
         }
-        let mut left = trial.memory.pager.pages.range(all);
-        prop_assert!(left.all(|(_, (rights, byte))| rights.is_empty() && (version == 1 || *byte == 0)));
+        prop_assert!(each_page(all).all(|(_, page)| !trial.memory.pager.allows(page, Prot::READ)));
         trial.memory.clear();
         prop_assert!(version == 1 || trial.memory.pager.pages.range(BASE..BASE + PAGES * PAGE_SIZE).count() == 0);
     }
@@ -353,16 +369,44 @@ fn the_translator_widens_its_pages_but_never_narrows_them() {
     }
 }
 
+fn map_and_fill(memory: &mut Memory<StrictPager>, pages: &Range<u64>) {
+    memory.map(pages.clone(), Region::new(Prot::READ_WRITE, Backing::Zeros(None)));
+    memory.prepare(pages.clone(), Access::Write).unwrap();
+}
+
 #[test]
-fn a_write_that_races_with_unmapping_never_reaches_the_next_mapping() {
-    // The second is the control, in which the pager keeps quiet about the writer.
-    for (has_other_threads, expected) in [(true, 0), (false, GARBAGE)] {
-        let (mut memory, pages) = (new_memory(2), BASE..BASE + 3 * PAGE_SIZE);
-        (memory.pager.has_other_threads, memory.pager.contended) = (has_other_threads, Some(BASE));
-        for _ in 0..2 {
-            memory.map(pages.clone(), Region::new(Prot::READ_WRITE, Backing::Zeros(None)));
-            memory.prepare(pages.clone(), Access::Write).unwrap();
-        }
-        assert_eq!(memory.pager.pages[&BASE].1, expected);
+fn a_write_to_an_unmapped_page_never_reaches_the_next_mapping() {
+    let (mut memory, pages) = (new_memory(2), BASE..BASE + 3 * PAGE_SIZE);
+    map_and_fill(&mut memory, &pages);
+    memory.unmap(Zone::Program, pages.clone());
+    memory.pager.pages.get_mut(&BASE).unwrap().1 = GARBAGE;
+    map_and_fill(&mut memory, &pages);
+    assert_eq!(memory.pager.pages[&BASE].1, 0);
+}
+
+#[test]
+fn pages_that_are_given_up_in_a_loop_stay_as_they_are() {
+    let pages = BASE..BASE + 32 * PAGE_SIZE;
+    type GiveUp = fn(&mut Memory<StrictPager>, Range<u64>);
+    let ways: [GiveUp; 2] = [|memory, pages| memory.unmap(Zone::Program, pages), Memory::discard];
+    for give_up in ways {
+        let mut memory = new_memory(2);
+        let changes = [(); 4].map(|()| {
+            map_and_fill(&mut memory, &pages);
+            give_up(&mut memory, pages.clone());
+            memory.pager.changes
+        });
+        assert_eq!(changes[1], changes[3]);
     }
+}
+
+#[test]
+fn a_scattered_touch_takes_one_page() {
+    let mut memory = new_memory(2);
+    memory.map(BASE..BASE + PAGES * PAGE_SIZE, Region::new(Prot::READ_WRITE, Backing::Zeros(None)));
+    let changes = [0, 16, 32, 34].map(|page| BASE + page * PAGE_SIZE).map(|address| {
+        memory.prepare(address..address + 1, Access::Write).unwrap();
+        memory.pager.changes
+    });
+    assert_eq!(changes, [1, 2, 3, 18]);
 }

@@ -4,7 +4,7 @@ use core::arch::{asm, global_asm};
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_abi::ocall::REPORT_SIZE;
-use ratel_sgx_arch::{PAGE_SIZE, enclu_page_loop, leaf, secinfo};
+use ratel_sgx_arch::{GprSgx, PAGE_SIZE, enclu_page_loop, leaf, secinfo};
 
 static PAGES_ACCEPTED: AtomicU64 = AtomicU64::new(0);
 
@@ -21,6 +21,17 @@ global_asm!(
     "ratel_page_loop: jmp 6b",
     ".popsection",
 );
+
+unsafe extern "C" {
+    static ratel_enclu: u8;
+}
+
+/// The page, if these are the registers of a leaf that is about to change one.
+pub(super) fn page_being_changed(saved: &GprSgx) -> Option<u64> {
+    let [rax, rcx, ..] = saved.gprs;
+    let is_page_leaf = (leaf::EACCEPT..=leaf::EACCEPTCOPY).contains(&(rax as u32));
+    (saved.rip == &raw const ratel_enclu as u64 && is_page_leaf).then_some(rcx)
+}
 
 #[repr(C, align(64))]
 struct SecInfo([u64; 8]);

@@ -3,14 +3,16 @@
 //! An AEX can strike at any instruction here. The primary handler then changes nothing but the
 //! thread's `work_pending` flag, which the way back to the guest looks at last of all.
 
+use super::notification::{Prefetch, Resumption};
+use super::ssa::SsaFrame;
 use super::thread::{THREADS, ThreadControl, state};
-use core::arch::global_asm;
+use core::arch::{asm, global_asm};
 use core::mem::offset_of;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use ratel_abi::config::{Config, defence, tcs_slot};
 use ratel_abi::ocall::{MAX_THREADS, entry, exit};
-use ratel_sgx_arch::leaf;
+use ratel_sgx_arch::{EXITINFO_VALID, GprSgx, PAGE_SIZE, aex_notify, leaf};
 use ratel_task::{Thread, ThreadState};
 use ratel_x86::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
 
@@ -25,6 +27,9 @@ pub(super) mod local {
     /// While the primary handler runs, where it has saved the host's RIP, RBP and RSP. Otherwise 0.
     pub const HANDLER_FRAME: u64 = 48;
     pub const SHORT_GATE: u64 = ratel_abi::gate::short::OFFSET;
+    /// A bit for each hint that has come during a notification.
+    pub const DEFERRED_HINTS: u64 = 0x3f8;
+    pub const RESUMPTION: u64 = 0x400;
 }
 
 /// With every status flag already set, no operation's timing depends on whether it sets one.
@@ -33,6 +38,12 @@ const ENTRY_MXCSR: u32 = DEFAULT_MXCSR | 0x3f;
 const XMM_OFFSET: usize = 160;
 const BOOT_STACK_SIZE: usize = 32 << 10;
 const CONTEXT: usize = offset_of!(ThreadControl, local) + offset_of!(ThreadState, context);
+const GPRSGX: u64 = tcs_slot::SSA + offset_of!(SsaFrame, saved) as u64;
+
+const _: () = assert!(local::RESUMPTION + size_of::<Resumption>() as u64 <= PAGE_SIZE);
+const _: () = assert!(
+    offset_of!(ThreadControl, prefetches) == offset_of!(ThreadControl, is_partly_saved) + 1
+);
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 static STOPPED: AtomicBool = AtomicBool::new(false);
@@ -47,6 +58,24 @@ global_asm!(
     HOST_RBP = const local::HOST_RBP,
     GUEST_RIP = const local::GUEST_RIP,
     HANDLER_FRAME = const local::HANDLER_FRAME,
+    DEFERRED_HINTS = const local::DEFERRED_HINTS,
+    RESUMED_EXTENDED = const local::RESUMPTION as usize + offset_of!(Resumption, context.extended),
+    RESUMED_REGISTERS = const local::RESUMPTION as usize + offset_of!(Resumption, context.registers),
+    RESUMED_GS_BASE = const local::RESUMPTION as usize + offset_of!(Resumption, gs_base),
+    RESUMED_PREFETCH = const local::RESUMPTION as usize + offset_of!(Resumption, prefetch),
+    PREFETCH = const offset_of!(ThreadControl, prefetch),
+    PREFETCHES = const offset_of!(ThreadControl, prefetches),
+    CODE = const offset_of!(Prefetch, code),
+    READ = const offset_of!(Prefetch, read),
+    WRITE = const offset_of!(Prefetch, write),
+    DELAY = const offset_of!(Prefetch, delay),
+    FIRST_AEX_NOTIFY = const GPRSGX + offset_of!(GprSgx, aex_notify) as u64,
+    SECOND_EXIT_INFO = const GPRSGX + (size_of::<SsaFrame>() + offset_of!(GprSgx, exit_info)) as u64,
+    NOTIFY = const aex_notify::ENABLED,
+    EXITINFO_VALID = const EXITINFO_VALID,
+    HINT_FAULT = const entry::HINT_FAULT,
+    RESUME = const super::primary::RESUME,
+    EDECCSSA = const leaf::EDECCSSA,
     LOCAL = const offset_of!(ThreadControl, local),
     EXTENDED = const CONTEXT + offset_of!(Context, extended),
     VECTORS = const CONTEXT + offset_of!(Context, extended) + XMM_OFFSET,
@@ -99,6 +128,8 @@ unsafe extern "C" {
     static ratel_handle_pending: u8;
     static ratel_return: u8;
     static ratel_return_end: u8;
+    static ratel_resuming: u8;
+    static ratel_resuming_end: u8;
 }
 
 /// A gate saves only the XMM registers, so call this before the rest of the thread's extended state
@@ -121,9 +152,13 @@ pub fn exit_for_good() -> ! {
     unreachable!("a dead thread is started afresh, never resumed")
 }
 
-/// From now on every entry is refused.
+/// From now on every entry is refused, but for a notification: that stands for an ERESUME.
 pub fn refuse_entries() {
     STOPPED.store(true, SeqCst);
+}
+
+pub(super) fn refuses_entries() -> bool {
+    STOPPED.load(SeqCst)
 }
 
 /// Stops the enclave from where there is no thread to make an OCALL.
@@ -149,4 +184,18 @@ pub(super) fn interrupted() -> u64 {
 pub(super) fn return_path() -> (Range<u64>, u64) {
     let path = &raw const ratel_return as u64..&raw const ratel_return_end as u64;
     (path, &raw const ratel_handle_pending as u64)
+}
+
+/// The code that loads a [`Resumption`], after it has given up the second SSA frame.
+pub(super) fn resuming_code() -> Range<u64> {
+    &raw const ratel_resuming as u64..&raw const ratel_resuming_end as u64
+}
+
+pub(super) fn take_deferred_hints() -> u64 {
+    let mut hints = 0;
+    // SAFETY: EENTER points FS at the TCS's own page, and only the entry code has this word too.
+    unsafe {
+        asm!("xchg {}, fs:[{}]", inout(reg) hints, const local::DEFERRED_HINTS, options(nostack))
+    };
+    hints
 }

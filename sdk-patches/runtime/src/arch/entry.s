@@ -69,6 +69,26 @@
     movaps xmm\index, [r11 + {VECTORS} + 16 * \index]
 .endm
 
+// Touches what a `Prefetch` names. Changes RAX and the flags.
+.macro prefetch_from segment, offset:vararg
+    mov rax, \segment[\offset + {CODE}]
+    movzx eax, byte ptr [rax]
+    mov rax, \segment[\offset + {READ}]
+    movzx eax, byte ptr [rax]
+    mov rax, \segment[\offset + {WRITE}]
+    lock or byte ptr [rax], 0
+    lfence
+    test byte ptr \segment[\offset + {DELAY}], 1
+    jz 9f
+    .rept 20
+    lea rax, [rax + 1]
+    .endr
+9:
+.endm
+.macro load_resumed name, index
+    mov \name, fs:[{RESUMED_REGISTERS} + 8 * \index]
+.endm
+
 // Saves the guest at a gate, where RCX is its next instruction and R11 is free.
 .macro save_caller
     mov r11, fs:[{THREAD}]
@@ -76,7 +96,7 @@
     save_register rsp, .LRSP
     save_register rcx, .LRIP
     vector_registers save_vector
-    mov byte ptr [r11 + {IS_PARTLY_SAVED}], 1
+    mov word ptr [r11 + {IS_PARTLY_SAVED}], 1
     mov rsp, [r11 + {STACK_TOP}]
     pushfq
     pop rax
@@ -114,6 +134,7 @@
 .text
 .globl _start, ratel_park, ratel_exit_stopped, ratel_thread_begins, ratel_interrupted
 .globl ratel_save_rest, ratel_handle_pending, ratel_return, ratel_return_end
+.globl ratel_resuming, ratel_resuming_end
 
 // EENTER. Only RAX (CSSA), RBX (the TCS), RCX (where to exit to) and FS can be trusted.
 _start:
@@ -121,11 +142,13 @@ _start:
     lea r10, [rip + _start]
     cmp r10, [rip + .Llinked_start]
     jne .Lrefuse
-    cmp byte ptr [rip + {stopped}], 0
-    jne .Lrefuse
     test rax, rax
     jnz ratel_primary
+    cmp byte ptr [rip + {stopped}], 0
+    jne .Lrefuse
 
+    // This means nothing unless the TCS has AEX-Notify.
+    mov byte ptr [rbx + {FIRST_AEX_NOTIFY}], {NOTIFY}
     mov fs:[{HOST_RIP}], rcx
     mov fs:[{HOST_RSP}], rsp
     mov fs:[{HOST_RBP}], rbp
@@ -165,6 +188,8 @@ _start:
 // Nothing of the enclave's is in a register yet.
 .Lrefuse:
     mov edi, {REFUSED}
+.Lexit_at_once:
+    xor esi, esi
     mov rbx, rcx
     xor r10d, r10d
     xor r11d, r11d
@@ -185,8 +210,24 @@ _start:
     mov edi, {HANDLED}
     jmp .Lexit_without_thread
 
+// The host has interrupted a notification. That traps as it ends, and so comes back for the hint.
+.Ldefer_hint:
+    mov r10, rdi
+    mov edi, {STOPPED}
+    cmp r10, {HINT_FAULT}
+    jne 2f
+    test dword ptr [rbx + {SECOND_EXIT_INFO}], {EXITINFO_VALID}
+    jnz .Lexit_at_once
+2:  xor eax, eax
+    bts rax, r10
+    or fs:[{DEFERRED_HINTS}], rax
+    mov edi, {HANDLED}
+    jmp .Lexit_at_once
+
 // The primary handler has its own stack, and never looks at the interrupted one.
 ratel_primary:
+    cmp rax, 1
+    jne .Ldefer_hint
     mov r11, rsp
     and rsp, -16
     unless_defended {HANDLER_STACK}, 2f
@@ -197,9 +238,12 @@ ratel_primary:
     push rcx
     mov fs:[{HANDLER_FRAME}], rsp
     entry_hygiene
+    mov rdx, rsi
     mov rsi, rdi
     mov rdi, rbx
     call {primary}
+    cmp rax, {RESUME}
+    je .Lresume_interrupted
     mov rdi, rax
     mov rsi, rdx
 .Lexit_primary:
@@ -210,6 +254,27 @@ ratel_primary:
     mov rsp, [rsp + 24]
     xor r11d, r11d
     jmp .Lexit
+
+// The end of a notification. From `ratel_resuming` on, an AEX makes all of it start over.
+.Lresume_interrupted:
+    mov qword ptr fs:[{HANDLER_FRAME}], 0
+    mov eax, {EDECCSSA}
+    enclu
+ratel_resuming:
+    cmp qword ptr fs:[{DEFERRED_HINTS}], 0
+    je 2f
+    ud2
+2:  mov rax, fs:[{RESUMED_GS_BASE}]
+    wrgsbase rax
+    load_extended fs:[{RESUMED_EXTENDED}]
+    prefetch_from fs:, {RESUMED_PREFETCH}
+    push qword ptr fs:[{RESUMED_REGISTERS} + 8 * .LRFLAGS]
+    popfq
+    guest_registers load_resumed
+    load_resumed rsp, .LRSP
+    load_resumed r11, .LR11
+    jmp qword ptr fs:[{RESUMED_REGISTERS} + 8 * .LRIP]
+ratel_resuming_end:
 
 ratel_exit_stopped:
     mov edi, {STOPPED}
@@ -311,7 +376,10 @@ ratel_return:
     load_extended [r11 + {EXTENDED}]
     jmp 3f
 2:  vector_registers load_vector
-3:  load_register rax, .LRIP
+3:  cmp byte ptr [r11 + {PREFETCHES}], 0
+    je 4f
+    prefetch_from ds:, r11 + {PREFETCH}
+4:  load_register rax, .LRIP
     mov fs:[{GUEST_RIP}], rax
     push qword ptr [r11 + {REGISTERS} + 8 * .LRFLAGS]
     popfq

@@ -9,7 +9,8 @@ use core::ptr::NonNull;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ratel_abi::config::tcs_slot;
 use ratel_platform::Mutex;
-use sgx_isa::Tcs;
+use ratel_sgx_arch::aex_notify;
+use sgx_isa::{Tcs, TcsFlags};
 use talc::base::{Talc, binning::Binning};
 use talc::{TalcLock, source::Source};
 
@@ -72,10 +73,15 @@ unsafe impl Source for Grower {
 /// The pages of one more TCS slot, the first of them filled in and ready to become the TCS.
 pub fn take_tcs_slot() -> Option<u64> {
     const NO_LIMIT: u32 = 0xfff;
-    let tcs = take_pages(tcs_slot::SIZE)?.start;
+    let config = image::config();
+    let tcs = take_pages(tcs_slot::size(config.flags))?.start;
     // SAFETY: the page was just taken, so it is writable, holds zeros, and nothing refers to it.
     let fields = unsafe { &mut *(tcs as *mut Tcs) };
-    (fields.ossa, fields.nssa) = (tcs + tcs_slot::SSA, tcs_slot::SSA_FRAMES);
+    (fields.ossa, fields.nssa) = (tcs + tcs_slot::SSA, tcs_slot::ssa_frames(config.flags));
+    if config.has_aex_notify() {
+        // SAFETY: the crate does not name this bit, and does nothing with the bits that it lacks.
+        fields.flags = unsafe { TcsFlags::from_bits_unchecked(aex_notify::TCS_FLAG) };
+    }
     fields.oentry = entry::entry_point();
     (fields.ofsbasgx, fields.ogsbasgx) = (tcs + tcs_slot::LOCALS, tcs + tcs_slot::LOCALS);
     (fields.fslimit, fields.gslimit) = (NO_LIMIT, NO_LIMIT);
@@ -87,7 +93,7 @@ static ADDED_SLOTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// The sum of what translated code has counted on each TCS.
 pub fn instructions_run() -> u64 {
-    let built_in = super::image::config().tcs_slots.range().step_by(tcs_slot::SIZE as usize);
+    let built_in = image::config().built_in_tcs();
     let count = |slot: u64| {
         let word = slot + tcs_slot::LOCALS + ratel_abi::gate::INSTRUCTIONS_OFFSET;
         // SAFETY: a slot's pages stay for good, and this aligned word is only ever added to.

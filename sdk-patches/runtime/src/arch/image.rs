@@ -44,3 +44,8 @@ pub fn manifest() -> &'static [u8] {
 pub fn policy() -> &'static [u8] {
     measured(config().policy)
 }
+
+/// For the primary handler, which may have interrupted the making of the `Host`.
+pub fn defends(defence: u32) -> bool {
+    !cfg!(feature = "test-hooks") || config().disabled_defences & defence == 0
+}

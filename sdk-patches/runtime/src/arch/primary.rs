@@ -1,85 +1,99 @@
 //! The primary handler. It runs on the second SSA frame after an AEX, takes no lock and makes no
 //! OCALL: it only sends the thread into the runtime, which deals with the event on its own stack.
 
+use super::notification::Resumption;
+use super::ssa::SsaFrame;
 use super::thread::current_control;
-use super::{entry, image, raw};
+use super::{enclu, entry, image, raw};
 use core::mem::take;
-use core::sync::atomic::Ordering::SeqCst;
-use ratel_abi::config::tcs_slot;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use ratel_abi::config::{defence, tcs_slot};
 use ratel_abi::ocall::{entry as hint, exit};
-use ratel_sgx_arch::{EXITINFO_VALID, ExInfo, GprSgx, PAGE_SIZE, vector};
+use ratel_sgx_arch::{EXITINFO_VALID, ExInfo, vector};
 use ratel_task::{Interrupt, signals::frame::Trap};
-use ratel_x86::context::{ExtendedState, Registers};
-use zerocopy::transmute;
-
-const CLEAN_FLAGS: u64 = 0x202;
-const UNUSED: usize =
-    PAGE_SIZE as usize - size_of::<ExtendedState>() - size_of::<ExInfo>() - size_of::<GprSgx>();
-
-#[repr(C)]
-struct SsaFrame {
-    extended: ExtendedState,
-    unused: [u8; UNUSED],
-    details: ExInfo,
-    saved: GprSgx,
-}
-
-const _: () = assert!(size_of::<SsaFrame>() as u64 == tcs_slot::SSA_FRAME_PAGES as u64 * PAGE_SIZE);
 
 /// RDI and RSI at EEXIT.
 #[repr(C)]
 pub(super) struct Outcome(u64, u64);
 
-pub(super) extern "C" fn handle(tcs: u64, hint: u64) -> Outcome {
-    // SAFETY: the CPU gave us `tcs`, and while CSSA is 1 nothing else uses its first frame.
-    let frame = unsafe { &mut *((tcs + tcs_slot::SSA) as *mut SsaFrame) };
+/// In place of an exit: the entry code goes on with the [`Resumption`].
+pub(super) const RESUME: u64 = 0;
+
+pub(super) extern "C" fn handle(tcs: u64, hint: u64, marker: u64) -> Outcome {
+    // SAFETY: the CPU gave us `tcs`. While CSSA is 1, nothing else uses its first frame or this part
+    // of its locals.
+    let (frame, resumption) = unsafe {
+        let resumption = tcs + tcs_slot::LOCALS + entry::local::RESUMPTION;
+        (&mut *((tcs + tcs_slot::SSA) as *mut SsaFrame), &mut *(resumption as *mut Resumption))
+    };
+    let was_resuming = resumption.undo(frame);
+    if image::config().has_aex_notify() && marker != hint::WITH_HINT {
+        resumption.prepare(frame);
+        return Outcome(RESUME, 0);
+    }
+    let deferred = entry::take_deferred_hints();
+    if entry::refuses_entries() {
+        return Outcome(exit::REFUSED, 0);
+    }
+    let must_yield = hint == hint::HINT_YIELD || deferred & 1 << hint::HINT_YIELD != 0;
+
     // A record may be of a fault that the kernel has since mended, so it counts only with the
     // host's word. Ignoring a true one is harmless, since the instruction will fault again.
     let exit_info = take(&mut frame.saved.exit_info);
-    let faulted = hint == hint::HINT_FAULT;
-    let pc = frame.saved.rip;
-    let in_runtime = image::bounds().contains(&pc);
+    let record = (exit_info & EXITINFO_VALID != 0).then(|| trap(exit_info as u8, &frame.details));
+    let in_runtime = image::bounds().contains(&frame.saved.rip);
+    // After a prefetch has faulted, the guest's own instruction must say how.
+    let is_own = !was_resuming || in_runtime && deferred == 0;
+    let faulted = hint == hint::HINT_FAULT && is_own;
 
-    if in_runtime && faulted {
-        if !raw::faulting_code().contains(&pc) {
-            entry::refuse_entries();
-            return Outcome(exit::STOPPED, pc - image::bounds().start);
+    let needs_record = image::config().sgx_version >= 2 && image::defends(defence::FAULT_CHECK);
+    let mut page_to_refresh = 0;
+    if in_runtime && faulted && (record.is_some() || !needs_record) {
+        match recover(frame) {
+            Some(page) => page_to_refresh = page,
+            None => {
+                entry::refuse_entries();
+                return Outcome(exit::STOPPED, frame.saved.rip - image::bounds().start);
+            }
         }
-        frame.saved.rip = raw::faulting_code().end;
     }
     // Between threads there is nothing to do: the next one looks at its mailbox as it resumes.
-    let Some(control) = current_control() else { return Outcome(exit::HANDLED, 0) };
-    control.thread.host.note_work();
-    if hint == hint::HINT_YIELD {
-        control.thread.must_yield.store(true, SeqCst);
+    if let Some(control) = current_control() {
+        control.thread.host.note_work();
+        control.thread.must_yield.fetch_or(must_yield, SeqCst);
+        let (return_path, start_over) = entry::return_path();
+        if !in_runtime {
+            // SAFETY: the thread was running the guest, so the runtime holds no borrow of its
+            // `ThreadState`.
+            let local = unsafe { &mut *control.local.get() };
+            frame.copy_to(&mut local.context);
+            control.is_partly_saved.store(false, SeqCst);
+            local.interrupt = match faulted {
+                true => record.map_or(Interrupt::Alleged, Interrupt::Recorded),
+                false => Interrupt::Asynchronous,
+            };
+            frame.redirect(entry::interrupted());
+        } else if return_path.contains(&frame.saved.rip) {
+            frame.redirect(start_over);
+        }
     }
+    Outcome(exit::HANDLED, page_to_refresh)
+}
 
-    let (return_path, start_over) = entry::return_path();
-    if !in_runtime {
-        // SAFETY: the thread was running the guest, so the runtime holds no borrow of its
-        // `ThreadState`.
-        let local = unsafe { &mut *control.local.get() };
-        let registers: [u64; 18] = core::array::from_fn(|index| match index {
-            16 => frame.saved.rflags,
-            17 => pc,
-            _ => frame.saved.gprs[index],
-        });
-        let registers: Registers = transmute!(registers);
-        local.context.registers = registers;
-        local.context.extended.clone_from(&frame.extended);
-        control.is_partly_saved.store(false, SeqCst);
-        local.interrupt = match faulted {
-            true if exit_info & EXITINFO_VALID != 0 => {
-                Interrupt::Recorded(trap(exit_info as u8, &frame.details))
-            }
-            true => Interrupt::Alleged,
-            false => Interrupt::Asynchronous,
-        };
-        (frame.saved.rip, frame.saved.rflags) = (entry::interrupted(), CLEAN_FLAGS);
-    } else if return_path.contains(&pc) {
-        (frame.saved.rip, frame.saved.rflags) = (start_over, CLEAN_FLAGS);
+/// After a fault in the runtime. Gives a page for the host to refresh, or 0, or `None` if the
+/// enclave cannot go on.
+fn recover(frame: &mut SsaFrame) -> Option<u64> {
+    let pc = frame.saved.rip;
+    let prefetches = current_control().is_some_and(|control| control.prefetches.load(Relaxed));
+    if let Some(next) = raw::after_fault_at(pc) {
+        frame.saved.rip = next;
+        Some(0)
+    } else if prefetches && entry::return_path().0.contains(&pc) {
+        Some(0)
+    } else {
+        // The leaf has had no effect, and runs again.
+        enclu::page_being_changed(&frame.saved)
     }
-    Outcome(exit::HANDLED, 0)
 }
 
 fn trap(vector: u8, details: &ExInfo) -> Trap {

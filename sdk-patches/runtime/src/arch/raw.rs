@@ -2,21 +2,29 @@
 //!
 //! No reference to either is ever made, since other threads and the host change them at will.
 //! Every function checks that it stays clear of the runtime, and survives a fault.
+//!
+//! Host memory is reached only in aligned words, since a narrower access can leak stale data
+//! (INTEL-SA-00615 and -00657). [`Bytes`] cannot name it.
 
 use super::image;
 use core::arch::global_asm;
 use core::ops::Range;
+use ratel_abi::config::defence;
 use ratel_syscalls::Errno;
 
 const WORD: u64 = 8;
 
 global_asm!(
     "
-    .globl ratel_may_fault, ratel_faulted
-    ratel_may_fault:
+    .macro may_fault number, instruction:vararg
+    .globl ratel_fault_site_\\number
+    ratel_fault_site_\\number: \\instruction
+    .endm
+
+    .globl ratel_copy_bytes, ratel_faulted
     ratel_copy_bytes:
         mov rcx, rdx
-        rep movsb
+        may_fault 0, rep movsb
         xor eax, eax
         ret
     ratel_copy_words:
@@ -24,48 +32,75 @@ global_asm!(
         mov rcx, rdx
         cmp rdx, 32
         jb 3f
-        rep movsq
+        may_fault 1, rep movsq
         ret
-    2:  mov rcx, [rsi]
-        mov [rdi], rcx
+    2:  may_fault 2, mov rcx, [rsi]
+        may_fault 3, mov [rdi], rcx
         add rsi, 8
         add rdi, 8
     3:  sub rdx, 1
         jae 2b
         ret
     ratel_compare_exchange:
-        mov eax, esi
-        lock cmpxchg [rdi], edx
+        mov rax, rsi
+        may_fault 4, lock cmpxchg [rdi], rdx
+        mov rdx, rax
+        xor eax, eax
         ret
-    ratel_load_u32:
-        mov eax, [rdi]
+    ratel_load:
+        may_fault 5, mov rdx, [rdi]
+        xor eax, eax
         ret
     ratel_faulted:
-        mov rax, -1
+        mov eax, 1
         ret
     "
 );
 
-// Each gives -1 after a fault, because the primary handler sends it on to `ratel_faulted`.
+#[repr(C)]
+struct Outcome {
+    has_faulted: u64,
+    value: u64,
+}
+
 unsafe extern "C" {
-    static ratel_may_fault: u8;
+    static ratel_fault_site_0: u8;
+    static ratel_fault_site_1: u8;
+    static ratel_fault_site_2: u8;
+    static ratel_fault_site_3: u8;
+    static ratel_fault_site_4: u8;
+    static ratel_fault_site_5: u8;
     static ratel_faulted: u8;
-    fn ratel_copy_bytes(to: u64, from: u64, count: u64) -> i64;
-    fn ratel_copy_words(to: u64, from: u64, count: u64) -> i64;
-    fn ratel_compare_exchange(address: u64, expected: u32, new: u32) -> i64;
-    fn ratel_load_u32(address: u64) -> i64;
+    fn ratel_copy_bytes(to: u64, from: u64, count: u64) -> Outcome;
+    fn ratel_copy_words(to: u64, from: u64, count: u64) -> Outcome;
+    fn ratel_compare_exchange(address: u64, expected: u64, new: u64) -> Outcome;
+    fn ratel_load(address: u64) -> Outcome;
 }
 
-/// The instructions that may fault. After a fault they go on at the end of the range.
-pub(super) fn faulting_code() -> Range<u64> {
-    &raw const ratel_may_fault as u64..&raw const ratel_faulted as u64
+/// Where the instruction at `pc` goes on after a fault, if it may have one. The next instruction may
+/// not: the caller would then repeat an update that has been made.
+pub(super) fn after_fault_at(pc: u64) -> Option<u64> {
+    let sites = [
+        &raw const ratel_fault_site_0,
+        &raw const ratel_fault_site_1,
+        &raw const ratel_fault_site_2,
+        &raw const ratel_fault_site_3,
+        &raw const ratel_fault_site_4,
+        &raw const ratel_fault_site_5,
+    ];
+    let end = &raw const ratel_faulted as u64;
+    let is_site = match image::defends(defence::FAULT_SITES) {
+        true => sites.contains(&(pc as *const u8)),
+        false => (sites[0] as u64..end).contains(&pc),
+    };
+    is_site.then_some(end)
 }
 
-fn outcome(result: i64) -> Result<u32, Errno> {
-    u32::try_from(result).map_err(|_| Errno::EFAULT)
+fn outcome(Outcome { has_faulted, value }: Outcome) -> Result<u64, Errno> {
+    if has_faulted == 0 { Ok(value) } else { Err(Errno::EFAULT) }
 }
 
-/// Bytes outside the runtime, or a buffer of its own that is borrowed for the copy.
+/// Bytes of the enclave's outside the runtime, or a buffer of its own that is borrowed for the copy.
 pub struct Bytes<'a, const WRITABLE: bool> {
     start: u64,
     len: u64,
@@ -80,10 +115,9 @@ impl<const WRITABLE: bool> Bytes<'_, WRITABLE> {
         Self { start, len, borrow: core::marker::PhantomData }
     }
 
-    /// Memory of the program, the translator or the host.
+    /// Memory of the program or the translator.
     pub fn foreign(start: u64, len: u64) -> Self {
-        let config = image::config();
-        assert!(start + len <= config.runtime_heap.start || start >= config.enclave_size);
+        assert!(start + len <= image::config().runtime_heap.start);
         Self::new(start, len)
     }
 }
@@ -107,7 +141,7 @@ pub fn copy(to: Target, from: Source) -> Result<(), Errno> {
 }
 
 /// Splits a copy into the part before the first whole word of host memory, whole words, and the
-/// rest. Narrower accesses to host memory can leak stale data (INTEL-SA-00615 and -00657).
+/// rest.
 fn split_at_words(host: u64, len: u64) -> [Range<u64>; 3] {
     assert!(host >= image::config().enclave_size && host.checked_add(len + WORD).is_some());
     let head = (host.next_multiple_of(WORD) - host).min(len);
@@ -119,7 +153,7 @@ pub fn copy_from_host(to: Target, host: u64) -> Result<(), Errno> {
     let [head, body, tail] = split_at_words(host, to.len);
     for part in [head, tail].into_iter().filter(|part| !part.is_empty()) {
         let at = host + part.start;
-        let word = load_host_word(at & !(WORD - 1)).to_ne_bytes();
+        let word = load_word(at & !(WORD - 1))?.to_ne_bytes();
         let len = part.end - part.start;
         copy(
             Target::new(to.start + part.start, len),
@@ -134,14 +168,9 @@ pub fn copy_from_host(to: Target, host: u64) -> Result<(), Errno> {
 pub fn copy_to_host(host: u64, from: Source) -> Result<(), Errno> {
     let [head, body, tail] = split_at_words(host, from.len);
     for part in [head, tail].into_iter().filter(|part| !part.is_empty()) {
-        let at = host + part.start;
-        let mut word = load_host_word(at & !(WORD - 1)).to_ne_bytes();
-        let len = part.end - part.start;
-        copy(
-            (&mut word[(at % WORD) as usize..][..len as usize]).into(),
-            Source::new(from.start + part.start, len),
-        )?;
-        store_host_word(at & !(WORD - 1), u64::from_ne_bytes(word));
+        let (at, len, mut bytes) = (host + part.start, part.end - part.start, [0; WORD as usize]);
+        copy((&mut bytes[..len as usize]).into(), Source::new(from.start + part.start, len))?;
+        update_part(at, len, |_| Some(u64::from_le_bytes(bytes)))?;
     }
     let words = (body.end - body.start) / WORD;
     // SAFETY: the words lie within `from`, and their target is outside the enclave.
@@ -165,17 +194,41 @@ pub fn store_host_word(address: u64, value: u64) {
     unsafe { host_word(address).write_volatile(value) }
 }
 
-pub fn load_u32(word: Source) -> Result<u32, Errno> {
-    assert_eq!(word.len, 4);
-    // SAFETY: the four bytes are borrowed or outside the runtime.
-    outcome(unsafe { ratel_load_u32(word.start) })
+/// Of the guest's or the host's.
+fn foreign_word(address: u64) -> u64 {
+    let config = image::config();
+    assert!(address < config.runtime_heap.start || address >= config.enclave_size);
+    assert!(address.is_multiple_of(WORD));
+    address
 }
 
-/// Gives what the word held before.
-pub fn compare_exchange(word: Target, expected: u32, new: u32) -> Result<u32, Errno> {
-    assert_eq!(word.len, 4);
-    // SAFETY: the four bytes are mutably borrowed or outside the runtime.
-    outcome(unsafe { ratel_compare_exchange(word.start, expected, new) })
+fn load_word(address: u64) -> Result<u64, Errno> {
+    // SAFETY: the word is aligned and outside the runtime.
+    outcome(unsafe { ratel_load(foreign_word(address)) })
+}
+
+/// Atomically changes up to 7 bytes that lie in one word, unless `change` declines, and gives what
+/// they were. Another thread or process may be writing the rest of the word.
+pub fn update_part(
+    address: u64,
+    len: u64,
+    change: impl Fn(u64) -> Option<u64>,
+) -> Result<u64, Errno> {
+    if address % WORD + len > WORD {
+        return Err(Errno::EINVAL);
+    }
+    let (word, shift) = (address & !(WORD - 1), 8 * (address % WORD));
+    let (mask, mut old) = (((1 << (8 * len)) - 1) << shift, load_word(word)?);
+    loop {
+        let part = (old & mask) >> shift;
+        let Some(new) = change(part) else { return Ok(part) };
+        // SAFETY: `load_word` has found the word aligned and outside the runtime.
+        let found =
+            outcome(unsafe { ratel_compare_exchange(word, old, old & !mask | new << shift) })?;
+        if core::mem::replace(&mut old, found) == found {
+            return Ok(part);
+        }
+    }
 }
 
 /// A fault here stops the enclave.

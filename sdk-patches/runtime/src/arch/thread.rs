@@ -2,7 +2,7 @@
 //!
 //! These are reused but never freed, so the host can at worst name one that is not parked.
 
-use super::{entry, heap};
+use super::{entry, heap, notification::Prefetch};
 use alloc::boxed::Box;
 use core::arch::asm;
 use core::cell::UnsafeCell;
@@ -42,6 +42,9 @@ pub(super) struct ThreadControl {
     pub state: AtomicU8,
     /// See [`entry::save_whole_context`]. Never set while the thread is parked.
     pub is_partly_saved: AtomicBool,
+    /// Whether the return to the guest uses `prefetch`. A gate clears this with the same store.
+    pub prefetches: AtomicBool,
+    pub prefetch: UnsafeCell<Prefetch>,
 }
 
 /// A thread that has not run yet.
@@ -101,6 +104,8 @@ impl ThreadControl {
             saved_rsp: AtomicU64::new(0),
             state: AtomicU8::new(state::CLAIMED),
             is_partly_saved: AtomicBool::new(false),
+            prefetches: AtomicBool::new(false),
+            prefetch: UnsafeCell::default(),
         }
     }
 }

@@ -62,6 +62,9 @@ impl Editor<'_> {
         if given.isolate {
             document.set("isolate", true, "");
         }
+        if given.aex_notify {
+            document.set("aex_notify", true, "");
+        }
         if let Some(version) = given.sgx.filter(|it| *it == SgxVersion::One || !is_new) {
             document.set("sgx", if version == SgxVersion::One { 1 } else { 2 }, "");
         }
