@@ -123,11 +123,12 @@ SEEN static void sweep_memory(void)
 SEEN static void map_and_unmap(void)
 {
     char *memory = NULL;
-    for (int round = 0; round < 200; round++) {
+    for (int round = 0; round < 50; round++) {
+        // Ratel keeps smaller blocks for their next use.
         if (!memory)
-            memory = mmap(NULL, 1 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        memset(memory, round, 1 << 20);
-        if (!is_fixed && !munmap(memory, 1 << 20))
+            memory = mmap(NULL, 12 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        memset(memory, round, 12 << 20);
+        if (!is_fixed && !munmap(memory, 12 << 20))
             memory = NULL;
     }
 }
