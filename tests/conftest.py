@@ -10,6 +10,8 @@ run_ratel(argv, options=(), test_build=False, **how)
     `ratel run --stats ... OPTIONS argv`, in the test's `tmp_path`.
 start_ratel(argv, options=(), test_build=False, **how)
     The same in the background, as a `Popen` with pipes. It is killed when the test ends.
+attack(source, *options, host=None, off=None, sim=None, flags=())
+    Runs C text under the test build, whose host does `host`, without the defence `off`.
 run(argv, **how)
     Any command, in the test's `tmp_path`.
 compile_c(source, *flags, compiler="gcc")
@@ -73,6 +75,17 @@ pytest.register_assert_rewrite("job_runner")
 
 SGX_VERSIONS = {"sgx2": ["--sgx", "2"], "sgx1": ["--sgx", "1"]}
 C_FLAGS = ["-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
+ATTACK_HEADERS = """
+    #include <cpuid.h>
+    #include <fcntl.h>
+    #include <linux/futex.h>
+    #include <sys/mman.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    #include "fault.h"
+    #include "signals.h"
+    #include "threads.h"
+"""
 
 
 def pytest_addoption(parser):
@@ -245,6 +258,16 @@ def run_ratel(request, run, tmp_path_factory, added_options):
         return result
 
     return run_ratel
+
+
+@pytest.fixture
+def attack(compile_c, run_ratel):
+    def attack(source, *options, host=None, off=None, sim=None, flags=()):
+        program = compile_c(ATTACK_HEADERS + source if isinstance(source, str) else source, *flags)
+        env = {"RATEL_TEST_HOST": host, "RATEL_TEST_DISABLE": off, "RATEL_SIM": sim}
+        return run_ratel([program], options, test_build=True, env=env)
+
+    return attack
 
 
 @pytest.fixture

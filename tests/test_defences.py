@@ -8,31 +8,6 @@ import pytest
 
 from harness import PROGRAMS
 
-HEADERS = """
-    #include <cpuid.h>
-    #include <fcntl.h>
-    #include <linux/futex.h>
-    #include <sys/mman.h>
-    #include <sys/syscall.h>
-    #include <unistd.h>
-    #include "fault.h"
-    #include "signals.h"
-    #include "threads.h"
-"""
-
-
-@pytest.fixture
-def attack(compile_c, run_ratel):
-    """Runs C text under a test build, whose host does `host`, without the defence `off`."""
-
-    def attack(source, *options, host=None, off=None, sim=None, flags=()):
-        program = compile_c(HEADERS + source if isinstance(source, str) else source, *flags)
-        env = {"RATEL_TEST_HOST": host, "RATEL_TEST_DISABLE": off, "RATEL_SIM": sim}
-        return run_ratel([program], options, test_build=True, env=env)
-
-    return attack
-
-
 NOTHING = "int main(void) { return getppid() == 0; }"
 
 

@@ -34,6 +34,7 @@ def test_text_and_json_agree(run, ratel):
         (DEVICE, "device", None),
         (f"{DEVICE}; chmod 0 /dev/sgx_enclave", "permissions", "usermod -aG"),
         (DEVICE, "permissions", None),
+        ("mkdir /dev/sgx_enclave", "permissions", "Is a directory"),
         (f"{DEVICE}; mount -o remount,noexec /dev", "exec-dev", "remount,exec"),
         (DEVICE, "exec-dev", None),
         # A file answers the driver's newer requests with ENOTTY, as an old kernel does.
@@ -49,6 +50,22 @@ def test_an_obstacle_gets_its_remedy(run, ratel, in_namespaces, machine, name, r
     [finding] = [it for it in json.loads(result.stdout)["hardware"] if it["name"] == name]
     assert finding["ok"] == (remedy is None)
     assert finding["ok"] or remedy in finding["remedy"]
+
+
+def test_the_self_test_tries_a_signed_image(run, ratel):
+    result = run([ratel, "info", "--self-test"])
+    assert result.status == 0, result
+    passed = re.findall(r"(?m)^  passed  (\w+)", result.stdout)
+    assert passed == ["signing", "threads", "faults", "growth", "fork", "sealing", "quote"]
+
+
+@pytest.mark.simulator
+def test_a_self_test_that_fails_says_why(run, ratel, tmp_path):
+    result = run([ratel, "info", "--self-test", "--json", "--aesmd", "absent"])
+    report = json.loads(result.stdout)["self_test"]
+    assert (result.status, report["passed"]) == (1, False)
+    [failed] = [check for check in report["checks"] if not check["ok"]]
+    assert (failed["name"], "absent" in failed["error"]) == ("quote", True)
 
 
 def test_hardware_gets_the_same_suites_but_for_the_simulators_own(run):

@@ -96,7 +96,8 @@ def jailed(start_ratel):
         """Gives the broker and its jail's folder in /proc, once the program has printed a line."""
         broker = start_ratel(argv, ["--jail"])
         assert broker.stdout.readline() == b"\n"
-        (jail,) = Path(f"/proc/{broker.pid}/task/{broker.pid}/children").read_text().split()
+        # After a change of user, the process that opens the device follows it.
+        jail, *_ = Path(f"/proc/{broker.pid}/task/{broker.pid}/children").read_text().split()
         return broker, Path("/proc", jail)
 
     return jailed
@@ -104,7 +105,9 @@ def jailed(start_ratel):
 
 def test_the_jail_has_no_files_and_no_privilege(jailed):
     _, jail = jailed(["sh", "-c", "exec 5</etc/passwd; " + SPIN])
-    assert [os.readlink(link)[:7] for link in (jail / "fd").iterdir()] == ["socket:"] * 2
+    *sockets, device = (os.readlink(link) for link in (jail / "fd").iterdir())
+    assert [link[:7] for link in sockets] == ["socket:"] * 2
+    assert device in ("/dev/sgx_enclave", "/dev/null"), "the latter is the simulator's"
     for thread in (jail / "task").iterdir():
         assert [field(thread, name) for name in ("Seccomp", "NoNewPrivs")] == ["2", "1"]
         assert int(field(thread, "CapPrm"), 16) == 0

@@ -142,6 +142,18 @@ def test_keys_go_only_to_the_listed_enclaves(project, keys, serving):
     assert "cannot ask the key server" in refusal(project, options)
 
 
+def test_an_advisory_is_accepted_only_by_name_or_if_it_is_mitigated(project, keys, serving):
+    release = {"mrenclave": project.sign(**keys)["mrenclave"]}
+    mitigated, open_to_lvi = ({"env": {"RATEL_SIM": f"cpusvn={level}"}} for level in (5, 6))
+    with serving(release) as options:
+        assert project.output(READ, options=options, **mitigated) == "provisioned\n"
+    with serving(release | {"allow_tcb": ["SWHardeningNeeded"]}) as options:
+        cause = refusal(project, options, **open_to_lvi)
+        assert 'add ["INTEL-SA-00334"] to `allow_advisories`' in cause
+    with serving(release | {"allow_advisories": ["intel-sa-00334"]}) as options:
+        assert project.output(READ, options=options, **open_to_lvi) == "provisioned\n"
+
+
 @pytest.fixture
 def rules(project, keys):
     """The text of a server's file that releases the key to the image. Its last line can be cut."""

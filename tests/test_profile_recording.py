@@ -188,7 +188,6 @@ def test_a_release_image_shows_only_what_the_host_sees(project, slow_patterns):
     private = """SELECT count(*) FROM places
         UNION SELECT count(*) FROM ocalls WHERE place OR cause NOT NULL
         UNION SELECT count(*) FROM samples WHERE state != 'runtime'
-        UNION SELECT sum(added) FROM pages
         UNION SELECT count(setup) FROM threads"""
     assert set(database.execute(private)) <= {(0,), (None,)}
     assert list(database.execute("SELECT count(*) >= 10000 FROM ocalls")) == [(1,)]

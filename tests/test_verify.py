@@ -14,6 +14,7 @@ import services
 
 THEN = ["--at", "2025-07-01"]
 STATUS = "ConfigurationAndSWHardeningNeeded"
+PLUNDERVOLT = ("--allow-advisory", "INTEL-SA-00289")
 OTHER = "11" * 32
 
 
@@ -44,9 +45,15 @@ def verify(ratel, run, tmp_path, quote, collateral):
     own = ["--mrenclave", quote[112:144].hex()]
 
     def verify(
-        *options, who=own, source=("--collateral", "collateral"), at=THEN, tcb=STATUS, **how
+        *options,
+        who=own,
+        source=("--collateral", "collateral"),
+        at=THEN,
+        tcb=STATUS,
+        advisories=PLUNDERVOLT,
+        **how,
     ):
-        allowed = ["--allow-tcb", tcb]
+        allowed = ["--allow-tcb", tcb, *advisories]
         return run([ratel, "verify", "quote", *who, *source, *at, *allowed, *options], **how)
 
     return verify
@@ -78,6 +85,7 @@ def test_the_real_quote_is_accepted(verify, quote):
             "security_version": 0,
             "report_data": quote[368:432].hex(),
             "debug": False,
+            "aex_notify": False,
             "simulated": False,
             "tcb_status": STATUS,
             "advisories": ["INTEL-SA-00289", "INTEL-SA-00615"],
@@ -107,6 +115,23 @@ def test_a_rejection_says_why_and_what_to_do(verify):
         "00615",
     ):
         assert part in result.stdout
+
+
+def test_a_status_admits_no_advisory(verify, reasons):
+    assert reasons(advisories=[]) == ["advisories"]
+    assert "add --allow-advisory INTEL-SA-00289\n" in verify(advisories=[]).stdout
+    assert reasons(advisories=["--allow-advisory", "INTEL-SA-00334"]) == ["advisories"]
+    assert reasons(advisories=["--allow-advisory", "INTEL-SA-00334,intel-sa-00289"]) == []
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize(("cpusvn", "expected"), [(5, []), (6, ["advisories"])])
+def test_what_ratel_mitigates_needs_no_flag(cpusvn, expected, reasons, run_ratel, tmp_path):
+    made = run_ratel(["cat", "/dev/attestation/quote"], env={"RATEL_SIM": f"cpusvn={cpusvn}"})
+    (tmp_path / "quote").write_bytes(harness.as_bytes(made.stdout))
+    how = {"who": ["--mrenclave", made.stats["mrenclave"]], "source": [], "at": []}
+    leave = ["--allow-simulated", "--allow-debug"]
+    assert reasons(*leave, tcb="UpToDate", advisories=[], **how) == expected
 
 
 @pytest.mark.parametrize(
@@ -175,6 +200,7 @@ def test_files_may_be_as_people_save_them(reasons, quote, collateral, tmp_path):
         ({}, {"who": ["--mrsigner", OTHER]}, "required", "--product-id"),
         ({}, {"who": ["--mrenclave", "abcd"]}, "--mrenclave", "64 hexadecimal digits, not 4"),
         ({}, {"at": ["--at", "01/07/2025"]}, "--at", "YYYY-MM-DD"),
+        ({}, {"advisories": ["--allow-advisory", "289"]}, "--allow-advisory", "INTEL-SA-00334"),
         ({}, {"tcb": "Revoked"}, "--allow-tcb", "OutOfDate"),
     ],
 )
