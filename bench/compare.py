@@ -163,9 +163,9 @@ def benchmark(arguments: Namespace, scratch: Scratch) -> list[Result]:
     arguments.output.mkdir(parents=True, exist_ok=True)
     scratch.compiled("time_command")
 
-    is_charged = backend == "sim" and not arguments.defences
+    is_estimated = backend == "sim" and not arguments.defences
     try:
-        costs = measure_costs(scratch, launchers[-1]) if is_charged else None
+        costs = measure_costs(scratch, launchers[-1]) if is_estimated else None
     except RunFailed as failure:
         raise BenchError(f"cannot measure the simulator with these options: {failure}") from failure
     common = Setting(describe_machine(backend), arguments.options, 1, scratch.scale, costs)

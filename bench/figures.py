@@ -1,12 +1,11 @@
-"""From samples to figures: the charge for a cheap simulator, medians and ratios."""
+"""From samples to figures: medians, ratios and the estimate for hardware."""
 
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from results import RATEL, Costs, Counts, Result, Sample
+from results import RATEL, Counts, Result
 
-HARDWARE_MICROSECONDS = 4.0
 # A second in each unit of time, and the operations in each unit of rate.
 TIMES = {"s": 1, "ms": 1e3, "µs": 1e6}
 RATES = {"MiB/s": 1 << 20, "requests/s": 1}
@@ -23,30 +22,29 @@ class Spread:
         return Spread(statistics.median(values), min(values), max(values))
 
 
-def shortfall(microseconds: float | None) -> float:
-    return 0 if microseconds is None else max(0, HARDWARE_MICROSECONDS - microseconds)
-
-
-def charge(sample: Sample, costs: Costs | None) -> float:
-    """The seconds by which the simulator's exits and accepts undercut hardware's."""
-    if costs is None or sample.counts is None:
-        return 0
-    exits, pages = sample.counts.exits, sample.counts.pages
-    return (exits * shortfall(costs.exit) + pages * shortfall(costs.page)) / 1e6
-
-
 def times(result: Result, launcher: str) -> list[float]:
-    """The seconds for one operation in each round, with the charge."""
-    return [
-        (sample.seconds + charge(sample, result.setting.costs)) / sample.operations
-        for sample in result.samples.get(launcher, [])
-    ]
+    """The seconds for one operation in each round."""
+    return [sample.seconds / sample.operations for sample in result.samples.get(launcher, [])]
+
+
+def in_unit(result: Result, seconds: float) -> float:
+    if result.unit in RATES:
+        return 1 / seconds / RATES[result.unit]
+    return seconds * TIMES[result.unit]
 
 
 def values(result: Result, launcher: str) -> list[float]:
-    if result.unit in RATES:
-        return [1 / time / RATES[result.unit] for time in times(result, launcher)]
-    return [time * TIMES[result.unit] for time in times(result, launcher)]
+    return [in_unit(result, time) for time in times(result, launcher)]
+
+
+def estimate_for_hardware(result: Result) -> float | None:
+    """Ratel's figure, with hardware's prices in place of the simulator's exits, if higher."""
+    costs, estimates = result.setting.costs, []
+    for sample in result.samples.get(RATEL, []):
+        if costs and sample.counts:
+            more = sample.counts.seconds_on_hardware - sample.counts.exits * costs.exit / 1e6
+            estimates.append((sample.seconds + max(0, more)) / sample.operations)
+    return in_unit(result, statistics.median(estimates)) if estimates else None
 
 
 def round_by_round(ours: Sequence[float], theirs: Sequence[float]) -> Spread | None:
@@ -85,13 +83,6 @@ def counts(result: Result, launcher: str = RATEL, operations: float = 1) -> Coun
         statistics.median(counted.ocalls for counted in rounds),
         statistics.median(counted.pages for counted in rounds),
     )
-
-
-def charged_share(result: Result) -> float | None:
-    """How much the charge adds to Ratel's time."""
-    samples = result.samples.get(RATEL, [])
-    shares = [charge(sample, result.setting.costs) / sample.seconds for sample in samples]
-    return statistics.median(shares) if shares else None
 
 
 def resident(result: Result, launcher: str) -> float | None:

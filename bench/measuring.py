@@ -34,7 +34,9 @@ class Launcher:
             fields = json.loads(stats.read_text())
         except (OSError, ValueError) as error:
             raise RunFailed("it wrote no statistics") from error
-        return Counts(fields["exits"] + fields["aex"], fields["ocalls"], fields["pages_accepted"])
+        run = fields["run"]
+        pages, seconds = run["pages_accepted"], run["seconds_on_hardware"]
+        return Counts(run["exits"], fields["ocalls"], pages, seconds)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def heads(group: str) -> list[str]:
     if group == "defences":
         return ["Defence and workload", WITHOUT, WITH, "Cost", "OCALLs a second"]
     ratios = ["Ratel / native", "Ratel / DynamoRIO"]
-    return ["Workload", *THREE, *ratios, "Exits", "OCALLs", "Pages", "Charge"]
+    return ["Workload", *THREE, "On hardware", *ratios, "Exits", "OCALLs", "Pages"]
 
 
 def median_cell(result: Result, launcher: str) -> str:
@@ -60,13 +60,13 @@ def cells(result: Result) -> list[str]:
         ]
     counts = figures.counts(result, operations=figures.RATES.get(result.unit, 1))
     counted = (counts.exits, counts.ocalls, counts.pages) if counts else ()
-    share = figures.charged_share(result)
+    estimate = figures.estimate_for_hardware(result)
     return [
         result.name,
         *(median_cell(result, launcher) for launcher in THREE),
+        "" if estimate is None else f"{rounded(estimate)} {result.unit}",
         *(with_spread(figures.ratio(result, RATEL, base)) for base in (NATIVE, DYNAMORIO)),
         *([rounded(round(count, 3)) for count in counted] or [""] * 3),
-        "" if share is None else f"{share:.1%}",
     ]
 
 
@@ -98,7 +98,7 @@ def group_section(group: str, rows: Rows) -> str:
     body = [cells(result) for result in rows]
     if group == "cpu" and len(rows) > 1:
         means = (figures.geometric_mean(rows, RATEL, base) for base in (NATIVE, DYNAMORIO))
-        body.append(["**Geometric mean**", *[""] * 3, *map(with_spread, means), *[""] * 4])
+        body.append(["**Geometric mean**", *[""] * 4, *map(with_spread, means), *[""] * 3])
     failed = "\n".join(text for result in rows for text in failures(result))
     return "\n\n".join(filter(None, [*conditions(rows), table(heads(group), body), failed]))
 
@@ -115,25 +115,17 @@ def memory_section(results: Rows) -> str:
 
 
 def simulator_section(results: Rows) -> str:
-    def cell(microseconds: float | None) -> str:
-        if microseconds is None:
-            return "none accepted"
-        return f"{microseconds:.2f} µs, plus a charge of {figures.shortfall(microseconds):.2f} µs"
-
     measured = [(result.setting.costs, TITLES[result.group]) for result in results]
     body = [
         [
             ", ".join(dict.fromkeys(title for its_costs, title in measured if its_costs == costs)),
             f"{costs.forwarded_call:.2f} µs",
-            cell(costs.exit),
-            cell(costs.page),
-            f"{figures.HARDWARE_MICROSECONDS:g} µs",
+            f"{costs.exit:.2f} µs",
         ]
         for costs in dict.fromkeys(costs for costs, _ in measured)
         if costs
     ]
-    columns = ["Sections", "Forwarded call", "Exit", "Page accept", "Assumed for hardware"]
-    return table(columns, body)
+    return table(["Sections", "Forwarded call", "Exit"], body)
 
 
 def verdicts(judged: Iterable[aims.Verdict]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,20 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Counts:
-    """From `--stats`. The exits include asynchronous ones."""
+    """From `--stats`. The exits include asynchronous ones. The OCALLs are the first process's."""
 
     exits: float
     ocalls: float
     pages: float
+    # What all exits and changes to pages would take there.
+    seconds_on_hardware: float = 0
 
     def less(self, other: "Counts") -> "Counts":
-        return Counts(
-            max(0, self.exits - other.exits),
-            max(0, self.ocalls - other.ocalls),
-            max(0, self.pages - other.pages),
-        )
+        pairs = zip(astuple(self), astuple(other), strict=True)
+        return Counts(*(max(0, ours - theirs) for ours, theirs in pairs))
 
     def times(self, factor: float) -> "Counts":
-        return Counts(self.exits * factor, self.ocalls * factor, self.pages * factor)
+        return Counts(*(count * factor for count in astuple(self)))
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Costs:
-    """The simulator's, in microseconds. SGX1 accepts no pages."""
+    """The simulator's, in microseconds."""
 
     forwarded_call: float
     exit: float
-    page: float | None
 
 
 @dataclass(frozen=True)

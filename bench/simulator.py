@@ -1,4 +1,4 @@
-"""What an exit and a page accept cost in the simulator."""
+"""What an exit costs in the simulator."""
 
 from measuring import Launcher, repeated
 from results import NATIVE, Costs, Counts
@@ -6,8 +6,6 @@ from scratch import Scratch
 
 TRIES = 3
 MILLISECONDS = 50
-# Enough that few pages are recycled in that time, and within SGX1's default size.
-FRESH_MIB = 256
 
 
 def measure_costs(scratch: Scratch, ratel: Launcher) -> Costs:
@@ -16,7 +14,7 @@ def measure_costs(scratch: Scratch, ratel: Launcher) -> Costs:
         ratel = Launcher(ratel.name, (*ratel.prefix, "--no-exitless"), has_stats=True)
 
     def fastest(launcher: Launcher, *operation: str) -> tuple[float, Counts]:
-        """The microseconds and counts for one. A busy machine must not lower the charge."""
+        """The microseconds and counts for one. A busy machine must not lower the estimate."""
         measure = repeated(scratch, [scratch.compiled("calls"), *operation], MILLISECONDS)
         samples = [measure(launcher).sample for _ in range(TRIES)]
         best = min(samples, key=lambda sample: sample.seconds / sample.operations)
@@ -26,9 +24,4 @@ def measure_costs(scratch: Scratch, ratel: Launcher) -> Costs:
     forwarded, forwarding = fastest(ratel, "null")
     # The way through DynamoRIO and the gate, and the kernel's own work, are no part of the exit.
     rest = fastest(ratel, "pid")[0] + fastest(native, "null")[0]
-    bare_exit = max(0, forwarded - rest) / max(1, forwarding.exits)
-
-    touch, touching = fastest(ratel, "touch", str(FRESH_MIB))
-    rest = fastest(native, "touch", str(FRESH_MIB))[0] + touching.exits * bare_exit
-    page = max(0, touch - rest) / touching.pages if touching.pages else None
-    return Costs(forwarded, bare_exit, page)
+    return Costs(forwarded, max(0, forwarded - rest) / max(1, forwarding.exits))

@@ -186,20 +186,13 @@ def test_the_mean_is_geometric_and_leaves_out_what_did_not_run():
 
 
 @pytest.mark.parametrize(
-    ("costs", "seconds"),
-    [
-        (Costs(9, 3, 1.5), 10 + 1 + 5),
-        (Costs(9, 8, 1.5), 10 + 5),
-        (Costs(9, 3, None), 10 + 1),
-        (Costs(9, 8, 6), 10),
-        (None, 10),
-    ],
+    ("costs", "seconds"), [(Costs(9, 3), (10 + 7 - 3) / 2), (Costs(9, 8), 10 / 2), (None, None)]
 )
-def test_only_what_is_cheaper_than_hardware_is_charged(costs, seconds):
+def test_the_estimate_for_hardware_stands_beside_the_measured_time(costs, seconds):
     row = replace(result(), setting=Setting("", costs=costs))
-    row.samples[RATEL] = [Sample(10, 2, counts=Counts(exits=1e6, ocalls=7e6, pages=2e6))]
-    assert figures.times(row, RATEL) == [pytest.approx(seconds / 2)]
-    assert figures.times(row, NATIVE) == [10]
+    row.samples[RATEL] = [Sample(10, 2, counts=Counts(1e6, 9e6, 2e6, seconds_on_hardware=7))]
+    assert figures.estimate_for_hardware(row) == pytest.approx(seconds)
+    assert figures.times(row, RATEL) == [10 / 2]
 
 
 @pytest.mark.parametrize(
@@ -249,8 +242,8 @@ def test_only_takes_a_group_or_a_word():
 
 
 def test_results_are_merged_saved_and_read_back(tmp_path):
-    setting = Setting("Another.", ["--jail"], 2, 0.5, Costs(7, 6, None))
-    new = Result("cpu", "xz", "s", setting, {RATEL: [Sample(1.5, 2, 3, Counts(4, 5, 6))]})
+    setting = Setting("Another.", ["--jail"], 2, 0.5, Costs(7, 6))
+    new = Result("cpu", "xz", "s", setting, {RATEL: [Sample(1.5, 2, 3, Counts(4, 5, 6, 7))]})
     results.save(tmp_path / "r.json", results.merged([result("xz"), result("Lua")], [new]))
     assert results.load(tmp_path / "r.json") == [new, result("Lua")]
     (tmp_path / "r.json").write_text('{"version": 2}')
@@ -262,7 +255,7 @@ def test_the_page_gets_tables_and_keeps_its_prose():
     empty = page.filled(compare.PAGE.read_text(), [])
     paired = replace(result("Lua", dynamorio=()), setting=Setting("Another.", jobs=2))
     text = page.filled(empty, [result(), paired])
-    assert "| xz | 10 s | 20 s | 15 s | 1.50 (1.50 to 1.50) | 0.75 (0.75 to 0.75) |" in text
+    assert "| xz | 10 s | 20 s | 15 s |  | 1.50 (1.50 to 1.50) | 0.75 (0.75 to 0.75) |" in text
     assert "| Lua | 10 s | fails | 15 s |" in text
     assert "- Lua fails (DynamoRIO): status 1" in text
     assert "A machine. Rounds: 1.\n\nAnother. 2 workloads ran at a time." in text

@@ -146,7 +146,7 @@ def measure(scratch: Scratch, entry: Entry, launcher: Launcher) -> Outcome:
     if entry.microseconds:
         figures = entry.microseconds.findall(outcome.output + b"\n" + outcome.messages.encode())
         try:
-            # As if the whole run had gone on such operations, which spreads the charge over them.
+            # As if the whole run had gone on such operations, which spreads the counts over them.
             sample = replace(sample, operations=sample.seconds * 1e6 / float(figures[0]))
         except (IndexError, ValueError, ZeroDivisionError) as error:
             raise RunFailed("`microseconds` finds no number above 0 in its output") from error
