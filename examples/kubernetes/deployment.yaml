@@ -24,6 +24,8 @@ spec:
         runAsUser: 10000
         runAsGroup: 10000
         fsGroup: 10000
+        # The group of the device on your nodes: stat -c %g /dev/sgx_enclave
+        supplementalGroups: [109]
         seccompProfile:
           type: RuntimeDefault
       containers:
