@@ -14,7 +14,9 @@ use ratel_sgx_arch::secinfo;
 pub enum Change {
     /// Zeros, readable and writable.
     Add,
-    Remove,
+    Remove {
+        is_reachable: bool,
+    },
     Rights {
         from: Prot,
         to: Prot,
@@ -41,8 +43,12 @@ impl Change {
         let (start, size) = (range.start, size(&range));
         match self {
             Self::Add => check(host, enclu::accept_new(range)),
-            Self::Remove => {
+            Self::Remove { is_reachable } => {
                 ask_host(host, ocall::Retype { start, size, page_type: secinfo::TRIM });
+                if !is_reachable {
+                    // EACCEPT must reach the pages, and by now nothing else can.
+                    ask_host(host, ocall::Protect { start, size, prot: Prot::all().bits() });
+                }
                 check(host, enclu::accept(range, secinfo::TRIM | secinfo::MODIFIED));
                 ask_host(host, ocall::Remove { start, size });
             }

@@ -73,7 +73,11 @@ impl Pager for EnclavePager {
     }
 
     fn remove(&mut self, range: Range<u64>) {
-        self.change(range, Change::Remove);
+        self.change(range, Change::Remove { is_reachable: true });
+    }
+
+    fn remove_unreachable(&mut self, range: Range<u64>) {
+        self.change(range, Change::Remove { is_reachable: false });
     }
 
     fn set_rights(&mut self, range: Range<u64>, from: Prot, to: Prot) {

@@ -44,6 +44,10 @@ impl Pager for &'static MockMemory {
         }
     }
 
+    fn remove_unreachable(&mut self, range: Range<u64>) {
+        self.remove(range);
+    }
+
     fn remove(&mut self, range: Range<u64>) {
         self.0.lock().unwrap().retain(|page, _| !range.contains(page));
     }

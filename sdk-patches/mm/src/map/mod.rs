@@ -38,6 +38,8 @@ pub trait Pager: Send {
     fn add(&mut self, range: Range<u64>, rights: Prot, contents: Option<&[u8]>);
     /// Gives present pages back. SGX2 only.
     fn remove(&mut self, range: Range<u64>);
+    /// For pages that are not reachable. Their addresses are afterwards, but never their contents.
+    fn remove_unreachable(&mut self, range: Range<u64>);
     fn set_rights(&mut self, range: Range<u64>, from: Prot, to: Prot);
     /// Overwrites present, writable pages with `contents` or zeros.
     fn store(&mut self, range: Range<u64>, contents: Option<&[u8]>);

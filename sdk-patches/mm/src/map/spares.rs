@@ -89,7 +89,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
     }
 
-    /// The spares in `range` are to be used or removed.
+    /// The spares in `range` are to be used.
     pub(super) fn take_spares(&mut self, range: &Range<u64>) {
         for (run, is_open) in pieces(&self.spares.ranges, range) {
             if !is_open {
@@ -109,8 +109,15 @@ impl<P: Pager + ?Sized> Memory<P> {
     }
 
     fn remove_spare(&mut self, run: Range<u64>) {
-        self.take_spares(&run);
-        self.remove_pages(run);
+        for (piece, is_open) in pieces(&self.spares.ranges, &run) {
+            match is_open {
+                true => self.pager.remove(piece),
+                false => self.pager.remove_unreachable(piece),
+            }
+        }
+        self.spares.bytes -= size(&run);
+        self.spares.ranges.remove(run.clone());
+        self.pages.remove(run);
     }
 
     fn remove_pages(&mut self, run: Range<u64>) {

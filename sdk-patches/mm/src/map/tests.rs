@@ -53,6 +53,11 @@ impl Pager for StrictPager {
         each_page(range).for_each(|(_, page)| assert!(self.pages.remove(&page).is_some()));
     }
 
+    fn remove_unreachable(&mut self, range: Range<u64>) {
+        self.set_reachable(range.clone(), true);
+        self.remove(range);
+    }
+
     fn set_rights(&mut self, range: Range<u64>, from: Prot, to: Prot) {
         self.change(&range);
         for (_, page) in each_page(range) {
