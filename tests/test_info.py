@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,8 +54,16 @@ def test_an_obstacle_gets_its_remedy(run, ratel, in_namespaces, machine, name, r
     assert finding["ok"] or remedy in finding["remedy"]
 
 
+def test_an_interrupted_self_test_leaves_nothing(ratel, environment, tmp_path):
+    env = {name: value for name, value in environment.items() if value} | {"TMPDIR": tmp_path}
+    with subprocess.Popen([ratel, "info", "--self-test"], env=env) as process:
+        harness.wait_until(lambda: any(tmp_path.iterdir()))
+        process.terminate()
+    assert (process.returncode, list(tmp_path.iterdir())) == (-signal.SIGTERM, [])
+
+
 def test_the_self_test_tries_a_signed_image(run, ratel):
-    result = run([ratel, "info", "--self-test"])
+    result = run([ratel, "info", "--self-test"], env={"TMPDIR": "."})
     assert result.status == 0, result
     passed = re.findall(r"(?m)^  passed  (\w+)", result.stdout)
     assert passed == ["signing", "threads", "faults", "growth", "fork", "sealing", "quote"]

@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 use std::fs::{self, File};
 use std::path::{self, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 use tempfile::TempDir;
@@ -46,6 +48,8 @@ struct Folder {
     command: PathBuf,
     platform: Platform,
     aesmd: Option<PathBuf>,
+    /// The signal that has asked for the end, or 0. The directory is removed first.
+    ending: Arc<AtomicUsize>,
 }
 
 struct Output {
@@ -67,9 +71,13 @@ pub fn run(backend: Backend, aesmd: Option<PathBuf>) -> Result<Results, Failure>
         }
     };
     let prepare = || {
+        let ending = Arc::new(AtomicUsize::new(0));
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+            signal_hook::flag::register_usize(signal, ending.clone(), signal as usize)?;
+        }
         let (directory, aesmd) =
             (TempDir::with_prefix("ratel-")?, aesmd.map(path::absolute).transpose()?);
-        io::Result::Ok(Folder { directory, command: env::current_exe()?, platform, aesmd })
+        io::Result::Ok(Folder { directory, command: env::current_exe()?, platform, aesmd, ending })
     };
     let folder = prepare().map_err(|error| {
         Failure::new(
@@ -81,11 +89,15 @@ pub fn run(backend: Backend, aesmd: Option<PathBuf>) -> Result<Results, Failure>
     for (name, check) in progress.wrap_iter(CHECKS.into_iter()) {
         let (began, outcome) = (Instant::now(), check(&folder));
         results.checks.push((name, began.elapsed(), outcome));
-        if !folder.path(IMAGE).exists() {
+        if !folder.path(IMAGE).exists() || folder.signal().is_some() {
             break;
         }
     }
     progress.finish_and_clear();
+    if let Some(signal) = folder.signal() {
+        drop(folder);
+        ratel_host::die_of(signal);
+    }
     Ok(results)
 }
 
@@ -128,6 +140,10 @@ impl Folder {
         self.directory.path().join(name)
     }
 
+    fn signal(&self) -> Option<i32> {
+        Some(self.ending.load(Relaxed) as i32).filter(|signal| *signal != 0)
+    }
+
     fn ratel(
         &self,
         input: &str,
@@ -138,6 +154,7 @@ impl Folder {
             fs::write(&stdin, input)?;
             let mut child = words(&mut Command::new(&self.command))
                 .current_dir(&self.directory)
+                .env("TMPDIR", path::absolute(env::temp_dir())?)
                 .stdin(File::open(&stdin)?)
                 .stdout(File::create(&stdout)?)
                 .stderr(File::create(&stderr)?)
