@@ -41,6 +41,17 @@ def test_children_start_without_access_to_the_device(loss, compile_c, compare, t
         compare(argv, options, env={"RATEL_SIM": f"device={tmp_path / 'device'}"})
 
 
+def test_a_subreaper_meets_only_its_own_children(compare):
+    script = """if True:
+        import ctypes, os
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+        if not (child := os.fork()):
+            ctypes.CDLL(None).unshare(0), os._exit(0)
+        print(os.wait()[0] == child)
+        os.wait()"""
+    assert "ChildProcessError" in compare(["python3", "-c", script], status=1).stderr
+
+
 def test_a_device_that_has_gone_is_named(run_ratel, tmp_path):
     (tmp_path / "device").touch()
     env = {"RATEL_SIM": f"device={tmp_path / 'device'}"}
@@ -96,7 +107,9 @@ def test_the_totals_cover_children_even_if_they_are_killed(costs_of):
 def test_the_manual_has_the_prices_of_the_estimate(run_ratel, pytestconfig):
     page = (pytestconfig.rootpath / "docs/reference/hardware.md").read_text()
     prices = dict(re.findall(r"(?m)^\| `(\w+)` \|.*?\| ([\d.]+) µs \|", page))
-    totals = run_ratel(["sh", "-c", "/bin/true; /bin/true"]).stats["run"]
+    stats = run_ratel(["/bin/true"]).stats
+    totals = stats["run"]
+    assert totals["pages_accepted"] == stats["pages_accepted"]
     seconds = totals.pop("seconds_on_hardware")
     assert prices.keys() == totals.keys()
     assert seconds == pytest.approx(sum(totals[it] * float(prices[it]) for it in prices) / 1e6)

@@ -88,8 +88,8 @@ def test_sgx2_believes_no_fault_in_the_entry_code(options, interrupt, instructio
         ("ratel_resuming", "ratel_resuming_end") if options else ("ratel_gate", "ratel_interrupted")
     )
     missed = {text for at, text in instructions(*part).items() if at not in reached}
-    # Those run only for a program that has set the direction flag.
-    assert missed <= {"push   $0x2", "popf"}, sorted(missed)
+    # Those run only if the program has set the direction flag, or a hint has been put off.
+    assert missed <= {"push   $0x2", "popf", "ud2"}, sorted(missed)
 
 
 @pytest.mark.full

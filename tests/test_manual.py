@@ -96,7 +96,7 @@ def test_an_abbreviation_is_spelt_out_or_linked_to_the_glossary(page):
     abbreviations = re.findall(r"(?m)^### ([A-Z]+)$", GLOSSARY.read_text())
     assert "OCALL" in abbreviations
     prose = re.sub(r"(?ms)^```.*?^```|`[^`]*`", "", page.read_text())
-    used = [word for word in abbreviations if re.search(rf"\b{word}s?\b", prose)]
+    used = [word for word in abbreviations if re.search(rf"\b{word}s?\b(?!-Notify)", prose)]
     unexplained = [
         word
         for word in used

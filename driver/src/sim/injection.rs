@@ -12,6 +12,9 @@ const REACH_LOG2: u32 = 10;
 /// With a focus, this many instructions are stepped: enough to get from one call to the next.
 const FOCUSED_REACH: u32 = 4096;
 
+/// After an AEX, this many entries belong to its handling.
+const ENTRIES_TO_RESUME: u32 = 5;
+
 /// With a focus, one instruction in this many has an AEX.
 const FOCUSED_ODDS: u32 = 48;
 
@@ -62,7 +65,7 @@ impl Injector {
         if self.focus.is_some() || self.each.is_some() {
             self.entries_since_aex = self.entries_since_aex.saturating_add(1);
             // The way back from the handler and its ERESUME is long.
-            let is_resuming = self.each.is_some() && self.entries_since_aex <= 4;
+            let is_resuming = self.each.is_some() && self.entries_since_aex <= ENTRIES_TO_RESUME;
             return Some(if is_resuming { 4 * FOCUSED_REACH } else { FOCUSED_REACH });
         }
         let reach = 1 << random.u32(0..=REACH_LOG2);
@@ -73,7 +76,11 @@ impl Injector {
     /// being stepped with `countdown` steps to go.
     pub fn fires(&mut self, countdown: u32, distance: u64) -> bool {
         if let Some([first, last]) = self.each {
-            let mut again = || self.random.as_mut().is_some_and(|it| it.u32(0..FOCUSED_ODDS) == 0);
+            // Otherwise the handling of each AEX could bring more than one other.
+            let mut again = || {
+                self.entries_since_aex > ENTRIES_TO_RESUME
+                    && self.random.as_mut().is_some_and(|it| it.u32(0..FOCUSED_ODDS) == 0)
+            };
             let fires = (first..=last).contains(&(distance as i64))
                 && (self.struck.insert(distance) || again());
             self.entries_since_aex *= u32::from(!fires);

@@ -82,6 +82,7 @@ pub fn report(image: &ImageFile, as_json: bool) -> String {
         ("product id", sigstruct.isvprodid.to_string()),
         ("security version", sigstruct.isvsvn.to_string()),
         ("debug", if signing::is_debug(sigstruct) { "yes" } else { "no" }.into()),
+        ("AEX-Notify", if image.enclave.config.has_aex_notify() { "yes" } else { "no" }.into()),
         ("stock runtime", runtime.into()),
         ("policy", policy_digest(image).unwrap_or("none".into())),
     ];

@@ -196,5 +196,8 @@ impl Runner {
 
 fn faulted_at(pc: u64) -> Stopped {
     let place = if pc == 0 { String::new() } else { format!(" at offset {pc:#x} of its runtime") };
-    Stopped::Failure(format!("the enclave stopped after a fault{place}"))
+    Stopped::Failure(format!(
+        "the enclave stopped after a fault{place}\n\
+         help: unless the host has lied about the fault or caused it, please report this as a bug"
+    ))
 }

@@ -23,7 +23,8 @@ pub fn interruption(op: Op, buffer: &OcallBuffer) -> Option<&AtomicU64> {
     (op == Op::Syscall).then(|| buffer.work_pending())
 }
 
-fn may_cost_access_to_files(call: &Call) -> bool {
+/// Whether the process, or a child, might not be let open the device afterwards.
+fn needs_device_opener(call: &Call) -> bool {
     use libc::*;
     use rustix::process::{getegid, geteuid};
     // `posix_spawn` often sets the ids that a process has.
@@ -39,7 +40,8 @@ fn may_cost_access_to_files(call: &Call) -> bool {
         SYS_setregid => changes(2, getegid().as_raw()),
         SYS_setresgid => changes(3, getegid().as_raw()),
         SYS_setgroups | SYS_capset | SYS_landlock_restrict_self => true,
-        SYS_prctl => call.args[0] as i32 == PR_CAPBSET_DROP,
+        // A subreaper would inherit, and wait for, a helper that one of its descendants had started.
+        SYS_prctl => matches!(call.args[0] as i32, PR_CAPBSET_DROP | PR_SET_CHILD_SUBREAPER),
         SYS_chroot | SYS_pivot_root | SYS_unshare | SYS_setns => true,
         SYS_mount | SYS_umount2 | SYS_move_mount => true,
         _ => false,
@@ -84,7 +86,7 @@ pub fn serve(
         .map(|(it, intended_uses)| PendingUses::of(host, it, &request, intended_uses))
         .transpose()?;
     buffer.shrink_towards(extent);
-    if may_cost_access_to_files(&request) {
+    if needs_device_opener(&request) {
         host.keep_access_to_device();
     }
 

@@ -2,30 +2,55 @@
 
 use crate::Host;
 use core::hint::spin_loop;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use ratel_abi::ocall::Yield;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 /// About the cost of an exit.
 const SPINS: u32 = 300;
+const TRIES_UNTIL_STARVING: u64 = 8 * SPINS as u64;
 
 pub type Guard<'a, T> = SpinMutexGuard<'a, T>;
 
 #[derive(Default)]
-pub struct Mutex<T>(SpinMutex<T>);
+pub struct Mutex<T> {
+    inner: SpinMutex<T>,
+    /// How many threads have waited for long. Others then stand back once before they try.
+    starving: AtomicU32,
+}
 
 impl<T> Mutex<T> {
     pub const fn new(value: T) -> Self {
-        Self(SpinMutex::new(value))
+        Self { inner: SpinMutex::new(value), starving: AtomicU32::new(0) }
     }
 
     #[inline]
     pub fn lock(&self, host: &Host) -> Guard<'_, T> {
-        let try_lock = || if self.0.is_locked() { None } else { self.0.try_lock() };
-        self.0.try_lock().unwrap_or_else(|| host.spin_until(try_lock))
+        let at_once = if self.starving.load(Relaxed) == 0 { self.inner.try_lock() } else { None };
+        at_once.unwrap_or_else(|| self.wait(host))
+    }
+
+    #[cold]
+    fn wait(&self, host: &Host) -> Guard<'_, T> {
+        if self.starving.load(Relaxed) != 0 {
+            host.call_unchecked(Yield {});
+        }
+        let mut tries = 0u64;
+        let guard = host.spin_until(|| {
+            tries += 1;
+            if tries == TRIES_UNTIL_STARVING {
+                self.starving.fetch_add(1, Relaxed);
+            }
+            if self.inner.is_locked() { None } else { self.inner.try_lock() }
+        });
+        if tries >= TRIES_UNTIL_STARVING {
+            self.starving.fetch_sub(1, Relaxed);
+        }
+        guard
     }
 
     pub fn get_mut(&mut self) -> &mut T {
-        self.0.get_mut()
+        self.inner.get_mut()
     }
 }
 

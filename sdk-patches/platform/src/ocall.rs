@@ -102,6 +102,7 @@ impl Host {
     /// The last OCALL of a thread.
     pub fn call_last(&self, request: impl Ocall) -> ! {
         stage(self.area(), request);
+        self.publish_cause(self.thread());
         self.hardware.exit_for_good()
     }
 

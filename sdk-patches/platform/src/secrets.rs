@@ -67,7 +67,7 @@ fn fetch(host: &Host, server: &KeyServer) -> Vec<Vec<u8>> {
     };
     match decode(&reply) {
         Some(Reply::Refused(why)) => host.abort(format_args!(
-            "the key server refused: {}\nhelp: compare its configuration with `ratel measure IMAGE`",
+            "the key server refused: {}\nhelp: mend the server's file; `ratel measure IMAGE` prints this image's identity",
             shown(why.as_bytes())
         )),
         reply => reply.and_then(|reply| request.keys_from(&own, reply)).unwrap_or_else(|| {

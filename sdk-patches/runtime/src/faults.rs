@@ -84,7 +84,12 @@ pub fn finish_interrupt(task: Task, local: &mut ThreadState) {
 }
 
 fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
+    let is_hidden_code = trap.error_code & (page_fault::FETCH | page_fault::EPCM)
+        == page_fault::FETCH
+        && trap.address >= task.host.config.code_cache.start;
     match trap.vector {
+        // Only the host's page tables have refused it.
+        vector::PF if is_hidden_code => Verdict::Unexplained,
         vector::PF if trap.error_code & page_fault::FETCH != 0 => task
             .host
             .abort(format_args!("DynamoRIO jumped to {:#x}, which holds no code", trap.address)),

@@ -222,6 +222,11 @@ fn enter_out_of_turn(host: &Host, buffer: &OcallBuffer) {
 /// Between checking an `lseek` to the given offset and making it, waits for the enclave to change
 /// the request. If it `rereads`, it then makes the changed one.
 pub fn delays_call(buffer: &OcallBuffer, checked: &Call) -> Option<Outcome> {
+    let sleeps = matches!(checked.number as i64, libc::SYS_nanosleep | libc::SYS_clock_nanosleep);
+    if sleeps && setting("lies").is_some() {
+        // The racing writer may have made years of its nanosecond.
+        return Some(().into());
+    }
     let offset: u64 = setting("delay-lseek")?.parse().ok()?;
     if (checked.number, checked.args[1]) != (libc::SYS_lseek as u64, offset) {
         return None;
