@@ -64,9 +64,7 @@ impl Injector {
         }
         if self.focus.is_some() || self.each.is_some() {
             self.entries_since_aex = self.entries_since_aex.saturating_add(1);
-            // The way back from the handler and its ERESUME is long.
-            let is_resuming = self.each.is_some() && self.entries_since_aex <= ENTRIES_TO_RESUME;
-            return Some(if is_resuming { 4 * FOCUSED_REACH } else { FOCUSED_REACH });
+            return Some(FOCUSED_REACH);
         }
         let reach = 1 << random.u32(0..=REACH_LOG2);
         random.bool().then(|| random.u32(0..reach))
