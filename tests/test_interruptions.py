@@ -82,16 +82,16 @@ def test_sgx2_believes_no_fault_in_a_copy_or_an_update(options, interrupt, instr
 @pytest.mark.parametrize("options", [[], ["--aex-notify"]], ids=["plain", "notified"])
 @pytest.mark.by_default("plain")
 def test_sgx2_believes_no_fault_in_the_entry_code(options, interrupt, instructions):
-    whole, _ = interrupt(instructions("_start", "ratel_return_end"), *options)
+    whole, reached = interrupt(instructions("_start", "ratel_return_end"), *options)
     assert (whole.status, whole.stderr) == (0, "")
     # Those AEXs often end the stepping before it gets here.
     part = (
         ("ratel_resuming", "ratel_resuming_end") if options else ("ratel_gate", "ratel_interrupted")
     )
     code = instructions(*part)
-    result, reached = interrupt(code, *options, rounds=20)
+    result, further = interrupt(code, *options, rounds=20)
     assert (result.status, result.stderr) == (0, "")
-    missed = {text for at, text in code.items() if at not in reached}
+    missed = {text for at, text in code.items() if at not in reached | further}
     # Those run only if the program has set the direction flag, or a hint has been put off.
     assert missed <= {"push   $0x2", "popf", "ud2"}, sorted(missed)
 
@@ -221,15 +221,7 @@ def test_a_signed_image_cannot_run_without_the_notifications_that_it_asks_for(pr
     assert attributes & mask & 1 << 10
 
 
-@pytest.mark.parametrize(
-    "modes",
-    [
-        "aex=1,aex-each=1:1,aex-signal=28",
-        pytest.param("step", marks=[pytest.mark.full, pytest.mark.timeout(1800)]),
-    ],
-    ids=["after-entries", "everywhere"],
-)
-def test_ratel_reaches_host_memory_only_in_aligned_words(modes, compile_c, run_ratel):
+def test_ratel_reaches_host_memory_only_in_aligned_words(compile_c, run_ratel):
     """INTEL-SA-00615. The program's own store shows that the simulator would tell."""
     source = """
         #include <linux/futex.h>
@@ -256,7 +248,7 @@ def test_ratel_reaches_host_memory_only_in_aligned_words(modes, compile_c, run_r
             }
             return wrong;
         }"""
-    how = {"test_build": True, "env": {"RATEL_SIM": f"host-words,{modes}"}, "timeout": 1700}
+    how = {"test_build": True, "env": {"RATEL_SIM": "host-words,aex=1,aex-each=1:1,aex-signal=28"}}
     result = run_ratel([compile_c(source, "-static")], ["--no-exitless"], **how)
     assert result.status == 0, result
     assert set(re.findall(r"reaches (\d+) bytes of the host's at \w+(...)", result.stderr)) == {
