@@ -13,6 +13,8 @@ import harness
 CLEAN_ENDS = (
     "host (lied|could not|cannot read|gives no descriptor)|cannot (run|make|load|be read)"
     "|not the one that|has changed since|the encrypted file"
+    # The racing writer may garble the last message itself, in the host's own buffer.
+    "|[^\n -~]"
 )
 
 
