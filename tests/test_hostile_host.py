@@ -10,12 +10,18 @@ import pytest
 
 import harness
 
-CLEAN_ENDS = (
-    "host (lied|could not|cannot read|gives no descriptor)|cannot (run|make|load|be read)"
-    "|not the one that|has changed since|the encrypted file"
-    # The racing writer may garble the last message itself, in the host's own buffer.
-    "|[^\n -~]"
-)
+CLEAN_ENDS = [
+    *["host lied", "host could not", "host cannot read", "host gives no descriptor"],
+    *["cannot run", "cannot make", "cannot load", "cannot be read"],
+    *["not the one that", "has changed since", "the encrypted file"],
+]
+KINDS = {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock", "Stream"}
+
+
+def names_a_clean_end(messages):
+    """The racing writer may garble the last message itself, in the host's own buffer."""
+    garbled = (f"{text[:at]}.{text[at + 1 :]}" for text in CLEAN_ENDS for at in range(len(text)))
+    return re.search("|".join([*garbled, "[^\n -~]"]), messages, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -31,14 +37,15 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
         keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
         project.sign(f"{name}.img", program=checker, sgx=version, encrypt_pipes=name == 3, **keys)
     lies, seed, unclean = collections.Counter(), 0, []
-    while lies.total() < wanted:
+    # The racing writer makes each run differ, so a rare kind may take more seeds.
+    while lies.total() < wanted or (KINDS - set(lies) and seed < 1500):
         seed += 1
         image = {0: "1.img", 3: "3.img", 5: "3.img"}.get(seed % 8, "2.img")
         result = project.command(
             "run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"}
         )
         lies.update(re.findall(r"host: lie (\w+)", result.stderr))
-        has_stopped = result.status in (125, 126, 127) and re.search(CLEAN_ENDS, result.stderr)
+        has_stopped = result.status in (125, 126, 127) and names_a_clean_end(result.stderr)
         has_stopped = has_stopped or (
             result.status == -signal.SIGKILL and "host: orders the end" in result.stderr
         )
@@ -48,15 +55,7 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
         ):
             unclean.append((seed, result.status, result.stderr.splitlines()[-4:]))
     assert not unclean, "\n".join(map(str, unclean))
-    assert {
-        "getdents64",
-        "recvmsg",
-        "getsockname",
-        "openat",
-        "FileSteps",
-        "SampleClock",
-        "Stream",
-    } <= set(lies)
+    assert set(lies) >= KINDS
 
 
 def test_a_secret_reaches_the_host_only_in_a_plain_file(project, ratel_test_build, sgx):
