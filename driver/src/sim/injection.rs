@@ -81,7 +81,9 @@ impl Injector {
             };
             let fires = (first..=last).contains(&(distance as i64))
                 && (self.struck.insert(distance) || again());
-            self.entries_since_aex *= u32::from(!fires);
+            if fires {
+                self.entries_since_aex = 0;
+            }
             return fires;
         }
         match (&mut self.random, self.focus) {

@@ -56,6 +56,12 @@ pub struct Host {
     identity: Once<attestation::Identity>,
 }
 
+/// [`Host::defends`], for code that may run before there is a `Host`.
+#[inline]
+pub fn defends(config: &Config, defence: u32) -> bool {
+    !cfg!(feature = "test-hooks") || config.disabled_defences & defence == 0
+}
+
 impl Host {
     /// It allocates nothing, since the heap's lock needs a host.
     pub const fn new(hardware: &'static dyn Hardware, config: &'static Config) -> Self {
@@ -95,7 +101,7 @@ impl Host {
     /// Always true, outside a test build.
     #[inline]
     pub fn defends(&self, defence: u32) -> bool {
-        !cfg!(feature = "test-hooks") || self.config.disabled_defences & defence == 0
+        defends(self.config, defence)
     }
 
     /// Whether the address lies in the window of host memory above the enclave.

@@ -47,5 +47,5 @@ pub fn policy() -> &'static [u8] {
 
 /// For the primary handler, which may have interrupted the making of the `Host`.
 pub fn defends(defence: u32) -> bool {
-    !cfg!(feature = "test-hooks") || config().disabled_defences & defence == 0
+    ratel_platform::defends(config(), defence)
 }
