@@ -12,9 +12,10 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROFILE: &str = "enclave";
 
 /// These crates would run CPUID to choose a backend. Every SGX processor has AES-NI and SSE4.1.
-const WITHOUT_CPUID: [&str; 4] = [
+const WITHOUT_CPUID: [&str; 5] = [
     "-Ctarget-feature=+aes,+sse4.1",
     r#"--cfg=aes_backend="soft""#,
+    r#"--cfg=polyval_backend="soft""#,
     r#"--cfg=sha2_backend="soft""#,
     r#"--cfg=curve25519_dalek_backend="serial""#,
 ];

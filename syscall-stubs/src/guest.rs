@@ -148,6 +148,12 @@ pub trait Guest: ProgramMemory {
     /// Lends the process's one [`Watches`], which starts as `Watches::new()`.
     fn with_watches<R>(&mut self, action: impl FnOnce(&mut Watches) -> R) -> R;
 
+    /// The host says that a descriptor has hung up or failed. Gives the events to report, which
+    /// must be some. It makes no call that uses the parameter buffer.
+    fn confirm_hang_up(&mut self, _fd: i32, _asked: u32, events: u32) -> u32 {
+        events
+    }
+
     /// Uses `mask` as the signal mask until the call ends.
     fn wait_mask(&mut self, mask: u64);
 }

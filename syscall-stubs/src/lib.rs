@@ -16,6 +16,7 @@ mod guest;
 pub mod host;
 mod ioctls;
 mod layouts;
+mod loopback;
 mod names;
 mod row;
 mod shape;
@@ -26,8 +27,9 @@ mod watches;
 mod wire;
 
 pub use errno::Errno;
-pub use forward::forward;
+pub use forward::{descriptors_sent, forward};
 pub use guest::{Failure, Guest, Interruption, Lie, ProgramMemory};
+pub use loopback::local_port;
 pub use row::{Action, Row, RunsOn, is_routine, may_run_anywhere, row, rows};
 pub use table::Emulated;
 pub use watches::Watches;

@@ -44,10 +44,19 @@ impl Watches {
         }
     }
 
+    fn all_with(&self, data: u64) -> impl Iterator<Item = &(Interest, Target)> {
+        let from = self.expected.range((Interest { data, events: 0 }, (i32::MIN, i32::MIN))..);
+        from.take_while(move |(interest, _)| interest.data == data)
+    }
+
     /// The events that may be reported with this data.
     pub(crate) fn events_for(&self, data: u64) -> u32 {
-        (self.expected.range((Interest { data, events: 0 }, (i32::MIN, i32::MIN))..))
-            .take_while(|(interest, _)| interest.data == data)
-            .fold(0, |events, (interest, _)| events | interest.events | EPOLLERR | EPOLLHUP)
+        self.all_with(data).fold(0, |events, (it, _)| events | it.events | EPOLLERR | EPOLLHUP)
+    }
+
+    /// The descriptor that has this data, and its events, unless several have.
+    pub(crate) fn only_one_with(&self, data: u64) -> Option<(i32, u32)> {
+        let mut all = self.all_with(data).map(|(interest, (_, fd))| (*fd, interest.events));
+        all.next().filter(|first| all.all(|other| other.0 == first.0))
     }
 }

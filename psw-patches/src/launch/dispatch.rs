@@ -2,7 +2,7 @@
 
 use super::fork::{self, ChildStart, Forked};
 use super::process::Process;
-use super::{exit, threads};
+use super::{coordinator, exit, threads};
 use crate::enclave::threads::HostThread;
 use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::sandbox::policy;
@@ -38,7 +38,7 @@ pub fn serve(
                 step = if cx.op == Op::ExitThread { Step::End } else { Step::BecomeLeader };
                 return None;
             }
-            Op::Fork => match serve_fork(process, cx) {
+            Op::Fork | Op::StartCoordinator => match serve_fork(process, cx) {
                 Ok(Forked::Child(child_start)) => {
                     step = Step::InChild(child_start);
                     return None;
@@ -61,13 +61,21 @@ pub fn serve(
 }
 
 fn serve_fork(process: &Process, cx: &mut Context) -> io::Result<Forked> {
-    let Fork { is_vfork, count } = cx.request();
+    if cx.op == Op::StartCoordinator {
+        let started = coordinator::start(&process.sandbox, cx.thread, cx.request());
+        if !matches!(started, Ok(Forked::Child(_))) {
+            relay::apply_mask(cx.buffer);
+        }
+        return started;
+    }
+    let Fork { is_vfork, count, member } = cx.request();
     let Context { host, thread, buffer, .. } = cx;
     let kept = buffer.descriptors(count).map(|kept| kept.to_vec());
     let parents_buffer = Some(&**buffer).filter(|_| is_vfork);
     let reservation = policy::ocalls::admit_child(&process.sandbox, buffer);
-    let forked = kept
-        .and_then(|kept| fork::fork(&process.sandbox, thread, parents_buffer, &kept, reservation?));
+    let forked = kept.and_then(|kept| {
+        fork::fork(&process.sandbox, thread, parents_buffer, (&kept, member), reservation?)
+    });
     match &forked {
         Ok(Forked::Child(_)) => {}
         Ok(Forked::Parent { vfork_buffer: Some(vfork_buffer), .. }) => {

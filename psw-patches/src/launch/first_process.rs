@@ -83,6 +83,10 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         shared_usage: enforcer.as_ref().and_then(|enforcer| enforcer.shared_usage),
         recording: Recording { rings, version: platform.version },
         profiles_paths,
+        role: Default::default(),
+        coordinators_started: 0.into(),
+        silent_connections: Default::default(),
+        first_free_descriptor: hidden.end(),
     }));
     let guard = is_guarded.then(|| Guard::new(hidden));
     let checks = Box::leak(Box::new(Checks { guard, enforcer }));

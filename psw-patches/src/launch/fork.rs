@@ -5,9 +5,11 @@ use super::{process::Process, vfork};
 use crate::enclave::threads::HostThread;
 use crate::os::{call, lock, ocall_buffer::OcallBuffer, process, relay, timers};
 use crate::sandbox::{Sandbox, jail};
-use crate::services::{abort, shared_usage::Reservation};
+use crate::services::coordinator::{Member, Role};
+use crate::services::{Host, abort, shared_usage::Reservation};
 use ratel_abi::exit_status::RATEL_FAILED;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use std::fs::File;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -20,23 +22,36 @@ pub struct ChildStart {
     vfork_buffer: Option<OcallBuffer>,
 }
 
+impl ChildStart {
+    pub fn alone(channel: OwnedFd) -> Self {
+        Self { channel, vfork_buffer: None }
+    }
+}
+
 pub enum Forked {
     Parent { child: Pid, vfork_buffer: Option<OcallBuffer> },
     Child(ChildStart),
 }
 
+/// The parent's end, and the child's.
+pub fn channel(host: &Host) -> io::Result<[OwnedFd; 2]> {
+    host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from))
+}
+
 /// `parents_buffer` is the thread's own buffer, if the child is to run on this thread, as after
 /// `vfork`.
 pub fn fork(
-    Sandbox { host, checks, broker, .. }: &Sandbox,
+    sandbox @ Sandbox { host, broker, .. }: &Sandbox,
     thread: &HostThread,
     parents_buffer: Option<&OcallBuffer>,
-    kept: &[RawFd],
+    (kept, member): (&[RawFd], u64),
     reservation: Option<Reservation>,
 ) -> io::Result<Forked> {
-    // One at a time, so that no other child inherits this one's channel or buffer.
+    // One at a time, so that no other child inherits this one's channel, sockets or buffer.
     let mut stats = lock(&abort::ENDING);
-    let [ours, theirs] = match host.hidden.open(|| UnixStream::pair().map(<[_; 2]>::from)) {
+    let connect = || Member::connect(host.hidden, host.role.member()?.requests.clone(), member);
+    let sockets = channel(host).and_then(|it| Ok((it, (member != 0).then(connect).transpose()?)));
+    let ([ours, theirs], member) = match sockets {
         Err(_) if host.threads.all().iter().any(|other| other.channel.is_open()) => {
             return Err(io::Error::from_raw_os_error(libc::EBUSY));
         }
@@ -47,30 +62,12 @@ pub fn fork(
         None => OcallBuffer::shared()?.open_to(own.key().cloned()),
     };
     let buffer = parents_buffer.map(new_buffer).transpose()?;
-    let (_views, threads, mut hidden) =
-        (host.views.lock(), host.threads.all(), host.hidden.freeze());
-    let mut guarded = checks.guard.as_ref().map(|guard| (guard, guard.lock()));
-    // The next OCALL lets them in again.
-    relay::hold_signals();
-    let Some(child) = process::fork()? else {
-        relay::detach();
+    let Some(child) = fork_host(sandbox, &mut stats, process::fork)? else {
         host.shared_usage
             .zip(reservation)
             .into_iter()
             .for_each(|(shared_usage, reservation)| shared_usage.enter(reservation));
-        timers::PROFILE.forget();
-        *stats = None;
-        if !host.is_traced && host.image.config.clients.size() == 0 {
-            hidden.release_stderr(host.run_config.run.as_ref().map(|run| &run.stderr));
-        }
-        threads.iter().for_each(|thread| thread.channel.close());
-        match &host.runner {
-            Some(runner) => runner.enclave.leave_to_parent(),
-            None => jail::leave_to_parent(),
-        }
-        if let Some((guard, table)) = &mut guarded {
-            guard.forget_users(table);
-        }
+        *host.role.lock() = member.map_or(Role::None, Role::Member);
         // Another thread may just have opened one that the enclave has not heard of.
         process::close_all_but(kept, 0..host.hidden.limit());
         return Ok(Forked::Child(ChildStart {
@@ -82,6 +79,42 @@ pub fn fork(
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
     Ok(Forked::Parent { child, vfork_buffer: buffer.inspect(OcallBuffer::keep_from_children) })
+}
+
+/// Calls `fork` under the host's locks. The child lets go of all that is its parent's alone.
+pub fn fork_host(
+    Sandbox { host, checks, .. }: &Sandbox,
+    stats: &mut Option<File>,
+    fork: fn() -> io::Result<Option<Pid>>,
+) -> io::Result<Option<Pid>> {
+    let (_views, threads, mut hidden) =
+        (host.views.lock(), host.threads.all(), host.hidden.freeze());
+    let mut guarded = checks.guard.as_ref().map(|guard| (guard, guard.lock()));
+    let (mut role, mut unheard) = (host.role.lock(), host.silent_connections.lock());
+    // The next OCALL lets them in again.
+    relay::hold_signals();
+    if let Some(child) = fork()? {
+        return Ok(Some(child));
+    }
+    relay::detach();
+    timers::PROFILE.forget();
+    *stats = None;
+    if !host.is_traced && host.image.config.clients.size() == 0 {
+        hidden.release_stderr(host.run_config.run.as_ref().map(|run| &run.stderr));
+    }
+    threads.iter().for_each(|thread| thread.channel.close());
+    if let Role::Member(parent) = std::mem::take(&mut *role) {
+        parent.leave_to_parent();
+    }
+    unheard.clear();
+    match &host.runner {
+        Some(runner) => runner.enclave.leave_to_parent(),
+        None => jail::leave_to_parent(),
+    }
+    if let Some((guard, table)) = &mut guarded {
+        guard.forget_users(table);
+    }
+    Ok(None)
 }
 
 pub fn hang_up(thread: &HostThread, kill: bool) {

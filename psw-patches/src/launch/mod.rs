@@ -1,6 +1,7 @@
 //! Starts and ends the run's processes and threads. Each thread takes its OCALLs from here down
 //! through the sandbox to the services.
 
+mod coordinator;
 mod dispatch;
 mod exit;
 mod exitless;

@@ -5,7 +5,7 @@ use ratel_abi::ocall::{area, status};
 use ratel_syscalls::{Call, host::Resolved};
 use std::arch::global_asm;
 use std::ffi::CStr;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::thread::JoinHandle;
@@ -146,6 +146,44 @@ pub fn make_without_waiting(resolved: &Resolved) -> Option<Outcome> {
     };
     // SAFETY: this touches the memory that the resolved call would, and reads `piece`.
     Some(unsafe { make(number, args, None) })
+}
+
+/// Unlike RWF_NOWAIT, `vmsplice` does this on every kernel. `fd` must be for reading only, or that
+/// would write.
+fn splice_from_pipe(fd: RawFd, into: &mut [u8]) -> io::Result<usize> {
+    let piece = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    // SAFETY: the one piece is `into`, which Linux copies to.
+    check(unsafe { libc::vmsplice(fd, &piece, 1, libc::SPLICE_F_NONBLOCK) } as i64)
+        .map(|it| it as usize)
+}
+
+pub fn read_pipe_without_waiting(fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
+    use rustix::fs::{OFlags, fcntl_getfl};
+    use rustix::io::{Errno, ReadWriteFlags, preadv2};
+    match preadv2(fd, &mut [io::IoSliceMut::new(into)], u64::MAX, ReadWriteFlags::NOWAIT) {
+        Err(Errno::OPNOTSUPP) => {}
+        outcome => return Ok(outcome?),
+    }
+    match fcntl_getfl(fd)? {
+        flags if flags & OFlags::RWMODE == OFlags::RDONLY => splice_from_pipe(fd.as_raw_fd(), into),
+        // Such an end is a writer too, so the pipe has not ended. If another reader comes first,
+        // this waits after all.
+        flags if !flags.contains(OFlags::NONBLOCK) && rustix::io::ioctl_fionread(fd)? == 0 => {
+            Err(Errno::AGAIN.into())
+        }
+        _ => Ok(rustix::io::read(fd, into)?),
+    }
+}
+
+pub fn accept(listener: BorrowedFd, work_pending: &AtomicU64) -> Result<OwnedFd, Outcome> {
+    let args = [listener.as_raw_fd() as u64, 0, 0, libc::SOCK_CLOEXEC as u64, 0, 0];
+    // SAFETY: the call is given no pointers.
+    let outcome = unsafe { make(libc::SYS_accept4, args, Some(work_pending)) };
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    outcome
+        .has_succeeded()
+        .then(|| unsafe { OwnedFd::from_raw_fd(outcome.result as RawFd) })
+        .ok_or(outcome)
 }
 
 /// `openat`, but ELOOP at any link.

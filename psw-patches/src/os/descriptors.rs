@@ -7,6 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 const RESERVED: u64 = 128;
@@ -19,6 +20,7 @@ const HIGHEST_LIMIT: u64 = 1 << 20;
 pub struct HiddenFds {
     limit: RawFd,
     has_program_slot: bool,
+    end: AtomicI32,
     /// Held while the soft limit is raised, or a number of the program's may be in use.
     raising: Mutex<()>,
     messages: Mutex<Messages>,
@@ -56,7 +58,8 @@ impl HiddenFds {
         setrlimit(Resource::Nofile, Rlimit { current: Some(soft.min(limit)), ..limits })?;
         let messages = Mutex::new(Messages::Nowhere);
         let (limit, raising) = (limit as RawFd, Mutex::new(()));
-        let mut hidden = Self { limit, has_program_slot: false, raising, messages };
+        let mut hidden =
+            Self { limit, has_program_slot: false, end: limit.into(), raising, messages };
         // The first number is for the program's file, where other processes can find it.
         let [placeholder] = hidden.open(|| Ok([File::open("/")?]))?;
         if placeholder.as_raw_fd() == hidden.limit {
@@ -77,6 +80,11 @@ impl HiddenFds {
         self.limit
     }
 
+    /// All that have been opened so far lie below this.
+    pub fn end(&self) -> RawFd {
+        self.end.load(Relaxed)
+    }
+
     /// Moves what `open` opens out of the program's sight. It may use numbers past its limit.
     pub fn open<F: AsFd, const N: usize>(
         &self,
@@ -85,6 +93,7 @@ impl HiddenFds {
         self.with_limit_raised(|| {
             let copies = open()?.map(|fd| fcntl_dupfd_cloexec(fd, self.limit));
             let copies: Vec<OwnedFd> = copies.into_iter().collect::<Result<_, _>>()?;
+            copies.iter().for_each(|fd| _ = self.end.fetch_max(fd.as_raw_fd() + 1, Relaxed));
             Ok(copies.try_into().expect("each has a copy"))
         })
     }

@@ -48,11 +48,14 @@ impl DeviceOpener {
         Ok(())
     }
 
+    pub fn socket(&self) -> Option<RawFd> {
+        Some(self.0.load(SeqCst)).filter(|fd| *fd != NONE)
+    }
+
     /// `None` if there is no such process, or it has failed. Any reply will do for any request, so
     /// all of a run's processes can share the socket.
     pub fn open(&self) -> Option<OwnedFd> {
-        let socket = Some(self.0.load(SeqCst)).filter(|fd| *fd != NONE)?;
-        call::examine(socket, |socket| {
+        call::examine(self.socket()?, |socket| {
             let ask = || rustix::net::send(socket, &[0], SendFlags::NOSIGNAL);
             rustix::io::retry_on_intr(ask).ok()?;
             passing::receive(socket, RecvFlags::CMSG_CLOEXEC).ok()?

@@ -21,6 +21,7 @@ mod passing;
 pub mod process;
 pub mod public_window;
 pub mod relay;
+pub mod requests;
 pub mod sampler;
 pub mod shared;
 #[cfg(feature = "test-hooks")]

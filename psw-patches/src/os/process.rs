@@ -22,6 +22,50 @@ pub fn fork_hidden() -> io::Result<Option<Pid>> {
     check(child).map(|pid| Pid::from_raw(pid as i32))
 }
 
+/// As [`fork`], but the child is an orphan from the start, and no signal tells of it.
+///
+/// A hidden child makes it and exits. That one shares this memory, so that the C library's `fork`
+/// can take its locks, and runs on this very stack while the caller is suspended, as after `vfork`.
+pub fn fork_orphan() -> io::Result<Option<Pid>> {
+    extern "C" fn in_between(outcome: &mut io::Result<Option<Pid>>) -> usize {
+        *outcome = fork();
+        usize::from(matches!(outcome, Ok(None)))
+    }
+    let was_subreaper = process::child_subreaper()?;
+    process::set_child_subreaper(None)?;
+    let mut outcome = Err(io::Error::from_raw_os_error(libc::EAGAIN));
+    let helper: i64;
+    // SAFETY: the hidden child writes only `outcome` and the stack below the caller's, which waits
+    // until it has exited. Only the orphan, which has a copy of all memory, goes on past this block.
+    unsafe {
+        std::arch::asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, r12",
+            "call {in_between}",
+            "test rax, rax",
+            "jnz 2f",
+            "xor edi, edi",
+            "mov eax, {exit}",
+            "syscall",
+            "2:",
+            in_between = sym in_between,
+            exit = const libc::SYS_exit,
+            inout("rax") libc::SYS_clone => helper,
+            in("rdi") libc::CLONE_VM | libc::CLONE_VFORK,
+            in("rsi") 0,
+            in("r12") &raw mut outcome,
+            clobber_abi("C"),
+        );
+    }
+    if !matches!(outcome, Ok(None)) {
+        Pid::from_raw(helper.max(0) as i32).into_iter().for_each(wait_for_hidden);
+        process::set_child_subreaper(was_subreaper)?;
+    }
+    outcome
+}
+
 /// As far as the hard limit.
 pub fn raise_descriptor_limit() -> io::Result<()> {
     let limits = process::getrlimit(Resource::Nofile);

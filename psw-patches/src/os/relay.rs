@@ -261,6 +261,12 @@ pub fn pass_all_signals_on() {
     swap_mask(Some(&u64::MAX));
 }
 
+/// If the process has been sent a signal that stops it, this returns only once it has continued.
+/// The kernel may have chosen another thread for that signal, but looks again when a mask changes.
+pub fn take_pending_stop() {
+    swap_mask(Some(&swap_mask(Some(&u64::MAX))));
+}
+
 pub fn detach() {
     hold_signals();
     HEADER.with(|header| header.store(ptr::null_mut(), SeqCst));

@@ -1,6 +1,8 @@
 //! Takes a request out of a thread's buffer, hands it to its family, and leaves the answer there.
 
-use super::{Host, cpu, enclave_memory, exec, files, log, profile, public_memory, quoting};
+use super::{
+    Host, coordinator, cpu, enclave_memory, exec, files, log, profile, public_memory, quoting,
+};
 use super::{signals, signed, streams, syscalls, threads, views, watch};
 use crate::enclave::threads::HostThread;
 use crate::os::{abort_pipe, call::Outcome, errno, ocall_buffer::OcallBuffer};
@@ -137,6 +139,10 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::CloseOnExec => cx.call(exec::close_on_exec),
         Op::ForgetProgram => cx.call(exec::forget_program),
         Op::ShowProgram => cx.call(exec::show_program),
+        Op::SendRequest => cx.call(coordinator::send_request),
+        Op::ReceiveReply => cx.call(coordinator::receive_reply),
+        Op::ServeRequests => cx.call(coordinator::serve_requests),
+
         Op::Note => cx.call(profile::note),
         Op::DescribeFrame => cx.call(profile::describe_frame),
 
@@ -144,6 +150,6 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::RealPath | Op::Incident | Op::Evidence | Op::Times | Op::Memory => errno(libc::EINVAL),
         Op::Exit | Op::Spawn | Op::ExitThread | Op::BecomeLeader => errno(libc::EINVAL),
         Op::Fork | Op::EndVfork | Op::Send | Op::Receive | Op::HangUp => errno(libc::EINVAL),
-        Op::OfferedSyscall => errno(libc::EINVAL),
+        Op::OfferedSyscall | Op::StartCoordinator => errno(libc::EINVAL),
     }
 }

@@ -1,8 +1,10 @@
 //! The state from which OCALLs are served.
 
+use super::coordinator::CurrentRole;
 use super::profile::unwinding::Modules;
 use super::shared_usage::SharedUsage;
 use super::signed::{ImageSettings, PrivateFiles, Run};
+use super::streams::SilentConnections;
 use super::watch::Watcher;
 use super::{abort, views};
 use crate::enclave::Recipe;
@@ -20,9 +22,10 @@ use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_driver::{Confinement, Platform};
 use std::io;
 use std::ops::Deref;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 /// The part of the host that a forked child keeps.
 pub struct RunConfig {
@@ -47,6 +50,11 @@ pub struct RunConfig {
     pub shared_usage: Option<&'static SharedUsage>,
     pub recording: Recording,
     pub profiles_paths: bool,
+    pub role: CurrentRole,
+    pub coordinators_started: AtomicU32,
+    pub silent_connections: SilentConnections,
+    /// The hidden descriptors below this are the run's, and were opened before its first enclave.
+    pub first_free_descriptor: RawFd,
 }
 
 impl RunConfig {

@@ -2,6 +2,7 @@
 //! is checked. What a policy or a jail forbids is left to the sandbox.
 
 pub mod abort;
+pub mod coordinator;
 mod cpu;
 mod dispatch;
 mod enclave_memory;

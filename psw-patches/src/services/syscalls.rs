@@ -7,7 +7,7 @@ use crate::os::{errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Ocall, Op, Syscall, area};
 use ratel_syscalls::{Call, Errno, host::Resolved};
 use std::io;
-use std::path::PathBuf;
+
 use std::sync::atomic::AtomicU64;
 
 impl Context<'_> {
@@ -106,8 +106,10 @@ pub fn serve(
     if let Some(intended_uses) = intended_uses {
         host.record_uses(thread, watch::after_call(intended_uses, &outcome));
     }
-    if let Some(watcher) = host.watcher.as_ref().filter(|_| watch::passes_a_pipe(&resolved)) {
-        watcher.send(watch::Use::PassPipe, PathBuf::new());
+    if let Some(watcher) = host.watcher.as_ref().filter(|it| it.is_for_init)
+        && let Some((kind, name)) = watch::communication(&resolved)
+    {
+        watcher.send(kind, name.into());
     }
     if host.recording.rings.is_some() {
         buffer.set(area::COPIED, resolved.bytes_copied(&request, outcome.result));

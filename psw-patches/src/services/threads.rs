@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 /// A signal for a `vfork` child cannot end a sleep in the parent, so the enclave looks this often.
-const LONGEST_VFORK_SLEEP: Duration = Duration::from_millis(10);
+pub const LONGEST_VFORK_SLEEP: Duration = Duration::from_millis(10);
 
 pub fn wake(cx: &mut Context, Wake { thread, others }: Wake) -> io::Result<()> {
     let others = cx.buffer.service((others as u64).saturating_mul(2))?.as_chunks().0.iter();

@@ -99,7 +99,7 @@ impl Config {
 }
 
 pub mod flags {
-    /// Shared mappings are host memory. Otherwise they are copies, written back.
+    /// Shared mappings are host memory. Otherwise their pages move between the run's enclaves.
     pub const PUBLIC_SHARED_MEMORY: u32 = 1;
     /// The host may ask for a trace of calls and for statistics.
     pub const DIAGNOSTICS: u32 = 2;
@@ -165,7 +165,6 @@ pub mod defence {
     pub const REPORT_MAC: u32 = 0x1000;
     pub const FILE_HASHES: u32 = 0x2000;
     pub const FILE_NAMES: u32 = 0x4000;
-    pub const FILE_POSITIONS: u32 = 0x8000;
     pub const KEY_REQUESTS: u32 = 0x1_0000;
     pub const POLICY: u32 = 0x2_0000;
     pub const STREAM_CIPHER: u32 = 0x4_0000;
@@ -174,8 +173,16 @@ pub mod defence {
     pub const FAULT_SITES: u32 = 0x20_0000;
     pub const HIDDEN_PAGES: u32 = 0x40_0000;
     pub const PREFETCH: u32 = 0x80_0000;
+    pub const REQUEST_CIPHER: u32 = 0x100_0000;
+    pub const STREAM_ENDS: u32 = 0x200_0000;
+    pub const STATUSES: u32 = 0x400_0000;
+    pub const SIGNAL_SENDERS: u32 = 0x800_0000;
+    pub const LOCKS: u32 = 0x1000_0000;
+    pub const KEPT_PORTS: u32 = 0x2000_0000;
+    pub const EPOCHS: u32 = 0x4000_0000;
+    pub const PAGE_REMOVAL: u32 = 0x8000_0000;
 
-    pub const NAMES: [(&str, u32); 24] = [
+    pub const NAMES: [(&str, u32); 31] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -191,7 +198,6 @@ pub mod defence {
         ("report-mac", REPORT_MAC),
         ("file-hashes", FILE_HASHES),
         ("file-names", FILE_NAMES),
-        ("file-positions", FILE_POSITIONS),
         ("key-requests", KEY_REQUESTS),
         ("policy", POLICY),
         ("stream-cipher", STREAM_CIPHER),
@@ -200,6 +206,14 @@ pub mod defence {
         ("fault-sites", FAULT_SITES),
         ("hidden-pages", HIDDEN_PAGES),
         ("prefetch", PREFETCH),
+        ("request-cipher", REQUEST_CIPHER),
+        ("stream-ends", STREAM_ENDS),
+        ("statuses", STATUSES),
+        ("signal-senders", SIGNAL_SENDERS),
+        ("locks", LOCKS),
+        ("kept-ports", KEPT_PORTS),
+        ("epochs", EPOCHS),
+        ("page-removal", PAGE_REMOVAL),
     ];
 }
 

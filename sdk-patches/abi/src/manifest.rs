@@ -49,6 +49,20 @@ pub struct Manifest {
     pub opened_for_writing: Vec<Vec<u8>>,
     /// Patterns. To open a plain file with such a name for reading counts as running it.
     pub code_names: Vec<Vec<u8>>,
+    /// Bits of [`host_ipc`].
+    pub host_ipc: u8,
+    /// The loopback ports that are the run's own even before it listens on them.
+    pub private_ports: Vec<u16>,
+}
+
+/// What a manifest can let the host's kernel keep in the clear.
+pub mod host_ipc {
+    pub const MESSAGE_QUEUES: u8 = 1;
+    pub const SEMAPHORES: u8 = 2;
+    pub const KEYRINGS: u8 = 4;
+
+    pub const NAMES: [(&str, u8); 3] =
+        [("message_queues", MESSAGE_QUEUES), ("semaphores", SEMAPHORES), ("keyrings", KEYRINGS)];
 }
 
 /// A socket's path, and who may be at its other end.

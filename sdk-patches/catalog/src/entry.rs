@@ -70,6 +70,8 @@ pub enum Mount {
     /// One from the key server.
     Key(String),
     Machine(MachineFile),
+    /// Files in memory that only the run has: `/dev/shm`.
+    Memory,
 }
 
 /// What runtimes read to learn of the machine. The enclave writes these, from checked values.
@@ -118,7 +120,7 @@ impl MachineFile {
 impl Mount {
     pub fn may_be_directory(&self) -> bool {
         use Mount::*;
-        matches!(self, Plain | Encrypted(_) | Private | Processes { .. } | Attestation)
+        matches!(self, Plain | Encrypted(_) | Private | Processes { .. } | Attestation | Memory)
     }
 
     pub fn is_encrypted(&self) -> bool {

@@ -166,7 +166,9 @@ impl ResolvedPath {
                 Node::Directory { is_whole: true }
             }
             // What lies on the way to a listed file is not there for others to write to.
-            (Kind::Passage, Node::Mounted(mount)) if mount != Mount::Private => {
+            (Kind::Passage, Node::Mounted(mount))
+                if !matches!(mount, Mount::Private | Mount::Memory) =>
+            {
                 Node::Mounted(mount)
             }
             (Kind::Passage, _) => Node::Directory { is_whole: false },

@@ -7,11 +7,14 @@
 extern crate alloc;
 
 mod attestation;
+mod channel;
 mod devices;
 mod encrypted;
 mod generated;
 mod host_path;
 pub mod hostfs;
+pub mod memory;
+mod pipe;
 mod signed;
 pub mod socket;
 mod stream;
@@ -21,5 +24,6 @@ pub use devices::{DeviceFile, DeviceFs};
 pub use encrypted::EncryptedFs;
 pub use generated::{GeneratedFs, system_names};
 pub use hostfs::HostFs;
+pub use memory::MemoryFs;
+pub use pipe::Pipe;
 pub use signed::SignedFs;
-pub use stream::Stream;

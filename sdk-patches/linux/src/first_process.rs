@@ -1,6 +1,7 @@
 //! The start of a run: what the host asks for, as far as a manifest lets it.
 
 use crate::Linux;
+use crate::calls::process_state;
 use crate::exec::{self, PreparedProgram, Target};
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
@@ -50,6 +51,9 @@ pub fn launch(linux: &Linux, pid: i32, first: FirstProcess) -> Context {
         if kernel.run.settings.only_checks_keys {
             task.host.fail(0, format_args!(""));
         }
+    }
+    if kernel.run.is_coordinated() {
+        process_state::begin(task);
     }
     linux.policy.begin_evidence(task);
 

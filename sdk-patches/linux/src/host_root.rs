@@ -50,6 +50,9 @@ impl FileSystem for HostRoot {
     }
 
     fn open_executable(&self, cx: &Caller, path: &Path) -> Result<Executable, Errno> {
+        if let Some(outcome) = overlay::executable_in_memory(cx, path) {
+            return outcome;
+        }
         let redirected = redirect::through_links(task_of(cx), path.directory, &path.path)?;
         Ok(Executable::OnHost(redirected.unwrap_or_else(|| path.path.clone()), None))
     }

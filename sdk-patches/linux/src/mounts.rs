@@ -5,13 +5,16 @@ use crate::procfs::ProcFs;
 use crate::{leak, signalfd::SignalFd};
 use alloc::{vec, vec::Vec};
 use ratel_catalog::Mount;
-use ratel_fs::socket::UnixSocket;
-use ratel_fs::{AttestationFs, DeviceFs, EncryptedFs, GeneratedFs, HostFs, SignedFs, Stream};
+use ratel_fs::socket::{Socket, Unreceived};
+use ratel_fs::{
+    AttestationFs, DeviceFs, EncryptedFs, GeneratedFs, HostFs, MemoryFs, Pipe, SignedFs,
+};
 use ratel_platform::{Host, Run};
 use ratel_vfs::{FileSystem, FileTypes, Vfs};
 
-/// What a plain run has on top of the host's files.
-const PLAIN_MOUNTS: &[(&str, Mount)] = &[("/dev/attestation", Mount::Attestation)];
+/// What a plain run has on top of the host's files. The last needs private shared memory.
+const PLAIN_MOUNTS: &[(&str, Mount)] =
+    &[("/dev/attestation", Mount::Attestation), ("/dev/shm", Mount::Memory)];
 
 pub fn mount_all(
     host: &'static Host,
@@ -26,11 +29,14 @@ pub fn mount_all(
         &DeviceFs,
         &GeneratedFs,
         &ProcFs,
+        &MemoryFs,
         leak(AttestationFs::default()),
     ];
     // These have no path.
-    types.file::<Stream>();
-    types.file::<UnixSocket>();
+    types.file::<Pipe>();
+    types.file::<Socket>();
+    types.file::<Unreceived>();
     types.file::<SignalFd>();
-    Vfs::new(host, run, file_systems, PLAIN_MOUNTS, types)
+    let plain_mounts = &PLAIN_MOUNTS[..PLAIN_MOUNTS.len() - usize::from(!run.has_private_memory())];
+    Vfs::new(host, run, file_systems, plain_mounts, types)
 }

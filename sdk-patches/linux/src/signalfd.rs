@@ -7,13 +7,14 @@ use linux_raw_sys::general::*;
 use ratel_platform::{Stat, SysResult};
 use ratel_syscalls::{Call, Errno};
 use ratel_task::Task;
-use ratel_task::signals::{self, Signal, admission};
+use ratel_task::signals::{self, SigInfo, Signal, admission};
 use ratel_vfs::{Caller, Class, Descriptor, File, HostCall, OpenFile, Request, Transfer};
 use serde::{Deserialize, Serialize};
 use zerocopy::IntoBytes;
 
 /// The size of a `struct signalfd_siginfo`.
 const RECORD_SIZE: usize = 128;
+type Record = [u32; RECORD_SIZE / 4];
 const MOST_AT_ONCE: usize = 512 * RECORD_SIZE;
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +40,27 @@ pub fn open(task: Task, call: &Call) -> SysResult {
     }
 }
 
+/// Gives the record with what the signal's sender has said.
+fn admit(task: Task, signal: Signal, mut record: Record) -> Option<Record> {
+    let [_, _, code, pid, uid, _, _, _, _, _, status, _, low, high, ..] = record;
+    let mut alleged = SigInfo::sent(signal, code as i32, pid as i32, uid);
+    let is_of_child = |info: &SigInfo| signal == Signal::CHLD && info.code > 0;
+    alleged.fields[1] =
+        if is_of_child(&alleged) { status.into() } else { u64::from(high) << 32 | u64::from(low) };
+    let info = admission::admit(task, alleged)?;
+    if info != alleged {
+        let [pid, uid, low, high]: [u32; 4] =
+            zerocopy::transmute!([info.fields[0], info.fields[1]]);
+        record[2..5].copy_from_slice(&[info.code as u32, pid, uid]);
+        record[10..14].copy_from_slice(&if is_of_child(&info) {
+            [low, 0, 0, 0]
+        } else {
+            [0, low, low, high]
+        });
+    }
+    Some(record)
+}
+
 impl File for SignalFd {
     fn class(&self) -> Class {
         Class::Stream
@@ -50,11 +72,10 @@ impl File for SignalFd {
 
     /// Leaves out the records of denied signals.
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
-        let mut records = vec![[0u32; RECORD_SIZE / 4]; to.room(MOST_AT_ONCE)? / RECORD_SIZE];
+        let mut records = vec![Record::default(); to.room(MOST_AT_ONCE)? / RECORD_SIZE];
         let lie = || -> ! { cx.host.lied("a malformed record of a signal") };
-        let is_admitted = |&&[number, _, _, sender, ..]: &&[u32; RECORD_SIZE / 4]| {
-            let signal = Signal::new(number.into()).unwrap_or_else(|| lie());
-            admission::admits(task_of(cx), signal, sender as i32)
+        let admit = |record: &Record| {
+            admit(task_of(cx), Signal::new(record[0].into()).unwrap_or_else(|| lie()), *record)
         };
         loop {
             let (length, buffer) = (records.as_bytes().len(), records.as_mut_bytes());
@@ -63,8 +84,7 @@ impl File for SignalFd {
             if count == 0 || !count.is_multiple_of(RECORD_SIZE) {
                 lie();
             }
-            let admitted =
-                Vec::from_iter(records[..count / RECORD_SIZE].iter().filter(is_admitted).copied());
+            let admitted = Vec::from_iter(records[..count / RECORD_SIZE].iter().filter_map(admit));
             if !admitted.is_empty() {
                 return Ok(to
                     .fill(admitted.as_bytes())

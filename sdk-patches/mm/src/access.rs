@@ -87,75 +87,85 @@ impl UserMemory {
         }
     }
 
-    /// Runs `copy` once the buffer is known to be the caller's and its pages are in.
+    /// Runs `copy` once the buffer is known to be the caller's and its pages are in. It is given the
+    /// offsets to copy, which are all of them unless the buffer lies in shared memory.
     #[inline]
-    fn with_buffer<T>(
+    fn with_buffer(
         self,
         address: u64,
         len: u64,
         access: Access,
-        mut copy: impl FnMut(&dyn RawAccess) -> Result<T, Errno>,
-    ) -> Result<T, Errno> {
+        mut copy: impl FnMut(&dyn RawAccess, Range<u64>) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
         let buffer = self.confine(address, len);
         if size(&buffer) < len {
             return Err(Errno::EFAULT);
         }
         if self.thread.ready.hold(&self.space.epoch, &buffer, access)
-            && let Ok(value) = copy(self.space.raw)
+            && copy(self.space.raw, 0..len).is_ok()
         {
-            return Ok(value);
+            return Ok(());
         }
         for _ in 0..ATTEMPTS {
-            if self.bring_in(&buffer, access)?
-                && let Ok(value) = copy(self.space.raw)
-            {
-                return Ok(value);
+            match self.bring_in(&buffer, access) {
+                Ok(()) if copy(self.space.raw, 0..len).is_ok() => return Ok(()),
+                Ok(()) => {}
+                Err(Violation::NeedsLease) => break,
+                Err(violation) => self.unless_watched(&buffer, violation)?,
             }
         }
-        let mut outcome = Err(Errno::EFAULT);
-        self.copy_under_lock(&buffer, access, &mut || {
-            outcome = copy(self.space.raw);
-            outcome.is_ok()
-        });
-        outcome
+        self.copy_under_lock(&buffer, access, &mut copy)
     }
 
     /// No thread can take a page away now, so a fault is the host's doing. With EFAULT, the program
     /// would take a read of a protected file, say, for one that has failed.
     #[cold]
-    fn copy_under_lock(self, buffer: &Range<u64>, access: Access, copy: &mut dyn FnMut() -> bool) {
-        let (host, mut memory) = (self.host(), self.space.lock());
-        if host.is_public(buffer.start) || !host.defends(defence::HIDDEN_PAGES) {
-            return;
-        }
-        if memory.prepare(buffer.clone(), access).is_ok() {
-            memory.pager().finish_changes(buffer);
-            if !(0..ATTEMPTS).any(|_| copy()) {
+    fn copy_under_lock(
+        self,
+        buffer: &Range<u64>,
+        access: Access,
+        copy: &mut dyn FnMut(&dyn RawAccess, Range<u64>) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
+        let (host, mut rest) = (self.host(), buffer.clone());
+        while !rest.is_empty() {
+            let (mut memory, end) = match self.space.lock_ready(rest.clone(), access, false) {
+                Ok(ready) => ready,
+                Err(violation) => {
+                    self.unless_watched(&rest, violation)?;
+                    continue;
+                }
+            };
+            memory.pager().finish_changes(&rest);
+            let part = rest.start - buffer.start..end - buffer.start;
+            if !(0..ATTEMPTS).any(|_| copy(self.space.raw, part.clone()).is_ok()) {
+                if host.is_public(buffer.start) || !host.defends(defence::HIDDEN_PAGES) {
+                    return Err(Errno::EFAULT);
+                }
                 host.lied("it took away pages that the enclave holds");
             }
+            rest.start = end;
         }
+        Ok(())
     }
 
-    /// False if it has only made translated code writable, so that it is worth another try.
-    fn bring_in(self, buffer: &Range<u64>, access: Access) -> Result<bool, Errno> {
-        let space = self.space;
+    fn bring_in(self, buffer: &Range<u64>, access: Access) -> Result<(), Violation> {
         // This only adds pages, so what other threads know stays true.
-        let mut locked = space.lock();
-        let prepared = locked.memory.prepare(buffer.clone(), access);
-        let prepared =
-            prepared.inspect(|()| self.thread.ready.remember(&space.epoch, buffer, access));
-        drop(locked);
-        match prepared {
-            Ok(()) => Ok(true),
-            Err((_, Violation::Forbidden)) if space.lock().stop_watching(buffer.clone()) => {
-                Ok(false)
+        let mut locked = self.space.lock();
+        locked.memory.prepare(buffer.clone(), access).map_err(|(_, violation)| violation)?;
+        self.thread.ready.remember(&self.space.epoch, buffer, access);
+        Ok(())
+    }
+
+    /// It succeeds if it has made translated code writable, so that it is worth another try.
+    fn unless_watched(self, buffer: &Range<u64>, violation: Violation) -> Result<(), Errno> {
+        match violation {
+            Violation::Forbidden if self.space.lock().stop_watching(buffer.clone()) => {
+                return Ok(());
             }
-            Err((_, Violation::Withheld)) => {
-                space.explain_withheld();
-                Err(Errno::EFAULT)
-            }
-            Err(_) => Err(Errno::EFAULT),
+            Violation::Withheld => self.space.explain_withheld(),
+            _ => {}
         }
+        Err(Errno::EFAULT)
     }
 
     #[inline]
@@ -168,16 +178,33 @@ impl UserMemory {
     }
 
     pub fn copy_to_host(self, to: HostAddress, address: u64, len: u64) -> Result<(), Errno> {
-        self.with_buffer(address, len, Access::Read, |raw| raw.copy_to_host(to, address, len))
+        self.with_buffer(address, len, Access::Read, |raw, part| {
+            raw.copy_to_host(to.part(&part, len), address + part.start, size(&part))
+        })
     }
 
     pub fn copy_from_host(self, address: u64, from: HostAddress, len: u64) -> Result<(), Errno> {
-        self.with_buffer(address, len, Access::Write, |raw| raw.copy_from_host(address, from, len))
+        self.with_buffer(address, len, Access::Write, |raw, part| {
+            raw.copy_from_host(address + part.start, from.part(&part, len), size(&part))
+        })
+    }
+
+    fn with_word(
+        self,
+        address: u64,
+        access: Access,
+        change: &dyn Fn(u32) -> Option<u32>,
+    ) -> Result<u32, Errno> {
+        let mut old = 0;
+        self.with_buffer(address, 4, access, |raw, _| {
+            raw.update_word(address, change).map(|it| old = it)
+        })?;
+        Ok(old)
     }
 
     /// Reads an aligned word in one access.
     pub fn load_word(self, address: u64) -> Result<u32, Errno> {
-        self.with_buffer(address, 4, Access::Read, |raw| raw.update_word(address, &|_| None))
+        self.with_word(address, Access::Read, &|_| None)
     }
 
     /// See [`RawAccess::update_word`].
@@ -186,7 +213,17 @@ impl UserMemory {
         address: u64,
         change: impl Fn(u32) -> Option<u32>,
     ) -> Result<u32, Errno> {
-        self.with_buffer(address, 4, Access::Write, |raw| raw.update_word(address, &change))
+        self.with_word(address, Access::Write, &change)
+    }
+
+    /// Shows `look` an aligned word of shared memory, whose page cannot leave meanwhile.
+    pub fn look_at_word<T>(self, address: u64, mut look: impl FnMut(u32) -> T) -> Result<T, Errno> {
+        let (word, mut seen) = (self.confine(address, 4), None);
+        let mut copy = |raw: &dyn RawAccess, _| {
+            raw.update_word(address, &|_| None).map(|word| seen = Some(look(word)))
+        };
+        self.copy_under_lock(&word, Access::Read, &mut copy)?;
+        seen.ok_or(Errno::EFAULT)
     }
 
     /// Puts up to a page of bytes in the translator's zone, as a new image begins.
@@ -219,7 +256,9 @@ impl ProgramMemory for UserMemory {
         if into.is_empty() {
             return Ok(());
         }
-        self.with_buffer(address, into.len() as u64, Access::Read, |raw| raw.read(address, into))?;
+        self.with_buffer(address, into.len() as u64, Access::Read, |raw, part| {
+            raw.read(address + part.start, &mut into[part.start as usize..part.end as usize])
+        })?;
         let [timeout, time @ ..] = &self.thread.timeout;
         if into.len() == size_of_val(time) && address == timeout.load(Relaxed) {
             into.copy_from_slice(time.each_ref().map(|word| word.load(Relaxed)).as_bytes());
@@ -231,7 +270,9 @@ impl ProgramMemory for UserMemory {
         if from.is_empty() {
             return Ok(());
         }
-        self.with_buffer(address, from.len() as u64, Access::Write, |raw| raw.write(address, from))
+        self.with_buffer(address, from.len() as u64, Access::Write, |raw, part| {
+            raw.write(address + part.start, &from[part.start as usize..part.end as usize])
+        })
     }
 
     fn readable(&self, address: u64, len: u64) -> u64 {

@@ -6,6 +6,7 @@ use alloc::{format, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{ProbePublic, ProbeView, PunchPublic, PunchView};
+use ratel_coordinator::inodes::Punch;
 use ratel_platform::{Host, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -89,7 +90,7 @@ pub fn mremap(caller: UserMemory, args: [u64; 6]) -> SysResult {
         return Ok(memory.remap(old, new_size, destination)?);
     }
     if memory.region(address).is_some_and(|(_, it)| matches!(it.backing, Backing::SharedCopy(_))) {
-        let what = "mremap that duplicates shared memory (try --shared-memory public)";
+        let what = "mremap that duplicates a shared copy of a file, or shared memory on SGX1";
         return Err(Failure::unsupported(Errno::EINVAL, what));
     }
     Ok(memory.remap_keeping(old, new_size, destination)?)
@@ -98,7 +99,7 @@ pub fn mremap(caller: UserMemory, args: [u64; 6]) -> SysResult {
 pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> SysResult {
     let range = pages(address, length, Errno::EINVAL)?;
     let populate =
-        |access| caller.space.lock().prepare(range.clone(), access).map_err(|_| Errno::EFAULT);
+        |access| caller.space.lock().populate(range.clone(), access).map_err(|_| Errno::EFAULT);
     let mapped = check_mapped(caller, &range);
     let mark = |mark, on| mapped.and_then(|()| caller.space.lock().mark(range.clone(), mark, on));
     match advice as u32 {
@@ -142,6 +143,16 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
                 caller.host().call(PunchPublic { start: piece.start, size: size(&piece) })?;
             }
             Backing::SharedCopy(None) => memory.erase(piece),
+            Backing::Leased(file) if !file.file.identity().writable => return Err(Errno::EACCES),
+            Backing::Leased(file) => {
+                let (id, bytes) = (
+                    file.file.identity().inode,
+                    file.offset_of(piece.start)..file.offset_of(piece.end),
+                );
+                drop(memory);
+                caller.space.link.ask(Punch { id, bytes })?;
+                memory = caller.space.lock();
+            }
             Backing::SharedCopy(Some(source)) => {
                 let view = source.file.view().ok_or(Errno::EACCES)?;
                 let offset = source.offset_of(piece.start);
@@ -218,7 +229,7 @@ pub fn mlock(caller: UserMemory, address: u64, length: u64, locking: Locking) ->
     check_mapped(caller, &range)?;
     caller.space.lock().set_locked(range.clone(), locking != Locking::Unlock);
     if locking == Locking::Lock {
-        caller.space.lock().prepare(range, Access::Read).map_err(|_| Errno::ENOMEM)?;
+        caller.space.lock().populate(range, Access::Read).map_err(|_| Errno::ENOMEM)?;
     }
     Ok(0)
 }

@@ -12,39 +12,58 @@ mod address;
 pub mod calls;
 pub mod executable;
 pub mod initial_stack;
+mod leases;
 pub mod map;
+pub mod memory_file;
 mod mmap;
+pub mod public_segments;
 mod ready;
-pub mod segments;
 pub mod view;
 
 pub use access::{Owner, RawAccess, ThreadMemory, UserMemory};
 pub use address::{ProgramAddress, TranslatorAddress, UserAddress};
+pub use leases::Alias;
 pub use mmap::{MapRequest, MapSource, mmap};
 
 use alloc::boxed::Box;
 use core::ops::{Deref, DerefMut};
+use core::sync::atomic::AtomicU64;
 use map::{Memory, Pager};
-use ratel_platform::{Guard, Host, Mutex};
+use ratel_platform::{Guard, Host, Link, Mutex};
 
 pub struct AddressSpace {
     pub host: &'static Host,
+    link: &'static Link,
     raw: &'static dyn RawAccess,
     /// Linux refuses a single writable mapping larger than this.
     commit_limit: u64,
     memory: Mutex<Memory<dyn Pager>>,
     epoch: ready::Epoch,
+    /// The time-stamp counter before which no page is given up.
+    held_until: AtomicU64,
+    /// How many [`Alias`]es there are. Meanwhile no page is given up either.
+    aliases: AtomicU64,
 }
 
 impl AddressSpace {
     pub fn new(
-        host: &'static Host,
+        link: &'static Link,
         raw: &'static dyn RawAccess,
         pager: Box<dyn Pager>,
         commit_limit: u64,
     ) -> Self {
+        let (host, epoch) = (link.host, ready::Epoch::new());
         let memory = Mutex::new(Memory::new(host.config, pager));
-        Self { host, raw, commit_limit, memory, epoch: ready::Epoch::new() }
+        Self {
+            host,
+            link,
+            raw,
+            commit_limit,
+            memory,
+            epoch,
+            held_until: 0.into(),
+            aliases: 0.into(),
+        }
     }
 
     pub fn lock(&self) -> Locked<'_> {
@@ -57,9 +76,18 @@ impl AddressSpace {
 
     /// For a child that has touched what [`map::Backing::Withheld`] describes.
     pub fn explain_withheld(&self) {
+        let (cause, help) = match self.host.is_sgx2() {
+            true => (
+                "of a file that is not in memory",
+                "put the file in /dev/shm; for a file of the host's, run with --shared-memory public",
+            ),
+            false => (
+                "on SGX1, where the host could hide that a page has moved",
+                "use SGX2, or show the host this memory with --shared-memory public",
+            ),
+        };
         self.host.log_once(format_args!(
-            "a child process cannot use its parent's shared mapping, since shared memory is private\n\
-             help: run with --shared-memory public, or in a manifest set shared_memory = \"public\"",
+            "a child process cannot use its parent's shared mapping {cause}\nhelp: {help}"
         ));
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::calls::pages;
 use crate::map::*;
+use crate::memory_file::MemoryMapping;
 use crate::{UserMemory, view};
 use alloc::{boxed::Box, sync::Arc};
 use core::ops::Range;
@@ -31,6 +32,7 @@ const KNOWN_FLAGS: u32 = MAP_TYPE
     | MAP_HUGE_1GB;
 
 /// The part of a file that is to be mapped, and how.
+#[derive(Clone)]
 pub struct MapRequest {
     pub offsets: Range<u64>,
     pub prot: Prot,
@@ -47,9 +49,15 @@ pub enum MapSource<'a> {
     /// A file whose pages the enclave supplies, so its mappings are never public. This is called
     /// once the other arguments have been found good.
     Inside(Box<OpenMapping<'a>>),
+    /// The same for a file in memory, but the map is not locked yet.
+    Memory(Box<OpenMapping<'a>>),
 }
 
 impl MapSource<'_> {
+    fn opened(file: Arc<dyn MappedFile>) -> Self {
+        Self::Inside(Box::new(|_| Ok(file)))
+    }
+
     pub fn refused(errno: Errno) -> Self {
         Self::Inside(Box::new(move |_| Err(errno.into())))
     }
@@ -92,7 +100,7 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
 
     let public = shared
         && match source {
-            MapSource::Inside(_) => false,
+            MapSource::Inside(_) | MapSource::Memory(_) => false,
             _ if host.has(flags::PUBLIC_SHARED_MEMORY) => true,
             // A copy would lose what the host's own processes write there.
             MapSource::Host(_) => host.has(flags::PUBLIC_PLAIN_FILES) && !prot.contains(Prot::EXEC),
@@ -112,6 +120,14 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         named if address != 0 => named,
         _ => anywhere,
     };
+    let request = MapRequest { offsets: offset..offset + size, prot, is_shared: shared };
+    let source = match source {
+        MapSource::Memory(open) => MapSource::opened(open(request.clone())?),
+        MapSource::Anonymous if shared && !public && host.is_sgx2() => {
+            MapSource::opened(MemoryMapping::anonymous(caller.space.link, size)?)
+        }
+        source => source,
+    };
     let mut memory = caller.space.lock();
     let placement = match flags {
         _ if flags & MAP_FIXED_NOREPLACE != 0 => Placement::Exactly(address),
@@ -122,7 +138,6 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
     let range = memory.place(Request { zone, placement, size })?;
     let at_offset = |file| FileRef::new(file, offset, range.start);
 
-    let request = MapRequest { offsets: offset..offset + size, prot, is_shared: shared };
     let file = match source {
         MapSource::Anonymous | MapSource::Host(_) if public => {
             let fd = if let MapSource::Host(fd) = source { fd } else { -1 };
@@ -132,7 +147,7 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         }
         MapSource::Anonymous => None,
         MapSource::Host(fd) => view::open(host, fd, request)?,
-        MapSource::Inside(open) => Some(open(request)?),
+        MapSource::Inside(open) | MapSource::Memory(open) => Some(open(request)?),
     };
     if let Some(identity) = file.as_ref().filter(|_| !public).map(|file| file.identity()) {
         let key = identity.key();
@@ -146,7 +161,8 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
     }
     let backing = match file.map(at_offset) {
         file if public => Backing::Public(file),
-        file if shared => Backing::SharedCopy(file),
+        Some(file) if shared => MemoryMapping::shared_backing(file),
+        None if shared => Backing::SharedCopy(None),
         Some(file) => Backing::PrivateCopy(file),
         None => Backing::Zeros(None),
     };
@@ -158,7 +174,7 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
     }
     if flags & (MAP_POPULATE | MAP_LOCKED) != 0 {
         // As on Linux, what cannot be brought in is left to fault.
-        let _ = memory.prepare(range.clone(), Access::Read);
+        let _ = memory.populate(range.clone(), Access::Read);
     }
     Ok(range.start)
 }

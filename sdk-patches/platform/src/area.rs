@@ -14,12 +14,22 @@ impl HostAddress {
     pub fn get(self) -> u64 {
         self.0
     }
+
+    /// The start of some of the `length` bytes that this was made for.
+    #[inline]
+    pub fn part(self, offsets: &core::ops::Range<u64>, length: u64) -> Self {
+        assert!(offsets.start <= offsets.end && offsets.end <= length);
+        Self(self.0 + offsets.start)
+    }
 }
 
 /// The part of a thread that its OCALLs use. Other threads and the primary handler may touch it.
 #[derive(Default)]
 pub struct HostThread {
     area: [AtomicU64; 2],
+    pub index: usize,
+    /// It runs no code of the program's, and only gives up pages of shared memory.
+    pub is_service: AtomicBool,
     /// A signal or another event may need handling before the program runs again or waits.
     pub work_pending: AtomicBool,
     /// The signals that the program blocks, and those that the host was last told of.
@@ -34,6 +44,10 @@ pub struct HostThread {
 }
 
 impl HostThread {
+    pub fn new(index: usize) -> Self {
+        Self { index, ..Self::default() }
+    }
+
     pub fn mask(&self) -> u64 {
         self.mask.load(SeqCst)
     }

@@ -4,7 +4,7 @@ use crate::{Host, Loader, Save, Saver, Stat, call_of, syscall};
 use alloc::{format, vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::SOL_SOCKET;
+use linux_raw_sys::net::{SO_PEERCRED, SOL_SOCKET};
 use ratel_abi::ocall::OpenHidden;
 use ratel_syscalls::Errno;
 use zerocopy::{FromBytes, IntoBytes};
@@ -92,6 +92,14 @@ impl Host {
         let (mut value, mut length) = (0u32, 4u32);
         let (into, length) = (value.as_mut_bytes(), length.as_mut_bytes());
         syscall!(self, __NR_getsockopt, fd, SOL_SOCKET, option, into, length).map(|_| value)
+    }
+
+    /// The id of the process that has connected to a Unix socket.
+    pub fn peer_process(&self, fd: i32) -> Result<u32, Errno> {
+        let (mut credentials, mut length) = ([0u32; 3], 12u32);
+        let (into, length) = (credentials.as_mut_bytes(), length.as_mut_bytes());
+        syscall!(self, __NR_getsockopt, fd, SOL_SOCKET, SO_PEERCRED, into, length)
+            .map(|_| credentials[0])
     }
 
     /// For `stat`, `lstat` and `statfs`: the first argument is a path, and the second gets a `T`.

@@ -3,12 +3,16 @@
 use crate::{Host, HostThread, OcallArea};
 use alloc::{vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
-use ratel_abi::ocall::{Ocall, area, status};
+use ratel_abi::ocall::{Ocall, Sleep, Yield, area, status, timeout};
 use ratel_syscalls::{Errno, Interruption};
 
 fn stage<O: Ocall>(area: OcallArea, request: O) {
     let [a, b, c, d, e, f, g] = request.to_words();
     area.set_words(area::OP, &[O::OP as u64, a, b, c, d, e, f, g]);
+}
+
+fn pause(attempt: u32) -> Sleep {
+    Sleep { clock: timeout::RELATIVE, nanoseconds: 5_000 << attempt.min(11) }
 }
 
 impl Host {
@@ -97,6 +101,19 @@ impl Host {
         };
         thread.note_work();
         Err(interruption)
+    }
+
+    /// For a loop that waits for another process to take its next step. The first pauses are short.
+    pub fn back_off(&self, attempt: u32) -> Result<(), Interruption> {
+        self.wait(pause(attempt)).map(drop)
+    }
+
+    /// The same, for a caller that cannot start over. A signal only makes it shorter.
+    pub fn pause(&self, attempt: u32) {
+        self.call_unchecked(pause(attempt));
+        if self.thread().has_work() {
+            self.call_unchecked(Yield {});
+        }
     }
 
     /// The last OCALL of a thread.

@@ -12,6 +12,11 @@ impl Host {
         self.hardware.random()
     }
 
+    /// For a member or an object. It is never small, since small ones have other meanings.
+    pub fn random_id(&self) -> u64 {
+        self.random_word() | 1 << 63
+    }
+
     pub fn random_key(&self) -> [u8; 32] {
         transmute!([(); 4].map(|()| self.random_word()))
     }

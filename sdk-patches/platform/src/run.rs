@@ -1,6 +1,6 @@
 //! What holds for every process of a run.
 
-use crate::{Host, Loader, Saver, Secrets, syscall};
+use crate::{Host, Link, Loader, Saver, Secrets, syscall};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::__NR_uname;
 use ratel_abi::config::flags;
@@ -14,6 +14,7 @@ pub struct Run {
     /// `None` in a plain run. `--root` has one too.
     pub manifest: Option<Manifest>,
     secrets: Option<Secrets>,
+    pub link: &'static Link,
 }
 
 impl Run {
@@ -23,6 +24,7 @@ impl Run {
         manifest: Option<Manifest>,
         asked: Settings,
         descriptor_limit: i32,
+        pid: i32,
     ) -> Self {
         let may_show = host.allows_diagnostics();
         let settings = Settings {
@@ -35,21 +37,24 @@ impl Run {
         };
         host.configure(&settings, descriptor_limit);
         let secrets = manifest.as_ref().map(|manifest| Secrets::obtain(host, manifest));
-        Self { settings, manifest, secrets }
+        Self { link: Link::first(host, pid, settings.commit_limit), settings, manifest, secrets }
     }
 
-    pub fn save(&self, to: &mut Saver) {
-        let Self { settings, manifest: _, secrets } = self;
+    /// See [`Link::save_for_child`].
+    pub fn save(&self, to: &mut Saver, member: u64) {
+        let Self { settings, manifest: _, secrets, link } = self;
         to.put(settings);
         to.put(&to.host.descriptor_limit());
         to.each(secrets, Saver::put);
+        link.save_for_child(to, member);
     }
 
     /// In a child, which has the same measured manifest.
-    pub fn load(from: &mut Loader, manifest: Option<Manifest>) -> Self {
-        let (settings, descriptor_limit) = (from.get(), from.get());
+    pub fn load(from: &mut Loader, manifest: Option<Manifest>, pid: i32) -> Self {
+        let (settings, descriptor_limit): (Settings, _) = (from.get(), from.get());
         from.host.configure(&settings, descriptor_limit);
-        Self { settings, manifest, secrets: from.each(Loader::get).pop() }
+        let secrets = from.each(Loader::get).pop();
+        Self { link: Link::load(from, pid, settings.commit_limit), settings, manifest, secrets }
     }
 
     /// The manifest, unless there is none or it only stands for `--root`.
@@ -59,6 +64,22 @@ impl Run {
 
     pub fn is_signed(&self) -> bool {
         self.signed().is_some()
+    }
+
+    /// Whether the run keeps its shared memory from the host.
+    pub fn has_private_memory(&self) -> bool {
+        !self.link.host.has(flags::PUBLIC_SHARED_MEMORY)
+    }
+
+    /// Whether every process of the run is a member of one coordinator. Otherwise one is started
+    /// only for the few files whose positions the enclave keeps.
+    pub fn is_coordinated(&self) -> bool {
+        self.is_signed() || self.has_private_memory()
+    }
+
+    /// Whether its pipes and sockets are kept from the host.
+    pub fn has_private_streams(&self) -> bool {
+        self.manifest.as_ref().is_some_and(|manifest| manifest.encrypts_pipes)
     }
 
     /// For code that runs only under a manifest.

@@ -1,4 +1,4 @@
-//! The one way in which state goes from a parent's enclave to its child's.
+//! The one way in which state goes from one of a run's enclaves to another.
 //!
 //! A child is the same measured code, and the bytes come over an attested channel, so a failure to
 //! read them is a bug.
@@ -79,11 +79,15 @@ pub struct Saver {
     /// By address: each shared value's number, and the value, so that its address is not reused.
     shared: BTreeMap<usize, (usize, Box<dyn Any>)>,
     contexts: Vec<&'static dyn Any>,
+    /// The id of each [`crate::Handle`] that has been saved. `None` for a child that has no
+    /// coordinator, and so can be given none.
+    pub handles: Option<Vec<u64>>,
 }
 
 impl Saver {
     pub fn new(host: &'static Host) -> Self {
-        Self { host, bytes: Zeroizing::default(), shared: BTreeMap::new(), contexts: Vec::new() }
+        let (bytes, shared, contexts, handles) = Default::default();
+        Self { host, bytes, shared, contexts, handles }
     }
 
     /// As [`Loader::provide`].

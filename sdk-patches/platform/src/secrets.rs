@@ -15,7 +15,7 @@ pub struct Secrets {
     pub(crate) provisioned: Zeroizing<Vec<Vec<u8>>>,
     pub tls_key: Zeroizing<Vec<u8>>,
     pub tls_certificate: Vec<u8>,
-    /// A file in memory that all of the run's processes have, for notices and locks.
+    /// A file in memory that all of the run's processes have, for a lock.
     pub run_file: HostFd,
 }
 

@@ -36,7 +36,9 @@ enum Verdict {
 pub extern "C" fn on_interrupt(local: &mut ThreadState) {
     static UNEXPLAINED: AtomicU32 = AtomicU32::new(0);
     let task = current();
+    let has_stepped = local.lease_faults.end_step(task, &mut local.context.registers.rip);
     let verdict = match local.interrupt {
+        _ if has_stepped => Verdict::Resolved,
         Interrupt::Asynchronous => {
             profile::take_tick(task, local);
             return finish_interrupt(task, local);
@@ -61,6 +63,11 @@ pub extern "C" fn on_interrupt(local: &mut ThreadState) {
     }
     UNEXPLAINED.store(unexplained, Relaxed);
     finish_interrupt(task, local);
+    let pc = local.context.registers.rip;
+    local.lease_faults.begin_step(task, &mut local.context.registers.rip, || {
+        let (code, _) = code_at(task, pc);
+        code[..fault::length(&code)].into()
+    });
 }
 
 /// The host chooses when the guest is interrupted, so it must not step it this way either.
@@ -68,7 +75,7 @@ pub fn finish_interrupt(task: Task, local: &mut ThreadState) {
     signals::handle_pending(task, local);
     if task.host.config.has_aex_notify() {
         let ((code, length), gs_base) =
-            (code_at_pc(task, local), task.thread.gs_base.load(Relaxed));
+            (code_at(task, local.context.registers.rip), task.thread.gs_base.load(Relaxed));
         let [gprs @ .., _, pc]: [u64; 18] = transmute!(local.context.registers);
         let access = next_access(u128::from_le_bytes(code), length, &gprs, pc, gs_base);
         // Otherwise the instruction is about to fault.
@@ -96,7 +103,7 @@ fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
         vector::PF => {
             let writes = trap.error_code & page_fault::WRITE != 0;
             let access = if writes { Access::Write } else { Access::Read };
-            touch(task, trap.address..trap.address.saturating_add(1), access)
+            touch(task, local, trap.address..trap.address.saturating_add(1), access)
         }
         vector::UD => undefined(task, local),
         vector => exception(local, vector),
@@ -104,7 +111,8 @@ fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
 }
 
 fn undefined(task: Task, local: &mut ThreadState) -> Verdict {
-    let ((code, _), registers) = (code_at_pc(task, local), &mut local.context.registers);
+    let ((code, _), registers) =
+        (code_at(task, local.context.registers.rip), &mut local.context.registers);
     let gs_base = task.thread.gs_base.load(Relaxed);
     let load = |address| task.translator_memory().read_value(address).ok();
     let failed = || fault::failed_check(&code, registers, gs_base, load);
@@ -126,15 +134,19 @@ fn undefined(task: Task, local: &mut ThreadState) -> Verdict {
 }
 
 /// Believes the host only if the instruction must fault. SGX2 would have recorded any fault but #SS.
-fn alleged(task: Task, local: &ThreadState) -> Verdict {
+fn alleged(task: Task, local: &mut ThreadState) -> Verdict {
     let gs_base = task.thread.gs_base.load(Relaxed);
-    match fault::diagnose(&code_at_pc(task, local).0, &local.context.registers, gs_base) {
+    match fault::diagnose(
+        &code_at(task, local.context.registers.rip).0,
+        &local.context.registers,
+        gs_base,
+    ) {
         Diagnosis::StackFault => exception(local, vector::SS),
         _ if task.host.is_sgx2() => Verdict::Unexplained,
         Diagnosis::GeneralProtection => exception(local, vector::GP),
         Diagnosis::MayTouch(range, access) => {
-            let last = touch(task, range.end - 1..range.end, access);
-            match (touch(task, range.start..range.start.saturating_add(1), access), last) {
+            let last = touch(task, local, range.end - 1..range.end, access);
+            match (touch(task, local, range.start..range.start.saturating_add(1), access), last) {
                 (signal @ Verdict::Signal(..), Verdict::Signal(..)) => signal,
                 (Verdict::Resolved, _) | (_, Verdict::Resolved) => Verdict::Resolved,
                 _ => Verdict::Unexplained,
@@ -143,8 +155,10 @@ fn alleged(task: Task, local: &ThreadState) -> Verdict {
         Diagnosis::Touches(touches) => {
             let (public, private): (alloc::vec::Vec<_>, _) =
                 touches.into_iter().partition(|(range, _)| task.host.is_public(range.start));
-            let mut verdicts =
-                private.into_iter().chain(public).map(|(range, access)| touch(task, range, access));
+            let mut verdicts = private
+                .into_iter()
+                .chain(public)
+                .map(|(range, access)| touch(task, local, range, access));
             verdicts
                 .find(|verdict| !matches!(verdict, Verdict::Unexplained))
                 .unwrap_or(Verdict::Unexplained)
@@ -157,7 +171,7 @@ fn exception(local: &ThreadState, vector: u8) -> Verdict {
     Verdict::Signal(exception::signal_for(vector, &local.context), trap)
 }
 
-fn touch(task: Task, range: Range<u64>, access: Access) -> Verdict {
+fn touch(task: Task, local: &mut ThreadState, range: Range<u64>, access: Access) -> Verdict {
     // No range holds the very last address.
     if range.start == u64::MAX {
         return page_fault(Signal::SEGV, SEGV_MAPERR, range.start, access, false);
@@ -165,6 +179,18 @@ fn touch(task: Task, range: Range<u64>, access: Access) -> Verdict {
     let mut memory = task.kernel.space.lock();
     let was_ready = memory.is_ready(&range, access);
     let (address, violation) = match memory.prepare(range.clone(), access) {
+        Err((address, Violation::NeedsLease)) => {
+            drop(memory);
+            let leased = local.lease_faults.resolve(
+                task,
+                &local.context.registers,
+                address..range.end,
+                access,
+            );
+            let Err(violation) = leased else { return Verdict::Resolved };
+            memory = task.kernel.space.lock();
+            (address, violation)
+        }
         Err(violation) => violation,
         // That memory is the host's anyway, and so is the length of the file behind it.
         Ok(()) if task.host.is_public(range.start) => (range.start, Violation::BeyondFile),
@@ -176,6 +202,7 @@ fn touch(task: Task, range: Range<u64>, access: Access) -> Verdict {
         Violation::Unmapped => (Signal::SEGV, SEGV_MAPERR),
         Violation::Forbidden => (Signal::SEGV, SEGV_ACCERR),
         Violation::BeyondFile => (Signal::BUS, BUS_ADRERR),
+        Violation::NeedsLease => unreachable!("it has been asked for"),
         Violation::Withheld => {
             task.kernel.space.explain_withheld();
             (Signal::BUS, BUS_ADRERR)
@@ -201,11 +228,10 @@ fn page_fault(
     )
 }
 
-/// The bytes of the guest's next instruction, padded with zeros where its pages end, and how many
+/// The bytes of one of the guest's instructions, padded with zeros where its pages end, and how many
 /// there are.
-fn code_at_pc(task: Task, local: &ThreadState) -> ([u8; CODE_BYTES], u64) {
-    let (pc, mut code, memory) =
-        (local.context.registers.rip, [0; CODE_BYTES], task.kernel.space.lock());
+fn code_at(task: Task, pc: u64) -> ([u8; CODE_BYTES], u64) {
+    let (mut code, memory) = ([0; CODE_BYTES], task.kernel.space.lock());
     let holds_code = |length: &u64| {
         let range = pc..pc.saturating_add(*length);
         memory.zone_of(&range) == Some(Zone::Translator) && memory.is_ready(&range, Access::Read)

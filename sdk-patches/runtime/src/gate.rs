@@ -41,5 +41,6 @@ pub extern "C" fn on_short_call(local: &mut ThreadState, pc: u64) {
 
 /// For a new thread, and for work that came up on the way back to the program.
 pub extern "C" fn on_pending_work(local: &mut ThreadState) {
+    local.lease_faults.end_step(current(), &mut local.context.registers.rip);
     crate::faults::finish_interrupt(current(), local);
 }

@@ -177,6 +177,13 @@ impl NewThread for Unstarted {
         Unstarted::start(*self, gate::on_pending_work);
     }
 
+    fn start_as_service(self: Box<Self>) {
+        extern "C" fn main(_: &mut ThreadState) {
+            ratel_task::service::run(crate::current())
+        }
+        Unstarted::start(*self, main);
+    }
+
     fn abandon(self: Box<Self>) {
         Unstarted::abandon(*self);
     }

@@ -65,14 +65,14 @@ fn launch_first(
         first_process::narrow(host, signed, &mut first);
     }
     let settings = core::mem::take(&mut first.settings);
-    let linux = build(Run::begin(host, manifest, settings, first.descriptor_limit));
+    let linux = build(Run::begin(host, manifest, settings, first.descriptor_limit, pid));
     first_process::launch(linux, pid, first)
 }
 
 fn build(run: Run) -> &'static Linux {
     let (run, pager) = (leak(run), Box::new(EnclavePager::new(host())));
     let parts = Parts {
-        space: leak(AddressSpace::new(host(), &MACHINE, pager, run.settings.commit_limit)),
+        space: leak(AddressSpace::new(run.link, &MACHINE, pager, run.settings.commit_limit)),
         cpu: &MACHINE,
         translator: &translator::DYNAMORIO,
         observers: observers::wanted_by(host(), &run.settings),

@@ -1,14 +1,22 @@
 //! Tells the translator of memory that a call has changed in a way that it does not follow itself.
 
 use crate::signals::translator::flag_address;
-use crate::{Task, ThreadState};
+use crate::{Task, ThreadState, stop_the_world};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_mm::map::{Zone, page_ceil, page_floor};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 
 pub fn note(task: Task, range: Range<u64>) {
-    task.thread.changed_memory.lock(task.host).push(range);
+    if !task.thread.is_service() {
+        return task.thread.changed_memory.lock(task.host).push(range);
+    }
+    for thread in stop_the_world::others(task) {
+        let mut noted = thread.changed_memory.lock(task.host);
+        if !noted.contains(&range) {
+            noted.push(range.clone());
+        }
+    }
 }
 
 pub fn are_noted(task: Task) -> bool {

@@ -34,6 +34,8 @@ pub trait NewThread {
     fn thread(&self) -> &'static Thread;
     /// Lets the host enter it.
     fn start(self: Box<Self>);
+    /// The same, for one that runs [`crate::service::run`] in place of the program.
+    fn start_as_service(self: Box<Self>);
     fn abandon(self: Box<Self>);
 }
 

@@ -8,15 +8,18 @@
 
 extern crate alloc;
 
+pub mod children;
 pub mod clocks;
 pub mod code_changes;
 pub mod exit_events;
 pub mod futex;
 mod hooks;
+mod lease_faults;
 pub mod lifecycle;
 pub mod limits;
 mod process;
 mod program;
+pub mod service;
 pub mod signals;
 pub mod stop_the_world;
 mod thread;
@@ -24,15 +27,18 @@ pub mod vfork;
 pub mod wait;
 
 pub use hooks::{Cpu, NewThread, Observer, Translator};
+pub use lease_faults::LeaseFaults;
 pub use process::{AioContext, Image, Kept, Process, ProcessSnapshot, checked_id};
 pub use program::Program;
 pub use thread::{Interrupt, Thread, ThreadSnapshot, ThreadState};
 
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use linux_raw_sys::general::SI_USER;
 use ratel_mm::{AddressSpace, Owner, UserMemory};
-use ratel_platform::{Host, Run};
+use ratel_platform::{Host, Link, Run};
 use ratel_vfs::{Caller, CallingTask, Vfs};
+use signals::{SigInfo, Signal, admission};
 
 /// All that the threads of an enclave have in common.
 pub struct Kernel {
@@ -70,6 +76,10 @@ impl Task {
 
     pub fn pid(self) -> i32 {
         self.process().pid()
+    }
+
+    pub fn link(self) -> &'static Link {
+        self.kernel.run.link
     }
 
     /// The thread's id, as the program sees it.
@@ -120,6 +130,27 @@ impl Task {
 impl CallingTask for Kernel {
     fn real_uid(&'static self) -> u32 {
         self.current().real_uid()
+    }
+
+    fn pid(&'static self) -> i32 {
+        self.current().pid()
+    }
+
+    fn member(&'static self) -> u64 {
+        match self.current().process().fresh.member.load(Relaxed) {
+            0 => self.run.link.member,
+            of_vfork_child => of_vfork_child,
+        }
+    }
+
+    fn expect_sigpipe(&'static self) {
+        let task = self.current();
+        let info = SigInfo::sent(Signal::PIPE, SI_USER as i32, task.pid(), task.real_uid());
+        admission::announce(task, task.pid(), &info);
+    }
+
+    fn kill(&'static self) {
+        signals::kill_for_host(self.current());
     }
 
     fn must_stop_waiting(&'static self) -> bool {

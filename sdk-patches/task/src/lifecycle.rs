@@ -2,13 +2,14 @@
 
 use crate::futex::{self, robust};
 use crate::signals::{self, Signal};
-use crate::{Task, ThreadState, stop_the_world, vfork};
-use alloc::format;
+use crate::{NewThread, Task, ThreadState, service, stop_the_world, vfork};
+use alloc::{boxed::Box, format};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
 use ratel_abi::messages::{self, Report};
 use ratel_abi::ocall::{self, area};
+use ratel_coordinator::members::SetThread;
 use ratel_mm::{ProgramAddress, UserMemory};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -40,6 +41,37 @@ pub fn is_for_thread(task: Task, flags: u64) -> Result<bool, Failure> {
     }
 }
 
+/// Has the host start a thread that blocks these signals.
+pub(crate) fn spawn(
+    task: Task,
+    local: ThreadState,
+    mask: u64,
+) -> Result<Box<dyn NewThread>, Errno> {
+    let (new, host) = (task.kernel.cpu.new_thread(local).ok_or(Errno::EAGAIN)?, task.host);
+    host.area().set_word(area::BLOCKED, mask);
+    let spawned = host.fetch(ocall::Spawn { thread: new.thread().index });
+    host.publish_mask();
+    let Ok((tid, extent)) = spawned else {
+        new.abandon();
+        return Err(Errno::EAGAIN);
+    };
+    let area = host.checked_area(extent).unwrap_or_else(|| host.lied("a thread's area"));
+    new.thread().bind(tid as i32, area, mask);
+    Ok(new)
+}
+
+pub(crate) fn provide_tcs(task: Task) {
+    let others = task.kernel.process.fresh.other_threads.load(SeqCst);
+    task.kernel.cpu.provide_tcs(others + 1 + usize::from(service::exists(task)));
+}
+
+/// Other processes name a thread in signals and in the words of locks.
+fn note_thread(task: Task, tid: i32, is_alive: bool) {
+    if task.kernel.run.is_coordinated() {
+        task.link().tell(SetThread { tid, is_alive });
+    }
+}
+
 pub fn clone(task: Task, parent: &ThreadState, memory: UserMemory, args: [u64; 6]) -> SysResult {
     let [flags, stack, parent_tid_address, child_tid_address, tls, _] = args;
     if !is_for_thread(task, flags)? {
@@ -56,20 +88,14 @@ pub fn clone(task: Task, parent: &ThreadState, memory: UserMemory, args: [u64; 6
     local.clear_tid_address =
         ProgramAddress(if has(CLONE_CHILD_CLEARTID) { child_tid_address } else { 0 });
 
-    let child = task.kernel.cpu.new_thread(local).ok_or(Errno::EAGAIN)?;
-    let (thread, host) = (child.thread(), task.host);
-    host.publish_mask();
-    let Ok((tid, extent)) = host.fetch(ocall::Spawn { thread: thread.index }) else {
-        child.abandon();
-        return Err(Errno::EAGAIN.into());
-    };
-    let area = host.checked_area(extent).unwrap_or_else(|| host.lied("a thread's area"));
-    let tid = tid as i32;
-    thread.bind(tid, area, task.thread.mask());
+    let child = spawn(task, local, task.thread.mask())?;
+    let (thread, tid) = (child.thread(), child.thread().tid());
     thread.gs_base.store(task.thread.gs_base.load(Relaxed), Relaxed);
     thread.translator_mask.store(task.thread.translator_mask.load(Relaxed), Relaxed);
     signals::add_thread(task, thread);
-    task.kernel.cpu.provide_tcs(task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst) + 2);
+    note_thread(task, tid, true);
+    task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst);
+    provide_tcs(task);
 
     for (flag, address) in
         [(CLONE_PARENT_SETTID, parent_tid_address), (CLONE_CHILD_SETTID, child_tid_address)]
@@ -115,6 +141,7 @@ pub fn exit_thread(task: Task, local: &ThreadState, code: u64) -> ! {
     }
     signals::remove_thread(task);
     robust::release_all(task, task.thread);
+    note_thread(task, task.thread.tid(), false);
     clear_tid(task, local);
     task.host.call_last(ocall::ExitThread {})
 }
@@ -135,6 +162,7 @@ pub(crate) fn end_thread_at_once(task: Task) -> ! {
     signals::retire_thread(task);
     signals::remove_thread(task);
     robust::release_all(task, task.thread);
+    note_thread(task, task.thread.tid(), false);
     count_down(task);
     task.host.call_last(ocall::ExitThread {})
 }
@@ -144,31 +172,52 @@ pub fn become_first_thread(task: Task) {
     let (thread, pid) = (task.thread, task.pid());
     robust::release_all(task, thread);
     thread.robust_list.store(0, Relaxed);
+    service::stop(task);
     task.set_gs_base(0);
     thread.changed_memory.lock(task.host).clear();
     if thread.tid() != pid {
+        note_thread(task, thread.tid(), false);
         task.host.call_unchecked(ocall::BecomeLeader {});
         signals::rename_thread(task, pid);
     }
 }
 
 pub fn exit_with_code(task: Task, code: u64) -> ! {
-    exit_process(task, (code & 0xff) << 8)
+    exit_process(task, (code & 0xff) << 8, || ())
 }
 
 pub fn exit_by_signal(task: Task, signal: Signal) -> ! {
-    exit_process(task, signal.number().into())
+    exit_process(task, signal.number().into(), || ())
 }
 
-fn exit_process(task: Task, wait_status: u64) -> ! {
+/// Whether the process is to die of a signal that only the host has vouched for.
+pub(crate) fn is_hosts_doing(task: Task, wait_status: u64) -> bool {
+    let hosts = task.process().fresh.hosts_signals.load(Relaxed);
+    Signal::new(wait_status).is_some_and(|signal| signal.bit() & hosts != 0)
+}
+
+/// `last` runs once the rest of the run knows of the end.
+pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) -> ! {
     vfork::reclaim(task);
     // Other processes may be waiting for these locks, which must not pass on while still in use.
     let is_any_held = stop_the_world::others(task).any(|thread| robust::holds_any(task, thread));
     let _stopped = is_any_held.then(|| stop_the_world::end_others(task));
     robust::release_all(task, task.thread);
     task.kernel.space.lock().write_back_file(None);
+    let is_hosts_doing = is_hosts_doing(task, wait_status);
+    if !is_hosts_doing {
+        task.caller().prepare_exit();
+    }
     let mut report = Report::default();
     task.observe(|observer| observer.on_exit(task, wait_status, &mut report));
+    // It stays locked, so that no other thread gets a page again.
+    let _memory = task.link().coordinator().map(|_| {
+        let mut memory = task.kernel.space.lock();
+        memory.return_all_pages();
+        task.link().leave(wait_status as u32, is_hosts_doing);
+        memory
+    });
+    last();
     let report = messages::encode(&report);
     let area = task.host.area();
     let report_length = report.len().min(area.call_buffer_size() as usize);

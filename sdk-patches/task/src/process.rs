@@ -10,17 +10,17 @@
 //! | [`Transient`] | the default | resets it |
 
 use crate::signals::{self, SigAction};
-use crate::{Program, Task, clocks, exit_events, futex, limits, stop_the_world};
+use crate::{Program, Task, Thread, clocks, exit_events, futex, limits};
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, AtomicUsize};
 use linux_raw_sys::general::__NR_getuid;
-use ratel_abi::ocall::{self, Extent, LARGEST_ID};
+use ratel_abi::ocall::LARGEST_ID;
 use ratel_mm::TranslatorAddress;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields, syscall};
-use ratel_syscalls::{Errno, Failure, Interruption};
-use ratel_vfs::{Files, FilesSnapshot, list_for_host};
+
+use ratel_vfs::{Files, FilesSnapshot};
 use serde::{Deserialize, Serialize};
 
 /// A `vfork` child uses its parent's `image` and `transient`. The locks are taken in the order of
@@ -43,6 +43,8 @@ pub struct Kept {
     pub(crate) limits: limits::Limits,
     /// The signals that the process has given the kernel cause to send.
     pub(crate) expected_signals: u64,
+    /// Those of PR_SET_PDEATHSIG, which seem to come from the parent.
+    pub(crate) death_signals: u64,
     /// The size of each set of semaphores, as the program gave it to `semget`.
     pub semaphore_sets: BTreeMap<i32, u64>,
 }
@@ -75,11 +77,16 @@ pub struct Fresh {
     pub is_first: AtomicBool,
     /// A policy has stopped this `vfork` child.
     pub is_stopped: AtomicBool,
+    /// A `vfork` child's id with the coordinator, or 0.
+    pub(crate) member: AtomicU64,
+    /// The signals that have last come on the host's word alone.
+    pub(crate) hosts_signals: AtomicU64,
+    pub(crate) service: Mutex<Option<&'static Thread>>,
     /// The real user id plus 1, or 0 until the host has been asked.
     real_uid: AtomicU64,
     /// How many threads there are besides one.
     pub(crate) other_threads: AtomicUsize,
-    /// See [`stop_the_world`].
+    /// See [`crate::stop_the_world`].
     pub(crate) phase: AtomicU8,
 }
 
@@ -158,7 +165,8 @@ impl Process {
         *kept.lock(task.host) = snapshot.kept;
         *signals.lock(task.host) = signals::State::new(task, snapshot.signals);
         files.restore(task.host, snapshot.files);
-        let Fresh { is_first: _, is_stopped, real_uid, other_threads: _, phase: _ } = fresh;
+        let Fresh { is_stopped, real_uid, hosts_signals, .. } = fresh;
+        hosts_signals.store(0, Relaxed);
         is_stopped.store(false, Relaxed);
         real_uid.store(0, Relaxed);
     }
@@ -187,31 +195,5 @@ impl Task {
 
     pub fn forget_real_uid(self) {
         self.process().fresh.real_uid.store(0, Relaxed);
-    }
-
-    /// Has the host make a child, and gives its id. With `on_vfork`, that is given the child's area
-    /// before any other OCALL.
-    pub fn fork_on_host(
-        self,
-        on_vfork: Option<fn(Self, Extent)>,
-    ) -> Result<(ProcessSnapshot, i32), Failure> {
-        let host = self.host;
-        self.caller().share_positions().map_err(|_| Errno::EAGAIN)?;
-        let (snapshot, outcome) = self.kernel.process.snapshot(host, |open| {
-            let request =
-                ocall::Fork { is_vfork: on_vfork.is_some(), count: list_for_host(host, open) };
-            let (pid, extent) = host.fetch(request)?;
-            on_vfork.inspect(|on_vfork| on_vfork(self, extent));
-            Ok(pid)
-        });
-        match outcome {
-            Ok(pid) => Ok((snapshot, checked_id(host, pid))),
-            Err(Errno::EBUSY) => {
-                stop_the_world::sleep(self, stop_the_world::LONG_SLEEP);
-                Err(Interruption::NotBegun.into())
-            }
-            Err(Errno::ENOMEM) => Err(Errno::ENOMEM.into()),
-            Err(_) => Err(Errno::EAGAIN.into()),
-        }
     }
 }

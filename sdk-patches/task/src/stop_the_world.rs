@@ -39,7 +39,11 @@ fn claim(task: Task) -> Result<StopGuard, Interruption> {
 }
 
 pub(crate) fn others(task: Task) -> impl Iterator<Item = &'static Thread> {
-    task.kernel.cpu.threads().into_iter().filter(move |thread| !thread.is_current(task))
+    task.kernel
+        .cpu
+        .threads()
+        .into_iter()
+        .filter(move |thread| !thread.is_current(task) && !thread.is_service())
 }
 
 pub(crate) fn sleep(task: Task, nanoseconds: i64) {

@@ -2,7 +2,7 @@
 
 use crate::signals::frame::{AlternateStack, Trap};
 use crate::signals::translator::TranslatorSignals;
-use crate::{Process, Task, vfork};
+use crate::{LeaseFaults, Process, Task, vfork};
 use alloc::{boxed::Box, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -53,6 +53,7 @@ pub struct ThreadState {
     pub last_transfer: Option<(&'static str, u64, u64)>,
     /// A profiler's tick is waiting for the program's registers.
     pub wants_sample: bool,
+    pub lease_faults: LeaseFaults,
     /// The parent, while the thread runs a `vfork` child.
     pub(crate) suspended: Option<Box<vfork::Suspended>>,
 }
@@ -76,6 +77,7 @@ impl ThreadState {
             is_stopped: false,
             last_transfer: None,
             wants_sample: false,
+            lease_faults: LeaseFaults::default(),
             suspended: None,
         }
     }
@@ -124,7 +126,7 @@ const IS_SAVED: u64 = 1 << (linux_raw_sys::general::SIGKILL - 1);
 
 impl Thread {
     pub fn new(index: usize) -> Self {
-        Self { index, ..Self::default() }
+        Self { index, host: HostThread::new(index), ..Self::default() }
     }
 
     pub fn tid(&self) -> i32 {
@@ -165,6 +167,12 @@ impl Thread {
         }
         self.at_safepoint.store(false, SeqCst);
         self.must_end.store(false, SeqCst);
+        self.host.is_service.store(false, SeqCst);
+    }
+
+    /// See [`crate::service`].
+    pub fn is_service(&self) -> bool {
+        self.host.is_service.load(SeqCst)
     }
 
     pub(crate) fn is_current(&self, task: Task) -> bool {

@@ -2,12 +2,14 @@
 //! translator sees one thread throughout. At `execve` the child gets an enclave, and nothing of the
 //! parent's memory is copied.
 
+use crate::children::{self, Child};
 use crate::signals::{self, frame::AlternateStack};
 use crate::{Process, Task, ThreadState, lifecycle};
 use alloc::{boxed::Box, format};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{EndVfork, Exit, Extent, HangUp};
+use ratel_coordinator::members::Leave;
 use ratel_mm::ProgramAddress;
 use ratel_platform::{Mutex, OcallArea, SysResult, call_of};
 use ratel_syscalls::{Call, Errno, Failure};
@@ -97,7 +99,7 @@ struct ParentState {
 /// The same, of the [`ThreadState`].
 pub(crate) struct Suspended {
     request: CloneRequest,
-    child: i32,
+    child: Child,
     context: Context,
     signal_stack: AlternateStack,
     clear_tid_address: ProgramAddress,
@@ -129,7 +131,7 @@ fn move_to_childs_area(Task { host, thread, .. }: Task, extent: Extent) {
 
 pub fn begin(task: Task, local: &mut ThreadState, request: CloneRequest) -> SysResult {
     task.kernel.space.lock().write_back_file(None);
-    let (snapshot, child) = task.fork_on_host(Some(move_to_childs_area))?;
+    let (snapshot, child) = children::fork_on_host(task, Some(move_to_childs_area))?;
     signals::take_signals(task, false);
     local.suspended = Some(Box::new(Suspended {
         request,
@@ -140,8 +142,9 @@ pub fn begin(task: Task, local: &mut ThreadState, request: CloneRequest) -> SysR
         announced: local.announced.take(),
         _files: snapshot.files.clone(),
     }));
-    task.thread.vfork.child().begin(task, child, snapshot);
-    task.thread.host.vfork_child.store(child, Relaxed);
+    task.thread.vfork.child().begin(task, child.pid, snapshot);
+    task.thread.vfork.child().fresh.member.store(child.member, Relaxed);
+    task.thread.host.vfork_child.store(child.pid, Relaxed);
     request.begin_child(task, local);
     Ok(0)
 }
@@ -169,12 +172,37 @@ pub fn resume_parent(task: Task, local: &mut ThreadState) -> u64 {
     task.thread.take_saved_mask();
     (local.context, local.signal_stack) = (parent.context, parent.signal_stack);
     (local.clear_tid_address, local.announced) = (parent.clear_tid_address, parent.announced);
-    parent.request.tell_parent(task, parent.child);
-    parent.child as u64
+    parent.request.tell_parent(task, parent.child.pid);
+    parent.child.pid as u64
+}
+
+/// The one that the thread is running.
+pub fn child(local: &ThreadState) -> Child {
+    local.suspended.as_ref().expect("the thread runs a child").child
+}
+
+fn leave(task: Task, child: Child, wait_status: u64) {
+    let is_hosts_doing = lifecycle::is_hosts_doing(task, wait_status);
+    if is_hosts_doing {
+        // So that the streams which it could have written are known.
+        let (files, to) =
+            (task.process().snapshot(task.host, |_| ()).0.files, &mut child.saver(task));
+        to.provide(task.kernel.vfs);
+        to.put(&files);
+        child.inherit(task, to);
+    }
+    task.link().tell(Leave {
+        member: child.member,
+        wait_status: wait_status as u32,
+        is_hosts_doing,
+    });
 }
 
 /// Ends the child, and goes on as the parent.
 pub fn exit(task: Task, local: &mut ThreadState, wait_status: u64) -> u64 {
+    if child(local).member != 0 {
+        leave(task, child(local), wait_status);
+    }
     task.host.call_unchecked(Exit { wait_status, report_length: 0 });
     reclaim(task);
     task.host.call_unchecked(HangUp { kills_child: false });

@@ -7,6 +7,7 @@ use core::hint::spin_loop;
 use core::sync::atomic::Ordering::SeqCst;
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{self, timeout};
+use ratel_platform::link::Deadline;
 use ratel_syscalls::{Errno, ProgramMemory};
 use zerocopy::IntoBytes;
 
@@ -39,6 +40,10 @@ impl Timeout {
         }
         let nanoseconds = seconds.saturating_mul(NANOSECONDS).saturating_add(nanoseconds);
         Ok(Self { clock, nanoseconds })
+    }
+
+    pub fn deadline(self) -> Deadline {
+        (self.clock, self.nanoseconds)
     }
 
     pub fn is_set(self) -> bool {

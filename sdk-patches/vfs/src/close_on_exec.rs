@@ -1,6 +1,6 @@
 //! Closes the descriptors that `execve` does. Only the host knows which are marked.
 
-use crate::Caller;
+use crate::{Caller, descriptor_calls};
 use alloc::vec::Vec;
 use ratel_abi::ocall::{CloseOnExec, area};
 use ratel_platform::Host;
@@ -20,7 +20,7 @@ impl Caller {
         self.table().forget_users();
         let inside = self.table().all_inside(0..=i32::MAX);
         for fd in &inside {
-            if let Some(closed) = fd.file().prepare_close(self, fd)
+            if let Some(closed) = descriptor_calls::prepare_close(self, fd, true)
                 && self.close_marked(&[fd.number])
             {
                 closed();

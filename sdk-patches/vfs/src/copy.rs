@@ -1,8 +1,8 @@
 //! `sendfile`, `splice`, `tee` and `copy_file_range`, where one of the files is not the host's.
 //!
-//! A file's bytes are read by offset, and its position moves only once they have been written. So it
-//! is with an encrypted stream's. Other readers of a stream of the host's cannot be kept out, so its
-//! bytes are taken first, but only once the target has made room for them.
+//! A file's bytes are read by offset, and its position moves only once they have been written. Other
+//! readers of a stream cannot be kept out, so its bytes are taken first, but only once the target has
+//! made room for them.
 
 use crate::file::allows;
 use crate::{Caller, Class, Descriptor, Transfer, io};
@@ -16,8 +16,8 @@ use zerocopy::IntoBytes;
 
 pub const SPLICE_FLAGS: u32 = SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT;
 
-/// A pipe that is not full takes this much without waiting, even as an encrypted record.
-const LEAST_PIPE_ROOM: usize = 4000;
+/// A pipe that is not full takes this much without waiting.
+const LEAST_PIPE_ROOM: usize = 4096;
 
 /// One of a call's two files.
 struct End {
@@ -116,7 +116,7 @@ pub fn room_in_pipe(cx: &Caller, fd: i32) -> Result<usize, Errno> {
     let mut waiting = 0u32;
     syscall!(cx.host, __NR_ioctl, fd, FIONREAD, waiting.as_mut_bytes())?;
     let size = syscall!(cx.host, __NR_fcntl, fd, F_GETPIPE_SZ)? as usize;
-    Ok(if waiting == 0 { size / 16 * 15 } else { 0 }.clamp(LEAST_PIPE_ROOM, io::CHUNK))
+    Ok(if waiting == 0 { size } else { 0 }.clamp(LEAST_PIPE_ROOM, io::CHUNK))
 }
 
 pub(crate) fn copy(cx: &Caller, call: &Call) -> SysResult {
@@ -218,30 +218,21 @@ fn from_file(cx: &Caller, from: &mut End, to: &mut End, count: u64) -> SysResult
 }
 
 fn from_stream(cx: &Caller, from: &End, to: &mut End, count: u64, takes: bool) -> SysResult {
-    loop {
-        let mut waiting = from.read(cx, io::CHUNK.min(count as usize), MSG_PEEK)?;
-        let is_open = !to.is_stream() || waiting.is_empty() || to.wait_for(cx, POLLOUT, true)?;
-        waiting.truncate(to.room(cx)?);
-        if !takes || !is_open && from.fd.class() == Class::Host {
-            return to.write(cx, waiting, true);
-        } else if to.kind == S_IFSOCK {
-            // It takes this much without waiting, once `poll` has found it ready.
-            waiting.truncate(cx.host.socket_option(to.fd.number, SO_SNDBUF)? as usize / 4);
-        }
-        // An empty message must be taken too. Another reader may come first, so the bytes that
-        // count are not those that were looked at.
-        let wanted = waiting.len().max(1);
-        if from.fd.class() == Class::Host {
-            if !waiting.is_empty() {
-                to.fd.file().reserve(cx, &to.fd, to.offset, wanted)?;
-            }
-            return write_all(cx, to, from.read(cx, wanted, 0)?);
-        }
-        match from.fd.file().pass_on(cx, &from.fd, wanted, &mut |it| to.write(cx, it, false)) {
-            Err(Failure::Errno(Errno::EAGAIN)) => {}
-            outcome => return outcome,
-        }
+    let mut waiting = from.read(cx, io::CHUNK.min(count as usize), MSG_PEEK)?;
+    let is_open = !to.is_stream() || waiting.is_empty() || to.wait_for(cx, POLLOUT, true)?;
+    waiting.truncate(to.room(cx)?);
+    if !takes || !is_open {
+        return to.write(cx, waiting, true);
+    } else if to.kind == S_IFSOCK {
+        // It takes this much without waiting, once `poll` has found it ready.
+        waiting.truncate(cx.host.socket_option(to.fd.number, SO_SNDBUF)? as usize / 4);
     }
+    if !waiting.is_empty() {
+        to.fd.file().reserve(cx, &to.fd, to.offset, waiting.len())?;
+    }
+    // An empty message must be taken too. Another reader may come first, so the bytes that count are
+    // not those that were looked at.
+    write_all(cx, to, from.read(cx, waiting.len().max(1), 0)?)
 }
 
 /// Whatever signal comes.

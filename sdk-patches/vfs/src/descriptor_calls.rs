@@ -2,7 +2,8 @@
 //! file's [`crate::File::control`], and never to the host, so no call takes bytes past a check or a
 //! cipher.
 
-use crate::{Class, Descriptor, HostCall, Transfer, coherence, copy, io};
+use crate::{Caller, Class, Closing, Descriptor, HostCall, Transfer, coherence, copy, io, locks};
+use alloc::boxed::Box;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
 use ratel_platform::{SysResult, call_of};
@@ -32,6 +33,7 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
             let is_another = |old: &Descriptor| old.number != call.args[0] as i32;
             let replaced = cx.table().inside(target as i32).filter(is_another);
             match replaced {
+                Some(_) if !cx.is_open(call.args[0] as i32) => Err(Errno::EBADF.into()),
                 Some(old) => close(host_call, &old, call),
                 None => host_call.forward_on_placeholders(call),
             }
@@ -52,9 +54,10 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
         }
         (__NR_fsync | __NR_fdatasync, _) => file.sync(host_call, fd, call),
         (__NR_fcntl, F_GETLK..=F_SETLKW | F_OFD_GETLK..=F_OFD_SETLKW) => {
-            file.lock(host_call, fd, call)
+            locks::lock_records(host_call, fd, call)
         }
-        (__NR_flock | __NR_syncfs | __NR_sync_file_range | __NR_fadvise64 | __NR_readahead, _) => {
+        (__NR_flock, _) => locks::flock(host_call, fd, call),
+        (__NR_syncfs | __NR_sync_file_range | __NR_fadvise64 | __NR_readahead, _) => {
             host_call.forward_on_placeholders(call)
         }
         (__NR_fcntl, F_SETFL) if fd.has_own_status() => {
@@ -71,7 +74,7 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
                 && let stat = fd.stat(cx)?
                 && stat.kind() == S_IFREG =>
         {
-            let left = stat.size.wrapping_sub(fd.open.position(cx.host)?);
+            let left = stat.size.wrapping_sub(fd.open.position(cx.host));
             Ok(cx.memory.write_value(third, &(left as u32)).map(|()| 0)?)
         }
         _ => file.control(host_call, fd, call),
@@ -97,9 +100,26 @@ pub fn refusal(call: &Call) -> Failure {
     })
 }
 
+/// [`crate::File::prepare_close`], with the end of the process's record locks.
+pub(crate) fn prepare_close<'a>(
+    cx: &'a Caller,
+    fd: &'a Descriptor,
+    is_exec: bool,
+) -> Option<Closing<'a>> {
+    let unlock = locks::on_close(cx, fd);
+    let closing = fd.file().prepare_close(cx, fd, is_exec);
+    let Some(unlock) = unlock else { return closing };
+    Some(Box::new(move || {
+        closing.into_iter().for_each(|closed| closed());
+        cx.files.locked.lock(cx.host).remove(&unlock.file.0);
+        cx.link().tell(unlock);
+    }))
+}
+
 /// For a call that closes `fd` if it succeeds.
 fn close(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
-    let Some(closed) = fd.file().prepare_close(&host_call.cx, fd) else {
+    let cx = host_call.cx;
+    let Some(closed) = prepare_close(&cx, fd, false) else {
         return host_call.forward_on_placeholders(call);
     };
     host_call.go_to_the_end().forward_on_placeholders(call).inspect(|_| closed())

@@ -1,7 +1,7 @@
 //! An open file, whatever its kind.
 
 use crate::directory::Entry;
-use crate::{Caller, HostCall, Path, Position, Request, Transfer, Vfs};
+use crate::{Caller, HostCall, LockKey, Path, Position, Request, Transfer, Vfs};
 use crate::{descriptor_calls, io, read_only};
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::any::Any;
@@ -33,9 +33,6 @@ pub enum Class {
 /// What [`File::prepare_close`] gives. It is called once the host has closed the descriptor, or
 /// dropped if that has not happened.
 pub type Closing<'a> = Box<dyn FnOnce() + 'a>;
-
-/// It says how many of the bytes it has written, and does not wait for room.
-pub type Writer<'a> = &'a mut dyn FnMut(Vec<u8>) -> SysResult;
 
 /// Only `stat` is required. The rest default to what Linux does for a read-only file that lacks the
 /// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When
@@ -71,12 +68,6 @@ pub trait File: Any + Save + Send + Sync {
         true
     }
 
-    /// For a stream that the enclave reads: gives `write` at most `wanted` bytes, and takes as many
-    /// as that has written, with no other reader in between. It fails with EAGAIN if there are none.
-    fn pass_on(&self, _: &Caller, _: &Descriptor, _wanted: usize, _write: Writer) -> SysResult {
-        Err(Errno::EINVAL.into())
-    }
-
     /// Fails now if a write of this length would fail, as far as that can be known.
     fn reserve(&self, _: &Caller, _: &Descriptor, _at: Option<u64>, _: usize) -> Result<(), Errno> {
         Ok(())
@@ -96,7 +87,12 @@ pub trait File: Any + Save + Send + Sync {
         if self.class() == Class::Seekable { Ok(0) } else { Err(Errno::EINVAL.into()) }
     }
 
-    /// The record locks of `fcntl`.
+    /// What the run's locks know it by. With `None`, only the host's locks count.
+    fn lock_key(&self, _: &Caller, fd: &Descriptor) -> Option<LockKey> {
+        fd.open.path.as_deref().filter(|_| self.class() == Class::Seekable).map(LockKey::of_path)
+    }
+
+    /// The host's part in the record locks of `fcntl`.
     fn lock(&self, host_call: &mut HostCall, _: &Descriptor, call: &Call) -> SysResult {
         host_call.forward_on_placeholders(call)
     }
@@ -116,14 +112,31 @@ pub trait File: Any + Save + Send + Sync {
         self.class() == Class::Host
     }
 
-    /// Comes before each of its descriptors is closed, as Linux's `flush` does.
-    fn prepare_close(&self, _: &Caller, _: &Descriptor) -> Option<Closing<'_>> {
+    /// Comes before each of its descriptors is closed, as Linux's `flush` does. With `is_exec`, that
+    /// happens only if the descriptor is marked close-on-exec.
+    fn prepare_close(&self, _: &Caller, _: &Descriptor, _is_exec: bool) -> Option<Closing<'_>> {
         None
     }
 
-    /// Before a `fork`: any positions of its own must from now on be shared with the child.
-    fn share(&self, _: &Caller) -> Result<(), Errno> {
-        Ok(())
+    /// The process is ending with this descriptor open.
+    fn prepare_exit(&self, _: &Caller, _: &Descriptor) {}
+
+    /// From now on another process has it too.
+    fn share(&self, _: &Caller) {}
+
+    /// Opens it anew, for its link in `/proc`. With `None`, that leads to its path or to the host.
+    fn reopen(&self, _: &Caller, _flags: u32) -> Option<Result<Arc<dyn File>, Errno>> {
+        None
+    }
+
+    /// Whether its link in `/proc` leads to the file itself, although the host has no part in that.
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+
+    /// `poll` or `epoll` says that a stream has hung up or failed. Gives the events to believe.
+    fn confirm_hang_up(&self, _: &Caller, _asked: u32, events: u32) -> u32 {
+        events
     }
 }
 
@@ -154,13 +167,22 @@ impl OpenFile {
         let _ = self.flags.fetch_update(Relaxed, Relaxed, |old| Some(old & !mask | new & mask));
     }
 
-    pub fn position(&self, host: &Host) -> Result<u64, Errno> {
-        self.position.lock(host).get(host)
+    pub fn position(&self, host: &Host) -> u64 {
+        self.position.lock(host).get()
     }
 
-    pub fn set_position(&self, host: &Host, offset: u64) -> Result<(), Errno> {
+    pub fn set_position(&self, host: &Host, offset: u64) {
         let mut position = self.position.lock(host);
-        position.get(host).and_then(|_| position.set(host, offset))
+        position.lock();
+        position.set(offset);
+    }
+
+    /// Comes before another process is given it.
+    pub fn share(&self, cx: &Caller) {
+        if self.file.class() == Class::Seekable {
+            self.position.lock(cx.host).share(cx.link());
+        }
+        self.file.share(cx);
     }
 }
 

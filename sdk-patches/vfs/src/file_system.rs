@@ -107,6 +107,8 @@ pub trait FileSystem: Any + Sync {
         false
     }
 
+    fn prepare_fork(&self, _: &Caller) {}
+
     /// For any state of its own that a child inherits.
     fn save_state(&self, _: &mut Saver) {}
 

@@ -3,6 +3,7 @@
 use crate::table::Slot;
 use crate::{Caller, Class, File, OpenFile, PipeEnd, coherence};
 use alloc::{sync::Arc, vec, vec::Vec};
+use core::cell::RefCell;
 use core::ops::RangeInclusive;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::area;
@@ -11,6 +12,9 @@ use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemo
 
 /// Following a path takes no more of the call buffer than this.
 const RUNTIME_CALLS_REACH: usize = 24 << 10;
+
+/// Where [`HostCall::forward_with`] shows its bytes. No memory of the program's lies there.
+pub const SCRATCH: u64 = 0x7000_0000_0000;
 
 /// The fingerprints of the real paths that a policy has judged. See [`area::JUDGED_PATHS`].
 type Fingerprints = [[u8; 16]; 2];
@@ -32,6 +36,7 @@ pub struct HostCall {
     area: OcallArea,
     /// The call that is being forwarded.
     number: u32,
+    first_argument: u64,
     is_interruptible: bool,
     takes_placeholders: bool,
     pub screen: Option<&'static dyn AddressScreen>,
@@ -47,8 +52,10 @@ pub struct HostCall {
     released: Vec<Arc<OpenFile>>,
     pub judged: Fingerprints,
     was_elsewhere: bool,
-    /// The manifest's channel that the call's address has led to.
-    pub channel: Option<usize>,
+    /// What lies at [`SCRATCH`].
+    scratch: RefCell<Vec<u8>>,
+    /// What the descriptors that a message brings stand for, and their numbers.
+    pub receiving: Option<(Arc<OpenFile>, Vec<i32>)>,
 }
 
 impl HostCall {
@@ -58,6 +65,7 @@ impl HostCall {
             cx,
             area: cx.host.area(),
             number: 0,
+            first_argument: 0,
             is_interruptible: true,
             takes_placeholders: false,
             screen: None,
@@ -68,7 +76,8 @@ impl HostCall {
             released: Vec::new(),
             judged: Default::default(),
             was_elsewhere: false,
-            channel: None,
+            scratch: RefCell::default(),
+            receiving: None,
         }
     }
 
@@ -78,17 +87,58 @@ impl HostCall {
         self
     }
 
+    /// The same, for only some calls.
+    pub fn uninterrupted<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
+        let before = core::mem::replace(&mut self.is_interruptible, false);
+        let outcome = action(self);
+        self.is_interruptible = before;
+        outcome
+    }
+
     /// Has the host make the call. A descriptor that is not the host's own counts as closed.
     // Otherwise each calling crate would get its own copy of the marshalling.
     #[inline(never)]
     pub fn forward(&mut self, call: &Call) -> SysResult {
-        (self.number, self.opened) = (call.number as u32, 0);
+        (self.number, self.first_argument, self.opened) = (call.number as u32, call.args[0], 0);
         ratel_syscalls::forward(self, call)
     }
 
     /// The same, for a call that moves no file's bytes, so that placeholders may take part.
     pub fn forward_on_placeholders(&mut self, call: &Call) -> SysResult {
         self.with_placeholders(|this| this.forward(call))
+    }
+
+    /// The same, for a call whose buffers are `bytes`, at [`SCRATCH`]. It may pass any descriptor.
+    pub fn forward_with(&mut self, call: &Call, bytes: &mut Vec<u8>) -> SysResult {
+        core::mem::swap(self.scratch.get_mut(), bytes);
+        let outcome = self.forward_on_placeholders(call);
+        core::mem::swap(self.scratch.get_mut(), bytes);
+        outcome
+    }
+
+    /// Shows `action` the bytes at an address from [`SCRATCH`] on.
+    #[cold]
+    fn in_scratch(
+        &self,
+        address: u64,
+        len: u64,
+        action: impl FnOnce(&mut [u8]),
+    ) -> Result<(), Errno> {
+        let mut scratch = self.scratch.borrow_mut();
+        let rest = scratch.get_mut((address - SCRATCH) as usize..);
+        rest.and_then(|rest| rest.get_mut(..len as usize)).map(action).ok_or(Errno::EFAULT)
+    }
+
+    fn room_in_scratch(&self, address: u64) -> u64 {
+        (SCRATCH + self.scratch.borrow().len() as u64).saturating_sub(address)
+    }
+
+    /// Takes note of a descriptor that an OCALL other than a system call has given.
+    pub fn adopt(&mut self, fd: u64, file: Arc<OpenFile>) -> SysResult {
+        self.number = __NR_accept;
+        self.installing([file], |this| {
+            Ok(this.opened(fd.min(i32::MAX as u64) as i32, None).map(|()| fd)?)
+        })
     }
 
     pub(crate) fn with_placeholders<T>(&mut self, action: impl FnOnce(&mut Self) -> T) -> T {
@@ -216,7 +266,8 @@ impl HostCall {
     }
 
     fn new_slot(&mut self) -> Slot {
-        let open = self.installing.pop().unwrap_or_else(|| self.cx.vfs.unknown_file.clone());
+        let usual = self.receiving.as_ref().map_or(&self.cx.vfs.unknown_file, |it| &it.0);
+        let open = self.installing.pop().unwrap_or_else(|| usual.clone());
         let is_pipe = matches!(self.number, __NR_pipe | __NR_pipe2);
         let end = if self.opened == 0 { PipeEnd::Reading } else { PipeEnd::Writing };
         self.opened = 1;
@@ -225,7 +276,9 @@ impl HostCall {
             __NR_open | __NR_openat | __NR_creat | __NR_pipe | __NR_pipe2 => Some(false),
             _ => None,
         };
-        Slot::new(open, is_pipe.then_some(end), is_socket)
+        let mut slot = Slot::new(open, is_pipe.then_some(end), is_socket);
+        slot.process = (self.number == __NR_pidfd_open).then_some(self.first_argument as i32);
+        slot
     }
 
     /// Another thread may have closed the original meanwhile.
@@ -239,21 +292,35 @@ impl ProgramMemory for HostCall {
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
         match self.pinned_at(address).and_then(|bytes| bytes.get(..into.len())) {
             Some(bytes) => into.copy_from_slice(bytes),
+            None if address >= SCRATCH => {
+                self.in_scratch(address, into.len() as u64, |it| into.copy_from_slice(it))?
+            }
             None => self.cx.memory.read(address, into)?,
         }
         Ok(())
     }
 
     fn write(&self, address: u64, from: &[u8]) -> Result<(), Errno> {
-        self.cx.memory.write(address, from)
+        match address {
+            SCRATCH.. => self.in_scratch(address, from.len() as u64, |it| it.copy_from_slice(from)),
+            _ => self.cx.memory.write(address, from),
+        }
     }
 
     fn readable(&self, address: u64, len: u64) -> u64 {
-        self.cx.memory.readable(address, len)
+        if address >= SCRATCH {
+            len.min(self.room_in_scratch(address))
+        } else {
+            self.cx.memory.readable(address, len)
+        }
     }
 
     fn writable(&self, address: u64, len: u64) -> u64 {
-        self.cx.memory.writable(address, len)
+        if address >= SCRATCH {
+            len.min(self.room_in_scratch(address))
+        } else {
+            self.cx.memory.writable(address, len)
+        }
     }
 
     fn read_c_string(&self, address: u64, max: usize) -> Result<Vec<u8>, Errno> {
@@ -280,12 +347,20 @@ impl Guest for HostCall {
 
     fn copy_out(&mut self, offset: u64, address: u64, len: u64) -> Result<(), Errno> {
         let to = self.area.address(area::CALL + offset, len);
-        if len == 0 { Ok(()) } else { self.cx.memory.copy_to_host(to, address, len) }
+        match address {
+            _ if len == 0 => Ok(()),
+            SCRATCH.. => self.in_scratch(address, len, |it| self.area.put(area::CALL + offset, it)),
+            _ => self.cx.memory.copy_to_host(to, address, len),
+        }
     }
 
     fn copy_in(&mut self, address: u64, offset: u64, len: u64) -> Result<(), Errno> {
         let from = self.area.address(area::CALL + offset, len);
-        if len == 0 { Ok(()) } else { self.cx.memory.copy_from_host(address, from, len) }
+        match address {
+            _ if len == 0 => Ok(()),
+            SCRATCH.. => self.in_scratch(address, len, |it| self.area.get(area::CALL + offset, it)),
+            _ => self.cx.memory.copy_from_host(address, from, len),
+        }
     }
 
     fn call_host(&mut self, request: &Call) -> Result<i64, Interruption> {
@@ -327,8 +402,8 @@ impl Guest for HostCall {
     }
 
     fn check_passable(&self, fd: i32) -> Result<(), Failure> {
-        let what = "passing a protected file, or a pipe without encrypt_pipes = false";
-        match self.cx.descriptor(fd)?.file().is_passable() {
+        let what = "passing a protected file, pipe or socket over a socket that the host can read";
+        match self.cx.descriptor(fd)?.file().is_passable() || !self.scratch.borrow().is_empty() {
             true => Ok(()),
             false => Err(Failure::unsupported(Errno::EPERM, what)),
         }
@@ -352,6 +427,7 @@ impl Guest for HostCall {
             return Err(Lie::new("a new descriptor that is open already or out of range"));
         }
         table.insert(fd, slot);
+        self.receiving.iter_mut().for_each(|(_, numbers)| numbers.push(fd));
         Ok(())
     }
 
@@ -366,6 +442,11 @@ impl Guest for HostCall {
 
     fn descriptor_limit(&self) -> i32 {
         self.cx.host.descriptor_limit()
+    }
+
+    fn confirm_hang_up(&mut self, fd: i32, asked: u32, events: u32) -> u32 {
+        let fd = self.cx.table().inside(fd);
+        fd.map_or(events, |fd| fd.file().confirm_hang_up(&self.cx, asked, events))
     }
 
     fn wait_mask(&mut self, mask: u64) {

@@ -66,10 +66,9 @@ pub fn read_by_offset(cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> Result
             Some(offset) => fd.file().read_at(cx, fd, offset, room)?,
             None => {
                 let mut position = fd.open.position.lock(cx.host);
-                let start = position.lock_and_get(cx.host)?;
+                let start = position.lock();
                 let bytes = fd.file().read_at(cx, fd, start, room);
-                position
-                    .set_and_unlock(cx.host, start + bytes.as_ref().map_or(0, Vec::len) as u64)?;
+                position.set(start + bytes.as_ref().map_or(0, Vec::len) as u64);
                 bytes?
             }
         };
@@ -77,41 +76,32 @@ pub fn read_by_offset(cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> Result
     })
 }
 
-/// Given a file's size, says where a write starts, and moves the position past it.
-pub type Positioner<'a> = &'a mut dyn FnMut(u64) -> Result<u64, Errno>;
-
-/// [`crate::File::write`], for a seekable file. `write` stores one chunk, and calls its
-/// [`Positioner`] under the file's own lock, since other processes may share the position.
-/// `written` follows it, with no lock held.
+/// [`crate::File::write`], for a seekable file. `write` stores one chunk at an offset, or else at the
+/// end, and gives the part of the file that it has written. `written` follows it, with no lock held.
 pub fn write_by_offset(
     cx: &Caller,
     fd: &Descriptor,
     from: &mut Transfer,
-    write: impl Fn(&[u8], Positioner) -> Result<(), Errno>,
+    write: impl Fn(&[u8], Option<u64>) -> Result<Range<u64>, Errno>,
     written: impl Fn(Range<u64>),
 ) -> Result<u64, Errno> {
     let appends = fd.open.flags() & O_APPEND != 0 || from.flags & RWF_APPEND != 0;
     in_chunks(from, |from, offset| {
         let bytes = from.take(CHUNK)?;
-        let (mut position, mut before, mut start) = (fd.open.position.lock(cx.host), None, 0);
-        let outcome = write(&bytes, &mut |size| {
-            let given = match offset {
-                Some(offset) => offset,
-                None => *before.insert(position.get(cx.host)?),
-            };
-            start = if appends { size } else { given };
-            if offset.is_none() {
-                position.set(cx.host, start + bytes.len() as u64)?;
+        let write = |start| write(&bytes, (!appends).then_some(start));
+        let range = match offset {
+            Some(offset) => write(offset)?,
+            None => {
+                let mut position = fd.open.position.lock(cx.host);
+                let start = position.lock();
+                let outcome = write(start);
+                position.set(outcome.as_ref().map_or(start, |range| range.end));
+                outcome?
             }
-            Ok(start)
-        });
-        if let (Err(_), Some(before)) = (outcome, before) {
-            position.set(cx.host, before)?;
-        }
-        drop(position);
-        outcome?;
-        written(start..start + bytes.len() as u64);
-        Ok((bytes.len(), false))
+        };
+        let count = (range.end - range.start) as usize;
+        written(range);
+        Ok((count, count < bytes.len()))
     })
 }
 
@@ -119,7 +109,7 @@ pub fn write_by_offset(
 pub fn origin(cx: &Caller, fd: &Descriptor, whence: u32) -> Result<u64, Errno> {
     match whence {
         SEEK_SET => Ok(0),
-        SEEK_CUR => fd.open.position(cx.host),
+        SEEK_CUR => Ok(fd.open.position(cx.host)),
         SEEK_END => fd.file().size(cx, fd),
         _ => Err(Errno::EINVAL),
     }
@@ -141,7 +131,8 @@ pub fn seek(cx: &Caller, fd: &Descriptor, offset: i64, whence: u32) -> Result<u6
         _ => (origin(cx, fd, whence)? as i64).checked_add(offset),
     };
     let position = position.and_then(|it| u64::try_from(it).ok()).ok_or(Errno::EINVAL)?;
-    fd.open.set_position(cx.host, position).map(|()| position)
+    fd.open.set_position(cx.host, position);
+    Ok(position)
 }
 
 /// What F_GETFL gives.
@@ -162,7 +153,7 @@ pub fn merge_flags(fd: &Descriptor, on_host: u32) -> u32 {
 pub fn list(cx: &Caller, fd: &Descriptor, call: &Call) -> Result<u64, Errno> {
     let [_, address, room, ..] = call.args;
     let (mut position, mut entries) =
-        (fd.open.position(cx.host)?, fd.open.listing.lock(cx.host).clone());
+        (fd.open.position(cx.host), fd.open.listing.lock(cx.host).clone());
     if position == 0 || entries.is_empty() {
         let children = fd.file().entries(cx, fd)?;
         let inode = fd.stat(cx)?.inode.max(1);
@@ -182,7 +173,8 @@ pub fn list(cx: &Caller, fd: &Descriptor, call: &Call) -> Result<u64, Errno> {
         position += 1;
     }
     cx.memory.write(address, &listing)?;
-    fd.open.set_position(cx.host, position).map(|()| listing.len() as u64)
+    fd.open.set_position(cx.host, position);
+    Ok(listing.len() as u64)
 }
 
 /// [`crate::File::read_at`], for bytes that are at hand.

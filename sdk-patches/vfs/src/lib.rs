@@ -24,6 +24,7 @@ mod host_file;
 mod in_use;
 pub mod io;
 mod kernel_file;
+mod locks;
 mod mounts;
 pub mod path;
 pub mod path_calls;
@@ -37,14 +38,15 @@ mod transfer;
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
 pub use copy::{SPLICE_FLAGS, room_in_pipe};
-pub use file::{Class, Closing, Descriptor, File, OpenFile, Writer};
+pub use file::{Class, Closing, Descriptor, File, OpenFile};
 pub use file_system::{Executable, FileSystem};
-pub use host_call::{AddressScreen, HostCall};
+pub use host_call::{AddressScreen, HostCall, SCRATCH};
 pub use host_file::HostFile;
 pub use in_use::InUse;
 pub use kernel_file::KernelFile;
+pub use locks::{LockKey, Record};
 pub use mounts::{FileTypes, Vfs};
-pub use position::{Position, PositionFiles};
+pub use position::Position;
 pub use request::Request;
 pub use resolve::{Path, Target};
 pub use table::{FdTable, Files, FilesSnapshot, PipeEnd};
@@ -52,7 +54,7 @@ pub use transfer::{MAX_TRANSFER, Transfer};
 
 use core::any::Any;
 use ratel_mm::UserMemory;
-use ratel_platform::{Guard, Host, Run};
+use ratel_platform::{Guard, Host, Link, Run};
 
 /// Who makes a call on files: a thread of the program's or of the translator's.
 #[derive(Clone, Copy)]
@@ -68,6 +70,13 @@ pub struct Caller {
 /// What files need to know of the calling thread, which a higher layer keeps.
 pub trait CallingTask: Any + Sync {
     fn real_uid(&'static self) -> u32;
+    fn pid(&'static self) -> i32;
+    /// Its process's id with the coordinator.
+    fn member(&'static self) -> u64;
+    /// A write has found no reader, so the host's SIGPIPE is true.
+    fn expect_sigpipe(&'static self);
+    /// Ends the process as by SIGKILL, because the host has cut its input short.
+    fn kill(&'static self);
     /// Handles the thread's pending work, and says whether a wait must end for a signal.
     fn must_stop_waiting(&'static self) -> bool;
     /// Uses this signal mask until the call ends.
@@ -81,6 +90,10 @@ pub trait CallingTask: Any + Sync {
 impl Caller {
     pub fn run(&self) -> &'static Run {
         self.vfs.run
+    }
+
+    pub fn link(&self) -> &'static Link {
+        self.vfs.run.link
     }
 
     pub fn table(&self) -> Guard<'static, FdTable> {

@@ -1,6 +1,6 @@
 //! The mount table. It is a catalog: the signed one of a manifest, or a few entries in a plain run.
 
-use crate::{CheckedCatalog, File, FileSystem, HostFile, OpenFile};
+use crate::{Caller, CheckedCatalog, File, FileSystem, HostFile, OpenFile};
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::AtomicBool;
 use linux_raw_sys::general::O_RDWR;
@@ -8,8 +8,9 @@ use ratel_catalog::Mount;
 use ratel_catalog::tree::{Item, Tree};
 use ratel_catalog::walk::Node;
 use ratel_mm::map::MappedFile;
+use ratel_mm::memory_file::MemoryMapping;
 use ratel_mm::view::View;
-use ratel_platform::{Host, Loader, Run, Saver, Types};
+use ratel_platform::{Host, Loader, Mutex, Run, Saver, Types};
 
 /// The kinds of file and of mapping that a child may inherit.
 #[derive(Default)]
@@ -40,6 +41,8 @@ pub struct Vfs {
     /// Stands for every descriptor of the host's about which nothing more is known.
     pub(crate) unknown_file: Arc<OpenFile>,
     pub(crate) has_denied: AtomicBool,
+    /// Held while a socket connects, so that the process's connections keep their order.
+    pub connecting: Mutex<()>,
 }
 
 impl Vfs {
@@ -54,6 +57,7 @@ impl Vfs {
     ) -> Self {
         types.file::<HostFile>();
         types.mapping::<View>();
+        types.mapping::<MemoryMapping>();
         file_systems.iter().for_each(|file_system| file_system.register(&mut types));
         let catalog = match &run.manifest {
             Some(manifest) => CheckedCatalog::on_host(host, &manifest.catalog),
@@ -68,8 +72,18 @@ impl Vfs {
         let host_root = file_systems.iter().find(|it| it.resolves_whole_paths());
         let host_root = host_root.map(|it| (*it, plain_mounts.iter().map(|it| it.0).collect()));
         let unknown_file = OpenFile::new(Arc::new(HostFile), None, O_RDWR);
-        let has_denied = AtomicBool::new(false);
-        Self { host, run, catalog, types, file_systems, host_root, unknown_file, has_denied }
+        let (has_denied, connecting) = Default::default();
+        Self {
+            host,
+            run,
+            catalog,
+            types,
+            file_systems,
+            host_root,
+            unknown_file,
+            has_denied,
+            connecting,
+        }
     }
 
     pub fn file_system(&self, node: &Node) -> &'static dyn FileSystem {
@@ -89,10 +103,19 @@ impl Vfs {
 
     /// A file can then find this, and its own file system, with [`Loader::context`].
     pub fn load(&'static self, from: &mut Loader) {
+        self.provide(from);
+        self.file_systems.iter().for_each(|file_system| file_system.load_state(from));
+    }
+
+    /// Enough for loading files alone.
+    pub fn provide(&'static self, from: &mut Loader) {
         from.provide(self);
-        for file_system in &self.file_systems {
-            from.provide(*file_system);
-            file_system.load_state(from);
-        }
+        from.provide(self.run.link);
+        self.file_systems.iter().for_each(|file_system| from.provide(*file_system));
+    }
+
+    /// Before the host forks.
+    pub fn prepare_fork(&self, cx: &Caller) {
+        self.file_systems.iter().for_each(|file_system| file_system.prepare_fork(cx));
     }
 }

@@ -2,12 +2,14 @@
 //! the host cannot hand one out twice, and which file each stands for.
 
 use crate::in_use::Users;
-use crate::{Caller, Class, Descriptor, OpenFile, PositionFiles, Vfs};
-use alloc::{collections::BTreeMap, sync::Arc, vec::Vec};
+use crate::{Caller, Class, Descriptor, OpenFile, Vfs};
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::{sync::Arc, vec::Vec};
 use core::ops::RangeInclusive;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::S_IFSOCK;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields};
-use ratel_syscalls::{Errno, Watches};
+use ratel_syscalls::Watches;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,12 +25,14 @@ pub(crate) struct Slot {
     pub pipe_end: Option<PipeEnd>,
     /// `None` until the host has been asked.
     pub is_socket: Option<bool>,
+    /// For a pidfd.
+    pub process: Option<i32>,
     users: Users,
 }
 
 impl Slot {
     pub fn new(open: Arc<OpenFile>, pipe_end: Option<PipeEnd>, is_socket: Option<bool>) -> Self {
-        Self { open, pipe_end, is_socket, users: Users::default() }
+        Self { open, pipe_end, is_socket, process: None, users: Users::default() }
     }
 }
 
@@ -73,6 +77,16 @@ impl FdTable {
         self.0.get(&fd)?.pipe_end
     }
 
+    /// The process that the program has opened this pidfd for.
+    pub fn process(&self, fd: i32) -> Option<i32> {
+        self.0.get(&fd)?.process
+    }
+
+    /// How many descriptors there are for this open file.
+    pub fn copies_of(&self, open: &Arc<OpenFile>) -> usize {
+        self.0.values().filter(|slot| Arc::ptr_eq(&slot.open, open)).count()
+    }
+
     /// Makes an open descriptor stand for another file, and gives the old one.
     pub fn set_file(&mut self, fd: i32, open: Arc<OpenFile>) -> Option<Arc<OpenFile>> {
         self.0.get_mut(&fd).map(|slot| core::mem::replace(&mut slot.open, open))
@@ -107,16 +121,16 @@ impl FdTable {
 
 impl Save for FdTable {
     fn save(&self, to: &mut Saver) {
-        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket, users: _ })| {
-            to.put(&(*fd, *pipe_end, *is_socket));
+        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket, process, users: _ })| {
+            to.put(&(*fd, *pipe_end, *is_socket, *process));
             to.shared(open);
         });
     }
 
     fn load(from: &mut Loader) -> Self {
         let slots = from.each(|from| {
-            let (fd, pipe_end, is_socket) = from.get();
-            (fd, Slot::new(from.shared(), pipe_end, is_socket))
+            let (fd, pipe_end, is_socket, process) = from.get();
+            (fd, Slot { process, ..Slot::new(from.shared(), pipe_end, is_socket) })
         });
         Self(slots.into_iter().collect())
     }
@@ -129,7 +143,10 @@ pub struct Files {
     pub(crate) watches: Mutex<Watches>,
     /// The working directory, unless the host keeps it. Empty for the root.
     pub(crate) directory: Mutex<Vec<u8>>,
-    pub positions: Mutex<PositionFiles>,
+    /// The files on which it may have record locks.
+    pub(crate) locked: Mutex<BTreeSet<u128>>,
+    /// As the host has it. Only files in memory need that.
+    pub umask: AtomicU32,
 }
 
 /// What a child gets of that. `execve` keeps it too, but for the descriptors that it closes.
@@ -138,9 +155,11 @@ pub struct FilesSnapshot {
     pub table: FdTable,
     watches: Watches,
     directory: Vec<u8>,
+    locked: BTreeSet<u128>,
+    umask: u32,
 }
 
-saved_fields!(FilesSnapshot { table, watches, directory });
+saved_fields!(FilesSnapshot { table, watches, directory, locked, umask });
 
 impl FilesSnapshot {
     /// For the first process. `None` unless Linux could have given it these descriptors.
@@ -155,7 +174,7 @@ impl FilesSnapshot {
             }
         }
         let directory = vfs.run.manifest.as_ref().map(|manifest| manifest.directory.clone());
-        Some(Self { table, watches: Watches::new(), directory: directory.unwrap_or_default() })
+        Some(Self { table, directory: directory.unwrap_or_default(), ..Self::default() })
     }
 }
 
@@ -166,32 +185,33 @@ impl Files {
         host: &Host,
         action: impl FnOnce(&FdTable) -> T,
     ) -> (FilesSnapshot, T) {
-        let Self { table, watches, directory, positions: _ } = self;
+        let Self { table, watches, directory, locked, umask } = self;
         let table = table.lock(host);
         let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
-        (FilesSnapshot { table: table.clone(), watches, directory }, action(&table))
+        let (locked, umask) = (locked.lock(host).clone(), umask.load(Relaxed));
+        (FilesSnapshot { table: table.clone(), watches, directory, locked, umask }, action(&table))
     }
 
     pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
-        let Self { table, watches, directory, positions } = self;
+        let Self { table, watches, directory, locked, umask } = self;
         let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
         *watches.lock(host) = snapshot.watches;
         *directory.lock(host) = snapshot.directory;
-        *positions.lock(host) = PositionFiles::default();
+        *locked.lock(host) = snapshot.locked;
+        umask.store(snapshot.umask, Relaxed);
     }
 }
 
 impl Caller {
-    /// Before a `fork`, after which two processes move each position.
-    pub fn share_positions(&self) -> Result<(), Errno> {
+    /// Before a child is given the process's descriptors.
+    pub fn share_files(&self) {
+        let all = Vec::from_iter(self.table().0.values().map(|slot| slot.open.clone()));
+        all.iter().for_each(|open| open.share(self));
+    }
+
+    pub fn prepare_exit(&self) {
         let inside = self.table().all_inside(0..=i32::MAX);
-        self.files.positions.lock(self.host).begin_fork();
-        inside.iter().try_for_each(|fd| {
-            if fd.class() == Class::Seekable {
-                fd.open.position.lock(self.host).share(self, true)?;
-            }
-            fd.file().share(self)
-        })
+        inside.iter().for_each(|fd| fd.file().prepare_exit(self, fd));
     }
 
     /// The host is asked once at most.

@@ -25,6 +25,11 @@ pub enum Diagnosis {
     MayTouch(Range<u64>, Access),
 }
 
+/// Of the instruction that `code` starts with.
+pub fn length(code: &[u8]) -> usize {
+    Decoder::new(64, code, DecoderOptions::NONE).decode().len()
+}
+
 /// `code` starts at the saved pc.
 pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
     let instruction = Decoder::with_ip(64, code, registers.rip, DecoderOptions::NONE).decode();

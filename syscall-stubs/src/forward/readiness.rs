@@ -10,6 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const UNASKED: &str = "an event that the program did not ask about";
 
+const ENDINGS: u32 = POLLERR | POLLHUP | POLLRDHUP;
+
 /// Stands for a descriptor that is not the program's. It is never open on the host.
 const NEVER_OPEN: i32 = i32::MAX;
 
@@ -91,6 +93,10 @@ impl<G: Guest> Stage<'_, G> {
             };
             require(possible, UNASKED)?;
             self.ready += u64::from(returned != 0);
+            let returned = match u32::from(returned) {
+                events if events & ENDINGS == 0 => returned,
+                events => self.guest.confirm_hang_up(entry.fd, entry.events.into(), events) as u16,
+            };
             if returned != entry.returned {
                 let address = slot.address + distance + offset_of!(PollFd, returned) as u64;
                 self.guest.write_value(address, &returned)?;
@@ -160,6 +166,11 @@ impl<G: Guest> Stage<'_, G> {
                 event.events != 0
             });
         });
+        for event in events.iter_mut().filter(|event| event.events & ENDINGS != 0) {
+            if let Some((fd, asked)) = self.guest.with_watches(|it| it.only_one_with(event.data)) {
+                event.events = self.guest.confirm_hang_up(fd, asked, event.events);
+            }
+        }
         if events.is_empty() {
             return Err(Errno::EINTR.into());
         }

@@ -11,7 +11,7 @@ pub use host::{DESCRIPTOR_LIMIT, MockHost};
 
 use cpu::{MockCpu, MockMemory};
 use linux_raw_sys::general::*;
-use ratel_abi::config::{Config, Span};
+use ratel_abi::config::{Config, Span, flags};
 use ratel_abi::manifest::Manifest;
 use ratel_abi::messages::Settings;
 use ratel_catalog::Mount;
@@ -35,10 +35,11 @@ pub struct Mock {
     pub task: Task,
 }
 
-fn config() -> Config {
+fn config(is_signed: bool) -> Config {
     let span = |start, end| Span { start: start * MIB, end: end * MIB };
     Config {
         sgx_version: 2,
+        flags: if is_signed { 0 } else { flags::PUBLIC_SHARED_MEMORY },
         enclave_size: 128 * MIB,
         program: span(1, 64),
         code_cache: span(64, 72),
@@ -67,12 +68,18 @@ impl Mock {
 
     fn new(manifest: Option<Manifest>, catalog: Vec<u8>) -> Self {
         let (mock, memory) = (leak(MockHost::new(catalog)), leak(MockMemory::default()));
-        let host = leak(Host::new(mock, leak(config())));
+        let host = leak(Host::new(mock, leak(config(manifest.is_some()))));
         mock.thread.bind(PID, host.checked_area(MockHost::EXTENT).expect("it is valid"), 0);
-        let run = leak(Run::begin(host, manifest, Settings::default(), DESCRIPTOR_LIMIT));
+        let run = leak(Run::begin(
+            host,
+            manifest,
+            Settings { commit_limit: u64::MAX, ..Settings::default() },
+            DESCRIPTOR_LIMIT,
+            PID,
+        ));
         let cpu = leak(MockCpu { host: mock, memory });
         let parts = Parts {
-            space: leak(AddressSpace::new(host, cpu, Box::new(memory), u64::MAX)),
+            space: leak(AddressSpace::new(run.link, cpu, Box::new(memory), u64::MAX)),
             cpu,
             translator: cpu,
             observers: Vec::new(),

@@ -2,6 +2,7 @@
 
 use super::entry::Paths;
 use super::plan::Plan;
+use crate::image::manifest::SHARED_MEMORY;
 use crate::util::resolve_path::PathResolution;
 use crate::util::root::{Root, is_kernels_own};
 use ratel_catalog::MachineFile;
@@ -27,7 +28,7 @@ const OF_THIS_MACHINE: [&str; 5] = [
     "/sys/fs/cgroup",
 ];
 /// The names in these differ from run to run.
-const TAKEN_WHOLE: [&str; 3] = ["/dev/mqueue", "/dev/pts", "/dev/shm"];
+const TAKEN_WHOLE: [&str; 2] = ["/dev/mqueue", "/dev/pts"];
 
 /// A path that was only examined has none of these.
 #[derive(Clone, Copy, Default)]
@@ -62,7 +63,10 @@ pub struct History {
     pub kernels: Paths,
     pub from_host: BTreeSet<&'static str>,
     pub controls_jobs: bool,
-    pub passes_pipes: bool,
+    /// By their names in a manifest's `host_ipc`.
+    pub host_ipc: BTreeSet<String>,
+    /// The loopback ports that the run has both bound and connected to.
+    pub own_ports: BTreeSet<u16>,
     /// What several processes had mapped. An empty path stands for anonymous memory.
     pub shared: Vec<PathBuf>,
     pub attaches_segment: bool,
@@ -98,7 +102,7 @@ impl History {
             let real = |path: &Path| root.resolve_path(path, false).end;
             match event.kind {
                 Use::ControlJobs => history.controls_jobs = true,
-                Use::PassPipe => history.passes_pipes = true,
+                Use::HostIpc | Use::BindPort | Use::ConnectPort => {}
                 Use::AttachSegment => history.attaches_segment = true,
                 Use::Overwrite => history.ciphertext = Some(path),
                 Use::Clear => _ = cleared.insert(real(&path)),
@@ -110,6 +114,15 @@ impl History {
                 _ => history.note(&path, event, plan, &standard),
             }
         }
+        let names = |kind| {
+            events
+                .iter()
+                .filter(move |it| it.kind == kind)
+                .map(|it| String::from_utf8_lossy(&it.path))
+        };
+        let ports = |kind| BTreeSet::from_iter(names(kind).filter_map(|port| port.parse().ok()));
+        history.host_ipc = names(Use::HostIpc).map(String::from).collect();
+        history.own_ports = &ports(Use::BindPort) & &ports(Use::ConnectPort);
         history.misses.retain(|path| !history.paths.contains_key(path));
         for (path, usage) in &mut history.paths {
             usage.is_renamed |= usage.is_new && cleared.contains(path);
@@ -143,6 +156,11 @@ impl History {
         let end = &resolved.end;
         let mut machines = OF_THIS_MACHINE.iter().chain(MachineFile::PATHS.iter().map(|it| &it.0));
         if machines.any(|top| end.starts_with(top)) || named == Path::new("/etc/mtab") {
+            return;
+        } else if end.starts_with(SHARED_MEMORY) && !plan.covers_by_choice(end) {
+            // Unless it is public, the signed run has its own.
+            let is_used = kind != Use::Look && plan.has_public_memory();
+            self.kernels.extend(is_used.then(|| SHARED_MEMORY.into()));
             return;
         } else if end.starts_with("/proc") {
             return self.note_in_proc(end, event);

@@ -11,7 +11,7 @@ use crate::config::monitors;
 use crate::config::settings_file::StringOrTable;
 use crate::config::size::Size;
 use crate::image::image_file;
-use crate::image::manifest::{Source, USUAL_SEARCH_PATH, USUAL_TLS_DIRECTORY};
+use crate::image::manifest::{SHARED_MEMORY, Source, USUAL_SEARCH_PATH, USUAL_TLS_DIRECTORY};
 use crate::util::failure::Failure;
 use crate::util::lookup;
 use crate::util::root::Root;
@@ -258,6 +258,19 @@ impl<'a> Plan<'a> {
         self.ra_tls.iter().flat_map(|it| ["key.pem", "certificate.pem"].map(|name| it.join(name)))
     }
 
+    /// Whether an option or the earlier manifest says what the path is.
+    pub fn covers_by_choice(&self, path: &Path) -> bool {
+        self.is_protected_already(path)
+            || self.plain.covers(path)
+            || self.trusted.covers(path)
+            || self.directory.starts_with(SHARED_MEMORY)
+    }
+
+    pub fn has_public_memory(&self) -> bool {
+        let earlier = || self.earlier.as_ref()?.0.schema.shared_memory.as_ref().map(|it| it.0);
+        self.options.choices.shared_memory.or_else(earlier) == Some(SharedMemory::Public)
+    }
+
     /// Whether the path has a protection already that needs no hash.
     pub fn is_protected_already(&self, path: &Path) -> bool {
         [&self.plain, &self.encrypted, &self.private].iter().any(|list| list.covers(path))
@@ -284,8 +297,6 @@ impl<'a> Plan<'a> {
             choices.size.map(|size| format!("--size={size}")),
             choices.tcs.map(|count| format!("--tcs={count}")),
             choices.isolate.then(|| "--isolate".into()),
-            (choices.shared_memory == Some(SharedMemory::Private))
-                .then(|| "--shared-memory=private".into()),
         ];
         words.extend(given.into_iter().flatten().chain(["--".into()]));
         let root =

@@ -6,8 +6,10 @@ use super::entry::{Paths, covers, outermost, parent};
 use super::names;
 use super::plan::Plan;
 use super::secrets::looks_secret;
-use crate::config::enclave_options::SharedMemory;
+
 use crate::config::manifest::exposure;
+use crate::image::manifest::SHARED_MEMORY;
+use ratel_driver::SgxVersion;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -192,30 +194,33 @@ impl Review<'_> {
     fn of_processes(&mut self) {
         let Self { plan, findings, .. } = *self;
         let schema = plan.earlier.as_ref().map(|(source, _)| &source.schema);
-        let earlier =
-            schema.map(|it| it.shared_memory.as_ref().map_or(SharedMemory::Private, |mode| mode.0));
-        if let Some(why) = findings.needs_public_memory() {
-            let outcome = match plan.options.choices.shared_memory.or(earlier) {
-                Some(SharedMemory::Private) => "It will fail unless you add --shared-memory public",
-                _ => "So the manifest has shared_memory = \"public\"",
-            };
+        let history = &findings.history;
+        let is_in_memory = |path: &PathBuf| {
+            path.as_os_str().is_empty()
+                || path.starts_with(SHARED_MEMORY)
+                || path.to_string_lossy().starts_with("/memfd:")
+        };
+        let shares = history.attaches_segment || history.shared.iter().any(is_in_memory);
+        if shares && plan.choices.version() == SgxVersion::One && !plan.has_public_memory() {
             self.lines.push(format!(
-                "warning: the program needs public shared memory, since {why}. {outcome}\n\
-                 With that, the host can read and change {}",
-                exposure::PUBLIC_MEMORY
-            ));
+        "warning: processes share memory, which SGX1 cannot keep from the host, so the signed run will be refused that\n  \
+         help: use SGX2; or add --shared-memory public, with which the host can read and change {}",
+        exposure::PUBLIC_MEMORY
+    ));
         }
-        let protected =
-            findings.history.shared.iter().filter(|it| it.is_absolute() && !self.is_plain(it));
+        let protected = history.shared.iter().filter(|it| !is_in_memory(it) && !self.is_plain(it));
         self.about(Paths::from_iter(protected.cloned()).iter(), |paths| format!(
             "warning: processes share a mapping of {paths}, which an encrypted or private file does not allow\n  \
              help: use it from one process; for SQLite, choose another journal mode than WAL"
         ));
-        if findings.history.passes_pipes && schema.is_none_or(|it| it.encrypt_pipes != Some(true)) {
-            self.lines.push(
-                "warning: the program passes descriptors through a socket pair, or passes a pipe, so the manifest \
-                 has encrypt_pipes = false. With that, the host can read and change what goes through its pipes".into(),
-            );
+        let is_listed =
+            |name: &str| schema.is_some_and(|it| it.host_ipc.iter().any(|it| it.0.name == name));
+        for name in history.host_ipc.iter().filter(|name| !is_listed(name)) {
+            self.lines.push(format!(
+        "warning: the program uses {}, which the host could read and change, so the signed run will be denied them\n  \
+         help: if it cannot do without, add this line: host_ipc = [\"{name}\"]",
+        name.replace('_', " ")
+    ));
         }
     }
 }

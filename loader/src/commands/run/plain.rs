@@ -116,8 +116,10 @@ fn build_image(
             format_args!("the maximum is --size {}", Size(platform.max_enclave_size)),
         ));
     }
-    let compiled =
-        root.folder().map(|_| of_root::compile(root.directory(), options.watch.is_some()));
+    let has_private_memory = settings.flags & flags::PUBLIC_SHARED_MEMORY == 0;
+    let compiled = root
+        .folder()
+        .map(|_| of_root::compile(root.directory(), options.watch.is_some(), has_private_memory));
     let (manifest, catalog) = compiled.unwrap_or_default();
     let catalog: &[u8] = catalog.leak();
     settings.manifest = &manifest;

@@ -13,6 +13,7 @@ pub fn list(schema: &Schema) -> Vec<String> {
     };
     let variables = Vec::from_iter(schema.host_environment.iter().map(|name| quoted(&name.0)));
     let signals = Vec::from_iter(schema.signals.iter().map(|signal| signal.0.name()));
+    let ipc = Vec::from_iter(schema.host_ipc.iter().map(|it| it.0.name.replace('_', " ")));
     let is_on = |line: &Option<toml::Spanned<super::schema::Switch>>| {
         line.as_ref().is_some_and(|line| line.get_ref().path("").is_some())
     };
@@ -25,13 +26,14 @@ pub fn list(schema: &Schema) -> Vec<String> {
         ),
         (
             true,
-            "read and change standard input and output, named pipes, and sockets but for channels"
+            "read and change standard input and output, and the sockets that lead out of the run but for channels"
                 .into(),
         ),
         (
             schema.encrypt_pipes == Some(false),
-            "read and change the pipes between the program's processes".into(),
-        ),
+            "read and change the pipes and sockets between the program's processes".into(),
+),
+(!ipc.is_empty(), format!("read and change the program's {}", ipc.join(", "))),
         (
             !schema.plain.is_empty(),
             format!("read and change the plain files: {}", paths(&schema.plain)),

@@ -6,7 +6,7 @@ use crate::config::hashes;
 use crate::config::settings_file::{Parsed, StringOrTable, suggestion};
 use crate::config::size::Size;
 use clap::ValueEnum;
-use ratel_abi::manifest::SIGNAL_NAMES;
+use ratel_abi::manifest::{SIGNAL_NAMES, host_ipc};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
@@ -50,6 +50,8 @@ pub struct Schema {
     pub policy: Option<Spanned<Text>>,
     pub channels: Vec<Spanned<Channel>>,
     pub encrypt_pipes: Option<bool>,
+    pub private_ports: Vec<NonZeroU16>,
+    pub host_ipc: Vec<Parsed<HostIpc>>,
 
     pub ra_tls: Option<Spanned<Switch>>,
     pub key_server: Option<KeyServer>,
@@ -264,6 +266,22 @@ impl FromStr for Signal {
             let hint = suggestion(&name, &SIGNAL_NAMES).unwrap_or_default();
             format!("{text:?} is neither a signal's name nor a number from 1 to 64; {hint}")
         })
+    }
+}
+
+pub struct HostIpc {
+    pub name: &'static str,
+    pub bit: u8,
+}
+
+impl FromStr for HostIpc {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let found = host_ipc::NAMES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        found
+            .map(|(name, bit)| Self { name, bit })
+            .ok_or("`host_ipc` lists \"message_queues\", \"semaphores\" or \"keyrings\"")
     }
 }
 

@@ -37,6 +37,7 @@ use sgx_isa::AttributesFlags;
 use std::path::{Path, PathBuf};
 
 pub const USUAL_DIRECTORY: &str = "/app";
+pub const SHARED_MEMORY: &str = "/dev/shm";
 pub const USUAL_NAME: &str = "ratel.toml";
 pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MANUAL: &str = "docs/reference/manifest.md";
@@ -92,6 +93,15 @@ impl Source {
     /// A trusted directory is taken without the files in `left_out`.
     pub fn compile(&self, left_out: &[&Path]) -> Result<Compiled, Failure> {
         let schema = &self.schema;
+        if !schema.private_ports.is_empty() && schema.encrypt_pipes == Some(false) {
+            return Err(Failure::new(
+                format_args!(
+                    "{}: no port can be private with encrypt_pipes = false",
+                    self.file.path().display()
+                ),
+                "take out that line, or `private_ports`",
+            ));
+        }
         let (choices, translator_flags) = (self.choices()?, self.translator_flags()?);
         let profiler = ProfilerFlags::of(&translator_flags)?;
         let clients = self.clients(&profiler)?;
@@ -135,6 +145,8 @@ impl Source {
             time_of_files: hashed.time_of_files.into(),
             opened_for_writing,
             code_names: schema.code_names.iter().map(|pattern| pattern.0.0.clone()).collect(),
+            host_ipc: schema.host_ipc.iter().fold(0, |all, it| all | it.0.bit),
+            private_ports: schema.private_ports.iter().map(|port| port.get()).collect(),
         });
 
         let mut settings = Settings {

@@ -1,7 +1,8 @@
 //! Gives a place in the enclave's file tree to all that is not hashed.
 
-use super::Source;
 use super::files::{Files, bytes};
+use super::{SHARED_MEMORY, Source};
+use crate::config::enclave_options::SharedMemory;
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, KeyName, Switch, Text};
 use crate::config::settings_file::{StringOrTable, quoted};
@@ -22,6 +23,18 @@ impl<'a> Files<'a> {
         self.mount_channels()?;
         self.mount_own_files()?;
         self.tree.add_machine_files();
+        let is_listed = self.innermost(SHARED_MEMORY.as_ref()).is_some_and(|(node, rest)| {
+            rest.as_os_str().is_empty() || matches!(node.item, Item::Mount(_))
+        });
+        let is_public = self
+            .source
+            .schema
+            .shared_memory
+            .as_ref()
+            .is_some_and(|it| it.0 == SharedMemory::Public);
+        if !is_listed && !is_public {
+            self.mount(SHARED_MEMORY.as_ref(), Mount::Memory, None);
+        }
         Ok(())
     }
 

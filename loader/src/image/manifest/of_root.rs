@@ -1,6 +1,7 @@
 //! The manifest behind `ratel run --root`: the host's folder is all there is, and nothing else is
 //! fixed.
 
+use super::SHARED_MEMORY;
 use ratel_abi::manifest::Manifest;
 use ratel_abi::messages;
 use ratel_catalog::tree::{Item, Tree};
@@ -22,12 +23,12 @@ const FROM_THE_HOST: [&str; 11] = [
     "/proc/uptime",
     "/proc/version",
 ];
-const SHARED_MEMORY: &str = "/dev/shm";
+
 pub const PRIVATE_FOLDERS: u32 = 1;
 
 /// Gives it encoded, with its catalog. The folder is the run's base directory, so it is not measured.
-/// A watched run uses the host's `/dev/shm`, as the signed one will.
-pub fn compile(directory: &Path, is_watched: bool) -> (Vec<u8>, Vec<u8>) {
+/// A watched run uses the host's `/dev/shm`.
+pub fn compile(directory: &Path, is_watched: bool, has_private_memory: bool) -> (Vec<u8>, Vec<u8>) {
     let mut tree = Tree::standard();
     tree.children.remove(&b"tmp"[..]);
     tree.at(b"/dev").item = Item::Directory;
@@ -36,6 +37,10 @@ pub fn compile(directory: &Path, is_watched: bool) -> (Vec<u8>, Vec<u8>) {
     for (path, host) in FROM_THE_HOST.map(|path| (path, path.into())).into_iter().chain(own) {
         let node = tree.at(path.as_bytes());
         (node.item, node.host) = (Item::Mount(Mount::Plain), Some(host));
+    }
+    if has_private_memory {
+        *tree.at(SHARED_MEMORY.as_bytes()) =
+            Tree { item: Item::Mount(Mount::Memory), ..Tree::default() };
     }
     let (catalog, root) = tree.build();
     let directory = directory.as_os_str().as_bytes();

@@ -18,7 +18,8 @@ pub enum Use {
     AttachSegment,
     Fork,
     ControlJobs,
-    PassPipe,
+    /// In place of the path there is a name from a manifest's `host_ipc`.
+    HostIpc,
     /// In place of the path there is an encoded incident, for `ratel policy learn`.
     Learn,
 
@@ -37,4 +38,7 @@ pub enum Use {
     Miss,
     /// The run was stopped before it changed this encrypted file.
     Overwrite,
+    /// In place of the path, these have the number of a TCP port on a loopback address.
+    BindPort,
+    ConnectPort,
 }

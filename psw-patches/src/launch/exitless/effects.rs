@@ -29,6 +29,7 @@ pub fn of(op: Option<Op>, request: &Call) -> Effect {
         Some(Op::Syscall | Op::WholeSyscall) => of_call(request),
         Some(Op::ExitThread | Op::BecomeLeader) => Effect::EndsThread,
         Some(Op::Fork | Op::Spawn | Op::CloseOnExec | Op::ForgetProgram) => Effect::StopsHelpers,
+        Some(Op::StartCoordinator) => Effect::StopsHelpers,
         Some(Op::SetProfileTimer) => Effect::DisablesHelpers,
         _ => Effect::None,
     }

@@ -74,6 +74,9 @@ fn note_memory(cx: &mut Context, Memory { bytes }: Memory) -> io::Result<()> {
 /// Once this process has its signal handlers, and its jail.
 pub fn note_start(sandbox: &Sandbox) {
     let Some(shared_usage) = sandbox.host.shared_usage else { return };
+    if sandbox.host.role.is_coordinator() {
+        return;
+    }
     if let Some(broker) = &sandbox.broker {
         shared_usage.own().word(Field::Jail).store(broker.jail() as u64, SeqCst);
     }
@@ -82,7 +85,8 @@ pub fn note_start(sandbox: &Sandbox) {
 
 /// Gives the status to end with.
 pub fn note_end(host: &Host, wait_status: i32) -> i32 {
-    let shared_usage = host.shared_usage.inspect(|shared_usage| {
+    let shared_usage = host.shared_usage.filter(|_| !host.role.is_coordinator());
+    let shared_usage = shared_usage.inspect(|shared_usage| {
         shared_usage.read_cpu_time(shared_usage.own());
         shared_usage.own().note_end();
     });

@@ -7,7 +7,7 @@ use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::ocall_buffer::OcallBuffer;
 use crate::os::test_hooks::{does, setting};
-use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, turn};
+use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, stream, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use sgx_isa::Report;
@@ -36,6 +36,16 @@ pub fn skips_ocall(
             TRANSFERS.with_borrow_mut(|it| it.earlier = std::mem::take(&mut it.sent));
             false
         }
+        Some(Op::SendRequest) => {
+            let position = REQUESTS.fetch_add(1, Relaxed).to_string();
+            if setting("alter-request") == Some(&position) {
+                buffer.service(1).expect("it fits")[0] ^= 1;
+            }
+            setting("drop-request") == Some(&position)
+        }
+        Some(Op::Exit) if does("zeroed-status") => call::exit(0),
+        Some(Op::Syscall) => args[0] == libc::SYS_wait4 as u64 && does("early-wait"),
+        Some(Op::Protect) => args[2] == 0 && does("keep-pages"),
         Some(Op::Restrict) => does("keep-rights"),
         Some(Op::Sleep) => does("wrong-wakes") && SLEEPS.fetch_add(1, Relaxed).is_multiple_of(2),
         _ => false,
@@ -78,7 +88,7 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
         let tap = || File::options().append(true).create(true).open(path)?.write_all(record);
         host.hidden.with_limit_raised(tap).expect("the test names a file that can be written");
     }
-    if let Some(path) = setting("report-from").filter(|_| !is_parent && position == 0) {
+    if let Some(path) = setting("report-from").filter(|_| !is_parent && position == 1) {
         // A program in an honest enclave makes a report on the data of the child's.
         let replace = || {
             let mut program = UnixStream::connect(path)?;
@@ -108,6 +118,8 @@ fn tamper(host: &Host, thread: &HostThread, transfers: &mut Transfers, record: &
 }
 
 static SLEEPS: AtomicU64 = AtomicU64::new(0);
+static REQUESTS: AtomicU64 = AtomicU64::new(0);
+static HAS_DRAINED: AtomicBool = AtomicBool::new(false);
 
 /// `failed-opens=ERRNO` and `failed-reads=ERRNO`, from the program's first `getppid` on.
 fn fail_on_request(buffer: &mut OcallBuffer, op: Option<Op>, number: i64) {
@@ -134,17 +146,20 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
     op.inspect(|op| lies::maybe_lie(host, buffer, *op, args));
     fail_on_request(buffer, op, args[0] as i64);
     match (op, call) {
-        (Some(Op::FileSteps), _) if does("forged-position") => {
-            // A read of a shared position gets that of byte 7, after very many moves.
-            let service = buffer.service(area::SERVICE_SIZE).expect("that is its size");
-            let read = [step::READ, 0, 48];
-            if service
-                .chunks(size_of_val(&read))
-                .take(args[1] as usize)
-                .any(|it| it == read.as_bytes())
-            {
-                service[step::BYTES..][..16].copy_from_slice([7u64, 1 << 40].as_bytes());
+        (Some(Op::Stream), _) if args[2] == stream::DRAIN && does("early-end") => {
+            // Only the first read gets anything.
+            if result as i64 > 0 && HAS_DRAINED.swap(true, Relaxed) {
+                buffer.set(area::RESULT, 0);
             }
+        }
+        (_, Some(libc::SYS_wait4)) if does("no-children") => {
+            buffer.set(area::RESULT, -libc::ECHILD as u64)
+        }
+        (_, Some(libc::SYS_wait4)) if does("early-wait") => buffer.set(area::RESULT, args[1]),
+        (_, Some(libc::SYS_flock | libc::SYS_fcntl))
+            if does("granted-locks") && result as i64 == -i64::from(libc::EAGAIN) =>
+        {
+            buffer.set(area::RESULT, 0)
         }
         (_, Some(libc::SYS_read)) if does("long-read") => buffer.set(area::RESULT, args[3] + 1),
         (_, Some(libc::SYS_openat)) if does("reused-descriptor") => buffer.set(area::RESULT, 1),

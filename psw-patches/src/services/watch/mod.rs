@@ -11,18 +11,19 @@ use crate::enclave::profile;
 use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::descriptors::HiddenFds;
+use ratel_abi::manifest::host_ipc;
 use ratel_abi::messages;
 use ratel_abi::ocall::{CheckExecutable, MapPublic, Ocall, Op, OpenHidden, OpenView, Words};
 use ratel_syscalls::Call;
 use ratel_syscalls::files::{FileCall, FileOp, PathArg};
-use ratel_syscalls::host::{Descriptor, Resolved};
-use rustix::fs::{FileType, fstat};
-use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, getpeername, getsockname};
+use ratel_syscalls::host::Resolved;
+
+use rustix::net::{SendFlags, SocketType, sockopt::socket_type};
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
@@ -122,26 +123,25 @@ pub(crate) fn intended_uses(request: &Call, buffer: &[u8]) -> Uses {
     })
 }
 
-/// Whether the call sends a pipe, or an end of a socket pair, to another process.
-pub(crate) fn passes_a_pipe(resolved: &Resolved) -> bool {
-    let is_pipe = |fd: BorrowedFd| {
-        let is_unnamed = |address: SocketAddrAny| {
-            address.address_family() == AddressFamily::UNIX && address.addr_len() <= 2
-        };
-        fstat(fd).is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo)
-            || getsockname(fd).is_ok_and(is_unnamed)
-                && getpeername(fd).is_ok_and(|peer| peer.is_some_and(is_unnamed))
-    };
-    let is_it =
-        |it: &Descriptor| matches!(*it, Descriptor::Used(fd @ 0..) if call::examine(fd, is_pipe));
-    match resolved.call().number as i64 {
-        // A protected pair cannot carry other descriptors either.
-        libc::SYS_sendmsg => {
-            resolved.descriptors().len() > 1 && resolved.descriptors().iter().any(is_it)
+/// What a call that may have failed shows of how processes talk to each other.
+pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, String)> {
+    let Call { number, args } = resolved.call();
+    let ipc =
+        |bit| host_ipc::NAMES.iter().find(|it| it.1 == bit).map(|it| (Use::HostIpc, it.0.into()));
+    let kind = match number as i64 {
+        libc::SYS_msgget | libc::SYS_mq_open => return ipc(host_ipc::MESSAGE_QUEUES),
+        libc::SYS_semget => return ipc(host_ipc::SEMAPHORES),
+        libc::SYS_add_key | libc::SYS_request_key | libc::SYS_keyctl => {
+            return ipc(host_ipc::KEYRINGS);
         }
-        libc::SYS_sendmmsg | libc::SYS_recvmmsg => resolved.descriptors().iter().any(is_it),
-        _ => false,
-    }
+        libc::SYS_bind => Use::BindPort,
+        libc::SYS_connect => Use::ConnectPort,
+        _ => return None,
+    };
+    let is_stream =
+        || call::examine(args[0] as i32, |fd| socket_type(fd) == Ok(SocketType::STREAM));
+    let port = ratel_syscalls::local_port(resolved.addresses().next()?)?;
+    (port != 0 && is_stream()).then(|| (kind, port.to_string()))
 }
 
 impl Watcher {

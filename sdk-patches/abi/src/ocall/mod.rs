@@ -181,7 +181,7 @@ pub mod incident {
     pub const KILL: u64 = 1 << 16;
 }
 
-/// What [`Op::Stream`] can do with a pipe or socket. Only the last two wait.
+/// What [`Op::Stream`] can do with a pipe or socket. Only those that say so wait.
 pub mod stream {
     /// `(length)`: leaves up to so many bytes without taking them, and gives their number.
     pub const PEEK: u64 = 0;
@@ -189,11 +189,21 @@ pub mod stream {
     pub const TAKE: u64 = 1;
     /// `(length, size of a record, MSG_*)`: sends as many whole records as fit, and gives their bytes.
     pub const SEND: u64 = 2;
-    /// `(to send, whether a part of a record has come)`: EAGAIN if the descriptor would not wait, or
-    /// no longer. A signal cuts it short.
+    /// `(to send, whether a part of a record has come)`: waits. It gives EAGAIN if the descriptor
+    /// would not wait, or no longer. A signal cuts it short.
     pub const AWAIT: u64 = 3;
-    /// `(length)`: waits a while for just so many bytes, and takes them.
+    /// `(length, milliseconds)`: waits for just so many bytes, and takes them. Unless the time is 0,
+    /// it gives EAGAIN if none has come by then.
     pub const RECEIVE: u64 = 4;
+    /// `(length, MSG_*)`: writes up to so many zeros, and gives their number.
+    pub const FILL: u64 = 5;
+    /// `(length, MSG_*)`: reads up to so many bytes, and gives only their number.
+    pub const DRAIN: u64 = 6;
+    /// `(length, SOCK_*)`: as `accept4`, but it passes over connections that have not sent so many
+    /// bytes yet. A signal cuts it short.
+    pub const ACCEPT: u64 = 7;
+    /// `(length)`: sends a last record, for which it makes room if it must.
+    pub const SEND_LAST: u64 = 8;
 }
 
 /// The clock of [`Op::Sleep`].

@@ -27,6 +27,17 @@ pub struct FileInfo {
     pub path_length: u64,
 }
 
+/// Where a record of the coordinator's goes.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ReplyHeader {
+    pub member: u64,
+    pub length: u32,
+    pub thread: u16,
+    /// 1 for the thread that gives pages up.
+    pub is_service: u16,
+}
+
 ocalls! {
     /// A system call, marshalled in the call buffer.
     1 Syscall { number: u64, a: u64, b: u64, c: u64, d: u64, e: u64, f: u64 };
@@ -158,7 +169,8 @@ ocalls! {
     /// of its own: at once, or with `is_vfork` after [`EndVfork`]. Until then this thread uses the
     /// area that is left, and the child serves what [`Op::is_the_childs`]. Gives EBUSY while other
     /// threads' channels take all the descriptors that the host has.
-    70 Fork { is_vfork: bool, count: usize } -> Extent;
+    /// Unless `member` is 0, the child is connected to the coordinator under that id.
+    70 Fork { is_vfork: bool, count: usize, member: u64 } -> Extent;
     /// The thread goes back to its own area.
     71 EndVfork {};
     /// Sends bytes over the channel, as one record.
@@ -194,4 +206,20 @@ ocalls! {
     90 Note { note: u64, argument: u64 };
     /// With no path, the offset is an address.
     91 DescribeFrame { path_length: usize, offset: u64 } -> Frame;
+
+    /// As [`Fork`], for a process that the program cannot wait for and that keeps only the hidden
+    /// descriptor `kept`. This process is connected to it as `member`.
+    100 StartCoordinator { member: u64, kept: i32 };
+    /// Sends a record to the coordinator. It gets those of all members in the order of their sending.
+    101 SendRequest { length: usize };
+    /// Leaves the coordinator's next record for this thread, and gives its length. It waits as
+    /// [`Sleep`] does, for a time that is not relative, and may give EAGAIN at any moment.
+    102 ReceiveReply { is_service: bool, is_interruptible: bool, clock: u64, nanoseconds: i64 },
+        where |_, length| length <= area::SERVICE_SIZE => "the length of a reply";
+    /// In the coordinator: sends records, each after its [`ReplyHeader`]. With `receives`, it then
+    /// leaves a member's id and its next record, or the id alone once that member has hung up, and
+    /// gives their length.
+    103 ServeRequests { length: usize, receives: bool },
+        where |request, length| length <= area::SERVICE_SIZE && (length >= 8 || !request.receives)
+            => "the length of a request";
 }

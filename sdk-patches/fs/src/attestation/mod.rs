@@ -1,42 +1,30 @@
 //! `/dev/attestation`. The host has no such files, and sees none of their contents.
 
+mod inputs;
 mod node;
 
 use alloc::{sync::Arc, vec::Vec};
+use inputs::Inputs;
 use linux_raw_sys::general::*;
 use node::Node;
 use ratel_abi::config::defence;
 use ratel_catalog::Mount;
 use ratel_catalog::walk::{self, ResolvedPath};
 use ratel_platform::attestation::target_of;
-use ratel_platform::{Loader, Mutex, Saver, Stat, SysResult, saved_fields};
+use ratel_platform::{Loader, Saver, Stat, SysResult, saved_fields};
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure};
 use ratel_vault::KeySource;
 use ratel_vfs::directory::Entry;
 use ratel_vfs::{Caller, Descriptor, File, FileSystem, FileTypes, Path, Request, Transfer};
 use ratel_vfs::{io, read_only};
-use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 const KEY_PURPOSE: &[u8; 32] = b"Ratel: a key that a program uses";
 
-/// What a process has written for its next report or quote. Zeros follow each.
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct Inputs {
-    user_data: Vec<u8>,
-    target: Vec<u8>,
-}
-
-impl Inputs {
-    fn of(&mut self, node: Node) -> &mut Vec<u8> {
-        if node == Node::Target { &mut self.target } else { &mut self.user_data }
-    }
-}
-
 #[derive(Default)]
 pub struct AttestationFs {
-    inputs: Mutex<Inputs>,
+    inputs: Inputs,
 }
 
 /// Whether only the runtime may have this reported.
@@ -51,7 +39,7 @@ fn is_reserved(cx: &Caller, data: &[u8]) -> bool {
 
 impl AttestationFs {
     fn contents(&self, cx: &Caller, node: Node) -> Result<Vec<u8>, Errno> {
-        let (host, mut inputs) = (cx.host, self.inputs.lock(cx.host).clone());
+        let (host, input) = (cx.host, |node| self.inputs.get(cx, node));
         let seal_key = |source: KeySource| {
             let key = host.seal_key(source as u16, host.versions(), KEY_PURPOSE);
             key.expect("the versions are the present ones").to_vec()
@@ -61,14 +49,15 @@ impl AttestationFs {
             Node::Type => node::TYPE.into(),
             Node::OwnTarget => target_of(&host.self_report()),
             Node::Target | Node::UserData => {
-                inputs.of(node).resize(node.size(), 0);
-                inputs.of(node).clone()
+                let mut value = input(node);
+                value.resize(node.size(), 0);
+                value
             }
-            Node::Report | Node::Quote if is_reserved(cx, &inputs.user_data) => {
-                return Err(Errno::EPERM);
-            }
-            Node::Report => host.hardware.report(&inputs.target, &inputs.user_data).into(),
-            Node::Quote => host.quote(&inputs.user_data)?,
+            Node::Report | Node::Quote => match input(Node::UserData) {
+                data if is_reserved(cx, &data) => return Err(Errno::EPERM),
+                data if node == Node::Quote => host.quote(&data)?,
+                data => host.hardware.report(&input(Node::Target), &data).into(),
+            },
             Node::EnclaveKey => seal_key(KeySource::Enclave),
             Node::SignerKey => seal_key(KeySource::Signer),
         })
@@ -80,9 +69,10 @@ impl AttestationFs {
         if start.saturating_add(bytes.len() as u64) > node.size() as u64 {
             return Err(Errno::EFBIG);
         }
-        let mut inputs = self.inputs.lock(cx.host);
-        inputs.of(node).resize(start as usize, 0);
-        inputs.of(node).extend(bytes);
+        let mut value = self.inputs.get(cx, node);
+        value.resize(start as usize, 0);
+        value.extend(bytes);
+        self.inputs.set(cx, node, value, !bytes.is_empty());
         Ok(())
     }
 }
@@ -137,12 +127,16 @@ impl FileSystem for AttestationFs {
         if is_last { Ok(None) } else { stat.check_directory().map(|()| None) }
     }
 
+    fn prepare_fork(&self, cx: &Caller) {
+        self.inputs.prepare_fork(cx);
+    }
+
     fn save_state(&self, to: &mut Saver) {
-        to.put(&self.inputs);
+        self.inputs.save(to);
     }
 
     fn load_state(&self, from: &mut Loader) {
-        *self.inputs.lock(from.host) = from.get();
+        self.inputs.load(from);
     }
 }
 
@@ -175,9 +169,12 @@ impl File for AttestationFile {
     }
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
-        let write = |bytes: &[u8], position: io::Positioner| {
-            let size = self.file_system.inputs.lock(cx.host).of(self.node).len();
-            self.file_system.store(cx, self.node, position(size as u64)?, bytes)
+        let write = |bytes: &[u8], offset: Option<u64>| {
+            let start =
+                offset.unwrap_or_else(|| self.file_system.inputs.get(cx, self.node).len() as u64);
+            self.file_system
+                .store(cx, self.node, start, bytes)
+                .map(|()| start..start + bytes.len() as u64)
         };
         Ok(io::write_by_offset(cx, fd, from, write, |_| ())?)
     }

@@ -6,7 +6,9 @@ use alloc::{format, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use linux_raw_sys::general::PATH_MAX;
+use ratel_abi::config::defence;
 use ratel_catalog::{Key, Mount, walk::ResolvedPath};
+use ratel_coordinator::members::Ping;
 use ratel_platform::{Mutex, Stat, saved_fields, shown};
 use ratel_syscalls::Errno;
 use ratel_vault::{Error, File, FileIo, KeyRequest, KeySource, Metadata, Session, Store};
@@ -111,6 +113,11 @@ impl Contents {
         Ok(metadata)
     }
 
+    /// Unlike its inode, this is not the host's word.
+    pub fn id(&self) -> Option<u128> {
+        self.origin.map(|(id, _)| u128::from_ne_bytes(id))
+    }
+
     /// Why the file's key is not this enclave's. `None` if it is, and an error if nothing tells.
     pub fn wrong_key(&self, fd: i32) -> Result<Option<Error>, Error> {
         match self.attempt(fd, |file, store| file.look(store, |_| Ok(()))) {
@@ -160,6 +167,11 @@ impl Contents {
         fd: i32,
         change: impl FnOnce(Session<OnHost>) -> Result<T, Error>,
     ) -> Result<T, Errno> {
+        let link = self.file_system.run.link;
+        // A process that has been declared dead gets no reply.
+        if link.coordinator().is_some() && link.host.defends(defence::EPOCHS) {
+            link.get(Ping);
+        }
         self.is_changed.store(true, Relaxed);
         self.with(fd, |file, store| file.change(store, change))
     }

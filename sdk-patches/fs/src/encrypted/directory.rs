@@ -17,13 +17,15 @@ use serde::{Deserialize, Serialize};
 /// A hostile host could list for ever.
 const MOST_ENTRIES: usize = 1 << 21;
 
-/// An open directory, or a socket that was opened with O_PATH.
+/// An open directory, or a socket or FIFO that was opened with O_PATH.
 #[derive(Serialize, Deserialize)]
 pub struct HostEntry;
 
 /// It must not pass for a file, whose size would then be the host's word.
 fn stat(host: &Host, fd: i32) -> Result<Stat, Errno> {
-    Some(host.fstat(fd)?).filter(|it| matches!(it.kind(), S_IFDIR | S_IFSOCK)).ok_or(Errno::EIO)
+    Some(host.fstat(fd)?)
+        .filter(|it| matches!(it.kind(), S_IFDIR | S_IFSOCK | S_IFIFO))
+        .ok_or(Errno::EIO)
 }
 
 pub fn apply(request: &mut Request, fd: i32) -> SysResult {

@@ -12,7 +12,9 @@ use ratel_platform::{Host, Stat, SysResult, link_to, saved_fields, syscall};
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Call, Errno, Failure};
 use ratel_vault::Metadata;
-use ratel_vfs::{Caller, Closing, Descriptor, File, HostCall, Request, Transfer, io, read_only};
+use ratel_vfs::{
+    Caller, Closing, Descriptor, File, HostCall, LockKey, Request, Transfer, io, read_only,
+};
 
 pub struct EncryptedFile {
     pub contents: Arc<Contents>,
@@ -83,16 +85,16 @@ impl File for EncryptedFile {
         at: Option<u64>,
         length: usize,
     ) -> Result<(), Errno> {
-        let offset = at.map_or_else(|| fd.open.position(cx.host), Ok)?;
+        let offset = at.unwrap_or_else(|| fd.open.position(cx.host));
         self.contents.change(fd.number, |session| session.reserve(offset, length))
     }
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         self.contents.write_back_copies(cx);
-        let write = |bytes: &[u8], position: io::Positioner| {
+        let write = |bytes: &[u8], offset: Option<u64>| {
             self.contents.change(fd.number, |session| {
-                let start = position(session.metadata().size)?;
-                session.write(start, bytes)
+                let start = offset.unwrap_or(session.metadata().size);
+                session.write(start, bytes).map(|()| start..start + bytes.len() as u64)
             })
         };
         Ok(io::write_by_offset(cx, fd, from, write, |range| {
@@ -122,6 +124,10 @@ impl File for EncryptedFile {
         host_call.forward_on_placeholders(call)
     }
 
+    fn lock_key(&self, _: &Caller, _: &Descriptor) -> Option<LockKey> {
+        self.contents.id().map(|id| LockKey { id, is_on_host: true })
+    }
+
     fn lock(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
         self.contents.file_system.lock_records(host_call, fd, self.contents.host_file, call)
     }
@@ -130,7 +136,7 @@ impl File for EncryptedFile {
         apply(request, fd.number, &self.contents)
     }
 
-    fn prepare_close(&self, _: &Caller, fd: &Descriptor) -> Option<Closing<'_>> {
+    fn prepare_close(&self, _: &Caller, fd: &Descriptor, _: bool) -> Option<Closing<'_>> {
         self.contents.trim(fd.number);
         Some(self.contents.file_system.prepare_close(self.contents.host_file))
     }

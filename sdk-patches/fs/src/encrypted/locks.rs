@@ -12,8 +12,8 @@ use linux_raw_sys::general::*;
 use ratel_platform::{Guard, Host, HostFd, Loader, Save, Saver, SysResult, link_to, syscall};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 use ratel_vault::PAGE;
-use ratel_vfs::{Closing, Descriptor, HostCall, io};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use ratel_vfs::{Closing, Descriptor, HostCall, Record, io};
+use zerocopy::IntoBytes;
 
 /// A transaction locks this byte. The program's own locks stay below it.
 pub const LOCKED_BYTE: u64 = 1 << 62;
@@ -24,18 +24,6 @@ pub type HostFileId = (u64, u64);
 /// The files that the program may have locked, with Ratel's descriptors for them. The first serves
 /// for all that is asked meanwhile.
 pub type LockedFiles = BTreeMap<HostFileId, Vec<Arc<HostFd>>>;
-
-/// `struct flock`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Record {
-    kind: u16,
-    whence: u16,
-    padding: u32,
-    start: i64,
-    length: i64,
-    owner: [i32; 2],
-}
 
 /// Keeps the run's other threads and processes from changing names in encrypted directories. A file
 /// gets its new name in two steps, between which no other file may take its old one.

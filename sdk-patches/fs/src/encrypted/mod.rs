@@ -12,14 +12,15 @@ mod stored;
 pub(crate) use directory::entries;
 
 use crate::host_path::{self, HostPath};
-use crate::hostfs;
-use alloc::{format, sync::Arc, vec::Vec};
+use crate::{hostfs, memory, pipe};
+use alloc::{sync::Arc, vec::Vec};
 use directory::HostEntry;
 use file::{EncryptedFile, EncryptedMapping};
 use linux_raw_sys::general::*;
 use ratel_catalog::Mount;
 use ratel_catalog::walk::{Node, ResolvedPath};
-use ratel_platform::{Host, HostFd, Mutex, Run, Stat, SysResult, syscall};
+use ratel_coordinator::inodes::Remove;
+use ratel_platform::{Host, HostFd, Mutex, Run, Stat, SysResult};
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 use ratel_vault::{KeyRequest, may_be_link, names};
@@ -40,6 +41,11 @@ pub struct EncryptedFs {
 
 fn check_name(path: &ResolvedPath) -> Result<(), Errno> {
     if names::is_unfinished(path::split(path.beneath()).1) { Err(Errno::EPERM) } else { Ok(()) }
+}
+
+/// For a name that has gone, and that may have been a socket's or a FIFO's.
+fn forget_node(cx: &Caller, path: &ResolvedPath) {
+    cx.link().tell(Remove { path: path.path.clone(), is_directory: false });
 }
 
 impl EncryptedFs {
@@ -66,9 +72,13 @@ impl EncryptedFs {
             }
             stored => (stored.expect("only O_CREAT skips it")?, false),
         };
+        read_only::check_open(stored.kind(), flags & !O_EXCL)?;
+        if stored.kind() == S_IFIFO && flags & O_PATH == 0 {
+            let paths = [path.path.clone(), stored.pin.link()];
+            return pipe::open_fifo(call, memory::hold(cx, path)?.1, paths, flags);
+        }
         // The file may have been made, so the call cannot start over.
         call.go_to_the_end();
-        read_only::check_open(stored.kind(), flags & !O_EXCL)?;
         let (on_host, kept) = (stored.pin.link(), flags & (O_CLOEXEC | O_SYNC));
         let Some(found) = stored.file else {
             let open = OpenFile::new(Arc::new(HostEntry), Some(&path.path), flags);
@@ -91,18 +101,15 @@ impl EncryptedFs {
         Ok(fd)
     }
 
-    /// `memfd_create`, as a private file that has been removed.
-    pub fn open_nameless(&'static self, call: &mut HostCall, closes_on_exec: bool) -> SysResult {
-        let cx = call.cx;
-        let name = format!("/tmp/memfd-{:x}", self.host.random_word());
-        let path = cx.resolve(AT_FDCWD, name.into(), false)?;
+    /// The coordinator hears of it first, so that a FIFO which it does not know is never opened.
+    fn make_fifo(request: &mut Request, path: &Path) -> SysResult {
+        let cx = request.cx();
         if path.mount() != Some(&Mount::Private) {
-            return Err(Failure::unsupported(Errno::ENOSYS, "memfd_create without a private /tmp"));
+            return Err(Failure::unsupported(Errno::EPERM, "a FIFO in an encrypted directory"));
         }
-        let flags = O_RDWR | O_CREAT | O_EXCL | if closes_on_exec { O_CLOEXEC } else { 0 };
-        let outcome = self.open_at(call, &path, flags, 0o777);
-        let _ = syscall!(self.host, __NR_unlink, &host_path::whole(self.run, &path)[..]);
-        outcome
+        memory::create(&cx, path, S_IFIFO, &[])?;
+        request.host_call.go_to_the_end();
+        hostfs::forward(request, path).inspect_err(|_| forget_node(&cx, path))
     }
 }
 
@@ -139,8 +146,14 @@ impl FileSystem for EncryptedFs {
             FileOp::MakeNode(mode) if matches!(mode & S_IFMT, 0 | S_IFREG) => {
                 return Ok(self.create(cx, path, S_IFREG | mode, &[]).map(|()| 0)?);
             }
+            FileOp::MakeNode(mode) if mode & S_IFMT == S_IFIFO => {
+                return Self::make_fifo(request, path);
+            }
             FileOp::MakeNode(_) => {
-                return Err(Failure::unsupported(Errno::EPERM, "a FIFO among encrypted files"));
+                return Err(Failure::unsupported(
+                    Errno::EPERM,
+                    "mknod of a socket among encrypted files",
+                ));
             }
             FileOp::RemoveDirectory if path.inode == 0 => {
                 directory::remove_unfinished(cx, path);
@@ -149,7 +162,11 @@ impl FileSystem for EncryptedFs {
             FileOp::Unlink => {
                 let _names = self.lock_names()?;
                 request.host_call.go_to_the_end();
-                return hostfs::forward(request, path);
+                let outcome = hostfs::forward(request, path);
+                if matches!(outcome, Ok(_) | Err(Failure::Errno(Errno::ENOENT))) {
+                    forget_node(cx, path);
+                }
+                return outcome;
             }
             FileOp::MakeDirectory
             | FileOp::RemoveDirectory

@@ -4,10 +4,11 @@
 use super::contents::Contents;
 use super::{EncryptedFs, entries};
 use crate::host_path::HostPath;
-use crate::hostfs;
+use crate::{hostfs, memory};
 use alloc::vec;
 use linux_raw_sys::general::*;
 use ratel_catalog::walk::ResolvedPath;
+use ratel_coordinator::inodes::{Link, Rename, Renaming};
 use ratel_platform::{HostFd, Stat, SysResult, syscall};
 use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
@@ -109,6 +110,19 @@ impl EncryptedFs {
         request.host_call.go_to_the_end();
         let held = HostPath::of(cx, from)?.hold(request.host_call, from.follows)?;
         let outcome = hostfs::forward_pair(request, held, to);
+        let (from_path, path) = (from.path.clone(), to.path.clone());
+        match outcome {
+            Ok(_) if moves => {
+                cx.link().tell(Rename { from: from_path, to: path, how: Renaming::FollowsHost })
+            }
+            Ok(_)
+                if source.kind() != S_IFREG
+                    && let Ok(found) = memory::find(cx, from) =>
+            {
+                cx.link().tell(Link { id: found.id, path })
+            }
+            _ => {}
+        }
         // A name that stays only lets the host put the file back there.
         let _ = match outcome {
             Ok(_) if moves && may_change => self.amend_all(cx, to, [from, to], move_name),

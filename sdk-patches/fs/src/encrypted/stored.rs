@@ -3,10 +3,10 @@
 use super::contents::Contents;
 use super::locks::LockFd;
 use super::{EncryptedFs, OWNERS_RIGHTS};
-use crate::host_path::HostPath;
+use crate::{host_path::HostPath, memory};
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
-use ratel_catalog::walk::ResolvedPath;
+use ratel_catalog::{Mount, walk::ResolvedPath};
 use ratel_platform::{HostFd, Stat, syscall};
 use ratel_syscalls::Errno;
 use ratel_vault::{Error, Metadata, names, tag_of};
@@ -19,7 +19,7 @@ pub struct Stored {
     pub pin: HostFd,
     /// The host's.
     pub stat: Stat,
-    /// `None` for a directory or a socket.
+    /// `None` for a directory, a socket or a FIFO.
     pub file: Option<StoredFile>,
 }
 
@@ -49,6 +49,11 @@ impl EncryptedFs {
         let mut contents = Contents::new(self, path, stat.key());
         let file = match stat.kind() {
             S_IFDIR | S_IFSOCK => None,
+            // Otherwise the host could make any file seem empty. Another process may be removing it.
+            S_IFIFO if path.mount() == Some(&Mount::Private) => match memory::find(cx, path) {
+                Ok(found) if found.kind() == S_IFIFO => None,
+                _ => return Err(Errno::ENOENT),
+            },
             S_IFREG => {
                 let fd = self.open_lock_fd(pin.number(), stat.key(), writes)?;
                 let metadata = contents.open(fd.number())?;

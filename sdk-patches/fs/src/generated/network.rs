@@ -57,7 +57,13 @@ pub fn resolvers(text: &[u8]) -> Vec<u8> {
 }
 
 pub fn hosts(text: &[u8]) -> Vec<u8> {
-    rewrite(text, |address, names| names.retain(|name| is_address(address) && is_name(name)))
+    rewrite(text, |address, names| {
+        // Otherwise the host could lead a connection between the run's own processes out of it.
+        let is_loopback = address.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
+        let is_local = |name: &str| name.trim_end_matches('.').eq_ignore_ascii_case("localhost");
+        names
+            .retain(|name| is_address(address) && is_name(name) && (is_loopback || !is_local(name)))
+    })
 }
 
 #[cfg(test)]
@@ -71,7 +77,7 @@ mod tests {
         let text = "\u{feff}nameserver ::1 x\r\nnameserver %n\nsearch a.b $(x) # c\n\
                     options debug ndots:5 ndots:-1\nsortlist 1.1.1.1";
         assert_eq!(resolvers(text.as_bytes()), b"nameserver ::1\nsearch a.b\noptions ndots:5\n");
-        assert_eq!(hosts(b"10.0.0.1\tdb ../x db.\n10.0.0 other\n"), b"10.0.0.1 db db.\n");
+        assert_eq!(hosts(b"10.0.0.1\tdb ../x LocalHost db.\n10.0.0 other\n"), b"10.0.0.1 db db.\n");
     }
 
     proptest! {

@@ -7,15 +7,16 @@ use alloc::format;
 use core::iter::once;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
+use ratel_fs::memory::segments;
 use ratel_mm::calls::{self as memory_calls, Locking};
 use ratel_mm::map::{Prot, Zone};
-use ratel_mm::{MapSource, ProgramAddress, segments};
+use ratel_mm::{MapSource, ProgramAddress, public_segments};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Call, Emulated, Errno, Failure, ProgramMemory};
 use ratel_task::futex::futex2;
 use ratel_task::signals::{self, calls as signal_calls};
 use ratel_task::vfork::{CloneRequest, refuse_in_child};
-use ratel_task::{Task, lifecycle, limits};
+use ratel_task::{Task, lifecycle, limits, service};
 use ratel_vfs::{HostCall, MAX_TRANSFER, descriptor_calls};
 
 const ROBUST_LIST_HEAD_SIZE: u64 = 24;
@@ -28,6 +29,13 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
     let args @ [first, second, third, fourth, ..] = call.args;
     let (task, local) = (cx.task, &mut *cx.local);
     match kind {
+        mmap if fourth as u32 & MAP_SHARED != 0 && task.kernel.run.has_private_memory() => {
+            with_leases(
+                task,
+                || map(cx, call),
+                |at| memory_calls::munmap(task.memory(), at, second),
+            )
+        }
         mmap => map(cx, call),
         munmap => memory_calls::munmap(task.memory(), first, second),
         mprotect => memory_calls::mprotect(task.memory(), first, second, third),
@@ -51,8 +59,12 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
             task.kernel.space.lock().set_locked(0..u64::MAX, false);
             Ok(0)
         }
-        shmat => segments::attach(task.kernel.space, first, second, third),
-        shmdt => Ok(segments::detach(task.kernel.space, first)?),
+        shmat if task.kernel.run.has_private_memory() => {
+            let attach = || segments::attach(&task.caller(), first, second, third);
+            with_leases(task, attach, |at| Ok(public_segments::detach(task.memory(), at)?))
+        }
+        shmat => public_segments::attach(task.kernel.space, first, second, third),
+        shmdt => Ok(public_segments::detach(task.memory(), first)?),
         process_vm_readv => own_process::copy_memory(task, args, Direction::FromRemote),
         process_vm_writev => own_process::copy_memory(task, args, Direction::ToRemote),
         process_madvise => own_process::advise(task, args),
@@ -138,6 +150,19 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         prlimit64 => HostCall::new(task.caller()).forward(call),
         close_range => descriptor_calls::close_range(&mut HostCall::new(task.caller()), call),
     }
+}
+
+/// For a new mapping whose pages another may want.
+fn with_leases(
+    task: Task,
+    map: impl FnOnce() -> SysResult,
+    unmap: impl FnOnce(u64) -> SysResult,
+) -> SysResult {
+    refuse_in_child(task, Errno::ENOMEM, "a shared mapping")?;
+    let address = map()?;
+    service::start_if_needed(task)
+        .map(|()| address)
+        .or_else(|_| unmap(address).and(Err(Errno::ENOMEM.into())))
 }
 
 fn map(cx: &SyscallContext, call: &Call) -> SysResult {

@@ -1,14 +1,16 @@
 //! The calls that the host would make. Each goes to the file or the file system that it names, and
 //! only what names nothing of the enclave's reaches the host as it is.
 
-use super::{SyscallContext, capabilities, semaphores, socket_options};
+use super::{SyscallContext, capabilities, process_state, semaphores, socket_options};
 use crate::procfs::listing;
 use linux_raw_sys::general::*;
-use ratel_abi::config::flags;
+
+use ratel_fs::memory::{memfd_create, segments};
 use ratel_fs::{socket, system_names};
 use ratel_platform::SysResult;
 use ratel_syscalls::files::FileCall;
 use ratel_syscalls::{Call, Errno, ProgramMemory, Row};
+use ratel_task::{children, signals::outward};
 use ratel_vfs::path_calls::{self, Resolved};
 use ratel_vfs::{HostCall, coherence, descriptor_calls, io};
 
@@ -52,8 +54,13 @@ fn on_descriptors(
 }
 
 fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysResult {
-    let (task, caller, [first, second, ..]) = (cx.task, &host_call.cx.clone(), call.args);
+    let (task, caller, [first, second, third, ..]) = (cx.task, &host_call.cx.clone(), call.args);
     let run = task.kernel.run;
+    if run.is_coordinated()
+        && let Some(outcome) = process_state::change(task, host_call, call)
+    {
+        return outcome;
+    }
     match call.number as u32 {
         __NR_poll | __NR_ppoll | __NR_select | __NR_pselect6 => {
             host_call.forward_on_placeholders(call)
@@ -69,10 +76,16 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
         __NR_uname if run.is_signed() => {
             Ok(caller.memory.write_value(first, &system_names(caller)?).map(|()| 0)?)
         }
-        // The host could read its own.
-        __NR_memfd_create if run.is_signed() && !task.host.has(flags::PUBLIC_SHARED_MEMORY) => {
-            cx.linux.encrypted.open_nameless(host_call, second as u32 & MFD_CLOEXEC != 0)
+        __NR_memfd_create if run.has_private_memory() => memfd_create(host_call, call),
+        __NR_shmget if run.has_private_memory() => {
+            Ok(segments::get(caller, first as i32, second, third as u32)?)
         }
+        __NR_shmctl if run.has_private_memory() => {
+            segments::control(caller, first, second as u32, third)
+        }
+        __NR_wait4 if run.is_signed() => children::wait4(task, host_call, *call),
+        __NR_waitid if run.is_signed() => children::waitid(task, host_call, *call),
+        __NR_pidfd_send_signal => outward::send_by_descriptor(task, host_call, call),
         __NR_capget | __NR_capset if let Some(outcome) = capabilities::in_version_1(task, call) => {
             outcome
         }

@@ -4,7 +4,9 @@ mod aio;
 mod capabilities;
 mod emulated;
 mod forwarded;
+mod host_ipc;
 mod own_process;
+pub(crate) mod process_state;
 mod restart;
 mod semaphores;
 pub mod short;
@@ -195,6 +197,7 @@ fn dispatch(cx: &mut SyscallContext, call: &Call) -> SysResult {
     }
     if task.kernel.run.manifest.is_some() {
         admission::note(task, call);
+        host_ipc::check(task, call)?;
     }
     let outcome = match row(call.number).map(|row| (row, row.action)) {
         Some((row, Action::Forward)) => {

@@ -154,11 +154,20 @@ fn spawn(cx: &mut SyscallContext, program: PreparedProgram) -> SysResult {
     }
     let blocked_signals = task.thread.mask();
     let pending = signals::withdraw_pending(task);
+    let child = vfork::child(cx.local);
+    if child.member != 0 {
+        task.caller().share_files();
+    }
     let (process, ()) = task.process().snapshot(task.host, |_| ());
     vfork::reclaim(task);
 
-    let sent =
-        transfer::send(cx, process, blocked_signals, Work::Execute(&Spawn { program, pending }));
+    let sent = transfer::send(
+        cx,
+        child,
+        process,
+        blocked_signals,
+        Work::Execute(&Spawn { program, pending }),
+    );
     let child = vfork::resume_parent(task, cx.local);
     Ok(sent.map(|()| child)?)
 }

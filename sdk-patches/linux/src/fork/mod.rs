@@ -14,7 +14,7 @@ use ratel_platform::{Loader, Saver, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure};
 use ratel_task::vfork::{self, CloneRequest};
-use ratel_task::{Task, ThreadSnapshot, ThreadState, clocks, stop_the_world};
+use ratel_task::{Task, ThreadSnapshot, ThreadState, children, clocks, service, stop_the_world};
 use transfer::Work;
 
 pub(crate) const VFORK_FLAGS: u32 = CLONE_VM | CLONE_VFORK;
@@ -33,9 +33,21 @@ pub(crate) fn clone(cx: &mut SyscallContext, request: CloneRequest) -> SysResult
     vfork::refuse_in_child(cx.task, Errno::EAGAIN, "a new process")?;
     match (request.flags & !(OPTIONAL_FLAGS | CSIGNAL), request.flags & CSIGNAL) {
         (0, SIGCHLD) => fork(cx, request),
-        (VFORK_FLAGS, SIGCHLD) => vfork::begin(cx.task, cx.local, request),
+        (VFORK_FLAGS, SIGCHLD) => {
+            // Such a child closes most files before it has an enclave of its own.
+            prepare(cx.task, !cx.task.kernel.run.is_coordinated())?;
+            vfork::begin(cx.task, cx.local, request)
+        }
         _ => Err(Failure::unsupported(Errno::EINVAL, format!("clone flags {:#x}", request.flags))),
     }
+}
+
+fn prepare(task: Task, shares_files: bool) -> Result<(), Errno> {
+    task.kernel.vfs.prepare_fork(&task.caller());
+    if shares_files {
+        task.caller().share_files();
+    }
+    transfer::start_coordinator(task)
 }
 
 /// What a forked child gets that a `vfork` child does not. The process's image and the translator's
@@ -49,15 +61,18 @@ pub(crate) struct ForkState {
 fn fork(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
     let task = cx.task;
     let alone = stop_the_world::stop_others(task)?;
+    prepare(task, true)?;
     let mut memory = task.kernel.space.lock();
     memory.write_back_file(None);
-    let (process, child) = task.fork_on_host(None)?;
+    // None can be given up while the map is locked.
+    memory.return_all_pages();
+    let (process, child) = children::fork_on_host(task, None)?;
     let thread = ThreadSnapshot::of(task, cx.local);
     let state = ForkState { request, thread, outline: memory.outline() };
-    transfer::send(cx, process, task.thread.mask(), Work::Continue(&state, &mut memory))?;
+    transfer::send(cx, child, process, task.thread.mask(), Work::Continue(&state, &mut memory))?;
     drop((memory, alone));
-    request.tell_parent(task, child);
-    Ok(child as u64)
+    request.tell_parent(task, child.pid);
+    Ok(child.pid as u64)
 }
 
 impl ForkState {
@@ -100,6 +115,7 @@ impl ForkState {
     fn resume(self, task: Task, local: &mut ThreadState) {
         task.kernel.space.lock().finish_copy(&self.outline);
         self.thread.restore(task, local);
+        service::require(task);
         self.request.begin_child(task, local);
         clocks::forget(task);
         task.observe(|observer| observer.on_phase(task, true));

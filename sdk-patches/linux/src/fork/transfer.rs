@@ -8,12 +8,14 @@ use crate::calls::SyscallContext;
 use crate::exec::Spawn;
 use alloc::{boxed::Box, format};
 use ratel_abi::manifest::Manifest;
-use ratel_abi::ocall::HangUp;
+use ratel_abi::ocall::{HangUp, StartCoordinator};
 use ratel_mm::Locked;
 use ratel_platform::attestation::handshake::Broken;
+use ratel_platform::link::{self, Export};
 use ratel_platform::{Host, Loader, Run, Saver};
 use ratel_syscalls::Errno;
-use ratel_task::{ProcessSnapshot, ThreadState, limits, signals};
+use ratel_task::children::Child;
+use ratel_task::{ProcessSnapshot, Task, ThreadState, checked_id, limits, signals};
 
 pub(crate) enum Work<'a, 'b> {
     /// The pages follow the message.
@@ -26,16 +28,39 @@ enum Received {
     Execute(Box<Spawn>),
 }
 
+/// Before a process's first child, unless the two will have nothing in common.
+pub(crate) fn start_coordinator(task: Task) -> Result<(), Errno> {
+    let (host, link) = (task.host, task.link());
+    link.hand_over(task.kernel.run.is_coordinated(), |kept, save| {
+        let pid =
+            host.call(StartCoordinator { member: link.member, kept }).or(Err(Errno::EAGAIN))?;
+        let to = &mut Saver::new(host);
+        to.put(&true);
+        save(to);
+        let outcome = Channel::to_child(host).and_then(|mut channel| {
+            channel.send_message(to.bytes())?;
+            channel.receive_message()
+        });
+        host.call_unchecked(HangUp { kills_child: false });
+        outcome.map(|_| checked_id(host, pid)).map_err(|broken| {
+            host.log(format!("cannot hand over to the run's coordinator: {broken}").as_bytes());
+            Errno::ENOMEM
+        })
+    })
+}
+
 /// The child runs only if this succeeds.
 pub(crate) fn send(
     &SyscallContext { linux, task, .. }: &SyscallContext,
+    child: Child,
     process: ProcessSnapshot,
     blocked_signals: u64,
     work: Work,
 ) -> Result<(), Errno> {
-    let (host, to) = (task.host, &mut Saver::new(task.host));
+    let (host, to, export) = (task.host, &mut child.saver(task), Export::begin(task.link()));
     let audit_keys = linux.policy.keys_for_child();
-    task.kernel.run.save(to);
+    to.put(&false);
+    task.kernel.run.save(to, child.member);
     task.kernel.vfs.save(to);
     to.put(&process);
     to.put(&(audit_keys.clone(), blocked_signals, matches!(work, Work::Continue(..))));
@@ -43,6 +68,8 @@ pub(crate) fn send(
         Work::Continue(state, _) => state.save(task, to),
         Work::Execute(spawn) => to.put(*spawn),
     }
+    child.inherit(task, to);
+    drop(export);
     let outcome = Channel::to_child(host).and_then(|mut channel| {
         channel.send_message(to.bytes())?;
         if let Work::Continue(state, memory) = work {
@@ -51,6 +78,9 @@ pub(crate) fn send(
         channel.receive_message()?;
         channel.finish()
     });
+    if outcome.is_err() {
+        child.abandon(task);
+    }
     host.call_unchecked(HangUp { kills_child: outcome.is_err() });
     audit_keys.filter(|_| outcome.is_ok()).inspect(|keys| linux.policy.note_child(keys));
     outcome.map_err(|broken| {
@@ -72,8 +102,15 @@ pub fn receive(
     };
     let mut channel = Channel::to_parent(host).unwrap_or_else(|broken| fail(broken));
     let message = channel.receive_message().unwrap_or_else(|broken| fail(broken));
-    let from = &mut Loader::new(host, message);
-    let linux = build(Run::load(from, manifest));
+    let mut from = Loader::new(host, message);
+    let is_coordinator = from.get();
+    if is_coordinator {
+        channel.finish().unwrap_or_else(|broken| fail(broken));
+        host.call_unchecked(HangUp { kills_child: false });
+        link::serve(from);
+    }
+    let from = &mut from;
+    let linux = build(Run::load(from, manifest, pid));
     let task = linux.kernel.current();
     task.kernel.vfs.load(from);
     task.kernel.process.begin(task, pid, from.get());

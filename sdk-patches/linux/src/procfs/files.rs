@@ -181,8 +181,7 @@ impl File for OwnText {
 
     /// A read from the start gets fresh contents, and later ones go on with those.
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
-        let (task, offset) =
-            (task_of(cx), to.offset.map_or_else(|| fd.open.position(cx.host), Ok)?);
+        let (task, offset) = (task_of(cx), to.offset.unwrap_or_else(|| fd.open.position(cx.host)));
         if offset == 0 && self.process == task.pid() {
             let bytes = contents(task, self.file, self.thread, fd.number)?.unwrap_or_default();
             *self.bytes.lock(cx.host) = bytes;
@@ -214,9 +213,7 @@ fn contents(task: Task, file: OwnFile, thread: i32, fd: i32) -> Result<Option<Ve
         OwnFile::DescriptorInfo(described) => {
             let fd = task.caller().descriptor(described).map_err(|_| Errno::ENOENT)?;
             let position = (fd.class() == Class::Seekable).then(|| fd.open.position(task.host));
-            text::descriptor_info(&host_text()?, position.transpose()?, |it| {
-                io::merge_flags(&fd, it)
-            })
+            text::descriptor_info(&host_text()?, position, |it| io::merge_flags(&fd, it))
         }
         _ => return Ok(None),
     }))

@@ -65,6 +65,6 @@ fn list_mapped_files(task: Task, call: &Call, position: u64) -> SysResult {
     let flags = cx.descriptor(number)?.open.flags() & O_NOFOLLOW | O_RDONLY | O_DIRECTORY;
     files::put_on_top(cx, number, files::mapped_files(), flags);
     let fd = cx.descriptor(number)?;
-    fd.open.set_position(cx.host, position)?;
+    fd.open.set_position(cx.host, position);
     Ok(io::list(cx, &fd, call)?)
 }

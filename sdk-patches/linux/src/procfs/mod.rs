@@ -25,7 +25,7 @@ use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
 use ratel_task::signals;
 use ratel_vfs::{
-    Caller, Class, Descriptor, FileSystem, FileTypes, HostFile, OpenFile, Path, Request,
+    Caller, Class, Descriptor, Executable, FileSystem, FileTypes, HostFile, OpenFile, Path, Request,
 };
 
 pub(crate) struct ProcFs;
@@ -53,11 +53,12 @@ fn is_another_process(cx: &Caller, path: &ResolvedPath) -> bool {
     own_part(cx, &names).is_none() && !matches!(names[..], [b"self" | b"thread-self"])
 }
 
-/// For an entry of `fd` that the host can follow. The others lead to their files' paths.
+/// For an entry of `fd` that leads to the open file itself. The others lead to their files' paths.
 fn descriptor_at(cx: &Caller, path: &ResolvedPath) -> Option<Descriptor> {
     let [b"fd", name] = own_part(cx, &names(path))?[..] else { return None };
     let fd = cx.descriptor(number(name)?).ok()?;
-    (fd.class() == Class::Stream || fd.file().is_passable()).then_some(fd)
+    (fd.class() == Class::Stream || fd.file().is_passable() || fd.file().is_in_memory())
+        .then_some(fd)
 }
 
 /// The host's own would tell of its mounts and cgroups, which the program does not have.
@@ -111,7 +112,10 @@ impl FileSystem for ProcFs {
             return path.file_system.open(request, &path, flags, mode);
         }
         let file = match descriptor_at(cx, path) {
-            Some(fd) if fd.class() == Class::Stream => fd.open,
+            Some(fd) if fd.class() == Class::Stream => match fd.file().reopen(cx, flags) {
+                Some(file) => OpenFile::new(file?, fd.open.path.as_deref(), flags),
+                None => fd.open,
+            },
             Some(fd) => OpenFile::new(Arc::new(HostFile), fd.open.path.as_deref(), flags),
             None => OpenFile::new(Arc::new(HostFile), Some(&path.path), flags),
         };
@@ -186,6 +190,10 @@ impl FileSystem for ProcFs {
     fn check_directory(&self, cx: &Caller, path: &ResolvedPath, _: bool) -> Result<(), Errno> {
         check(cx, path, FileOp::Enter)?;
         cx.host.examine::<Stat>(__NR_stat, &path.path)?.check_directory()
+    }
+
+    fn open_executable(&self, cx: &Caller, path: &Path) -> Result<Executable, Errno> {
+        overlay::executable_in_memory(cx, path).unwrap_or(Err(Errno::EACCES))
     }
 
     fn host_path(&self, _: &Caller, path: &ResolvedPath) -> Option<Vec<u8>> {

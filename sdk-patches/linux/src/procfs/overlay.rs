@@ -7,14 +7,42 @@ use super::redirect::{self, AtLink};
 use crate::task_of;
 use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
+use ratel_fs::memory::MemoryFile;
 use ratel_platform::SysResult;
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure};
 use ratel_task::Task;
-use ratel_vfs::{File, HostFile, OpenFile, Path, Request, path};
+use ratel_vfs::{Caller, Descriptor, Executable, File, HostFile, OpenFile, Path, Request, path};
+
+/// The host would follow such a link to the placeholder.
+fn file_in_memory(cx: &Caller, path: &Path) -> Option<Descriptor> {
+    let (task, path) = (task_of(cx), Some(&path.path).filter(|_| cx.run().has_private_memory())?);
+    let number = match (path.strip_prefix(b"/dev/fd/"), redirect::parse(task, path)) {
+        (Some(name), _) => proc_path::number(name)?,
+        (_, Some(entry))
+            if let OwnFile::Descriptor(fd) = entry.file
+                && redirect::is_own(task, &entry) =>
+        {
+            fd
+        }
+        _ => return None,
+    };
+    cx.descriptor(number).ok().filter(|fd| fd.file().is_in_memory())
+}
+
+pub fn executable_in_memory(cx: &Caller, path: &Path) -> Option<Result<Executable, Errno>> {
+    Some(file_in_memory(cx, path)?.downcast::<MemoryFile>()?.executable(cx))
+}
 
 /// For any call but `open`.
 pub fn apply(request: &mut Request, path: &Path) -> SysResult {
+    match (file_in_memory(&request.cx(), path), request.op) {
+        (Some(fd), FileOp::ReadLink { .. }) => {
+            return request.give_target(fd.open.path.as_deref().unwrap_or_default());
+        }
+        (Some(fd), _) if path.follows => return fd.file().apply(request, &fd),
+        _ => {}
+    }
     if let FileOp::ReadLink { .. } = request.op
         && let Some(target) =
             redirect::mapped_file_at(task_of(&request.cx()), path.directory, &path.path)
@@ -44,6 +72,13 @@ pub fn open(
     resolved: Option<(Arc<OpenFile>, u32)>,
 ) -> SysResult {
     let (cx, task) = (request.cx(), task_of(&request.cx()));
+    if let Some(fd) = file_in_memory(&cx, path).filter(|_| path.follows)
+        && let Some(file) = fd.file().reopen(&cx, flags)
+    {
+        return request
+            .host_call
+            .open_placeholder(OpenFile::new(file?, fd.open.path.as_deref(), flags), flags);
+    }
     let at_link = if path.follows { AtLink::Follow } else { AtLink::Read };
     let has_contents = flags & (O_DIRECTORY | O_PATH) == 0;
     let (fd, may_be_elsewhere) =

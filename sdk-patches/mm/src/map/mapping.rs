@@ -99,7 +99,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             self.unmap(zone, 0..u64::MAX);
         }
         self.limit_spares(0);
-        self.has_shared_copies = false;
+        (self.has_shared_copies, self.has_leases) = (false, false);
         self.tally = Default::default();
     }
 
@@ -114,6 +114,10 @@ impl<P: Pager + ?Sized> Memory<P> {
             if prot.contains(Prot::WRITE)
                 && shared_file.is_some_and(|shared| !shared.file.identity().writable)
             {
+                return Err(Errno::EACCES);
+            }
+            let leased = shared_file.and_then(|it| it.leased());
+            if prot.contains(Prot::EXEC) && leased.is_some_and(|it| !it.may_execute()) {
                 return Err(Errno::EACCES);
             }
             self.check_data_limit(&piece, &region.clone().with_prot(prot))?;
@@ -253,6 +257,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             self.mapped_bytes += size(&range);
         }
         self.has_shared_copies |= region.backing.written_back_to().is_some();
+        self.has_leases |= matches!(region.backing, Backing::Leased(_));
         self.free.remove(range.clone());
         self.regions.insert(range, region);
     }

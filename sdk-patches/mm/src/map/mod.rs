@@ -5,6 +5,7 @@
 
 mod code;
 mod forking;
+mod leases;
 mod listing;
 mod mapping;
 mod paging;
@@ -99,6 +100,7 @@ pub struct Memory<P: ?Sized> {
     pub data_limit: u64,
     tally: usage::Tally,
     has_shared_copies: bool,
+    has_leases: bool,
     staging: Vec<u8>,
 }
 
@@ -119,6 +121,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             data_limit: u64::MAX,
             tally: usage::Tally::default(),
             has_shared_copies: false,
+            has_leases: false,
             staging: Vec::new(),
         };
         for zone in [Zone::Program, Zone::Translator, Zone::Public] {

@@ -46,10 +46,12 @@ pub enum Violation {
     BeyondFile,
     /// See [`Backing::Withheld`].
     Withheld,
+    /// It need not fault, but the page must first be asked for, with the map unlocked.
+    NeedsLease,
 }
 
 impl Region {
-    fn allows(&self, access: Access) -> bool {
+    pub(super) fn allows(&self, access: Access) -> bool {
         match access {
             // x86 has no page that can be written or run but not read.
             Access::Read => !self.prot.is_empty(),
@@ -88,6 +90,12 @@ impl<P: Pager + ?Sized> Memory<P> {
                     address = mapped.end;
                     continue;
                 }
+                Backing::Leased(_) => {
+                    let held =
+                        self.held_until(address, access).ok_or((address, Violation::NeedsLease))?;
+                    address = held.min(mapped.end);
+                    continue;
+                }
                 _ => {}
             }
             match self.pages.get_key_value(&address) {
@@ -111,6 +119,18 @@ impl<P: Pager + ?Sized> Memory<P> {
             }
         }
         Ok(())
+    }
+
+    /// The same, for advice. Shared memory stays where it is.
+    pub fn populate(&mut self, mut range: Range<u64>, access: Access) -> Result<(), Violation> {
+        loop {
+            match self.prepare(range.clone(), access) {
+                Err((at, Violation::NeedsLease)) => {
+                    range.start = self.region(at).map_or(range.end, |it| it.0.end.min(range.end))
+                }
+                outcome => return outcome.map_err(|(_, violation)| violation),
+            }
+        }
     }
 
     /// Whether the pages at both ends of `range` already allow this access.

@@ -1,5 +1,6 @@
 //! What the map records about a mapping.
 
+use crate::memory_file::MemoryMapping;
 use alloc::{sync::Arc, vec::Vec};
 use core::any::Any;
 use ratel_platform::Save;
@@ -80,6 +81,10 @@ impl FileRef {
     pub fn offset_of(&self, address: u64) -> u64 {
         address.wrapping_add(self.delta)
     }
+
+    pub fn leased(&self) -> Option<&MemoryMapping> {
+        (&*self.file as &dyn Any).downcast_ref().filter(|it: &&MemoryMapping| it.is_leased())
+    }
 }
 
 impl PartialEq for FileRef {
@@ -103,8 +108,12 @@ pub enum Label {
 pub enum Backing<F = FileRef> {
     Zeros(Option<Label>),
     PrivateCopy(F),
-    /// A shared mapping in private mode: a copy whose changed pages are written back.
+    /// A shared mapping of a file that is not in memory, or any on SGX1: a copy whose changed pages
+    /// are written back.
     SharedCopy(Option<F>),
+    /// Shared memory whose pages move between enclaves. A page is here only while the mapping has a
+    /// lease on it, and is writable only under a writer's.
+    Leased(F),
     /// A shared mapping in host memory.
     Public(Option<F>),
     /// A parent's shared copy, in its child. The two could not agree, so every access faults.
@@ -117,6 +126,7 @@ impl<F> Backing<F> {
             Self::Zeros(label) => Backing::Zeros(*label),
             Self::PrivateCopy(file) => Backing::PrivateCopy(change(file)),
             Self::SharedCopy(file) => Backing::SharedCopy(file.as_ref().map(change)),
+            Self::Leased(file) => Backing::Leased(change(file)),
             Self::Public(file) => Backing::Public(file.as_ref().map(change)),
             Self::Withheld => Backing::Withheld,
         }
@@ -127,13 +137,13 @@ impl Backing {
     pub fn file(&self) -> Option<&FileRef> {
         match self {
             Self::Zeros(_) | Self::Withheld => None,
-            Self::PrivateCopy(file) => Some(file),
+            Self::PrivateCopy(file) | Self::Leased(file) => Some(file),
             Self::SharedCopy(file) | Self::Public(file) => file.as_ref(),
         }
     }
 
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::SharedCopy(_) | Self::Public(_) | Self::Withheld)
+        matches!(self, Self::SharedCopy(_) | Self::Leased(_) | Self::Public(_) | Self::Withheld)
     }
 
     pub(super) fn written_back_to(&self) -> Option<&FileRef> {
@@ -145,7 +155,10 @@ impl Backing {
 
     /// The same backing, for a mapping that moves from one address to another.
     pub(super) fn moved(&self, from: u64, to: u64) -> Self {
-        self.map_file(|old| FileRef::new(old.file.clone(), old.offset_of(from), to))
+        self.map_file(|old| {
+            let file = old.leased().map_or_else(|| old.file.clone(), |it| it.another());
+            FileRef::new(file, old.offset_of(from), to)
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! `mremap`. An enclave's pages cannot change address, so a move copies those that were touched.
 
-use super::{Memory, Pager, Placement, Prot, Region, Request, Zone, intersect, pieces, size};
+use super::{
+    Backing, Memory, Pager, Placement, Prot, Region, Request, Zone, intersect, pieces, size,
+};
 use core::ops::Range;
 use ratel_syscalls::Errno;
 
@@ -57,7 +59,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     }
 
     /// Like a move, but the old mapping stays, without its private pages. An empty `old` only
-    /// says where in a public mapping the new one starts. A shared copy cannot be at two addresses.
+    /// says where in a shared mapping the new one starts. A shared copy cannot be at two addresses.
     pub fn remap_keeping(
         &mut self,
         old: Range<u64>,
@@ -67,7 +69,8 @@ impl<P: Pager + ?Sized> Memory<P> {
         let (mapped, region) = self.region(old.start).ok_or(Errno::EFAULT)?;
         let (mapped, region) = (mapped.clone(), region.clone());
         let zone = self.zone_of(&mapped).filter(|_| old.end <= mapped.end).ok_or(Errno::EFAULT)?;
-        if zone != Zone::Public && (old.is_empty() || region.backing.is_shared()) {
+        let can_be_twice = matches!(region.backing, Backing::Public(_) | Backing::Leased(_));
+        if !can_be_twice && (old.is_empty() || region.backing.is_shared()) {
             return Err(Errno::EINVAL);
         }
         self.check_limit(new_size)?;

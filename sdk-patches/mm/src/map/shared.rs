@@ -17,11 +17,11 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// `msync`
     pub fn sync(&mut self, range: Range<u64>, wait: bool, reload: bool) -> Result<(), Errno> {
-        self.write_back(&range);
         for (piece, region) in self.regions_in(&range) {
             match &region.backing {
                 Backing::Public(_) => self.pager.sync_public(piece, wait)?,
                 Backing::SharedCopy(Some(target)) => {
+                    self.write_back(&piece);
                     if wait {
                         target.file.sync()?;
                     }
@@ -76,7 +76,9 @@ impl<P: Pager + ?Sized> Memory<P> {
         })
     }
 
+    /// Pages under a lease are given up too.
     pub(super) fn write_back(&mut self, range: &Range<u64>) {
+        self.return_pages(range, false);
         if !self.has_shared_copies {
             return;
         }

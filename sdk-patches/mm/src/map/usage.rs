@@ -85,6 +85,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     pub(super) fn resident(&self, range: &Range<u64>, region: &Region) -> Resident {
         let (bytes, none) = (self.current_bytes(range), Resident::default());
         match region.backing.file() {
+            _ if matches!(region.backing, Backing::Leased(_)) => Resident { shared: bytes, ..none },
             Some(_) if !region.marks.contains(Marks::CHANGED) => Resident { file: bytes, ..none },
             None if region.backing.is_shared() => Resident { shared: bytes, ..none },
             _ => Resident { anonymous: bytes, ..none },

@@ -6,12 +6,12 @@ use ratel_abi::config::defence;
 use ratel_abi::manifest::Channel;
 use sgx_isa::AttributesFlags;
 
-const LABEL: &[u8; 32] = b"Ratel: one end of a channel, 1. ";
+const LABEL: &[u8; 32] = b"Ratel: one end of a channel, 2. ";
 
 /// With the socket's name, so that the host cannot join one channel to another.
-fn statement(channel: &Channel, is_client: bool, keys: &[u8; 64]) -> [u8; 64] {
+fn statement(channel: &Channel, is_client: bool, handshake: &[u8; 64]) -> [u8; 64] {
     let name = channel.path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
-    ratel_secrets::labelled(LABEL, &(name, is_client, &keys[..]))
+    ratel_secrets::labelled(LABEL, &(name, is_client, &handshake[..]))
 }
 
 pub fn report_for(
@@ -19,9 +19,9 @@ pub fn report_for(
     channel: &Channel,
     is_client: bool,
     peer: &Report,
-    keys: &[u8; 64],
+    handshake: &[u8; 64],
 ) -> Report {
-    host.hardware.report(&target_of(peer), &statement(channel, is_client, keys))
+    host.hardware.report(&target_of(peer), &statement(channel, is_client, handshake))
 }
 
 /// Whether the report is from an enclave that the channel names. `is_client` is the peer's part.
@@ -30,13 +30,13 @@ pub fn verify(
     channel: &Channel,
     is_client: bool,
     report: &Report,
-    keys: &[u8; 64],
+    handshake: &[u8; 64],
 ) -> bool {
     let is_debug = |it: &sgx_isa::Report| it.attributes.flags.contains(AttributesFlags::DEBUG);
     let peer = parse(report);
     !host.defends(defence::PEER_CHECK)
         || host.is_genuine(&peer)
-            && peer.reportdata == statement(channel, is_client, keys)
+            && peer.reportdata == statement(channel, is_client, handshake)
             && (!is_debug(&peer) || is_debug(&parse(&host.self_report())))
             && channel.mrenclave.is_none_or(|expected| peer.mrenclave == expected)
             && channel.mrsigner.is_none_or(|expected| (peer.mrsigner, peer.isvprodid) == expected)

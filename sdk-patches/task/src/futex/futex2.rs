@@ -31,8 +31,8 @@ impl Word {
         Self::new(address, expected, narrow(flags)?)
     }
 
-    fn is_public(&self, task: Task) -> bool {
-        !self.is_private && task.host.is_public(self.address)
+    fn is_shared(&self, task: Task) -> bool {
+        !self.is_private && super::is_shared(task, self.address)
     }
 
     /// `futex` on this word, with the arguments that follow the operation.
@@ -89,8 +89,8 @@ pub fn requeue(task: Task, [list, flags, wake, count, ..]: [u64; 6]) -> SysResul
         return Err(Errno::EINVAL.into());
     }
     let (from, to) = (Word::read(task, list, 0)?, Word::read(task, list, 1)?);
-    if from.is_public(task) != to.is_public(task) {
-        let what = "futex_requeue between a public and a private word";
+    if from.is_shared(task) != to.is_shared(task) {
+        let what = "futex_requeue between a shared and a private word";
         return Err(Failure::unsupported(Errno::EINVAL, what));
     }
     from.call(task, FUTEX_CMP_REQUEUE, [wake, count, to.address, from.expected.into()])
@@ -107,7 +107,7 @@ pub fn wait_for_any(task: Task, args: [u64; 6]) -> SysResult {
     let words = (0..count as u32).map(|index| Word::read(task, list, index.into()));
     match &words.collect::<Result<Vec<_>, _>>()?[..] {
         [word] => word.wait(task, FUTEX_BITSET_MATCH_ANY, limit, clock),
-        words if words.iter().any(|word| word.is_public(task)) => {
+        words if words.iter().any(|word| word.is_shared(task)) => {
             let what = "futex_waitv on words that processes share";
             Err(Failure::unsupported(Errno::ENOSYS, what))
         }

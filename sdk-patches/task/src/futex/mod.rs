@@ -2,6 +2,7 @@
 //! sleeps and which is to be woken.
 
 pub mod futex2;
+mod leased;
 mod pi;
 mod public;
 pub(crate) mod robust;
@@ -113,6 +114,8 @@ fn send(task: Task, queues: Guard<Queues>, woken: Vec<Granted>) -> u64 {
 pub fn wake_one(task: Task, address: u64) {
     if task.host.is_public(address) {
         public::wake_one(task, address);
+    } else if let Some(word) = leased::word_at(task, address) {
+        leased::wake_one(task, word);
     }
     let mut queues = self::queues(task);
     let woken = queues.wake(address, 1, FUTEX_BITSET_MATCH_ANY);
@@ -196,6 +199,22 @@ pub fn futex(task: Task, memory: UserMemory, args: [u64; 6]) -> SysResult {
     let timeout = |clock| Timeout::read(&memory, timeout_address, clock);
     let deadline = || timeout(if realtime { timeout::REALTIME } else { timeout::MONOTONIC });
     let value2 = timeout_address as u32;
+    if operation & FUTEX_PRIVATE_FLAG == 0
+        && let Some(word) = leased::word_at(task, address)
+    {
+        let timeout = match command {
+            FUTEX_WAIT => timeout(timeout::RELATIVE)?,
+            FUTEX_LOCK_PI => timeout(timeout::REALTIME)?,
+            FUTEX_WAIT_BITSET | FUTEX_LOCK_PI2 => deadline()?,
+            _ => Timeout::NEVER,
+        };
+        return leased::Futex { task, address, word }.call(
+            command,
+            timeout,
+            other,
+            [value, value2, value3],
+        );
+    }
     match command {
         FUTEX_WAIT => futex.wait(value, timeout(timeout::RELATIVE)?, FUTEX_BITSET_MATCH_ANY),
         FUTEX_WAIT_BITSET => futex.wait(value, deadline()?, value3),
@@ -227,6 +246,43 @@ pub fn would_wait(task: Task, [address, operation, value, ..]: [u64; 6]) -> bool
     }
 }
 
+/// Whether other processes can wait on it.
+fn is_shared(task: Task, address: u64) -> bool {
+    task.host.is_public(address) || leased::word_at(task, address).is_some()
+}
+
+fn interrupted(timeout: Timeout) -> Failure {
+    if timeout.is_set() { Errno::EINTR.into() } else { Interruption::Restartable.into() }
+}
+
+/// The change and the comparison of FUTEX_WAKE_OP. Says whether that word's waiters are to be woken.
+fn operate(memory: UserMemory, address: u64, code: u32) -> Result<bool, Errno> {
+    let signed_field = |shift: u32| (code << (20 - shift)) as i32 >> 20;
+    let mut operand = signed_field(12) as u32;
+    if code >> 28 & FUTEX_OP_OPARG_SHIFT != 0 {
+        operand = 1 << (operand & 31);
+    }
+    let change: fn(u32, u32) -> u32 = match code >> 28 & 7 {
+        FUTEX_OP_SET => |_, operand| operand,
+        FUTEX_OP_ADD => u32::wrapping_add,
+        FUTEX_OP_OR => |old, operand| old | operand,
+        FUTEX_OP_ANDN => |old, operand| old & !operand,
+        FUTEX_OP_XOR => |old, operand| old ^ operand,
+        _ => return Err(Errno::ENOSYS),
+    };
+    let old = memory.update_word(address, |old| Some(change(old, operand)))?;
+    let order = (old as i32).cmp(&signed_field(0));
+    Ok(match code >> 24 & 15 {
+        FUTEX_OP_CMP_EQ => order.is_eq(),
+        FUTEX_OP_CMP_NE => order.is_ne(),
+        FUTEX_OP_CMP_LT => order.is_lt(),
+        FUTEX_OP_CMP_LE => order.is_le(),
+        FUTEX_OP_CMP_GT => order.is_gt(),
+        FUTEX_OP_CMP_GE => order.is_ge(),
+        _ => return Err(Errno::ENOSYS),
+    })
+}
+
 /// Linux wakes one thread even when asked for none.
 fn at_least_one(count: u32) -> usize {
     (count as i32).max(1) as usize
@@ -242,8 +298,7 @@ impl Futex {
         match self.sleep(queues, timeout, Waiter::new(task, bitset)) {
             Wakeup::Woken => Ok(0),
             Wakeup::TimedOut => Err(Errno::ETIMEDOUT.into()),
-            Wakeup::Interrupted if timeout.is_set() => Err(Errno::EINTR.into()),
-            Wakeup::Interrupted => Err(Interruption::Restartable.into()),
+            Wakeup::Interrupted => Err(interrupted(timeout)),
         }
     }
 
@@ -286,32 +341,8 @@ impl Futex {
     }
 
     fn wake_op(&self, count: u32, other: u64, other_count: u32, code: u32) -> SysResult {
-        let task = self.task;
-        let signed_field = |shift: u32| (code << (20 - shift)) as i32 >> 20;
-        let mut operand = signed_field(12) as u32;
-        if code >> 28 & FUTEX_OP_OPARG_SHIFT != 0 {
-            operand = 1 << (operand & 31);
-        }
-        let change: fn(u32, u32) -> u32 = match code >> 28 & 7 {
-            FUTEX_OP_SET => |_, operand| operand,
-            FUTEX_OP_ADD => u32::wrapping_add,
-            FUTEX_OP_OR => |old, operand| old | operand,
-            FUTEX_OP_ANDN => |old, operand| old & !operand,
-            FUTEX_OP_XOR => |old, operand| old ^ operand,
-            _ => return Err(Errno::ENOSYS.into()),
-        };
-        let mut queues = self::queues(task);
-        let old = self.memory.update_word(other, |old| Some(change(old, operand)))?;
-        let order = (old as i32).cmp(&signed_field(0));
-        let wakes_other = match code >> 24 & 15 {
-            FUTEX_OP_CMP_EQ => order.is_eq(),
-            FUTEX_OP_CMP_NE => order.is_ne(),
-            FUTEX_OP_CMP_LT => order.is_lt(),
-            FUTEX_OP_CMP_LE => order.is_le(),
-            FUTEX_OP_CMP_GT => order.is_gt(),
-            FUTEX_OP_CMP_GE => order.is_ge(),
-            _ => return Err(Errno::ENOSYS.into()),
-        };
+        let (task, mut queues) = (self.task, self::queues(self.task));
+        let wakes_other = operate(self.memory, other, code)?;
         let mut woken = queues.wake(self.address, at_least_one(count), FUTEX_BITSET_MATCH_ANY);
         if wakes_other {
             woken.extend(queues.wake(other, at_least_one(other_count), FUTEX_BITSET_MATCH_ANY));

@@ -19,6 +19,21 @@ pub(crate) fn holds_any(task: Task, thread: &Thread) -> bool {
     task.memory().read_value(head).is_ok_and(|first: u64| first != head)
 }
 
+/// Whether the thread has said that it is about to take a robust lock with this word.
+pub(super) fn is_pending(task: Task, address: u64) -> bool {
+    let head = task.memory().read_value(task.thread.robust_list.load(Relaxed));
+    head.is_ok_and(|[_, offset, entry]: [u64; 3]| {
+        entry != 0 && (entry & !PI_ENTRY).wrapping_add(offset) == address
+    })
+}
+
+/// Gives what the word was.
+pub(super) fn mark_owner_dead(task: Task, address: u64, tid: u32) -> Result<u32, Errno> {
+    let marked =
+        |word| (word & FUTEX_TID_MASK == tid).then_some(word & FUTEX_WAITERS | FUTEX_OWNER_DIED);
+    task.memory().update_word(address, marked)
+}
+
 fn walk(task: Task, head: u64, tid: u32) -> Result<(), Errno> {
     let [mut entry, word_offset, pending]: [u64; 3] = task.memory().read_value(head)?;
     for _ in 0..ROBUST_LIST_LIMIT {
@@ -40,16 +55,16 @@ fn release(task: Task, entry: u64, word_offset: u64, tid: u32) -> Result<(), Err
         return Err(Errno::EINVAL);
     }
     let owned = |word: u32| word & FUTEX_TID_MASK == tid;
-    // In public memory, the kernel passes such a lock on when the host thread ends.
-    if entry & PI_ENTRY != 0 && !task.host.is_public(address) {
+    // In public memory, the kernel passes such a lock on when the host thread ends. In the run's
+    // shared memory, a waiter takes it for itself.
+    if entry & PI_ENTRY != 0 && !super::is_shared(task, address) {
         let queues = super::queues(task);
         if owned(task.memory().load_word(address)?) {
             pi::hand_over(task, queues, task.memory(), address, FUTEX_OWNER_DIED)?;
         }
         return Ok(());
     }
-    let marked = |word| owned(word).then_some(word & FUTEX_WAITERS | FUTEX_OWNER_DIED);
-    let old = task.memory().update_word(address, marked)?;
+    let old = mark_owner_dead(task, address, tid)?;
     // A free word means that the thread died between unlocking and waking.
     if owned(old) && old & FUTEX_WAITERS != 0 || old == 0 {
         super::wake_one(task, address);

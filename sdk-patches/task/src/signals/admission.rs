@@ -1,19 +1,20 @@
-//! Which signals the host may deliver: those that the manifest lists, and those that the run's own
-//! processes have given cause for.
+//! Which signals the host may deliver to a signed image: those that one of the run's processes has
+//! announced, those that the process has given the kernel cause for, and those that the manifest lists.
 
-use super::Signal;
-use crate::Task;
+use super::{SigInfo, Signal};
+use crate::{Task, children};
+use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use linux_raw_sys::{ioctl::FIOASYNC, prctl::PR_SET_PDEATHSIG};
+use ratel_abi::config::defence;
 use ratel_abi::manifest::SIGNAL_NAMES;
-use ratel_platform::Secrets;
+use ratel_coordinator::members::Reaping;
+use ratel_coordinator::signals::{Announce, Claim, Claimed};
 use ratel_syscalls::{Call, ProgramMemory};
-use ratel_vault::FileIo;
+use zerocopy::{FromBytes, IntoBytes};
 
-pub(super) fn expect(task: Task, number: u64) {
-    if let Some(signal) = Signal::new(number) {
-        task.process().kept.lock(task.host).expected_signals |= signal.bit();
-    }
+fn bit(number: u32) -> u64 {
+    Signal::new(number.into()).map_or(0, Signal::bit)
 }
 
 /// Comes before the call, since the signal may come before its result.
@@ -26,60 +27,94 @@ pub fn note(task: Task, call: &Call) {
         (__NR_alarm, ..) | (__NR_setitimer, ITIMER_REAL, _) => &[SIGALRM],
         (__NR_setitimer, ..) => &[SIGVTALRM, SIGPROF],
         (__NR_timer_create | __NR_mq_notify, ..) => &[by_event()],
-        (__NR_prctl, PR_SET_PDEATHSIG, signal) => &[signal],
+        (__NR_prctl, PR_SET_PDEATHSIG, signal) => {
+            return task.process().kept.lock(task.host).death_signals |= bit(signal);
+        }
         (__NR_fcntl, _, F_SETSIG) => &[third as u32],
         (__NR_fcntl, _, F_SETOWN | F_SETOWN_EX | F_SETLEASE | F_NOTIFY) => &[SIGIO, SIGURG],
         (__NR_ioctl, _, FIOASYNC) => &[SIGIO],
         (__NR_setrlimit, RLIMIT_CPU, _) | (__NR_prlimit64, _, RLIMIT_CPU) => &[SIGXCPU],
-        (__NR_pidfd_send_signal, ..) => return announce(task, second),
+
         _ => return,
     };
-    signals.iter().for_each(|signal| expect(task, (*signal).into()));
+    task.process().kept.lock(task.host).expected_signals |=
+        signals.iter().fold(0, |all, it| all | bit(*it));
 }
 
-/// Its place in the run's file, and what only this run can write there.
-fn notice(secrets: &Secrets, signal: Signal) -> (u64, [u8; 32]) {
-    (32 * u64::from(signal.number()), *secrets.run_key(&signal.number().to_le_bytes()))
-}
-
-/// Tells the run's other processes that one of them sends this signal.
-pub(super) fn announce(task: Task, number: u64) {
-    if let (Some(secrets), Some(signal)) =
-        (task.kernel.run.signed().map(|_| task.kernel.run.secrets()), Signal::new(number))
-    {
-        let (offset, token) = notice(secrets, signal);
-        let _ =
-            task.host.io_batch(secrets.run_file.number(), 0, &mut [FileIo::Write(offset, &token)]);
+/// Comes before the host is asked to send it to the process that has the thread `target`.
+pub(crate) fn announce(task: Task, target: i32, info: &SigInfo) {
+    if task.kernel.run.is_signed() {
+        task.link().tell(Announce {
+            target,
+            signal: info.number,
+            info: info.as_bytes().to_vec().into(),
+        });
     }
 }
 
-/// `sender` is the process that the host says has sent it.
-pub fn admits(task: Task, signal: Signal, sender: i32) -> bool {
-    let Some(manifest) = task.kernel.run.signed() else { return true };
-    let expected = task.process().kept.lock(task.host).expected_signals;
-    // These come with a failed write, and the host can make a write fail.
-    let is_for_a_write = matches!(signal.number(), SIGPIPE | SIGXFSZ) && sender == task.pid();
-    let is_announced = |secrets: &Secrets| {
-        let ((offset, token), mut found) = (notice(secrets, signal), [0; 32]);
-        let _ = task.host.io_batch(
-            secrets.run_file.number(),
-            0,
-            &mut [FileIo::Read(offset, &mut found)],
-        );
-        blake3::Hash::from(found) == token
+/// For one that the host's kernel is to hold for a while.
+pub(super) fn announce_return(task: Task, info: &SigInfo) {
+    if !is_expected(task, info) {
+        announce(task, task.pid(), info);
+    }
+}
+
+/// The host decides when the kernel sends these, but cannot make one seem to be a process's.
+fn is_expected(task: Task, info: &SigInfo) -> bool {
+    let is_kernels = info.code > 0 || matches!(info.code, SI_TIMER | SI_MESGQ | SI_SIGIO);
+    is_kernels && task.process().kept.lock(task.host).expected_signals & info.signal().bit() != 0
+}
+
+/// If the process dies of a signal that is the host's, what it has written does not seem whole.
+pub(super) fn blame_host(task: Task, signal: Signal, is_hosts: bool) {
+    let hosts = &task.process().fresh.hosts_signals;
+    _ = if is_hosts {
+        hosts.fetch_or(signal.bit(), Relaxed)
+    } else {
+        hosts.fetch_and(!signal.bit(), Relaxed)
     };
-    let is_admitted = (manifest.host_signals | expected) & signal.bit() != 0
-        || is_for_a_write
-        || is_announced(task.kernel.run.secrets());
-    if !is_admitted {
-        let name: &dyn core::fmt::Display = match SIGNAL_NAMES.get(signal.index()) {
-            Some(name) => name,
-            None => &signal.number(),
-        };
-        task.host.log_once(format_args!(
-            "the manifest denies the signal {name} from the host\n\
-             help: this line would allow it: signals = [\"{name}\"]"
-        ));
+}
+
+/// Gives the signal as the program is to see it.
+pub fn admit(task: Task, info: SigInfo) -> Option<SigInfo> {
+    let (Some(manifest), signal) = (task.kernel.run.signed(), info.signal()) else {
+        return Some(info);
+    };
+    if is_expected(task, &info) {
+        return Some(match info.code as u32 {
+            _ if signal != Signal::CHLD => info,
+            CLD_STOPPED | CLD_CONTINUED => {
+                SigInfo { fields: children::with_a_signal(info), ..info }
+            }
+            _ => children::check_ending(task, info, Reaping::WasSignalled),
+        });
     }
-    is_admitted
+    let (hint, is_for_thread) = (info.as_bytes().to_vec().into(), info.code == SI_TKILL);
+    let claimed =
+        task.link().get(Claim { pid: task.pid(), signal: info.number, hint, is_for_thread });
+    let is_parents_death = task.process().kept.lock(task.host).death_signals & signal.bit() != 0;
+    // These come with a failed write, and the host can make a write fail.
+    let is_for_a_write = matches!(info.number, SIGPIPE | SIGXFSZ) && info.sender() == task.pid();
+    let (info, is_hosts) = match claimed {
+        Claimed::Info(bytes) => {
+            (SigInfo::read_from_bytes(&bytes).expect("that is its size"), false)
+        }
+        _ if is_parents_death => (info, false),
+        _ if manifest.host_signals & signal.bit() != 0 || is_for_a_write => (info, true),
+        Claimed::Merged if !task.host.defends(defence::SIGNAL_SENDERS) => (info, true),
+        Claimed::Merged => return None,
+        Claimed::NeverSent => {
+            let name: &dyn core::fmt::Display = match SIGNAL_NAMES.get(signal.index()) {
+                Some(name) => name,
+                None => &signal.number(),
+            };
+            task.host.log_once(format_args!(
+                "the manifest denies the signal {name} from the host\n\
+                 help: this line would allow it: signals = [\"{name}\"]"
+            ));
+            return None;
+        }
+    };
+    blame_host(task, signal, is_hosts);
+    Some(info)
 }

@@ -27,7 +27,7 @@ pub fn empty(task: Task) {
         if info.number == 0 {
             match info.code {
                 tick::RECEIPT => task.observe(|observer| observer.on_receipt_tick(task)),
-                tick::END => send::kill_process(task),
+                tick::END => send::kill_for_host(task),
                 _ => translator::profile_tick(task),
             }
             continue;
@@ -51,22 +51,25 @@ pub fn empty(task: Task) {
 
 /// Checks a signal from the host. One that claims to be a fault is shown as merely sent.
 pub(super) fn screen(task: Task, info: SigInfo) -> Option<SigInfo> {
-    Some(match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
-        // The news that the child's host process is gone.
-        None if info.number == Signal::KILL.number() && task.host.is_vfork_child() => info,
-        None => task.host.lied("a signal that cannot be caught"),
-        Some(signal) if !admission::admits(task, signal, info.sender()) => return None,
-        Some(_) if !task.host.defends(defence::SIGNAL_CHECK) => info,
-        Some(signal) if signal.bit() & SYNCHRONOUS != 0 && info.code > 0 => {
-            SigInfo::sent(signal, SI_USER as i32, 0, 0)
-        }
-        Some(_) => info,
-    })
+    let info =
+        match Signal::new(info.number.into()).filter(|signal| signal.bit() & UNBLOCKABLE == 0) {
+            // The news that the child's host process is gone.
+            None if info.number == Signal::KILL.number() && task.host.is_vfork_child() => {
+                admission::blame_host(task, Signal::KILL, true);
+                return Some(info);
+            }
+            None => task.host.lied("a signal that cannot be caught"),
+            Some(_) => admission::admit(task, info)?,
+        };
+    let poses_as_fault = info.signal().bit() & SYNCHRONOUS != 0 && info.code > 0;
+    match poses_as_fault && task.host.defends(defence::SIGNAL_CHECK) {
+        true => Some(SigInfo::sent(info.signal(), SI_USER as i32, 0, 0)),
+        false => Some(info),
+    }
 }
 
 /// Gives a signal to the host's kernel, to hold or to act on.
 pub(super) fn raise(task: Task, info: &SigInfo, to_this_thread: bool) {
-    admission::expect(task, info.number.into());
     task.host.publish_mask();
     task.host.put(info.as_bytes());
     task.host.call_unchecked(ocall::Raise { to_this_thread });
@@ -84,6 +87,7 @@ pub(super) fn hand_back_for_descriptors(task: Task) {
             return;
         };
         drop(state);
+        admission::announce_return(task, &info);
         raise(task, &info, is_own);
     }
 }

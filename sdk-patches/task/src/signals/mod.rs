@@ -12,13 +12,14 @@ mod deliver;
 pub mod exception;
 pub mod frame;
 mod mailbox;
+pub mod outward;
 pub mod send;
 pub mod translator;
 mod types;
 
 pub use deliver::{Boundary, ends_wait, handle_pending, return_to_program};
 pub(crate) use mailbox::empty as empty_mailbox;
-pub use send::kill_process;
+pub use send::{kill_for_host, kill_process};
 pub use types::*;
 
 use crate::{Task, Thread};
@@ -47,6 +48,8 @@ pub(crate) struct State {
     threads: BTreeMap<i32, Member>,
     /// The signals that some `signalfd` reads. The host's kernel must hold those.
     read_by_descriptor: u64,
+    /// The kernel may have reaped a child by itself.
+    has_ignored_children: bool,
 }
 
 /// What a child gets of a process's [`State`].
@@ -85,20 +88,29 @@ fn state(task: Task) -> Guard<'static, State> {
 impl Default for State {
     fn default() -> Self {
         let (shared, threads) = Default::default();
-        Self { actions: [SigAction::DEFAULT; 64], shared, threads, read_by_descriptor: 0 }
+        Self {
+            actions: [SigAction::DEFAULT; 64],
+            shared,
+            threads,
+            read_by_descriptor: 0,
+            has_ignored_children: false,
+        }
     }
 }
 
 impl State {
     /// With the caller as its only thread.
     pub fn new(task: Task, Inherited { actions, read_by_descriptor }: Inherited) -> Self {
-        let mut state = Self { actions, read_by_descriptor, ..Self::default() };
+        let has_ignored_children = ignores_children(&actions[Signal::CHLD.index()]);
+        let mut state =
+            Self { actions, read_by_descriptor, has_ignored_children, ..Self::default() };
         state.add(task, task.thread);
         state
     }
 
     pub fn inherited(&self) -> Inherited {
-        let Self { actions, shared: _, threads: _, read_by_descriptor } = *self;
+        let Self { actions, shared: _, threads: _, read_by_descriptor, has_ignored_children: _ } =
+            *self;
         Inherited { actions, read_by_descriptor }
     }
 
@@ -132,6 +144,7 @@ impl State {
     }
 
     fn install(&mut self, task: Task, signal: Signal, action: SigAction) {
+        self.has_ignored_children |= signal == Signal::CHLD && ignores_children(&action);
         let old = core::mem::replace(&mut self.actions[signal.index()], action);
         if host_disposition(signal, &old) != host_disposition(signal, &action) {
             let (disposition, flags) = host_disposition(signal, &action);
@@ -142,6 +155,14 @@ impl State {
             });
         }
     }
+}
+
+fn ignores_children(action: &SigAction) -> bool {
+    action.handler == SigAction::IGNORE.handler || action.has(SA_NOCLDWAIT)
+}
+
+pub(crate) fn has_ignored_children(task: Task) -> bool {
+    state(task).has_ignored_children
 }
 
 /// The kernel ignores and stops by itself. A fatal signal comes inside, so that shared copies are

@@ -1,6 +1,6 @@
 //! `kill` and its relatives. A signal for this process never leaves the enclave.
 
-use super::{DefaultAction, SigInfo, Signal, admission, is_own_id, state};
+use super::{DefaultAction, SigInfo, Signal, admission, is_own_id, outward, state};
 use crate::Task;
 use linux_raw_sys::general::{SI_TKILL, SI_USER, SIGCONT};
 use ratel_mm::UserMemory;
@@ -39,6 +39,12 @@ pub(super) fn post(task: Task, info: SigInfo, tid: Option<i32>) -> Result<(), Er
 pub fn kill_process(task: Task) {
     // A standard signal needs no room in a queue.
     let _ = post(task, SigInfo::sent(Signal::KILL, SI_USER as i32, 0, 0), None);
+}
+
+/// The same, when the host has brought that about.
+pub fn kill_for_host(task: Task) {
+    admission::blame_host(task, Signal::KILL, true);
+    kill_process(task);
 }
 
 /// The arguments of a call that sends a signal.
@@ -86,8 +92,10 @@ impl Sending {
 pub fn send(task: Task, kind: Emulated, call: &Call) -> SysResult {
     let sending = Sending::decode(task, kind, call.args);
     let forward = || {
-        admission::announce(task, sending.number);
-        HostCall::new(task.caller()).forward(call)
+        let target = call.args[0] as i32;
+        // Only `kill` takes a group, and the host refuses the others.
+        let target = (target > 0 || kind == Emulated::kill).then_some(target);
+        outward::send(task, &mut HostCall::new(task.caller()), call, target, &sending)
     };
     if task.host.is_vfork_child() {
         // Its host process has just the one thread, and the id that the program knows.

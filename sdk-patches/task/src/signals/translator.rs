@@ -94,7 +94,10 @@ fn post_to_self(task: Task, signal: Signal) {
 }
 
 pub(super) fn profile_tick(task: Task) {
-    if task.kernel.translator.is_profiling() && state(task).me(task).takes_signals {
+    if task.kernel.translator.is_profiling()
+        && !task.thread.is_service()
+        && state(task).me(task).takes_signals
+    {
         post_to_self(task, signal(SIGVTALRM.into()));
     }
 }

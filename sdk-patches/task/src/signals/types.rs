@@ -26,6 +26,8 @@ impl Signal {
     pub const FPE: Self = Self(linux::SIGFPE);
     pub const KILL: Self = Self(linux::SIGKILL);
     pub const SEGV: Self = Self(linux::SIGSEGV);
+    pub const PIPE: Self = Self(linux::SIGPIPE);
+    pub const CHLD: Self = Self(linux::SIGCHLD);
     pub const STOP: Self = Self(linux::SIGSTOP);
     pub const SYS: Self = Self(linux::SIGSYS);
 

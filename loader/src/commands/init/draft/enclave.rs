@@ -7,6 +7,7 @@ use crate::config::manifest::schema::Signal;
 use crate::config::monitors;
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use ratel_driver::SgxVersion;
+use std::collections::BTreeSet;
 
 const FROM_A_TERMINAL: [i32; 7] = [SIGCONT, SIGHUP, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH];
 
@@ -33,21 +34,29 @@ impl Editor<'_> {
                 self.remarks.push(format!("added: {key} = true"));
             }
         }
-        if history.passes_pipes && !self.document.has("encrypt_pipes") {
+        let mut ports = BTreeSet::from_iter(
+            plan.earlier
+                .iter()
+                .flat_map(|(source, _)| &source.schema.private_ports)
+                .map(|it| it.get()),
+        );
+        if !history.own_ports.is_subset(&ports) {
+            ports.extend(&history.own_ports);
+            let list = toml_edit::Array::from_iter(ports.into_iter().map(i64::from));
+            self.remarks.push(format!("set: private_ports = {list}"));
             self.document.set(
-                "encrypt_pipes",
-                false,
-                "So the host can read and change the pipes between its processes.",
+                "private_ports",
+                list,
+                "Its connections to these loopback ports never leave the run.",
             );
         }
     }
 
     pub(super) fn set_enclave(&mut self) {
-        let Self { plan, findings, document, .. } = self;
+        let Self { plan, document, .. } = self;
         let (given, is_new) = (&plan.options.choices, plan.earlier.is_none());
-        let needed =
-            findings.needs_public_memory().filter(|_| is_new).map(|_| SharedMemory::Public);
-        if let Some(mode) = given.shared_memory.or(needed) {
+
+        if let Some(mode) = given.shared_memory {
             document.set(
                 "shared_memory",
                 if mode == SharedMemory::Public { "public" } else { "private" },

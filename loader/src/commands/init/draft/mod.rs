@@ -34,15 +34,6 @@ pub struct Findings {
     pub signals: BTreeSet<Signal>,
 }
 
-impl Findings {
-    /// Why the program needs it. A file's mappings are public or not by the file's own protection.
-    pub fn needs_public_memory(&self) -> Option<&'static str> {
-        let forks = self.history.shared.iter().any(|path| path.as_os_str().is_empty());
-        let segment = self.history.attaches_segment.then_some("it attaches a System V segment");
-        forks.then_some("it forks with a shared mapping").or(segment)
-    }
-}
-
 pub struct Draft {
     pub text: String,
     pub remarks: Vec<String>,

@@ -1,30 +1,26 @@
-//! System V shared memory, which lives in the public window.
+//! The host's System V segments, which lie in the public window.
 
 use crate::map::*;
-use crate::{AddressSpace, view};
+use crate::{AddressSpace, UserMemory, view};
 use alloc::format;
 use linux_raw_sys::general::__NR_shmctl;
-use ratel_abi::config::flags;
 use ratel_abi::ocall::AttachPublic;
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Errno, Failure};
 use zerocopy::IntoBytes;
 
 const IPC_STAT: u64 = 2;
-const SHM_RDONLY: u64 = 0o10000;
-const SHM_RND: u64 = 0o20000;
-const SHM_REMAP: u64 = 0o40000;
-const SHM_EXEC: u64 = 0o100000;
+pub const SHM_RDONLY: u64 = 0o10000;
+pub const SHM_RND: u64 = 0o20000;
+pub const SHM_REMAP: u64 = 0o40000;
+pub const SHM_EXEC: u64 = 0o100000;
 
 /// How Linux's maps file names a segment, before its key.
-const NAME: &str = "/SYSV";
+pub const NAME: &str = "/SYSV";
 
 /// `shmat`
 pub fn attach(space: &AddressSpace, segment: u64, address: u64, options: u64) -> SysResult {
     let host = space.host;
-    if !host.has(flags::PUBLIC_SHARED_MEMORY) {
-        return Err(Failure::unsupported(Errno::ENOSYS, "shmat (try --shared-memory public)"));
-    }
     let (segment, has) = (segment & 0xffff_ffff, |option| options & option != 0);
     let start = page_floor(address);
     if start != address && !has(SHM_RND) || start == 0 && has(SHM_REMAP) {
@@ -63,20 +59,18 @@ pub fn attach(space: &AddressSpace, segment: u64, address: u64, options: u64) ->
     Ok(range.start)
 }
 
-/// `shmdt`
-pub fn detach(space: &AddressSpace, address: u64) -> Result<u64, Errno> {
-    let mut memory = space.lock();
-    let segment = memory.region(address).and_then(|(_, region)| match &region.backing {
-        Backing::Public(Some(file)) if file.offset_of(address) == 0 => Some(file.clone()),
-        _ => None,
-    });
-    let segment = segment.filter(|it| it.file.identity().path.starts_with(NAME.as_bytes()));
+/// `shmdt`, for the run's own segments too.
+pub fn detach(caller: UserMemory, address: u64) -> Result<u64, Errno> {
+    let mut memory = caller.space.lock();
+    let segment = memory.region(address).and_then(|(_, region)| region.backing.file().cloned());
+    let is_one = |it: &FileRef| it.file.identity().path.starts_with(NAME.as_bytes());
+    let segment = segment.filter(|it| is_one(it) && it.offset_of(address) == 0);
     let (segment, mut end) = (segment.ok_or(Errno::EINVAL)?, address);
     while let Some((range, region)) = memory.region(end)
         && region.backing.file() == Some(&segment)
     {
         end = range.end;
     }
-    memory.unmap(Zone::Public, address..end);
+    memory.unmap(caller.zone_at(address), address..end);
     Ok(0)
 }

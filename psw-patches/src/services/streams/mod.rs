@@ -1,5 +1,10 @@
-//! Moves the records of encrypted pipes and channels. The enclave holds a lock on the stream while it
-//! asks for any of this, except while it waits.
+//! Moves the records of channels, and of the pipes of images from the first release. The enclave
+//! holds a lock on the stream while it asks for any of this, except while it waits.
+
+mod accept;
+mod shadow;
+
+pub use accept::SilentConnections;
 
 use super::{Context, Host};
 use crate::os::call::{self, Outcome};
@@ -8,6 +13,7 @@ use ratel_abi::ocall::{Stream, status, stream};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, ReadWriteFlags, pwritev2, retry_on_intr};
 use rustix::net::sockopt::{Timeout, socket_timeout};
+use rustix::net::sockopt::{set_socket_send_buffer_size, socket_send_buffer_size};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustix::pipe::{SpliceFlags, pipe, tee};
 use std::cell::{Cell, RefCell};
@@ -17,6 +23,8 @@ use std::time::{Duration, Instant};
 
 /// For each step of a handshake. A server answers only when its program accepts.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// It counts against no limit on writing.
+const LARGEST_LAST_RECORD: u64 = 64;
 /// `poll` cannot tell when the rest of a record has come.
 const PAUSE_NANOSECONDS: i64 = 1_000_000;
 
@@ -38,13 +46,21 @@ pub fn serve(cx: &mut Context, request: Stream) -> io::Result<Outcome> {
     call::examine(fd, |fd| {
         let count = match (action, is_pipe) {
             (stream::AWAIT, _) => return wait(fd, buffer, length != 0, record != 0),
+            (stream::ACCEPT, _) => return accept::accept(host, buffer, fd, length, record as i32),
+            (stream::FILL, _) => shadow::fill(host, fd, is_pipe, length, record as u32)?,
+            (stream::DRAIN, _) => {
+                shadow::drain(fd, is_pipe, buffer.service(length)?, record as u32)?
+            }
+            (stream::SEND_LAST, _) => {
+                send_last(fd, buffer.service(length.min(LARGEST_LAST_RECORD))?)?
+            }
             (stream::PEEK, true) => peek_at_pipe(host, fd, buffer.service(length)?)?,
             (stream::PEEK, false) => {
                 recv(fd, buffer.service(length)?, RecvFlags::PEEK | RecvFlags::DONTWAIT)?.0
             }
             (stream::TAKE, true) => rustix::io::read(fd, buffer.service(length)?)?,
             (stream::TAKE, false) => recv(fd, buffer.service(length)?, RecvFlags::DONTWAIT)?.0,
-            (stream::RECEIVE, _) => receive_all(fd, buffer.service(length)?)?,
+            (stream::RECEIVE, _) => receive_all(fd, buffer.service(length)?, record)?,
             (stream::SEND, is_pipe) if record > 0 => {
                 let (bytes, flags) =
                     (buffer.service(length)?, SendFlags::from_bits_retain(flags as u32));
@@ -123,20 +139,32 @@ fn send_record(fd: BorrowedFd, record: &[u8], flags: SendFlags) -> io::Result<us
     Ok(sent)
 }
 
-fn receive_all(fd: BorrowedFd, into: &mut [u8]) -> io::Result<usize> {
+/// A close must not wait for the other end to read.
+fn send_last(fd: BorrowedFd, record: &[u8]) -> io::Result<usize> {
+    let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+    if let sent @ (Ok(_) | Err(Errno::PIPE)) = send(fd, record, flags) {
+        return Ok(sent?);
+    }
+    // Linux doubles what it is given.
+    set_socket_send_buffer_size(fd, socket_send_buffer_size(fd)?.max(64 << 10))?;
+    Ok(send(fd, record, flags)?)
+}
+
+fn receive_all(fd: BorrowedFd, into: &mut [u8], milliseconds: u64) -> io::Result<usize> {
+    let limit = if milliseconds == 0 { TIMEOUT } else { Duration::from_millis(milliseconds) };
     let (began, mut count) = (Instant::now(), 0);
     while count < into.len()
-        && let Some(left) = TIMEOUT.checked_sub(began.elapsed())
+        && let Some(left) = limit.checked_sub(began.elapsed())
     {
         match recv(fd, &mut into[count..], RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN) => {
                 _ = call::poll(fd.as_raw_fd(), libc::POLLIN, Some(left.as_nanos() as i64), None)
             }
-            Ok((0, _)) => break,
+            Ok((0, _)) => return Ok(count),
             outcome => count += outcome?.0,
         }
     }
-    Ok(count)
+    if count == 0 && milliseconds != 0 { errno(libc::EAGAIN) } else { Ok(count) }
 }
 
 /// It ends as a read or a write would.

@@ -1,0 +1,47 @@
+//! The host's state of a process that the runtime follows, since signals and files in memory
+//! depend on it.
+
+use core::sync::atomic::Ordering::Relaxed;
+use linux_raw_sys::general::*;
+use ratel_coordinator::members::SetGroup;
+use ratel_platform::{SysResult, syscall};
+use ratel_syscalls::{Call, Errno, Failure};
+use ratel_task::{Task, service};
+use ratel_vfs::HostCall;
+
+/// In the first process.
+pub fn begin(task: Task) {
+    let umask = syscall!(task.host, __NR_umask, 0o77).unwrap_or(0o77);
+    let _ = syscall!(task.host, __NR_umask, umask);
+    task.process().files.umask.store(umask as u32 & 0o777, Relaxed);
+    let group = syscall!(task.host, __NR_getpgid, 0).unwrap_or(0) as i32;
+    task.link().tell(SetGroup { pid: task.pid(), group });
+}
+
+/// `None` for a call that changes none of it.
+pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysResult> {
+    let [first, second, ..] = call.args.map(|it| it as u32);
+    let or = |id: u32, usual: i32| if id == 0 { usual } else { id as i32 };
+    let set_group = |pid, group| task.link().tell(SetGroup { pid, group });
+    let mut forward = || host_call.go_to_the_end().forward(call);
+    Some(match call.number as u32 {
+        __NR_umask => {
+            forward().inspect(|_| task.process().files.umask.store(first & 0o777, Relaxed))
+        }
+        __NR_setsid => forward().inspect(|_| set_group(task.pid(), task.pid())),
+        __NR_setpgid => {
+            let pid = or(first, task.pid());
+            forward().inspect(|_| set_group(pid, or(second, pid)))
+        }
+        __NR_unshare if first & CLONE_NEWPID != 0 => Err(Failure::unsupported(
+            Errno::EINVAL,
+            "a PID namespace in a signed image, or with private shared memory",
+        )),
+        __NR_setuid | __NR_setreuid | __NR_setresuid => {
+            service::without(task, forward).inspect(|_| task.forget_real_uid())
+        }
+        __NR_setgid | __NR_setregid | __NR_setresgid | __NR_setgroups | __NR_unshare
+        | __NR_setns => service::without(task, forward),
+        _ => return None,
+    })
+}

@@ -1,0 +1,102 @@
+//! Sees to it that an instruction which needs two pages of shared memory gets both at once.
+//!
+//! If another process keeps taking the first away, this one holds its pages for longer and longer.
+//! If the two are one page under two addresses, the instruction runs alone, with a copy at the second.
+
+use crate::Task;
+use core::ops::Range;
+use ratel_mm::Alias;
+use ratel_mm::map::{Access, Prot, Violation, Zone, page_floor};
+use ratel_sgx_arch::PAGE_SIZE;
+use ratel_x86::context::Registers;
+
+/// In ticks of the time-stamp counter. Each further fault doubles it, up to about 10 ms.
+const FIRST_HOLD: u64 = 20_000;
+const MOST_DOUBLINGS: u32 = 10;
+const UD2: [u8; 2] = [0x0f, 0x0b];
+
+struct Step {
+    alias: Alias,
+    /// Where the instruction is, and where its copy runs.
+    pc: u64,
+    copy: u64,
+}
+
+/// A thread's own.
+#[derive(Default)]
+pub struct LeaseFaults {
+    /// The registers at the last one, and its page.
+    last: Option<(Registers, u64, Access)>,
+    /// How many have followed it with no progress, each on another page.
+    stalls: u32,
+    /// The pc, the page that is written, and that page's other address.
+    aliased: Option<[u64; 3]>,
+    step: Option<Step>,
+}
+
+impl LeaseFaults {
+    /// Gets the first page of `range`. A signal may come first, and then the instruction faults again.
+    pub fn resolve(
+        &mut self,
+        task: Task,
+        registers: &Registers,
+        range: Range<u64>,
+        access: Access,
+    ) -> Result<(), Violation> {
+        let (space, page) = (task.kernel.space, page_floor(range.start));
+        let last = self.last.replace((*registers, page, access));
+        let stalled = last.filter(|(before, other, _)| before == registers && *other != page);
+        self.stalls = stalled.map_or(0, |_| self.stalls + 1);
+        if let Some((_, other, others_access)) = stalled
+            && [access, others_access].contains(&Access::Write)
+            && space.leased_word(other) == space.leased_word(page)
+        {
+            self.aliased = Some(if access == Access::Write {
+                [registers.rip, page, other]
+            } else {
+                [registers.rip, other, page]
+            });
+            return Ok(());
+        }
+        // The fault itself has noted work. A signal keeps the host from waiting all the same.
+        task.thread.host.take_work();
+        let outcome = space.lock_ready(range, access, true).map(drop);
+        task.thread.host.note_work();
+        if self.stalls > 1 {
+            space.hold_for(
+                task.host.random_word() % (FIRST_HOLD << self.stalls.min(MOST_DOUBLINGS)),
+            );
+        }
+        outcome.or_else(
+            |violation| if violation == Violation::NeedsLease { Ok(()) } else { Err(violation) },
+        )
+    }
+
+    /// Comes last before the thread goes back. `instruction` gives the bytes of the one at the pc.
+    pub fn begin_step(
+        &mut self,
+        task: Task,
+        pc: &mut u64,
+        instruction: impl FnOnce() -> alloc::vec::Vec<u8>,
+    ) {
+        if let Some([at, written, other]) = self.aliased.take()
+            && at == *pc
+            && let Some(alias) = task.kernel.space.begin_alias(written, other)
+        {
+            let copy = task
+                .translator_memory()
+                .share(&[&instruction()[..], &UD2].concat(), Prot::READ | Prot::EXEC)
+                .0;
+            self.step = Some(Step { alias, pc: core::mem::replace(pc, copy), copy });
+        }
+    }
+
+    /// Comes first when the thread is back in the runtime. Says whether the instruction has run.
+    pub fn end_step(&mut self, task: Task, now: &mut u64) -> bool {
+        let Some(Step { alias, pc, copy }) = self.step.take() else { return false };
+        task.kernel.space.end_alias(alias);
+        task.kernel.space.lock().unmap(Zone::Translator, copy..copy + PAGE_SIZE);
+        *now = pc + (*now - copy);
+        *now != pc
+    }
+}
