@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 import figures
-from groups import cpu, defences, manifests, operations, policies, profiling, servers, startup
+from groups import cpu, defences, manifests, operations, policies, processes, profiling, servers, startup
 from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
 
 MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
@@ -198,3 +198,22 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         rows = [row(manifests.TRUSTED, workload)]
         bound = Bound(added_milliseconds, 100, "{:+.1f} ms")
         yield verdict_on(f"{manifests.TRUSTED}: {workload}", rows, bound)
+    yield from sharing_aims(row)
+
+
+def sharing_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
+    def microseconds(result: Result) -> float | None:
+        values = figures.values(result, WITH)
+        return median(values) if values else None
+
+    def share_of_rate(result: Result) -> float | None:
+        added = cost(result)
+        return None if added is None else 1 / (1 + added)
+
+    for workload, bound in [
+        (processes.ALONE, Bound(cost, 0.05, "{:+.1%}")),
+        (processes.HANDOVER, Bound(microseconds, 30, "{:.0f} µs")),
+        (processes.NGINX, Bound(share_of_rate, 0.8, "{:.2f} of the public rate", at_least=True)),
+        (processes.START, Bound(cost, 0.05, "{:+.1%}")),
+    ]:
+        yield verdict_on(f"{processes.MEMORY}: {workload}", [row(processes.MEMORY, workload)], bound)

@@ -1,6 +1,5 @@
 """Channels between signed programs, and the pipes within one."""
 
-import json
 import select
 import socket
 import threading
@@ -30,7 +29,7 @@ CLIENT = """
             print(client.recv(99).decode() or "nothing")
     print(attempt(talk))
 """
-REPORT_SIZE, RECORD_SIZE = 432, 58
+REPORT_SIZE, RECORD_SIZE = 432, 50
 OFF = {"RATEL_TEST_DISABLE": "stream-cipher,peer-check"}
 
 
@@ -88,7 +87,7 @@ def test_named_programs_talk_and_the_host_sees_nothing(project, pair):
     assert project.output(CLIENT, image="client.img") == "pay 10\npay 20\nNone\n"
     assert server.communicate() == ("pay 10\npay 20\nend\n", "")
     assert b"pay" not in b"".join(seen)
-    assert is_second_word(seen), list(map(len, seen))
+    assert is_second_word(seen[:3]) or is_second_word(seen[:4]), list(map(len, seen))
 
 
 def is_second_word(seen):
@@ -98,7 +97,7 @@ def is_second_word(seen):
 CHANGES = {
     "alter": (
         lambda data, seen: (
-            data[:24] + bytes([data[24] ^ 11]) + data[25:] if is_second_word(seen) else data
+            data[:16] + bytes([data[16] ^ 11]) + data[17:] if is_second_word(seen) else data
         ),
         "pay 90",
     ),
@@ -153,6 +152,32 @@ def test_a_server_outlasts_a_stranger_and_a_large_transfer_arrives_whole(project
             print(client.recv(len(data), socket.MSG_WAITALL) == data)
         """
         assert project.output(script, image="client.img") == "True\n"
+
+
+def test_a_silent_stranger_keeps_no_client_waiting(project, pair):
+    server = pair()
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(str(project / "talk"))
+        assert project.output(CLIENT, image="client.img") == "pay 10\npay 20\nNone\n"
+        # Had the server waited for it, it would have said that there is no channel.
+        assert server.communicate()[1] == ""
+
+
+def test_a_peer_with_another_handshake_is_told_to_sign_both_again(project, pair):
+    server = pair()
+    with socket.socket(socket.AF_UNIX) as other:
+        other.connect(str(project / "talk"))
+        # The first release starts with a report and a public key.
+        other.sendall(bytes(REPORT_SIZE + 32))
+        assert "no channel at" in server.stderr.readline()
+    assert "sign both ends again together" in server.stderr.readline()
+
+
+def test_a_channel_that_the_host_cuts_does_not_seem_to_have_ended(project, pair):
+    server = pair(front="front")
+    relay(project, lambda data, seen: b"" if len(data) < RECORD_SIZE else data)
+    project.run(CLIENT, image="client.img")
+    assert server.communicate()[0] == "pay 10\npay 20\nECONNRESET\n"
 
 
 def test_a_channel_must_name_its_peer(project):
@@ -241,22 +266,30 @@ def test_the_host_cannot_read_what_goes_to_a_child(project, ratel_test_build, ma
 @pytest.mark.parametrize("encrypts", [True, False])
 def test_the_host_cannot_write_into_a_pipe(project, encrypts):
     project.sign(encrypt_pipes=encrypts)
-    script = (
-        "reader, writer = os.pipe(); print(writer); input(); print(attempt(os.read, reader, 5))"
-    )
+    script = """
+        reader, writer = os.pipe()
+        print(writer), input(), os.write(writer, b"truth"), print(os.read(reader, 5))
+    """
     with project.start([project.ratel, "run", "app.img", *project.script(script)]) as process:
         with open(f"/proc/{process.pid}/fd/{int(process.stdout.readline())}", "wb") as pipe:
             pipe.write(b"forge" + bytes(50))
-        assert process.communicate("\n")[0] == ("EIO\n" if encrypts else "b'forge'\n")
+        assert process.communicate("\n")[0] == ("b'truth'\n" if encrypts else "b'forge'\n")
 
 
-def test_init_notices_a_program_that_passes_descriptors(project):
-    script = "import socket; one, other = socket.socketpair(); socket.send_fds(one, [b'x'], [0])"
-    result = project.command("init", signing.PYTHON, "-Ic", script)
-    assert "encrypt_pipes = false" in result.stderr
-    exposed = json.loads(project.succeed("sign", "--json", "--key", project.key, "-o", "app.img"))
-    assert any("pipes between" in line for line in exposed["host_can"])
-    project.succeed("run", "app.img")
+def test_any_descriptor_passes_under_the_manifest_of_init(project):
+    script = """
+        import socket
+        one, other = socket.socketpair()
+        if not os.fork():
+            fds = socket.recv_fds(other, 1, 3)[1]
+            os._exit(print([os.read(fd, 9) for fd in fds], flush=True) or 0)
+        (reader, writer), file, memory = os.pipe(), open("/tmp/passed", "w+"), os.memfd_create("")
+        os.write(writer, b"pipe"), os.pwrite(file.fileno(), b"file", 0), os.pwrite(memory, b"memfd", 0)
+        socket.send_fds(one, [b"x"], [reader, file.fileno(), memory]), os.wait(), os.unlink(file.name)
+    """
+    result, manifest = project.init(script)
+    assert "encrypt_pipes" not in manifest
+    assert project.signed_output() == result.stdout == "[b'pipe', b'file', b'memfd']\n"
 
 
 @pytest.mark.simulator

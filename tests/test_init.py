@@ -62,21 +62,19 @@ def test_an_interrupted_server_still_gets_its_manifest(project, number):
     assert interrupt("run", "app.img") == 3
 
 
-@pytest.mark.parametrize("forks", [True, False])
-@pytest.mark.by_default("True")
-def test_public_shared_memory_is_named_if_it_is_needed(project, forks):
-    script = f"""
-import mmap
-memory = mmap.mmap(-1, 4096)
-if {forks} and os.fork():
-    os.wait(), print(memory[0]), os._exit(sys.stdout.flush() or 0)
-memory[0] = 7
-"""
-    result, manifest = project.init(script)
-    assert ("needs public shared memory" in result.stderr) == forks
-    assert ("the host can read and change all" in result.stderr) == forks
-    assert (manifest["shared_memory"] == "public") == forks
-    assert project.signed_output() == result.stdout == ("7\n" if forks else "")
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_shared_memory_is_never_made_public_unasked(project, version):
+    script = """
+        import mmap
+        memory = mmap.mmap(-1, 4096)
+        if os.fork():
+            os.wait(), print(memory[0]), os._exit(sys.stdout.flush() or 0)
+        memory[0] = 7
+    """
+    result, manifest = project.init(script, "--sgx", version)
+    assert ("SGX1 cannot keep from the host" in result.stderr) == (version == "1")
+    assert manifest["shared_memory"] == "private"
+    assert version == "1" or project.signed_output() == result.stdout == "7\n"
 
 
 def test_what_the_run_makes_in_tmp_stays_private(project):

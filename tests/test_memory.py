@@ -143,7 +143,8 @@ def test_public_memory_is_shared_with_other_processes(compile_c, start_ratel, sg
 @pytest.mark.parametrize(
     ("options", "prot", "errno", "phrase"),
     [
-        (PRIVATE, "PROT_WRITE", "EBUSY", "try --shared-memory public"),
+        ([*PRIVATE, "--sgx", "1"], "PROT_WRITE", "EBUSY", "on SGX1, where the host could hide"),
+        (PRIVATE, "PROT_EXEC", "EPERM", "code in a file in memory"),
         ([], "PROT_EXEC", "EPERM", "executable public memory"),
     ],
 )

@@ -81,8 +81,9 @@ def test_only_touched_pages_are_sent(attack, sgx, tmp_path):
         ("alter=1", "failed attestation"),
         ("alter=2", "was altered"),
         (f"alter={IN_THE_DATA}", "was altered"),
-        ("alter-answer=0", "failed attestation"),
-        ("alter-answer=1", "was altered"),
+        ("alter-answer=0", "this version of the handshake"),
+        ("alter-answer=1", "failed attestation"),
+        ("alter-answer=2", "was altered"),
         (f"drop={IN_THE_DATA}", "out of place"),
         (f"repeat={IN_THE_DATA}", "out of place"),
         (f"swap={IN_THE_DATA}", "out of place"),
@@ -221,6 +222,7 @@ def test_statistics_are_the_first_processs(program, run_ratel):
 )
 def test_a_child_is_told_that_it_cannot_share(mapping, program, run_ratel, sgx, tmp_path):
     (tmp_path / "file").write_text("old")
+    options = ["--sgx", "1"] if "ANONYMOUS" in mapping else sgx
     body = f"""
         volatile char *shared = {mapping};
         *shared = 1;
@@ -229,7 +231,7 @@ def test_a_child_is_told_that_it_cannot_share(mapping, program, run_ratel, sgx, 
         dprintf(2, "so far so good\\n");
         IN_FORK(_exit(*shared));
         SHOW(*shared)"""
-    result = run_ratel([program(body)], [*sgx, *PRIVATE])
+    result = run_ratel([program(body)], [*options, *PRIVATE])
     assert result.stdout == f"fork: 0\nfork: 0\nfork: -{signal.SIGBUS}\n*shared = 1\n"
     assert result.stderr.startswith("so far so good\nratel: a child process cannot use")
     assert HINT in result.stderr
@@ -259,10 +261,3 @@ def test_a_second_process_cannot_map_the_same_file(
     assert run_ratel([mapper(second)], PRIVATE).status == 0
 
 
-def test_system_v_memory_is_refused(program, run_ratel):
-    body = """
-        int segment = shmget(IPC_PRIVATE, 1, 0600), failed = SHOW(shmat(segment, 0, 0)) == -1;
-        return shmctl(segment, IPC_RMID, 0) + failed"""
-    result = run_ratel([program(body)], PRIVATE)
-    assert (result.status, result.stdout) == (1, "shmat(segment, 0, 0) = ENOSYS\n")
-    assert HINT in result.stderr

@@ -140,17 +140,21 @@ def redis(scratch: Scratch) -> Measure:
     return under_load(scratch, lambda port: [*command, "--port", str(port)], script)
 
 
-def nginx(scratch: Scratch) -> Measure:
+def nginx(scratch: Scratch, name: str = "nginx.conf") -> Measure:
     page = random.Random(1).randbytes(512).hex()
     scratch.file("index.html", page.encode())
 
     def command(port: int) -> Command:
-        settings = (WORKLOADS / "nginx.conf").read_bytes().replace(b"PORT", b"%d" % port)
+        settings = (WORKLOADS / name).read_bytes().replace(b"PORT", b"%d" % port)
         options = ["-p", str(scratch.directory), "-c", scratch.file("nginx.conf", settings)]
         return [installed("nginx"), *options, "-e", "stderr"]
 
     request = "GET /index.html HTTP/1.1\r\nHost: localhost\r\n\r\n"
     return under_load(scratch, command, [(request, "HTTP/1.1 200 OK\r\n", f"\r\n\r\n{page}")])
+
+
+def nginx_with_workers(scratch: Scratch) -> Measure:
+    return nginx(scratch, "nginx-workers.conf")
 
 
 ROWS = [

@@ -70,6 +70,8 @@ const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
 
 const EXEC_NOTE: &str = "the file must be readable; set-user-ID bits and file capabilities have no \
     effect";
+const PRIVATE_NOTE: &str = "with private shared memory, it is answered inside";
+const IPC_NOTE: &str = "a signed image needs `host_ipc` in its manifest";
 const KEY_NOTE: &str = "the host's kernel holds the keys, in the clear";
 const OWN_PROCESS: &str = "on the caller's own process; another gets EPERM";
 const RING: &str = "requests in the ring would bypass every check";
@@ -135,7 +137,7 @@ syscalls! {
         293 pipe2(Out(&FD_PAIR), Named(&FD_FLAGS)) => Zero, OwnThread [EMFILE ENFILE ENOPKG];
         284 eventfd(Uint) => FreshFd, Anywhere [EMFILE ENFILE ENODEV];
         290 eventfd2(Uint, Named(&FD_FLAGS)) => FreshFd, Anywhere [EMFILE ENFILE ENODEV];
-        319 memfd_create(Text(250), FLAGS) => FreshFd, OwnThread;
+        319 memfd_create(Text(250), FLAGS) => FreshFd, OwnThread.note(PRIVATE_NOTE);
         72 fcntl(Fd, Named(&variants::FCNTL)) => Zero, OwnThread.shaped_by(variants::fcntl)
             .note("unknown commands get EINVAL");
         16 ioctl(Fd, Named(&ioctls::IOCTL)) => Zero, OwnThread.shaped_by(ioctls::ioctl)
@@ -361,19 +363,20 @@ syscalls! {
         324 membarrier(Int, FLAGS, Int) => NUMBER, AddressSpace [EINVAL];
 
         // Message queues, semaphores and shared memory
-        29 shmget(Int, Size, Mode) => NUMBER, OwnThread;
+        29 shmget(Int, Size, Mode) => NUMBER, OwnThread.note(PRIVATE_NOTE);
         31 shmctl(Int, Int) => NUMBER, OwnThread.shaped_by(variants::shmctl);
-        68 msgget(Int, Mode) => NUMBER, OwnThread;
+        68 msgget(Int, Mode) => NUMBER, OwnThread.note(IPC_NOTE);
         69 msgsnd(Int, array(ToHost, 2, 1, Reject(i32::MAX as u32), Content::Queued), Size, FLAGS)
             => Zero, OwnThread;
         70 msgrcv(Int, Buffer(FromHost, shape::Buffer::bytes(2, Content::Queued)), Long, Long,
             FLAGS) => Count, OwnThread;
         71 msgctl(Int, Int) => NUMBER, OwnThread.shaped_by(variants::msgctl);
-        64 semget(Int, Int, Mode) => NUMBER, OwnThread;
+        64 semget(Int, Int, Mode) => NUMBER, OwnThread.note(IPC_NOTE);
         65 semop(Int, SEM_OPS, Uint) => Zero, OwnThread;
         220 semtimedop(Int, SEM_OPS, Uint, In(&TIMESPEC)) => Zero, OwnThread;
         240 mq_open(PATH_TEXT, Named(&OPEN), Mode, In(&MQ_LIMITS)) => FreshFd, OwnThread
-            .shaped_by(variants::mq_open);
+            .shaped_by(variants::mq_open)
+            .note(IPC_NOTE);
         241 mq_unlink(PATH_TEXT) => Zero, OwnThread;
         242 mq_timedsend(Fd, sends(2, 1 << 24), Size, Uint, In(&TIMESPEC)) => Zero, OwnThread;
         243 mq_timedreceive(Fd, receives(2), Size, Out(&NATURAL), In(&TIMESPEC))
@@ -431,7 +434,7 @@ syscalls! {
             .note("pages still come in on first touch; SGX never swaps them out in the clear");
         152 munlockall() => Zero, AddressSpace;
         30 shmat(Int, Hex, FLAGS) => Address, AddressSpace
-            .note("needs public shared memory; the segment is never executable");
+            .note("the segment is never executable");
         67 shmdt(Hex) => Zero, AddressSpace;
         310 process_vm_readv(Int, Vector(FromHost, 2), Size, Hex, Size, Hex) => Count, AddressSpace
             .note(OWN_PROCESS);

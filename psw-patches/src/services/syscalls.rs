@@ -109,7 +109,7 @@ pub fn serve(
     if let Some(watcher) = host.watcher.as_ref().filter(|it| it.is_for_init)
         && let Some((kind, name)) = watch::communication(&resolved)
     {
-        watcher.send(kind, name.into());
+        watcher.send(kind, name);
     }
     if host.recording.rings.is_some() {
         buffer.set(area::COPIED, resolved.bytes_copied(&request, outcome.result));

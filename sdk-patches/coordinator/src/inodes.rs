@@ -409,6 +409,22 @@ impl Request for Resize {
     }
 }
 
+/// Says of each page whether the file has it.
+#[derive(Serialize, Deserialize)]
+pub struct Residency {
+    pub id: Id,
+    pub pages: Range<u64>,
+}
+
+impl Request for Residency {
+    type Reply = Vec<u8>;
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Vec<u8>> {
+        let pages = &state.inodes.get(self.id).pages;
+        Ok(self.pages.clone().map(|number| pages.contains_key(&number).into()).collect())
+    }
+}
+
 /// Makes a hole.
 #[derive(Serialize, Deserialize)]
 pub struct Punch {

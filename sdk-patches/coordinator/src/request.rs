@@ -99,7 +99,7 @@ messages! {
     members { Admit, Inherit, Abandon, Leave, Reap, HasChild, SetThread, SetGroup, Notices, Ping }
     signals { Group, Announce, Claim, Pause, Kill, Signalled, Continued }
     objects { Open, Release, IsOnlyHolder, Get, Put }
-    inodes { Create, Find, Change, Remove, Rename, Link, List, Read, Write, Resize, Punch }
+    inodes { Create, Find, Change, Remove, Rename, Link, List, Read, Write, Resize, Residency, Punch }
     leases { Map, Acquire, Return }
     futexes { Wait, Wake }
     locks { Lock, Conflict, Convert }

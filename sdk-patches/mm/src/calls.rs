@@ -6,7 +6,7 @@ use alloc::{format, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{ProbePublic, ProbeView, PunchPublic, PunchView};
-use ratel_coordinator::inodes::Punch;
+use ratel_coordinator::inodes::{Punch, Residency};
 use ratel_platform::{Host, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
@@ -197,6 +197,12 @@ fn residency(caller: UserMemory, range: Range<u64>) -> Result<Vec<u8>, Errno> {
     let memory = caller.space.lock();
     let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
     let (start, len) = (range.start, size(&intersect(mapped, &range)));
+    if let Some((id, offset)) = memory.leased_word(start) {
+        return caller
+            .space
+            .link
+            .ask(Residency { id, pages: offset / PAGE_SIZE..(offset + len) / PAGE_SIZE });
+    }
     let view = region.backing.file().and_then(|it| Some((it.file.view()?, it.offset_of(start))));
     let host = caller.host();
     let probe = match (&region.backing, view) {

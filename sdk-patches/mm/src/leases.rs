@@ -13,7 +13,9 @@ use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
 
 /// In ticks of the time-stamp counter: long enough for the thread to get back to its instruction.
-const SHORTEST_HOLD: u64 = 10_000;
+const SHORTEST_HOLD: u64 = 20_000;
+/// About what the shortest sleep takes.
+const LONGEST_SPIN: u64 = 150_000;
 
 /// A copy of a page at a second address, for one instruction that needs it at both.
 pub struct Alias {
@@ -98,7 +100,14 @@ impl AddressSpace {
         // A grant is counted under the lock, before its hold is set.
         drop(self.lock());
         let end = self.held_until.load(Relaxed);
-        self.host.spin_until(|| (self.ticks() >= end).then_some(()));
+        while self.ticks() < end {
+            // To yield would give the program, which may be spinning, a whole time slice.
+            if end.saturating_sub(self.ticks()) > LONGEST_SPIN {
+                self.host.pause(0)
+            } else {
+                core::hint::spin_loop()
+            }
+        }
         let unless_aliased = || Some(self.lock()).filter(|_| self.aliases.load(SeqCst) == 0);
         self.host.spin_until(unless_aliased).recall(mapping, pages, keeps_reading);
     }

@@ -149,6 +149,10 @@ impl CallingTask for Kernel {
         admission::announce(task, task.pid(), &info);
     }
 
+    fn raise(&'static self, signal: u32) {
+        signals::send::raise(self.current(), Signal::new(signal.into()).expect("it is a constant"));
+    }
+
     fn kill(&'static self) {
         signals::kill_for_host(self.current());
     }

@@ -75,6 +75,8 @@ pub trait CallingTask: Any + Sync {
     fn member(&'static self) -> u64;
     /// A write has found no reader, so the host's SIGPIPE is true.
     fn expect_sigpipe(&'static self);
+    /// Sends the calling thread a signal, as the kernel does with a failed write.
+    fn raise(&'static self, signal: u32);
     /// Ends the process as by SIGKILL, because the host has cut its input short.
     fn kill(&'static self);
     /// Handles the thread's pending work, and says whether a wait must end for a signal.

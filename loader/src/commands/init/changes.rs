@@ -233,7 +233,8 @@ impl Classifier<'_> {
     }
 
     fn is_temporary(&self, path: &Path) -> bool {
-        self.history.usage(path).is_new && !self.is_there(path)
+        let usage = self.history.usage(path);
+        usage.is_new && !self.is_there(path) || usage.is_own_socket
     }
 
     /// Those of the things directly in [`SCRATCH`] that the program makes for itself.

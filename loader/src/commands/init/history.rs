@@ -44,8 +44,10 @@ pub struct Usage {
     pub is_run: bool,
     /// A directory that the program would have made.
     pub is_ensured: bool,
-    /// A socket or a FIFO.
+    /// A socket or a FIFO by which other programs may reach the run.
     pub is_node: bool,
+    /// A socket that the run has both bound and connected to.
+    pub is_own_socket: bool,
     /// Whether its name or its contents are other than before the run.
     pub is_changed: bool,
 }
@@ -95,7 +97,7 @@ fn has_changed_since(found: &Metadata, started: Duration) -> bool {
 impl History {
     pub fn of(events: &[Event], plan: &Plan, started: Duration) -> Self {
         let (mut history, root, standard) = (Self::default(), &plan.root, Tree::standard());
-        let mut cleared = Paths::new();
+        let (mut cleared, mut connected) = (Paths::new(), Paths::new());
         for event in events {
             let mut paths = event.path.split(|byte| *byte == 0).map(|path| seen_from(root, path));
             let Some(path) = paths.next().flatten() else { continue };
@@ -105,6 +107,7 @@ impl History {
                 Use::HostIpc | Use::BindPort | Use::ConnectPort => {}
                 Use::AttachSegment => history.attaches_segment = true,
                 Use::Overwrite => history.ciphertext = Some(path),
+                Use::ConnectSocket => _ = connected.insert(real(&path)),
                 Use::Clear => _ = cleared.insert(real(&path)),
                 Use::Miss => _ = history.misses.insert(real(&path)),
                 Use::Move => history
@@ -125,6 +128,8 @@ impl History {
         history.own_ports = &ports(Use::BindPort) & &ports(Use::ConnectPort);
         history.misses.retain(|path| !history.paths.contains_key(path));
         for (path, usage) in &mut history.paths {
+            usage.is_own_socket = usage.is_node && connected.contains(path);
+            usage.is_node &= !usage.is_own_socket;
             usage.is_renamed |= usage.is_new && cleared.contains(path);
             usage.is_changed = usage.is_new
                 || match root.on_host(path).symlink_metadata() {

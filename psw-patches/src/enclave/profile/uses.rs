@@ -41,4 +41,6 @@ pub enum Use {
     /// In place of the path, these have the number of a TCP port on a loopback address.
     BindPort,
     ConnectPort,
+    /// The run has connected to the Unix socket there.
+    ConnectSocket,
 }

@@ -124,7 +124,7 @@ pub(crate) fn intended_uses(request: &Call, buffer: &[u8]) -> Uses {
 }
 
 /// What a call that may have failed shows of how processes talk to each other.
-pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, String)> {
+pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, PathBuf)> {
     let Call { number, args } = resolved.call();
     let ipc =
         |bit| host_ipc::NAMES.iter().find(|it| it.1 == bit).map(|it| (Use::HostIpc, it.0.into()));
@@ -134,6 +134,15 @@ pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, String)> {
         libc::SYS_add_key | libc::SYS_request_key | libc::SYS_keyctl => {
             return ipc(host_ipc::KEYRINGS);
         }
+        libc::SYS_connect if let [1, 0, path @ ..] = resolved.addresses().next()? => {
+            return Some((
+                Use::ConnectSocket,
+                absolute(
+                    libc::AT_FDCWD,
+                    path.split(|it| *it == 0).next().filter(|it| !it.is_empty())?,
+                )?,
+            ));
+        }
         libc::SYS_bind => Use::BindPort,
         libc::SYS_connect => Use::ConnectPort,
         _ => return None,
@@ -141,7 +150,7 @@ pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, String)> {
     let is_stream =
         || call::examine(args[0] as i32, |fd| socket_type(fd) == Ok(SocketType::STREAM));
     let port = ratel_syscalls::local_port(resolved.addresses().next()?)?;
-    (port != 0 && is_stream()).then(|| (kind, port.to_string()))
+    (port != 0 && is_stream()).then(|| (kind, port.to_string().into()))
 }
 
 impl Watcher {

@@ -8,19 +8,20 @@ use ratel_coordinator::inodes::{Attributes, Change, Find, Key, List, Punch, Resi
 use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
 use ratel_mm::memory_file::{MemoryInode, MemoryMapping};
-use ratel_platform::{Stat, SysResult, saved_fields};
+use ratel_platform::{Stat, SysResult, saved_fields, syscall};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 use ratel_vfs::directory::Entry;
 use ratel_vfs::{Caller, Descriptor, Executable, File, HostCall, KernelFile, LockKey, Request};
 use ratel_vfs::{Transfer, descriptor_calls, io};
+use zerocopy::IntoBytes;
 
 /// The longest name of a memfd file.
 const LONGEST_NAME: usize = 249;
 
 #[derive(Clone)]
 pub struct MemoryFile {
-    /// For the list of maps.
-    path: Vec<u8>,
+    /// As `/proc` shows it.
+    pub path: Vec<u8>,
     inode: Arc<MemoryInode>,
 }
 
@@ -64,7 +65,23 @@ fn reload_copies(cx: &Caller, inode: &MemoryInode, offsets: Range<u64>) {
     }
 }
 
+/// RLIMIT_FSIZE
+fn size_limit(cx: &Caller) -> Option<u64> {
+    let mut limits = [u64::MAX; 2];
+    syscall!(cx.host, __NR_prlimit64, 0, RLIMIT_FSIZE, 0, limits.as_mut_bytes()).ok()?;
+    Some(limits[0]).filter(|soft| *soft != u64::MAX)
+}
+
+fn too_large(cx: &Caller) -> Errno {
+    cx.task.raise(SIGXFSZ);
+    Errno::EFBIG
+}
+
 pub fn resize(cx: &Caller, inode: &MemoryInode, size: u64, only_grows: bool) -> Result<(), Errno> {
+    let grows = || size > cx.link().get(Find { key: Key::Id(inode.0.id), holds: false }).size;
+    if size_limit(cx).is_some_and(|limit| size > limit && grows()) {
+        return Err(too_large(cx));
+    }
     write_back_copies(cx, inode);
     cx.link().ask(Resize { id: inode.0.id, size, only_grows, now: attributes::now(cx)? })?;
     reload_copies(cx, inode, 0..u64::MAX);
@@ -142,7 +159,14 @@ impl File for MemoryFile {
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         write_back_copies(cx, &self.inode);
         let now = attributes::now(cx)?;
-        let write = |bytes: &[u8], offset| self.inode.write(offset, bytes, now);
+        let limit = size_limit(cx);
+        let write = |bytes: &[u8], offset: Option<u64>| {
+            let start = || offset.unwrap_or_else(|| self.attributes(cx).size);
+            match limit.map_or(u64::MAX, |limit| limit.saturating_sub(start())) {
+                0 => Err(too_large(cx)),
+                room => self.inode.write(offset, &bytes[..bytes.len().min(room as usize)], now),
+            }
+        };
         Ok(io::write_by_offset(cx, fd, from, write, |range| reload_copies(cx, &self.inode, range))?)
     }
 

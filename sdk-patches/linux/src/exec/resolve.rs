@@ -5,6 +5,7 @@ use alloc::{format, string::String, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
 use ratel_catalog::walk::Node;
+use ratel_fs::memory::MemoryFile;
 use ratel_mm::executable::{self, Elf, Executable, Unfit};
 use ratel_mm::view;
 use ratel_platform::{HostFd, saved_fields, shown, syscall};
@@ -159,7 +160,10 @@ fn open(task: Task, path: &[u8], follow: bool) -> Result<(KernelFile, Vec<u8>), 
     }
     let (file, on_host) =
         match found.file_system.open_executable(cx, &found).map_err(Problem::Os)? {
-            Inside(file) => (file, Vec::new()),
+            Inside(file) => match file.descriptor().downcast::<MemoryFile>() {
+                Some(in_memory) => return Ok((file, in_memory.path.clone())),
+                None => (file, Vec::new()),
+            },
             OnHost(path, held) => open_on_host(task, &path, follow || held.is_some())?,
         };
     // Without /proc the host cannot tell the real path.

@@ -15,7 +15,7 @@ use crate::{Host, Loader, Mutex, Saver, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, sync::Arc, vec, vec::Vec};
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use core::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 use linux_raw_sys::general::{__NR_clock_gettime, CLOCK_MONOTONIC};
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{ReceiveReply, SendRequest, Sleep, Wake, timeout};
@@ -62,7 +62,8 @@ pub struct Link {
     /// How many [`Export`]s have begun, and how many have ended.
     exports: [AtomicU64; 2],
 
-    has_left: AtomicBool,
+    /// The index of the thread that is ending the process, plus 1.
+    leaver: AtomicUsize,
 }
 
 /// A request whose reply has not been taken. Until then its thread can only [`Link::tell`].
@@ -90,7 +91,7 @@ impl Link {
             grants: 0.into(),
             exports: Default::default(),
 
-            has_left: false.into(),
+            leaver: 0.into(),
         }))
     }
 
@@ -182,7 +183,7 @@ impl Link {
 
     fn cut_off(&self, errno: Errno) -> ! {
         // Another thread is ending the process, and the coordinator may have ended first.
-        while self.has_left.load(Relaxed) {
+        while ![0, self.host.thread().index + 1].contains(&self.leaver.load(Relaxed)) {
             self.host.call_unchecked(Sleep::default());
         }
         self.host.end_run(format_args!(
@@ -270,7 +271,7 @@ impl Link {
     /// The process's last request.
     pub fn leave(&'static self, wait_status: u32, is_hosts_doing: bool) {
         if self.coordinator().is_some()
-            && !self.has_left.swap(true, Relaxed)
+            && self.leaver.swap(self.host.thread().index + 1, Relaxed) == 0
             && self.get(Leave { member: self.member, wait_status, is_hosts_doing })
         {
             // The run is over only when the coordinator's process is too.

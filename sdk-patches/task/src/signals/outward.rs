@@ -2,7 +2,7 @@
 //! believe it, and so that one which is killed or stopped keeps no page of shared memory.
 
 use super::send::Sending;
-use super::{Signal, admission, is_own_id};
+use super::{DefaultAction, Signal, admission, is_own_id};
 use crate::{Task, lifecycle};
 use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::{__NR_kill, SIGKILL, SIGSTOP};
@@ -50,7 +50,15 @@ pub(super) fn send(
     } else {
         link.get(Group { selector: target, sender: task.pid() })
     };
-    let (own, others): (Vec<_>, _) = members.into_iter().partition(|pid| is_own_id(task, *pid));
+    // A `vfork` child's thread has its parent's id.
+    let is_own = |pid: &i32| *pid == task.pid() || !task.is_vfork_child() && is_own_id(task, *pid);
+    let (own, others): (Vec<_>, _) = members.into_iter().partition(is_own);
+    // Whether one of these stops its target is up to the target.
+    let may_stop =
+        signal != Signal::STOP && signal.default_action() == DefaultAction::Stop && target > 0;
+    if may_stop {
+        pause(task, target, signal);
+    }
     let mut has_reached_one = false;
     for pid in others {
         if !matches!(signal, Signal::KILL | Signal::STOP) {
@@ -88,6 +96,9 @@ pub(super) fn send(
             forward()
         }
     };
+    if may_stop {
+        link.tell(Signalled(target));
+    }
     match outcome {
         // They have died by themselves, and have been reaped already.
         Err(Failure::Errno(Errno::ESRCH)) if has_reached_one => Ok(0),

@@ -41,7 +41,12 @@ pub fn kill_process(task: Task) {
     let _ = post(task, SigInfo::sent(Signal::KILL, SI_USER as i32, 0, 0), None);
 }
 
-/// The same, when the host has brought that about.
+pub(crate) fn raise(task: Task, signal: Signal) {
+    let info = SigInfo::sent(signal, SI_USER as i32, task.pid(), task.real_uid());
+    let _ = post(task, info, Some(task.thread.tid()));
+}
+
+/// [`kill_process`], when the host has brought that about.
 pub fn kill_for_host(task: Task) {
     admission::blame_host(task, Signal::KILL, true);
     kill_process(task);
