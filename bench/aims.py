@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from statistics import median
 
 import figures
-from groups import cpu, defences, manifests, operations, policies, processes, profiling, servers, startup
+from groups import (
+    cpu,
+    defences,
+    manifests,
+    operations,
+    policies,
+    processes,
+    profiling,
+    servers,
+    startup,
+)
 from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
 
 MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
@@ -208,7 +218,7 @@ def sharing_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
 
     def share_of_rate(result: Result) -> float | None:
         added = cost(result)
-        return None if added is None else 1 / (1 + added)
+        return None if added is None else 1 + added
 
     for workload, bound in [
         (processes.ALONE, Bound(cost, 0.05, "{:+.1%}")),
@@ -216,4 +226,6 @@ def sharing_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
         (processes.NGINX, Bound(share_of_rate, 0.8, "{:.2f} of the public rate", at_least=True)),
         (processes.START, Bound(cost, 0.05, "{:+.1%}")),
     ]:
-        yield verdict_on(f"{processes.MEMORY}: {workload}", [row(processes.MEMORY, workload)], bound)
+        yield verdict_on(
+            f"{processes.MEMORY}: {workload}", [row(processes.MEMORY, workload)], bound
+        )

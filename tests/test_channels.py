@@ -284,8 +284,10 @@ def test_any_descriptor_passes_under_the_manifest_of_init(project):
             fds = socket.recv_fds(other, 1, 3)[1]
             os._exit(print([os.read(fd, 9) for fd in fds], flush=True) or 0)
         (reader, writer), file, memory = os.pipe(), open("/tmp/passed", "w+"), os.memfd_create("")
-        os.write(writer, b"pipe"), os.pwrite(file.fileno(), b"file", 0), os.pwrite(memory, b"memfd", 0)
-        socket.send_fds(one, [b"x"], [reader, file.fileno(), memory]), os.wait(), os.unlink(file.name)
+        os.write(writer, b"pipe"), os.pwrite(file.fileno(), b"file", 0)
+        os.pwrite(memory, b"memfd", 0)
+        socket.send_fds(one, [b"x"], [reader, file.fileno(), memory])
+        os.wait(), os.unlink(file.name)
     """
     result, manifest = project.init(script)
     assert "encrypt_pipes" not in manifest

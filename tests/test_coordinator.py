@@ -104,7 +104,8 @@ def test_the_host_finds_no_secret_in_what_a_child_sends(project, sign_without, d
     for name, way in WAYS.items():
         text = way + "\nchild(lambda: send(SECRET) and 0), os.wait(), print(receive() == SECRET)"
         result = project.run(script(text), env=SEEK)
-        assert (result.stdout, "found the secret" in result.stderr) == ("True\n", not defended), name
+        is_found = "found the secret" in result.stderr
+        assert (result.stdout, is_found) == ("True\n", not defended), name
 
 
 @pytest.mark.parametrize("behaviour", ["alter-request=0", "drop-request=0"])
@@ -267,7 +268,8 @@ def test_the_host_cannot_take_the_place_of_a_server(project, sign_without, defen
         attempt(lambda: socket.create_connection(address).send(SECRET))
     """
     with start(project, text) as process:
-        with socket.create_server(("127.0.0.1", int(process.stdout.readline()))) as impostor:
+        port = int(process.stdout.readline())
+        with socket.create_server(("127.0.0.1", port)) as impostor:
             process.communicate("\n")
             assert impostor.accept()[0].recv(99) == (bytes(12) if defended else b"qx7-password")
 
@@ -303,7 +305,8 @@ def test_queues_are_denied_unless_the_manifest_lists_them(project):
         print((queue := libc.msgget(0, 0o600)) >= 0 and libc.msgctl(queue, 0, None))
     """
     watched, manifest = project.init(text)
-    assert 'host_ipc = ["message_queues"]' in watched.stderr and "host_ipc" not in manifest
+    assert 'host_ipc = ["message_queues"]' in watched.stderr
+    assert "host_ipc" not in manifest
     project.sign()
     result = project.run(text)
     assert (result.stdout, 'host_ipc = ["message_queues"]' in result.stderr) == ("False\n", True)
@@ -460,3 +463,81 @@ def test_nginx_in_front_of_gunicorn_keeps_its_secret_under_the_manifest_of_init(
     project.sign_as_is()
     project.environment = project.environment | SEEK
     assert "found the secret" not in serve("run", "app.img")
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"), [("lambda *_: None", (0, "b''\n")), ("signal.SIG_IGN", (-9, ""))]
+)
+def test_ctrl_c_ends_a_stream_only_for_a_reader_that_has_caught_it(project, action, expected):
+    project.sign(signals=["SIGINT"])
+    text = f"""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        reader, writer = os.pipe()
+        pid = child(signal.pause)
+        signal.signal(signal.SIGINT, {action}), os.close(writer)
+        print(pid, flush=True), print(os.read(reader, 1))
+    """
+    with start(project, text) as process:
+        for pid in process.pid, int(process.stdout.readline()):
+            os.kill(pid, signal.SIGINT)
+        output = process.communicate()[0]
+        assert (process.returncode, output) == expected
+
+
+@pytest.mark.parametrize("end", ["0", "os.kill(os.getpid(), 9)", "signal.pause()"])
+def test_a_child_that_dies_with_its_parent_keeps_its_pages_and_ends_its_streams(project, end):
+    project.sign()
+    text = f"""
+        import ctypes
+        memory, (reader, writer), (ready, tell) = mmap.mmap(-1, 1), os.pipe(), os.pipe()
+        def dependent():
+            ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGKILL))
+            memory[0] = 5
+            os.write(tell, b"x"), signal.pause()
+        def parent():
+            child(dependent), os.read(ready, 1), os.write(writer, b"x")
+            return {end}
+        pid = child(parent)
+        os.close(writer), os.read(reader, 1)
+        if "pause" in {end!r}:
+            os.kill(pid, 9)
+        print(os.read(reader, 1), memory[0])
+    """
+    assert project.output(script(text)) == "b'' 5\n"
+
+
+def test_a_passed_epoll_descriptor_reports_what_its_sender_watches(project):
+    project.sign()
+    text = """
+        import select
+        one, other = socket.socketpair()
+        def receive():
+            fd = socket.recv_fds(other, 1, 1)[1][0]
+            print(select.epoll.fromfd(fd).poll() == [(one.fileno(), select.EPOLLOUT)], flush=True)
+        child(receive)
+        (epoll := select.epoll()).register(one, select.EPOLLOUT)
+        socket.send_fds(one, [b"x"], [epoll.fileno()]), os.wait()
+    """
+    assert project.output(script(text)) == "True\n"
+
+
+def test_a_watch_of_another_process_does_not_keep_epoll_from_timing_out(project):
+    project.sign()
+    text = """
+        import select
+        epoll, (reader, writer) = select.epoll(), os.pipe()
+        child(lambda: epoll.register(writer, select.EPOLLOUT)), os.wait()
+        print(epoll.poll(0.05))
+    """
+    assert project.output(script(text)) == "[]\n"
+
+
+def test_the_placeholder_of_another_process_is_not_taken_for_its_file(project):
+    text = script("""
+        path = f"/proc/{os.getpid()}/fd/{os.memfd_create('')}"
+        child(lambda: print(attempt(open, path, "w"), flush=True)), os.wait()
+    """)
+    project.sign(plain=["/proc"])
+    result = project.run(text)
+    assert result.stdout == "EACCES\n"
+    assert "another process's /proc/PID/fd" in result.stderr

@@ -259,5 +259,3 @@ def test_a_second_process_cannot_map_the_same_file(
     assert (result.status, HINT in result.stderr) == (16, True)
     holder.communicate()
     assert run_ratel([mapper(second)], PRIVATE).status == 0
-
-

@@ -22,7 +22,7 @@ def test_a_position_is_shared_with_a_child(project):
         os.wait(), print(os.read(fd, 99))
     """
     assert project.output(script) == "b'heck!\\npay\\n'\n"
-    
+
 
 @pytest.mark.parametrize("seed", range(1, 20))
 @pytest.mark.parametrize("kind", ["encrypted", "private", "plain"])

@@ -44,6 +44,20 @@ impl Watches {
         }
     }
 
+    /// Those of one epoll descriptor, for a process that it is passed to.
+    pub fn of(&self, epoll: i32) -> Self {
+        let own = self.current.range((epoll, i32::MIN)..=(epoll, i32::MAX));
+        Self { current: own.map(|(target, it)| (*target, *it)).collect(), ..Self::new() }
+    }
+
+    /// What they watch has no number in this process, so it gets a negative one.
+    pub fn adopt(&mut self, epoll: i32, passed: Self) {
+        for (fd, interest) in (i32::MIN..).zip(passed.current.into_values()) {
+            self.propose((epoll, fd), interest);
+            self.settle((epoll, fd), Some(interest), true);
+        }
+    }
+
     fn all_with(&self, data: u64) -> impl Iterator<Item = &(Interest, Target)> {
         let from = self.expected.range((Interest { data, events: 0 }, (i32::MIN, i32::MIN))..);
         from.take_while(move |(interest, _)| interest.data == data)

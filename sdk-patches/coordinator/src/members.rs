@@ -3,6 +3,7 @@
 //! A member's id is its epoch: once the member has departed, nothing under that id is heard again,
 //! even if its process still runs.
 
+use crate::streams::Cause;
 use crate::{Asker, Coordinator, Id, Outcome, Request, signals, wait_until};
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
@@ -28,7 +29,7 @@ pub enum Notice {
 pub(crate) struct Ids {
     pub pid: i32,
     pub group: i32,
-    parent: Id,
+    pub parent: Id,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -42,6 +43,8 @@ pub(crate) struct Member {
     notices: Vec<Notice>,
     /// The member that is stopping it. Meanwhile it gets no pages.
     pub paused_by: Option<Id>,
+    /// The id of the process whose end Linux would kill it for.
+    pub dies_with: Option<i32>,
     pub signals: signals::Announced,
 }
 
@@ -111,13 +114,14 @@ pub(crate) struct Departure {
     /// Those that it could write.
     pub loses_pages: bool,
     /// Those that it could write never end cleanly.
-    pub cuts_streams: bool,
+    pub cuts_streams: Option<Cause>,
 }
 
 impl Coordinator {
     /// For a member of whose end only the host has told.
     pub(crate) fn vanish(&mut self, id: Id) {
-        self.depart(id, Departure { wait_status: None, loses_pages: true, cuts_streams: true });
+        let cuts_streams = Some(Cause::Other);
+        self.depart(id, Departure { wait_status: None, loses_pages: true, cuts_streams });
     }
 
     pub(crate) fn depart(&mut self, id: Id, departure: Departure) {
@@ -180,7 +184,12 @@ impl Request for Inherit {
             child.has_inherited = true;
             self.handles.iter().for_each(|id| state.hold(self.child, *id));
         } else if state.members.ended.get(&self.pid).is_none_or(|it| it.wait_status.is_none()) {
-            state.leave_streams(self.child, self.handles.iter().copied(), true, false);
+            state.leave_streams(
+                self.child,
+                self.handles.iter().copied(),
+                Some(Cause::Other),
+                false,
+            );
         }
         Ok(())
     }
@@ -217,7 +226,8 @@ impl Request for Leave {
     type Reply = bool;
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<bool> {
-        let (wait_status, cuts_streams) = (Some(self.wait_status), self.is_hosts_doing);
+        let wait_status = Some(self.wait_status);
+        let cuts_streams = self.is_hosts_doing.then_some(Cause::Signal(self.wait_status));
         state.depart(self.member, Departure { wait_status, cuts_streams, loses_pages: false });
         Ok(state.is_deserted())
     }

@@ -97,7 +97,7 @@ fn finish(outcome: Outcome<impl Serialize>, state: &mut Coordinator, asker: Aske
 messages! {
     self { Cancel }
     members { Admit, Inherit, Abandon, Leave, Reap, HasChild, SetThread, SetGroup, Notices, Ping }
-    signals { Group, Announce, Claim, Pause, Kill, Signalled, Continued }
+    signals { Group, Announce, Claim, Pause, Kill, Signalled, Continued, SetDependent, Dependents }
     objects { Open, Release, IsOnlyHolder, Get, Put }
     inodes { Create, Find, Change, Remove, Rename, Link, List, Read, Write, Resize, Residency, Punch }
     leases { Map, Acquire, Return }

@@ -136,7 +136,7 @@ impl Request for Kill {
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
         if let Some(id) = state.members.find(self.0) {
             let wait_status = Some(SIGKILL);
-            state.depart(id, Departure { wait_status, loses_pages: true, cuts_streams: false });
+            state.depart(id, Departure { wait_status, loses_pages: true, cuts_streams: None });
         }
         Ok(())
     }
@@ -168,6 +168,40 @@ impl Request for Continued {
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
         state.members.get(asker.member).paused_by = None;
         Ok(())
+    }
+}
+
+/// Whether this process has asked for SIGKILL when its parent ends.
+#[derive(Serialize, Deserialize)]
+pub struct SetDependent {
+    pub pid: i32,
+    pub is_on: bool,
+}
+
+impl Request for SetDependent {
+    type Reply = ();
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
+        let Some(id) = state.members.find(self.pid) else { return Ok(()) };
+        let parent = state.members.get(id).ids.parent;
+        let parent = state.members.alive.get(&parent).map(|it| it.ids.pid);
+        state.members.get(id).dies_with = parent.filter(|_| self.is_on);
+        Ok(())
+    }
+}
+
+/// Gives, once, those children of a process that is ending.
+#[derive(Serialize, Deserialize)]
+pub struct Dependents(pub i32);
+
+impl Request for Dependents {
+    type Reply = Vec<i32>;
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Vec<i32>> {
+        let all = state.members.alive.values_mut();
+        Ok(all
+            .filter_map(|it| it.dies_with.take_if(|pid| *pid == self.0).and(Some(it.ids.pid)))
+            .collect())
     }
 }
 

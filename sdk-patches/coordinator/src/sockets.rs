@@ -1,6 +1,6 @@
 //! The addresses that the run has bound, and the connections to them that have not been accepted.
 
-use crate::streams::{End, Framing};
+use crate::streams::{Cause, End, Framing};
 use crate::{Asker, Bytes, Coordinator, Id, Outcome, Request, wait_until};
 use alloc::vec::Vec;
 use core::mem::take;
@@ -50,7 +50,7 @@ impl Coordinator {
         }
         for Connection { server, .. } in refused {
             // Linux resets such a connection.
-            self.streams.cut(server);
+            self.streams.cut(server, Cause::Other);
             self.release(server);
         }
     }

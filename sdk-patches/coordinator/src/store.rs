@@ -51,10 +51,10 @@ impl Store {
             return into.extend_from_slice(&bytes[start..][..length]);
         }
         let ((size, slots), end) = (&self.outside[&blob.0], start + length);
-        for index in start / PAGE..end.div_ceil(PAGE) {
+        for (index, slot) in slots[..end.div_ceil(PAGE)].iter().enumerate().skip(start / PAGE) {
             let (base, spill) = (index * PAGE, self.spill.as_ref().expect("it is configured"));
             let mut piece = vec![0; PAGE.min(size - base)];
-            spill.read(slots[index], [blob.0, index as u64], &mut piece);
+            spill.read(*slot, [blob.0, index as u64], &mut piece);
             into.extend_from_slice(&piece[start.saturating_sub(base)..PAGE.min(end - base)]);
         }
     }

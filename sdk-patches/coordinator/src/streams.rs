@@ -43,6 +43,14 @@ pub enum Framing {
     Datagrams,
 }
 
+/// Why a stream cannot end cleanly.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    /// A writer has died of this signal, which came from the host.
+    Signal(u32),
+    Other,
+}
+
 /// One direction.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Queue {
@@ -62,8 +70,8 @@ pub(crate) struct Queue {
     /// A member has died between the shadow and this, so there may be bytes that have no zeros.
     is_ahead: bool,
     is_shut: bool,
-    /// It cannot end cleanly.
-    is_cut: bool,
+    /// Why it cannot end cleanly.
+    cut: Option<Cause>,
     /// The host has lied about the shadow, so that bytes would be repeated.
     is_forged: bool,
 }
@@ -99,8 +107,11 @@ impl Streams {
     }
 
     /// What this end writes can no longer end cleanly, unless it has ended already.
-    pub fn cut(&mut self, end: Id) {
-        self.of(end, true).into_iter().for_each(|it| it.is_cut |= !it.is_shut);
+    pub fn cut(&mut self, end: Id, cause: Cause) {
+        if let Some(queue) = self.of(end, true).filter(|it| !it.is_shut) {
+            queue.cut =
+                Some(if queue.cut.is_none_or(|it| it == cause) { cause } else { Cause::Other });
+        }
     }
 
     /// For an offer to a socket's address, or else through `end`.
@@ -161,10 +172,12 @@ impl Coordinator {
         &mut self,
         member: Id,
         handles: impl Iterator<Item = Id>,
-        cuts: bool,
+        cut: Option<Cause>,
         is_sudden: bool,
     ) {
-        handles.filter(|_| cuts).for_each(|id| self.streams.cut(id));
+        if let Some(cause) = cut {
+            handles.for_each(|id| self.streams.cut(id, cause));
+        }
         for queue in self.streams.queues.values_mut() {
             let was_offering = queue.offering.take_if(|it| *it == member).is_some();
             queue.is_ahead |= queue.takers.remove(&member) && is_sudden || was_offering;
@@ -301,7 +314,7 @@ pub enum Taken {
     Data(Data),
     End,
     /// It is over, but the run does not know that all of its bytes have come.
-    Cut,
+    Cut(Cause),
     /// The shadow does not agree with the stream, at least not yet.
     Nothing,
 }
@@ -324,9 +337,9 @@ impl Request for Take {
         let Some(queue) = state.streams.of(self.end, false) else { return Ok(Taken::Nothing) };
         let settled = queue.length.saturating_sub(queue.offered);
         let mut wanted = match queue.length {
-            _ if queue.is_forged => return Ok(Taken::Cut),
+            _ if queue.is_forged => return Ok(Taken::Cut(Cause::Other)),
             0 if self.zeros != 0 || !queue.has_ended() => return Ok(Taken::Nothing),
-            0 => return Ok(if queue.is_cut { Taken::Cut } else { Taken::End }),
+            0 => return Ok(queue.cut.map_or(Taken::End, Taken::Cut)),
             all if self.zeros == 0 && queue.has_ended() => all.min(self.room.max(1)),
             _ if self.zeros == 0 => return Ok(Taken::Nothing),
             all if queue.is_ahead => self.zeros.max(settled.min(self.room)).min(all),
@@ -411,7 +424,7 @@ impl Request for Ended {
         Ok(Ending {
             has_no_writer: incoming.is_some_and(Queue::has_ended),
             has_no_reader,
-            is_readable: incoming.is_some_and(|it| it.length != 0 || it.is_cut),
+            is_readable: incoming.is_some_and(|it| it.length != 0 || it.cut.is_some()),
             writers_ever: incoming.map_or(0, |it| it.openings[1]),
         })
     }
@@ -444,7 +457,7 @@ impl Request for Failed {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
-        state.streams.cut(self.0);
+        state.streams.cut(self.0, Cause::Other);
         Ok(())
     }
 }

@@ -20,8 +20,10 @@ const PAGES: u64 = 3;
 const PROGRAM: u16 = 0;
 const SERVICE: u16 = 1;
 
+type Version = [u64; 2];
+
 #[derive(Default)]
-struct Slots(Mutex<BTreeMap<u32, ([u64; 2], Vec<u8>)>>);
+struct Slots(Mutex<BTreeMap<u32, (Version, Vec<u8>)>>);
 
 impl Spill for Slots {
     fn write(&self, slot: u32, version: [u64; 2], bytes: &[u8]) {
@@ -353,6 +355,6 @@ proptest! {
             }
         };
         prop_assert_eq!(read, written);
-        prop_assert_eq!([matches!(ending, Taken::End), matches!(ending, Taken::Cut)], [writer_leaves, !writer_leaves]);
+        prop_assert_eq!([matches!(ending, Taken::End), matches!(ending, Taken::Cut(_))], [writer_leaves, !writer_leaves]);
     }
 }

@@ -366,8 +366,8 @@ impl End {
                 match taken {
                     Ok(Taken::Data(data)) => last = data,
                     Ok(Taken::End) => break,
-                    Ok(Taken::Cut) if done != 0 => break,
-                    Ok(Taken::Cut) => return Err(self.cut_short(cx)),
+                    Ok(Taken::Cut(_)) if done != 0 => break,
+                    Ok(Taken::Cut(cause)) => return self.cut_short(cx, cause),
                     Ok(Taken::Nothing) if done != 0 && flags & MSG_DONTWAIT != 0 => break,
                     Ok(Taken::Nothing) => {
                         back_off(cx, &mut attempts)?;
@@ -407,16 +407,23 @@ impl End {
     }
 
     /// A program would take any error on a pipe for its end.
-    fn cut_short(&self, cx: &Caller) -> Failure {
+    fn cut_short(&self, cx: &Caller, cause: Cause) -> Result<(), Failure> {
+        // As with Ctrl-C, which reaches both. The reader then knows that the work was interrupted.
+        if let Cause::Signal(signal) = cause {
+            go_on_unless_signalled(cx)?;
+            if cx.task.was_asked_to_end_by(signal) {
+                return Ok(());
+            }
+        }
         if !self.is_pipe {
-            return Errno::ECONNRESET.into();
+            return Err(Errno::ECONNRESET.into());
         }
         cx.host.log_once(format_args!(
             "a process that could write to a pipe was killed from outside, so its reader is killed too: \
              it cannot know that it has read everything"
         ));
         cx.task.kill();
-        Interruption::NotBegun.into()
+        Err(Interruption::NotBegun.into())
     }
 
     /// FIONREAD

@@ -14,6 +14,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Another thread can close a page between the check and the copy, to write it back.
 const ATTEMPTS: usize = 4;
 
+type CopyPart<'a> = dyn FnMut(&dyn RawAccess, Range<u64>) -> Result<(), Errno> + 'a;
+
 /// Touches memory that is not the runtime's own, once [`UserMemory`] has checked the address. Each
 /// gives EFAULT after a fault.
 pub trait RawAccess: Sync {
@@ -124,7 +126,7 @@ impl UserMemory {
         self,
         buffer: &Range<u64>,
         access: Access,
-        copy: &mut dyn FnMut(&dyn RawAccess, Range<u64>) -> Result<(), Errno>,
+        copy: &mut CopyPart,
     ) -> Result<(), Errno> {
         let (host, mut rest) = (self.host(), buffer.clone());
         while !rest.is_empty() {

@@ -103,6 +103,7 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
     let mapped = check_mapped(caller, &range);
     let mark = |mark, on| mapped.and_then(|()| caller.space.lock().mark(range.clone(), mark, on));
     match advice as u32 {
+        MADV_FREE if !caller.space.lock().is_anonymous(&range) => return Err(Errno::EINVAL.into()),
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE
             if !touches_system(caller.host(), address, length) =>
         {

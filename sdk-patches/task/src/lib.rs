@@ -153,6 +153,10 @@ impl CallingTask for Kernel {
         signals::send::raise(self.current(), Signal::new(signal.into()).expect("it is a constant"));
     }
 
+    fn was_asked_to_end_by(&'static self, signal: u32) -> bool {
+        admission::was_asked_to_end_by(self.current(), signal)
+    }
+
     fn kill(&'static self) {
         signals::kill_for_host(self.current());
     }

@@ -207,6 +207,7 @@ pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) ->
     let is_hosts_doing = is_hosts_doing(task, wait_status);
     if !is_hosts_doing {
         task.caller().prepare_exit();
+        signals::outward::kill_dependents(task, task.pid());
     }
     let mut report = Report::default();
     task.observe(|observer| observer.on_exit(task, wait_status, &mut report));

@@ -77,6 +77,8 @@ pub trait CallingTask: Any + Sync {
     fn expect_sigpipe(&'static self);
     /// Sends the calling thread a signal, as the kernel does with a failed write.
     fn raise(&'static self, signal: u32);
+    /// Whether this signal is one that asks for an end, and the process has had it from the host.
+    fn was_asked_to_end_by(&'static self, signal: u32) -> bool;
     /// Ends the process as by SIGKILL, because the host has cut its input short.
     fn kill(&'static self);
     /// Handles the thread's pending work, and says whether a wait must end for a signal.

@@ -140,7 +140,7 @@ impl Save for FdTable {
 #[derive(Default)]
 pub struct Files {
     pub table: Mutex<FdTable>,
-    pub(crate) watches: Mutex<Watches>,
+    pub watches: Mutex<Watches>,
     /// The working directory, unless the host keeps it. Empty for the root.
     pub(crate) directory: Mutex<Vec<u8>>,
     /// The files on which it may have record locks.

@@ -172,7 +172,14 @@ impl<G: Guest> Stage<'_, G> {
             }
         }
         if events.is_empty() {
-            return Err(Errno::EINTR.into());
+            // The call starts again with the time that is left, and the same events may come again.
+            let timeout = self.call.args[3];
+            let is_due = if self.call.number == __NR_epoll_pwait2.into() {
+                self.guest.read_value(timeout) == Ok([0u64; 2])
+            } else {
+                timeout as i32 == 0
+            };
+            return if is_due { Ok(0) } else { Err(Errno::EINTR.into()) };
         }
         self.guest.write(slot.address, events.as_bytes())?;
         Ok(events.len() as u64)

@@ -146,11 +146,14 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
     op.inspect(|op| lies::maybe_lie(host, buffer, *op, args));
     fail_on_request(buffer, op, args[0] as i64);
     match (op, call) {
-        (Some(Op::Stream), _) if args[2] == stream::DRAIN && does("early-end") => {
-            // Only the first read gets anything.
-            if result as i64 > 0 && HAS_DRAINED.swap(true, Relaxed) {
-                buffer.set(area::RESULT, 0);
-            }
+        // Only the first read gets anything.
+        (Some(Op::Stream), _)
+            if args[2] == stream::DRAIN
+                && does("early-end")
+                && result as i64 > 0
+                && HAS_DRAINED.swap(true, Relaxed) =>
+        {
+            buffer.set(area::RESULT, 0)
         }
         (_, Some(libc::SYS_wait4)) if does("no-children") => {
             buffer.set(area::RESULT, -libc::ECHILD as u64)

@@ -96,7 +96,7 @@ pub fn get(cx: &Caller, key: i32, size: u64, flags: u32) -> Result<u64, Errno> {
 fn find(cx: &Caller, id: u64) -> Result<(Attributes, Segment, Arc<MemoryInode>), Errno> {
     let found = cx
         .link()
-        .ask(Find { key: Key::Id(id as u32 as u64), holds: true })
+        .ask(Find { key: Key::Id(u64::from(id as u32)), holds: true })
         .or(Err(Errno::EINVAL))?;
     let (segment, handle) = (decode(&found.extra), Handle { link: cx.link(), id: found.id });
     Ok((found, segment, Arc::new(MemoryInode(handle))))

@@ -6,7 +6,7 @@ use linux_raw_sys::general::O_RDWR;
 use ratel_coordinator::streams::Rights;
 use ratel_platform::link::Export;
 use ratel_platform::{Loader, Saver, Stat};
-use ratel_syscalls::Errno;
+use ratel_syscalls::{Errno, Watches};
 use ratel_vfs::{Caller, Class, Descriptor, File, HostFile, OpenFile};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,10 @@ pub fn save(cx: &Caller, fds: &[i32]) -> Result<(Rights, Sending), Errno> {
     fds.iter().for_each(|fd| fd.open.share(cx));
     to.provide(cx.vfs);
     to.handles = Some(Vec::new());
-    to.each(&fds, |to, fd| to.shared(&fd.open));
+    to.each(&fds, |to, fd| {
+        to.shared(&fd.open);
+        to.put(&cx.files.watches.lock(cx.host).of(fd.number));
+    });
     let rights = Rights {
         files: to.bytes().to_vec().into(),
         handles: to.handles.take().unwrap_or_default(),
@@ -35,11 +38,13 @@ pub fn install(cx: &Caller, rights: Option<Rights>, passed: &[i32], opened: &[i3
     let files = rights.map_or_else(Vec::new, |rights| {
         let mut from = Loader::new(cx.host, rights.files.into_vec());
         cx.vfs.provide(&mut from);
-        from.each(Loader::shared::<OpenFile>)
+        from.each(|from| (from.shared::<OpenFile>(), from.get()))
     });
-    let of_host = |fd: &i32| (*fd, OpenFile::new(Arc::new(HostFile), None, O_RDWR));
+    let of_host =
+        |fd: &i32| (*fd, (OpenFile::new(Arc::new(HostFile), None, O_RDWR), Watches::new()));
     let others = opened.iter().filter(|fd| !passed.contains(fd)).map(of_host);
-    for (fd, open) in passed.iter().copied().zip(files).chain(others) {
+    for (fd, (open, watches)) in passed.iter().copied().zip(files).chain(others) {
+        cx.files.watches.lock(cx.host).adopt(fd, watches);
         let _old = cx.table().set_file(fd, open);
     }
 }

@@ -3,11 +3,13 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
-use ratel_coordinator::members::SetGroup;
+use linux_raw_sys::prctl::{PR_GET_PDEATHSIG, PR_SET_PDEATHSIG};
+use ratel_coordinator::{members::SetGroup, signals::SetDependent};
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Call, Errno, Failure};
-use ratel_task::{Task, service};
+use ratel_task::{Task, service, signals::admission};
 use ratel_vfs::HostCall;
+use zerocopy::IntoBytes;
 
 /// In the first process.
 pub fn begin(task: Task) {
@@ -24,7 +26,11 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
     let or = |id: u32, usual: i32| if id == 0 { usual } else { id as i32 };
     let set_group = |pid, group| task.link().tell(SetGroup { pid, group });
     let mut forward = || host_call.go_to_the_end().forward(call);
-    Some(match call.number as u32 {
+    let outcome = match call.number as u32 {
+        __NR_prctl if first == PR_SET_PDEATHSIG => {
+            admission::note(task, call);
+            forward()
+        }
         __NR_umask => {
             forward().inspect(|_| task.process().files.umask.store(first & 0o777, Relaxed))
         }
@@ -43,5 +49,16 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
         __NR_setgid | __NR_setregid | __NR_setresgid | __NR_setgroups | __NR_unshare
         | __NR_setns => service::without(task, forward),
         _ => return None,
-    })
+    };
+    if admission::has_asked_to_die_with_parent(task) {
+        follow_death_signal(task);
+    }
+    Some(outcome)
+}
+
+/// A change of credentials may clear it.
+fn follow_death_signal(task: Task) {
+    let mut signal = 0u32;
+    let _ = syscall!(task.host, __NR_prctl, PR_GET_PDEATHSIG, signal.as_mut_bytes());
+    task.link().tell(SetDependent { pid: task.pid(), is_on: signal == SIGKILL });
 }

@@ -161,6 +161,7 @@ impl FileSystem for ProcFs {
             }
             (_, Some([b"map_files" | b"ns", _])) => return Err(Errno::EACCES),
             (_, None) if path.mount() == Some(&Mount::Processes { is_whole: true }) => {
+                redirect::refuse_placeholder(task, &path.path)?;
                 return hostfs::link_target(cx.host, &path.path);
             }
             _ => return Ok(None),

@@ -79,6 +79,9 @@ pub fn open(
             .host_call
             .open_placeholder(OpenFile::new(file?, fd.open.path.as_deref(), flags), flags);
     }
+    if path.follows {
+        redirect::refuse_placeholder(task, &path.path)?;
+    }
     let at_link = if path.follows { AtLink::Follow } else { AtLink::Read };
     let has_contents = flags & (O_DIRECTORY | O_PATH) == 0;
     let (fd, may_be_elsewhere) =

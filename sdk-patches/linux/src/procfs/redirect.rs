@@ -39,6 +39,28 @@ pub fn is_ratels(task: Task, entry: &Entry) -> bool {
     is_own(task, entry) || target(entry.process).is_ok_and(|other| target(task.pid()) == Ok(other))
 }
 
+/// Another process's descriptor for a file of the enclave's is only a placeholder on the host, which
+/// would read as empty and lose what is written.
+pub fn refuse_placeholder(task: Task, path: &[u8]) -> Result<(), Errno> {
+    let is_placeholder = |target: Vec<u8>| match task.caller().vfs.has_host_root() {
+        true => target == b"/memfd:ratel (deleted)",
+        false => target == b"/dev/null",
+    };
+    if let Some(entry) = parse(task, path)
+        && matches!(entry.file, OwnFile::Descriptor(_))
+        && !is_own(task, &entry)
+        && task.host.read_link(AT_FDCWD, path).is_ok_and(is_placeholder)
+        && is_ratels(task, &entry)
+    {
+        task.host.log_once(format_args!(
+            "a protected file cannot be reached through another process's /proc/PID/fd\n\
+             help: open it by its name, or let the process inherit or receive the descriptor"
+        ));
+        return Err(Errno::EACCES);
+    }
+    Ok(())
+}
+
 /// The host's name for what is open as `fd`, or for the working directory.
 pub fn of_descriptor(task: Task, fd: i32) -> Option<Vec<u8>> {
     task.host.read_link(AT_FDCWD, &link_to(fd)).ok()

@@ -50,6 +50,11 @@ impl<P: Pager + ?Sized> Memory<P> {
         Ok(())
     }
 
+    /// Whether all that is mapped there is private memory without a file.
+    pub fn is_anonymous(&self, range: &Range<u64>) -> bool {
+        self.regions.overlapping(range).all(|(_, it)| matches!(it.backing, Backing::Zeros(_)))
+    }
+
     pub fn outline(&self) -> Outline {
         let (mut files, mut numbers) = (Vec::new(), BTreeMap::new());
         let (mut regions, mut copied) = (Vec::new(), Vec::new());

@@ -1,7 +1,7 @@
 //! Which signals the host may deliver to a signed image: those that one of the run's processes has
 //! announced, those that the process has given the kernel cause for, and those that the manifest lists.
 
-use super::{SigInfo, Signal};
+use super::{SigAction, SigInfo, Signal};
 use crate::{Task, children};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -41,6 +41,10 @@ pub fn note(task: Task, call: &Call) {
         signals.iter().fold(0, |all, it| all | bit(*it));
 }
 
+pub fn has_asked_to_die_with_parent(task: Task) -> bool {
+    task.process().kept.lock(task.host).death_signals & Signal::KILL.bit() != 0
+}
+
 /// Comes before the host is asked to send it to the process that has the thread `target`.
 pub(crate) fn announce(task: Task, target: i32, info: &SigInfo) {
     if task.kernel.run.is_signed() {
@@ -73,6 +77,16 @@ pub(super) fn blame_host(task: Task, signal: Signal, is_hosts: bool) {
     } else {
         hosts.fetch_and(!signal.bit(), Relaxed)
     };
+}
+
+/// A program that ignores the signal has not heard of it.
+pub(crate) fn was_asked_to_end_by(task: Task, number: u32) -> bool {
+    let is_ignored = |signal: Signal| {
+        super::state(task).actions[signal.index()].handler == SigAction::IGNORE.handler
+    };
+    matches!(number, SIGINT | SIGQUIT | SIGTERM)
+        && task.process().fresh.hosts_signals.load(Relaxed) & bit(number) != 0
+        && !Signal::new(number.into()).is_some_and(is_ignored)
 }
 
 /// Gives the signal as the program is to see it.

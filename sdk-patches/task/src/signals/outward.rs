@@ -7,7 +7,7 @@ use crate::{Task, lifecycle};
 use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::{__NR_kill, SIGKILL, SIGSTOP};
 use ratel_abi::ocall::timeout;
-use ratel_coordinator::signals::{Group, Kill, Pause, Signalled};
+use ratel_coordinator::signals::{Dependents, Group, Kill, Pause, Signalled};
 use ratel_platform::link::Deadline;
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Call, Errno, Failure};
@@ -65,12 +65,7 @@ pub(super) fn send(
             admission::announce(task, pid, &info);
             has_reached_one |= target == -1 && kill(pid, signal.number()).is_ok();
         } else if kill(pid, 0).is_ok() {
-            pause(task, pid, signal);
-            if signal == Signal::KILL {
-                link.tell(Kill(pid));
-            }
-            _ = kill(pid, signal.number());
-            link.tell(Signalled(pid));
+            kill_or_stop(task, pid, signal);
             has_reached_one = true;
         }
     }
@@ -83,7 +78,11 @@ pub(super) fn send(
         // A second SIGSTOP could come after another process's SIGCONT.
         SIGKILL | SIGSTOP if has_reached_one && target > 0 => Ok(0),
         _ if own.is_empty() => forward(),
-        SIGKILL | SIGSTOP if task.is_vfork_child() => forward(),
+        SIGKILL if task.is_vfork_child() => {
+            link.tell(Kill(task.pid()));
+            forward()
+        }
+        SIGSTOP if task.is_vfork_child() => forward(),
         SIGKILL => lifecycle::exit_process(task, SIGKILL.into(), || _ = forward()),
         SIGSTOP => {
             pause(task, task.pid(), signal);
@@ -103,6 +102,25 @@ pub(super) fn send(
         // They have died by themselves, and have been reaped already.
         Err(Failure::Errno(Errno::ESRCH)) if has_reached_one => Ok(0),
         outcome => outcome,
+    }
+}
+
+fn kill_or_stop(task: Task, pid: i32, signal: Signal) {
+    pause(task, pid, signal);
+    if signal == Signal::KILL {
+        task.link().tell(Kill(pid));
+        kill_dependents(task, pid);
+    }
+    let _ = syscall!(task.host, __NR_kill, pid, signal.number());
+    task.link().tell(Signalled(pid));
+}
+
+/// PR_SET_PDEATHSIG would have Linux kill them without a word to the run.
+pub(crate) fn kill_dependents(task: Task, parent: i32) {
+    if task.link().coordinator().is_some() {
+        for pid in task.link().get(Dependents(parent)) {
+            kill_or_stop(task, pid, Signal::KILL);
+        }
     }
 }
 
