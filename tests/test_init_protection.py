@@ -83,6 +83,12 @@ def test_a_closed_directory_that_is_partly_changed_is_a_warning(project):
     assert 'changed some files in "state" and only read others' in result.stderr
 
 
+def test_a_process_that_outlives_the_program_is_watched_to_its_end(project):
+    project.write({"late": "read\n"})
+    project.init("os.fork() or (__import__('time').sleep(0.5), print(read('late'), end=''))")
+    assert project.signed_output() == "read\n"
+
+
 def test_a_process_that_outlives_the_program_leaves_no_plaintext(project):
     script = "(read -r line <&3; echo secret >data/late) &"
     with project.start(

@@ -421,7 +421,7 @@ syscalls! {
         11 munmap(Hex, Size) => Zero, AddressSpace;
         10 mprotect(Hex, Size, Named(&PROT)) => Zero, AddressSpace;
         25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace
-            .note("only public memory can be shared at two addresses; otherwise that gets EINVAL");
+            .note("only public memory and, on SGX2, files in memory can be shared at two addresses; otherwise that gets EINVAL");
         12 brk(Hex) => Address, AddressSpace;
         28 madvise(Hex, Size, Named(&ADVICE)) => Zero, AddressSpace
             .note("MADV_COLLAPSE and the guard advice get EINVAL");

@@ -62,6 +62,7 @@ static void buffers_of_calls(void)
     SHOW(pread(fd, text, 5, 5 * PAGE - 2));
     SHOW(pwrite(fd, "file", 4, 5 * PAGE));
     printf("%s %s\n", text, memory + 5 * PAGE - 2);
+    SHOW(madvise(memory, PAGE, MADV_FREE));
     IN_FORK(SHOW(ftruncate(fd, PAGE)));
     IN_FORK(SHOW(memory[5 * PAGE]));
 }
@@ -104,6 +105,20 @@ static void pages_come_back(void)
     SHOW(*word);
 }
 
+static void vfork_child_kills_itself(void)
+{
+    int ends[2];
+    char byte;
+    if (pipe(ends) != 0)
+        return;
+    pid_t child = vfork();
+    if (child == 0)
+        kill(getpid(), SIGKILL);
+    close(ends[1]);
+    SHOW(read(ends[0], &byte, 1));
+    SHOW(ending_of(child));
+}
+
 int main(int count, char **arguments)
 {
     if (count > 1 && arguments[1])
@@ -112,4 +127,5 @@ int main(int count, char **arguments)
     buffers_of_calls();
     one_page_at_two_addresses();
     pages_come_back();
+    vfork_child_kills_itself();
 }

@@ -13,7 +13,11 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{env, io, thread};
+
+/// A process that is ending already, such as the coordinator, is not worth a message.
+const TIME_TO_END: Duration = Duration::from_millis(250);
 
 /// Two paths of the greatest length, joined.
 const LARGEST_EVENT: usize = 16 << 10;
@@ -34,9 +38,9 @@ impl Watched {
     }
 }
 
-/// `words` are those of `ratel run`. With `awaits_all`, it lasts until the program's last process has ended.
-pub fn watch(words: &[OsString], awaits_all: bool) -> Result<Watched, Failure> {
-    supervise(words, awaits_all).map_err(cannot_watch)
+/// `words` are those of `ratel run`. It lasts until the program's last process has ended.
+pub fn watch(words: &[OsString]) -> Result<Watched, Failure> {
+    supervise(words).map_err(cannot_watch)
 }
 
 pub fn cannot_watch(error: io::Error) -> Failure {
@@ -46,7 +50,7 @@ pub fn cannot_watch(error: io::Error) -> Failure {
     )
 }
 
-fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
+fn supervise(words: &[OsString]) -> io::Result<Watched> {
     let directory = tempfile::Builder::new().prefix("ratel-").tempdir()?;
     fs::set_permissions(&directory, Permissions::from_mode(0o700))?;
     let path = directory.path().join("s");
@@ -55,9 +59,7 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
     let collector = thread::spawn(move || collect(&socket));
 
     let mut forwarder = SignalForwarder::catch()?;
-    if awaits_all {
-        set_child_subreaper(Some(getpid()))?;
-    }
+    set_child_subreaper(Some(getpid()))?;
     let mut child = Command::new(env::current_exe()?)
         .args(["run", "--watch"])
         .arg(&path)
@@ -70,9 +72,7 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
         }
         signals.extend(forwarder.wait(Some(pid)).into_iter().map(|it| Signal(it as u8)));
     };
-    if awaits_all {
-        signals.extend(await_orphans(&mut forwarder));
-    }
+    signals.extend(await_orphans(&mut forwarder));
     signals.extend(forwarder.pending().map(|it| Signal(it as u8)));
     closer.send(&[])?;
     let (events, processes) = collector.join().expect("a panic ends the process")?;
@@ -82,9 +82,12 @@ fn supervise(words: &[OsString], awaits_all: bool) -> io::Result<Watched> {
 
 /// Gives the signals that it has passed on to them.
 fn await_orphans(forwarder: &mut SignalForwarder) -> Vec<Signal> {
-    let (mut signals, mut has_said) = (Vec::new(), false);
+    let (mut signals, mut has_said, began) = (Vec::new(), false, Instant::now());
     while let Ok(ended) = wait(WaitOptions::NOHANG) {
         if ended.is_some() {
+            continue;
+        } else if began.elapsed() < TIME_TO_END {
+            thread::sleep(TIME_TO_END / 50);
             continue;
         } else if !std::mem::replace(&mut has_said, true) {
             say(

@@ -18,7 +18,7 @@ pub struct EnclaveOptions {
     /// The thread control structures to start with [default: 1; 16 with --sgx 1]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..))]
     pub tcs: Option<u16>,
-    /// Where shared mappings live: in host memory, or in a copy that is written back [default: public]
+    /// Whether the host can read and change shared memory [default: public; in an image, private]
     #[arg(long, value_name = "MODE")]
     pub shared_memory: Option<SharedMemory>,
     /// What `wrpkru` or `exit-target` does about a violation [default: stop]

@@ -419,8 +419,9 @@ impl End {
             return Err(Errno::ECONNRESET.into());
         }
         cx.host.log_once(format_args!(
-            "a process that could write to a pipe was killed from outside, so its reader is killed too: \
-             it cannot know that it has read everything"
+            "a process that could write to a pipe was killed from outside or by the host's kernel, so \
+             its reader is killed too: it cannot know that it has read everything\n\
+             help: to end a process cleanly, have another process of the run signal it, or have it catch the signal"
         ));
         cx.task.kill();
         Err(Interruption::NotBegun.into())

@@ -79,15 +79,16 @@ impl AddressSpace {
         let (cause, help) = match self.host.is_sgx2() {
             true => (
                 "of a file that is not in memory",
-                "put the file in /dev/shm; for a file of the host's, run with --shared-memory public",
+                "put the file in /dev/shm; or show the host this memory",
             ),
             false => (
                 "on SGX1, where the host could hide that a page has moved",
-                "use SGX2, or show the host this memory with --shared-memory public",
+                "use SGX2, or show the host this memory",
             ),
         };
         self.host.log_once(format_args!(
-            "a child process cannot use its parent's shared mapping {cause}\nhelp: {help}"
+            "a child process cannot use its parent's shared mapping {cause}\n\
+             help: {help} with --shared-memory public, or in a manifest with shared_memory = \"public\""
         ));
     }
 }

@@ -110,8 +110,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let after_kill = after_kill.transpose().map(Option::flatten).map_err(watching::cannot_watch);
     let watched = after_kill.as_ref().map_err(Failure::clone).and_then(|after_kill| {
         let pipe = after_kill.iter().flat_map(|it| ["--watcher-pipe".into(), it.pipe().into()]);
-        // A process that lived on could write plaintext after the directories are cleared.
-        watching::watch(&Vec::from_iter(pipe.chain(plan.words_for_run())), encrypts)
+        watching::watch(&Vec::from_iter(pipe.chain(plan.words_for_run())))
     });
     let history = watched.as_ref().ok().map(|watched| History::of(&watched.events, &plan, started));
     scratch_dirs.clear(history.as_ref());

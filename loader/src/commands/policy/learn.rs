@@ -58,12 +58,9 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     ];
     let given =
         given.into_iter().filter_map(|(option, value)| Some([option.into(), value?])).flatten();
-    let watched = watching::watch(
-        &Vec::from_iter(
-            given.chain(["--learn".into(), "--".into()]).chain(options.arguments.clone()),
-        ),
-        false,
-    )?;
+    let watched = watching::watch(&Vec::from_iter(
+        given.chain(["--learn".into(), "--".into()]).chain(options.arguments.clone()),
+    ))?;
     let status = watched.status;
     if !watched.has_started() {
         return Err(
