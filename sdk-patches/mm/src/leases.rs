@@ -50,11 +50,13 @@ impl AddressSpace {
             let pages = first / PAGE_SIZE..file.offset_of(wanted.end) / PAGE_SIZE;
             let pending =
                 self.link.begin(Acquire { mapping, pages, writes: access == Access::Write });
+            self.turns.asking.fetch_add(1, Relaxed);
             let reply = if is_interruptible {
                 pending.wait(NEVER)
             } else {
                 pending.wait_through_signals(NEVER)
             };
+            self.turns.asking.fetch_sub(1, Relaxed);
             let grant = reply.map_err(|errno| self.explain(errno))?;
             if let Some(grant) = &grant {
                 self.await_grants(grant.number - 1);
@@ -65,6 +67,7 @@ impl AddressSpace {
                 let end = wanted.start + (grant.pages.end - grant.pages.start) * PAGE_SIZE;
                 locked.install_grant(&file, wanted.start..end, access, &grant.contents);
                 self.hold_for(SHORTEST_HOLD);
+                self.turns.note_grant(self.ticks());
             }
         }
     }
@@ -89,6 +92,12 @@ impl AddressSpace {
         self.host.hardware.timestamp().0
     }
 
+    /// The program has read or written through a descriptor.
+    #[inline]
+    pub fn note_transfer(&self) {
+        self.turns.note_transfer();
+    }
+
     /// Puts off every recall for so many ticks.
     pub fn hold_for(&self, ticks: u64) {
         self.held_until.fetch_max(self.ticks().saturating_add(ticks), Relaxed);
@@ -99,6 +108,7 @@ impl AddressSpace {
         self.await_grants(after);
         // A grant is counted under the lock, before its hold is set.
         drop(self.lock());
+        self.turns.await_end(self.host, || self.ticks());
         let end = self.held_until.load(Relaxed);
         while self.ticks() < end {
             // To yield would give the program, which may be spinning, a whole time slice.

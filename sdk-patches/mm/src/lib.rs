@@ -18,6 +18,7 @@ pub mod memory_file;
 mod mmap;
 pub mod public_segments;
 mod ready;
+mod turns;
 pub mod view;
 
 pub use access::{Owner, RawAccess, ThreadMemory, UserMemory};
@@ -41,6 +42,7 @@ pub struct AddressSpace {
     epoch: ready::Epoch,
     /// The time-stamp counter before which no page is given up.
     held_until: AtomicU64,
+    turns: turns::Turns,
     /// How many [`Alias`]es there are. Meanwhile no page is given up either.
     aliases: AtomicU64,
 }
@@ -62,6 +64,7 @@ impl AddressSpace {
             memory,
             epoch,
             held_until: 0.into(),
+            turns: Default::default(),
             aliases: 0.into(),
         }
     }

@@ -183,10 +183,17 @@ fn observed(
     outcome
 }
 
+fn is_transfer(call: &Call) -> bool {
+    matches!(call.number as u32, __NR_read | __NR_write | __NR_pread64..=__NR_writev | __NR_sendfile | __NR_sendto..=__NR_recvmsg)
+}
+
 #[inline]
 fn finish(cx: &mut SyscallContext, call: &Call, outcome: SysResult) {
     let result = outcome.map_or_else(|it| errno_of(cx.task, it, call).to_result(), |it| it as i64);
     cx.local.context.registers.rax = result as u64;
+    if result > 0 && is_transfer(call) {
+        cx.task.kernel.space.note_transfer();
+    }
     cx.local.finish_call(cx.task, Some(result));
 }
 
