@@ -56,9 +56,9 @@ def test_memory_calls_with_private_shared_memory(compile_c, compare):
 
 @each([PROGRAMS / f"process_{name}.c" for name in ("shared_memory", "shared_locks", "ordering")])
 def test_processes_share_private_memory(source, compile_c, run, run_ratel):
-    program = compile_c(source)
-    result = run_ratel([program], ["--shared-memory", "private"])
-    assert (result.status, result.stdout, result.stderr) == (0, run([program]).stdout, "")
+    argv = [compile_c(source), *["kills"] * source.stem.endswith("locks")]
+    result = run_ratel(argv, ["--shared-memory", "private"])
+    assert (result.status, result.stdout, result.stderr) == (0, run(argv).stdout, "")
 
 
 def test_every_call_that_works_is_made(measured, compile_c, run, run_ratel, ratel, tmp_path):

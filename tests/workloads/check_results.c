@@ -122,6 +122,8 @@ static void use_sockets(void)
         if (part && part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_RIGHTS && part->cmsg_len >= CMSG_LEN(4))
             release(OPENED(*(int *)CMSG_DATA(part)));
     }
+    RESULT(send(pair[0], &byte, 1, MSG_NOSIGNAL), 1);
+    RESULT(read(pair[1], buffer(1), 1), 1);
     int network = OPENED(socket(AF_INET, SOCK_DGRAM, 0));
     socklen_t length = 8;
     REQUIRE(RESULT(getsockname(network, buffer(8), &length), 0) != 0 || length <= 128);

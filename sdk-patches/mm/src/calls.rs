@@ -198,19 +198,21 @@ fn residency(caller: UserMemory, range: Range<u64>) -> Result<Vec<u8>, Errno> {
     let memory = caller.space.lock();
     let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
     let (start, len) = (range.start, size(&intersect(mapped, &range)));
-    if let Some((id, offset)) = memory.leased_word(start) {
-        return caller
-            .space
-            .link
-            .ask(Residency { id, pages: offset / PAGE_SIZE..(offset + len) / PAGE_SIZE });
-    }
     let view = region.backing.file().and_then(|it| Some((it.file.view()?, it.offset_of(start))));
     let host = caller.host();
     let probe = match (&region.backing, view) {
         (Backing::Public(_), _) => Some(host.call(ProbePublic { start, size: len })),
         (_, view) => view.map(|(view, offset)| host.call(ProbeView { view, offset, size: len })),
     };
-    let mut resident = vec![0; (len / PAGE_SIZE) as usize];
+    let in_memory =
+        region.backing.file().and_then(|it| Some((it.in_memory()?, it.offset_of(start))));
+    let mut resident = match in_memory {
+        Some((file, offset)) => {
+            let pages = offset / PAGE_SIZE..(offset + len) / PAGE_SIZE;
+            caller.space.link.ask(Residency { id: file.inode.0.id, pages })?
+        }
+        None => vec![0; (len / PAGE_SIZE) as usize],
+    };
     if let Some(probed) = probe {
         probed.map_err(|_| Errno::EAGAIN)?;
         host.get(&mut resident);

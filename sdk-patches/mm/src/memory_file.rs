@@ -8,7 +8,9 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::S_IFREG;
 use ratel_coordinator::Id;
-use ratel_coordinator::inodes::{Attributes, Create, Find, Key, Read, Time, Write};
+use ratel_coordinator::inodes::{
+    Attributes, Create, Find, Key, Punch, Read, Residency, Time, Write,
+};
 use ratel_coordinator::leases::{Map, Return};
 use ratel_coordinator::locks::{Family, Held, Lock, Locking};
 use ratel_platform::{Handle, Link, Loader, Save, Saver};
@@ -99,6 +101,16 @@ impl MemoryInode {
                 break;
             }
             copy.write(Some(start), &bytes, Time::default()).or(Err(Errno::ENOMEM))?;
+            // Holes stay holes, which take no memory.
+            let pages = start / PAGE_SIZE..(start + bytes.len() as u64) / PAGE_SIZE;
+            let mut at = start;
+            for run in self.0.link.ask(Residency { id: self.0.id, pages })?.chunk_by(u8::eq) {
+                let bytes = at..at + run.len() as u64 * PAGE_SIZE;
+                at = bytes.end;
+                if run[0] == 0 {
+                    self.0.link.tell(Punch { id: copy.0.id, bytes });
+                }
+            }
         }
         Ok(copy)
     }

@@ -152,7 +152,7 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
     if let Some(identity) = file.as_ref().filter(|_| !public).map(|file| file.identity()) {
         let key = identity.key();
         if shared && memory.would_alias(key, offset..offset + size, identity.writable, &range) {
-            let what = "a second shared mapping of the same bytes (try public shared memory)";
+            let what = "a second shared mapping of the same bytes (try --shared-memory public, or shared_memory = \"public\")";
             return Err(Failure::unsupported(Errno::EBUSY, what));
         }
         if memory.may_have_shared_copies() {

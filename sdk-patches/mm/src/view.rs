@@ -34,7 +34,7 @@ pub(crate) fn open(
     fd: i32,
     request: MapRequest,
 ) -> Result<Option<Arc<dyn MappedFile>>, Failure> {
-    let what = "a shared mapping that another process has too (try public shared memory)";
+    let what = "a shared mapping that another process has too (try --shared-memory public, or shared_memory = \"public\")";
     match (request.is_shared, View::open(host, fd, request)) {
         (true, Err(Errno::EBUSY)) => Err(Failure::unsupported(Errno::EBUSY, what)),
         (_, view) => Ok(Some(view?)

@@ -83,7 +83,11 @@ impl FileRef {
     }
 
     pub fn leased(&self) -> Option<&MemoryMapping> {
-        (&*self.file as &dyn Any).downcast_ref().filter(|it: &&MemoryMapping| it.is_leased())
+        self.in_memory().filter(|it| it.is_leased())
+    }
+
+    pub fn in_memory(&self) -> Option<&MemoryMapping> {
+        (&*self.file as &dyn Any).downcast_ref()
     }
 }
 

@@ -21,6 +21,7 @@ const SMALLEST_STEP: u64 = MILLISECOND;
 
 /// Bits for the ids of the clocks that can be followed, and of their kinds.
 pub const FOLLOWED: u32 = SETTABLE | COARSE | STEADY;
+pub const NEVER_SET_BACK: u32 = FOLLOWED & !SETTABLE;
 const STEADY: u32 = 1 << CLOCK_MONOTONIC | 1 << CLOCK_MONOTONIC_RAW | 1 << CLOCK_BOOTTIME;
 const SETTABLE: u32 = 1 << CLOCK_REALTIME | 1 << CLOCK_REALTIME_COARSE | 1 << CLOCK_TAI;
 const COARSE: u32 = 1 << CLOCK_REALTIME_COARSE | 1 << CLOCK_MONOTONIC_COARSE;

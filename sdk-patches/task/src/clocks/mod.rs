@@ -6,7 +6,7 @@
 pub mod follower;
 
 use crate::{Task, lifecycle};
-use follower::{CLOCKS, COARSE_LAG, FOLLOWED, Follower, Line, SECOND};
+use follower::{CLOCKS, COARSE_LAG, FOLLOWED, Follower, Line, NEVER_SET_BACK, SECOND};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall;
 use ratel_mm::ProgramAddress;
@@ -112,10 +112,27 @@ pub fn note(task: Task, call: &Call, outcome: &SysResult) {
         (__NR_clock_settime | __NR_settimeofday | __NR_adjtimex | __NR_clock_adjtime, Ok(_))
         | (__NR_nanosleep | __NR_clock_nanosleep, Ok(_))
         | (_, Err(Failure::Errno(Errno::ETIMEDOUT))) => end_lines(task),
+        (__NR_clock_gettime, Ok(_)) => _ = keep_from_going_back(task, call),
         // Only a lone thread can enter another time namespace.
         (__NR_setns, Ok(_)) if !lifecycle::has_siblings(task) => forget(task),
         _ => {}
     }
+}
+
+/// For a time that the host has given without a sample, as it always does on SGX1.
+fn keep_from_going_back(task: Task, call: &Call) -> Result<(), Errno> {
+    let (clock, address) = (call.args[0] as u32, call.args[1]);
+    if NEVER_SET_BACK.unbounded_shr(clock) & 1 == 0 {
+        return Ok(());
+    }
+    let [seconds, rest]: [u64; 2] = task.memory().read_value(address)?;
+    let given = seconds.saturating_mul(SECOND).saturating_add(rest);
+    let time = {
+        let line = &mut followers(task).0[clock as usize].line;
+        line.floor = given.max(line.time_at(u64::MAX));
+        line.floor
+    };
+    task.memory().write_value(address, &[time / SECOND, time % SECOND])
 }
 
 fn end_lines(task: Task) {
