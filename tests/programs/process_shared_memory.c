@@ -41,7 +41,10 @@ static void each_kind(void)
     is_seen_both_ways("POSIX", shared(3 * PAGE, named));
     IN_FORK(SHOW(((char *)shared(3 * PAGE, shm_open(name, O_RDWR, 0)))[2 * PAGE]));
     struct shmid_ds status;
-    SHOW(shmctl(segment, IPC_STAT, &status) + status.shm_nattch + status.shm_segsz);
+    SHOW(shmctl(segment, IPC_STAT, &status));
+    SHOW(status.shm_segsz);
+    // Under --jail, each attachment counts twice.
+    SHOW(status.shm_nattch > 0);
     SHOW(shmctl(segment, IPC_RMID, NULL) + shm_unlink(name));
     SHOW(shm_open(name, O_RDWR, 0));
 

@@ -155,10 +155,19 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
                 memory = caller.space.lock();
             }
             Backing::SharedCopy(Some(source)) => {
-                let view = source.file.view().ok_or(Errno::EACCES)?;
-                let offset = source.offset_of(piece.start);
+                let (offset, size) = (source.offset_of(piece.start), size(&piece));
                 memory.sync(piece.clone(), false, false)?;
-                caller.host().call(PunchView { view, offset, size: size(&piece) })?;
+                match source.in_memory().filter(|_| source.file.identity().writable) {
+                    // This is SGX1, so no lease needs the map's lock.
+                    Some(file) => caller
+                        .space
+                        .link
+                        .ask(Punch { id: file.inode.0.id, bytes: offset..offset + size })?,
+                    None => {
+                        let view = source.file.view().ok_or(Errno::EACCES)?;
+                        caller.host().call(PunchView { view, offset, size })?;
+                    }
+                }
                 memory.discard(piece);
             }
         }
