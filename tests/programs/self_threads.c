@@ -32,6 +32,8 @@ static void block(int signal)
 
 static void *second(void *name)
 {
+    // The first thread blocks every signal until pthread_create returns.
+    pthread_barrier_wait(&step);
     other = gettid();
     prctl(PR_SET_NAME, "second");
     block(SIGRTMIN + 5);
@@ -63,6 +65,7 @@ int main(int argc, char **argv)
     pthread_t thread;
     pthread_barrier_init(&step, NULL, 2);
     pthread_create(&thread, NULL, second, argv[0]);
+    pthread_barrier_wait(&step);
     pthread_barrier_wait(&step);
     show("under task", FORMAT("/proc/self/task/%d", other));
     show("by its id", FORMAT("/proc/%d", other));
