@@ -33,15 +33,11 @@ impl SilentConnections {
     }
 }
 
-fn events(fd: &impl AsRawFd) -> i16 {
-    call::poll(fd.as_raw_fd(), libc::POLLIN, Some(0), None).result.max(0) as i16
-}
-
 /// Gives one that has spoken, and closes those that have hung up without that.
 fn take_ready(host: &Host, listener: u64, length: u64) -> Option<OwnedFd> {
     let has_spoken = |fd: &OwnedFd| ioctl_fionread(fd).is_ok_and(|count| count >= length);
     let mut kept = host.silent_connections.lock();
-    kept.retain(|(_, fd)| events(fd) & libc::POLLHUP == 0 || has_spoken(fd));
+    kept.retain(|(_, fd)| super::events(fd, libc::POLLIN) & libc::POLLHUP == 0 || has_spoken(fd));
     let at = kept.iter().position(|(own, fd)| *own == listener && has_spoken(fd))?;
     kept.remove(at).map(|(_, fd)| fd)
 }
@@ -61,7 +57,7 @@ pub fn accept(
         if let Some(connection) = take_ready(host, inode, length) {
             return give(host, connection, flags);
         }
-        if events(&listener) != 0 {
+        if super::events(&listener, libc::POLLIN) != 0 {
             // Another process may come first, and then this waits for the next connection.
             let connection = match call::accept(listener, buffer.work_pending()) {
                 Ok(connection) => connection,
@@ -80,7 +76,7 @@ pub fn accept(
         if left == Some(Duration::ZERO) {
             return errno(libc::EAGAIN);
         }
-        let outcome = wait(host, buffer, listener, length, left)?;
+        let outcome = wait(host, buffer, listener, inode, length, left)?;
         if !outcome.has_succeeded() {
             return Ok(outcome);
         }
@@ -92,12 +88,12 @@ fn wait(
     host: &Host,
     buffer: &OcallBuffer,
     listener: BorrowedFd,
+    inode: u64,
     length: u64,
     limit: Option<Duration>,
 ) -> io::Result<Outcome> {
     let [set] = host.hidden.open(|| Ok([epoll::create(CreateFlags::CLOEXEC)?]))?;
     epoll::add(&set, listener, EventData::new_u64(0), EventFlags::IN)?;
-    let inode = fstat(listener)?.st_ino;
     for (_, fd) in host.silent_connections.lock().iter().filter(|it| it.0 == inode) {
         // One that has sent only a part would be readable for ever.
         let has_part = (1..length).contains(&ioctl_fionread(fd)?);

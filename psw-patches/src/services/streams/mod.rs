@@ -139,6 +139,11 @@ fn send_record(fd: BorrowedFd, record: &[u8], flags: SendFlags) -> io::Result<us
     Ok(sent)
 }
 
+/// Those that it has now.
+fn events(fd: &impl AsRawFd, wanted: i16) -> i16 {
+    call::poll(fd.as_raw_fd(), wanted, Some(0), None).result.max(0) as i16
+}
+
 /// A close must not wait for the other end to read.
 fn send_last(fd: BorrowedFd, record: &[u8]) -> io::Result<usize> {
     let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;

@@ -6,7 +6,7 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, ReadWriteFlags, ioctl_fionread, pwritev2, write};
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
@@ -34,16 +34,12 @@ fn fill_pipe(fd: BorrowedFd, zeros: &[u8]) -> Result<usize, Errno> {
         outcome => return outcome,
     }
     let (flags, is_atomic) = (fcntl_getfl(fd)?, zeros.len() <= libc::PIPE_BUF);
-    if flags.contains(OFlags::NONBLOCK) || is_atomic && events(fd, libc::POLLOUT) != 0 {
+    if flags.contains(OFlags::NONBLOCK) || is_atomic && super::events(&fd, libc::POLLOUT) != 0 {
         return write(fd, zeros);
     }
     fcntl_setfl(fd, flags | OFlags::NONBLOCK)?;
     let written = write(fd, zeros);
     fcntl_setfl(fd, flags).and(written)
-}
-
-fn events(fd: BorrowedFd, wanted: i16) -> i16 {
-    call::poll(fd.as_raw_fd(), wanted, Some(0), None).result.max(0) as i16
 }
 
 pub fn drain(fd: BorrowedFd, is_pipe: bool, into: &mut [u8], flags: u32) -> io::Result<usize> {
@@ -53,7 +49,7 @@ pub fn drain(fd: BorrowedFd, is_pipe: bool, into: &mut [u8], flags: u32) -> io::
     } else if flags.is_empty() {
         return call::read_pipe_without_waiting(fd, into);
     }
-    let has_ended = events(fd, libc::POLLIN) & libc::POLLHUP != 0;
+    let has_ended = super::events(&fd, libc::POLLIN) & libc::POLLHUP != 0;
     match ioctl_fionread(fd)? as usize {
         0 if !has_ended => errno(libc::EAGAIN),
         count => Ok(count.min(into.len())),
