@@ -4,6 +4,7 @@ use super::print;
 use crate::image::comparison::Comparison;
 use crate::image::image_file::ImageFile;
 use crate::keys::signing::{self, SigningKey};
+use crate::util::encrypted_directory::strays;
 use crate::util::failure::{Failure, say};
 use crate::util::file_kinds::is_ciphertext;
 use clap::Args;
@@ -12,7 +13,6 @@ use ratel_driver::Backend;
 use serde::Serialize;
 use serde_json::json;
 use std::io::ErrorKind;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, io};
@@ -110,32 +110,13 @@ fn of_encrypted_files(
     base: &Path,
 ) -> Result<Vec<Difference>, Failure> {
     let (mut all, mut has_ciphertext) = (Vec::new(), false);
-    let others =
-        image.hints.entries.iter().map(|it| base.join(it.host.as_ref().unwrap_or(&it.path)));
-    let others = Vec::from_iter(others);
+    let others = image.hints.places_on_host(base);
     for top in image.hints.encrypted_directories.iter().map(|host| base.join(host)) {
-        let is_own = |it: &walkdir::DirEntry| {
-            it.depth() == 0 || !others.iter().any(|other| other == it.path())
-        };
-        for entry in
-            WalkDir::new(top).sort_by_file_name().into_iter().filter_entry(is_own).flatten()
-        {
-            let kind = entry.file_type();
-            if entry.depth() == 0
-                || !kind.is_file() && !kind.is_symlink()
-                || ratel_vault::names::is_unfinished(entry.file_name().as_bytes())
-            {
-                continue;
-            }
-            match kind.is_file() && is_ciphertext(entry.path()) {
-                true => has_ciphertext = true,
-                false => all.push(difference(
-                    "not-encrypted",
-                    entry.path(),
-                    "this lies in an encrypted directory, and is not encrypted",
-                )),
-            }
-        }
+        let message = "this lies in an encrypted directory, and the program cannot see it; add it with `ratel crypt encrypt`";
+        let strays = strays(&top, |path| others.iter().any(|other| other == path));
+        all.extend(strays.map(|path| difference("not-encrypted", &path, message)));
+        has_ciphertext |=
+            WalkDir::new(&top).into_iter().flatten().any(|it| is_ciphertext(it.path()));
     }
     if has_ciphertext || image.hints.key_server.is_some() {
         let complaint = try_keys(options, image, base).map_err(|error| {

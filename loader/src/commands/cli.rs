@@ -157,11 +157,13 @@ pub struct RunOptions {
     #[command(flatten)]
     pub policy: PolicyArgs,
     // `ratel init` and `ratel policy learn` give these: their socket, each variable as
-    // NAME=VALUE or as NAME, and a FIFO whose end is the run's.
+    // NAME=VALUE or as NAME, each directory that is to be a volume, and a FIFO whose end is the run's.
     #[arg(long, hide = true)]
     pub watch: Option<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]
     pub watch_variable: Vec<String>,
+    #[arg(long, hide = true, requires = "watch")]
+    pub watch_volume: Vec<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]
     pub watcher_pipe: Option<PathBuf>,
     // `ratel check` gives this.

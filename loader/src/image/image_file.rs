@@ -51,6 +51,13 @@ pub struct Hints {
     pub entries: Vec<Listed>,
 }
 
+impl Hints {
+    /// Of the manifest's entries.
+    pub fn places_on_host(&self, base: &Path) -> Vec<PathBuf> {
+        self.entries.iter().map(|it| base.join(it.host.as_ref().unwrap_or(&it.path))).collect()
+    }
+}
+
 /// One of the manifest's files or directories.
 #[derive(Serialize, Deserialize)]
 pub struct Listed {

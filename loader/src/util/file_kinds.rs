@@ -13,7 +13,7 @@ pub fn starts_with(path: &Path, magic: &[u8]) -> bool {
 }
 
 pub fn is_ciphertext(path: &Path) -> bool {
-    starts_with(path, &ratel_vault::MAGIC)
+    starts_with(path, &ratel_volume::MAGIC)
 }
 
 pub fn is_sqlite_database(path: &Path) -> bool {

@@ -8,7 +8,6 @@ use crate::sandbox::Sandbox;
 use crate::services::coordinator::{Member, Role, Server};
 use crate::services::{Host, abort};
 use ratel_abi::exit_status::RATEL_FAILED;
-use ratel_abi::ocall::StartCoordinator;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::ffi::CStr;
 use std::io;
@@ -23,7 +22,8 @@ const MOST_ATTEMPTS: u32 = 4;
 pub fn start(
     sandbox: &Sandbox,
     thread: &HostThread,
-    request: StartCoordinator,
+    member: u64,
+    kept: &[RawFd],
 ) -> io::Result<Forked> {
     let (host, mut stats) = (sandbox.host, lock(&abort::ENDING));
     // An enclave must not get processes that no limit counts.
@@ -35,9 +35,10 @@ pub fn start(
     let ([ours, theirs], [requests, servers]) =
         (fork::channel(host)?, requests::pair(host.hidden)?);
     let [members_end] = host.hidden.open(|| Ok([&requests]))?;
-    let member = Member::connect(host.hidden, Arc::new(requests), request.member)?;
+    let member = Member::connect(host.hidden, Arc::new(requests), member)?;
     let Some(child) = fork::fork_host(sandbox, &mut stats, process::fork_orphan)? else {
-        let own = [theirs.as_raw_fd(), servers.as_raw_fd(), members_end.as_raw_fd(), request.kept];
+        let own =
+            [&[theirs.as_raw_fd(), servers.as_raw_fd(), members_end.as_raw_fd()], kept].concat();
         std::mem::forget((ours, member));
         if let Err(error) = set_up(host, &own, servers, members_end) {
             host.hidden.say(&format!("cannot start the run's coordinator: {error}"));

@@ -8,8 +8,9 @@ use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::sandbox::policy;
 use crate::services::{self, Context, watch};
 use ratel_abi::messages;
-use ratel_abi::ocall::{Exit, Fork, HangUp, Op, Receive, Send, Spawn, area};
+use ratel_abi::ocall::{Exit, Fork, HangUp, Op, Receive, Send, Spawn, StartCoordinator, area};
 use std::io;
+use std::os::fd::RawFd;
 use std::path::PathBuf;
 use zerocopy::IntoBytes;
 
@@ -62,7 +63,12 @@ pub fn serve(
 
 fn serve_fork(process: &Process, cx: &mut Context) -> io::Result<Forked> {
     if cx.op == Op::StartCoordinator {
-        let started = coordinator::start(&process.sandbox, cx.thread, cx.request());
+        let StartCoordinator { member, count } = cx.request();
+        let kept = cx.buffer.read_service(count.saturating_mul(size_of::<RawFd>()));
+        let started = kept.and_then(|kept| {
+            let kept = Vec::from_iter(kept.as_chunks().0.iter().copied().map(RawFd::from_ne_bytes));
+            coordinator::start(&process.sandbox, cx.thread, member, &kept)
+        });
         if !matches!(started, Ok(Forked::Child(_))) {
             relay::apply_mask(cx.buffer);
         }

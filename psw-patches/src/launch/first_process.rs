@@ -44,12 +44,22 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let run = (image_settings.is_signed.then(|| Run::begin(hidden)).transpose())
         .map_err(failed("connect the run's processes", "raise `ulimit -n`, and mount /proc"))?;
     let is_for_init = launch.environment.is_some();
-    let watcher =
-        launch.watch.as_ref().map(|it| Watcher::connect(hidden, it, is_for_init)).transpose();
+    let watcher = launch
+        .watch
+        .as_ref()
+        .map(|it| Watcher::connect(hidden, it, is_for_init, &launch.watched_volumes))
+        .transpose();
     let watcher = watcher.map_err(failed("reach `ratel init`", "set TMPDIR to a shorter path"))?;
     let watcher_pipe = launch.watcher_pipe.as_ref().map(|it| WatcherPipe::open(hidden, it));
     let watcher_pipe =
         watcher_pipe.transpose().map_err(failed("reach `ratel init`", "run it again"))?;
+    for directory in &image_settings.format_1_directories {
+        // Some network file systems lock no directory, and the run works without that.
+        let _ = hidden.open(|| Ok([File::open(directory)?])).map(|[fd]| {
+            let _ = rustix::fs::flock(&fd, rustix::fs::FlockOperation::LockShared);
+            std::mem::forget(fd);
+        });
+    }
     let folders = Some(image_settings.private_folders).filter(|count| *count > 0);
     let private_files = (folders.map(|count| PrivateFiles::create(hidden, count)).transpose())
         .map_err(failed("make a directory for private files", "set TMPDIR to a writable one"))?;

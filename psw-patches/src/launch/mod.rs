@@ -41,6 +41,8 @@ pub struct Launch {
     pub image_settings: ImageSettings,
     /// The socket of `ratel init`.
     pub watch: Option<PathBuf>,
+    /// The directories that it is going to make encrypted or private.
+    pub watched_volumes: Vec<PathBuf>,
     /// A FIFO that `ratel init` holds open, if the run must not outlive it.
     pub watcher_pipe: Option<PathBuf>,
     /// In place of this process's own.

@@ -53,11 +53,29 @@ pub fn truncate(fd: RawFd, size: u64) -> io::Result<()> {
     to_the_end(|| unsafe { libc::ftruncate(fd, size as i64) } as isize).map(drop)
 }
 
-/// It does nothing on a file system that cannot promise room.
-pub fn allocate(fd: RawFd, offset: u64, length: u64) -> io::Result<()> {
+/// It does nothing on a file system that does not know the mode.
+fn fallocate(fd: RawFd, mode: i32, offset: u64, length: u64) -> io::Result<()> {
     // SAFETY: the call takes no pointers.
-    match to_the_end(|| unsafe { libc::fallocate(fd, 0, offset as i64, length as i64) } as isize) {
+    match to_the_end(|| unsafe { libc::fallocate(fd, mode, offset as i64, length as i64) } as isize)
+    {
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
+
+pub fn allocate(fd: RawFd, offset: u64, length: u64) -> io::Result<()> {
+    fallocate(fd, 0, offset, length)
+}
+
+pub fn punch(fd: RawFd, offset: u64, length: u64) -> io::Result<()> {
+    fallocate(fd, libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offset, length)
+}
+
+/// Some file systems have nothing to flush for a directory, and say EINVAL.
+pub fn flush(fd: RawFd) -> io::Result<()> {
+    // SAFETY: the call takes no pointers.
+    match to_the_end(|| unsafe { libc::fdatasync(fd) } as isize) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
         outcome => outcome.map(drop),
     }
 }

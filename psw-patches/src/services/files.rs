@@ -76,6 +76,8 @@ pub fn do_steps(cx: &mut Context, FileSteps { fd, count }: FileSteps) -> io::Res
             step::ALLOCATE => {
                 host.charge(length).and_then(|()| file_io::allocate(fd, offset, length))
             }
+            step::PUNCH => file_io::punch(fd, offset, length),
+            step::FLUSH => file_io::flush(fd),
             step::LOCK_SHARED => file_io::lock(fd, libc::F_RDLCK, offset, length),
             step::LOCK_EXCLUSIVE => file_io::lock(fd, libc::F_WRLCK, offset, length),
             step::UNLOCK => file_io::lock(fd, libc::F_UNLCK, offset, length),

@@ -164,12 +164,12 @@ pub mod defence {
     pub const REWRITE: u32 = 0x800;
     pub const REPORT_MAC: u32 = 0x1000;
     pub const FILE_HASHES: u32 = 0x2000;
-    pub const FILE_NAMES: u32 = 0x4000;
+    pub const VOLUME_CIPHER: u32 = 0x4000;
     pub const KEY_REQUESTS: u32 = 0x1_0000;
     pub const POLICY: u32 = 0x2_0000;
     pub const STREAM_CIPHER: u32 = 0x4_0000;
     pub const HOST_LINKS: u32 = 0x8_0000;
-    pub const DIRECTORY_KEYS: u32 = 0x10_0000;
+
     pub const FAULT_SITES: u32 = 0x20_0000;
     pub const HIDDEN_PAGES: u32 = 0x40_0000;
     pub const PREFETCH: u32 = 0x80_0000;
@@ -182,7 +182,7 @@ pub mod defence {
     pub const EPOCHS: u32 = 0x4000_0000;
     pub const PAGE_REMOVAL: u32 = 0x8000_0000;
 
-    pub const NAMES: [(&str, u32); 31] = [
+    pub const NAMES: [(&str, u32); 30] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -197,12 +197,11 @@ pub mod defence {
         ("rewrite", REWRITE),
         ("report-mac", REPORT_MAC),
         ("file-hashes", FILE_HASHES),
-        ("file-names", FILE_NAMES),
+        ("volume-cipher", VOLUME_CIPHER),
         ("key-requests", KEY_REQUESTS),
         ("policy", POLICY),
         ("stream-cipher", STREAM_CIPHER),
         ("host-links", HOST_LINKS),
-        ("directory-keys", DIRECTORY_KEYS),
         ("fault-sites", FAULT_SITES),
         ("hidden-pages", HIDDEN_PAGES),
         ("prefetch", PREFETCH),

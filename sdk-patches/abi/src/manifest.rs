@@ -53,6 +53,24 @@ pub struct Manifest {
     pub host_ipc: u8,
     /// The loopback ports that are the run's own even before it listens on them.
     pub private_ports: Vec<u16>,
+    /// One for each of `encrypted_directories`. An image that writes format 1 has none.
+    pub volumes: Vec<VolumeRules>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Key {
+    /// Sealed to MRSIGNER.
+    Signer,
+    /// Sealed to MRENCLAVE.
+    Enclave,
+    Provisioned(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VolumeRules {
+    pub is_read_only: bool,
+    /// A volume that is still under this key is moved to its directory's own.
+    pub previous_key: Option<Key>,
 }
 
 /// What a manifest can let the host's kernel keep in the clear.

@@ -6,7 +6,7 @@
 
 use alloc::{string::String, vec, vec::Vec};
 use core::cmp::Ordering;
-use ratel_abi::manifest::Hash;
+use ratel_abi::manifest::{Hash, Key};
 use serde::{Deserialize, Serialize};
 
 /// As the first byte of [`Entry::host`]: the rest lies in the directory that is removed after the
@@ -126,15 +126,6 @@ impl Mount {
     pub fn is_encrypted(&self) -> bool {
         matches!(self, Self::Encrypted(_) | Self::Private)
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Key {
-    /// Sealed to MRSIGNER.
-    Signer,
-    /// Sealed to MRENCLAVE.
-    Enclave,
-    Provisioned(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -15,8 +15,10 @@ mod tests;
 pub mod tree;
 pub mod walk;
 
-pub use entry::{Catalog, Children, Device, Entry, File, Key, Kind, MachineFile, Mount};
+pub use entry::{Catalog, Children, Device, Entry, File, Kind, MachineFile, Mount};
 pub use entry::{IN_PRIVATE_DIRECTORY, PATTERNS};
+
+pub use ratel_abi::manifest::Key;
 
 use ratel_abi::manifest::Hash;
 

@@ -29,6 +29,8 @@ pub struct ResolvedPath {
     pub is_carried: bool,
     /// Whether the way here went through a link whose target the host chose.
     pub is_led_by_host: bool,
+    /// What the start of `path` stands for, even if it has been renamed since, and its length.
+    pub anchor: Option<(u64, usize)>,
     /// The host's path for the start of `path`, and the length of that start.
     host_root: Vec<u8>,
     root_length: usize,
@@ -85,6 +87,7 @@ impl ResolvedPath {
             children: Children::default(),
             is_carried: false,
             is_led_by_host: false,
+            anchor: None,
             host_root: Vec::new(),
             root_length: 0,
         }
@@ -174,7 +177,7 @@ impl ResolvedPath {
             (Kind::Passage, _) => Node::Directory { is_whole: false },
             (Kind::Mount(mount), _) => Node::Mounted(mount),
         };
-        Self { node, inode, children: entry.children, is_carried, ..self }
+        Self { node, inode, children: entry.children, is_carried, anchor: None, ..self }
     }
 
     /// Whether the mount is the one at the start of this path.
@@ -217,6 +220,8 @@ pub struct Rules {
     pub flags: u32,
     /// The path is the target of a link of the host's.
     pub is_led_by_host: bool,
+    /// See [`ResolvedPath::anchor`]. It is for the directory at which a relative path starts.
+    pub anchor: Option<u64>,
 }
 
 /// Whether a link of the host's in `directory`, with this target, leads to a secret.
@@ -226,7 +231,7 @@ pub fn leads_to_secret(
     directory: &[u8],
     target: &[u8],
 ) -> bool {
-    let rules = Rules { follows: true, flags: 0, is_led_by_host: true };
+    let rules = Rules { follows: true, is_led_by_host: true, ..Rules::default() };
     resolve_by(world, top, directory, target, rules) == Err(Errno::EACCES)
 }
 
@@ -236,7 +241,7 @@ pub fn resolve_by(
     top: ResolvedPath,
     directory: &[u8],
     path: &[u8],
-    Rules { follows, flags, mut is_led_by_host }: Rules,
+    Rules { follows, flags, mut is_led_by_host, anchor }: Rules,
 ) -> Result<ResolvedPath, Errno> {
     let has = |flag| flags & flag != 0;
     let is_absolute = path.first().ok_or(Errno::ENOENT)? == &b'/';
@@ -247,6 +252,10 @@ pub fn resolve_by(
         for name in directory.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
             ancestors.push(ancestors[ancestors.len() - 1].step(world, name));
         }
+        ancestors
+            .last_mut()
+            .into_iter()
+            .for_each(|it| it.anchor = anchor.map(|id| (id, it.path.len())));
     }
     let root_depth = if is_scoped { ancestors.len() } else { 1 };
     let first = has(RESOLVE_NO_XDEV).then(|| ancestors[ancestors.len() - 1].clone());

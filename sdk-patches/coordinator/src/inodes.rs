@@ -1,6 +1,5 @@
-//! Files in memory: shared mappings, memfd files, System V segments and all of `/dev/shm`. The
-//! run's sockets and FIFOs in other directories have a name here too, which says that they are its
-//! own.
+//! Files in memory: shared mappings, memfd files, System V segments and all of `/dev/shm`. An open
+//! file of a volume's has an inode here too, only for the pages that are mapped.
 
 use crate::leases::Page;
 use crate::{Asker, Bytes, Coordinator, Id, Outcome, PAGE, Request, wait_until};
@@ -9,12 +8,10 @@ use core::mem::take;
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_syscalls::Errno;
+pub use ratel_volume::Time;
 use serde::{Deserialize, Serialize};
 
 const PAGE_SIZE: u64 = PAGE as u64;
-
-/// Seconds and nanoseconds.
-pub type Time = [u64; 2];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Attributes {
@@ -44,7 +41,7 @@ impl Attributes {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Inode {
     pub attributes: Attributes,
     /// A page that is not here holds zeros.
@@ -101,7 +98,7 @@ impl Coordinator {
         }
     }
 
-    fn drop_pages(&mut self, id: Id, numbers: Range<u64>) {
+    pub(crate) fn drop_pages(&mut self, id: Id, numbers: Range<u64>) {
         let pages = Vec::from_iter(self.inodes.get(id).pages.extract_if(numbers, |_, _| true));
         self.inodes.page_count -= pages.len();
         pages.into_iter().for_each(|(_, page)| self.store.free(page.contents));
@@ -240,49 +237,31 @@ impl Request for Remove {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Renaming {
-    Replaces,
-    NeverReplaces,
-    /// The host keeps the directory, and has renamed something in it. That may have no name here.
-    FollowsHost,
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct Rename {
     pub from: Vec<u8>,
     pub to: Vec<u8>,
-    pub how: Renaming,
+    pub replaces: bool,
 }
 
 impl Request for Rename {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
-        let (Self { from, to, how }, inodes) = (&*self, &state.inodes);
-        let (source, target) = (inodes.names.get(from), inodes.names.get(to));
-        if *how != Renaming::FollowsHost {
-            let is_directory =
-                inodes.all[source.ok_or(Errno::ENOENT)?].attributes.kind() == S_IFDIR;
-            match target {
-                Some(_) if *how == Renaming::NeverReplaces => return Err(Errno::EEXIST.into()),
-                _ if to.starts_with(&[from, &b"/"[..]].concat()) => {
-                    return Err(Errno::EINVAL.into());
-                }
-                Some(_) if source != target => inodes.check_removal(to, is_directory)?,
-                _ => {}
-            }
+        let (Self { from, to, replaces }, inodes) = (&*self, &state.inodes);
+        let (source, target) = (inodes.names.get(from).ok_or(Errno::ENOENT)?, inodes.names.get(to));
+        match target {
+            Some(_) if !replaces => return Err(Errno::EEXIST.into()),
+            _ if to.starts_with(&[from, &b"/"[..]].concat()) => return Err(Errno::EINVAL.into()),
+            Some(target) if source == target => return Ok(()),
+            Some(_) => inodes.check_removal(to, inodes.all[source].attributes.kind() == S_IFDIR)?,
+            None => {}
         }
-        if source.is_none() || source != target {
-            let moved = inodes.under(from).map(|(path, _)| path).chain(source.map(|_| from));
-            let moved = Vec::from_iter(moved.cloned());
-            state.remove_name(to);
-            for old in moved {
-                let (id, new) = (state.inodes.names[&old], [to, &old[from.len()..]].concat());
-                state.remove_name(&new);
-                state.add_name(new, id);
-                state.remove_name(&old);
-            }
+        let moved = Vec::from_iter(inodes.under(from).map(|(path, _)| path).chain([from]).cloned());
+        state.remove_name(to);
+        for old in moved {
+            state.add_name([to, &old[from.len()..]].concat(), state.inodes.names[&old]);
+            state.remove_name(&old);
         }
         Ok(())
     }
@@ -435,7 +414,10 @@ pub struct Punch {
 impl Request for Punch {
     type Reply = ();
 
-    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
+    fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
+        if crate::files::split(self.id).is_some() {
+            return state.punch_stored(asker, self.id, None, self.bytes.clone());
+        }
         state.inodes.get(self.id).attributes.forbid(F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)?;
         state.erase(self.id, self.bytes.clone())
     }

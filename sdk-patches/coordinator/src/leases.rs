@@ -29,11 +29,16 @@ pub(crate) struct Holder {
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Page {
-    /// `None` for zeros. While there is a writer, these bytes are out of date.
+    /// `None` for zeros, or for what its volume has. While there is a writer, these bytes are out of date.
     pub contents: Option<Blob>,
     pub holders: Vec<Holder>,
     /// Its writer has vanished with it.
-    is_lost: bool,
+    pub is_lost: bool,
+}
+
+/// Whether it is a file of a volume's, rather than one in memory.
+fn is_stored(id: Id) -> bool {
+    crate::files::split(id).is_some()
 }
 
 impl Holder {
@@ -48,10 +53,16 @@ impl Coordinator {
     }
 
     /// Adds its bytes to `into`.
-    pub(crate) fn read_page(&self, id: Id, number: u64, into: &mut Vec<u8>) -> Result<(), Errno> {
+    pub(crate) fn read_page(
+        &mut self,
+        id: Id,
+        number: u64,
+        into: &mut Vec<u8>,
+    ) -> Result<(), Errno> {
         match self.inodes.all[&id].pages.get(&number) {
             Some(page) if page.is_lost => return Err(Errno::EIO),
             Some(Page { contents: Some(blob), .. }) => self.store.read(blob, 0, PAGE, into),
+            _ if is_stored(id) => self.read_stored_page(id, number, into)?,
             _ => into.resize(into.len() + PAGE, 0),
         }
         Ok(())
@@ -69,15 +80,36 @@ impl Coordinator {
 
     pub(crate) fn store_page(&mut self, id: Id, number: u64, bytes: &[u8]) {
         let is_blank = bytes.as_chunks().0.iter().all(|it| u128::from_ne_bytes(*it) == 0);
-        let new = (!is_blank).then(|| self.store.put(bytes.into()));
+        let new = (!is_blank || is_stored(id)).then(|| self.store.put(bytes.into()));
         let page = self.inodes.get(id).pages.get_mut(&number).expect("it has been added");
         page.is_lost = false;
         self.store.free(core::mem::replace(&mut page.contents, new));
     }
 
-    /// Asks for these pages from those whose leases are in the way of a reader or a writer.
-    pub(crate) fn recall(&mut self, id: Id, pages: Range<u64>, of: Option<Id>, writes: bool) {
-        self.recall_if(id, pages, !writes, |holder| holder.is_in_the_way(of, writes));
+    /// Asks for these pages from those whose leases are in the way of a reader or a writer. Says
+    /// whether there are none.
+    pub(crate) fn recall(
+        &mut self,
+        id: Id,
+        pages: Range<u64>,
+        of: Option<Id>,
+        writes: bool,
+    ) -> bool {
+        self.recall_if(id, pages, !writes, |holder| holder.is_in_the_way(of, writes))
+    }
+
+    pub(crate) fn is_mapping_of(&self, mapping: Id, member: Id) -> bool {
+        self.mappings.get(&mapping).is_some_and(|it| it.member == member)
+    }
+
+    /// When the run has as many pages as it can, a volume's file gives some of its own up.
+    fn make_room_for(&mut self, id: Id) -> Outcome<()> {
+        const AT_ONCE: usize = 1024;
+        if !is_stored(id) || self.inodes.page_count < self.limits.pages {
+            return Ok(());
+        }
+        let end = self.inodes.get(id).pages.keys().nth(AT_ONCE).copied().unwrap_or(u64::MAX);
+        wait_until(self.recall(id, 0..end, None, true))
     }
 
     /// Says whether there is none left to ask for.
@@ -146,6 +178,9 @@ impl Coordinator {
         }
         mapped.attributes.mappings -= 1;
         mapped.attributes.writable_mappings -= u64::from(may_write);
+        if is_stored(inode) {
+            self.drop_idle_pages(inode, 0..u64::MAX);
+        }
         let member = self.members.get(member);
         member.mappings -= 1;
         member.paused_by.take_if(|_| member.mappings == 0);
@@ -206,9 +241,10 @@ impl Request for Acquire {
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<Option<Grant>> {
         let Self { mapping, writes, .. } = *self;
         let (id, first) = (state.mappings[&mapping].inode, self.pages.start);
-        wait_until(state.members.get(asker.member).paused_by.is_none())?;
+        wait_until(state.members.get(asker.member).paused_by.is_none() && !state.is_recalling(id))?;
+        state.make_room_for(id)?;
+        let end = self.pages.end.min(state.size_of(id)?.div_ceil(PAGE as u64));
         let inode = state.inodes.get(id);
-        let end = self.pages.end.min(inode.attributes.size.div_ceil(PAGE as u64));
         if end <= first {
             return Err(Errno::ENXIO.into());
         }
@@ -220,7 +256,8 @@ impl Request for Acquire {
         }
         let free = state.free_pages(id, first..end, Some(mapping), writes)?;
         let has_bytes = |page: &Page| page.contents.is_some() || page.is_lost;
-        let is_blank = !state.inodes.get(id).pages.range(free.clone()).any(|it| has_bytes(it.1));
+        let is_blank = !is_stored(id)
+            && !state.inodes.get(id).pages.range(free.clone()).any(|it| has_bytes(it.1));
         let grant = state.members.get(asker.member).grants + 1;
         let (mut pages, mut contents) = (first..first, Vec::new());
         for number in free {
@@ -268,6 +305,7 @@ impl Request for Return {
             }
             bytes.inspect(|bytes| state.store_page(id, number, bytes));
         }
-        Ok(())
+        // The next `fsync` tells of a failure.
+        if is_stored(id) { Ok(state.write_back(id, self.pages.clone())?) } else { Ok(()) }
     }
 }

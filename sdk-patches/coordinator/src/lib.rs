@@ -1,14 +1,15 @@
-//! The state that the processes of a run share: memory, streams, locks, statuses and signals.
+//! The state that the processes of a run share: memory, volumes, streams, locks, statuses and signals.
 //!
 //! It has one owner. That is the first process until it has a child, and from then on an enclave
 //! that runs no program. Each request is a type, in the module that serves it. This crate does no
-//! I/O: [`wire`] turns requests and replies into records that the host can only delay or cut off.
+//! I/O of its own: [`wire`] turns requests and replies into records that the host can only delay or cut off.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
 
+pub mod files;
 pub mod futexes;
 pub mod inodes;
 pub mod leases;
@@ -26,7 +27,7 @@ pub use request::{Cancel, Message, Request, decode_reply};
 pub use serde_bytes::ByteBuf as Bytes;
 pub use store::Spill;
 
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::{boxed::Box, vec::Vec};
 use ratel_syscalls::Errno;
 use request::{Outcome, Stop};
@@ -59,11 +60,13 @@ pub struct Coordinator {
     members: members::Members,
     objects: objects::Objects,
     inodes: inodes::Inodes,
+    files: files::Files,
     mappings: BTreeMap<Id, leases::Mapping>,
     futexes: Vec<futexes::Waiter>,
     locks: BTreeMap<locks::FileKey, Vec<locks::Held>>,
     streams: streams::Streams,
     bindings: BTreeMap<sockets::Name, sockets::Binding>,
+    udp_ports: BTreeSet<u16>,
     store: store::Store,
     /// The requests that cannot be served yet, the oldest first.
     waiting: VecDeque<(Asker, Message)>,

@@ -45,6 +45,8 @@ pub(crate) struct Member {
     pub paused_by: Option<Id>,
     /// The id of the process whose end Linux would kill it for.
     pub dies_with: Option<i32>,
+    /// Its parent has ended, and not by the host's doing.
+    pub has_outlived_parent: bool,
     pub signals: signals::Announced,
 }
 
@@ -135,9 +137,12 @@ impl Coordinator {
             (0..count).for_each(|_| self.release(object));
         }
         self.members.alive.remove(&id);
+        let children = self.members.alive.values_mut().filter(|it| it.ids.parent == id);
+        children.for_each(|child| child.has_outlived_parent = cuts_streams.is_none());
         self.members.note_end(ids, wait_status);
         self.objects.locked.retain(|_, holder| *holder != id);
         self.unlock_all(id);
+        self.files.forget_member(id);
         self.review_futexes(id, loses_pages);
         self.resume_those_paused_by(id);
     }

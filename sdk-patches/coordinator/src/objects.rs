@@ -9,13 +9,16 @@ use serde::{Deserialize, Serialize};
 /// The values of this id belong to the run, and last as long.
 pub const RUN: Id = 0;
 
+/// The number of the value that is an open file's position.
+pub const POSITION: u8 = 0;
+
 /// An object, and one of its values.
 pub type Slot = (Id, u8);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Objects {
     pub references: BTreeMap<Id, u32>,
-    values: BTreeMap<Slot, Bytes>,
+    pub values: BTreeMap<Slot, Bytes>,
     /// The member that has locked each.
     pub locked: BTreeMap<Slot, Id>,
 }
@@ -36,7 +39,10 @@ impl Coordinator {
             self.objects.values.extract_if((id, 0)..=(id, u8::MAX), |_, _| true).for_each(drop);
             self.unlock_all(id);
             self.unmap(id, false);
-            self.free_inode(id);
+            if crate::files::split(id).is_none() {
+                self.free_inode(id);
+            }
+            self.release_file(id);
             self.close_socket(id);
             self.close_end(id);
         }

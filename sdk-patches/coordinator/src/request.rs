@@ -1,5 +1,6 @@
 //! What all requests have in common, and the list of them.
 
+use crate::files::{contents, descriptions, names, watches};
 use crate::{Asker, Coordinator, futexes, inodes, leases, locks, members, objects};
 use crate::{signals, sockets, streams, wire};
 use ratel_syscalls::Errno;
@@ -98,11 +99,16 @@ messages! {
     self { Cancel }
     members { Admit, Inherit, Abandon, Leave, Reap, HasChild, SetThread, SetGroup, Notices, Ping }
     signals { Group, Announce, Claim, Pause, Kill, Signalled, Continued, SetDependent, Dependents }
+    signals { HasOutlivedParent }
     objects { Open, Release, IsOnlyHolder, Get, Put }
     inodes { Create, Find, Change, Remove, Rename, Link, List, Read, Write, Resize, Residency, Punch }
+    names { Examine, MakeNode, RemoveName, AddName, SetAttribute, Xattr, ListDirectory }
+    descriptions { OpenFile, PathOf, SetLease }
+    contents { ReadFile, WriteFile, Reshape, Seek, ReadCopy, WriteCopy, WriteBack }
+    watches { WatcherNumber, AddWatch, RemoveWatch, TakeEvents }
     leases { Map, Acquire, Return }
     futexes { Wait, Wake }
     locks { Lock, Conflict, Convert }
     streams { OpenPipe, Offer, Commit, Take, Available, Ended, Shutdown, Failed }
-    sockets { Bind, Unbind, Pair, Connect, Connected, Accept, Route }
+    sockets { Bind, Unbind, Pair, Connect, Connected, Accept, Route, OwnUdpPort }
 }

@@ -190,6 +190,18 @@ impl Request for SetDependent {
     }
 }
 
+/// Whether the signal that this process has asked for with PR_SET_PDEATHSIG has the run's own cause.
+#[derive(Serialize, Deserialize)]
+pub struct HasOutlivedParent(pub i32);
+
+impl Request for HasOutlivedParent {
+    type Reply = bool;
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<bool> {
+        Ok(state.members.find(self.0).is_some_and(|id| state.members.get(id).has_outlived_parent))
+    }
+}
+
 /// Gives, once, those children of a process that is ending.
 #[derive(Serialize, Deserialize)]
 pub struct Dependents(pub i32);

@@ -231,3 +231,23 @@ impl Request for Route {
         Ok(Some(*binding.sockets.first().ok_or(Errno::ECONNREFUSED)?))
     }
 }
+
+/// Gives whether a loopback port of UDP's was the run's, and may change that. It stays the run's when
+/// its socket is gone, as a port of TCP's does.
+#[derive(Serialize, Deserialize)]
+pub struct OwnUdpPort {
+    pub port: u16,
+    pub from_now_on: Option<bool>,
+}
+
+impl Request for OwnUdpPort {
+    type Reply = bool;
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<bool> {
+        Ok(match self.from_now_on {
+            None => state.udp_ports.contains(&self.port),
+            Some(true) => !state.udp_ports.insert(self.port),
+            Some(false) => state.udp_ports.remove(&self.port),
+        })
+    }
+}

@@ -9,8 +9,9 @@ use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
 use ratel_platform::{Stat, SysResult};
 use ratel_syscalls::Errno;
+use ratel_syscalls::files::check_open;
+use ratel_vfs::Transfer;
 use ratel_vfs::{Caller, Class, Descriptor, File, FileSystem, FileTypes, Path, Request};
-use ratel_vfs::{Transfer, read_only};
 use serde::{Deserialize, Serialize};
 
 pub struct DeviceFs;
@@ -35,7 +36,7 @@ impl FileSystem for DeviceFs {
     }
 
     fn open(&'static self, request: &mut Request, path: &Path, flags: u32, _: u32) -> SysResult {
-        read_only::check_open(S_IFCHR, flags)?;
+        check_open(S_IFCHR, flags)?;
         let file = DeviceFile { device: device_at(path), stat: self.stat(&request.cx(), path)? };
         request.host_call.open_inside(Arc::new(file), &path.path, flags)
     }

@@ -3,32 +3,19 @@
 //! The host gets no path of the program's. It opens the file or its directory without following any
 //! link, and a call goes through that descriptor. So no race with a rename leads outside the mount.
 
-use alloc::vec::Vec;
+use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
+use ratel_catalog::IN_PRIVATE_DIRECTORY;
 use ratel_catalog::walk::ResolvedPath;
-use ratel_catalog::{IN_PRIVATE_DIRECTORY, Mount};
-use ratel_platform::{Host, HostFd, Run, Stat};
+use ratel_platform::{Host, HostFd, Run, Stat, syscall};
 use ratel_syscalls::Errno;
-use ratel_vault::names;
+use ratel_vfs::directory::{Entry, Format};
 use ratel_vfs::{Caller, HostCall, path};
-use zeroize::Zeroizing;
-
-/// Short enough for one more name to fit in PATH_MAX.
-const LONGEST: usize = 3800;
-
-pub fn names_key(run: &Run) -> Zeroizing<[u8; 32]> {
-    run.secrets().run_key(b"names")
-}
 
 /// The host's path of the mount, and the rest from there.
 fn parts(run: &Run, path: &ResolvedPath) -> (Vec<u8>, Vec<u8>) {
     let (settings, root) = (&run.settings, path.host_root());
     let under = |directory: &[u8], name: &[u8]| [directory, b"/", name].concat();
-    if path.mount() == Some(&Mount::Private) {
-        let (key, names) = (names_key(run), path::names(path.beneath()));
-        let hidden = names.flat_map(|name| [b'/'].into_iter().chain(names::hide(&key, name)));
-        return (under(&settings.private_directory, root), hidden.collect());
-    }
     let root = match root {
         [] => b"/".into(),
         [IN_PRIVATE_DIRECTORY, name @ ..] => under(&settings.private_directory, name),
@@ -36,6 +23,11 @@ fn parts(run: &Run, path: &ResolvedPath) -> (Vec<u8>, Vec<u8>) {
         _ => under(&settings.base_directory, root),
     };
     (root, path.beneath().into())
+}
+
+/// The host's path of the mount alone.
+pub fn of_mount(run: &Run, path: &ResolvedPath) -> Vec<u8> {
+    parts(run, path).0
 }
 
 /// In full, however long that is.
@@ -51,22 +43,23 @@ pub struct HostPath {
     /// Empty, or from a slash on.
     rest: Vec<u8>,
     /// The directory that `root` names, if the whole path is too long for one call.
-    held: Option<HostFd>,
+    _held: Option<HostFd>,
 }
 
 impl HostPath {
     pub fn of(cx: &Caller, path: &ResolvedPath) -> Result<Self, Errno> {
         let (root, rest) = parts(cx.run(), path);
-        let mut this = Self { host: cx.host, root, rest, held: None };
-        while this.root.len() + this.rest.len() > LONGEST {
-            let start = &this.rest[..LONGEST.saturating_sub(this.root.len())];
-            let Some(end @ 1..) = start.iter().rposition(|byte| *byte == b'/') else { break };
-            let flags = O_PATH | O_DIRECTORY;
-            let directory = HostFd::beneath(cx.host, &this.root, &start[..end], flags, 0)?;
-            this.rest.drain(..end);
-            (this.root, this.held) = (directory.link(), Some(directory));
-        }
-        Ok(this)
+        Self::beneath(cx.host, root, &rest)
+    }
+
+    pub fn beneath(host: &'static Host, root: Vec<u8>, rest: &[u8]) -> Result<Self, Errno> {
+        let (held, rest) = HostFd::shorten(host, &root, rest)?;
+        Ok(Self {
+            host,
+            root: held.as_ref().map_or(root, HostFd::link),
+            rest: rest.into(),
+            _held: held,
+        })
     }
 
     /// Good for as long as this lives. A call on it follows any link on the way.
@@ -115,6 +108,29 @@ impl HostPath {
         link_target(self.host, &self.root).is_ok_and(|target| target.is_some())
             && self.open(O_PATH | O_DIRECTORY).is_ok()
     }
+}
+
+/// The entries of one of the host's directories, without the dots.
+pub fn entries(host: &Host, fd: i32) -> Result<Vec<Entry>, Errno> {
+    const SIZE: usize = 32 << 10;
+    // A hostile host could list for ever.
+    const MOST_ENTRIES: usize = 1 << 21;
+    let (mut entries, mut buffer) = (Vec::new(), vec![0; SIZE]);
+    while entries.len() < MOST_ENTRIES {
+        let length = syscall!(host, __NR_getdents64, fd, &mut buffer[..], SIZE)?;
+        if length == 0 {
+            return Ok(entries);
+        }
+        let records = Format::Wide.records(&buffer[..length as usize]);
+        entries.extend(records.filter(|(_, name)| !path::is_dots(name)).map(|(record, name)| {
+            Entry {
+                name: name.into(),
+                inode: u64::from_ne_bytes(*record.first_chunk().expect("a record starts with it")),
+                kind: record[18].into(),
+            }
+        }));
+    }
+    Err(Errno::EOVERFLOW)
 }
 
 /// `None` if it is no link.

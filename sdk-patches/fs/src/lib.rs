@@ -7,23 +7,26 @@
 extern crate alloc;
 
 mod attestation;
+mod attribute_calls;
 mod channel;
 mod devices;
-mod encrypted;
 mod generated;
 mod host_path;
 pub mod hostfs;
+pub mod inotify;
 pub mod memory;
 mod pipe;
+mod shadow;
 mod signed;
 pub mod socket;
 mod stream;
+pub mod volume;
 
 pub use attestation::AttestationFs;
 pub use devices::{DeviceFile, DeviceFs};
-pub use encrypted::EncryptedFs;
 pub use generated::{GeneratedFs, system_names};
 pub use hostfs::HostFs;
 pub use memory::MemoryFs;
 pub use pipe::Pipe;
 pub use signed::SignedFs;
+pub use volume::VolumeFs;

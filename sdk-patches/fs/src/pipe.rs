@@ -1,10 +1,12 @@
-//! The run's own pipes, and its FIFOs in private directories.
+//! The run's own pipes, and the FIFOs in its own directories.
 
 use crate::stream::{End, Envelope, NEVER_WAITS, back_off};
+use crate::volume;
 use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{FIONBIO, FIONREAD};
 use ratel_abi::config::defence;
+use ratel_coordinator::files::Location;
 use ratel_coordinator::streams::{self, Ended, Framing, OpenPipe};
 use ratel_mm::memory_file::MemoryInode;
 use ratel_platform::{Loader, Save, Saver, Stat, SysResult};
@@ -41,6 +43,13 @@ impl Save for Pipe {
 }
 
 impl Pipe {
+    fn in_volume(&self) -> Option<Location> {
+        self.fifo
+            .as_ref()
+            .filter(|(inode, _)| inode.is_stored())
+            .map(|(inode, _)| volume::at(inode.0.id))
+    }
+
     fn open(cx: &Caller, pipe: streams::Pipe, flags: u32, fifo: Option<Arc<MemoryInode>>) -> Self {
         let (handle, access) = (cx.link().new_handle(), flags & O_ACCMODE);
         let request =
@@ -116,7 +125,7 @@ impl File for Pipe {
     }
 
     fn stat(&self, cx: &Caller, fd: &Descriptor) -> Result<Stat, Errno> {
-        cx.host.fstat(fd.number)
+        self.in_volume().map_or_else(|| cx.host.fstat(fd.number), |at| volume::stat(cx, at))
     }
 
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
@@ -134,7 +143,10 @@ impl File for Pipe {
     }
 
     fn apply(&self, request: &mut Request, _: &Descriptor) -> SysResult {
-        request.forward_on_descriptor()
+        match self.in_volume() {
+            Some(at) => volume::apply(request, at),
+            None => request.forward_on_descriptor(),
+        }
     }
 
     fn control(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {

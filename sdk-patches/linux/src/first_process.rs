@@ -47,7 +47,9 @@ pub fn launch(linux: &Linux, pid: i32, first: FirstProcess) -> Context {
     kernel.process.fresh.is_first.store(true, Relaxed);
     if kernel.run.manifest.is_some() {
         limits::note_descriptor_limit(task);
-        linux.encrypted.check_keys(&task.caller());
+    }
+    if kernel.run.is_signed() {
+        ratel_fs::volume::mount_all(&task.caller());
         if kernel.run.settings.only_checks_keys {
             task.host.fail(0, format_args!(""));
         }

@@ -22,7 +22,6 @@ pub use policy::Policy;
 
 use alloc::{boxed::Box, vec::Vec};
 use core::any::Any;
-use ratel_fs::EncryptedFs;
 use ratel_mm::AddressSpace;
 use ratel_platform::Run;
 use ratel_task::{Cpu, Kernel, Observer, Process, Task, Translator};
@@ -43,7 +42,6 @@ pub struct Parts {
 pub struct Linux {
     pub kernel: &'static Kernel,
     pub policy: &'static Policy,
-    encrypted: &'static EncryptedFs,
 }
 
 /// For what lasts as long as the enclave.
@@ -59,11 +57,11 @@ impl Linux {
         if policy.gives_evidence() {
             observers.insert(0, policy);
         }
-        let encrypted = leak(EncryptedFs::new(host, run));
-        let vfs = leak(mounts::mount_all(host, run, encrypted, types));
+
+        let vfs = leak(mounts::mount_all(host, run, types));
         let process = Process::default();
         let kernel = leak(Kernel { host, run, space, vfs, cpu, translator, observers, process });
-        Self { kernel, policy, encrypted }
+        Self { kernel, policy }
     }
 }
 

@@ -5,10 +5,9 @@ use crate::procfs::ProcFs;
 use crate::{leak, signalfd::SignalFd};
 use alloc::{vec, vec::Vec};
 use ratel_catalog::Mount;
-use ratel_fs::socket::{Socket, Unreceived};
-use ratel_fs::{
-    AttestationFs, DeviceFs, EncryptedFs, GeneratedFs, HostFs, MemoryFs, Pipe, SignedFs,
-};
+use ratel_fs::inotify::Inotify;
+use ratel_fs::socket::{Socket, UdpSocket, Unreceived};
+use ratel_fs::{AttestationFs, DeviceFs, GeneratedFs, HostFs, MemoryFs, Pipe, SignedFs, VolumeFs};
 use ratel_platform::{Host, Run};
 use ratel_vfs::{FileSystem, FileTypes, Vfs};
 
@@ -16,16 +15,11 @@ use ratel_vfs::{FileSystem, FileTypes, Vfs};
 const PLAIN_MOUNTS: &[(&str, Mount)] =
     &[("/dev/attestation", Mount::Attestation), ("/dev/shm", Mount::Memory)];
 
-pub fn mount_all(
-    host: &'static Host,
-    run: &'static Run,
-    encrypted: &'static EncryptedFs,
-    mut types: FileTypes,
-) -> Vfs {
+pub fn mount_all(host: &'static Host, run: &'static Run, mut types: FileTypes) -> Vfs {
     let file_systems: Vec<&'static dyn FileSystem> = vec![
         if run.manifest.is_some() { &HostFs } else { &HostRoot },
         &SignedFs,
-        encrypted,
+        &VolumeFs,
         &DeviceFs,
         &GeneratedFs,
         &ProcFs,
@@ -35,8 +29,10 @@ pub fn mount_all(
     // These have no path.
     types.file::<Pipe>();
     types.file::<Socket>();
+    types.file::<UdpSocket>();
     types.file::<Unreceived>();
     types.file::<SignalFd>();
+    types.file::<Inotify>();
     let plain_mounts = &PLAIN_MOUNTS[..PLAIN_MOUNTS.len() - usize::from(!run.has_private_memory())];
     Vfs::new(host, run, file_systems, plain_mounts, types)
 }

@@ -6,6 +6,7 @@ use alloc::{format, vec, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{ProbePublic, ProbeView, PunchPublic, PunchView};
+use ratel_coordinator::files::contents::WriteBack;
 use ratel_coordinator::inodes::{Punch, Residency};
 use ratel_platform::{Host, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
@@ -147,7 +148,7 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
             Backing::Leased(file) if !file.file.identity().writable => return Err(Errno::EACCES),
             Backing::Leased(file) => {
                 let (id, bytes) = (
-                    file.file.identity().inode,
+                    file.leased().expect("its backing says so").inode.0.id,
                     file.offset_of(piece.start)..file.offset_of(piece.end),
                 );
                 drop(memory);
@@ -186,7 +187,11 @@ pub fn msync(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysRe
     if flags & MS_INVALIDATE != 0 && caller.space.lock().has_locked(&range) {
         return Err(Errno::EBUSY.into());
     }
-    caller.space.lock().sync(range, waits, flags & MS_INVALIDATE != 0)?;
+    caller.space.lock().sync(range.clone(), waits, flags & MS_INVALIDATE != 0)?;
+    let durable = caller.space.lock().durable_mappings(&range);
+    for (_, inode) in durable.into_iter().filter(|_| waits) {
+        caller.space.link.ask(WriteBack { inode: Some(inode.0.id), syncs: true })?;
+    }
     Ok(0)
 }
 

@@ -118,8 +118,12 @@ impl AddressSpace {
                 core::hint::spin_loop()
             }
         }
-        let unless_aliased = || Some(self.lock()).filter(|_| self.aliases.load(SeqCst) == 0);
-        self.host.spin_until(unless_aliased).recall(mapping, pages, keeps_reading);
+        self.lock_without_aliases().recall(mapping, pages, keeps_reading);
+    }
+
+    /// For giving pages up.
+    pub fn lock_without_aliases(&self) -> Locked<'_> {
+        self.host.spin_until(|| Some(self.lock()).filter(|_| self.aliases.load(SeqCst) == 0))
     }
 
     /// `None` unless both pages are still mapped, and are the same one.

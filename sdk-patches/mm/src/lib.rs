@@ -77,11 +77,25 @@ impl AddressSpace {
         self.lock().may_have_shared_copies()
     }
 
+    /// On SGX1 the process's own mappings of a file are copies. This comes before a call on the file.
+    pub fn write_back_copies(&self, file: (u64, u64)) {
+        if !self.host.is_sgx2() {
+            self.lock().write_back_file(Some(file));
+        }
+    }
+
+    /// And this comes after one that has changed these bytes.
+    pub fn reload_copies(&self, file: (u64, u64), offsets: core::ops::Range<u64>) {
+        if !self.host.is_sgx2() {
+            self.lock().reload_file(Some(file), offsets);
+        }
+    }
+
     /// For a child that has touched what [`map::Backing::Withheld`] describes.
     pub fn explain_withheld(&self) {
         let (cause, help) = match self.host.is_sgx2() {
             true => (
-                "of a file that is not in memory",
+                "of a file of the host's",
                 "put the file in /dev/shm; or show the host this memory",
             ),
             false => (

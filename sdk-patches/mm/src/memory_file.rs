@@ -1,4 +1,4 @@
-//! A file in the run's memory, and its mappings. The coordinator has its pages, but for those that
+//! A file in the run's memory or in one of its volumes, and its mappings. The coordinator has its pages, but for those that
 //! are leased to a mapping.
 
 use crate::MapRequest;
@@ -7,12 +7,13 @@ use alloc::{sync::Arc, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::S_IFREG;
-use ratel_coordinator::Id;
+use ratel_coordinator::files::contents::{ReadCopy, WriteBack, WriteCopy};
 use ratel_coordinator::inodes::{
     Attributes, Create, Find, Key, Punch, Read, Residency, Time, Write,
 };
 use ratel_coordinator::leases::{Map, Return};
 use ratel_coordinator::locks::{Family, Held, Lock, Locking};
+use ratel_coordinator::{Id, files};
 use ratel_platform::{Handle, Link, Loader, Save, Saver};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure};
@@ -52,7 +53,17 @@ impl MemoryInode {
     }
 
     pub fn key(&self) -> (u64, u64) {
-        (DEVICE, self.0.id)
+        files::key_of(self.0.id).unwrap_or((DEVICE, self.0.id))
+    }
+
+    /// Whether it is a volume's.
+    pub fn is_stored(&self) -> bool {
+        files::split(self.0.id).is_some()
+    }
+
+    /// Whether it outlasts the run.
+    pub(crate) fn is_durable(&self) -> bool {
+        files::split(self.0.id).is_some_and(|(volume, _)| volume < files::FIRST_PRIVATE)
     }
 
     /// Gives fewer bytes only at the end, or before a page that is lost.
@@ -157,6 +168,15 @@ impl MemoryMapping {
         Ok(Arc::new(Self::copy_of(identity, inode, true)))
     }
 
+    /// For a file of a volume's. It takes no lease, and is read as its pages are touched.
+    pub fn copying(inode: Arc<MemoryInode>, path: Vec<u8>) -> Arc<dyn MappedFile> {
+        // A page that is lost stays so, and gives SIGBUS.
+        let _ = inode.0.link.ask(WriteBack { inode: Some(inode.0.id), syncs: false });
+        let (device, number) = inode.key();
+        let identity = FileIdentity { device, inode: number, path, writable: false };
+        Arc::new(Self { identity, inode, mapping: None })
+    }
+
     /// `is_writable` is whether the file is open for writing.
     pub fn open(
         inode: Arc<MemoryInode>,
@@ -166,7 +186,12 @@ impl MemoryMapping {
     ) -> Result<Arc<dyn MappedFile>, Failure> {
         let (link, (device, number)) = (inode.0.link, inode.key());
         let mut identity = FileIdentity { device, inode: number, path, writable: is_writable };
-        if !is_shared {
+        // A copy of code that nobody may write through this mapping is as good as a shared one.
+        if inode.is_stored()
+            && (!is_shared || prot.contains(Prot::EXEC) && !prot.contains(Prot::WRITE))
+        {
+            return Ok(Self::copying(inode, identity.path));
+        } else if !is_shared {
             return Ok(Arc::new(Self { identity, inode: inode.snapshot(offsets)?, mapping: None }));
         } else if prot.contains(Prot::WRITE) && !is_writable {
             return Err(Errno::EACCES.into());
@@ -174,12 +199,13 @@ impl MemoryMapping {
             // A write through another mapping would leave old translations in use.
             return Err(Failure::unsupported(
                 Errno::EPERM,
-                "a shared mapping of code in a file in memory",
+                "a shared mapping of code that can be changed",
             ));
         }
         let mapping = link.new_handle();
-        let map =
-            |may_write| link.ask(Map { id: mapping.id, inode: number, may_write, is_copy: false });
+        let map = |may_write| {
+            link.ask(Map { id: mapping.id, inode: inode.0.id, may_write, is_copy: false })
+        };
         match map(is_writable) {
             // The file is sealed.
             Err(_) if !prot.contains(Prot::WRITE) => {
@@ -194,7 +220,8 @@ impl MemoryMapping {
                 bytes: offsets,
                 is_exclusive: identity.writable,
             };
-            let claim = Lock { file: (number.into(), Family::Copies), lock, how: Locking::Tries };
+            let claim =
+                Lock { file: (inode.0.id.into(), Family::Copies), lock, how: Locking::Tries };
             let what = "a second mapping of shared memory on SGX1, where the host could hide that a page has moved";
             link.ask(claim).map_err(|_| Failure::unsupported(Errno::EBUSY, what))?;
         }
@@ -218,6 +245,10 @@ impl MemoryMapping {
         self.identity.path == ANONYMOUS
     }
 
+    fn run_out_of_room(&self) -> ! {
+        self.inode.0.link.host.abort(format_args!("shared memory is full\nhelp: raise --size"))
+    }
+
     pub(crate) fn id(&self) -> Id {
         self.mapping.as_ref().expect("it is shared").id
     }
@@ -237,7 +268,21 @@ impl MappedFile for MemoryMapping {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> usize {
-        let bytes = self.inode.read(offset, into.len()).unwrap_or_default();
+        let mut bytes = Vec::new();
+        for start in (offset..offset + into.len() as u64).step_by(MOST_AT_ONCE) {
+            let (Handle { link, id }, length) =
+                (&self.inode.0, MOST_AT_ONCE.min(into.len() - bytes.len()));
+            let part = match self.inode.is_stored() {
+                true => link
+                    .ask(ReadCopy { inode: *id, bytes: start..start + length as u64 })
+                    .map(|it| it.into_vec()),
+                false => self.inode.read(start, length),
+            };
+            bytes.extend(part.as_deref().unwrap_or_default());
+            if part.map(|it| it.len()) != Ok(length) {
+                break;
+            }
+        }
         let filled = bytes.len().next_multiple_of(PAGE_SIZE as usize);
         into[..bytes.len()].copy_from_slice(&bytes);
         into[bytes.len()..filled].fill(0);
@@ -246,12 +291,16 @@ impl MappedFile for MemoryMapping {
 
     fn write(&self, offset: u64, from: &[u8]) {
         let (link, key) = (self.inode.0.link, Key::Id(self.inode.0.id));
+        if self.inode.is_stored() {
+            let request = WriteCopy { inode: self.inode.0.id, offset, bytes: from.to_vec().into() };
+            return link.ask(request).unwrap_or_else(|_| self.run_out_of_room());
+        }
         let it = link.get(Find { key, holds: false });
         let within = &from[..from.len().min(it.size.saturating_sub(offset) as usize)];
         if self.inode.write(Some(offset), within, it.times[1]).map(|it| it.count())
             != Ok(within.len())
         {
-            link.host.abort(format_args!("shared memory is full\nhelp: raise --size"));
+            self.run_out_of_room();
         }
     }
 }

@@ -1,11 +1,11 @@
-//! Several reads, writes and locks of one file of the host's, in one OCALL. They use the service
+//! Several reads and writes of one file of the host's, in one OCALL. They use the service
 //! buffer, so a page can be brought in while a call is being staged.
 
 use crate::Host;
 use alloc::vec::Vec;
 use ratel_abi::ocall::{FileSteps, area, step};
 use ratel_syscalls::Errno;
-use ratel_vault::FileIo;
+use ratel_volume::FileIo;
 use zerocopy::IntoBytes;
 
 fn length(io: &FileIo) -> u64 {
@@ -16,21 +16,20 @@ fn length(io: &FileIo) -> u64 {
     }
 }
 
-fn words(io: &FileIo, locked_byte: u64) -> [u64; 3] {
+fn words(io: &FileIo) -> [u64; 3] {
     match *io {
         FileIo::Read(offset, _) => [step::READ, offset, length(io)],
         FileIo::Write(offset, _) => [step::WRITE, offset, length(io)],
         FileIo::Truncate(size) => [step::TRUNCATE, size, 0],
         FileIo::Allocate(offset, length) => [step::ALLOCATE, offset, length],
-        FileIo::Lock { is_exclusive: false } => [step::LOCK_SHARED, locked_byte, 1],
-        FileIo::Lock { is_exclusive: true } => [step::LOCK_EXCLUSIVE, locked_byte, 1],
-        FileIo::Unlock => [step::UNLOCK, locked_byte, 1],
+        FileIo::Punch(offset, length) => [step::PUNCH, offset, length],
+        FileIo::Flush => [step::FLUSH, 0, 0],
     }
 }
 
 impl Host {
-    /// Does them in order, up to the first that fails. A lock is a record lock on `locked_byte`.
-    pub fn io_batch(&self, fd: i32, locked_byte: u64, mut all: &mut [FileIo]) -> Result<(), Errno> {
+    /// Does them in order, up to the first that fails.
+    pub fn io_batch(&self, fd: i32, mut all: &mut [FileIo]) -> Result<(), Errno> {
         let area = self.area();
         while !all.is_empty() {
             let starts = all.iter().take(step::MOST).scan(step::BYTES as u64, |next, io| {
@@ -40,7 +39,7 @@ impl Host {
             let starts = Vec::from_iter(starts);
             assert!(!starts.is_empty(), "a step fits the buffer");
             let batch = all.split_off_mut(..starts.len()).expect("it has that many");
-            let heads = Vec::from_iter(batch.iter().map(|io| words(io, locked_byte)));
+            let heads = Vec::from_iter(batch.iter().map(words));
             area.put(area::SERVICE, heads.as_bytes());
             for (io, start) in batch.iter().zip(&starts) {
                 if let FileIo::Write(_, bytes) = io {

@@ -49,6 +49,36 @@ impl HostFd {
         Ok(Self { host, fd, opened_by: host.thread().vfork_child.load(Relaxed) })
     }
 
+    /// The same, for a path that may be too long for one call.
+    pub fn deep_beneath(
+        host: &'static Host,
+        root: &[u8],
+        path: &[u8],
+        flags: u32,
+        mode: u32,
+    ) -> Result<Self, Errno> {
+        let (held, rest) = Self::shorten(host, root, path)?;
+        Self::beneath(host, &held.as_ref().map_or(root.into(), Self::link), rest, flags, mode)
+    }
+
+    /// Opens a directory on the way if the whole path is too long, and gives the rest from there.
+    pub fn shorten<'a>(
+        host: &'static Host,
+        root: &[u8],
+        mut path: &'a [u8],
+    ) -> Result<(Option<Self>, &'a [u8]), Errno> {
+        /// Short enough for one more name to fit in PATH_MAX.
+        const LONGEST: usize = 3800;
+        let (mut root, mut held) = (Vec::from(root), None);
+        while root.len() + path.len() > LONGEST {
+            let start = &path[..LONGEST.saturating_sub(root.len())];
+            let Some(end @ 1..) = start.iter().rposition(|byte| *byte == b'/') else { break };
+            let directory = Self::beneath(host, &root, &start[..end], O_PATH | O_DIRECTORY, 0)?;
+            (path, root, held) = (&path[end..], directory.link(), Some(directory));
+        }
+        Ok((held, path))
+    }
+
     pub fn number(&self) -> i32 {
         self.fd
     }

@@ -2,10 +2,11 @@
 
 use crate::{Host, Link, Loader, Saver, Secrets, syscall};
 use core::sync::atomic::Ordering::Relaxed;
-use linux_raw_sys::general::__NR_uname;
+use linux_raw_sys::general::{__NR_uname, CLOCK_REALTIME_COARSE};
 use ratel_abi::config::flags;
 use ratel_abi::manifest::Manifest;
 use ratel_abi::messages::Settings;
+use ratel_abi::ocall::SampleClock;
 use ratel_syscalls::Errno;
 use zerocopy::IntoBytes;
 
@@ -104,6 +105,14 @@ impl Host {
     fn configure(&self, settings: &Settings, descriptor_limit: i32) {
         self.descriptor_limit.store(descriptor_limit, Relaxed);
         self.is_profiled.store(settings.is_profiled, Relaxed);
+    }
+
+    /// The seconds and nanoseconds that Linux would give a file. It leaves the call buffer alone.
+    pub fn coarse_time(&self) -> [u64; 2] {
+        const SECOND: u64 = 1_000_000_000;
+        let (_, [_, time, _]) =
+            self.fetch(SampleClock { clock: CLOCK_REALTIME_COARSE }).unwrap_or_default();
+        [time / SECOND, time % SECOND]
     }
 
     /// `struct utsname`, as the host has it.

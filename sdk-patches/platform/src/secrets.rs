@@ -1,6 +1,6 @@
 //! What the first process makes or fetches before the program starts, and hands to its children.
 
-use crate::{Host, HostFd, saved_fields, shown};
+use crate::{Host, saved_fields, shown};
 use alloc::vec::Vec;
 use ratel_abi::manifest::{KeyServer, Manifest};
 use ratel_abi::messages::{decode, encode};
@@ -15,19 +15,12 @@ pub struct Secrets {
     pub(crate) provisioned: Zeroizing<Vec<Vec<u8>>>,
     pub tls_key: Zeroizing<Vec<u8>>,
     pub tls_certificate: Vec<u8>,
-    /// A file in memory that all of the run's processes have, for a lock.
-    pub run_file: HostFd,
 }
 
-saved_fields!(Secrets { run_key, provisioned, tls_key, tls_certificate, run_file });
+saved_fields!(Secrets { run_key, provisioned, tls_key, tls_certificate });
 
 impl Secrets {
     pub(crate) fn obtain(host: &'static Host, manifest: &Manifest) -> Self {
-        let run_file = HostFd::in_memory(host).unwrap_or_else(|errno| {
-            host.abort(format_args!(
-                "cannot make a file in memory: {errno}\nhelp: raise `ulimit -n`"
-            ))
-        });
         let (tls_key, tls_certificate) =
             if manifest.has_tls_identity { tls_identity(host) } else { Default::default() };
         let provisioned = manifest.key_server.as_ref().map(|server| fetch(host, server));
@@ -36,7 +29,6 @@ impl Secrets {
             provisioned: provisioned.unwrap_or_default().into(),
             tls_key: tls_key.into(),
             tls_certificate,
-            run_file,
         }
     }
 

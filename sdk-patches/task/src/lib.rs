@@ -153,6 +153,14 @@ impl CallingTask for Kernel {
         signals::send::raise(self.current(), Signal::new(signal.into()).expect("it is a constant"));
     }
 
+    fn tell_of_lease(&'static self, pid: i32, signal: u32, fd: i32) {
+        signals::outward::tell_of_lease(self.current(), pid, signal, fd);
+    }
+
+    fn now(&'static self) -> [u64; 2] {
+        clocks::coarse_time(self.current())
+    }
+
     fn was_asked_to_end_by(&'static self, signal: u32) -> bool {
         admission::was_asked_to_end_by(self.current(), signal)
     }

@@ -212,7 +212,7 @@ pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) ->
     let mut report = Report::default();
     task.observe(|observer| observer.on_exit(task, wait_status, &mut report));
     // It stays locked, so that no other thread gets a page again.
-    let _memory = task.link().coordinator().map(|_| {
+    let _memory = (task.kernel.run.is_signed() || task.link().coordinator().is_some()).then(|| {
         let mut memory = task.kernel.space.lock();
         memory.return_all_pages();
         task.link().leave(wait_status as u32, is_hosts_doing);

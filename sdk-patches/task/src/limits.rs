@@ -128,6 +128,7 @@ pub fn exchange(task: Task, resource: u32, new_address: u64, old_address: u64) -
     drop(kept);
     match (resource, new) {
         (RLIMIT_AS | RLIMIT_DATA, Some(_)) => apply_to_memory(task),
+        (RLIMIT_FSIZE, Some(_)) => task.caller().forget_identity(),
         (RLIMIT_STACK, Some(new)) => {
             let (top, size) = (task.program().stack_top, Program::stack_size(task, new.soft));
             task.kernel.space.lock().grow_stack(top.0, size);

@@ -1,19 +1,25 @@
 //! The service thread, which gives up pages of shared memory whatever the program's threads are
-//! doing. A process has one only while it may hold leases. It runs no code of the program's, and
-//! the translator does not know of it.
+//! doing, and writes mapped files back. A process has one only while it may need that. It runs no
+//! code of the program's, and the translator does not know of it.
 
 use crate::{Task, Thread, ThreadState, lifecycle, signals};
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::__NR_getpgid;
-use ratel_abi::ocall;
+use ratel_abi::ocall::{self, timeout};
 use ratel_coordinator::members::{Notice, Notices};
 use ratel_coordinator::signals::Continued;
-use ratel_platform::{Guard, link::NEVER, syscall};
+use ratel_platform::{
+    Guard,
+    link::{Deadline, NEVER},
+    syscall,
+};
 use ratel_syscalls::Errno;
 use ratel_x86::context::Context;
 
 /// About a tenth of a second.
 const PATIENCE: u32 = 20;
+/// For stores to the mappings of encrypted files.
+const WRITE_BACK_INTERVAL: Deadline = (timeout::RELATIVE, 500_000_000);
 
 fn current(task: Task) -> Guard<'static, Option<&'static Thread>> {
     task.kernel.process.fresh.service.lock(task.host)
@@ -24,11 +30,14 @@ pub(crate) fn exists(task: Task) -> bool {
 }
 
 pub fn start_if_needed(task: Task) -> Result<(), Errno> {
-    if !task.kernel.space.lock().may_have_leases() {
-        return Ok(());
-    }
+    let memory = task.kernel.space.lock();
+    let (has_leases, writes_back) = (memory.may_have_leases(), memory.has_durable_mappings());
+    drop(memory);
     let mut service = current(task);
-    if service.is_none() {
+    if let Some(thread) = service.filter(|_| writes_back) {
+        // It may be waiting with no deadline.
+        thread.interrupt(task);
+    } else if service.is_none() && (has_leases || writes_back) {
         let new = lifecycle::spawn(task, ThreadState::new(Context::starting_at(0, 0)), u64::MAX)?;
         let thread = *service.insert(new.thread());
         thread.host.is_service.store(true, SeqCst);
@@ -74,18 +83,31 @@ pub fn require(task: Task) {
 }
 
 pub fn run(task: Task) -> ! {
-    let (link, thread) = (task.link(), task.thread);
+    let (link, thread, space, mut due) = (task.link(), task.thread, task.kernel.space, NEVER);
+    let mut may_have_new_mappings = true;
     loop {
-        thread.host.take_work();
+        may_have_new_mappings |= thread.host.take_work();
         signals::empty_mailbox(task);
         if thread.must_end.load(SeqCst) {
             *current(task) = None;
             task.host.call_last(ocall::ExitThread {});
         }
-        for notice in link.begin(Notices).wait(NEVER).unwrap_or_default() {
+        if due == NEVER
+            && core::mem::take(&mut may_have_new_mappings)
+            && space.lock().has_durable_mappings()
+        {
+            due = link.fix(WRITE_BACK_INTERVAL);
+        }
+        let notices = link.begin(Notices).wait(due);
+        // A process whose pages others keep asking for never waits until the deadline.
+        if due != NEVER && link.fix((timeout::RELATIVE, 0)) >= due {
+            space.lock_without_aliases().write_back_durable_mappings();
+            (due, may_have_new_mappings) = (NEVER, true);
+        }
+        for notice in notices.unwrap_or_default() {
             match notice {
                 Notice::Recall { mapping, pages, keeps_reading, after } => {
-                    task.kernel.space.recall(mapping, pages, keeps_reading, after)
+                    space.recall(mapping, pages, keeps_reading, after)
                 }
                 Notice::Kill => signals::kill_process(task),
                 Notice::Continue => link.tell(Continued),

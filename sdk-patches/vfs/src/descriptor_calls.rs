@@ -57,11 +57,19 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
             locks::lock_records(host_call, fd, call)
         }
         (__NR_flock, _) => locks::flock(host_call, fd, call),
+        (__NR_syncfs, _) if fd.open.whereabouts(cx).is_some_and(|it| it.anchor.is_some()) => {
+            file.sync(host_call, fd, call)
+        }
+        (__NR_sync_file_range | __NR_readahead, _)
+            if fd.has_own_status() && fd.class() == Class::Seekable =>
+        {
+            Ok(check_advice(cx, fd, call).map(|()| 0)?)
+        }
         (__NR_syncfs | __NR_sync_file_range | __NR_fadvise64 | __NR_readahead, _) => {
             host_call.forward_on_placeholders(call)
         }
         (__NR_fcntl, F_SETFL) if fd.has_own_status() => {
-            fd.open.set_flags(O_APPEND | O_NONBLOCK, third as u32);
+            fd.open.set_flags(O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME, third as u32);
             Ok(0)
         }
         (__NR_ioctl, FIONBIO) if fd.has_own_status() => {
@@ -79,6 +87,21 @@ pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResul
         }
         _ => file.control(host_call, fd, call),
     }
+}
+
+/// For `readahead` and `sync_file_range`, neither of which promises anything.
+fn check_advice(cx: &Caller, fd: &Descriptor, call: &Call) -> Result<(), Errno> {
+    const SYNC_FILE_RANGE_FLAGS: u32 = 7;
+    let [_, offset, length, flags, ..] = call.args;
+    let is_valid = match call.number as u32 {
+        __NR_readahead if !fd.allows(false) => return Err(Errno::EBADF),
+        __NR_readahead => fd.stat(cx)?.kind() == S_IFREG,
+        _ => {
+            flags as u32 <= SYNC_FILE_RANGE_FLAGS
+                && offset.checked_add(length).is_some_and(|end| end <= i64::MAX as u64)
+        }
+    };
+    if is_valid { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
 /// What Linux says to a call that is meant for another kind of file.

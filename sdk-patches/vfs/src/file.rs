@@ -9,12 +9,20 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use linux_raw_sys::general::*;
 use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
-use ratel_platform::{Host, Loader, Mutex, Save, Saver, Stat, SysResult};
+use ratel_platform::{Handle, Host, Loader, Mutex, Save, Saver, Stat, SysResult};
 use ratel_syscalls::{Call, Errno};
 
 /// The flags that an [`OpenFile`] keeps, since the host's descriptor may have others.
-pub(crate) const KEPT_FLAGS: u32 =
-    O_ACCMODE | O_PATH | O_APPEND | O_NOFOLLOW | O_DIRECT | O_NONBLOCK | O_DIRECTORY;
+pub(crate) const KEPT_FLAGS: u32 = O_ACCMODE
+    | O_PATH
+    | O_APPEND
+    | O_NOFOLLOW
+    | O_DIRECT
+    | O_NONBLOCK
+    | O_DIRECTORY
+    | O_SYNC
+    | O_NOATIME
+    | __O_TMPFILE;
 
 /// How much of a file the host looks after. Each descriptor has a number of the host's in any case,
 /// so that `poll` and `dup` work alike on all. For all but the first class that is a *placeholder*.
@@ -33,6 +41,24 @@ pub enum Class {
 /// What [`File::prepare_close`] gives. It is called once the host has closed the descriptor, or
 /// dropped if that has not happened.
 pub type Closing<'a> = Box<dyn FnOnce() + 'a>;
+
+/// Where an open file or the working directory is now.
+#[derive(Clone, Default)]
+pub struct Whereabouts {
+    /// Empty for the root.
+    pub path: Vec<u8>,
+    /// See [`ratel_catalog::walk::ResolvedPath::anchor`].
+    pub anchor: Option<u64>,
+    pub is_removed: bool,
+}
+
+impl Whereabouts {
+    /// As its link in `/proc` reads.
+    pub fn shown(&self) -> Vec<u8> {
+        let path: &[u8] = if self.path.is_empty() { b"/" } else { &self.path };
+        [path, if self.is_removed { b" (deleted)" } else { b"" }].concat()
+    }
+}
 
 /// Only `stat` is required. The rest default to what Linux does for a read-only file that lacks the
 /// operation. The access mode, O_PATH and the caller's buffers have been checked beforehand. When
@@ -76,6 +102,26 @@ pub trait File: Any + Save + Send + Sync {
     /// Of a directory, without the dots.
     fn entries(&self, _: &Caller, _: &Descriptor) -> Result<Vec<Entry>, Errno> {
         Err(Errno::ENOTDIR)
+    }
+
+    /// Those that follow [`Self::entries`] from this position on, each with the position after it.
+    fn more_entries(
+        &self,
+        _: &Caller,
+        _position: u64,
+        _most: usize,
+    ) -> Result<Vec<(Entry, u64)>, Errno> {
+        Ok(Vec::new())
+    }
+
+    /// `lseek`, if the file does that itself.
+    fn seek(&self, _: &Caller, _offset: i64, _whence: u32) -> Option<Result<u64, Errno>> {
+        None
+    }
+
+    /// For a file that keeps track of its name.
+    fn whereabouts(&self, _: &Caller) -> Option<Whereabouts> {
+        None
     }
 
     fn map(&self, _: &Caller, _: &Descriptor, _: Prot) -> MapSource<'static> {
@@ -158,6 +204,24 @@ impl OpenFile {
         Arc::new(Self { file, path, flags, position: Mutex::default(), listing: Mutex::default() })
     }
 
+    /// For a file whose position is the value of this object from the start.
+    pub fn with_position(
+        file: Arc<dyn File>,
+        path: &[u8],
+        flags: u32,
+        handle: Arc<Handle>,
+    ) -> Arc<Self> {
+        let open = Self::new(file, Some(path), flags);
+        *open.position.lock(handle.link.host) = Position::of(handle.clone());
+        open
+    }
+
+    /// `None` if the enclave has not resolved its path.
+    pub fn whereabouts(&self, cx: &Caller) -> Option<Whereabouts> {
+        let fixed = || Some(Whereabouts { path: self.path.clone()?, ..Whereabouts::default() });
+        self.file.whereabouts(cx).or_else(fixed)
+    }
+
     /// As the program gave them. Of a file of the host's or a stream, only O_NOFOLLOW counts.
     pub fn flags(&self) -> u32 {
         self.flags.load(Relaxed)
@@ -229,7 +293,7 @@ impl Descriptor {
 
     /// For a directory: where its path leads now.
     pub fn resolve_again(&self, cx: &Caller) -> Result<Path, Errno> {
-        cx.resolve_directory(&cx.path_of_directory(self)?)
+        cx.resolve(self.number, b".".into(), true)
     }
 
     /// Whether the enclave keeps its flags, and so must check them.

@@ -1,7 +1,8 @@
 //! What can be mounted.
 
-use crate::{Caller, FileTypes, HostCall, KernelFile, Path, Request, Target, read_only};
-use alloc::vec::Vec;
+use crate::{Caller, FileTypes, HostCall, KernelFile, OpenFile, Path, Request, Target};
+use crate::{Whereabouts, read_only};
+use alloc::{sync::Arc, vec::Vec};
 use core::any::Any;
 use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_platform::{HostFd, Loader, Saver, Stat, SysResult};
@@ -80,6 +81,16 @@ pub trait FileSystem: Any + Sync {
         _enters: bool,
     ) -> Result<(), Errno> {
         self.stat(cx, path)?.check_directory()
+    }
+
+    /// For a working directory that can be renamed: a file that follows it.
+    fn hold_directory(&'static self, _: &Caller, _: &Path) -> Result<Option<Arc<OpenFile>>, Errno> {
+        Ok(None)
+    }
+
+    /// For a link in `/proc`: where the open file is that it leads to, if that keeps track of it.
+    fn follow_to_file(&self, _: &Caller, _: &ResolvedPath) -> Option<Whereabouts> {
+        None
     }
 
     fn open_executable(&'static self, _: &Caller, _: &Path) -> Result<Executable, Errno> {

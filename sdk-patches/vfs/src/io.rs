@@ -10,8 +10,9 @@ use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 
 /// The most that a file is asked for, or given, at once.
-pub const CHUNK: usize = ratel_vault::MOST_AT_ONCE;
+pub const CHUNK: usize = ratel_volume::MOST_AT_ONCE;
 
+const USUAL_RECORD_SIZE: usize = 32;
 const KNOWN_FLAGS: u32 = RWF_HIPRI | RWF_APPEND | RWF_DSYNC | RWF_SYNC;
 
 fn check(fd: &Descriptor, transfer: &Transfer, writes: bool) -> Result<(), Errno> {
@@ -38,7 +39,7 @@ pub fn write(cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
 
 /// Repeats `step`, which is given the offset if the caller has named one, and says how much it has
 /// moved and whether that was the end. An error after the first byte only ends the transfer.
-fn in_chunks(
+pub fn in_chunks(
     transfer: &mut Transfer,
     mut step: impl FnMut(&mut Transfer, Option<u64>) -> Result<(usize, bool), Errno>,
 ) -> Result<u64, Errno> {
@@ -122,6 +123,7 @@ pub fn seek(cx: &Caller, fd: &Descriptor, offset: i64, whence: u32) -> Result<u6
             return syscall!(cx.host, __NR_lseek, fd.number, offset as u64, whence);
         }
         (Class::Device, _) => return Ok(0),
+        _ if let Some(outcome) = fd.file().seek(cx, offset, whence) => return outcome,
         // As on file systems that do not track holes, the only one is at the end.
         (_, SEEK_DATA | SEEK_HOLE) => match origin(cx, fd, SEEK_END)? {
             size if offset as u64 >= size => return Err(Errno::ENXIO),
@@ -149,7 +151,7 @@ pub fn merge_flags(fd: &Descriptor, on_host: u32) -> u32 {
     if fd.is_path_only() { flags & (O_PATH | O_DIRECTORY | O_NOFOLLOW) } else { flags }
 }
 
-/// `getdents` or `getdents64`. A directory's position counts entries.
+/// `getdents` or `getdents64`. A directory's position counts [`crate::File::entries`].
 pub fn list(cx: &Caller, fd: &Descriptor, call: &Call) -> Result<u64, Errno> {
     let [_, address, room, ..] = call.args;
     let (mut position, mut entries) =
@@ -163,14 +165,17 @@ pub fn list(cx: &Caller, fd: &Descriptor, call: &Call) -> Result<u64, Errno> {
         *fd.open.listing.lock(cx.host) = entries.clone();
     }
     let mut listing = Vec::new();
-    for entry in entries.get(position as usize..).unwrap_or_default() {
-        let record = Format::of(call).record(entry, position + 1);
+    let more =
+        fd.file().more_entries(cx, position, room as u32 as usize / USUAL_RECORD_SIZE + 1)?;
+    let counted = entries.iter().zip(1..).skip(position as usize);
+    for (entry, next) in counted.chain(more.iter().map(|(entry, next)| (entry, *next))) {
+        let record = Format::of(call).record(entry, next);
         match listing.len() + record.len() <= room as u32 as usize {
             true => listing.extend(record),
             false if listing.is_empty() => return Err(Errno::EINVAL),
             false => break,
         }
-        position += 1;
+        position = next;
     }
     cx.memory.write(address, &listing)?;
     fd.open.set_position(cx.host, position);
@@ -204,7 +209,7 @@ pub fn fill(
 /// [`ratel_mm::map::MappedFile::read`], for a file that cannot fail to be read.
 pub fn fill_pages(offset: u64, into: &mut [u8], read: impl Fn(u64, usize) -> Vec<u8>) -> usize {
     let length = fill(offset, into, |at, length| Ok(read(at, length))).unwrap_or_default();
-    let filled = length.next_multiple_of(ratel_vault::PAGE);
+    let filled = length.next_multiple_of(ratel_volume::BLOCK);
     into[length..filled].fill(0);
     filled
 }

@@ -21,6 +21,7 @@ mod file;
 mod file_system;
 mod host_call;
 mod host_file;
+mod identity;
 mod in_use;
 pub mod io;
 mod kernel_file;
@@ -38,7 +39,7 @@ mod transfer;
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
 pub use copy::{SPLICE_FLAGS, room_in_pipe};
-pub use file::{Class, Closing, Descriptor, File, OpenFile};
+pub use file::{Class, Closing, Descriptor, File, OpenFile, Whereabouts};
 pub use file_system::{Executable, FileSystem};
 pub use host_call::{AddressScreen, HostCall, SCRATCH};
 pub use host_file::HostFile;
@@ -77,6 +78,12 @@ pub trait CallingTask: Any + Sync {
     fn expect_sigpipe(&'static self);
     /// Sends the calling thread a signal, as the kernel does with a failed write.
     fn raise(&'static self, signal: u32);
+    /// Signals the process that holds a lease through `fd`. `signal` is as F_SETSIG has set it.
+    fn tell_of_lease(&'static self, pid: i32, signal: u32, fd: i32);
+
+    /// The seconds and nanoseconds for a file's times.
+    fn now(&'static self) -> [u64; 2];
+
     /// Whether this signal is one that asks for an end, and the process has had it from the host.
     fn was_asked_to_end_by(&'static self, signal: u32) -> bool;
     /// Ends the process as by SIGKILL, because the host has cut its input short.

@@ -1,6 +1,7 @@
 //! The calls that name a file by a path or a descriptor: their arguments are checked, their paths
 //! are followed, and then the file or its file system is asked.
 
+use crate::table::WorkingDirectory;
 use crate::{Caller, Descriptor, HostCall, Path, Request, Target, path};
 use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
@@ -129,7 +130,7 @@ fn find(
         ([], fd) if argument.may_be_empty => return cx.descriptor(fd).map(Target::Descriptor),
         _ => {}
     }
-    let rules = Rules { follows: argument.follows, flags, is_led_by_host: false };
+    let rules = Rules { follows: argument.follows, flags, ..Rules::default() };
     match cx.leave_to_host(argument.descriptor, path, rules) {
         Ok(path) => Ok(Target::Path(path)),
         // Linux may always say that its caches do not have the path.
@@ -184,7 +185,11 @@ fn enter(request: &Request, path: &Path) -> SysResult {
             "chdir to a directory that the host lacks",
         ));
     }
-    *cx.files.directory.lock(cx.host) = path.path.clone();
+    let new = WorkingDirectory {
+        path: path.path.clone(),
+        open: path.file_system.hold_directory(&cx, path)?,
+    };
+    let _old = core::mem::replace(&mut *cx.files.directory.lock(cx.host), new);
     Ok(0)
 }
 
@@ -214,8 +219,9 @@ fn add_name(request: &mut Request, from: &Target, to: &Path) -> SysResult {
 /// `getcwd`, where the enclave keeps the working directory.
 pub fn working_directory(cx: &Caller, address: u64, size: u64) -> Result<u64, Errno> {
     let directory = cx.working_directory();
-    let text = [if directory.is_empty() { b"/" } else { &directory[..] }, b"\0"].concat();
+    let text = [directory.shown(), vec![0]].concat();
     match text.len() as u64 {
+        _ if directory.is_removed => Err(Errno::ENOENT),
         length if length > PATH_MAX.into() => Err(Errno::ENAMETOOLONG),
         length if length > size => Err(Errno::ERANGE),
         length => cx.memory.write(address, &text).map(|()| length),

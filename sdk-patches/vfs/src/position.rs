@@ -3,10 +3,8 @@
 //! the coordinator keeps it.
 
 use alloc::sync::Arc;
-use ratel_coordinator::Id;
+use ratel_coordinator::{Id, objects::POSITION};
 use ratel_platform::{Handle, Link, Loader, Save, Saver};
-
-const OFFSET: u8 = 0;
 
 #[derive(Default)]
 pub struct Position {
@@ -17,6 +15,10 @@ pub struct Position {
 }
 
 impl Position {
+    pub fn of(handle: Arc<Handle>) -> Self {
+        Self { offset: 0, handle: Some(handle), is_shared: true }
+    }
+
     pub fn id(&mut self, link: &'static Link) -> Id {
         self.handle.get_or_insert_with(|| link.open().into()).id
     }
@@ -43,14 +45,14 @@ impl Position {
     }
 
     fn fetch(&mut self, locks: bool) -> u64 {
-        self.offset = self.shared().and_then(|it| it.get(OFFSET, locks)).unwrap_or(self.offset);
+        self.offset = self.shared().and_then(|it| it.get(POSITION, locks)).unwrap_or(self.offset);
         self.offset
     }
 
     /// After [`Self::lock`].
     pub fn set(&mut self, offset: u64) {
         self.offset = offset;
-        self.shared().inspect(|handle| handle.put(OFFSET, &offset));
+        self.shared().inspect(|handle| handle.put(POSITION, &offset));
     }
 }
 

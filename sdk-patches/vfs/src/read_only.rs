@@ -46,18 +46,3 @@ pub fn answer(request: &Request, stat: &Stat) -> SysResult {
     };
     Ok(outcome.map(|()| 0)?)
 }
-
-/// Linux's refusals to open an existing file of this kind (`S_IFREG` or the like), in its order.
-pub fn check_open(kind: u32, flags: u32) -> Result<(), Errno> {
-    let op = FileOp::Open { flags, mode: 0 };
-    match kind {
-        _ if op.creates() && flags & O_EXCL != 0 => Err(Errno::EEXIST),
-        _ if flags & O_DIRECTORY != 0 && kind != S_IFDIR => Err(Errno::ENOTDIR),
-        _ if flags & O_PATH != 0 => Ok(()),
-        S_IFLNK => Err(Errno::ELOOP),
-        S_IFSOCK => Err(Errno::ENXIO),
-        S_IFDIR if flags & __O_TMPFILE != 0 => Err(Errno::EOPNOTSUPP),
-        S_IFDIR if op.writes() || op.creates() => Err(Errno::EISDIR),
-        _ => Ok(()),
-    }
-}

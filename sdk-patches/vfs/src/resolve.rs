@@ -1,6 +1,7 @@
 //! From a path of the program's to a place in a file system.
 
-use crate::{Caller, Descriptor, FileSystem, path};
+use crate::table::WorkingDirectory;
+use crate::{Caller, Descriptor, FileSystem, Whereabouts, path};
 use alloc::vec::Vec;
 use core::ops::Deref;
 use linux_raw_sys::general::*;
@@ -108,12 +109,19 @@ impl Caller {
     pub(crate) fn walk(&self, directory: i32, path: &[u8], rules: Rules) -> Result<Path, Errno> {
         let is_scoped = rules.flags & (RESOLVE_BENEATH | RESOLVE_IN_ROOT) != 0;
         let start = match directory {
-            _ if path.first().is_none_or(|byte| *byte == b'/' && !is_scoped) => Vec::new(),
+            _ if path.first().is_none_or(|byte| *byte == b'/' && !is_scoped) => {
+                Whereabouts::default()
+            }
             AT_FDCWD => self.working_directory(),
-            fd => self.path_of_directory(&self.descriptor(fd)?)?,
+            fd => self.whereabouts_of_directory(&self.descriptor(fd)?)?,
         };
-        let top = self.vfs.catalog.top();
-        let mut resolved = walk::resolve_by(&mut Walker(self), top, &start, path, rules)?;
+        let (top, rules) = (self.vfs.catalog.top(), Rules { anchor: start.anchor, ..rules });
+        let mut resolved = walk::resolve_by(&mut Walker(self), top, &start.path, path, rules)?;
+        if (rules.follows || path.ends_with(b"/"))
+            && let Some(file) = self.vfs.file_system(&resolved.node).follow_to_file(self, &resolved)
+        {
+            resolved = self.place_of(&file);
+        }
         let file_system = self.vfs.file_system(&resolved.node);
         if file_system.resolves_whole_paths() {
             let slash: &[u8] = if path.ends_with(b"/") { b"/" } else { b"" };
@@ -134,14 +142,25 @@ impl Caller {
         })
     }
 
-    pub(crate) fn path_of_directory(&self, fd: &Descriptor) -> Result<Vec<u8>, Errno> {
-        // One that the host has given could be anywhere.
-        let unknown = || fd.stat(self).and_then(|it| it.check_directory()).and(Err(Errno::EACCES));
-        fd.open.path.clone().map_or_else(unknown, Ok)
+    /// It asks no file system, since such a path has no link in it.
+    pub fn place_of(&self, Whereabouts { path, anchor, .. }: &Whereabouts) -> ResolvedPath {
+        let catalog = &self.vfs.catalog;
+        let mut place =
+            path::names(path).fold(catalog.top(), |place, name| catalog.step(&place, name));
+        place.anchor = anchor.map(|id| (id, place.path.len()));
+        place
     }
 
-    pub fn working_directory(&self) -> Vec<u8> {
-        self.files.directory.lock(self.host).clone()
+    fn whereabouts_of_directory(&self, fd: &Descriptor) -> Result<Whereabouts, Errno> {
+        // One that the host has given could be anywhere.
+        let unknown = || fd.stat(self).and_then(|it| it.check_directory()).and(Err(Errno::EACCES));
+        fd.open.whereabouts(self).map_or_else(unknown, Ok)
+    }
+
+    pub fn working_directory(&self) -> Whereabouts {
+        let WorkingDirectory { path, open } = self.files.directory.lock(self.host).clone();
+        open.and_then(|open| open.whereabouts(self))
+            .unwrap_or(Whereabouts { path, ..Whereabouts::default() })
     }
 
     /// For a target that the program is to be given: `realpath` and its like follow it by

@@ -1,6 +1,7 @@
 //! A process's descriptors. Their numbers are the host's. The table says which are open, so that
 //! the host cannot hand one out twice, and which file each stands for.
 
+use crate::identity::Identity;
 use crate::in_use::Users;
 use crate::{Caller, Class, Descriptor, OpenFile, Vfs};
 use alloc::collections::{BTreeMap, BTreeSet};
@@ -136,17 +137,37 @@ impl Save for FdTable {
     }
 }
 
+#[derive(Clone, Default)]
+pub(crate) struct WorkingDirectory {
+    /// Empty for the root.
+    pub path: Vec<u8>,
+    /// For one that can be renamed.
+    pub open: Option<Arc<OpenFile>>,
+}
+
+impl Save for WorkingDirectory {
+    fn save(&self, to: &mut Saver) {
+        to.put(&self.path);
+        to.each(&self.open, Saver::shared);
+    }
+
+    fn load(from: &mut Loader) -> Self {
+        Self { path: from.get(), open: from.each(Loader::shared).pop() }
+    }
+}
+
 /// What a process has of files. The fields are locked in this order.
 #[derive(Default)]
 pub struct Files {
     pub table: Mutex<FdTable>,
     pub watches: Mutex<Watches>,
-    /// The working directory, unless the host keeps it. Empty for the root.
-    pub(crate) directory: Mutex<Vec<u8>>,
+    /// Unless the host keeps it.
+    pub(crate) directory: Mutex<WorkingDirectory>,
     /// The files on which it may have record locks.
     pub(crate) locked: Mutex<BTreeSet<u128>>,
-    /// As the host has it. Only files in memory need that.
+    /// As the host has it. Only the enclave's own file systems need that.
     pub umask: AtomicU32,
+    pub(crate) identity: Mutex<Option<Identity>>,
 }
 
 /// What a child gets of that. `execve` keeps it too, but for the descriptors that it closes.
@@ -154,7 +175,7 @@ pub struct Files {
 pub struct FilesSnapshot {
     pub table: FdTable,
     watches: Watches,
-    directory: Vec<u8>,
+    directory: WorkingDirectory,
     locked: BTreeSet<u128>,
     umask: u32,
 }
@@ -173,8 +194,13 @@ impl FilesSnapshot {
                 return None;
             }
         }
-        let directory = vfs.run.manifest.as_ref().map(|manifest| manifest.directory.clone());
-        Some(Self { table, directory: directory.unwrap_or_default(), ..Self::default() })
+        let path = vfs
+            .run
+            .manifest
+            .as_ref()
+            .map(|manifest| manifest.directory.clone())
+            .unwrap_or_default();
+        Some(Self { table, directory: WorkingDirectory { path, open: None }, ..Self::default() })
     }
 }
 
@@ -185,7 +211,7 @@ impl Files {
         host: &Host,
         action: impl FnOnce(&FdTable) -> T,
     ) -> (FilesSnapshot, T) {
-        let Self { table, watches, directory, locked, umask } = self;
+        let Self { table, watches, directory, locked, umask, identity: _ } = self;
         let table = table.lock(host);
         let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
         let (locked, umask) = (locked.lock(host).clone(), umask.load(Relaxed));
@@ -193,10 +219,11 @@ impl Files {
     }
 
     pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
-        let Self { table, watches, directory, locked, umask } = self;
+        let Self { table, watches, directory, locked, umask, identity } = self;
         let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
         *watches.lock(host) = snapshot.watches;
-        *directory.lock(host) = snapshot.directory;
+        let _left = core::mem::replace(&mut *directory.lock(host), snapshot.directory);
+        *identity.lock(host) = None;
         *locked.lock(host) = snapshot.locked;
         umask.store(snapshot.umask, Relaxed);
     }

@@ -234,7 +234,7 @@ impl Classifier<'_> {
 
     fn is_temporary(&self, path: &Path) -> bool {
         let usage = self.history.usage(path);
-        usage.is_new && !self.is_there(path) || usage.is_own_socket
+        usage.is_new && !self.is_there(path) || usage.is_own_node
     }
 
     /// Those of the things directly in [`SCRATCH`] that the program makes for itself.

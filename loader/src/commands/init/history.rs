@@ -46,8 +46,10 @@ pub struct Usage {
     pub is_ensured: bool,
     /// A socket or a FIFO by which other programs may reach the run.
     pub is_node: bool,
-    /// A socket that the run has both bound and connected to.
-    pub is_own_socket: bool,
+    pub is_written_as_node: bool,
+    /// A socket that the run has both bound and connected to, or a FIFO that it has made and has opened
+    /// at both ends.
+    pub is_own_node: bool,
     /// Whether its name or its contents are other than before the run.
     pub is_changed: bool,
 }
@@ -128,8 +130,9 @@ impl History {
         history.own_ports = &ports(Use::BindPort) & &ports(Use::ConnectPort);
         history.misses.retain(|path| !history.paths.contains_key(path));
         for (path, usage) in &mut history.paths {
-            usage.is_own_socket = usage.is_node && connected.contains(path);
-            usage.is_node &= !usage.is_own_socket;
+            usage.is_own_node = usage.is_node
+                && (connected.contains(path) || usage.is_read && usage.is_written_as_node);
+            usage.is_node &= !usage.is_own_node;
             usage.is_renamed |= usage.is_new && cleared.contains(path);
             usage.is_changed = usage.is_new
                 || match root.on_host(path).symlink_metadata() {
@@ -182,6 +185,7 @@ impl History {
             usage.is_read |= matches!(kind, Use::Read | Use::Run);
             usage.is_run |= kind == Use::Run;
             usage.is_ensured |= kind == Use::Ensure;
+            usage.is_written_as_node |= usage.is_node && kind == Use::Write;
             usage.is_node |= kind == Use::MakeNode;
         }
         self.resolved_paths.push(resolved);

@@ -287,6 +287,11 @@ impl<'a> Plan<'a> {
             fixed.map(|(name, value)| format!("{name}={value}")).chain(self.passed.clone());
         let mut words =
             Vec::from_iter(variables.map(|setting| format!("--watch-variable={setting}")));
+        let volumes = self.encrypted.paths.iter().chain(&self.private.paths).map(PathBuf::as_path);
+        let volumes = volumes.chain(super::changes::SCRATCH.map(Path::new));
+        words.extend(
+            volumes.map(|top| format!("--watch-volume={}", self.root.on_host(top).display())),
+        );
         words.extend(
             monitors::modes(&choices.monitor)
                 .map(|(name, mode)| format!("--monitor={name}={mode}")),

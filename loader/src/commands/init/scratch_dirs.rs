@@ -119,7 +119,7 @@ impl<'a> ScratchDirs<'a> {
             let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| !it.is_dir());
             if contents(top).map_or(top.exists(), |left| left.iter().any(is_file)) {
                 say(format_args!(
-                    "warning: {} holds files that are not encrypted, and a signed run that opens one will end\n  \
+                    "warning: {} holds files that are not encrypted, and that a signed run cannot see\n  \
                      help: move them away, and let the enclave copy them in, or use `ratel crypt`",
                     top.display()
                 ));

@@ -208,10 +208,13 @@ impl Review<'_> {
         exposure::PUBLIC_MEMORY
     ));
         }
-        let protected = history.shared.iter().filter(|it| !is_in_memory(it) && !self.is_plain(it));
+        let is_refused = |it: &&PathBuf| {
+            plan.choices.version() == SgxVersion::One && !is_in_memory(it) && !self.is_plain(it)
+        };
+        let protected = history.shared.iter().filter(is_refused);
         self.about(Paths::from_iter(protected.cloned()).iter(), |paths| format!(
-            "warning: processes share a mapping of {paths}, which an encrypted or private file does not allow\n  \
-             help: use it from one process; for SQLite, choose another journal mode than WAL"
+            "warning: processes share a mapping of {paths}, which SGX1 does not allow for an encrypted or private file\n  \
+             help: use SGX2, or use the file from one process; for SQLite, choose another journal mode than WAL"
         ));
         let is_listed =
             |name: &str| schema.is_some_and(|it| it.host_ipc.iter().any(|it| it.0.name == name));

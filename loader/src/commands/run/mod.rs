@@ -1,6 +1,7 @@
 //! `ratel run`. The program inherits this process, so nothing here may change the environment or
 //! a signal's state, or leave a descriptor open.
 
+mod encrypted;
 mod plain;
 mod policies;
 mod signed;
@@ -71,6 +72,7 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         aesmd: absolute("--aesmd", options.aesmd.as_deref())?,
         image_settings: Default::default(),
         watch: None,
+        watched_volumes: Vec::new(),
         watcher_pipe: None,
         environment: None,
         policy_options: Default::default(),

@@ -85,6 +85,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         log_directory,
         image_settings,
         watch: options.watch,
+        watched_volumes: options.watch_volume,
         watcher_pipe: options.watcher_pipe,
         environment,
         policy_options,

@@ -1,11 +1,13 @@
 //! A run of a signed image.
 
-use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
+use super::{
+    Prepared, SIMULATOR_WARNING, create_directory, default_backend, encrypted, warn_of_debugging,
+};
 use crate::commands::cli::RunOptions;
 use crate::config::size::Size;
 use crate::image::comparison::Comparison;
 use crate::image::confinement;
-use crate::image::image_file::{self, Hints, ImageFile};
+use crate::image::image_file::{self, ImageFile};
 use crate::keys::signing;
 use crate::util::failure::{Failure, say};
 use crate::util::lookup;
@@ -14,8 +16,8 @@ use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
 use ratel_host::{ImageSettings, Launch};
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 /// So that a start never waits long. `ratel check` compares all of an image's entries.
 const MOST_COMPARED: usize = 20_000;
@@ -73,9 +75,10 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         ));
     }
 
-    if !options.only_check_keys {
-        make_encrypted_directories(&base, &hints)?;
-    }
+    let format_1_directories = match options.only_check_keys {
+        true => Vec::new(),
+        false => encrypted::prepare(&base, &hints, &enclave)?,
+    };
     warn_of_new_entries(&gained);
 
     let chosen = hints.log_directory.as_deref().map(Path::new).or(options.output.as_deref());
@@ -88,6 +91,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
             only_checks_keys: options.only_check_keys,
             base_directory: base,
             private_folders: hints.private_folders,
+            format_1_directories,
             key_server: options.key_server.clone().or(hints.key_server),
         },
         policy_options,
@@ -174,19 +178,4 @@ fn warn_of_new_entries(gained: &[PathBuf]) {
          cannot see {first:?}{more}\n  \
          help: sign again; or, for files that come and go, list the directory in `plain` or `encrypted`"
     ));
-}
-
-fn make_encrypted_directories(base: &Path, hints: &Hints) -> Result<(), Failure> {
-    for directory in hints.encrypted_directories.iter().map(|host| base.join(host)) {
-        fs::create_dir_all(&directory).map_err(|error| {
-            Failure::new(
-                format_args!(
-                    "cannot make the encrypted directory {}: {error}",
-                    directory.display()
-                ),
-                "make it yourself, or mount a volume there",
-            )
-        })?;
-    }
-    Ok(())
 }

@@ -56,7 +56,7 @@ pub fn list(schema: &Schema) -> Vec<String> {
         (
             !schema.encrypted.is_empty(),
             format!(
-                "see names and sizes, and delete or roll back whole files, in {}",
+                "put back an older copy of the whole of {} between runs, or an empty one",
                 paths(&schema.encrypted)
             ),
         ),

@@ -129,6 +129,8 @@ pub struct Entry {
     pub pattern: Option<Pattern>,
     pub host: Option<Text>,
     pub key: Option<KeyName>,
+    pub previous_key: Option<KeyName>,
+    pub read_only: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -138,16 +140,24 @@ struct Table {
     pattern: Option<Text>,
     host: Option<Text>,
     key: Option<KeyName>,
+    previous_key: Option<KeyName>,
+    read_only: Option<bool>,
 }
 
 impl TryFrom<Table> for Entry {
     type Error = &'static str;
 
-    fn try_from(Table { path, pattern, host, key }: Table) -> Result<Self, Self::Error> {
+    fn try_from(
+        Table { path, pattern, host, key, previous_key, read_only }: Table,
+    ) -> Result<Self, Self::Error> {
         match (path, pattern) {
-            (Some(path), None) => Ok(Self { path, pattern: None, host, key }),
+            (Some(path), None) => {
+                Ok(Self { path, pattern: None, host, key, previous_key, read_only })
+            }
             (None, Some(_)) if host.is_some() => Err("a pattern cannot have a `host`"),
-            (None, Some(path)) => Ok(Self { pattern: Some(path.parse()?), path, host, key }),
+            (None, Some(path)) => {
+                Ok(Self { pattern: Some(path.parse()?), path, host, key, previous_key, read_only })
+            }
             _ => Err("an entry has either a `path` or a `pattern`"),
         }
     }
@@ -157,7 +167,8 @@ impl FromStr for Entry {
     type Err = &'static str;
 
     fn from_str(path: &str) -> Result<Self, Self::Err> {
-        Ok(Self { path: path.to_owned().try_into()?, pattern: None, host: None, key: None })
+        let (pattern, host, key, previous_key, read_only) = Default::default();
+        Ok(Self { path: path.to_owned().try_into()?, pattern, host, key, previous_key, read_only })
     }
 }
 

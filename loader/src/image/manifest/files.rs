@@ -28,6 +28,8 @@ pub struct Files<'a> {
     pub directory: Vec<u8>,
     /// Each one's path in the enclave, and on the host.
     pub encrypted: Vec<(Vec<u8>, String)>,
+    /// One for each of those.
+    pub volumes: Vec<ratel_abi::manifest::VolumeRules>,
     pub private_folders: u32,
     pub key_names: BTreeSet<String>,
     pub has_tls_identity: bool,
@@ -50,6 +52,7 @@ impl<'a> Files<'a> {
             program: Vec::new(),
             directory: USUAL_DIRECTORY.into(),
             encrypted: Vec::new(),
+            volumes: Vec::new(),
             private_folders: 1,
             key_names: BTreeSet::new(),
             has_tls_identity: false,
@@ -288,10 +291,15 @@ impl<'a> Files<'a> {
     ) -> Result<(), Failure> {
         let (file, StringOrTable(entry)) = (&self.source.file, line.get_ref());
         let paths = || [&entry.path].into_iter().chain(&entry.host);
-        if entry.key.is_some() && !is_encrypted {
+        let given = [
+            ("key", entry.key.is_some()),
+            ("previous_key", entry.previous_key.is_some()),
+            ("read_only", entry.read_only.is_some()),
+        ];
+        if let Some((name, _)) = given.iter().find(|(_, is_given)| *is_given && !is_encrypted) {
             Err(file.error_at(
                 line,
-                "only an encrypted directory has a `key`",
+                format_args!("only an encrypted directory has a `{name}`"),
                 "move it to `encrypted`",
             ))
         } else if entry.pattern.is_some() && is_encrypted {

@@ -147,6 +147,7 @@ impl Source {
             code_names: schema.code_names.iter().map(|pattern| pattern.0.0.clone()).collect(),
             host_ipc: schema.host_ipc.iter().fold(0, |all, it| all | it.0.bit),
             private_ports: schema.private_ports.iter().map(|port| port.get()).collect(),
+            volumes: files.volumes,
         });
 
         let mut settings = Settings {

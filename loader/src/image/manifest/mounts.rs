@@ -7,7 +7,7 @@ use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, KeyName, Switch, Text};
 use crate::config::settings_file::{StringOrTable, quoted};
 use crate::util::failure::Failure;
-use ratel_abi::manifest::Channel;
+use ratel_abi::manifest::{Channel, VolumeRules};
 use ratel_catalog::tree::Item;
 use ratel_catalog::{Key, Mount};
 use std::collections::BTreeMap;
@@ -76,7 +76,8 @@ impl<'a> Files<'a> {
         let plain = schema.plain.iter().map(|line| (line, false));
         for (line, is_encrypted) in plain.chain(schema.encrypted.iter().map(|line| (line, true))) {
             self.check_entry(line, is_encrypted)?;
-            let StringOrTable(Entry { path, pattern, host, key }) = line.get_ref();
+            let StringOrTable(Entry { path, pattern, host, key, previous_key, read_only }) =
+                line.get_ref();
             if let Some(pattern) = pattern {
                 let inside = self.resolve(&pattern.directory);
                 let host = self.on_host(&inside, Path::new(".").join(&pattern.directory));
@@ -91,7 +92,19 @@ impl<'a> Files<'a> {
                     let help = "put the file in a directory of its own, and list that";
                     return Err(file.error_at(line, "only a directory can be encrypted", help));
                 }
+                true if self
+                    .encrypted
+                    .iter()
+                    .any(|(_, other)| self.source.base().join(other) == on_disk) =>
+                {
+                    let what = "another encrypted directory has the same place on the host";
+                    return Err(file.error_at(line, what, "give each its own `host`"));
+                }
                 true => {
+                    let previous_key =
+                        previous_key.as_ref().map(|name| self.key(line, Some(name))).transpose()?;
+                    self.volumes
+                        .push(VolumeRules { is_read_only: *read_only == Some(true), previous_key });
                     self.encrypted.push((bytes(&inside).into(), host.to_string()));
                     Mount::Encrypted(self.key(line, key.as_ref())?)
                 }

@@ -30,6 +30,8 @@ pub struct ImageSettings {
     /// Absolute: where the manifest's relative paths start.
     pub base_directory: PathBuf,
     pub private_folders: u32,
+    /// The run keeps a shared lock on each, so that no other migrates it meanwhile.
+    pub format_1_directories: Vec<PathBuf>,
     /// `HOST:PORT`
     pub key_server: Option<String>,
 }

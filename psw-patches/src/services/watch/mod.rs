@@ -43,6 +43,7 @@ pub struct Event {
 pub(crate) struct Watcher {
     socket: OwnedFd,
     pub is_for_init: bool,
+    volumes: Vec<PathBuf>,
 }
 
 /// What a call will have done, if it succeeds.
@@ -154,10 +155,19 @@ pub(crate) fn communication(resolved: &Resolved) -> Option<(Use, PathBuf)> {
 }
 
 impl Watcher {
-    pub fn connect(hidden: &HiddenFds, path: &Path, is_for_init: bool) -> io::Result<Self> {
+    pub fn connect(
+        hidden: &HiddenFds,
+        path: &Path,
+        is_for_init: bool,
+        volumes: &[PathBuf],
+    ) -> io::Result<Self> {
         let socket = UnixDatagram::unbound()?;
         socket.connect(path)?;
-        hidden.open(|| Ok([socket])).map(|[socket]| Self { socket, is_for_init })
+        hidden.open(|| Ok([socket])).map(|[socket]| Self {
+            socket,
+            is_for_init,
+            volumes: volumes.into(),
+        })
     }
 
     pub fn send(&self, kind: Use, path: PathBuf) {

@@ -8,7 +8,7 @@ use ratel_syscalls::Call;
 use ratel_syscalls::files::{FileCall, FileOp};
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// What is to be told after each outcome.
 #[derive(Default)]
@@ -20,11 +20,11 @@ pub struct PendingUses {
 
 /// Closing a file drops the process's locks on it, so only one of the right size is opened.
 fn is_encrypted(path: &Path) -> io::Result<bool> {
-    let (found, mut start) = (path.metadata()?, [0; ratel_vault::MAGIC.len()]);
-    if found.is_file() && ratel_vault::is_usual_size(found.len()) {
+    let (found, mut start) = (path.metadata()?, [0; ratel_volume::MAGIC.len()]);
+    if found.is_file() && ratel_volume::format1::is_usual_size(found.len()) {
         File::open(path)?.read_exact(&mut start)?;
     }
-    Ok(start == ratel_vault::MAGIC)
+    Ok(start == ratel_volume::MAGIC)
 }
 
 impl PendingUses {
@@ -36,9 +36,12 @@ impl PendingUses {
         intended_uses: &Uses,
     ) -> io::Result<Self> {
         let (op, mut pending) = (FileCall::of(call).map(|file| file.op), Self::default());
+        let is_in_volume =
+            |(_, path): &(Use, PathBuf)| watcher.volumes.iter().any(|top| path.starts_with(top));
         if matches!(op, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
+            && !intended_uses.iter().any(is_in_volume)
         {
-            // So the program makes a file with a name, as it must in a signed image.
+            // So the program makes a file with a name, which the manifest can list.
             return errno(libc::EOPNOTSUPP);
         }
         let makes_node =

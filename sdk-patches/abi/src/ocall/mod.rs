@@ -13,7 +13,7 @@ pub use words::{Ocall, Words};
 use zerocopy::TryFromBytes;
 
 /// The newest version of this interface. The host passes it in R8 at [`entry::START`].
-pub const INTERFACE_VERSION: u64 = 1;
+pub const INTERFACE_VERSION: u64 = 2;
 
 /// The most threads that can be alive at once.
 pub const MAX_THREADS: usize = 4096;
@@ -137,11 +137,13 @@ pub mod step {
     pub const READ: u64 = 1;
     pub const WRITE: u64 = 2;
     pub const TRUNCATE: u64 = 3;
-    /// These wait for a lock of the process's.
+    /// These wait for a lock of the process's. Only the images that write format 1 take one.
     pub const LOCK_SHARED: u64 = 4;
     pub const LOCK_EXCLUSIVE: u64 = 5;
     pub const UNLOCK: u64 = 6;
     pub const ALLOCATE: u64 = 7;
+    pub const PUNCH: u64 = 8;
+    pub const FLUSH: u64 = 9;
 
     pub const MOST: usize = 128;
     pub const BYTES: usize = 24 * MOST;

@@ -207,9 +207,9 @@ ocalls! {
     /// With no path, the offset is an address.
     91 DescribeFrame { path_length: usize, offset: u64 } -> Frame;
 
-    /// As [`Fork`], for a process that the program cannot wait for and that keeps only the hidden
-    /// descriptor `kept`. This process is connected to it as `member`.
-    100 StartCoordinator { member: u64, kept: i32 };
+    /// As [`Fork`], for a process that the program cannot wait for and that keeps only the `count`
+    /// hidden descriptors listed, as `i32`s. This process is connected to it as `member`.
+    100 StartCoordinator { member: u64, count: usize };
     /// Sends a record to the coordinator. It gets those of all members in the order of their sending.
     101 SendRequest { length: usize };
     /// Leaves the coordinator's next record for this thread, and gives its length. It waits as

@@ -7,8 +7,8 @@ use super::node::Node;
 use alloc::{vec, vec::Vec};
 use ratel_coordinator::objects::{Get, Put, RUN};
 use ratel_platform::{HostFd, Loader, Mutex, Saver};
-use ratel_vault::FileIo;
 use ratel_vfs::Caller;
+use ratel_volume::FileIo;
 
 #[derive(Default)]
 pub struct Inputs {
@@ -29,7 +29,6 @@ fn put_on_host(cx: &Caller, file: &HostFd, node: Node, value: &[u8]) {
     // Other processes then go without it.
     let _ = cx.host.io_batch(
         file.number(),
-        0,
         &mut [FileIo::Write((index(node) * ROOM_ON_HOST) as u64, &record)],
     );
 }
@@ -42,7 +41,7 @@ impl Inputs {
             Some(file) => {
                 let mut record = vec![0; ROOM_ON_HOST];
                 let read = FileIo::Read((index(node) * ROOM_ON_HOST) as u64, &mut record);
-                let _ = cx.host.io_batch(file.number(), 0, &mut [read]);
+                let _ = cx.host.io_batch(file.number(), &mut [read]);
                 record[2..][..node.size().min(u16::from_ne_bytes([record[0], record[1]]).into())]
                     .into()
             }

@@ -13,11 +13,12 @@ use ratel_catalog::walk::{self, ResolvedPath};
 use ratel_platform::attestation::target_of;
 use ratel_platform::{Loader, Saver, Stat, SysResult, saved_fields};
 use ratel_syscalls::files::FileOp;
+use ratel_syscalls::files::check_open;
 use ratel_syscalls::{Errno, Failure};
-use ratel_vault::KeySource;
 use ratel_vfs::directory::Entry;
 use ratel_vfs::{Caller, Descriptor, File, FileSystem, FileTypes, Path, Request, Transfer};
 use ratel_vfs::{io, read_only};
+use ratel_volume::KeySource;
 use zeroize::Zeroizing;
 
 const KEY_PURPOSE: &[u8; 32] = b"Ratel: a key that a program uses";
@@ -102,7 +103,7 @@ impl FileSystem for AttestationFs {
 
     fn open(&'static self, request: &mut Request, path: &Path, flags: u32, _: u32) -> SysResult {
         let (cx, node) = (request.cx(), Node::at(path.beneath())?);
-        read_only::check_open(node.stat(0).kind(), flags)?;
+        check_open(node.stat(0).kind(), flags)?;
         if request.op.writes() && !node.is_writable() {
             return Err(Errno::EACCES.into());
         } else if flags & O_TRUNC != 0 {

@@ -12,8 +12,9 @@ use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_catalog::{MachineFile, Mount};
 use ratel_platform::{Host, Mutex, Stat, SysResult, saved_fields, syscall};
 use ratel_syscalls::Errno;
+use ratel_syscalls::files::check_open;
 use ratel_vfs::directory::Entry;
-use ratel_vfs::{Caller, Descriptor, File, FileSystem, FileTypes, Path, Request, io, read_only};
+use ratel_vfs::{Caller, Descriptor, File, FileSystem, FileTypes, Path, Request, io};
 use zeroize::Zeroizing;
 
 /// The rest of the host's `hosts` or `resolv.conf` is ignored.
@@ -86,7 +87,7 @@ impl FileSystem for GeneratedFs {
 
     fn open(&self, request: &mut Request, path: &Path, flags: u32, _: u32) -> SysResult {
         let cx = request.cx();
-        read_only::check_open(S_IFREG, flags)?;
+        check_open(S_IFREG, flags)?;
         if request.op.writes() {
             return Err(cx.vfs.deny(path, request.op).into());
         }

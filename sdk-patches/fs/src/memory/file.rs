@@ -1,6 +1,7 @@
 //! A file in memory that the program has open.
 
 use super::attributes;
+use crate::attribute_calls::allocated_bytes;
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::ops::Range;
 use linux_raw_sys::general::*;
@@ -8,12 +9,11 @@ use ratel_coordinator::inodes::{Attributes, Change, Find, Key, List, Punch, Resi
 use ratel_mm::MapSource;
 use ratel_mm::map::Prot;
 use ratel_mm::memory_file::{MemoryInode, MemoryMapping};
-use ratel_platform::{Stat, SysResult, saved_fields, syscall};
+use ratel_platform::{Stat, SysResult, saved_fields};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 use ratel_vfs::directory::Entry;
 use ratel_vfs::{Caller, Descriptor, Executable, File, HostCall, KernelFile, LockKey, Request};
 use ratel_vfs::{Transfer, descriptor_calls, io};
-use zerocopy::IntoBytes;
 
 /// The longest name of a memfd file.
 const LONGEST_NAME: usize = 249;
@@ -44,47 +44,21 @@ pub fn memfd_create(host_call: &mut HostCall, call: &Call) -> SysResult {
     let inode = MemoryInode::create(
         cx.link(),
         None,
-        Attributes { seals, ..attributes::new(cx, S_IFREG | rights)? },
+        Attributes { seals, ..attributes::new(cx, S_IFREG | rights) },
     )?;
     let path = [b"/memfd:", &name[..], b" (deleted)"].concat();
     let flags = O_RDWR | if flags & MFD_CLOEXEC != 0 { O_CLOEXEC } else { 0 };
     host_call.open_inside(Arc::new(MemoryFile::new(inode, &path)), &path, flags)
 }
 
-// On SGX1 the process's own mappings are copies, which these two keep in step with the file.
-
-fn write_back_copies(cx: &Caller, inode: &MemoryInode) {
-    if !cx.host.is_sgx2() {
-        cx.memory.space.lock().write_back_file(Some(inode.key()));
-    }
-}
-
-fn reload_copies(cx: &Caller, inode: &MemoryInode, offsets: Range<u64>) {
-    if !cx.host.is_sgx2() {
-        cx.memory.space.lock().reload_file(Some(inode.key()), offsets);
-    }
-}
-
-/// RLIMIT_FSIZE
-fn size_limit(cx: &Caller) -> Option<u64> {
-    let mut limits = [u64::MAX; 2];
-    syscall!(cx.host, __NR_prlimit64, 0, RLIMIT_FSIZE, 0, limits.as_mut_bytes()).ok()?;
-    Some(limits[0]).filter(|soft| *soft != u64::MAX)
-}
-
-fn too_large(cx: &Caller) -> Errno {
-    cx.task.raise(SIGXFSZ);
-    Errno::EFBIG
-}
-
 pub fn resize(cx: &Caller, inode: &MemoryInode, size: u64, only_grows: bool) -> Result<(), Errno> {
     let grows = || size > cx.link().get(Find { key: Key::Id(inode.0.id), holds: false }).size;
-    if size_limit(cx).is_some_and(|limit| size > limit && grows()) {
-        return Err(too_large(cx));
+    if size > cx.size_limit() && grows() {
+        return Err(cx.too_large());
     }
-    write_back_copies(cx, inode);
-    cx.link().ask(Resize { id: inode.0.id, size, only_grows, now: attributes::now(cx)? })?;
-    reload_copies(cx, inode, 0..u64::MAX);
+    cx.memory.space.write_back_copies(inode.key());
+    cx.link().ask(Resize { id: inode.0.id, size, only_grows, now: cx.task.now() })?;
+    cx.memory.space.reload_copies(inode.key(), 0..u64::MAX);
     if !only_grows {
         cx.memory.space.lock().truncate_file(inode.key(), size);
     }
@@ -113,18 +87,14 @@ impl MemoryFile {
         Ok(Executable::Inside(KernelFile::new(Arc::new(self.clone()), None)))
     }
 
-    fn allocate(&self, cx: &Caller, mode: u32, offset: i64, length: i64) -> Result<(), Errno> {
-        if offset < 0 || length <= 0 {
-            return Err(Errno::EINVAL);
-        }
-        let bytes = offset as u64..offset.checked_add(length).ok_or(Errno::EFBIG)? as u64;
+    fn allocate(&self, cx: &Caller, mode: u32, bytes: Range<u64>) -> Result<(), Errno> {
         match mode {
             0 => resize(cx, &self.inode, bytes.end, true),
             FALLOC_FL_KEEP_SIZE => Ok(()),
             _ if mode == FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE => {
-                write_back_copies(cx, &self.inode);
+                cx.memory.space.write_back_copies(self.inode.key());
                 let punched = cx.link().ask(Punch { id: self.id(), bytes: bytes.clone() });
-                punched.map(|()| reload_copies(cx, &self.inode, bytes))
+                punched.map(|()| cx.memory.space.reload_copies(self.inode.key(), bytes))
             }
             _ => Err(Errno::EOPNOTSUPP),
         }
@@ -152,22 +122,24 @@ impl File for MemoryFile {
     }
 
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
-        write_back_copies(cx, &self.inode);
+        cx.memory.space.write_back_copies(self.inode.key());
         Ok(io::read_by_offset(cx, fd, to)?)
     }
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
-        write_back_copies(cx, &self.inode);
-        let now = attributes::now(cx)?;
-        let limit = size_limit(cx);
+        cx.memory.space.write_back_copies(self.inode.key());
+        let now = cx.task.now();
+        let limit = Some(cx.size_limit()).filter(|limit| *limit != u64::MAX);
         let write = |bytes: &[u8], offset: Option<u64>| {
             let start = || offset.unwrap_or_else(|| self.attributes(cx).size);
             match limit.map_or(u64::MAX, |limit| limit.saturating_sub(start())) {
-                0 => Err(too_large(cx)),
+                0 => Err(cx.too_large()),
                 room => self.inode.write(offset, &bytes[..bytes.len().min(room as usize)], now),
             }
         };
-        Ok(io::write_by_offset(cx, fd, from, write, |range| reload_copies(cx, &self.inode, range))?)
+        Ok(io::write_by_offset(cx, fd, from, write, |range| {
+            cx.memory.space.reload_copies(self.inode.key(), range)
+        })?)
     }
 
     fn entries(&self, cx: &Caller, fd: &Descriptor) -> Result<Vec<Entry>, Errno> {
@@ -180,7 +152,7 @@ impl File for MemoryFile {
         if self.attributes(cx).kind() != S_IFREG {
             return MapSource::refused(Errno::ENODEV);
         }
-        write_back_copies(cx, &self.inode);
+        cx.memory.space.write_back_copies(self.inode.key());
         let (Self { path, inode }, is_writable) = (self.clone(), fd.allows(true));
         MapSource::Memory(Box::new(move |request| {
             MemoryMapping::open(inode, path, is_writable, request)
@@ -197,7 +169,7 @@ impl File for MemoryFile {
 
     fn control(&self, host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
         const ALL_SEALS: u32 = 2 * F_SEAL_EXEC - 1;
-        let (cx, [_, second, third, fourth, ..]) = (&host_call.cx, call.args);
+        let (cx, [_, second, third, ..]) = (&host_call.cx, call.args);
         let done = match (call.number as u32, second as u32) {
             (__NR_fcntl, F_GET_SEALS) => return Ok(self.attributes(cx).seals.into()),
             (__NR_fcntl, F_ADD_SEALS) if !fd.allows(true) => Err(Errno::EPERM),
@@ -207,7 +179,7 @@ impl File for MemoryFile {
                 ..Change::default()
             }),
             (__NR_fallocate, _) if !fd.allows(true) => Err(Errno::EBADF),
-            (__NR_fallocate, mode) => self.allocate(cx, mode, third as i64, fourth as i64),
+            (__NR_fallocate, mode) => self.allocate(cx, mode, allocated_bytes(call)?),
             _ => return Err(descriptor_calls::refusal(call)),
         };
         Ok(done.map(|()| 0)?)

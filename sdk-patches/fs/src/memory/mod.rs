@@ -7,18 +7,18 @@ pub mod segments;
 
 pub use file::{MemoryFile, memfd_create};
 
-use crate::pipe;
-use alloc::{format, sync::Arc, vec::Vec};
-use core::sync::atomic::Ordering::Relaxed;
+use crate::attribute_calls::{masked, new_node};
+use crate::{pipe, shadow};
+use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_catalog::Mount;
 use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_coordinator::inodes::*;
 use ratel_mm::memory_file::MemoryInode;
-use ratel_platform::{Handle, Stat, SysResult, syscall};
+use ratel_platform::{Handle, Stat, SysResult};
+use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
-use ratel_syscalls::{Errno, Failure, ProgramMemory};
-use ratel_vfs::read_only;
+use ratel_syscalls::files::check_open;
 use ratel_vfs::{
     Caller, Descriptor, Executable, FileSystem, FileTypes, HostCall, Path, Request, Target,
 };
@@ -29,15 +29,11 @@ fn look_up(cx: &Caller, path: &ResolvedPath, holds: bool) -> Result<Attributes, 
     cx.link().ask(Find { key: Key::Path(path.path.clone()), holds })
 }
 
-/// Also for the run's sockets and FIFOs in other directories.
 pub(crate) fn find(cx: &Caller, path: &ResolvedPath) -> Result<Attributes, Errno> {
     look_up(cx, path, false)
 }
 
-pub(crate) fn hold(
-    cx: &Caller,
-    path: &ResolvedPath,
-) -> Result<(Attributes, Arc<MemoryInode>), Errno> {
+fn hold(cx: &Caller, path: &ResolvedPath) -> Result<(Attributes, Arc<MemoryInode>), Errno> {
     let found = look_up(cx, path, true)?;
     let handle = Handle { link: cx.link(), id: found.id };
     Ok((found, Arc::new(MemoryInode(handle))))
@@ -65,45 +61,17 @@ pub(crate) fn create(
     if path.inode != 0 {
         return Err(Errno::EEXIST);
     }
-    let mode = if mode & S_IFMT == S_IFLNK { mode } else { mode & !cx.files.umask.load(Relaxed) };
+    let mode = masked(cx, mode);
     let (extra, size) = (target.to_vec().into(), target.len() as u64);
-    let attributes = Attributes { extra, size, seals: F_SEAL_SEAL, ..attributes::new(cx, mode)? };
+    let attributes = Attributes { extra, size, seals: F_SEAL_SEAL, ..attributes::new(cx, mode) };
     MemoryInode::create(cx.link(), Some(path.path.clone()), attributes)
 }
 
-/// Where the host has the socket or FIFO that stands for this inode.
-fn shadow_path(cx: &Caller, id: u64) -> Result<Vec<u8>, Errno> {
-    let directory = &cx.run().settings.private_directory;
-    let name = format!("/0/{id:x}");
-    cx.run().is_signed().then(|| [directory, name.as_bytes()].concat()).ok_or(Errno::EPERM)
-}
-
-impl MemoryFs {
-    fn make_node(cx: &Caller, path: &Path, mode: u32) -> Result<(), Failure> {
-        match mode & S_IFMT {
-            0 => drop(create(cx, path, mode | S_IFREG, &[])?),
-            S_IFREG | S_IFSOCK => drop(create(cx, path, mode, &[])?),
-            S_IFIFO => {
-                let on_host = shadow_path(cx, create(cx, path, mode, &[])?.0.id);
-                let made = on_host.and_then(|it| syscall!(cx.host, __NR_mknod, &it[..], mode, 0));
-                made.inspect_err(|_| {
-                    cx.link().tell(Remove { path: path.path.clone(), is_directory: false })
-                })?;
-            }
-            _ => return Err(Errno::EPERM.into()),
-        }
-        Ok(())
-    }
-
-    fn remove(cx: &Caller, path: &Path, is_directory: bool) -> Result<(), Errno> {
-        let found = if path.inode != 0 { Err(Errno::EBUSY) } else { find(cx, path) }?;
-        cx.link().ask(Remove { path: path.path.clone(), is_directory })?;
-        if matches!(found.kind(), S_IFSOCK | S_IFIFO) && found.links == 1 {
-            let _ =
-                shadow_path(cx, found.id).and_then(|it| syscall!(cx.host, __NR_unlink, &it[..]));
-        }
-        Ok(())
-    }
+pub(crate) fn remove(cx: &Caller, path: &Path, is_directory: bool) -> Result<(), Errno> {
+    let found = if path.inode != 0 { Err(Errno::EBUSY) } else { find(cx, path) }?;
+    cx.link().ask(Remove { path: path.path.clone(), is_directory })?;
+    shadow::forget(cx, found.id, found.mode, found.links);
+    Ok(())
 }
 
 impl FileSystem for MemoryFs {
@@ -124,11 +92,11 @@ impl FileSystem for MemoryFs {
         let created = match () {
             _ if flags & __O_TMPFILE != 0 => {
                 self.stat(cx, path)?.check_directory()?;
-                let mode = mode & !cx.files.umask.load(Relaxed);
+                let mode = masked(cx, mode);
                 MemoryInode::create(
                     cx.link(),
                     None,
-                    Attributes { seals: F_SEAL_SEAL, ..attributes::new(cx, mode)? },
+                    Attributes { seals: F_SEAL_SEAL, ..attributes::new(cx, mode) },
                 )
             }
             _ if op.creates() => create(cx, path, mode, &[]),
@@ -137,10 +105,10 @@ impl FileSystem for MemoryFs {
         let inode = match created {
             Err(Errno::EEXIST) if !op.creates() || flags & O_EXCL == 0 => {
                 let (found, inode) = hold_any(cx, path)?;
-                read_only::check_open(found.kind(), flags)?;
+                check_open(found.kind(), flags)?;
                 attributes::check_open(cx, &found, flags)?;
                 if found.kind() == S_IFIFO && flags & O_PATH == 0 {
-                    let paths = [path.path.clone(), shadow_path(cx, found.id)?];
+                    let paths = [path.path.clone(), shadow::of_fifo(cx, found.id)?];
                     return pipe::open_fifo(request.host_call, inode, paths, flags);
                 } else if flags & O_TRUNC != 0 && found.kind() == S_IFREG {
                     file::resize(cx, &inode, 0, false)?;
@@ -159,19 +127,14 @@ impl FileSystem for MemoryFs {
     fn apply(&self, request: &mut Request, path: &Path) -> SysResult {
         let cx = &request.cx();
         match request.op {
-            FileOp::MakeDirectory => {
-                let mode =
-                    request.call.args[if request.call.number == __NR_mkdir.into() { 1 } else { 2 }];
-                create(cx, path, S_IFDIR | mode as u32 & 0o1777, &[])?;
+            op if op.creates() => {
+                let (mode, target) = new_node(request)?;
+                // Only a signed run has a place for the shadow.
+                (mode & S_IFMT == S_IFIFO).then(|| shadow::path(cx, 0)).transpose()?;
+                create(cx, path, mode, &target)?;
             }
-            FileOp::MakeSymlink(address) => {
-                let target = cx.memory.read_c_string(address, PATH_MAX as usize - 1)?;
-                target.first().ok_or(Errno::ENOENT)?;
-                create(cx, path, S_IFLNK | 0o777, &target)?;
-            }
-            FileOp::MakeNode(mode) => Self::make_node(cx, path, mode)?,
             op @ (FileOp::Unlink | FileOp::RemoveDirectory) => {
-                Self::remove(cx, path, op != FileOp::Unlink)?
+                remove(cx, path, op != FileOp::Unlink)?
             }
             op => {
                 let (found, inode) = hold_any(cx, path)?;
@@ -189,12 +152,14 @@ impl FileSystem for MemoryFs {
         let of_file = |fd: &Descriptor| fd.downcast::<MemoryFile>().map(MemoryFile::id);
         let done = match (request.op, from) {
             (FileOp::Rename(flags), Target::Path(from)) if from.shares_mount_with(to) => {
-                let how = match flags {
-                    0 => Renaming::Replaces,
-                    RENAME_NOREPLACE => Renaming::NeverReplaces,
-                    _ => return Err(Errno::EINVAL.into()),
-                };
-                cx.link().ask(Rename { from: from.path.clone(), to: path, how })
+                match flags {
+                    0 | RENAME_NOREPLACE => cx.link().ask(Rename {
+                        from: from.path.clone(),
+                        to: path,
+                        replaces: flags == 0,
+                    }),
+                    _ => Err(Errno::EINVAL),
+                }
             }
             (_, Target::Path(from)) if from.shares_mount_with(to) => {
                 cx.link().ask(Link { id: find(cx, from)?.id, path })
@@ -234,6 +199,6 @@ impl FileSystem for MemoryFs {
         path: &ResolvedPath,
         _: bool,
     ) -> Result<Vec<u8>, Errno> {
-        shadow_path(&call.cx, find(&call.cx, path)?.id)
+        shadow::path(&call.cx, find(&call.cx, path)?.id)
     }
 }

@@ -81,7 +81,7 @@ pub fn get(cx: &Caller, key: i32, size: u64, flags: u32) -> Result<u64, Errno> {
             return Err(Errno::ENOMEM);
         }
         let (new, id) =
-            (attributes::new(cx, S_IFREG | flags & 0o777)?, cx.host.random_word() >> 33 | 1);
+            (attributes::new(cx, S_IFREG | flags & 0o777), cx.host.random_word() >> 33 | 1);
         let extra =
             encode(&Segment { key, creator: (new.owner, cx.task.pid()), last_attached_by: 0 })
                 .into();
@@ -130,7 +130,7 @@ pub fn attach(cx: &Caller, id: u64, address: u64, options: u64) -> SysResult {
     let extra = Some(encode(&Segment { last_attached_by: cx.task.pid(), ..segment }).into());
     cx.link().tell(Change {
         id: found.id,
-        times: [attributes::now(cx).ok(), None, None],
+        times: [Some(cx.task.now()), None, None],
         extra,
         ..Change::default()
     });
@@ -170,7 +170,7 @@ pub fn control(cx: &Caller, id: u64, command: u32, address: u64) -> SysResult {
         }
         IPC_SET => {
             let Status { owner, mode, .. } = cx.memory.read_value(address)?;
-            let (rights, times) = (Some(mode & 0o777), [None, None, Some(attributes::now(cx)?)]);
+            let (rights, times) = (Some(mode & 0o777), [None, None, Some(cx.task.now())]);
             cx.link().tell(Change {
                 id: found.id,
                 rights,

@@ -1,7 +1,7 @@
 //! A directory that the catalog describes, with the entries that its patterns let in.
 
-use crate::host_path::HostPath;
-use crate::{encrypted, generated};
+use crate::host_path::{self, HostPath};
+use crate::{generated, volume};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use ratel_catalog::walk::ResolvedPath;
@@ -78,11 +78,13 @@ pub fn entries(cx: &Caller, directory: &ResolvedPath) -> Result<Vec<Entry>, Errn
             let path = catalog.step(directory, &entry.name);
             path.inode == 0 && path.shares_mount_with(&mount)
         };
-        let on_host = match open(cx, &mount) {
-            Err(Errno::ENOENT) => continue,
-            opened => encrypted::entries(cx, opened?.number(), &mount)?,
+        let all = match mount.mount() {
+            Some(Mount::Private) => volume::entries(cx, &mount),
+            _ => open(cx, &mount).and_then(|opened| host_path::entries(cx.host, opened.number())),
         };
-        entries.extend(on_host.into_iter().filter(is_let_in));
+        let all =
+            all.or_else(|errno| if errno == Errno::ENOENT { Ok(Vec::new()) } else { Err(errno) })?;
+        entries.extend(all.into_iter().filter(is_let_in));
     }
     entries.extend(generated::more_entries(cx.host, directory));
     Ok(entries)

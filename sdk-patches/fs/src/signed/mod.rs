@@ -14,6 +14,7 @@ use ratel_catalog::walk::{Node, ResolvedPath};
 use ratel_platform::{HostFd, Stat, SysResult};
 use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
+use ratel_syscalls::files::check_open;
 use ratel_vfs::{Caller, Executable, FileSystem, FileTypes, HostCall, KernelFile, OpenFile, Path};
 use ratel_vfs::{Request, read_only};
 use trusted::{TrustedFile, TrustedMapping};
@@ -64,7 +65,7 @@ impl FileSystem for SignedFs {
             Err(_) if op.creates() => Err(cx.vfs.deny(path, op)),
             stat => stat,
         }?;
-        read_only::check_open(stat.kind(), flags)?;
+        check_open(stat.kind(), flags)?;
         let Node::File(file) = path.node else {
             return request.host_call.open_inside(Arc::new(SignedEntry(stat)), &path.path, flags);
         };

@@ -11,8 +11,8 @@ use ratel_mm::view::View;
 use ratel_mm::{MapRequest, MapSource};
 use ratel_platform::{Loader, Mutex, Save, Saver, Stat, saved_fields, shown};
 use ratel_syscalls::Errno;
-use ratel_vault::{FileIo, PAGE};
 use ratel_vfs::{Caller, Descriptor, File, Vfs, io};
+use ratel_volume::{BLOCK as PAGE, FileIo};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -141,7 +141,7 @@ impl File for TrustedFile {
         length: usize,
     ) -> Result<Vec<u8>, Errno> {
         let fetch =
-            |at, into: &mut [u8]| cx.host.io_batch(fd.number, 0, &mut [FileIo::Read(at, into)]);
+            |at, into: &mut [u8]| cx.host.io_batch(fd.number, &mut [FileIo::Read(at, into)]);
         Ok(self.contents.read(at, length, fetch))
     }
 

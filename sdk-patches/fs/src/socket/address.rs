@@ -1,7 +1,7 @@
 //! What a socket's address means to the run.
 
 use super::Socket;
-use crate::memory;
+use crate::{memory, volume};
 use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::AF_UNIX;
@@ -115,8 +115,7 @@ impl Socket {
                 let path = cx.resolve(AT_FDCWD, name.into(), !binds)?;
                 match (channel_at(cx.run(), &path), path.mount()) {
                     (Some(index), _) => Meaning::Channel(index),
-                    (_, Some(Mount::Memory)) => Meaning::PrivatePath(path),
-                    (_, Some(mount)) if mount.is_encrypted() && is_private => {
+                    (_, Some(Mount::Memory | Mount::Private | Mount::Encrypted(_))) => {
                         Meaning::PrivatePath(path)
                     }
                     _ => Meaning::Host,
@@ -129,8 +128,29 @@ impl Socket {
 
 /// For a socket that is to be connected or sent to.
 pub fn name_at(cx: &Caller, path: &Path) -> Result<Name, Errno> {
-    match memory::find(cx, path) {
-        Ok(found) if found.kind() == S_IFSOCK => Ok(Name::Path(found.id)),
-        _ => Err(path.file_system.stat(cx, path).err().unwrap_or(Errno::ECONNREFUSED)),
-    }
+    let (id, kind) = match path.mount() {
+        Some(Mount::Memory) => memory::find(cx, path).map(|it| (it.id, it.kind())),
+        _ => {
+            volume::examine(cx, volume::location(cx, path), W_OK).map(|it| (it.id, it.inode.kind()))
+        }
+    }?;
+    if kind == S_IFSOCK { Ok(Name::Path(id)) } else { Err(Errno::ECONNREFUSED) }
+}
+
+/// Makes the file for a socket that is to be bound.
+pub fn make_name(cx: &Caller, path: &Path) -> Result<Name, Errno> {
+    let made = match path.mount() {
+        Some(Mount::Memory) => memory::create(cx, path, S_IFSOCK | 0o777, &[]).map(|it| it.0.id),
+        _ => volume::create(cx, path, S_IFSOCK | 0o777, Vec::new()),
+    };
+    made.map(Name::Path)
+        .map_err(|errno| if errno == Errno::EEXIST { Errno::EADDRINUSE } else { errno })
+}
+
+/// Takes that back.
+pub fn remove_name(cx: &Caller, path: &Path) {
+    let _ = match path.mount() {
+        Some(Mount::Memory) => memory::remove(cx, path, false),
+        _ => volume::remove(cx, path, false),
+    };
 }

@@ -3,10 +3,8 @@
 
 use super::address::{self, Meaning};
 use super::{Peer, Socket};
-use crate::memory;
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
-use ratel_coordinator::inodes::Remove;
 use ratel_coordinator::sockets::{Bind, Name, Unbind};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Call, Errno};
@@ -27,10 +25,7 @@ pub fn bind(host_call: &mut HostCall, socket: &Socket, call: &Call) -> SysResult
         return Err(Errno::EINVAL.into());
     }
     let mut name = match &meaning {
-        Meaning::PrivatePath(path) => match memory::create(cx, path, S_IFSOCK | 0o777, &[]) {
-            Err(Errno::EEXIST) => return Err(Errno::EADDRINUSE.into()),
-            inode => Some(Name::Path(inode?.0.id)),
-        },
+        Meaning::PrivatePath(path) => Some(address::make_name(cx, path)?),
         Meaning::Name(name @ Name::Abstract(..)) => Some(name.clone()),
         _ => None,
     };
@@ -38,7 +33,7 @@ pub fn bind(host_call: &mut HostCall, socket: &Socket, call: &Call) -> SysResult
     if let Err(failure) = host_call.go_to_the_end().forward_on_placeholders(call) {
         name.inspect(|_| cx.link().tell(Unbind(socket.end.handle(cx.link()).id)));
         if let Meaning::PrivatePath(path) = meaning {
-            cx.link().tell(Remove { path: path.resolved.path, is_directory: false });
+            address::remove_name(cx, &path);
         }
         return Err(failure);
     }

@@ -4,12 +4,15 @@
 mod address;
 mod binding;
 mod connection;
+mod message_calls;
 mod messages;
 mod rights;
+mod udp;
 
 pub(crate) use address::channel_at;
 pub use address::host_path;
 pub use rights::Unreceived;
+pub use udp::UdpSocket;
 
 use crate::channel::Channel;
 use crate::pipe;
@@ -328,6 +331,11 @@ pub fn serve(host_call: &mut HostCall, call: &Call) -> Option<SysResult> {
             && second & TYPE_MASK == SOCK_STREAM
             && third != IPPROTO_SCTP as u32
     };
+    let is_udp = || {
+        matches!(first, AF_INET | AF_INET6)
+            && second & TYPE_MASK == SOCK_DGRAM
+            && [0, IPPROTO_UDP as u32].contains(&third)
+    };
     match number {
         __NR_pipe | __NR_pipe2 if is_private => return Some(pipe::make(host_call, call)),
         __NR_socketpair if is_private && first == AF_UNIX => {
@@ -337,12 +345,17 @@ pub fn serve(host_call: &mut HostCall, call: &Call) -> Option<SysResult> {
             let socket = Socket::new(first == AF_UNIX, second, None, State::default());
             return Some(host_call.installing([socket.opened()], |it| it.forward(call)));
         }
+        __NR_socket if is_private && is_udp() => {
+            return Some(host_call.installing([UdpSocket::opened()], |it| it.forward(call)));
+        }
         __NR_connect..=__NR_getpeername | __NR_setsockopt | __NR_accept4 => {}
         __NR_sendmmsg | __NR_recvmmsg | __NR_fcntl | __NR_ioctl => {}
         _ => return None,
     }
     let mut fd = cx.descriptor(first as i32).ok()?;
-    if fd.downcast::<HostFile>().is_some() && address::is_unix_in(cx, call) {
+    if let Some(udp) = fd.downcast::<UdpSocket>() {
+        return udp.serve(host_call, call);
+    } else if fd.downcast::<HostFile>().is_some() && address::is_unix_in(cx, call) {
         fd = adopt(cx, &fd)?;
     }
     let (socket, at) = (fd.downcast::<Socket>()?, fd.number);

@@ -1,7 +1,7 @@
 //! The calls that the runtime answers for the program.
 
 use super::own_process::{self, Direction};
-use super::{SyscallContext, aio, semaphores};
+use super::{SyscallContext, aio, process_state, semaphores};
 use crate::{exec, fork as forking, signalfd as signal_files};
 use alloc::format;
 use core::iter::once;
@@ -29,13 +29,11 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
     let args @ [first, second, third, fourth, ..] = call.args;
     let (task, local) = (cx.task, &mut *cx.local);
     match kind {
-        mmap if fourth as u32 & MAP_SHARED != 0 && task.kernel.run.has_private_memory() => {
-            with_leases(
-                task,
-                || map(cx, call),
-                |at| memory_calls::munmap(task.memory(), at, second),
-            )
-        }
+        mmap if fourth as u32 & MAP_SHARED != 0 && task.kernel.run.is_coordinated() => with_leases(
+            task,
+            || map(cx, call),
+            |at| memory_calls::munmap(task.memory(), at, second),
+        ),
         mmap => map(cx, call),
         munmap => memory_calls::munmap(task.memory(), first, second),
         mprotect => memory_calls::mprotect(task.memory(), first, second, third),
@@ -143,13 +141,21 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         getrlimit if second == 0 => Err(Errno::EFAULT.into()),
         getrlimit => limits::exchange(task, first as u32, 0, second),
         setrlimit if second == 0 => Err(Errno::EFAULT.into()),
-        setrlimit => limits::exchange(task, first as u32, second, 0),
+        setrlimit => set_limit(task, first as u32, second, 0),
         prlimit64 if first as i32 == 0 || signals::is_own_id(task, first as i32) => {
-            limits::exchange(task, second as u32, third, fourth)
+            set_limit(task, second as u32, third, fourth)
         }
         prlimit64 => HostCall::new(task.caller()).forward(call),
         close_range => descriptor_calls::close_range(&mut HostCall::new(task.caller()), call),
     }
+}
+
+fn set_limit(task: Task, resource: u32, new: u64, old: u64) -> SysResult {
+    let is_low = |soft: u64| soft < ratel_volume::LARGEST_HOST_FILE;
+    if resource == RLIMIT_FSIZE && new != 0 && task.memory().read_value(new).is_ok_and(is_low) {
+        process_state::keep_size_limit_from_volumes(task)?;
+    }
+    limits::exchange(task, resource, new, old)
 }
 
 /// For a new mapping whose pages another may want.

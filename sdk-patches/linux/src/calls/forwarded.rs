@@ -5,14 +5,16 @@ use super::{SyscallContext, capabilities, process_state, semaphores, socket_opti
 use crate::procfs::listing;
 use linux_raw_sys::general::*;
 
+use ratel_catalog::Mount;
+use ratel_coordinator::files::contents::WriteBack;
 use ratel_fs::memory::{memfd_create, segments};
-use ratel_fs::{socket, system_names};
+use ratel_fs::{inotify, socket, system_names};
 use ratel_platform::SysResult;
-use ratel_syscalls::files::FileCall;
+use ratel_syscalls::files::{FileCall, FileOp};
 use ratel_syscalls::{Call, Errno, ProgramMemory, Row};
 use ratel_task::{children, signals::outward};
 use ratel_vfs::path_calls::{self, Resolved};
-use ratel_vfs::{HostCall, coherence, descriptor_calls, io};
+use ratel_vfs::{HostCall, Target, coherence, descriptor_calls, io};
 
 pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Call) -> SysResult {
     let policy = cx.linux.policy;
@@ -22,7 +24,15 @@ pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Cal
     let result = match FileCall::of(call) {
         Some(file) => {
             let resolved = Resolved::new(host_call, call, file)?;
-            policy.at_allowed_paths(host_call, call, &resolved)?
+            let result = policy.at_allowed_paths(host_call, call, &resolved)?;
+            match (resolved.op(), &resolved.subject) {
+                (FileOp::Watch, Target::Path(path))
+                    if !path.mount().is_some_and(Mount::is_encrypted) =>
+                {
+                    inotify::adopt_watch(&host_call.cx, call, result)?
+                }
+                _ => result,
+            }
         }
         None => on_descriptors(cx, host_call, row, call).map_err(|failure| {
             match call.number as u32 {
@@ -75,6 +85,13 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
         }
         __NR_uname if run.is_signed() => {
             Ok(caller.memory.write_value(first, &system_names(caller)?).map(|()| 0)?)
+        }
+        __NR_inotify_init | __NR_inotify_init1 if run.is_signed() => inotify::open(host_call, call),
+        __NR_sync if run.is_signed() => {
+            task.kernel.space.lock().write_back_file(None);
+            // `sync` cannot fail.
+            let _ = task.link().ask(WriteBack { inode: None, syncs: true });
+            coherence::forward(host_call, call)
         }
         __NR_memfd_create if run.has_private_memory() => memfd_create(host_call, call),
         __NR_shmget if run.has_private_memory() => {

@@ -1,6 +1,7 @@
 //! The host's state of a process that the runtime follows, since signals and files in memory
 //! depend on it.
 
+use crate::fork::transfer::start_coordinator;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::{PR_GET_PDEATHSIG, PR_SET_PDEATHSIG};
@@ -18,6 +19,10 @@ pub fn begin(task: Task) {
     task.process().files.umask.store(umask as u32 & 0o777, Relaxed);
     let group = syscall!(task.host, __NR_getpgid, 0).unwrap_or(0) as i32;
     task.link().tell(SetGroup { pid: task.pid(), group });
+    if task.caller().size_limit() < ratel_volume::LARGEST_HOST_FILE {
+        // If this fails, the volumes only seem full sooner.
+        let _ = keep_size_limit_from_volumes(task);
+    }
 }
 
 /// `None` for a call that changes none of it.
@@ -27,6 +32,11 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
     let set_group = |pid, group| task.link().tell(SetGroup { pid, group });
     let mut forward = || host_call.go_to_the_end().forward(call);
     let outcome = match call.number as u32 {
+        __NR_setuid | __NR_setreuid | __NR_setresuid | __NR_setfsuid | __NR_capset
+            if let Err(errno) = keep_rights_to_volumes(task, call) =>
+        {
+            Err(errno.into())
+        }
         __NR_prctl if first == PR_SET_PDEATHSIG => {
             admission::note(task, call);
             forward()
@@ -50,10 +60,31 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
         | __NR_setns => service::without(task, forward),
         _ => return None,
     };
+    task.caller().forget_identity();
     if admission::has_asked_to_die_with_parent(task) {
         follow_death_signal(task);
     }
     Some(outcome)
+}
+
+/// The volumes' files on the host must stay in reach of whoever keeps them. So before root becomes
+/// another user, they go to the coordinator, which stays as it is.
+fn keep_rights_to_volumes(task: Task, call: &Call) -> Result<(), Errno> {
+    let count = match call.number as u32 {
+        __NR_setresuid => 3,
+        __NR_setreuid => 2,
+        _ => 1,
+    };
+    let changes = call.args[..count].iter().any(|id| !matches!(*id as u32, 0 | u32::MAX));
+    match changes && task.link().has_own_volumes() && task.caller().user().is_root() {
+        true => start_coordinator(task),
+        false => Ok(()),
+    }
+}
+
+/// The same for RLIMIT_FSIZE, which is meant for the plaintext.
+pub fn keep_size_limit_from_volumes(task: Task) -> Result<(), Errno> {
+    if task.kernel.run.is_signed() { start_coordinator(task) } else { Ok(()) }
 }
 
 /// A change of credentials may clear it.

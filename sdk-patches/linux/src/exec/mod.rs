@@ -108,6 +108,7 @@ fn read_strings(task: Task, list: u64, room: &mut u64) -> Result<Vec<Vec<u8>>, E
 fn forget_program(task: Task, local: &mut ThreadState) {
     local.finish_call(task, Some(0));
     task.caller().close_on_exec();
+    task.caller().forget_identity();
     signals::forget_handlers(task);
     if let Err(errno) = task.host.call(ocall::ForgetProgram {})
         && !task.is_vfork_child()

@@ -16,6 +16,7 @@ use ratel_platform::{Host, Loader, Run, Saver};
 use ratel_syscalls::Errno;
 use ratel_task::children::Child;
 use ratel_task::{ProcessSnapshot, Task, ThreadState, checked_id, limits, signals};
+use zerocopy::IntoBytes;
 
 pub(crate) enum Work<'a, 'b> {
     /// The pages follow the message.
@@ -32,8 +33,9 @@ enum Received {
 pub(crate) fn start_coordinator(task: Task) -> Result<(), Errno> {
     let (host, link) = (task.host, task.link());
     link.hand_over(task.kernel.run.is_coordinated(), |kept, save| {
+        let count = host.put(kept.as_bytes()) / size_of::<i32>();
         let pid =
-            host.call(StartCoordinator { member: link.member, kept }).or(Err(Errno::EAGAIN))?;
+            host.call(StartCoordinator { member: link.member, count }).or(Err(Errno::EAGAIN))?;
         let to = &mut Saver::new(host);
         to.put(&true);
         save(to);

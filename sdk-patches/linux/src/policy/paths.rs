@@ -100,7 +100,7 @@ impl Policy {
             }
             Target::Descriptor(fd) => {
                 if let Some(Ok(from)) =
-                    fd.open.path.clone().map(|it| cx.resolve(AT_FDCWD, it, false))
+                    fd.open.whereabouts(&cx).map(|it| cx.resolve(AT_FDCWD, it.path, false))
                 {
                     enforcer.check_paths(call.number, op, &from, to)?;
                 }
@@ -150,15 +150,20 @@ impl Enforcer<'_> {
             HostPath { directory: AT_FDCWD, path: &on_host, follows: path.is_root() }
                 .real_path(self.task.host)
         };
-        if let Some(Ok(found)) =
-            path.file_system.host_path(&self.task.caller(), path).map(real_path)
-        {
-            if path.mount().is_some() {
+        let (cx, is_in_volume) =
+            (&self.task.caller(), path.mount().is_some_and(Mount::is_encrypted));
+        if is_in_volume {
+            let stat = path.file_system.stat(cx, path);
+            (names.inside.exists, names.inside.is_directory) =
+                (stat.is_ok(), stat.is_ok_and(|it| it.kind() == S_IFDIR));
+        }
+        if let Some(Ok(found)) = path.file_system.host_path(cx, path).map(real_path) {
+            if path.mount().is_some() && !is_in_volume {
                 (names.inside.exists, names.inside.is_directory) =
                     (found.exists, found.is_directory);
             }
             let is_needed = self.matcher.rules.iter().any(|rules| rules.origin == Origin::Host);
-            names.on_host = (is_needed && path.mount() != Some(&Mount::Private)).then_some(found);
+            names.on_host = is_needed.then_some(found);
         }
         Ok(names)
     }

@@ -25,7 +25,8 @@ use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
 use ratel_task::signals;
 use ratel_vfs::{
-    Caller, Class, Descriptor, Executable, FileSystem, FileTypes, HostFile, OpenFile, Path, Request,
+    Caller, Class, Descriptor, Executable, FileSystem, FileTypes, HostFile, OpenFile, Path,
+    Request, Whereabouts,
 };
 
 pub(crate) struct ProcFs;
@@ -78,8 +79,19 @@ fn as_machine_file(cx: &Caller, path: &Path) -> Option<Path> {
     Some(Path { file_system: cx.vfs.file_system(&resolved.node), resolved, ..*path })
 }
 
-fn absolute(path: Vec<u8>) -> Vec<u8> {
-    if path.is_empty() { "/".into() } else { path }
+/// For a link to an open file, the program's own or the working directory: where that is now.
+fn whereabouts(cx: &Caller, path: &ResolvedPath) -> Option<Whereabouts> {
+    match own_part(cx, &names(path))? {
+        [b"cwd"] => Some(cx.working_directory()),
+        [b"fd", name] => cx.descriptor(number(name)?).ok()?.open.whereabouts(cx),
+        [b"exe"] => {
+            let program = task_of(cx).loaded_program()?;
+            let fixed =
+                || Whereabouts { path: program.real_path.clone(), ..Whereabouts::default() };
+            Some(program.file.descriptor().open.whereabouts(cx).unwrap_or_else(fixed))
+        }
+        _ => None,
+    }
 }
 
 fn check(cx: &Caller, path: &ResolvedPath, op: FileOp) -> Result<(), Errno> {
@@ -128,9 +140,9 @@ impl FileSystem for ProcFs {
         if let Some(path) = as_machine_file(cx, path) {
             return path.file_system.apply(request, &path);
         }
-        let target = match (request.op, descriptor_at(cx, path)) {
-            (FileOp::ReadLink { .. }, Some(fd)) => fd.open.path.clone().map(absolute),
-            (FileOp::ReadLink { .. }, None) => ProcFs.follow_link(cx, path, true)?,
+        let target = match request.op {
+            FileOp::ReadLink { .. } if let Some(file) = whereabouts(cx, path) => Some(file.shown()),
+            FileOp::ReadLink { .. } => ProcFs.follow_link(cx, path, true)?,
             _ => None,
         };
         let Some(target) = target else { return overlay::apply(request, path) };
@@ -149,15 +161,17 @@ impl FileSystem for ProcFs {
         Ok(Some(match (&names[..], own_part(cx, &names)) {
             ([b"self"], _) => format!("{}", task.pid()).into(),
             ([b"thread-self"], _) => format!("{}/task/{}", task.pid(), task.tid()).into(),
-            (_, Some([b"exe"])) => task.loaded_program().ok_or(Errno::ENOENT)?.real_path.clone(),
+
             (_, Some([b"root"])) => "/".into(),
-            (_, Some([b"cwd"])) => absolute(cx.working_directory()),
+
             (_, Some([b"fd", _])) if is_last && descriptor_at(cx, path).is_some() => {
                 return Ok(None);
             }
-            (_, Some([b"fd", name])) => {
-                let fd = number(name).and_then(|fd| cx.descriptor(fd).ok());
-                absolute(fd.and_then(|fd| fd.open.path.clone()).ok_or(Errno::ENOENT)?)
+            (_, Some([b"exe" | b"cwd"] | [b"fd", _])) => {
+                match whereabouts(cx, path).ok_or(Errno::ENOENT)? {
+                    Whereabouts { anchor: Some(_), .. } if is_last => return Ok(None),
+                    file => file.shown(),
+                }
             }
             (_, Some([b"map_files" | b"ns", _])) => return Err(Errno::EACCES),
             (_, None) if path.mount() == Some(&Mount::Processes { is_whole: true }) => {
@@ -166,6 +180,10 @@ impl FileSystem for ProcFs {
             }
             _ => return Ok(None),
         }))
+    }
+
+    fn follow_to_file(&self, cx: &Caller, path: &ResolvedPath) -> Option<Whereabouts> {
+        whereabouts(cx, path).filter(|it| it.anchor.is_some())
     }
 
     fn is_hosts_link(&self, cx: &Caller, path: &ResolvedPath) -> bool {

@@ -1,7 +1,8 @@
 //! Keeps shared copies of a file coherent with the file. A page is dirty while it is writable.
 
 use super::{Backing, Memory, Pager, Prot, intersect, page_ceil, page_floor, pieces, size};
-use alloc::vec::Vec;
+use crate::memory_file::MemoryInode;
+use alloc::{sync::Arc, vec::Vec};
 use core::ops::Range;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
@@ -33,6 +34,30 @@ impl<P: Pager + ?Sized> Memory<P> {
             }
         }
         Ok(())
+    }
+
+    /// The shared mappings that can change a file which outlasts the run.
+    pub fn durable_mappings(&self, range: &Range<u64>) -> Vec<(Range<u64>, Arc<MemoryInode>)> {
+        let all = self.regions.overlapping(range).filter(|(_, it)| it.backing.is_shared());
+        let durable = all.filter_map(|(range, region)| {
+            let file =
+                region.backing.file().filter(|it| it.file.identity().writable)?.in_memory()?;
+            file.inode.is_durable().then(|| (range.clone(), file.inode.clone()))
+        });
+        durable.collect()
+    }
+
+    pub fn has_durable_mappings(&self) -> bool {
+        (self.has_leases || self.has_shared_copies)
+            && !self.durable_mappings(&(0..u64::MAX)).is_empty()
+    }
+
+    /// Writes back what has been stored in them, so that a kill does not lose it.
+    pub fn write_back_durable_mappings(&mut self) {
+        for (range, _) in self.durable_mappings(&(0..u64::MAX)) {
+            self.return_pages(&range, true);
+            self.write_back_copies(&range);
+        }
     }
 
     /// Writes back the copies of one file, or of all, before the host uses it.
@@ -79,6 +104,10 @@ impl<P: Pager + ?Sized> Memory<P> {
     /// Pages under a lease are given up too.
     pub(super) fn write_back(&mut self, range: &Range<u64>) {
         self.return_pages(range, false);
+        self.write_back_copies(range);
+    }
+
+    fn write_back_copies(&mut self, range: &Range<u64>) {
         if !self.has_shared_copies {
             return;
         }

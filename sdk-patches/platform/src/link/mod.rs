@@ -6,10 +6,12 @@
 mod handle;
 mod server;
 mod spill;
+mod storage;
 
 pub use handle::{Export, Handle};
 pub use server::serve;
 pub use spill::most_pages;
+pub use storage::{HostStorage, SharedStorage, watcher_path};
 
 use crate::{Host, Loader, Mutex, Saver, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, sync::Arc, vec, vec::Vec};
@@ -43,6 +45,8 @@ struct State {
     ticket: u64,
     /// `None` once the coordinator has it.
     own: Option<(Box<Coordinator>, Arc<SpillFile>)>,
+    /// The same, in a signed run.
+    storage: Option<Arc<HostStorage>>,
     /// Those that it has given meanwhile, by thread.
     replies: BTreeMap<u16, Vec<u8>>,
 }
@@ -121,28 +125,46 @@ impl Link {
         }
     }
 
+    /// In the first process of a signed run. `encrypted` are in the order of the manifest.
+    pub fn mount(&self, storage: SharedStorage, encrypted: Vec<ratel_volume::Volume>) {
+        let state = &mut *self.state.lock(self.host);
+        let (own, _) = state.own.as_mut().expect("it has no child yet");
+        own.attach_storage(Box::new(storage.clone()));
+        (0..).zip(encrypted).for_each(|(number, volume)| own.mount(number, volume));
+        state.storage = Some(storage.0);
+    }
+
+    /// Whether this process itself has files of a volume's open on the host.
+    pub fn has_own_volumes(&self) -> bool {
+        self.state.lock(self.host).own.as_ref().is_some_and(|(own, _)| own.has_volumes())
+    }
+
     /// The id of its process, if there is one.
     pub fn coordinator(&self) -> Option<i32> {
         Some(self.coordinator.load(Relaxed)).filter(|pid| *pid != 0)
     }
 
     /// Starts the coordinator, unless there is one, or there is no object and it is not `wanted`.
-    /// `start` is given a descriptor to keep and the message for [`serve`], and gives its id.
+    /// `start` is given the descriptors to keep and the message for [`serve`], and gives its id.
     pub fn hand_over(
         &self,
         wanted: bool,
-        start: impl FnOnce(i32, &mut dyn FnMut(&mut Saver)) -> Result<i32, Errno>,
+        start: impl FnOnce(&[i32], &mut dyn FnMut(&mut Saver)) -> Result<i32, Errno>,
     ) -> Result<(), Errno> {
-        let mut state = self.state.lock(self.host);
-        let Some((own, spill)) = state.own.as_ref().filter(|it| wanted || it.0.is_in_use()) else {
+        let state = &mut *self.state.lock(self.host);
+        let Some((own, spill)) = state.own.as_mut().filter(|it| wanted || it.0.is_in_use()) else {
             return Ok(());
         };
-        let pid = start(spill.descriptor(), &mut |to| {
+        own.shrink_volumes();
+        let of_volumes = state.storage.iter().flat_map(|it| it.descriptors());
+        let pid = start(&Vec::from_iter(of_volumes.chain(spill.descriptor())), &mut |to| {
             to.put(&(self.run_key.clone(), self.member, state.ticket));
             to.put(&**own);
             to.put(&**spill);
+            to.each(&state.storage, Saver::shared);
         })?;
         self.coordinator.store(pid, Relaxed);
+        state.storage = None;
         // Each must now listen to the host.
         let waiting = state.own.take().into_iter().flat_map(|(own, _)| own.waiting_threads());
         waiting.for_each(|thread| self.wake(thread));
@@ -270,6 +292,7 @@ impl Link {
 
     /// The process's last request.
     pub fn leave(&'static self, wait_status: u32, is_hosts_doing: bool) {
+        self.state.lock(self.host).own.iter_mut().for_each(|(own, _)| own.close_volumes());
         if self.coordinator().is_some()
             && self.leaver.swap(self.host.thread().index + 1, Relaxed) == 0
             && self.get(Leave { member: self.member, wait_status, is_hosts_doing })
@@ -280,7 +303,7 @@ impl Link {
     }
 
     /// Gives a deadline that stays the same however often it is used.
-    fn fix(&self, (clock, nanoseconds): Deadline) -> Deadline {
+    pub fn fix(&self, (clock, nanoseconds): Deadline) -> Deadline {
         if clock != timeout::RELATIVE {
             return (clock, nanoseconds);
         }

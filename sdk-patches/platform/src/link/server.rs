@@ -1,8 +1,8 @@
 //! The life of the coordinator's enclave, which only serves requests.
 
-use super::{IS_SERVICE, RunKey, keys_of, spill::SpillFile};
+use super::{IS_SERVICE, RunKey, SharedStorage, keys_of, spill::SpillFile};
 use crate::{Host, Loader};
-use alloc::{sync::Arc, vec, vec::Vec};
+use alloc::{boxed::Box, sync::Arc, vec, vec::Vec};
 use ratel_abi::ocall::{Exit, ReplyHeader, ServeRequests, area};
 use ratel_coordinator::{Coordinator, wire};
 use zerocopy::IntoBytes;
@@ -12,6 +12,10 @@ pub fn serve(mut from: Loader) -> ! {
     let (host, (run_key, first, ticket)) = (from.host, from.get::<(RunKey, _, _)>());
     let mut state: Coordinator = from.get();
     Arc::new(from.get::<SpillFile>()).attach(&mut state, true);
+    from.each(Loader::shared)
+        .pop()
+        .into_iter()
+        .for_each(|it| state.attach_storage(Box::new(SharedStorage(it))));
     drop(from);
     let mut server = wire::Server::new(state, |id| keys_of(host, &run_key, id), first, ticket);
     let mut replies = Vec::new();
@@ -22,6 +26,9 @@ pub fn serve(mut from: Loader) -> ! {
         let served = server.receive(member, Some(record).filter(|it| !it.is_empty()));
         replies = served.unwrap_or_else(|_| host.lied("a request is altered or out of place"));
     }
+    server.state.close_volumes();
+    // The next run need not wait for this process to be gone.
+    drop(server);
     exchange(host, replies, false);
     host.hardware.refuse_entries();
     host.call_last(Exit::default())

@@ -5,7 +5,7 @@ use crate::{Host, HostFd, Loader, Mutex, Save, Saver};
 use alloc::{boxed::Box, sync::Arc, vec};
 use ratel_coordinator::{Coordinator, Limits, PAGE, Spill};
 use ratel_secrets::records::{Records, TAG_SIZE};
-use ratel_vault::FileIo;
+use ratel_volume::FileIo;
 use zeroize::Zeroizing;
 
 /// About what the coordinator's records of one page take, with room for all else.
@@ -45,9 +45,8 @@ impl SpillFile {
         Arc::new(Self { host, key, commit_limit, file: Mutex::default() })
     }
 
-    /// -1 if there is none yet.
-    pub fn descriptor(&self) -> i32 {
-        self.file.lock(self.host).as_ref().map_or(-1, HostFd::number)
+    pub fn descriptor(&self) -> Option<i32> {
+        self.file.lock(self.host).as_ref().map(HostFd::number)
     }
 
     /// A process that runs a program needs its heap for that, and for handing the state over.
@@ -61,7 +60,7 @@ impl SpillFile {
     fn run(&self, io: FileIo) {
         let mut file = self.file.lock(self.host);
         let opened = file.take().map_or_else(|| HostFd::in_memory(self.host), Ok);
-        let done = opened.and_then(|fd| self.host.io_batch(file.insert(fd).number(), 0, &mut [io]));
+        let done = opened.and_then(|fd| self.host.io_batch(file.insert(fd).number(), &mut [io]));
         if let Err(errno) = done {
             self.host.end_run(format_args!(
                 "the host cannot keep the encrypted pages of shared memory: {errno}\n\

@@ -82,6 +82,15 @@ fn now(task: Task, clock: u32) -> Result<[u64; 2], Errno> {
     Ok([time / SECOND, time % SECOND])
 }
 
+/// For the times of files.
+pub(crate) fn coarse_time(task: Task) -> [u64; 2] {
+    let is_followed = task.host.is_sgx2() && task.loaded_program().is_some();
+    is_followed
+        .then(|| now(task, CLOCK_REALTIME_COARSE).ok())
+        .flatten()
+        .unwrap_or_else(|| task.host.coarse_time())
+}
+
 /// The calls that the vDSO stands in for must agree with it. `None` leaves a call to the host.
 pub fn answer(task: Task, call: &Call) -> Option<SysResult> {
     let [first, second, ..] = call.args;

@@ -9,7 +9,7 @@ use linux_raw_sys::{ioctl::FIOASYNC, prctl::PR_SET_PDEATHSIG};
 use ratel_abi::config::defence;
 use ratel_abi::manifest::SIGNAL_NAMES;
 use ratel_coordinator::members::Reaping;
-use ratel_coordinator::signals::{Announce, Claim, Claimed};
+use ratel_coordinator::signals::{Announce, Claim, Claimed, HasOutlivedParent};
 use ratel_syscalls::{Call, ProgramMemory};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -113,7 +113,7 @@ pub fn admit(task: Task, info: SigInfo) -> Option<SigInfo> {
         Claimed::Info(bytes) => {
             (SigInfo::read_from_bytes(&bytes).expect("that is its size"), false)
         }
-        _ if is_parents_death => (info, false),
+        _ if is_parents_death => (info, !task.link().get(HasOutlivedParent(task.pid()))),
         _ if manifest.host_signals & signal.bit() != 0 || is_for_a_write => (info, true),
         Claimed::Merged if !task.host.defends(defence::SIGNAL_SENDERS) => (info, true),
         Claimed::Merged => return None,

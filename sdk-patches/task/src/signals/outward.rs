@@ -2,10 +2,10 @@
 //! believe it, and so that one which is killed or stopped keeps no page of shared memory.
 
 use super::send::Sending;
-use super::{DefaultAction, Signal, admission, is_own_id};
+use super::{DefaultAction, SigInfo, Signal, admission, is_own_id};
 use crate::{Task, lifecycle};
 use alloc::{vec, vec::Vec};
-use linux_raw_sys::general::{__NR_kill, SIGKILL, SIGSTOP};
+use linux_raw_sys::general::*;
 use ratel_abi::ocall::timeout;
 use ratel_coordinator::signals::{Dependents, Group, Kill, Pause, Signalled};
 use ratel_platform::link::Deadline;
@@ -103,6 +103,19 @@ pub(super) fn send(
         Err(Failure::Errno(Errno::ESRCH)) if has_reached_one => Ok(0),
         outcome => outcome,
     }
+}
+
+/// As Linux tells the holder of a lease that it is to end. `number` is 0 unless F_SETSIG has set it.
+pub(crate) fn tell_of_lease(task: Task, pid: i32, number: u32, fd: i32) {
+    const BAND: u64 = (POLLIN | POLLRDNORM | POLLMSG) as u64;
+    let Some(signal) = Signal::new(if number == 0 { SIGIO } else { number }.into()) else { return };
+    let mut info =
+        SigInfo::sent(signal, if number == 0 { SI_KERNEL } else { POLL_MSG } as i32, 0, 0);
+    if number != 0 {
+        info.fields[..2].copy_from_slice(&[BAND, fd as u64]);
+    }
+    admission::announce(task, pid, &info);
+    let _ = syscall!(task.host, __NR_kill, pid, signal.number());
 }
 
 fn kill_or_stop(task: Task, pid: i32, signal: Signal) {

@@ -1,0 +1,255 @@
+//! Opens the encrypted directories before the program starts. So one that has the wrong key never
+//! starts afresh over the files that it cannot read.
+
+use crate::host_path::{self, HostPath};
+use alloc::{format, sync::Arc, vec, vec::Vec};
+use linux_raw_sys::general::*;
+use ratel_abi::manifest::VolumeRules;
+use ratel_catalog::walk::ResolvedPath;
+use ratel_catalog::{Catalog, Key, Kind, Mount};
+use ratel_coordinator::files::Storage;
+use ratel_platform::link::{HostStorage, SharedStorage};
+use ratel_platform::{HostFd, Stat, shown, syscall};
+use ratel_syscalls::Errno;
+use ratel_vfs::{Caller, Whereabouts, path};
+use ratel_volume::format1::tag_of;
+use ratel_volume::*;
+
+const KEY_PURPOSE: &[u8; 32] = b"Ratel: encrypted files, format 1";
+
+struct ManifestKey<'a>(&'a Caller, &'a Key);
+
+impl Keys for ManifestKey<'_> {
+    fn newest(&self) -> KeyRequest {
+        let (source, (enclave_version, cpu_version)) = match self.1 {
+            Key::Signer => (KeySource::Signer, self.0.host.versions()),
+            Key::Enclave => (KeySource::Enclave, self.0.host.versions()),
+            Key::Provisioned(_) => (KeySource::Provisioned, Default::default()),
+        };
+        KeyRequest { source: source as u16, enclave_version, cpu_version }
+    }
+
+    fn key(&self, request: &KeyRequest) -> Result<MasterKey> {
+        let Self(cx, key) = self;
+        if let Key::Provisioned(name) = key {
+            return Ok(master_key(cx.run().provisioned(name)));
+        } else if request.enclave_version > cx.host.versions().0 {
+            return Err(Error::NewerEnclave);
+        }
+        let sealing_key = cx.host.seal_key(
+            request.source,
+            (request.enclave_version, request.cpu_version),
+            KEY_PURPOSE,
+        );
+        Ok(master_key(&*sealing_key.ok_or(Error::NewerCpu)?))
+    }
+}
+
+struct OnHost<'a> {
+    cx: &'a Caller,
+    top: &'a ResolvedPath,
+    /// Where the host has each of the manifest's encrypted directories.
+    all: &'a [Vec<u8>],
+}
+
+fn inode_like(stat: &Stat) -> Inode {
+    let (owner, Stat { mode, links, size, times, .. }) = ([stat.user, stat.group], *stat);
+    Inode { mode, owner, links, size, times, ..Inode::default() }
+}
+
+impl OnHost<'_> {
+    fn at(&self, path: &[u8]) -> Result<HostPath, Errno> {
+        HostPath::beneath(self.cx.host, host_path::of_mount(self.cx.run(), self.top), path)
+    }
+}
+
+impl Directory for OnHost<'_> {
+    fn list(&self, path: &[u8]) -> Result<Vec<Listed>, Errno> {
+        let (cx, mut all) = (self.cx, Vec::new());
+        let place = cx.place_of(&Whereabouts {
+            path: [&self.top.path, path].concat(),
+            ..Whereabouts::default()
+        });
+        for entry in host_path::entries(cx.host, self.at(path)?.open(O_DIRECTORY)?.number())? {
+            let child = cx.vfs.catalog.step(&place, &entry.name);
+            if entry.name.contains(&b'/') {
+                cx.host.lied("a name with a slash in it");
+            } else if child.shares_mount_with(self.top)
+                && !self.all.contains(&host_path::whole(cx.run(), &child))
+            {
+                let stat = self.at(child.beneath())?.examine(__NR_lstat)?;
+                all.push(Listed { name: entry.name, found: inode_like(&stat) });
+            }
+        }
+        Ok(all)
+    }
+
+    fn remove(&self, path: &[u8], is_directory: bool) -> Result<(), Errno> {
+        let on_host = self.at(path)?;
+        syscall!(
+            self.cx.host,
+            if is_directory { __NR_rmdir } else { __NR_unlink },
+            &on_host.joined()[..]
+        )
+        .map(drop)
+    }
+
+    fn make(&self, path: &[u8]) -> Result<(), Errno> {
+        let on_host = self.at(path)?;
+        match syscall!(self.cx.host, __NR_mkdir, &on_host.joined()[..], 0o777) {
+            Ok(_) | Err(Errno::EEXIST) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn rename(&self, from: &[u8], to: &[u8]) -> Result<(), Errno> {
+        let (from, to) = (self.at(from)?, self.at(to)?);
+        syscall!(self.cx.host, __NR_rename, &from.joined()[..], &to.joined()[..]).map(drop)
+    }
+
+    fn report(&self, path: &[u8], error: Error) {
+        let (name, cause) = (shown(&[&self.top.path, path].concat()), explain(error, None).0);
+        let text = format!(
+            "warning: the encrypted file {name} {cause}, so it is left out of the directory's new format\n\
+             help: it now lies under {SET_ASIDE} in that directory; restore it from a backup"
+        );
+        self.cx.host.log(text.as_bytes());
+    }
+}
+
+/// What is wrong, and the remedy.
+fn explain(error: Error, key: Option<&Key>) -> (alloc::string::String, &'static str) {
+    const ELSEWHERE: &str = "sealed files open only on the machine that wrote them; for data that \
+        moves, use a provisioned key from `ratel keyserver`";
+    let (cause, help) = match (error, key) {
+        (Error::Errno(errno @ (Errno::ENOSPC | Errno::EDQUOT)), _) => {
+            return (
+                format!("cannot be opened: {errno}"),
+                "make room on its disk and run again; nothing is lost",
+            );
+        }
+        (Error::Errno(errno) | Error::Unreadable(errno), _) => {
+            return (
+                format!("cannot be opened: {errno}"),
+                "check the disk, and this user's rights to the files",
+            );
+        }
+        (Error::NewerFormat, _) => ("has a newer format", "sign with a newer Ratel"),
+        (Error::OtherSource, _) => (
+            "needs another kind of key",
+            "give it the `key` that it was written with, or name that as its `previous_key`",
+        ),
+        (Error::NewerEnclave, _) => {
+            ("was written by a higher security version", "run that version, or a later one")
+        }
+        (Error::NewerCpu, _) => ("was sealed on another CPU, or under newer firmware", ELSEWHERE),
+        (Error::WrongKey, Some(Key::Signer)) => (
+            "was sealed on another machine, or by another signer, product or debug setting",
+            ELSEWHERE,
+        ),
+        (Error::WrongKey, Some(Key::Enclave)) => {
+            ("was sealed on another machine, or by another enclave", ELSEWHERE)
+        }
+        (Error::WrongKey, _) => ("was written under another key", "check the key server's file"),
+        (Error::HalfMigrated, _) => {
+            ("is still being moved to its new format", "first run an image that can write to it")
+        }
+        (Error::Damaged | Error::NotEncrypted, _) => {
+            ("was changed or damaged", "restore it from a backup")
+        }
+    };
+    (cause.into(), help)
+}
+
+fn refuse(cx: &Caller, top: &ResolvedPath, Refusal { error, path }: Refusal) -> ! {
+    let key = if let Some(Mount::Encrypted(key)) = top.mount() { Some(key) } else { None };
+    let ((cause, help), what) =
+        (explain(error, key), if path.is_empty() { "directory" } else { "file" });
+    let name =
+        shown(&if path.is_empty() { top.name().into() } else { [&top.path[..], &path].concat() });
+    cx.host.end_run(format_args!("the encrypted {what} {name} {cause}\nhelp: {help}"))
+}
+
+/// The directories on the way to what the manifest lists in a volume are the volume's own.
+fn make_passages(cx: &Caller, volume: &mut Volume, top: &ResolvedPath, like: &Inode) -> Result<()> {
+    let mut pending = vec![top.clone()];
+    while let Some(directory) = pending.pop() {
+        for index in 0..directory.children.count {
+            let (_, entry) = (&cx.vfs.catalog).child(directory.children, index);
+            let child = cx.vfs.catalog.step(&directory, &entry.name);
+            if entry.kind == Kind::Passage
+                && child.shares_mount_with(top)
+                && path::split(&entry.name).0.is_empty()
+            {
+                let place = volume.find(&User::default(), TOP, child.beneath())?;
+                if place.found.is_none() {
+                    volume.import(&place, like, &[])?;
+                }
+                pending.push(child);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// With `only_checks_keys`, it changes nothing.
+pub fn mount_all(cx: &Caller) {
+    let (run, manifest) = (cx.run(), cx.run().manifest());
+    let place =
+        |path: &Vec<u8>| cx.place_of(&Whereabouts { path: path.clone(), ..Whereabouts::default() });
+    let mut tops =
+        Vec::from_iter(manifest.encrypted_directories.iter().map(place).zip(&manifest.volumes));
+    let on_host = Vec::from_iter(tops.iter().map(|(top, _)| host_path::of_mount(run, top)));
+    let (mut directories, mut found) = (Vec::new(), Vec::new());
+    tops.retain(|(top, _)| {
+        let opened = HostFd::open(cx.host, &host_path::of_mount(run, top), O_PATH | O_DIRECTORY, 0);
+        match opened.and_then(|fd| Ok((fd.stat()?, fd))) {
+            Err(Errno::ENOENT) if run.settings.only_checks_keys => return false,
+            Err(errno) => refuse(cx, top, errno.into()),
+            Ok((stat, fd)) => {
+                (found.push(inode_like(&stat)), directories.push((top.name().into(), fd)))
+            }
+        };
+        true
+    });
+    let storage = SharedStorage(Arc::new(HostStorage::new(
+        cx.host,
+        &run.settings.private_directory,
+        directories,
+    )));
+    let mut volumes = Vec::new();
+    for (number, ((top, VolumeRules { is_read_only, previous_key }), like)) in
+        (0..).zip(tops.iter().zip(found))
+    {
+        let Some(Mount::Encrypted(key)) = top.mount() else {
+            unreachable!("the signer has mounted it")
+        };
+        let keys =
+            Vec::from_iter([key].into_iter().chain(previous_key).map(|key| ManifestKey(cx, key)));
+        let others = manifest.encrypted_directories.iter().filter(|other| **other != top.path);
+        let options = &Options {
+            keys: &Vec::from_iter(keys.iter().map(|it| it as &dyn Keys)),
+            directory: &OnHost { cx, top, all: &on_host },
+            usage: if *is_read_only { Usage::Read } else { Usage::Write },
+            memory: storage.0.memory(),
+            top: like,
+            now: cx.task.now(),
+            other_homes: others.map(|other| tag_of(other)).collect(),
+        };
+        let outcome = match run.settings.only_checks_keys {
+            true => check_keys(&mut *storage.disk(number), options),
+            false => Volume::open(storage.disk(number), options).and_then(|mut volume| {
+                make_passages(
+                    cx,
+                    &mut volume,
+                    top,
+                    &Inode { mode: S_IFDIR | 0o755, ..options.top.clone() },
+                )?;
+                volumes.push(volume);
+                Ok(())
+            }),
+        };
+        outcome.unwrap_or_else(|refusal| refuse(cx, top, refusal));
+    }
+    run.link.mount(storage, volumes);
+}
