@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import struct
+import socket
 import subprocess
 import time
 from dataclasses import dataclass
@@ -50,8 +51,13 @@ def naming_backend(options, env):
     return [*options] if is_named or not backend else [f"--backend={backend}", *options]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=None):
+    deadline = time.monotonic() + (seconds or TIMEOUT_SECONDS)
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

@@ -57,11 +57,6 @@ def lying(project, text, behaviour):
     return project.run(script(text), env={"RATEL_TEST_HOST": behaviour})
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def processes_under(directory):
     """Those whose private files lie there. The coordinator has them open too."""
     found = {}
@@ -432,7 +427,7 @@ wait
 def test_nginx_in_front_of_gunicorn_keeps_its_secret_under_the_manifest_of_init(
     project, ratel_test_build, tool, upstream
 ):
-    project.ratel, front, back = ratel_test_build, free_port(), free_port()
+    project.ratel, front, back = ratel_test_build, harness.free_port(), harness.free_port()
     address = f"127.0.0.1:{back}" if upstream == "tcp" else "unix:back.sock"
     settings = NGINX.replace("FRONT", str(front)).replace("UPSTREAM", address)
     service = SERVICE.replace("nginx -p", f"{tool('nginx')} -p")

@@ -57,16 +57,11 @@ def test_redis_saves_in_the_background(ratel, environment, sgx):
     assert seen[:3] == ["Background saving started", "50001", "900"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def test_nginx_reloads_its_workers(ratel, environment, sgx):
     contents = random.Random(1).randbytes(1 << 20).hex().encode()
 
     def job(runner):
-        port = free_port()
+        port = harness.free_port()
         configuration = runner.directory / "nginx.conf"
         configuration.write_text(configuration.read_text().replace("PORT", str(port)))
         site = runner.directory / "site"

@@ -28,7 +28,9 @@ def same_as_linux(project):
             native = project.run_anything([signing.PYTHON, *arguments], cwd=top)
         inside = project.command("run", "app.img", *arguments)
         assert (native.status, native.stderr, inside.stderr) == (0, "", "")
-        assert (inside.status, inside.stdout.splitlines()) == (0, native.stdout.splitlines())
+        for ours, linuxs in zip(inside.stdout.splitlines(), native.stdout.splitlines(), strict=False):
+            assert ours == linuxs
+        assert (inside.status, inside.stdout) == (0, native.stdout)
         return native.stdout
 
     return same_as_linux

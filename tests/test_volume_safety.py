@@ -16,6 +16,7 @@ import pytest
 
 import harness
 import signing
+from power import lose_power
 
 both_ways = pytest.mark.parametrize("defended", [True, False], ids=["defended", "undefended"])
 BLOCK = 4096
@@ -51,11 +52,13 @@ def test_the_host_learns_no_name_and_no_attribute(project, ratel_test_build):
 
 
 def swap_blocks(data, _):
-    return data[: 9 * BLOCK] + data[10 * BLOCK :][:BLOCK] + data[9 * BLOCK :][:BLOCK] + data[11 * BLOCK :]
+    blocks = [data[at : at + BLOCK] for at in range(0, len(data), BLOCK)]
+    blocks[-9], blocks[-10] = blocks[-10], blocks[-9]
+    return b"".join(blocks)
 
 
 ATTACKS = {
-    "a byte": lambda data, _: data[:40_000] + bytes([data[40_000] ^ 1]) + data[40_001:],
+    "a byte": lambda data, _: data[:-40_000] + bytes([data[-40_000] ^ 1]) + data[-39_999:],
     "reordered": swap_blocks,
     "truncated": lambda data, _: data[: 20 * BLOCK],
     "older": lambda _, older: older,
@@ -132,22 +135,37 @@ WRITER = """
 """
 
 
+def last_line_before_a_kill(process, chance):
+    first = process.stdout.readline()
+    assert first, process.stderr.read()
+    time.sleep(chance.random() / 50)
+    process.kill()
+    return int((first + process.stdout.read()).split("\n")[-2])
+
+
 @pytest.mark.parametrize("start", ["", "os.system('exit')\n"], ids=["alone", "with a coordinator"])
 def test_a_kill_loses_no_finished_write(project, start_ratel, start):
     project.sign(encrypted=["data"])
     synced, delays = -1, random.Random(1)
     for _ in range(12):
-        process = start_ratel(
-            [project / "app.img", *project.script(start + textwrap.dedent(WRITER).replace("os.fsync(fd)", "")), synced, 10**9], text=True
-        )
-        first = process.stdout.readline()
-        assert first, process.stderr.read()
-        time.sleep(delays.random() / 50)
-        process.kill()
-        whole_lines = (first + process.stdout.read()).split("\n")[:-1]
-        synced = int(whole_lines[-1])
+        script = start + textwrap.dedent(WRITER).replace("os.fsync(fd)", "")
+        process = start_ratel([project / "app.img", *project.script(script), synced, 10**9], text=True)
+        synced = last_line_before_a_kill(process, delays)
     project.output(WRITER, synced, 0)
 
+
+
+def test_a_loss_of_power_loses_nothing_that_was_synced(project, ratel_test_build, start_ratel):
+    project.ratel = ratel_test_build
+    project.sign(encrypted=["data"])
+    (flushed := project / "flushed").mkdir()
+    script = textwrap.dedent(WRITER).replace("print(number)", "os.fsync(log), print(number)")
+    synced, chance, env = -1, random.Random(2), {"RATEL_TEST_HOST": f"flushed={flushed}"}
+    for _ in range(8):
+        argv = [project / "app.img", *project.script(script), synced, 10**9]
+        synced = last_line_before_a_kill(start_ratel(argv, test_build=True, env=env, text=True), chance)
+        lose_power(project / "data", flushed, chance)
+    project.output(WRITER, synced, 0)
 
 
 @pytest.mark.parametrize("sgx", [1, 2])

@@ -4,6 +4,7 @@
 
 use crate::members::Notice;
 use crate::store::Blob;
+use crate::turns::Claim;
 use crate::{Asker, Bytes, Coordinator, Id, Outcome, PAGE, Request, wait_until};
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -142,6 +143,7 @@ impl Coordinator {
 
     /// Says whether the member holds none.
     pub(crate) fn recall_all(&mut self, member: Id) -> bool {
+        self.end_turns(member);
         let own = self.mappings.iter().filter(|(_, it)| it.member == member);
         let mut is_free = true;
         for (id, inode) in Vec::from_iter(own.map(|(id, it)| (*id, it.inode))) {
@@ -181,6 +183,7 @@ impl Coordinator {
         if is_stored(inode) {
             self.drop_idle_pages(inode, 0..u64::MAX);
         }
+        self.end_turns(member);
         let member = self.members.get(member);
         member.mappings -= 1;
         member.paused_by.take_if(|_| member.mappings == 0);
@@ -224,6 +227,7 @@ pub struct Grant {
     pub pages: Range<u64>,
     /// No bytes stand for zeros.
     pub contents: Bytes,
+    pub has_turn: bool,
 }
 
 /// It grants the first page, and as many more as it can at once. It gives `None` if another thread
@@ -233,6 +237,7 @@ pub struct Acquire {
     pub mapping: Id,
     pub pages: Range<u64>,
     pub writes: bool,
+    pub claim: Claim,
 }
 
 impl Request for Acquire {
@@ -254,6 +259,12 @@ impl Request for Acquire {
         if end == first {
             return Ok(None);
         }
+        let holders =
+            state.inodes.all[&id].pages.get(&first).into_iter().flat_map(|it| &it.holders);
+        let in_the_way =
+            holders.filter(|it| !it.is_recalled && it.is_in_the_way(Some(mapping), writes));
+        let members = Vec::from_iter(in_the_way.map(|it| state.mappings[&it.mapping].member));
+        let has_turn = state.respect_turn(id, asker.member, &members, &mut self.claim)?;
         let free = state.free_pages(id, first..end, Some(mapping), writes)?;
         let has_bytes = |page: &Page| page.contents.is_some() || page.is_lost;
         let is_blank = !is_stored(id)
@@ -273,7 +284,7 @@ impl Request for Acquire {
             pages.end += 1;
         }
         state.members.get(asker.member).grants = grant;
-        Ok(Some(Grant { number: grant, pages, contents: contents.into() }))
+        Ok(Some(Grant { number: grant, pages, contents: contents.into(), has_turn }))
     }
 }
 

@@ -21,6 +21,7 @@ pub mod signals;
 pub mod sockets;
 mod store;
 pub mod streams;
+pub mod turns;
 pub mod wire;
 
 pub use request::{Cancel, Message, Request, decode_reply};
@@ -62,6 +63,8 @@ pub struct Coordinator {
     inodes: inodes::Inodes,
     files: files::Files,
     mappings: BTreeMap<Id, leases::Mapping>,
+    /// By inode.
+    turns: BTreeMap<Id, turns::Turn>,
     futexes: Vec<futexes::Waiter>,
     locks: BTreeMap<locks::FileKey, Vec<locks::Held>>,
     streams: streams::Streams,

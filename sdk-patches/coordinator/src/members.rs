@@ -18,6 +18,8 @@ const MOST_STATUSES: usize = 1 << 15;
 pub enum Notice {
     /// To [`crate::leases::Return`] these pages, once it has put `after` grants in place.
     Recall { mapping: Id, pages: Range<u64>, keeps_reading: bool, after: u64 },
+    /// To send [`crate::turns::EndTurn`] soon, once it has put `after` grants in place.
+    EndTurn { after: u64 },
     /// To die as by SIGKILL.
     Kill,
     /// To say when it runs, with [`signals::Continued`].

@@ -2,7 +2,7 @@
 
 use crate::files::{contents, descriptions, names, watches};
 use crate::{Asker, Coordinator, futexes, inodes, leases, locks, members, objects};
-use crate::{signals, sockets, streams, wire};
+use crate::{signals, sockets, streams, turns, wire};
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -107,6 +107,7 @@ messages! {
     contents { ReadFile, WriteFile, Reshape, Seek, ReadCopy, WriteCopy, WriteBack }
     watches { WatcherNumber, AddWatch, RemoveWatch, TakeEvents }
     leases { Map, Acquire, Return }
+    turns { EndTurn }
     futexes { Wait, Wake }
     locks { Lock, Conflict, Convert }
     streams { OpenPipe, Offer, Commit, Take, Available, Ended, Shutdown, Failed }

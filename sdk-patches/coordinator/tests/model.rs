@@ -182,7 +182,11 @@ impl Run {
             }
             _ => {
                 member.wants_to_write = writes;
-                self.send(id, Some(PROGRAM), Acquire { mapping: INODE + id, pages, writes });
+                self.send(
+                    id,
+                    Some(PROGRAM),
+                    Acquire { mapping: INODE + id, pages, writes, claim: Default::default() },
+                );
             }
         }
     }

@@ -49,7 +49,7 @@ pub fn launch(linux: &Linux, pid: i32, first: FirstProcess) -> Context {
         limits::note_descriptor_limit(task);
     }
     if kernel.run.is_signed() {
-        ratel_fs::volume::mount_all(&task.caller());
+        ratel_fs::volume::mount_all(&task.caller(), first.ignored_signals);
         if kernel.run.settings.only_checks_keys {
             task.host.fail(0, format_args!(""));
         }

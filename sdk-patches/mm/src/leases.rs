@@ -8,6 +8,7 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use ratel_coordinator::Id;
 use ratel_coordinator::leases::Acquire;
+use ratel_coordinator::turns::EndTurn;
 use ratel_platform::link::NEVER;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
@@ -48,8 +49,13 @@ impl AddressSpace {
             let (mapping, first) =
                 (file.leased().expect("it is leased").id(), file.offset_of(wanted.start));
             let pages = first / PAGE_SIZE..file.offset_of(wanted.end) / PAGE_SIZE;
-            let pending =
-                self.link.begin(Acquire { mapping, pages, writes: access == Access::Write });
+            let (asked_at, writes) = (self.ticks(), access == Access::Write);
+            let pending = self.link.begin(Acquire {
+                mapping,
+                pages,
+                writes,
+                claim: self.turns.claim(asked_at),
+            });
             self.turns.asking.fetch_add(1, Relaxed);
             let reply = if is_interruptible {
                 pending.wait(NEVER)
@@ -67,7 +73,9 @@ impl AddressSpace {
                 let end = wanted.start + (grant.pages.end - grant.pages.start) * PAGE_SIZE;
                 locked.install_grant(&file, wanted.start..end, access, &grant.contents);
                 self.hold_for(SHORTEST_HOLD);
-                self.turns.note_grant(self.ticks());
+                if grant.has_turn {
+                    self.turns.note_grant(asked_at, self.ticks());
+                }
             }
         }
     }
@@ -108,7 +116,7 @@ impl AddressSpace {
         self.await_grants(after);
         // A grant is counted under the lock, before its hold is set.
         drop(self.lock());
-        self.turns.await_end(self.host, || self.ticks());
+        self.turns.note_recall(self.ticks());
         let end = self.held_until.load(Relaxed);
         while self.ticks() < end {
             // To yield would give the program, which may be spinning, a whole time slice.
@@ -119,6 +127,14 @@ impl AddressSpace {
             }
         }
         self.lock_without_aliases().recall(mapping, pages, keeps_reading);
+    }
+
+    /// Another process is waiting for the turn.
+    pub fn end_turn(&self, after: u64) {
+        self.await_grants(after);
+        drop(self.lock());
+        self.turns.await_end(self.host, || self.ticks());
+        self.link.tell(EndTurn);
     }
 
     /// For giving pages up.

@@ -109,6 +109,7 @@ pub fn run(task: Task) -> ! {
                 Notice::Recall { mapping, pages, keeps_reading, after } => {
                     space.recall(mapping, pages, keeps_reading, after)
                 }
+                Notice::EndTurn { after } => space.end_turn(after),
                 Notice::Kill => signals::kill_process(task),
                 Notice::Continue => link.tell(Continued),
             }

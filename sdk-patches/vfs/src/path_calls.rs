@@ -57,6 +57,14 @@ impl Resolved {
             match (find(host_call, call, destination, FileOp::MakeDirectory, 0), &subject) {
                 (Ok(Target::Path(to)), _) => Ok(to),
                 (_, Target::Path(from)) if cx.is_under_a_file(from) => Err(Errno::ENOTDIR),
+                // `link` looks for its source first.
+                (_, Target::Path(from))
+                    if !matches!(file.op, FileOp::Rename(_))
+                        && from.mount().is_some_and(|it| it.is_encrypted())
+                        && let Err(errno) = from.file_system.stat(cx, from) =>
+                {
+                    Err(errno)
+                }
                 (other, _) => Err(other.err().unwrap_or(Errno::ENOENT)),
             }
         });

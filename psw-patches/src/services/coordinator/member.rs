@@ -75,6 +75,9 @@ impl Member {
     /// Until a record for this thread comes.
     fn read(&self, cx: &mut Context, request: ReceiveReply, lane: usize) -> io::Result<Outcome> {
         let socket = self.replies[lane].as_fd();
+        if !request.is_service {
+            super::poll_briefly(socket);
+        }
         loop {
             let (deadline, clock) = deadline(cx, request);
             let left = deadline.map(|end| (end - now(clock)).max(0));

@@ -9,10 +9,12 @@ pub use server::Server;
 use super::Context;
 use crate::os::{call::Outcome, errno, lock, requests};
 use ratel_abi::ocall::{ReceiveReply, SendRequest, ServeRequests};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::SendFlags;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 /// What a process is to its run's coordinator.
 #[derive(Clone, Default)]
@@ -40,6 +42,17 @@ impl CurrentRole {
 
     pub fn is_coordinator(&self) -> bool {
         matches!(*self.lock(), Role::Coordinator(_))
+    }
+}
+
+/// Waking a core that has gone idle takes longer than most requests do.
+fn poll_briefly(fd: BorrowedFd) {
+    const LONGEST: Duration = Duration::from_micros(100);
+    let (start, at_once) = (Instant::now(), Timespec::default());
+    while poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&at_once)) == Ok(0)
+        && start.elapsed() < LONGEST
+    {
+        std::thread::yield_now();
     }
 }
 

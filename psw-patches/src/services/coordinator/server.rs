@@ -68,6 +68,7 @@ impl Server {
     }
 
     pub(super) fn receive(&mut self, buffer: &mut OcallBuffer) -> io::Result<u64> {
+        super::poll_briefly(self.requests.as_fd());
         loop {
             let (mut events, mut has_request) = ([MaybeUninit::uninit(); 16], false);
             let ready = retry_on_intr(|| {

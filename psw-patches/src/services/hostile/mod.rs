@@ -7,7 +7,7 @@ use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::ocall_buffer::OcallBuffer;
 use crate::os::test_hooks::{does, setting};
-use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, stream, turn};
+use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, stream, turn};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use sgx_isa::Report;
@@ -43,12 +43,29 @@ pub fn skips_ocall(
             }
             setting("drop-request") == Some(&position)
         }
+        Some(Op::FileSteps) if let Some(directory) = setting("flushed") => {
+            if buffer.service(8).is_ok_and(|first| first == step::FLUSH.as_bytes()) {
+                copy_flushed(host, args[0], directory.as_ref());
+            }
+            false
+        }
         Some(Op::Exit) if does("zeroed-status") => call::exit(0),
         Some(Op::Syscall) => args[0] == libc::SYS_wait4 as u64 && does("early-wait"),
         Some(Op::Protect) => args[2] == 0 && does("keep-pages"),
         Some(Op::Restrict) => does("keep-rights"),
         Some(Op::Sleep) => does("wrong-wakes") && SLEEPS.fetch_add(1, Relaxed).is_multiple_of(2),
         _ => false,
+    }
+}
+
+/// `flushed=DIRECTORY` keeps there what is sure to survive a loss of power.
+fn copy_flushed(host: &Host, fd: u64, directory: &std::path::Path) {
+    let path = std::fs::read_link(format!("/proc/self/fd/{fd}")).expect("it is open");
+    let (draft, name) = (directory.join("draft"), path.file_name().expect("it has a name"));
+    let copy =
+        || std::fs::copy(&path, &draft).and_then(|_| std::fs::rename(&draft, directory.join(name)));
+    if path.is_file() {
+        host.hidden.with_limit_raised(copy).expect("the test has made that directory");
     }
 }
 

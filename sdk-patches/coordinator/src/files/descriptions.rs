@@ -34,8 +34,8 @@ pub(super) struct Description {
     executes: bool,
     /// A directory needs none.
     pub name: Option<Name>,
-    /// From the top of the volume, once that name has been removed.
-    pub last_path: Option<Vec<u8>>,
+    /// Once that name has been removed: the nearest directory that is left, and the path from there.
+    pub removed: Option<Name>,
     lease: Option<Lease>,
 }
 
@@ -62,21 +62,21 @@ impl Coordinator {
         [&above.unwrap_or_default(), &b"/"[..], name].concat()
     }
 
-    pub(super) fn orphan_descriptions(&mut self, inode: Id, name: &Name) {
-        let is_meant = |it: &Description| {
-            it.last_path.is_none() && it.name.as_ref().is_none_or(|own| own == name)
-        };
-        if self.any_description(inode, |_, it| is_meant(it)) {
-            let path = self.path_of(name);
-            self.each_description(inode, |_, it| {
-                it.last_path = it.last_path.clone().or(is_meant(it).then(|| path.clone()))
-            });
+    pub(super) fn orphan_descriptions(&mut self, inode: Id, is_directory: bool, name: &Name) {
+        self.each_description(inode, |_, it| {
+            if it.removed.is_none() && it.name.as_ref().is_none_or(|own| own == name) {
+                it.removed = Some(name.clone());
+            }
+        });
+        let all = self.files.descriptions.values_mut().take_while(|_| is_directory);
+        for removed in all.filter_map(|it| it.removed.as_mut()).filter(|it| it.0 == inode) {
+            *removed = (name.0, [&name.1, &b"/"[..], &removed.1].concat());
         }
     }
 
     pub(super) fn rename_descriptions(&mut self, inode: Id, [old, new]: [&Option<Name>; 2]) {
         self.each_description(inode, |_, it| {
-            if it.name == *old && it.last_path.is_none() {
+            if it.name == *old && it.removed.is_none() {
                 it.name = new.clone();
             }
         });
@@ -170,19 +170,19 @@ impl Request for OpenFile {
             (&*self, FileOp::Open { flags: self.flags, mode: 0 });
         let Located { volume, place, mut name } = state.files.locate(&self.at, &actor.user)?;
         let is_reopened = place.name.is_none();
-        let mut last_path = state
+        let mut removed = state
             .files
             .descriptions
             .get(&self.at.start)
             .filter(|_| is_reopened)
-            .and_then(|it| it.last_path.clone());
+            .and_then(|it| it.removed.clone());
         let inode = match &place.found {
             Some(directory) if flags & __O_TMPFILE != 0 => {
                 check_open(directory.kind(), O_DIRECTORY)?;
                 let new =
                     state.files.with(volume, |it| it.create_unnamed(actor, directory, *mode))?;
                 let made_up = (id_of(volume, directory.number), format!("#{}", new.number).into());
-                last_path = Some(state.path_of(name.insert(made_up)));
+                removed = Some(name.insert(made_up).clone());
                 new
             }
             Some(found) => {
@@ -206,7 +206,7 @@ impl Request for OpenFile {
         let (id, is_new) = (id_of(volume, inode.number), place.found.as_ref() != Some(&inode));
         let (name, executes) = (name.filter(|_| !inode.is_directory()), self.executes);
         let description =
-            Description { inode: id, flags: *flags, executes, name, last_path, lease: None };
+            Description { inode: id, flags: *flags, executes, name, removed, lease: None };
         state.files.descriptions.insert(self.id, description);
         state.files.open.insert((id, self.id));
         state.inodes.all.entry(id).or_default();
@@ -227,14 +227,11 @@ impl Request for PathOf {
     type Reply = (Bytes, bool);
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Self::Reply> {
-        let Description { inode, name, last_path, .. } = &state.files.descriptions[&self.0];
-        let (path, is_removed) = match (last_path, name.clone()) {
-            (Some(path), _) => (Ok(path.clone()), true),
-            (_, Some(name)) => (Ok(state.path_of(&name)), false),
-            _ => (
-                state.files.with_inode(*inode, |volume, inode| volume.path_of(inode.number)),
-                false,
-            ),
+        let Description { inode, name, removed, .. } = &state.files.descriptions[&self.0];
+        let is_removed = removed.is_some();
+        let path = match removed.as_ref().or(name.as_ref()).cloned() {
+            Some(name) => Ok(state.path_of(&name)),
+            None => state.files.with_inode(*inode, |volume, inode| volume.path_of(inode.number)),
         };
         // A directory may have been opened after it was removed.
         Ok((path.clone().unwrap_or_default().into(), is_removed || path.is_err()))

@@ -63,8 +63,12 @@ impl Request for MakeNode {
 impl Coordinator {
     /// After the name has been removed or replaced.
     fn forget_name(&mut self, located: &Located) -> Result<(), Errno> {
-        let (id, _) = located.inode()?;
-        self.orphan_descriptions(id, located.name.as_ref().expect("it had a name"));
+        let (id, inode) = located.inode()?;
+        self.orphan_descriptions(
+            id,
+            inode.is_directory(),
+            located.name.as_ref().expect("it had a name"),
+        );
         self.release_inode(id);
         Ok(())
     }
@@ -110,8 +114,11 @@ impl Request for AddName {
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
         let (actor, files) = (&self.actor, &mut state.files);
-        let (from, to) =
-            (files.locate(&self.from, &actor.user)?, files.locate(&self.to, &actor.user)?);
+        let from = files.locate(&self.from, &actor.user)?;
+        if self.flags.is_none() {
+            from.inode()?;
+        }
+        let to = files.locate(&self.to, &actor.user)?;
         if from.volume != to.volume {
             return Err(Errno::EXDEV.into());
         }

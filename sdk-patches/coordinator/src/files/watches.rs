@@ -155,7 +155,7 @@ impl Coordinator {
     pub(super) fn notify_through(&mut self, description: Id, event: u32) {
         if !self.files.watches.all.is_empty() {
             let it = &self.files.descriptions[&description];
-            let event = event | if it.last_path.is_some() { IN_EXCL_UNLINK } else { 0 };
+            let event = event | if it.removed.is_some() { IN_EXCL_UNLINK } else { 0 };
             self.notify(it.inode, it.name.clone().as_ref(), event);
         }
     }

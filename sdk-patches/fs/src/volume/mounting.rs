@@ -193,7 +193,7 @@ fn make_passages(cx: &Caller, volume: &mut Volume, top: &ResolvedPath, like: &In
 }
 
 /// With `only_checks_keys`, it changes nothing.
-pub fn mount_all(cx: &Caller) {
+pub fn mount_all(cx: &Caller, ignored_signals: u64) {
     let (run, manifest) = (cx.run(), cx.run().manifest());
     let place =
         |path: &Vec<u8>| cx.place_of(&Whereabouts { path: path.clone(), ..Whereabouts::default() });
@@ -216,6 +216,7 @@ pub fn mount_all(cx: &Caller) {
         cx.host,
         &run.settings.private_directory,
         directories,
+        ignored_signals,
     )));
     let mut volumes = Vec::new();
     for (number, ((top, VolumeRules { is_read_only, previous_key }), like)) in

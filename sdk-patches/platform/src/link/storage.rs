@@ -7,12 +7,14 @@ use crate::{Host, HostFd, Loader, Mutex, Save, Saver, Stat, shown, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, format, sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
+use ratel_abi::ocall::{Exit, WaitSignal};
 use ratel_coordinator::files::{FIRST_PRIVATE, Storage};
 use ratel_syscalls::Errno;
 use ratel_volume::{Access, Disk, Error, FileIo, Inode, Part, Time, Volume};
 
 /// A run that was killed takes a moment to let go, so about a second passes before the user is told.
-const PATIENCE: u32 = 100;
+const PATIENCE: u64 = 100;
+const RETRY_NANOSECONDS: i64 = 10_000_000;
 /// They cover 1 GiB.
 const MOST_OPEN_SEGMENTS: usize = 64;
 
@@ -25,11 +27,13 @@ pub struct HostDirectory {
     root: Mutex<Option<(HostFd, Stat)>>,
     /// O_RDONLY or O_RDWR.
     access: Mutex<u32>,
+    /// Those that end the wait for another run.
+    fatal_signals: u64,
 }
 
 impl Save for HostDirectory {
     fn save(&self, to: &mut Saver) {
-        let Self { name, fd, root, access } = self;
+        let Self { name, fd, root, access, fatal_signals: _ } = self;
         to.put(name);
         to.put(fd);
         to.put(access);
@@ -45,6 +49,7 @@ impl Save for HostDirectory {
             name,
             fd,
             access,
+            fatal_signals: 0,
             root: Mutex::new(from.each(|from| (from.get(), from.get())).pop()),
         }
     }
@@ -83,9 +88,19 @@ impl HostStorage {
         host: &'static Host,
         private_directory: &[u8],
         encrypted: Vec<(Vec<u8>, HostFd)>,
+        ignored_signals: u64,
     ) -> Self {
+        let fatal_signals =
+            [SIGHUP, SIGINT, SIGQUIT, SIGTERM].map(|it| 1 << (it - 1)).iter().sum::<u64>()
+                & !ignored_signals;
         let directory = |(name, fd)| {
-            Arc::new(HostDirectory { name, fd, root: Mutex::default(), access: Mutex::default() })
+            Arc::new(HostDirectory {
+                name,
+                fd,
+                root: Mutex::default(),
+                access: Mutex::default(),
+                fatal_signals,
+            })
         };
         Self {
             host,
@@ -224,20 +239,26 @@ impl HostDisk {
         Ok(self.segments.entry(number).or_insert(opened).number())
     }
 
-    fn lock(&self, root: &HostFd, kind: u32, name: &[u8]) -> Result<(), Errno> {
-        for attempt in 0..u32::MAX {
-            match syscall!(self.host, __NR_flock, root.number(), kind | LOCK_NB) {
-                Err(Errno::EAGAIN) if attempt < PATIENCE => self.host.pause(attempt),
-                Err(Errno::EAGAIN) => break,
-                outcome => return outcome.map(drop),
+    fn lock(&self, root: &HostFd, kind: u32, directory: &HostDirectory) -> Result<(), Errno> {
+        let (host, mut attempts) = (self.host, 0);
+        while let Err(errno) = syscall!(host, __NR_flock, root.number(), kind | LOCK_NB) {
+            if errno != Errno::EAGAIN {
+                return Err(errno);
+            } else if attempts == PATIENCE {
+                host.log_once(format_args!(
+"waiting for another run to end, since it has the encrypted directory {} open\n\
+                     help: runs can share a directory only if all of their manifests give it read_only = true",
+shown(&directory.name)));
+            }
+            attempts += 1;
+            // The program has not started, so nothing else would take these signals.
+            let request =
+                WaitSignal { set: directory.fatal_signals, nanoseconds: RETRY_NANOSECONDS };
+            if let Ok(Ok(signal @ 1..=64)) = host.wait(request) {
+                host.call_last(Exit { wait_status: signal, report_length: 0 });
             }
         }
-        self.host.log_once(format_args!(
-            "waiting for another run to end, since it has the encrypted directory {} open\n\
-             help: runs can share a directory only if all of their manifests give it read_only = true",
-            shown(name)
-        ));
-        syscall!(self.host, __NR_flock, root.number(), kind).map(drop)
+        Ok(())
     }
 }
 
@@ -249,7 +270,7 @@ impl Disk for HostDisk {
         let (creation, mode) = if access == Access::Create { (O_CREAT, 0o666) } else { (0, 0) };
         let root = self.open(Part::Root, flags | creation, mode)?;
         if access != Access::Look {
-            self.lock(&root, kind, &directory.name)?;
+            self.lock(&root, kind, directory)?;
         }
         let mut stat = root.stat()?;
         if access == Access::Create && stat.mode & 0o600 != 0o600 {
