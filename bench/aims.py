@@ -15,6 +15,7 @@ from groups import (
     profiling,
     servers,
     startup,
+    volumes,
 )
 from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
 
@@ -71,6 +72,11 @@ def extra_memory(result: Result) -> float | None:
 def cost(result: Result) -> float | None:
     spread = figures.ratio(result, WITH, WITHOUT)
     return spread.middle - 1 if spread else None
+
+
+def share_of_rate(result: Result) -> float | None:
+    added = cost(result)
+    return None if added is None else 1 + added
 
 
 def added_milliseconds(result: Result) -> float | None:
@@ -196,9 +202,6 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
     bound = Bound(share_of_aim, 1, "{:.0%} of the target rate", at_least=True)
     size = operations.in_units(policies.RECORD_SIZE)
     yield verdict_on(f"{policies.CHANNEL}, records of {size}", [row(policies.CHANNEL, size)], bound)
-    for size in map(operations.in_units, manifests.RECORD_SIZES):
-        rows = [row(manifests.ENCRYPTED, f"{way}, {size}") for way in manifests.WAYS]
-        yield verdict_on(f"{manifests.ENCRYPTED}, records of {size}", rows, bound)
     for workload in profiling.CALLS:
         rows = [row(profiling.RECORDING, workload)]
         yield verdict_on(
@@ -209,16 +212,37 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         bound = Bound(added_milliseconds, 100, "{:+.1f} ms")
         yield verdict_on(f"{manifests.TRUSTED}: {workload}", rows, bound)
     yield from sharing_aims(row)
+    yield from volume_aims(row)
+
+
+def volume_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
+    def gibibytes(result: Result) -> float | None:
+        values = figures.values(result, WITH)
+        return median(values) / 1024 if values else None
+
+    def share(limit: float) -> Bound:
+        return Bound(share_of_rate, limit, "{:.2f} of the rate without", at_least=True)
+
+    small, large = map(operations.in_units, (volumes.SMALL, volumes.LARGE))
+    rate, start = Bound(gibibytes, 1.5, "{:.2f} GiB/s", at_least=True), Bound(added_milliseconds, 100, "{:+.1f} ms")
+    for group, workload, bound in [
+        (volumes.ENCRYPTED, f"random read, {small}", share(0.8)),
+        (volumes.ENCRYPTED, f"random write, {small}", share(0.5)),
+        (volumes.ENCRYPTED, f"sequential read, {large}", rate),
+        (volumes.ENCRYPTED, f"sequential write, {large}", rate),
+        (volumes.ENCRYPTED, volumes.COMMITS, Bound(cost, 0.5, "{:+.1%}")),
+        (volumes.ENCRYPTED, volumes.PGBENCH, share(1 / 3)),
+        (volumes.SCALE, volumes.RENAME, Bound(cost, 1, "{:+.1%}")),
+        (volumes.SCALE, volumes.MANY_FILES, start),
+        (volumes.SCALE, volumes.LARGE_FILE, start),
+    ]:
+        yield verdict_on(f"{group}: {workload}", [row(group, workload)], bound)
 
 
 def sharing_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
     def microseconds(result: Result) -> float | None:
         values = figures.values(result, WITH)
         return median(values) if values else None
-
-    def share_of_rate(result: Result) -> float | None:
-        added = cost(result)
-        return None if added is None else 1 + added
 
     for workload, bound in [
         (processes.ALONE, Bound(cost, 0.05, "{:+.1%}")),

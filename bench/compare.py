@@ -26,6 +26,7 @@ from groups import (
     servers,
     startup,
     user_programs,
+    volumes,
 )
 from measuring import Launcher, Measure
 from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
@@ -75,7 +76,7 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
 
 def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
     others = (
-        row for group in (manifests, processes, policies, profiling) for row in group.rows(ratel)
+        row for group in (volumes, manifests, processes, policies, profiling) for row in group.rows(ratel)
     )
     return [*defences.rows(ratel, test_build), *others]
 

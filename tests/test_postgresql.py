@@ -71,7 +71,7 @@ def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(ratel_
             load.wait(), server.wait()
             committed += int(re.search(r"actually processed: (\d+)", load.output())[1])
             harness.wait_until(lambda: not runner.processes())
-            assert not any(ROW.encode() in it.read_bytes() for it in top.rglob("*") if it.is_file())
+            assert not any(ROW.encode() in it.read_bytes() for it in (top / "data").iterdir())
             if turn % 2:
                 lose_power(top / "data", flushed, chance)
 

@@ -1,31 +1,23 @@
-"""What a manifest's files cost: the same program in two images, with them and without."""
+"""What trusted files cost: the same program in two images, with them and without."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from groups.operations import FILE_BYTES, KIB, in_units
-from measuring import Launcher, Measure, Program, repeated, whole_run
+from measuring import Launcher, Measure, Program, whole_run
 from results import WITH, WITHOUT
 from rounds import Row
 from scratch import Scratch, output_of
 
-ENCRYPTED, TRUSTED = "Encrypted files", "Trusted files"
-WAYS = {
-    "sequential read": "read",
-    "sequential write": "write",
-    "random read": "random-read",
-    "random write": "random-write",
-}
-RECORD_SIZES = 4 * KIB, 64 * KIB, 512 * KIB
+TRUSTED = "Trusted files"
 LARGE_FILE, MANY_FILES = "start, with one of 1 GiB", "start, with 100,000"
 LIBRARIES = ["/etc/ld.so.cache", "/lib64/ld-linux-x86-64.so.2", "/lib/x86_64-linux-gnu/libc.so.6"]
 
 
-def signed(scratch: Scratch, ratel: str, program: str, lines: str, trusted: str = "") -> str:
+def signed(scratch: Scratch, ratel: str, program: str, lines: str, *trusted: str) -> str:
     folder = scratch.directory / f"image-{len(list(scratch.directory.glob('image-*')))}"
     folder.mkdir()
-    paths = ", ".join(f"'{path}'" for path in [*LIBRARIES, trusted] if path)
+    paths = ", ".join(f"'{path}'" for path in dict.fromkeys([*LIBRARIES, *trusted]))
     manifest, image, key = folder / "ratel.toml", folder / "image", scratch.directory / "key.pem"
     manifest.write_text(
         f"program = '{program}'\nhost_arguments = true\ndebug = true\ntrusted = [{paths}]\n{lines}"
@@ -38,17 +30,6 @@ def signed(scratch: Scratch, ratel: str, program: str, lines: str, trusted: str 
 
 def either(measures: dict[str, Measure]) -> Measure:
     return lambda launcher: measures[launcher.name](launcher)
-
-
-def bandwidth(ratel: str, way: str, size: int) -> Callable[[Scratch], Measure]:
-    def prepare(scratch: Scratch) -> Measure:
-        def measure(kind: str) -> Measure:
-            image = signed(scratch, ratel, scratch.compiled("files"), f"{kind} = ['.']")
-            return repeated(scratch, [image, way, str(size), str(FILE_BYTES // size)], 200, size)
-
-        return either({WITHOUT: measure("plain"), WITH: measure("encrypted")})
-
-    return prepare
 
 
 def one_large_file(scratch: Scratch) -> Path:
@@ -84,17 +65,6 @@ def rows(ratel: Launcher) -> list[Row]:
     command = ratel.prefix[0]
     both = [Launcher(name, ratel.prefix, has_stats=True) for name in (WITHOUT, WITH)]
     return [
-        *(
-            Row(
-                f"{ENCRYPTED}: {name}, {in_units(size)}",
-                "MiB/s",
-                bandwidth(command, way, size),
-                1,
-                both,
-            )
-            for name, way in WAYS.items()
-            for size in RECORD_SIZES
-        ),
         Row(f"{TRUSTED}: {LARGE_FILE}", "ms", start(command, one_large_file), 5, both),
         Row(f"{TRUSTED}: {MANY_FILES}", "ms", start(command, many_files), 5, both),
     ]

@@ -1,6 +1,6 @@
 // Reads or rewrites a cached file in the working directory, a record at a time. The numbers are the
-// bytes of a record and the records of the file. Records differ in their first byte, which each
-// write changes.
+// bytes of a record, the records of the file, and whether to fork first. Records differ in their
+// first byte, which each write changes.
 #include "timing.h"
 #include <fcntl.h>
 #include <unistd.h>
@@ -67,6 +67,8 @@ int main(int argc, char **argv)
     };
     size = number(argc, argv, 0);
     count = number(argc, argv, 1);
+    if (number(argc, argv, 2) && fork() == 0)
+        _exit(0);
     repeat(argc, argv, operations, COUNT(operations), 1);
 
     position = count;

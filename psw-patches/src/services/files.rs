@@ -1,7 +1,7 @@
 //! The files that the runtime opens for itself, and its reads, writes and locks of them.
 
 use super::{Context, Host};
-use crate::os::{errno, file_io};
+use crate::os::{errno, file_io, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{FileSteps, OpenHidden, area, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io;
@@ -53,8 +53,15 @@ impl Open {
     }
 }
 
-pub fn do_steps(cx: &mut Context, FileSteps { fd, count }: FileSteps) -> io::Result<()> {
-    let Context { host, buffer, .. } = cx;
+pub fn do_steps(cx: &mut Context, request: FileSteps) -> io::Result<()> {
+    make_steps(cx.host, cx.buffer, request)
+}
+
+pub fn make_steps(
+    host: &Host,
+    buffer: &mut OcallBuffer,
+    FileSteps { fd, count }: FileSteps,
+) -> io::Result<()> {
     let moved = |list: &[[u64; 3]]| {
         list.iter()
             .filter(|it| matches!(it[0], step::READ | step::WRITE))

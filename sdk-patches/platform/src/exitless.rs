@@ -3,7 +3,7 @@
 use crate::{Host, HostThread};
 use core::hint::spin_loop;
 use linux_raw_sys::general::__NR_close;
-use ratel_abi::ocall::{Ocall, OfferedSyscall, Syscall, WholeSyscall, Words, area, turn};
+use ratel_abi::ocall::{Ocall, OfferedSyscall, Syscall, WholeSyscall, Words, area, step, turn};
 use ratel_syscalls::{Call, Interruption, may_run_anywhere};
 
 /// How often a thread looks for the helper's answer before it exits: for about 50 µs.
@@ -49,10 +49,27 @@ impl Host {
         }
     }
 
+    /// For short reads and writes, which are in the service buffer. Says whether a helper has done them.
+    pub(crate) fn offer_steps(&self, fd: i32, count: usize) -> bool {
+        let (thread, call) = (
+            self.thread(),
+            Call { number: step::OFFER, args: [fd as u64, count as u64, 0, 0, 0, 0] },
+        );
+        match self.offer(thread, &call) {
+            Offer::Answered(result) => result == 0,
+            Offer::Declined => false,
+            Offer::Unanswered => {
+                self.exit(thread, OfferedSyscall::from_words(words_of(&call))) == 0
+            }
+        }
+    }
+
     #[inline]
     fn offer(&self, thread: &HostThread, call: &Call) -> Offer {
         let area = self.area_of(thread);
-        if area.word(area::LISTENING) == 0 || !may_run_anywhere(call) {
+        if area.word(area::LISTENING) == 0
+            || !(may_run_anywhere(call) || call.number == step::OFFER)
+        {
             return Offer::Declined;
         }
         self.publish_cause(thread);

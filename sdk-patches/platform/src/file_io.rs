@@ -46,7 +46,11 @@ impl Host {
                     area.put(*start, bytes);
                 }
             }
-            self.call(FileSteps { fd, count: batch.len() })?;
+            let is_short = batch.iter().all(|io| length(io) != 0)
+                && batch.iter().map(length).sum::<u64>() <= step::LARGEST_OFFER;
+            if !(is_short && self.offer_steps(fd, batch.len())) {
+                self.call(FileSteps { fd, count: batch.len() })?;
+            }
             for (io, start) in batch.iter_mut().zip(starts) {
                 if let FileIo::Read(_, into) = io {
                     area.get(start, into);

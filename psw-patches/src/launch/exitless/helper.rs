@@ -6,8 +6,8 @@ use crate::enclave::profile::{self, track::Track};
 use crate::launch::process::Process;
 use crate::os::call::{self, Outcome};
 use crate::os::{lock, ocall_buffer::OcallBuffer, relay};
-use crate::services::Host;
-use ratel_abi::ocall::{Op, area, status, turn};
+use crate::services::{Host, files};
+use ratel_abi::ocall::{FileSteps, Op, area, status, step, turn};
 use ratel_syscalls::host::{Descriptor, Resolved, resolve};
 use ratel_syscalls::{Call, RunsOn, may_run_anywhere, row};
 use std::sync::Mutex;
@@ -27,9 +27,6 @@ const SPINS_BETWEEN_CLOCK_READINGS: u32 = 32;
 
 /// A slow call wastes its caller's spinning, which takes this many quick ones to make up for.
 const CALLS_FOR_A_SLOW_ONE: u64 = 32;
-
-/// Moving more than this to another core's cache costs more than an exit.
-const LARGEST_FILE_TRANSFER: u64 = 32 << 10;
 
 #[derive(Default)]
 pub struct Helper {
@@ -157,6 +154,9 @@ impl Helper {
             return false;
         }
         let (host, request) = (process.host(), buffer.offer());
+        if request.number == step::OFFER {
+            return self.make_steps(process, &request, buffer);
+        }
         let start = host.recording.rings.map(|_| host.recording.now());
         let Some((result, resolved)) = self.make(process, &request, buffer, kinds) else {
             buffer.set(area::TURN, turn::DECLINED);
@@ -178,6 +178,18 @@ impl Helper {
         host.counters.exitless.fetch_add(1, Relaxed);
         self.calls_made.store(self.calls_made() + 1, Relaxed);
         true
+    }
+
+    /// They can be made again, so it leaves every failure to the caller's own thread.
+    fn make_steps(&self, process: &Process, request: &Call, buffer: &mut OcallBuffer) -> bool {
+        let (host, [fd, count, ..]) = (process.host(), request.args);
+        let steps = FileSteps { fd: fd as i32, count: count as usize };
+        let is_done = takes_steps(process) && files::make_steps(host, buffer, steps).is_ok();
+        buffer.set(area::OFFER, 0);
+        buffer.set(area::TURN, if is_done { turn::ANSWERED } else { turn::DECLINED });
+        host.counters.exitless.fetch_add(is_done.into(), Relaxed);
+        self.calls_made.store(self.calls_made() + u64::from(is_done), Relaxed);
+        is_done
     }
 
     /// `None` if the caller's own thread must make the call. It has then had no effect.
@@ -220,7 +232,7 @@ impl Helper {
                 return None;
             }
             Kind::Other => return None,
-            Kind::File if resolved.extent() > LARGEST_FILE_TRANSFER => return None,
+            Kind::File if resolved.extent() > step::LARGEST_OFFER => return None,
             Kind::Pipe | Kind::Socket if row.runs_on == RunsOn::ByDescriptor => {
                 transfer_without_waiting(&resolved, kind, fd)?
             }
@@ -232,6 +244,11 @@ impl Helper {
         }
         Some((result, resolved))
     }
+}
+
+/// A policy and a profile must each see the steps on a file.
+pub fn takes_steps(process: &Process) -> bool {
+    process.sandbox.checks.enforcer.is_none() && process.host().recording.rings.is_none()
 }
 
 fn stalls() -> bool {

@@ -17,7 +17,7 @@ use crate::services::{Host, profile::recorder::Recorder};
 use descriptors::Numbers;
 use effects::Effect;
 use helper::Helper;
-use ratel_abi::ocall::{Op, area};
+use ratel_abi::ocall::{Op, area, step};
 use ratel_syscalls::{Call, may_run_anywhere};
 use rustix::process::{Pid, Resource, getrlimit};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -150,6 +150,9 @@ impl HelperClient {
             if self.helper.as_ref().is_some_and(|helper| helper.resolve_offer(host, buffer)) {
                 thread.track.count_late_answer();
                 return Step::Continue;
+            } else if number == step::OFFER {
+                call::Outcome::of(crate::os::errno(libc::EAGAIN)).leave_in(buffer);
+                return Step::Continue;
             }
             let plain =
                 if number == libc::SYS_close as u64 { Op::WholeSyscall } else { Op::Syscall };
@@ -161,6 +164,13 @@ impl HelperClient {
         match effects::of(op, &request) {
             Effect::None if op == Some(Op::Syscall) && may_run_anywhere(&request) => {
                 self.count_exit(process, thread, buffer);
+            }
+            Effect::None
+                if op == Some(Op::FileSteps)
+                    && helper::takes_steps(process)
+                    && !host.role.is_coordinator() =>
+            {
+                self.count_exit(process, thread, buffer)
             }
             Effect::None => {}
             Effect::Closes(fds) => closing = Some(helpers.numbers.begin_change(fds)),

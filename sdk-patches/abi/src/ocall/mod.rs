@@ -133,6 +133,12 @@ pub mod turn {
 /// What [`Op::FileSteps`] can do. A step is three words at the start of the service buffer: one of
 /// these, an offset in the file, and a length. The bytes of reads and writes follow in their order.
 pub mod step {
+    /// Stands for the number of a system call in an offer of steps, whose arguments follow. If no
+    /// helper has done them, an [`super::OfferedSyscall`] with it gives EAGAIN.
+    pub const OFFER: u64 = u64::MAX;
+    /// Moving more than this to another core's cache costs more than an exit.
+    pub const LARGEST_OFFER: u64 = 32 << 10;
+
     /// Zeros stand for what lies past the end.
     pub const READ: u64 = 1;
     pub const WRITE: u64 = 2;
