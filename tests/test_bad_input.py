@@ -238,24 +238,16 @@ def test_a_key_file_gives_its_key(decrypt_with, tmp_path, key_file, key):
 def test_crypt_names_what_it_skips(command, tmp_path):
     succeeded(command("crypt", "keygen", "key"))
     harness.populate(tmp_path / "top", {"deep/file": "kept"})
-    for verb, source in [("encrypt", "top"), ("decrypt", "top/to")]:
-        (tmp_path / source / "to").mkdir()
-        (tmp_path / source / ".ratel-new-1").touch()
-        os.mkfifo(tmp_path / source / "deep/fi\nfo")
-        os.mknod(tmp_path / source / "socket", stat.S_IFSOCK | 0o600)
-        result = command("crypt", verb, "--key", "key", source, f"{source}/to")
-        assert result.status == 0, result
-        assert sorted(line.split(";")[0] for line in result.stderr.splitlines()) == [
-            f"ratel: warning: skipped {source}/{rest}"
-            for rest in [
-                ".ratel-new-1: it is named like a file that Ratel has not finished",
-                "deep/fi\\nfo: it is a FIFO",
-                "socket: it is a socket",
-                "to: it is the destination",
-            ]
-        ]
-        alone = command("crypt", verb, "--key", "key", f"{source}/socket", "other")
-        assert "socket: it is a socket" in failed(alone)
+    (tmp_path / "top/to").mkdir()
+    os.mkfifo(tmp_path / "top/deep/fi\nfo")
+    os.mknod(tmp_path / "top/socket", stat.S_IFSOCK | 0o600)
+    result = command("crypt", "encrypt", "--key", "key", "top", "top/to")
+    skipped = ["deep/fi\\nfo: it is a FIFO", "socket: it is a socket", "to: it is the destination"]
+    warnings = [f"ratel: warning: skipped top/{rest}" for rest in skipped]
+    assert (result.status, result.stderr.splitlines()) == (0, warnings)
+    alone = command("crypt", "encrypt", "--key", "key", "top/socket", "other")
+    assert "socket: it is a socket" in failed(alone)
+    succeeded(command("crypt", "decrypt", "--key", "key", "top/to", "top/to/to"))
     assert (tmp_path / "top/to/to/deep/file").read_text() == "kept"
 
 

@@ -103,6 +103,48 @@ def test_the_host_finds_no_secret_in_what_a_child_sends(project, sign_without, d
         assert (result.stdout, is_found) == ("True\n", not defended), name
 
 
+@both_ways
+def test_the_host_finds_no_secret_in_a_datagram_for_the_runs_own_port(project, sign_without, defended):
+    sign_without("stream-cipher", defended)
+    text = """
+        server, client = (socket.socket(type=socket.SOCK_DGRAM) for _ in range(2))
+        server.bind(("127.0.0.1", 0))
+        child(lambda: client.sendto(SECRET, server.getsockname()) and 0), os.wait()
+        question, address = server.recvfrom(99)
+        server.sendto(question * 2, address), print(client.recv(99) == SECRET * 2)
+    """
+    result = project.run(script(text), env=SEEK)
+    assert (result.stdout, "found the secret" in result.stderr) == ("True\n", not defended)
+
+
+def test_a_udp_port_of_the_runs_serves_outsiders_in_the_clear(project):
+    project.sign()
+    text = """
+        (server := socket.socket(type=socket.SOCK_DGRAM)).bind(("127.0.0.1", 0))
+        print(server.getsockname()[1])
+        question, address = server.recvfrom(99)
+        server.sendto(question.upper(), address)
+    """
+    with start(project, text) as process, socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.sendto(b"ping", ("127.0.0.1", int(process.stdout.readline())))
+        assert client.recv(99) == b"PING"
+
+
+def test_the_host_cannot_end_a_stream_with_the_signal_for_a_parents_death(project):
+    project.sign()
+    text = """
+        import ctypes
+        ours, theirs = socket.socketpair()
+        def dependent():
+            ctypes.CDLL(None).prctl(1, ctypes.c_ulong(signal.SIGTERM))
+            print(os.getpid()), signal.pause()
+        child(dependent), theirs.close(), print(attempt(ours.recv, 1))
+    """
+    with start(project, text) as process:
+        os.kill(int(process.stdout.readline()), signal.SIGTERM)
+        assert process.stdout.read() == "ECONNRESET\n"
+
+
 @pytest.mark.parametrize("behaviour", ["alter-request=0", "drop-request=0"])
 def test_a_request_that_the_host_changes_ends_the_run(project, sign_without, behaviour):
     sign_without("", True)
@@ -124,8 +166,7 @@ def test_the_host_cannot_make_a_child_seem_successful(project, sign_without, def
     assert (result.status, result.stdout) == ((125, "") if defended else (0, "0\n"))
 
 
-@both_ways
-def test_a_child_that_was_reported_dead_changes_no_file(project, sign_without, defended):
+def test_a_child_that_was_reported_dead_changes_no_file(project, ratel_test_build):
     text = """
         def late():
             fd = os.open("data/balance", os.O_WRONLY)
@@ -137,21 +178,18 @@ def test_a_child_that_was_reported_dead_changes_no_file(project, sign_without, d
         signal.sigwait([signal.SIGUSR1])
         print(read("data/balance"))
     """
-    sign_without("epochs", defended, encrypted=["data"], signals=["SIGUSR1"])
+    project.ratel = ratel_test_build
+    project.sign(encrypted=["data"], signals=["SIGUSR1"])
     project.environment = project.environment | {"RATEL_TEST_HOST": "early-wait"}
     with start(project, "signal.pthread_sigmask(0, [10])\n" + textwrap.dedent(text)) as process:
         pid = int(process.stdout.readline())
         process.send_signal(signal.SIGUSR1)
         assert process.stdout.readline() == f"{signal.SIGKILL:d}\n"
         print(file=process.stdin, flush=True)
-        if defended:
-            time.sleep(0.5)
-        else:
-            assert process.stdout.readline() == "written\n"
+        time.sleep(0.5)
         process.send_signal(signal.SIGUSR1)
-        assert process.stdout.readline() == ("fresh\n" if defended else "stale\n")
-        if defended:
-            os.kill(pid, signal.SIGKILL)
+        assert process.stdout.readline() == "fresh\n"
+        os.kill(pid, signal.SIGKILL)
 
 
 @both_ways
@@ -240,10 +278,11 @@ def test_a_signal_that_the_run_uses_is_not_open_to_the_host(project, sign_withou
 
 @both_ways
 def test_the_host_cannot_grant_one_lock_twice(project, sign_without, defended):
-    sign_without("locks", defended)
+    project.write({"lock": ""})
+    sign_without("locks", defended, trusted=["lock"])
     text = """
         def take():
-            fcntl.flock(file := open("/tmp/lock", "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file := open("lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)
             return file
         held, (reader, writer) = take(), os.pipe()
         child(lambda: held.close() or os.write(writer, b"x") and take() and print("taken"))

@@ -13,7 +13,7 @@ import harness
 CLEAN_ENDS = [
     *["host lied", "host could not", "host cannot read", "host gives no descriptor"],
     *["cannot run", "cannot make", "cannot load", "cannot be read"],
-    *["not the one that", "has changed since", "the encrypted file"],
+    *["not the one that", "has changed since", "the encrypted directory"],
 ]
 KINDS = {"getdents64", "recvmsg", "getsockname", "openat", "FileSteps", "SampleClock", "Stream"}
 

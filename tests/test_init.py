@@ -29,7 +29,7 @@ def test_two_steps_lead_from_a_command_to_a_signed_enclave(project):
     assert 'the plain files: "logs", "output"' in result.stderr.split("The host can still:")[1]
 
     assert project.signed_output() == result.stdout
-    assert b"secrets" not in (project / "data/db").read_bytes()
+    assert {b"secrets" in it.read_bytes() for it in (project / "data").iterdir()} == {False}
     project.write({"main.py": (project / "main.py").read_text().replace("output", "outpuT")})
     assert project.command("run", "app.img").status == 125
 

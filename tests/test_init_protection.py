@@ -277,6 +277,18 @@ def test_it_stops_at_a_variable_that_looks_like_a_secret(project):
         assert ("--pass-env" in result.stderr, "hunter2" in result.stderr) == (True, False)
 
 
+def test_a_fifo_that_only_the_run_uses_is_kept_from_the_host(project):
+    (project / "work").mkdir()
+    script = """
+        os.mkfifo("work/fifo")
+        if os.fork() == 0:
+            write("work/fifo", "text"), os._exit(0)
+        print(read("work/fifo")), os.wait(), os.unlink("work/fifo")
+    """
+    _, manifest = project.init(script)
+    assert (manifest["plain"], project.signed_output()) == ([], "text\n")
+
+
 def test_an_unused_encrypted_directory_is_a_warning(project):
     result, _ = project.init("write('used/a', '')", "--encrypt", "used", "--encrypt", "typo")
     assert 'warning: the run never used "typo",' in result.stderr

@@ -109,12 +109,24 @@ def test_crypt_replaces_nothing_and_names_each_failure(project, keys):
     project.write({"other.key": "ab" * 16, "phrase": "correct horse battery staple\n"})
     assert "another key" in failure("decrypt", "--key", "other.key", "data", "out")
     assert "it is text" in failure("decrypt", "--key", "phrase", "data", "out")
-    shutil.copy(project / "data/file", project / "data/copy")
     project.write({"data/plain": "x"})
     errors = failure("decrypt", "--key", "data.key", "data", "out")
-    assert "copy: it was changed, moved or damaged" in errors
     assert "plain: it is not encrypted" in errors
     assert harness.snapshot(project / "out") == harness.snapshot(project / "clear")
+
+
+def test_an_image_moves_its_data_from_one_key_to_the_next(project, keys, serving):
+    project.sign(encrypted=["own"])
+    project.output("write('own/file', 'once sealed')")
+    project.succeed("crypt", "keygen", "next.key")
+    files = {"data": "data.key", "next": "next.key"}
+    for previous, key in [("mrsigner", "data"), ("data", "next")]:
+        entry = {"path": "own", "key": key, "previous_key": previous}
+        release = {"mrenclave": project.sign(**keys | {"encrypted": [entry]})["mrenclave"], "keys": [*files]}
+        with serving(release, keys=files) as options:
+            project.output("", options=options)
+        assert project.succeed("crypt", "list", "--key", files[key], "own").endswith(" 11 file\n")
+    assert "another key" in project.command("crypt", "list", "--key", "data.key", "own").stderr
 
 
 def test_keys_go_only_to_the_listed_enclaves(project, keys, serving):
@@ -394,6 +406,5 @@ def test_the_example_runs(ratel, run, tmp_path):
         "4711",
         "door",
         "version 1 is refused its key",
-        "the service ends with 125: the encrypted file /app/data/secrets.db was changed, moved or "
-        "damaged",
+        "the service ends with 125: the encrypted directory /app/data was changed or damaged",
     ]

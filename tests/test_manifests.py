@@ -343,7 +343,7 @@ def test_an_image_signed_in_one_root_runs_in_another(project, tmp_path, in_names
         "10.0.0.2 neighbour",
     ]
     assert (root / "mnt/logs/file").read_text() == "public"
-    assert (root / "mnt/volume/file").read_bytes().startswith(b"RATELENC")
+    assert (root / "mnt/volume/ratel-root").read_bytes().startswith(b"RATELENC")
 
 
 def test_an_image_finds_its_files_from_anywhere(project, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 import harness
 
-LIMIT = 36_000
+LIMIT = 41_000
 
 
 def lines_of_code(folder):

@@ -68,7 +68,7 @@ def small_and_large(ratel: str, operation: str, amount: int) -> Prepare:
 
     def prepare(scratch: Scratch) -> Measure:
         def measure(count: int) -> Measure:
-            image = signed(scratch, ratel, scratch.compiled("volume"), "encrypted = ['data']")
+            image = signed(scratch, ratel, scratch.compiled("volume"), "encrypted = ['.']")
             once = Program([image, "0", operation, str(count)])
             run_once(scratch, once, Launcher(WITH, (ratel, "run")))
             if operation == "rename":
@@ -90,7 +90,7 @@ def postgresql(command: Command, folder: Path, client: Command) -> Iterator[None
             cwd=folder, stdout=log, stderr=log, start_new_session=True,
         )
     try:
-        while subprocess.call([POSTGRESQL / "pg_isready", "--quiet", *client]):
+        while subprocess.call([POSTGRESQL / "pg_isready", "--quiet", *client[:-1]]):
             if server.poll() is not None:
                 raise RunFailed((folder / "log").read_text()[-200:])
             time.sleep(0.1)
@@ -108,7 +108,7 @@ def pgbench(ratel: str) -> Prepare:
             raise RunFailed("PostgreSQL 15 is not installed")
         folder, port = scratch.directory / "postgresql", str(free_port())
         folder.mkdir(), folder.chmod(0o777), scratch.directory.chmod(0o711)
-        own, client = shutil.copy(ratel, folder / "ratel"), ["-h127.0.0.1", f"-p{port}", "-Upostgres"]
+        own, client = shutil.copy(ratel, folder / "ratel"), ["-h127.0.0.1", f"-p{port}", "-Upostgres", "postgres"]
 
         def start(data: str) -> Command:
             first = f"[ -e {data}/PG_VERSION ] || {POSTGRESQL}/initdb -A trust -U postgres {data}"

@@ -60,7 +60,7 @@ start "${run[@]}" 1.img
 ask door 4711
 ask door
 stop "$server"
-grep -q 4711 data/secrets.db || echo "the host finds no 4711"
+grep -rq 4711 data || echo "the host finds no 4711"
 
 echo "# Version 2 reads the same database, and version 1 is retired."
 cp "$example/service_2.py" code
@@ -75,5 +75,6 @@ refusal=$("${run[@]}" 1.img 2>&1) || true
 [[ $refusal == *"is below 2"* ]] && echo "version 1 is refused its key"
 
 echo "# The host changes the database."
-printf 'changed!' | dd of=data/secrets.db bs=1 seek=1000 conv=notrunc status=none
-ask door &>/dev/null || wait "$server" || echo "the service ends with $?: $(grep -o 'the encrypted file.*' log)"
+stop "$server"
+head -c 1M /dev/urandom | dd of=data/ratel-000001 conv=notrunc status=none
+"${run[@]}" 2.img &>log || echo "the service ends with $?: $(grep -o 'the encrypted directory.*' log)"

@@ -179,10 +179,9 @@ pub mod defence {
     pub const SIGNAL_SENDERS: u32 = 0x800_0000;
     pub const LOCKS: u32 = 0x1000_0000;
     pub const KEPT_PORTS: u32 = 0x2000_0000;
-    pub const EPOCHS: u32 = 0x4000_0000;
     pub const PAGE_REMOVAL: u32 = 0x8000_0000;
 
-    pub const NAMES: [(&str, u32); 30] = [
+    pub const NAMES: [(&str, u32); 29] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -211,7 +210,6 @@ pub mod defence {
         ("signal-senders", SIGNAL_SENDERS),
         ("locks", LOCKS),
         ("kept-ports", KEPT_PORTS),
-        ("epochs", EPOCHS),
         ("page-removal", PAGE_REMOVAL),
     ];
 }

@@ -180,6 +180,19 @@ fn apply_to_file(request: &mut Request, fd: &Descriptor) -> SysResult {
     match request.op {
         _ if needs_open_file && fd.is_path_only() => Err(Errno::EBADF.into()),
         FileOp::Truncate { .. } if !fd.allows(true) => Err(Errno::EINVAL.into()),
+        // The host's own link would lead to Ratel's file.
+        FileOp::ReadLink { .. }
+            if fd.is_path_only()
+                && request.cx().run().is_signed()
+                && let Some(Ok(link)) = fd
+                    .open
+                    .path
+                    .clone()
+                    .map(|path| request.cx().resolve(AT_FDCWD, path, false))
+                && link.file_system.is_magic_link(&link) =>
+        {
+            link.file_system.apply(request, &link)
+        }
         _ => fd.file().apply(request, fd),
     }
 }

@@ -47,7 +47,13 @@ impl PendingUses {
         let makes_node =
             matches!(op, Some(FileOp::MakeNode(_))) || call.number == libc::SYS_bind as u64;
         for (kind, path) in intended_uses {
-            if !matches!(kind, Use::Write | Use::Rename) {
+            if path.symlink_metadata().is_err()
+                && path.ancestors().skip(1).any(|top| top.join(ratel_volume::ROOT_NAME).is_file())
+            {
+                // The volume may have this name, and a new file would lie beside it in the clear.
+                watcher.send(Use::Overwrite, path.clone());
+                abort::end_process(host, RATEL_FAILED, "");
+            } else if !matches!(kind, Use::Write | Use::Rename) {
                 pending.if_missing.push((Use::Miss, path.clone()));
             } else if !path.exists() && !path.is_symlink() {
                 pending.if_done.push((Use::Make, path.clone()));

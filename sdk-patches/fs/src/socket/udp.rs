@@ -30,15 +30,21 @@ pub struct UdpSocket {
     peer: Mutex<Option<u16>>,
     /// Whether that is known to be the run's.
     is_peer_inside: AtomicBool,
+    /// Whether the kernel would join or split what it sends, after which nothing would open.
+    regroups: AtomicBool,
 }
+
+const UDP_CORK: u32 = 1;
+const UDP_SEGMENT: u32 = 103;
 
 impl Save for UdpSocket {
     fn save(&self, to: &mut Saver) {
         to.put(&self.peer);
+        to.put(&self.regroups.load(SeqCst));
     }
 
     fn load(from: &mut Loader) -> Self {
-        Self { peer: from.get(), ..Self::default() }
+        Self { peer: from.get(), regroups: from.get::<bool>().into(), ..Self::default() }
     }
 }
 
@@ -69,6 +75,11 @@ fn seal(cx: &Caller, from: &mut Transfer) -> Result<Vec<u8>, Errno> {
     Ok(sealed)
 }
 
+/// Linux gives EIO for a device that cannot segment, and programs then do without.
+fn regrouping() -> Failure {
+    unsupported(Errno::EIO, "corking or segmenting UDP within a run")
+}
+
 fn open(cx: &Caller, sealed: &[u8]) -> Option<Vec<u8>> {
     let (nonce, rest) = Nonce::read_from_prefix(sealed).ok()?;
     let mut record = Vec::from(rest);
@@ -87,6 +98,10 @@ fn deliver(to: &mut Transfer, bytes: &[u8]) -> Result<u64, Errno> {
 impl UdpSocket {
     pub fn opened() -> Arc<OpenFile> {
         OpenFile::new(Arc::new(Self::default()), None, O_RDWR)
+    }
+
+    fn seal(&self, cx: &Caller, from: &mut Transfer) -> Result<Vec<u8>, Failure> {
+        if self.regroups.load(SeqCst) { Err(regrouping()) } else { Ok(seal(cx, from)?) }
     }
 
     fn has_peer_inside(&self, cx: &Caller) -> bool {
@@ -121,12 +136,16 @@ impl UdpSocket {
         };
         if !is_inside {
             return host_call.forward_on_placeholders(call);
-        } else if flags & MSG_MORE != 0 {
-            return Err(unsupported(Errno::EOPNOTSUPP, "MSG_MORE"));
         }
         let from = &mut transfer(cx, call, &header, flags)?;
         let (length, control) = (from.remaining() as u64, header.control(cx)?);
-        let message = Message { name, control, bytes: seal(cx, from)?, flags: 0 };
+        let segments = [IPPROTO_UDP as u32, UDP_SEGMENT];
+        if flags & MSG_MORE != 0
+            || control.as_chunks::<8>().0.iter().any(|it| it == segments.as_bytes())
+        {
+            return Err(regrouping());
+        }
+        let message = Message { name, control, bytes: self.seal(cx, from)?, flags: 0 };
         message.pass(host_call, [__NR_sendmsg, call.args[0] as u32, flags]).map(|_| length)
     }
 
@@ -166,6 +185,7 @@ impl UdpSocket {
                 each(host_call, call, |it, one| self.serve(it, one).expect("it moves a message"))
             }
             __NR_bind | __NR_connect => self.bind_or_connect(host_call, call),
+            __NR_setsockopt => self.set_option(host_call, call),
             __NR_getsockname => Self::give_name(&host_call.cx, call).map_err(Failure::from),
             _ => return None,
         })
@@ -187,6 +207,22 @@ impl UdpSocket {
         new.filter(|_| outcome.is_err())
             .inspect(|port| cx.link().tell(OwnUdpPort { port: *port, from_now_on: Some(false) }));
         outcome
+    }
+
+    fn set_option(&self, host_call: &mut HostCall, call: &Call) -> SysResult {
+        let (cx, [fd, level, option, ..]) = (&host_call.cx.clone(), call.args.map(|it| it as u32));
+        if level == IPPROTO_UDP as u32 && matches!(option, UDP_CORK | UDP_SEGMENT) {
+            self.regroups.fetch_or(cx.memory.read_value::<u32>(call.args[3])? != 0, SeqCst);
+        } else if level == SOL_SOCKET && matches!(option, SO_ATTACH_FILTER | SO_ATTACH_BPF) {
+            // It would judge ciphertext. A socket that has not chosen a loopback address is for outsiders.
+            let own = address::of_host(cx, __NR_getsockname, fd as i32)?;
+            let host = own.get(if address::family(&own) == Some(AF_INET) { 4..8 } else { 8..24 });
+            if local_port(&own).is_some() && host.is_some_and(|it| it.iter().any(|byte| *byte != 0))
+            {
+                return Err(unsupported(Errno::EOPNOTSUPP, "a filter on a loopback UDP socket"));
+            }
+        }
+        host_call.forward_on_placeholders(call)
     }
 
     fn give_name(cx: &Caller, call: &Call) -> Result<u64, Errno> {
@@ -221,7 +257,7 @@ impl File for UdpSocket {
             return HostFile.write(cx, fd, from);
         }
         let length = from.remaining() as u64;
-        HostFile.write(cx, fd, &mut Transfer::from_kernel(seal(cx, from)?)).map(|_| length)
+        HostFile.write(cx, fd, &mut Transfer::from_kernel(self.seal(cx, from)?)).map(|_| length)
     }
 
     fn can_splice(&self) -> bool {

@@ -235,6 +235,20 @@ impl File for VolumeFile {
         })?)
     }
 
+    fn reserve(
+        &self,
+        cx: &Caller,
+        fd: &Descriptor,
+        at: Option<u64>,
+        length: usize,
+    ) -> Result<(), Errno> {
+        let start = at.unwrap_or_else(|| fd.open.position(cx.host));
+        if start >= cx.size_limit() {
+            return Err(cx.too_large());
+        }
+        self.reshape(cx, Shape::Allocate(start..start + length as u64, false))
+    }
+
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         cx.memory.space.write_back_copies(self.key());
         let flags = fd.open.flags();

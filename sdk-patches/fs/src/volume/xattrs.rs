@@ -21,7 +21,12 @@ pub fn serve(request: &Request, at: Location) -> SysResult {
             return Err(Errno::EINVAL.into());
         }
         __NR_getxattrat | __NR_setxattrat => {
+            let mut unknown = vec![0; f.min(4096) as usize - size_of::<xattr_args>()];
             let [buffer, rest]: [u64; 2] = cx.memory.read_value(e)?;
+            cx.memory.read(e + size_of::<xattr_args>() as u64, &mut unknown)?;
+            if f > 4096 || unknown.iter().any(|byte| *byte != 0) {
+                return Err(Errno::E2BIG.into());
+            }
             [d, buffer, rest & u64::from(u32::MAX), rest >> 32]
         }
         _ if request.op == FileOp::ListAttributes => [0, b, c, 0],
