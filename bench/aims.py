@@ -224,7 +224,10 @@ def volume_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
         return Bound(share_of_rate, limit, "{:.2f} of the rate without", at_least=True)
 
     small, large = map(operations.in_units, (volumes.SMALL, volumes.LARGE))
-    rate, start = Bound(gibibytes, 1.5, "{:.2f} GiB/s", at_least=True), Bound(added_milliseconds, 100, "{:+.1f} ms")
+    rate, start = (
+        Bound(gibibytes, 1.5, "{:.2f} GiB/s", at_least=True),
+        Bound(added_milliseconds, 100, "{:+.1f} ms"),
+    )
     for group, workload, bound in [
         (volumes.ENCRYPTED, f"random read, {small}", share(0.8)),
         (volumes.ENCRYPTED, f"random write, {small}", share(0.5)),

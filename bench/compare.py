@@ -76,7 +76,9 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
 
 def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
     others = (
-        row for group in (volumes, manifests, processes, policies, profiling) for row in group.rows(ratel)
+        row
+        for group in (volumes, manifests, processes, policies, profiling)
+        for row in group.rows(ratel)
     )
     return [*defences.rows(ratel, test_build), *others]
 

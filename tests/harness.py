@@ -3,9 +3,9 @@
 import hashlib
 import os
 import re
+import socket
 import stat
 import struct
-import socket
 import subprocess
 import time
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A loss of power, for a host that has kept what was flushed: `RATEL_TEST_HOST=flushed=DIRECTORY`."""
+"""A loss of power, after a run with `RATEL_TEST_HOST=flushed=DIRECTORY`."""
 
 SECTOR = 512
 

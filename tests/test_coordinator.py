@@ -104,7 +104,9 @@ def test_the_host_finds_no_secret_in_what_a_child_sends(project, sign_without, d
 
 
 @both_ways
-def test_the_host_finds_no_secret_in_a_datagram_for_the_runs_own_port(project, sign_without, defended):
+def test_the_host_finds_no_secret_in_a_datagram_for_the_runs_own_port(
+    project, sign_without, defended
+):
     sign_without("stream-cipher", defended)
     text = """
         server, client = (socket.socket(type=socket.SOCK_DGRAM) for _ in range(2))

@@ -1,10 +1,9 @@
 """`ratel keyserver`, `ratel crypt` and RA-TLS."""
 
-import contextlib
+import functools
 import hashlib
 import json
 import os
-import shutil
 import signal
 import socket
 import ssl
@@ -12,8 +11,10 @@ import ssl
 import pytest
 
 import harness
+import key_server
 import services
 import signing
+from key_server import running_server
 
 pytestmark = pytest.mark.simulator
 
@@ -32,35 +33,9 @@ def keys(project):
     return {"encrypted": [{"path": "data", "key": "data"}], "key_server": server}
 
 
-def rules_text(release, **keys):
-    rules = {"private_key": "keyserver-key.pem", "keys": {"data": "data.key"}}
-    rules["release"] = [{"keys": ["data"], "allow_simulated": True} | release]
-    return signing.manifest_text(rules | keys)
-
-
-@contextlib.contextmanager
-def running_server(project, stdin=""):
-    """Gives the process, and the options with which an image reaches it."""
-    with project.start([project.ratel, "keyserver", "--listen", "127.0.0.1:0"]) as server:
-        try:
-            server.stdin.write(stdin)
-            server.stdin.close()
-            first = server.stderr.readline()
-            assert "listening on" in first, first + server.stderr.read()
-            yield server, ["--key-server", first.split()[-1]]
-        finally:
-            server.kill()
-
-
 @pytest.fixture
 def serving(project):
-    @contextlib.contextmanager
-    def serving(release, **keys):
-        project.write({"keyserver.toml": rules_text(release, **keys)})
-        with running_server(project) as (_, options):
-            yield options
-
-    return serving
+    return functools.partial(key_server.serving, project)
 
 
 def refusal(project, options, **how):
@@ -122,7 +97,10 @@ def test_an_image_moves_its_data_from_one_key_to_the_next(project, keys, serving
     files = {"data": "data.key", "next": "next.key"}
     for previous, key in [("mrsigner", "data"), ("data", "next")]:
         entry = {"path": "own", "key": key, "previous_key": previous}
-        release = {"mrenclave": project.sign(**keys | {"encrypted": [entry]})["mrenclave"], "keys": [*files]}
+        release = {
+            "mrenclave": project.sign(**keys | {"encrypted": [entry]})["mrenclave"],
+            "keys": [*files],
+        }
         with serving(release, keys=files) as options:
             project.output("", options=options)
         assert project.succeed("crypt", "list", "--key", files[key], "own").endswith(" 11 file\n")

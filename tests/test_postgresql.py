@@ -1,4 +1,4 @@
-"""Debian's PostgreSQL as an image from `init` and `sign`, with its data in an encrypted directory."""
+"""Debian's PostgreSQL as an image from `init` and `sign`, with an encrypted directory."""
 
 import os
 import random
@@ -21,21 +21,34 @@ exec {TOOLS}/postgres -D data -k '' -h 127.0.0.1 -p "$PGPORT"
 """
 # Only the server ever has this row, so the host cannot have seen it on a socket.
 ROW = "qx7-card-number"
-SUMS = """select (select sum(abalance) from pgbench_accounts), (select sum(bbalance) from pgbench_branches),
+SUMS = """select (select sum(abalance) from pgbench_accounts),
+    (select sum(bbalance) from pgbench_branches),
     (select sum(tbalance) from pgbench_tellers), sum(delta), count(*) from pgbench_history"""
 
 
 @pytest.mark.full
 @pytest.mark.simulator
 @pytest.mark.timeout(900)
-def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(ratel_test_build, environment):
-    client = {"PGHOST": "127.0.0.1", "PGPORT": str(harness.free_port()), "PGUSER": "app", "PGDATABASE": "postgres"}
-    with job_runners(ratel_test_build, environment | client, ordinary_user=True) as runners, runners.native() as runner:
+def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(
+    ratel_test_build, environment
+):
+    client = {
+        "PGHOST": "127.0.0.1",
+        "PGPORT": str(harness.free_port()),
+        "PGUSER": "app",
+        "PGDATABASE": "postgres",
+    }
+    with (
+        job_runners(ratel_test_build, environment | client, ordinary_user=True) as runners,
+        runners.native() as runner,
+    ):
         ratel, top = runners.ratel, runner.directory
 
         def start(*words, **how):
             server = runner.start([ratel, *words], **how)
-            harness.wait_until(lambda: "ready to accept" in server.output() or server.poll() is not None, 300)
+            harness.wait_until(
+                lambda: "ready to accept" in server.output() or server.poll() is not None, 300
+            )
             assert server.poll() is None, server.output()
             return server
 
@@ -44,8 +57,12 @@ def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(ratel_
 
         def fill():
             runner.run([TOOLS / "pgbench", "--initialize", "--quiet"], 300)
-            ask(f"create table cards as select reverse('{ROW[::-1]}') from generate_series(1, 9999)")
-            assert ask("set work_mem = 64; select count(*) from (select * from cards order by 1) x").endswith("9999\n")
+            ask(
+                f"create table cards as select reverse('{ROW[::-1]}') from generate_series(1, 9999)"
+            )
+            assert ask(
+                "set work_mem = 64; select count(*) from (select * from cards order by 1) x"
+            ).endswith("9999\n")
 
         server = start("init", "--encrypt=data", "--pass-env=PGPORT", "--", "sh", "-ec", START)
         fill()
@@ -81,6 +98,8 @@ def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(ratel_
             # Each client may have had a commit whose answer it never got.
             assert (len(set(sums)), committed <= count <= committed + 4) == (1, True)
             committed = count
-        assert ask("select count(*), min(md5(reverse)) = max(md5(reverse)) from cards") == "9999|t\n"
+        assert (
+            ask("select count(*), min(md5(reverse)) = max(md5(reverse)) from cards") == "9999|t\n"
+        )
         server.send_signal(signal.SIGINT)
         assert "database system is shut down" in runner.finish(server)

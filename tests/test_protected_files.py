@@ -3,8 +3,6 @@
 import resource
 
 
-
-
 def test_a_position_is_shared_with_a_child(project):
     project.write({"lines": "check!\npay\n"})
     project.sign(trusted=["lines"])

@@ -7,7 +7,6 @@ import http.client
 import random
 import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 

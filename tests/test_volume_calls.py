@@ -28,7 +28,9 @@ def same_as_linux(project):
             native = project.run_anything([signing.PYTHON, *arguments], cwd=top)
         inside = project.command("run", "app.img", *arguments)
         assert (native.status, native.stderr, inside.stderr) == (0, "", "")
-        for ours, linuxs in zip(inside.stdout.splitlines(), native.stdout.splitlines(), strict=False):
+        for ours, linuxs in zip(
+            inside.stdout.splitlines(), native.stdout.splitlines(), strict=False
+        ):
             assert ours == linuxs
         assert (inside.status, inside.stdout) == (0, native.stdout)
         return native.stdout
@@ -39,7 +41,9 @@ def same_as_linux(project):
 @pytest.fixture
 def script_as_on_linux(project, same_as_linux):
     prelude = "import ctypes, fcntl, mmap, select, signal, socket, struct, time\nos.chdir('box')\n"
-    return lambda text, **keys: same_as_linux(project.script(prelude + textwrap.dedent(text)), **keys)
+    return lambda text, **keys: same_as_linux(
+        project.script(prelude + textwrap.dedent(text)), **keys
+    )
 
 
 @pytest.mark.parametrize("seed", range(1, 20))
@@ -57,7 +61,10 @@ def test_the_rights_of_other_users(script_as_on_linux):
     script_as_on_linux("""
         os.umask(0), os.chmod(".", 0o777)
         for name, mode in dict(closed=0o700, sticky=0o1777, shared=0o2777, listed=0o744).items():
-            os.mkdir(name), write(name + "/roots", "text"), os.chown(name, 0, 77), os.chmod(name, mode)
+            os.mkdir(name)
+            write(name + "/roots", "text")
+            os.chown(name, 0, 77)
+            os.chmod(name, mode)
         for name, mode in dict(secret=0o600, ours=0o060, privileged=0o6777).items():
             write(name, "text"), os.chown(name, 0, 55), os.chmod(name, mode)
         os.setxattr("ours", "trusted.a", b"1"), os.setxattr("ours", "user.a", b"2")
@@ -65,17 +72,43 @@ def test_the_rights_of_other_users(script_as_on_linux):
         def facts(path):
             found = os.lstat(path)
             return oct(found.st_mode), found.st_uid, found.st_gid
-        for path in ["closed/roots", "listed/roots", "secret", "ours", "sticky/roots", "privileged"]:
-            print(path, read(path), write(path, "new"), os.access(path, os.W_OK), attempt(facts, path))
-            print(attempt(os.chmod, path, 0o777), attempt(os.utime, path), attempt(os.utime, path, (1, 2)))
-            print(attempt(os.chown, path, 1000, -1), attempt(os.listxattr, path), attempt(os.unlink, path))
+        for path in [
+            "closed/roots",
+            "listed/roots",
+            "secret",
+            "ours",
+            "sticky/roots",
+            "privileged",
+        ]:
+            print(
+                path, read(path), write(path, "new"), os.access(path, os.W_OK), attempt(facts, path)
+            )
+            print(
+                attempt(os.chmod, path, 0o777),
+                attempt(os.utime, path),
+                attempt(os.utime, path, (1, 2)),
+            )
+            print(
+                attempt(os.chown, path, 1000, -1),
+                attempt(os.listxattr, path),
+                attempt(os.unlink, path),
+            )
         print(attempt(os.listdir, "closed"), os.listdir("listed"), attempt(os.chdir, "listed"))
-        print(attempt(os.rename, "sticky/roots", "mine"), attempt(os.rename, "closed", "shared/closed"))
-        os.mkdir("shared/own"), write("shared/file", ""), print(facts("shared/own"), facts("shared/file"))
+        print(
+            attempt(os.rename, "sticky/roots", "mine"),
+            attempt(os.rename, "closed", "shared/closed"),
+        )
+        os.mkdir("shared/own")
+        write("shared/file", "")
+        print(facts("shared/own"), facts("shared/file"))
         for group in [55, 77, 56]:
-            print(attempt(os.chown, "shared/file", -1, group), attempt(os.chmod, "shared/file", 0o2755))
+            print(
+                attempt(os.chown, "shared/file", -1, group),
+                attempt(os.chmod, "shared/file", 0o2755),
+            )
         for mask in [0o222, 0o477]:
-            os.umask(mask), print(os.write(os.open(str(mask), os.O_CREAT | os.O_WRONLY), bytes(20 << 20)))
+            os.umask(mask)
+            print(os.write(os.open(str(mask), os.O_CREAT | os.O_WRONLY), bytes(20 << 20)))
             print(facts(str(mask)), attempt(os.open, str(mask), os.O_RDWR))
     """)
 
@@ -86,7 +119,12 @@ def test_times_change_only_when_they_should(script_as_on_linux):
         def moved(label, action, path="folder/a"):
             os.utime(path, (1000, 2000)), (before := os.stat(path)), time.sleep(0.02), action()
             now = os.stat(path)
-            print(label, now.st_atime != 1000, now.st_mtime != 2000, now.st_ctime_ns != before.st_ctime_ns)
+            print(
+                label,
+                now.st_atime != 1000,
+                now.st_mtime != 2000,
+                now.st_ctime_ns != before.st_ctime_ns,
+            )
         fd = os.open("folder/a", os.O_RDWR)
         moved("stat", lambda: os.fstat(fd))
         moved("read", lambda: os.pread(fd, 1, 0))
@@ -109,21 +147,40 @@ def test_inotify(script_as_on_linux, kind):
         """
         libc = ctypes.CDLL(None)
         os.mkdir("folder"), write("folder/old", ""), (watcher := libc.inotify_init())
-        print([libc.inotify_add_watch(watcher, it, 0xFFF) for it in [b"folder", b"folder/old", b"folder"]])
+        print(
+            [
+                libc.inotify_add_watch(watcher, it, 0xFFF)
+                for it in [b"folder", b"folder/old", b"folder"]
+            ]
+        )
         def drain():
             cookies = {0: 0}
             while select.select([watcher], [], [], 0)[0]:
                 queued = os.read(watcher, 40)
                 while queued:
                     watch, mask, cookie, length = struct.unpack_from("iIII", queued)
-                    print(watch, hex(mask), cookies.setdefault(cookie, len(cookies)), queued[16:][:length])
+                    print(
+                        watch,
+                        hex(mask),
+                        cookies.setdefault(cookie, len(cookies)),
+                        queued[16:][:length],
+                    )
                     queued = queued[16 + length :]
         if os.fork() == 0:
-            time.sleep(0.1), write("folder/new", "text"), read("folder/new"), os.chmod("folder/old", 0o600)
-            os.rename("folder/old", "folder/moved"), os.mkdir("folder/a"), os.rmdir("folder/a"), os._exit(0)
+            time.sleep(0.1)
+            write("folder/new", "text")
+            read("folder/new")
+            os.chmod("folder/old", 0o600)
+            os.rename("folder/old", "folder/moved")
+            os.mkdir("folder/a")
+            os.rmdir("folder/a")
+            os._exit(0)
         print(attempt(os.read, watcher, 8), os.read(watcher, 32)), os.wait(), drain()
         os.unlink("folder/moved"), drain(), print(libc.inotify_rm_watch(watcher, 1)), drain()
-        print(libc.inotify_rm_watch(watcher, 1), libc.inotify_add_watch(watcher, b"folder", 0x80000200))
+        print(
+            libc.inotify_rm_watch(watcher, 1),
+            libc.inotify_add_watch(watcher, b"folder", 0x80000200),
+        )
         os.unlink("folder/new"), os.rmdir("folder"), drain()
         """,
         kind=kind,
@@ -148,7 +205,8 @@ def test_one_inotify_instance_watches_plain_and_encrypted_files(project):
 
 def test_a_lease_is_broken_with_a_signal(script_as_on_linux):
     script_as_on_linux("""
-        write("file", "text"), signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO, signal.SIGUSR1])
+        write("file", "text")
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO, signal.SIGUSR1])
         fd, other = (os.open("file", os.O_RDONLY) for _ in range(2))
         lease = lambda kind: attempt(fcntl.fcntl, fd, fcntl.F_SETLEASE, kind)
         print(lease(fcntl.F_WRLCK), lease(fcntl.F_UNLCK), os.close(other), lease(fcntl.F_WRLCK))
@@ -186,22 +244,35 @@ def test_fifos_sockets_holes_and_limits(script_as_on_linux, kind):
     script_as_on_linux(
         """
         import resource
-        os.mkdir("old"), os.mkfifo("old/fifo", 0o640), (server := socket.socket(socket.AF_UNIX)).bind("old/socket")
+        os.mkdir("old")
+        os.mkfifo("old/fifo", 0o640)
+        (server := socket.socket(socket.AF_UNIX)).bind("old/socket")
         server.listen(), os.rename("old", "new")
         if os.fork() == 0:
-            write("new/fifo", "by fifo"), (client := socket.socket(socket.AF_UNIX)).connect("new/socket")
+            write("new/fifo", "by fifo")
+            (client := socket.socket(socket.AF_UNIX)).connect("new/socket")
             client.send(b"by socket"), os._exit(0)
         with open("new/fifo") as fifo:
             print(fifo.read(), os.fstat(fifo.fileno()).st_ino == os.stat("new/fifo").st_ino)
         print(server.accept()[0].recv(99), os.wait()[1], oct(os.stat("new/fifo").st_mode))
         fd = os.open("n" * 255, os.O_RDWR | os.O_CREAT)
         [os.pwrite(fd, b"x" * 4096, it << 20) for it in (1, 5000)], os.ftruncate(fd, 6000 << 20)
-        print([attempt(os.lseek, fd, it << 20, how) for it in (0, 1, 2, 5000, 5001, 6000) for how in (3, 4)])
-        print(os.fstat(fd).st_blocks, [os.link("n" * 255, str(it)) for it in range(300)].count(None))
+        print(
+            [
+                attempt(os.lseek, fd, it << 20, how)
+                for it in (0, 1, 2, 5000, 5001, 6000)
+                for how in (3, 4)
+            ]
+        )
+        print(
+            os.fstat(fd).st_blocks, [os.link("n" * 255, str(it)) for it in range(300)].count(None)
+        )
         signal.signal(signal.SIGXFSZ, lambda *_: print("SIGXFSZ"))
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
         fd = os.open("limited", os.O_RDWR | os.O_CREAT)
-        print([attempt(os.write, fd, bytes(4096)) for _ in range(3)], attempt(os.ftruncate, fd, 5001))
+        print(
+            [attempt(os.write, fd, bytes(4096)) for _ in range(3)], attempt(os.ftruncate, fd, 5001)
+        )
         """,
         kind=kind,
     )
@@ -237,16 +308,27 @@ def test_sqlite_keeps_a_write_ahead_log_from_several_processes(script_as_on_linu
         import sqlite3
         def connect():
             database = sqlite3.connect("bank", timeout=100, isolation_level=None)
-            return database.executescript("pragma mmap_size = 9999999; pragma wal_autocheckpoint = 20")
-        connect().executescript("pragma journal_mode = wal; create table ledger(amount)").connection.close()
+            return database.executescript(
+                "pragma mmap_size = 9999999; pragma wal_autocheckpoint = 20"
+            )
+        connect().executescript(
+            "pragma journal_mode = wal; create table ledger(amount)"
+        ).connection.close()
         for _ in range(3):
             if os.fork() == 0:
                 ask = connect().execute
-                [ask("insert into ledger select ifnull(max(amount), 0) + 1 from ledger") for _ in range(60)]
+                [
+                    ask("insert into ledger select ifnull(max(amount), 0) + 1 from ledger")
+                    for _ in range(60)
+                ]
                 os._exit(0)
         print([os.wait()[1] for _ in range(3)])
         ask = connect().execute
-        print(*ask("select sum(amount) from ledger"), *ask("pragma integrity_check"), *ask("pragma journal_mode"))
+        print(
+            *ask("select sum(amount) from ledger"),
+            *ask("pragma integrity_check"),
+            *ask("pragma journal_mode"),
+        )
     """)
 
 
@@ -322,5 +404,3 @@ def test_a_name_goes_to_the_right_file_while_another_process_replaces_it(project
         print(*seen)
     """
     assert project.output(script) == "text\n"
-
-

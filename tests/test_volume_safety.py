@@ -74,7 +74,9 @@ def test_each_change_to_the_hosts_files_ends_the_run(project):
     project.output(FILL, "b")
     right = {path: path.read_bytes() for path in [segment, root]}
     cases = [(segment, attack) for attack in ATTACKS.values()]
-    cases += [(root, attack) for attack in [lambda *_: None, lambda *_: b"", lambda data, _: data[1:]]]
+    cases += [
+        (root, attack) for attack in [lambda *_: None, lambda *_: b"", lambda data, _: data[1:]]
+    ]
     for target, attack in cases:
         project.write(right)
         changed = attack(right[target], older)
@@ -88,7 +90,10 @@ def test_each_change_to_the_hosts_files_ends_the_run(project):
 
 @both_ways
 def test_the_host_cannot_put_older_bytes_back_during_a_run(project, ratel_test_build, defended):
-    project.sign(encrypted=["data"], env=project.without(ratel_test_build, "" if defended else "volume-cipher"))
+    project.sign(
+        encrypted=["data"],
+        env=project.without(ratel_test_build, "" if defended else "volume-cipher"),
+    )
     script = """
         fd = os.open("data/balance", os.O_RDWR | os.O_CREAT)
         for letter in [b"a", b"b", b"c"]:
@@ -149,10 +154,11 @@ def test_a_kill_loses_no_finished_write(project, start_ratel, start):
     synced, delays = -1, random.Random(1)
     for _ in range(12):
         script = start + textwrap.dedent(WRITER).replace("os.fsync(fd)", "")
-        process = start_ratel([project / "app.img", *project.script(script), synced, 10**9], text=True)
+        process = start_ratel(
+            [project / "app.img", *project.script(script), synced, 10**9], text=True
+        )
         synced = last_line_before_a_kill(process, delays)
     project.output(WRITER, synced, 0)
-
 
 
 def test_a_loss_of_power_loses_nothing_that_was_synced(project, ratel_test_build, start_ratel):
@@ -163,7 +169,9 @@ def test_a_loss_of_power_loses_nothing_that_was_synced(project, ratel_test_build
     synced, chance, env = -1, random.Random(2), {"RATEL_TEST_HOST": f"flushed={flushed}"}
     for _ in range(8):
         argv = [project / "app.img", *project.script(script), synced, 10**9]
-        synced = last_line_before_a_kill(start_ratel(argv, test_build=True, env=env, text=True), chance)
+        synced = last_line_before_a_kill(
+            start_ratel(argv, test_build=True, env=env, text=True), chance
+        )
         lose_power(project / "data", flushed, chance)
     project.output(WRITER, synced, 0)
 
@@ -192,7 +200,12 @@ def on_small_disk(project, in_namespaces):
 
     def on_small_disk(*scripts, **keys):
         project.sign(encrypted=["data"], **keys)
-        runs = [shlex.join(map(str, [project.ratel, "run", "--backend=sim", "app.img", *project.script(it)])) for it in scripts]
+        runs = [
+            shlex.join(
+                map(str, [project.ratel, "run", "--backend=sim", "app.img", *project.script(it)])
+            )
+            for it in scripts
+        ]
         mount = "mkdir data && mount -t tmpfs -o size=2m none data"
         result = project.run_anything([*in_namespaces, "sh", "-c", " && ".join([mount, *runs])])
         assert (result.status, result.stderr) == (0, ""), result
@@ -240,11 +253,17 @@ def test_an_error_in_writing_a_mapping_back_reaches_fsync(on_small_disk, sgx):
 def test_a_second_run_waits_and_says_for_what(project):
     project.sign(encrypted=["data"])
     argv = [project.ratel, "run", "app.img"]
-    with project.start([*argv, *project.script("os.system('exit'), print(), write('data/a', input())")]) as first:
+    with project.start(
+        [*argv, *project.script("os.system('exit'), print(), write('data/a', input())")]
+    ) as first:
         first.stdout.readline()
-        second, third = (project.start([*argv, *project.script("print(read('data/a'))")]) for _ in range(2))
+        second, third = (
+            project.start([*argv, *project.script("print(read('data/a'))")]) for _ in range(2)
+        )
         for waiting in [second, third]:
-            assert "since it has the encrypted directory /app/data open" in waiting.stderr.readline()
+            assert (
+                "since it has the encrypted directory /app/data open" in waiting.stderr.readline()
+            )
         third.send_signal(signal.SIGINT)
         assert (third.communicate()[0], third.returncode) == ("", -signal.SIGINT)
         first.communicate("last words\n")
@@ -261,7 +280,9 @@ def test_any_number_of_runs_share_a_read_only_directory(project):
         mapping = mmap.mmap(os.open("data/model", os.O_RDONLY), 0, prot=mmap.PROT_READ)
         print(mapping[:], write("data/model", ""), attempt(os.unlink, "data/model")), input()
     """
-    runs = [project.start([project.ratel, "run", "app.img", *project.script(script)]) for _ in range(3)]
+    runs = [
+        project.start([project.ratel, "run", "app.img", *project.script(script)]) for _ in range(3)
+    ]
     assert {run.stdout.readline() for run in runs} == {"b'weights' EROFS EROFS\n"}
     assert {run.communicate("\n") for run in runs} == {("", "")}
     assert harness.snapshot(project / "data") == before
@@ -275,7 +296,12 @@ def test_a_copy_restores_a_small_change_is_small_and_freed_room_goes_back(projec
     project.output("os.pwrite(os.open('data/1', os.O_WRONLY), b'new', 5000)")
     sent = re.search(r"Literal data: ([\d,]+)", project.run_anything(rsync).stdout)[1]
     assert int(sent.replace(",", "")) < 200_000
-    subprocess.run("tar -C copy -c . | (rm -r data && mkdir data && tar -C data -x)", shell=True, cwd=project.directory, check=True)
+    subprocess.run(
+        "tar -C copy -c . | (rm -r data && mkdir data && tar -C data -x)",
+        shell=True,
+        cwd=project.directory,
+        check=True,
+    )
     script = """
         print(open("data/1", "rb").read()[5000:5003], len(os.listdir("data")))
         [os.unlink(f"data/{it}") for it in range(4)], print(), input()
@@ -301,7 +327,10 @@ def test_a_plain_file_in_an_encrypted_directory_is_named(project):
     project.write({"data/.gitkeep": "", "data/settings": "clear"})
     for _ in range(2):
         result = project.run("print(os.listdir('data'))")
-        assert (result.stdout, 'data/settings" lies in an encrypted' in result.stderr) == ("[]\n", True)
+        assert (result.stdout, 'data/settings" lies in an encrypted' in result.stderr) == (
+            "[]\n",
+            True,
+        )
     assert (project / "data/settings").read_text() == "clear"
 
 
@@ -328,7 +357,11 @@ def test_upgrades_lose_nothing(project):
     assert reading() == ("one", "")
     version(2)
     project.output("open('data/a', 'a').write('two')")
-    for other in [{"product_id": 6}, {"debug": True}, {"key": signing.new_key(project / "other.pem")}]:
+    for other in [
+        {"product_id": 6},
+        {"debug": True},
+        {"key": signing.new_key(project / "other.pem")},
+    ]:
         version(2, **other)
         assert is_refused("another signer, product or debug setting")
     version(1)
@@ -347,7 +380,6 @@ def test_a_directory_sealed_to_mrenclave_opens_only_in_that_enclave(project):
     assert project.output("print(read('data/a'))") == "mine\n"
     result = project.run("print(read('data/a'))", image="other.img")
     assert (result.status, "by another enclave" in result.stderr) == (125, True)
-
 
 
 def test_a_wrong_key_ends_the_run_before_the_program_starts(project):

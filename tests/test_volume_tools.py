@@ -1,6 +1,7 @@
 """`ratel crypt` on a volume, and directories in format 1, which `stored/` has a sample of."""
 
 import fcntl
+import itertools
 import os
 import random
 import shutil
@@ -10,7 +11,7 @@ import textwrap
 import pytest
 
 import harness
-from test_keyserver import serving  # noqa: F401
+from key_server import serving
 
 pytestmark = pytest.mark.simulator
 
@@ -23,14 +24,21 @@ d 0700         4096 folder/hollow
 CHECK = """
     import stat
     os.chdir("data")
-    print(sorted(os.listdir()), sorted(os.listdir("folder")), os.readlink("link"))
+    print(*sorted(os.listdir()), *sorted(os.listdir("folder")), os.readlink("link"))
     print(read("note") + read("link"), os.path.samefile("second", "folder/first"))
-    print([oct(stat.S_IMODE(os.stat(it).st_mode)) for it in ["empty", "folder/hollow", "folder/script"]])
-    print(read("journal") == "n" * 5000, read("holes").replace("\\0", ""), os.stat("pages").st_mtime)
+    print(
+        [
+            oct(stat.S_IMODE(os.stat(it).st_mode))
+            for it in ["empty", "folder/hollow", "folder/script"]
+        ]
+    )
+    print(
+        read("journal") == "n" * 5000, read("holes").replace("\\0", ""), os.stat("pages").st_mtime
+    )
     print(open("pages", "rb").read() == bytes(it % 251 for it in range(10000)))
 """
 WHOLE = """\
-['empty', 'folder', 'holes', 'journal', 'link', 'note', 'pages', 'second'] ['first', 'hollow', 'script'] folder/first
+empty folder holes journal link note pages second first hollow script folder/first
 from crypt
 two names
  True
@@ -47,13 +55,15 @@ def sample(project):
 
 
 @pytest.fixture
-def run_on_sample(project, sample, serving):  # noqa: F811
+def run_on_sample(project, sample):
     project.succeed("keyserver", "--new")
 
     def run_on_sample(script, env=None, **keys):
         server = {"address": "127.0.0.1:1", "certificate": "keyserver-certificate.pem"}
-        identity = project.sign(encrypted=[{"path": "data", "key": "data"} | keys], key_server=server)
-        with serving({"mrenclave": identity["mrenclave"]}) as options:
+        identity = project.sign(
+            encrypted=[{"path": "data", "key": "data"} | keys], key_server=server
+        )
+        with serving(project, {"mrenclave": identity["mrenclave"]}) as options:
             return project.run(script, options=options, env=env)
 
     return run_on_sample
@@ -116,7 +126,7 @@ def test_crypt_reads_both_formats_and_changes_the_key(project, sample):
     assert listing.startswith(LISTING)
     assert crypt(project, "check", "data").stdout == "data is whole: 11 names, format 1\n"
     keys = ["data.key", "second.key", "third.key"]
-    for old, new in zip(keys, keys[1:], strict=False):
+    for old, new in itertools.pairwise(keys):
         project.succeed("crypt", "keygen", new)
         assert crypt(project, "rekey", "--new-key", new, "data", key=old).status == 0
         assert crypt(project, "list", "data", key=new).stdout == listing

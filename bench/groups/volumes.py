@@ -41,7 +41,9 @@ def bandwidth(ratel: str, way: str, size: int, total: int = FILE_BYTES, forks: i
     def prepare(scratch: Scratch) -> Measure:
         def measure(kind: str) -> Measure:
             image = signed(scratch, ratel, scratch.compiled("files"), f"{kind} = ['.']")
-            return repeated(scratch, [image, way, *map(str, [size, total // size, forks])], 200, size)
+            return repeated(
+                scratch, [image, way, *map(str, [size, total // size, forks])], 200, size
+            )
 
         return either({WITHOUT: measure("plain"), WITH: measure("encrypted")})
 
@@ -52,11 +54,15 @@ def commits(ratel: str) -> Prepare:
     def prepare(scratch: Scratch) -> Measure:
         program = installed("sqlite3")
         libraries = re.findall(r"=> (\S+)", output_of("ldd", program).decode())
-        script = "create table if not exists t(a);" + "insert into t values(1);" * scratch.scaled(1000)
+        script = "create table if not exists t(a);" + "insert into t values(1);" * scratch.scaled(
+            1000
+        )
 
         def measure(kind: str) -> Measure:
             image = signed(scratch, ratel, program, f"{kind} = ['.']", *libraries)
-            return whole_run(scratch, Program([image, "-init", "/dev/null", "-bail", "t.db", script]))
+            return whole_run(
+                scratch, Program([image, "-init", "/dev/null", "-bail", "t.db", script])
+            )
 
         return either({WITHOUT: measure("plain"), WITH: measure("encrypted")})
 
@@ -87,7 +93,10 @@ def postgresql(command: Command, folder: Path, client: Command) -> Iterator[None
     with (folder / "log").open("wb") as log:
         server = subprocess.Popen(
             [*(as_user if os.geteuid() == 0 else []), "env", f"HOME={folder}", *command],
-            cwd=folder, stdout=log, stderr=log, start_new_session=True,
+            cwd=folder,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
     try:
         while subprocess.call([POSTGRESQL / "pg_isready", "--quiet", *client[:-1]]):
@@ -107,12 +116,21 @@ def pgbench(ratel: str) -> Prepare:
         if not POSTGRESQL.exists():
             raise RunFailed("PostgreSQL 15 is not installed")
         folder, port = scratch.directory / "postgresql", str(free_port())
-        folder.mkdir(), folder.chmod(0o777), scratch.directory.chmod(0o711)
-        own, client = shutil.copy(ratel, folder / "ratel"), ["-h127.0.0.1", f"-p{port}", "-Upostgres", "postgres"]
+        folder.mkdir()
+        folder.chmod(0o777)
+        scratch.directory.chmod(0o711)
+        own, client = (
+            shutil.copy(ratel, folder / "ratel"),
+            ["-h127.0.0.1", f"-p{port}", "-Upostgres", "postgres"],
+        )
 
         def start(data: str) -> Command:
             first = f"[ -e {data}/PG_VERSION ] || {POSTGRESQL}/initdb -A trust -U postgres {data}"
-            return ["sh", "-ec", f"{first}; exec {POSTGRESQL}/postgres -D {data} -k '' -p {port} -h 127.0.0.1"]
+            return [
+                "sh",
+                "-ec",
+                f"{first}; exec {POSTGRESQL}/postgres -D {data} -k '' -p {port} -h 127.0.0.1",
+            ]
 
         with postgresql([str(own), "init", "--encrypt=data", "--", *start("data")], folder, client):
             pass
@@ -145,7 +163,10 @@ def rows(ratel: Launcher) -> list[Row]:
         SHARED: bandwidth(command, "random-read", SMALL, forks=1),
     }
     return [
-        *(Row(f"{ENCRYPTED}: {name}", "MiB/s", prepare, 1, both) for name, prepare in rates.items()),
+        *(
+            Row(f"{ENCRYPTED}: {name}", "MiB/s", prepare, 1, both)
+            for name, prepare in rates.items()
+        ),
         Row(f"{ENCRYPTED}: {COMMITS}", "ms", commits(command), 1, both),
         Row(f"{ENCRYPTED}: {PGBENCH}", "requests/s", pgbench(command), 1, both),
         Row(f"{SCALE}: {RENAME}", "µs", small_and_large(command, "rename", 100_000), 1, both),

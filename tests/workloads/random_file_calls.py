@@ -112,7 +112,9 @@ def fallocate():
 
 
 def lock():
-    kind = choice.choice([fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_UN])
+    kind = choice.choice(
+        [fcntl.LOCK_SH | fcntl.LOCK_NB, fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_UN]
+    )
     if choice.random() < 0.5:
         return fcntl.flock(held(), kind)
     return fcntl.lockf(held(), kind, choice.randrange(3), choice.randrange(3))
@@ -182,7 +184,9 @@ OPERATIONS = {
     "getxattr": lambda: os.getxattr(name(), attribute()),
     "removexattr": lambda: os.removexattr(name(), attribute()),
     "listxattr": lambda: sorted(os.listxattr(held())),
-    "watch": lambda: call(libc.inotify_add_watch, watcher, choice.choice([TOP, name()]).encode(), IN_NAMES),
+    "watch": lambda: call(
+        libc.inotify_add_watch, watcher, choice.choice([TOP, name()]).encode(), IN_NAMES
+    ),
     "events": events,
 }
 

@@ -9,11 +9,13 @@ use serde::{Deserialize, Serialize};
 /// Odd, so that the files start at different slots.
 const STRIDE: u64 = 0x9e37_79b9;
 
+type Plaintext = (BlockKey, [u8; BLOCK]);
+
 #[derive(Default, Serialize, Deserialize)]
 pub struct Cache {
     capacity: usize,
     #[serde(skip)]
-    slots: Vec<Option<Box<(BlockKey, [u8; BLOCK])>>>,
+    slots: Vec<Option<Box<Plaintext>>>,
     /// The inode and the block at which the last read has ended.
     pub last_read: (u64, u64),
 }

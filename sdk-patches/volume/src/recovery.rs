@@ -86,7 +86,7 @@ impl Store {
         self.replay(end, segments)?;
         match self.read_log(flushed.clone(), end, Self::check_blocks) {
             Err(Error::Damaged) => self.replay(flushed.offset, segments)?,
-            outcome => drop(outcome?),
+            outcome => _ = outcome?,
         }
         let Some(space) = &mut self.space else { return Ok(()) };
         space.suspect(&mut self.tree, segments.iter().copied())?;

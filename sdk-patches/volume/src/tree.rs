@@ -57,7 +57,8 @@ enum Shape<L, C> {
     Branch(Vec<(Key, C)>),
 }
 
-type Items = Vec<(Key, ByteBuf)>;
+type Item = (Key, ByteBuf);
+type Items = Vec<Item>;
 type Node = Shape<Items, Child>;
 
 #[derive(Serialize, Deserialize)]
@@ -86,7 +87,7 @@ pub struct Tree {
     pub damage_count: Option<u64>,
 }
 
-fn item_size((_, value): &(Key, ByteBuf)) -> usize {
+fn item_size((_, value): &Item) -> usize {
     KEY_SIZE + value.len()
 }
 
@@ -292,7 +293,7 @@ impl Tree {
     }
 
     /// The items from this key on in its leaf, and the lowest key of the next leaf.
-    fn leaf_from(&mut self, key: Key) -> Result<(&[(Key, ByteBuf)], Option<Key>)> {
+    fn leaf_from(&mut self, key: Key) -> Result<(&[Item], Option<Key>)> {
         self.stay_small();
         let (mut child, mut next) = (&mut self.top, None);
         loop {

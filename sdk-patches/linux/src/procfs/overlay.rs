@@ -82,7 +82,11 @@ pub fn open(
     if path.follows {
         redirect::refuse_placeholder(task, &path.path)?;
     }
-    let at_link = if path.follows { AtLink::Follow } else { AtLink::Read };
+    let at_link = match resolved {
+        _ if path.follows => AtLink::Follow,
+        Some(_) => AtLink::Stop,
+        None => AtLink::Read,
+    };
     let has_contents = flags & (O_DIRECTORY | O_PATH) == 0;
     let (fd, may_be_elsewhere) =
         match (redirect::once(task, path.directory, &path.path, at_link)?, resolved) {
