@@ -247,8 +247,10 @@ def test_crypt_names_what_it_skips(command, tmp_path):
     assert (result.status, result.stderr.splitlines()) == (0, warnings)
     alone = command("crypt", "encrypt", "--key", "key", "top/socket", "other")
     assert "socket: it is a socket" in failed(alone)
-    succeeded(command("crypt", "decrypt", "--key", "key", "top/to", "top/to/to"))
-    assert (tmp_path / "top/to/to/deep/file").read_text() == "kept"
+    inside = command("crypt", "decrypt", "--key", "key", "top/to", "top/to/out")
+    assert "no place for plaintext" in failed(inside)
+    succeeded(command("crypt", "decrypt", "--key", "key", "top/to", "out"))
+    assert (tmp_path / "out/deep/file").read_text() == "kept"
 
 
 def limit_memory():

@@ -131,8 +131,7 @@ def test_the_example_finishes_a_request_and_keeps_its_counts(
             slow.sendall(b"GET / HTTP/1.0\r\n\r\n")
             assert slow.recv(100).startswith(b"HTTP/1.0 200")
         assert ending(container) == (0, "", "")
-    stored = [file.read_bytes() for file in (tmp_path / "data").iterdir()]
-    assert {contents[:8] for contents in stored} == {b"RATELENC"}
+    assert sorted(it.name for it in (tmp_path / "data").iterdir()) == ["ratel-000001", "ratel-root"]
 
 
 @pytest.mark.full

@@ -144,7 +144,7 @@ def test_public_memory_is_shared_with_other_processes(compile_c, start_ratel, sg
     ("options", "prot", "errno", "phrase"),
     [
         ([*PRIVATE, "--sgx", "1"], "PROT_WRITE", "EBUSY", "on SGX1, where the host could hide"),
-        (PRIVATE, "PROT_EXEC", "EPERM", "code in a file in memory"),
+        (PRIVATE, "PROT_EXEC", "EPERM", "code that can be changed"),
         ([], "PROT_EXEC", "EPERM", "executable public memory"),
     ],
 )

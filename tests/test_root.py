@@ -204,7 +204,7 @@ def test_init_trusts_the_whole_root_but_what_is_written(
     command = [ratel, "run", *harness.naming_backend(["moved/app"], environment)]
     assert run(command) == harness.Result(0, "inside given 2\n1 3 ENOENT\n", "")
     assert (moved / "root/run/pid").read_text() == "12"
-    assert b"abc" not in (moved / "root/run/secrets/key").read_bytes()
+    assert b"abc" not in (moved / "root/run/secrets/ratel-000001").read_bytes()
 
     (moved / "root/etc/passwd").unlink()
     (moved / "root/etc/passwd").write_text("forged\n")

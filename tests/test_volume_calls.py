@@ -113,6 +113,24 @@ def test_the_rights_of_other_users(script_as_on_linux):
     """)
 
 
+def test_a_slash_or_a_dot_at_the_end_of_a_path(script_as_on_linux):
+    script_as_on_linux("""
+        import shutil
+        names = ["file", "folder", "link", "dangling", "new"]
+        odd = [it + "/" for it in names] + ["folder/.", "folder/deep/.."]
+        cases = [
+            (call, path) for call in [os.unlink, os.rmdir, os.mkdir, os.mkfifo] for path in odd
+        ]
+        for call in [os.rename, os.link, os.symlink]:
+            cases += [(call, it, path) for it in ["file", "link", "other"] for path in odd]
+        for call, *paths in cases + [(os.rename, path, "moved") for path in odd]:
+            os.makedirs("top/folder/deep"), os.chdir("top"), os.mkdir("other"), write("file", "")
+            os.symlink("folder", "link"), os.symlink("nothing", "dangling")
+            print(call.__name__, paths, attempt(call, *paths), sorted(os.listdir()))
+            os.chdir(".."), shutil.rmtree("top")
+    """)
+
+
 def test_times_change_only_when_they_should(script_as_on_linux):
     script_as_on_linux("""
         os.mkdir("folder"), write("folder/a", "text")

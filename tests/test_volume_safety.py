@@ -264,8 +264,8 @@ def test_a_second_run_waits_and_says_for_what(project):
             assert (
                 "since it has the encrypted directory /app/data open" in waiting.stderr.readline()
             )
-        third.send_signal(signal.SIGINT)
-        assert (third.communicate()[0], third.returncode) == ("", -signal.SIGINT)
+        third.terminate()
+        assert (third.communicate()[0], third.returncode) == ("", -signal.SIGTERM)
         first.communicate("last words\n")
     assert (second.communicate()[0], second.returncode) == ("last words\n", 0)
 

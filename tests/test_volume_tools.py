@@ -5,7 +5,9 @@ import itertools
 import os
 import random
 import shutil
+import subprocess
 import tarfile
+import tempfile
 import textwrap
 
 import pytest
@@ -104,9 +106,36 @@ def test_a_file_that_format_1_cannot_read_is_kept_aside(project, run_on_sample):
     damaged = {name: (project / "data" / name).read_bytes() for name in ["pages", "folder/moved"]}
     result = run_on_sample("print(read('data/pages'), read('data/note'))")
     assert (result.status, result.stdout) == (0, "ENOENT from crypt\n\n")
+    assert "file /app/data/pages was changed or damaged" in result.stderr
+    assert "file /app/data/folder/moved was written at another path" in result.stderr
     for name, contents in damaged.items():
-        assert f"the encrypted file /app/data/{name} was changed or damaged" in result.stderr
         assert (project / "data/ratel-unreadable" / name).read_bytes() == contents
+
+
+def test_migration_refuses_another_top_and_a_name_that_it_needs(project, run_on_sample):
+    before = harness.snapshot(project / "data")
+    result = run_on_sample("", path="data/folder")
+    assert (result.status, "was written at another path" in result.stderr) == (125, True)
+    assert crypt(project, "encrypt", "data.key", "data/folder").status == 125
+    assert harness.snapshot(project / "data") == before
+    (project / "data/note").rename(project / "data/ratel-root")
+    assert 'which needs the name "' in run_on_sample("").stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it changes its user")
+@pytest.mark.parametrize("user", [0, 65534])
+def test_migration_leaves_the_files_to_their_owner(project, sample, user):
+    with tempfile.TemporaryDirectory() as top:
+        ratel = shutil.copy(project.ratel, top)
+        shutil.copytree(project.directory, top, dirs_exist_ok=True, copy_function=os.rename)
+        os.chmod(f"{top}/data/folder", 0o555)
+        subprocess.run(["chown", "-R", "65534:65534", top], check=True)
+        rekey = [ratel, "crypt", "rekey", "--key", "data.key", "--new-key", "data.key", "data"]
+        subprocess.run(rekey, cwd=top, user=user, check=True)
+        owners = {it.name: it.stat().st_uid for it in os.scandir(f"{top}/data")}
+        assert owners == {"ratel-root": 65534, "ratel-000001": 65534}
+        listing = crypt(project, "list", f"{top}/data", key=f"{top}/data.key").stdout
+        assert listing.startswith(LISTING.replace("0755", "0555"))
 
 
 def test_migration_refuses_while_an_old_image_has_the_directory_open(project, run_on_sample):
@@ -124,14 +153,14 @@ def test_migration_refuses_while_an_old_image_has_the_directory_open(project, ru
 def test_crypt_reads_both_formats_and_changes_the_key(project, sample):
     listing = crypt(project, "list", "data").stdout
     assert listing.startswith(LISTING)
-    assert crypt(project, "check", "data").stdout == "data is whole: 11 names, format 1\n"
+    assert crypt(project, "check", "data").stdout == "data is whole (format 1)\n"
     keys = ["data.key", "second.key", "third.key"]
     for old, new in itertools.pairwise(keys):
         project.succeed("crypt", "keygen", new)
         assert crypt(project, "rekey", "--new-key", new, "data", key=old).status == 0
         assert crypt(project, "list", "data", key=new).stdout == listing
         assert "another key" in crypt(project, "list", "data", key=old).stderr
-    assert "is whole: 11 names, generation" in crypt(project, "check", "data", key=new).stdout
+    assert "is whole (generation" in crypt(project, "check", "data", key=new).stdout
 
 
 def test_crypt_saves_what_it_can_of_a_damaged_volume(project):

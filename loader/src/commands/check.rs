@@ -4,7 +4,7 @@ use super::print;
 use crate::image::comparison::Comparison;
 use crate::image::image_file::ImageFile;
 use crate::keys::signing::{self, SigningKey};
-use crate::util::encrypted_directory::strays;
+use crate::util::encrypted_directory::{explain_stray, strays};
 use crate::util::failure::{Failure, say};
 use crate::util::file_kinds::is_ciphertext;
 use clap::Args;
@@ -112,9 +112,9 @@ fn of_encrypted_files(
     let (mut all, mut has_ciphertext) = (Vec::new(), false);
     let others = image.hints.places_on_host(base);
     for top in image.hints.encrypted_directories.iter().map(|host| base.join(host)) {
-        let message = "this lies in an encrypted directory, and the program cannot see it; add it with `ratel crypt encrypt`";
+        let message = |path: &Path| format!("this {}", explain_stray(path).join("; "));
         let strays = strays(&top, |path| others.iter().any(|other| other == path));
-        all.extend(strays.map(|path| difference("not-encrypted", &path, message)));
+        all.extend(strays.map(|path| difference("not-encrypted", &path, message(&path))));
         has_ciphertext |=
             WalkDir::new(&top).into_iter().flatten().any(|it| is_ciphertext(it.path()));
     }

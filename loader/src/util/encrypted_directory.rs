@@ -1,15 +1,37 @@
 //! What can be told of an encrypted directory without its key.
 
 use crate::util::failure::Failure;
-use crate::util::file_kinds::is_ciphertext;
-use ratel_volume::{Part, ROOT_NAME, format1};
+use crate::util::file_kinds::{is_ciphertext, starts_with};
+use ratel_volume::{MAGIC, Part, ROOT_NAME, format1};
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
 
 pub fn is_volume(top: &Path) -> bool {
-    top.join(ROOT_NAME).metadata().is_ok_and(|found| found.len() != 0)
+    let root = top.join(ROOT_NAME);
+    root.metadata().is_ok_and(|found| found.is_file() && found.len() != 0) && !is_in_format_1(&root)
+}
+
+pub fn is_in_format_1(path: &Path) -> bool {
+    starts_with(path, &[&MAGIC[..], &1u32.to_le_bytes()].concat())
+}
+
+/// Why the program cannot see a file that [`strays`] has given, and the remedy.
+pub fn explain_stray(path: &Path) -> [&'static str; 2] {
+    match is_in_format_1(path)
+        || File::open(path).is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
+    {
+        true => [
+            "lies in an encrypted directory, and has not been migrated to its new format",
+            "leave it where it is until a run has finished the migration. If it is still there then, the program cannot see it",
+        ],
+        false => [
+            "lies in an encrypted directory and is no part of it, so the program cannot see it",
+            "move it away, and let the program or `ratel crypt encrypt` copy it in",
+        ],
+    }
 }
 
 /// The files and links there that the program cannot see. `is_listed` says whether a path belongs
@@ -53,6 +75,21 @@ fn process_using(top: &Path) -> Option<String> {
 pub fn check_migration(top: &Path) -> Result<(), Failure> {
     if is_volume(top) {
         return Ok(());
+    }
+    let is_taken = |it: &PathBuf| {
+        it.file_name().is_some_and(|name| Part::is_own_name(name.as_bytes()))
+            && (it.is_dir() || is_in_format_1(it))
+    };
+    if let Some(path) =
+        fs::read_dir(top).into_iter().flatten().flatten().map(|it| it.path()).find(is_taken)
+    {
+        return Err(Failure::new(
+            format_args!(
+                "cannot move the encrypted directory {} to its new format, which needs the name {path:?} for itself",
+                top.display()
+            ),
+            "have the image that wrote it give it another name",
+        ));
     }
     let has_files = || fs::read_dir(top).is_ok_and(|mut all| all.next().is_some());
     let is_locked =

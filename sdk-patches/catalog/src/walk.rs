@@ -235,6 +235,16 @@ pub fn leads_to_secret(
     resolve_by(world, top, directory, target, rules) == Err(Errno::EACCES)
 }
 
+/// A volume looks a whole path up at once, and fails if there is a link on the way. So one question
+/// can do for `first` and the directories that follow it. `names` are in reverse order.
+fn count_without_links(world: &mut impl Mounts, first: &ResolvedPath, names: &[Vec<u8>]) -> usize {
+    let is_ordinary =
+        |name: &&Vec<u8>| !matches!(&name[..], b"." | b"..") && name.len() <= MAX_NAME;
+    let following = names[1..].iter().rev().take_while(is_ordinary);
+    let last = following.clone().fold(first.clone(), |path, name| path.step(world, name));
+    if world.link_target(&last, false) == Ok(None) { 1 + following.count() } else { 0 }
+}
+
 /// As [`resolve`].
 pub fn resolve_by(
     world: &mut impl Mounts,
@@ -263,6 +273,8 @@ pub fn resolve_by(
         |to: &ResolvedPath| first.as_ref().is_some_and(|it| !it.shares_mount_with(to));
     let follows = follows || path.ends_with(b"/");
     let (mut names, mut links) = (Vec::from_iter(names_of(path)), 0);
+    // How many of the next names are known to be no links, once that has been asked.
+    let mut cleared = None;
     while let Some(name) = names.pop() {
         let here = &ancestors[ancestors.len() - 1];
         match (&here.node, &name[..]) {
@@ -295,6 +307,17 @@ pub fn resolve_by(
                         return Err(if refuses { Errno::ELOOP } else { Errno::EXDEV });
                     }
                     Node::Link(target) => Some(target.clone()),
+                    Node::Mounted(it)
+                        if next.inode == 0
+                            && it.is_encrypted()
+                            && !is_last
+                            && let count @ 1.. = cleared.get_or_insert_with(|| {
+                                count_without_links(world, &next, &names)
+                            }) =>
+                    {
+                        *count -= 1;
+                        None
+                    }
                     Node::Mounted(_) if next.inode == 0 => {
                         match world.link_target(&next, is_last) {
                             Err(Errno::ENOENT) if is_last => None,
@@ -319,6 +342,7 @@ pub fn resolve_by(
                     ancestors.truncate(root_depth);
                 }
                 names.extend(names_of(&target));
+                cleared = None;
             }
         }
     }

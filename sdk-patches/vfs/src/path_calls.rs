@@ -52,9 +52,9 @@ impl Resolved {
             }
             _ => {}
         }
-        let subject = find(host_call, call, file.subject, file.op, rules)?;
+        let subject = find(host_call, call, file.subject, (file.op, None), rules)?;
         let destination = file.destination.map(|destination| {
-            match (find(host_call, call, destination, FileOp::MakeDirectory, 0), &subject) {
+            match (find(host_call, call, destination, (file.op, Some(&subject)), 0), &subject) {
                 (Ok(Target::Path(to)), _) => Ok(to),
                 (_, Target::Path(from)) if cx.is_under_a_file(from) => Err(Errno::ENOTDIR),
                 // `link` looks for its source first.
@@ -120,11 +120,12 @@ fn read_open_how(memory: &impl ProgramMemory, address: u64, size: u64) -> Result
     if is_valid { Ok(how) } else { Err(Errno::EINVAL) }
 }
 
+/// A destination comes with its source.
 fn find(
     host_call: &HostCall,
     call: &Call,
     argument: PathArg,
-    op: FileOp,
+    op: (FileOp, Option<&Target>),
     flags: u32,
 ) -> Result<Target, Errno> {
     let cx = &host_call.cx;
@@ -152,24 +153,50 @@ fn follow(
     cx: &Caller,
     directory: i32,
     path: &[u8],
-    op: FileOp,
+    (op, source): (FileOp, Option<&Target>),
     rules: Rules,
 ) -> Result<Path, Errno> {
     let slashes = path.iter().skip(1).rev().take_while(|byte| **byte == b'/').count();
     let bare = &path[..path.len() - slashes];
     let name = path::split(bare).1;
-    if op.changes_names() && path::is_dots(name) {
-        return Err(if op.creates() { Errno::EEXIST } else { Errno::EINVAL });
+    let changes_name = op.changes_names() || source.is_some();
+    if changes_name && path::is_dots(name) {
+        return Err(match op {
+            FileOp::Rename(flags) if source.is_none() || flags & RENAME_NOREPLACE == 0 => {
+                Errno::EBUSY
+            }
+            FileOp::RemoveDirectory if name == b".." => Errno::ENOTEMPTY,
+            FileOp::RemoveDirectory => Errno::EINVAL,
+            FileOp::Unlink => Errno::EISDIR,
+            _ => Errno::EEXIST,
+        });
     }
     // Those that change names act on a link even if a slash follows it.
-    let found = cx.walk(directory, if op.changes_names() { bare } else { path }, rules)?;
+    let found = cx.walk(directory, if changes_name { bare } else { path }, rules)?;
     if found.is_led_by_host && matches!(op, FileOp::Open { .. }) && cx.vfs.is_name_of_code(name) {
         cx.vfs.check_plain_code(path)?;
     }
     let must_be_directory = (slashes > 0 || path::is_dots(name)) && op != FileOp::MakeDirectory;
     if must_be_directory && found.node != Node::Unlisted {
-        let checked = cx.check_directory(&found, false);
-        checked.map_err(|errno| if op.creates() { Errno::EISDIR } else { errno })?;
+        let check = |path: &Path| {
+            if changes_name {
+                path.file_system.stat(cx, path)?.check_directory()
+            } else {
+                cx.check_directory(path, false)
+            }
+        };
+        match (op, source) {
+            (FileOp::Open { .. }, _) if op.creates() => {
+                cx.check_directory(&found, false).or(Err(Errno::EISDIR))?
+            }
+            (FileOp::Rename(flags), Some(Target::Path(from))) => {
+                check(if flags & RENAME_EXCHANGE == 0 { from } else { &found })?
+            }
+            _ if op.creates() || source.is_some() => {
+                return Err(found.file_system.stat(cx, &found).err().unwrap_or(Errno::EEXIST));
+            }
+            _ => check(&found)?,
+        }
     }
     Ok(found)
 }
@@ -182,8 +209,8 @@ fn apply_to_file(request: &mut Request, fd: &Descriptor) -> SysResult {
         FileOp::Truncate { .. } if !fd.allows(true) => Err(Errno::EINVAL.into()),
         // The host's own link would lead to Ratel's file.
         FileOp::ReadLink { .. }
-            if fd.is_path_only()
-                && request.cx().run().is_signed()
+            if fd.open.flags() & O_NOFOLLOW != 0
+                && !request.cx().vfs.has_host_root()
                 && let Some(Ok(link)) = fd
                     .open
                     .path

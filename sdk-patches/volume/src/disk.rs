@@ -111,6 +111,9 @@ pub trait Directory {
     /// Makes a directory, unless it is there.
     fn make(&self, path: &[u8]) -> Result<(), Errno>;
 
+    /// Gives a directory the mode 0700.
+    fn make_writable(&self, path: &[u8]) -> Result<(), Errno>;
+
     fn rename(&self, from: &[u8], to: &[u8]) -> Result<(), Errno>;
 
     /// Tells the user of a file that cannot be read, and that now lies under [`SET_ASIDE`].

@@ -60,6 +60,8 @@ pub enum Error {
     NewerEnclave,
     NewerCpu,
     WrongKey,
+    /// A file in format 1 was written at another path from the top of its directory.
+    Misplaced,
     /// Some of its files are still in format 1, and it cannot be written.
     HalfMigrated,
 }

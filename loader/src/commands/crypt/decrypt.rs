@@ -4,6 +4,7 @@ use super::on_disk::under;
 use super::source::{Item, Source};
 use super::{errno, failure, skip};
 use crate::image::code::printable_path;
+use crate::util::encrypted_directory::is_volume;
 use crate::util::failure::Failure;
 use crate::util::whole_files;
 use ratel_volume::{Error, Inode, MasterKey, User};
@@ -18,6 +19,20 @@ use std::path::{Path, PathBuf};
 
 pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failure> {
     let mut source = Source::open(std::slice::from_ref(key), named, "decrypt")?;
+    if let Some(top) = std::path::absolute(directory)
+        .iter()
+        .flat_map(|it| it.ancestors())
+        .find(|it| is_volume(it) && source.is_at(it))
+    {
+        return Err(Failure::new(
+            format_args!(
+                "{} lies in the encrypted directory {}, which is no place for plaintext",
+                directory.display(),
+                top.display()
+            ),
+            "name a directory outside it",
+        ));
+    }
     let (items, mut strays) =
         (source.items().map_err(|error| failure("decrypt", named, error))?, source.strays());
     let has_lost_names = source.volume.damage_count() != 0;
@@ -72,7 +87,7 @@ pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failur
                 "{} was changed or damaged, so some of its names or latest changes are lost",
                 named.display()
             ),
-            "restore it from a backup; a file that has only lost its name is in lost+found",
+            "restore it from a backup; any file that has only lost its name is now in lost+found",
         ));
     }
     Ok(status)

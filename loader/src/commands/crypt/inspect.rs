@@ -13,6 +13,13 @@ use std::path::Path;
 fn open(key: &MasterKey, named: &Path, verb: &str) -> Result<(Source, Vec<Item>), Failure> {
     let mut source = Source::open(std::slice::from_ref(key), named, verb)?;
     let mut items = source.items().map_err(|error| failure(verb, named, error))?;
+    if source.volume.generation_and_epoch().0 == 0 && items.iter().all(|it| it.inode.is_directory())
+    {
+        return Err(Failure::new(
+            format_args!("cannot {verb} {}: it holds no encrypted file", printable_path(named)),
+            "check the path",
+        ));
+    }
     items.sort_by(|left, right| left.path.cmp(&right.path));
     Ok((source, items))
 }
@@ -66,7 +73,10 @@ pub fn check(key: &MasterKey, named: &Path) -> Result<u8, Failure> {
         ));
     }
     problems.extend(
-        source.strays().iter().map(|it| format!("{}: it is not encrypted", printable_path(it))),
+        source
+            .strays()
+            .iter()
+            .map(|it| format!("{}: it is no part of the encrypted directory", printable_path(it))),
     );
     if !problems.is_empty() {
         return print(&problems.join("\n")).map(|_| 1);
@@ -75,5 +85,5 @@ pub fn check(key: &MasterKey, named: &Path) -> Result<u8, Failure> {
         (0, _) => "format 1".into(),
         (generation, epoch) => format!("generation {generation}, epoch {epoch}"),
     };
-    print(&format!("{} is whole: {} names, {commit}", printable_path(named), items.len()))
+    print(&format!("{} is whole ({commit})", printable_path(named)))
 }

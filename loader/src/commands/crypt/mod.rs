@@ -96,6 +96,10 @@ fn explain(error: Error) -> (String, &'static str) {
         Error::NewerFormat => ("it has a newer format", "use a newer Ratel"),
         Error::WrongKey => ("it was written under another key", "check --key"),
         Error::Damaged => ("it was changed or damaged", "restore it from a backup"),
+        Error::Misplaced => (
+            "it was written at another path",
+            "name the top of the encrypted directory, or move the file back",
+        ),
         Error::HalfMigrated => (
             "it is still being moved to its new format",
             "let an image that can write to it finish that",

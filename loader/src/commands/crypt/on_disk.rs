@@ -11,7 +11,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -115,6 +115,10 @@ impl Disk for OnDisk {
                 TryLockError::Error(error) => return Err(errno(error)),
             }
         }
+        if access == Access::Create && root.metadata().map_err(errno)?.len() == 0 {
+            let like = self.top.metadata().map_err(errno)?;
+            let _ = fchown(&root, Some(like.uid()), Some(like.gid()));
+        }
         self.root.insert(root).metadata().map(|found| [found.uid(), found.gid()]).map_err(errno)
     }
 
@@ -174,6 +178,10 @@ impl Directory for HostDirectory<'_> {
 
     fn make(&self, path: &[u8]) -> Result<(), Errno> {
         fs::create_dir_all(under(self.top, path)).map_err(errno)
+    }
+
+    fn make_writable(&self, path: &[u8]) -> Result<(), Errno> {
+        fs::set_permissions(under(self.top, path), fs::Permissions::from_mode(0o700)).map_err(errno)
     }
 
     fn rename(&self, from: &[u8], to: &[u8]) -> Result<(), Errno> {

@@ -88,6 +88,10 @@ impl Source {
         }
     }
 
+    pub fn is_at(&self, top: &Path) -> bool {
+        top.canonicalize().is_ok_and(|it| it == self.top)
+    }
+
     /// What lies there on the host, and is no part of it.
     pub fn strays(&self) -> Vec<PathBuf> {
         strays(&self.named, |_| false).collect()

@@ -2,7 +2,7 @@
 
 use crate::image::enclave::Enclave;
 use crate::image::image_file::Hints;
-use crate::util::encrypted_directory::{check_migration, is_volume, strays};
+use crate::util::encrypted_directory::{check_migration, explain_stray, is_volume, strays};
 use crate::util::failure::{Failure, say};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -47,9 +47,9 @@ fn warn_of_strays(top: &Path, listed: &[PathBuf]) {
     if let Some(first) =
         strays(top, |path| is_hidden(path) || listed.iter().any(|it| it == path)).next()
     {
+        let [cause, help] = explain_stray(&first);
         say(format_args!(
-            "warning: {first:?} lies in an encrypted directory and is no part of it, so the program cannot see it\n  \
-             help: move it away, and let the program or `ratel crypt encrypt` copy it in; `ratel check` lists all such files"
+            "warning: {first:?} {cause}\n  help: {help}; `ratel check` lists all such files"
         ));
     }
 }

@@ -211,7 +211,10 @@ impl Folder {
 
     fn seal(&self) -> Result<(), String> {
         self.expect("seal", "")?;
-        let stored = fs::read(self.path(SEALED_FILE)).map_err(|error| error.to_string())?;
+        let volume = fs::read_dir(self.path(SEALED_FILE).with_file_name(""));
+        let stored = volume
+            .and_then(|all| all.map(|file| fs::read(file?.path())).collect::<Result<Vec<_>, _>>());
+        let stored = stored.map_err(|error| error.to_string())?.concat();
         match memchr::memmem::find(&stored, SECRET.as_bytes()) {
             Some(_) => Err("the file is not encrypted".into()),
             None => self.expect("unseal", SECRET),

@@ -2,7 +2,7 @@
 //! starts afresh over the files that it cannot read.
 
 use crate::host_path::{self, HostPath};
-use alloc::{format, sync::Arc, vec, vec::Vec};
+use alloc::{boxed::Box, format, sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::manifest::VolumeRules;
 use ratel_catalog::walk::ResolvedPath;
@@ -102,6 +102,11 @@ impl Directory for OnHost<'_> {
         }
     }
 
+    fn make_writable(&self, path: &[u8]) -> Result<(), Errno> {
+        let directory = self.at(path)?.open(O_DIRECTORY)?;
+        syscall!(self.cx.host, __NR_fchmod, directory.number(), 0o700).map(drop)
+    }
+
     fn rename(&self, from: &[u8], to: &[u8]) -> Result<(), Errno> {
         let (from, to) = (self.at(from)?, self.at(to)?);
         syscall!(self.cx.host, __NR_rename, &from.joined()[..], &to.joined()[..]).map(drop)
@@ -124,7 +129,7 @@ fn explain(error: Error, key: Option<&Key>) -> (alloc::string::String, &'static 
     let (cause, help) = match (error, key) {
         (Error::Errno(errno @ (Errno::ENOSPC | Errno::EDQUOT)), _) => {
             return (
-                format!("cannot be opened: {errno}"),
+                format!("cannot be written: {errno}"),
                 "make room on its disk and run again; nothing is lost",
             );
         }
@@ -151,6 +156,10 @@ fn explain(error: Error, key: Option<&Key>) -> (alloc::string::String, &'static 
             ("was sealed on another machine, or by another enclave", ELSEWHERE)
         }
         (Error::WrongKey, _) => ("was written under another key", "check the key server's file"),
+        (Error::Misplaced, _) => (
+            "was written at another path",
+            "list the same top directory in `encrypted` as the image that wrote it, or move the file back",
+        ),
         (Error::HalfMigrated, _) => {
             ("is still being moved to its new format", "first run an image that can write to it")
         }
@@ -192,6 +201,40 @@ fn make_passages(cx: &Caller, volume: &mut Volume, top: &ResolvedPath, like: &In
     Ok(())
 }
 
+/// `like` has the mode, the owner and the times of the host's directory.
+fn open(
+    directory: &OnHost,
+    mut disk: Box<dyn Disk>,
+    (rules, like): (&VolumeRules, &Inode),
+    memory: usize,
+    only_checks: bool,
+) -> Result<Option<Volume>, Refusal> {
+    let OnHost { cx, top, .. } = *directory;
+    let Some(Mount::Encrypted(key)) = top.mount() else {
+        unreachable!("the signer has mounted it")
+    };
+    let keys = Vec::from_iter(
+        [key].into_iter().chain(&rules.previous_key).map(|key| ManifestKey(cx, key)),
+    );
+    let others =
+        cx.run().manifest().encrypted_directories.iter().filter(|other| **other != top.path);
+    let options = &Options {
+        keys: &Vec::from_iter(keys.iter().map(|it| it as &dyn Keys)),
+        directory,
+        usage: if rules.is_read_only { Usage::Read } else { Usage::Write },
+        memory,
+        top: like.clone(),
+        now: cx.task.now(),
+        other_homes: others.map(|other| tag_of(other)).collect(),
+    };
+    if only_checks {
+        return check_keys(&mut *disk, options).map(|()| None);
+    }
+    let mut volume = Volume::open(disk, options)?;
+    make_passages(cx, &mut volume, top, &Inode { mode: S_IFDIR | 0o755, ..like.clone() })?;
+    Ok(Some(volume))
+}
+
 /// With `only_checks_keys`, it changes nothing.
 pub fn mount_all(cx: &Caller, ignored_signals: u64) {
     let (run, manifest) = (cx.run(), cx.run().manifest());
@@ -219,38 +262,15 @@ pub fn mount_all(cx: &Caller, ignored_signals: u64) {
         ignored_signals,
     )));
     let mut volumes = Vec::new();
-    for (number, ((top, VolumeRules { is_read_only, previous_key }), like)) in
-        (0..).zip(tops.iter().zip(found))
-    {
-        let Some(Mount::Encrypted(key)) = top.mount() else {
-            unreachable!("the signer has mounted it")
-        };
-        let keys =
-            Vec::from_iter([key].into_iter().chain(previous_key).map(|key| ManifestKey(cx, key)));
-        let others = manifest.encrypted_directories.iter().filter(|other| **other != top.path);
-        let options = &Options {
-            keys: &Vec::from_iter(keys.iter().map(|it| it as &dyn Keys)),
-            directory: &OnHost { cx, top, all: &on_host },
-            usage: if *is_read_only { Usage::Read } else { Usage::Write },
-            memory: storage.0.memory(),
-            top: like,
-            now: cx.task.now(),
-            other_homes: others.map(|other| tag_of(other)).collect(),
-        };
-        let outcome = match run.settings.only_checks_keys {
-            true => check_keys(&mut *storage.disk(number), options),
-            false => Volume::open(storage.disk(number), options).and_then(|mut volume| {
-                make_passages(
-                    cx,
-                    &mut volume,
-                    top,
-                    &Inode { mode: S_IFDIR | 0o755, ..options.top.clone() },
-                )?;
-                volumes.push(volume);
-                Ok(())
-            }),
-        };
-        outcome.unwrap_or_else(|refusal| refuse(cx, top, refusal));
+    // No directory is migrated unless all of them fit this image.
+    let passes = [true, false].into_iter().take(if run.settings.only_checks_keys { 1 } else { 2 });
+    for only_checks in passes.skip(usize::from(tops.len() == 1 && !run.settings.only_checks_keys)) {
+        for (number, ((top, rules), like)) in (0..).zip(tops.iter().zip(&found)) {
+            let (host_directory, disk) = (&OnHost { cx, top, all: &on_host }, storage.disk(number));
+            let outcome =
+                open(host_directory, disk, (rules, like), storage.0.memory(), only_checks);
+            volumes.extend(outcome.unwrap_or_else(|refusal| refuse(cx, top, refusal)));
+        }
     }
     run.link.mount(storage, volumes);
 }

@@ -272,6 +272,11 @@ impl Disk for HostDisk {
         if access != Access::Look {
             self.lock(&root, kind, directory)?;
         }
+        if access == Access::Create && root.stat()?.size == 0 {
+            // So that one run as root does not lock a service's own user out.
+            let like = directory.fd.stat()?;
+            let _ = syscall!(host, __NR_fchown, root.number(), like.user, like.group);
+        }
         let mut stat = root.stat()?;
         if access == Access::Create && stat.mode & 0o600 != 0o600 {
             stat.mode |= 0o600;

@@ -74,21 +74,53 @@ impl<'a> Migration<'a> {
         Ok(())
     }
 
-    /// Refuses a directory that is another key's, or that has files which only others can read.
+    /// Refuses a directory that has files which only others can read, or whose files are mostly
+    /// under another key or from another top. To set those aside would start the program afresh.
     pub fn check_keys(&self, disk: &mut dyn Disk) -> Result<(), Refusal> {
-        let (mut has_own, mut foreign) = (false, None);
+        let (mut surplus, mut foreign) = (0i64, None);
         Self::walk(self.options, |path, found| {
-            match (found.kind() == S_IFREG).then(|| File::open(disk, self.options.keys, path)) {
-                Some(Ok(_)) => has_own = true,
+            match (found.kind() == S_IFREG).then(|| self.open(disk, path)) {
+                Some(Ok(_)) => surplus += 1,
                 None | Some(Err(Error::NotEncrypted | Error::Damaged)) => {}
-                Some(Err(error @ (Error::WrongKey | Error::OtherSource | Error::NewerFormat))) => {
+                Some(Err(Error::Misplaced))
+                    if path.rsplit(|it| *it == b'/').next().is_some_and(is_unfinished) => {}
+                Some(Err(
+                    error @ (Error::WrongKey
+                    | Error::OtherSource
+                    | Error::NewerFormat
+                    | Error::Misplaced),
+                )) => {
                     foreign.get_or_insert(Refusal { error, path: path.into() });
+                    surplus -= 1;
                 }
                 Some(Err(error)) => return Err(error),
             }
             Ok(())
         })?;
-        foreign.filter(|_| !has_own).map_or(Ok(()), Err)
+        foreign.filter(|_| surplus < 0).map_or(Ok(()), Err)
+    }
+
+    fn open(&self, disk: &mut dyn Disk, path: &[u8]) -> Result<File> {
+        let old = File::open(disk, self.options.keys, path)?;
+        let is_in_place = old.has_name(path) && !self.options.other_homes.contains(&old.home());
+        if is_in_place { Ok(old) } else { Err(Error::Misplaced) }
+    }
+
+    /// A directory's mode is safe in the volume by now, so it can be changed to get a file out.
+    fn take_out(&self, path: &[u8], action: impl Fn() -> Result<(), Errno>) -> Result<()> {
+        let parent = &path[..path.iter().rposition(|it| *it == b'/').unwrap_or(0)];
+        let retry = |errno| {
+            if errno == Errno::EACCES {
+                self.options.directory.make_writable(parent).and_then(|()| action())
+            } else {
+                Err(errno)
+            }
+        };
+        match action().or_else(retry) {
+            // It is another user's. The file stays where it is, and the loader warns of it.
+            Err(Errno::EACCES | Errno::EPERM) => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 
     /// For a volume that is read in place, this only notes where each file is.
@@ -109,7 +141,7 @@ impl<'a> Migration<'a> {
         self.remove_pending(volume)?;
         for path in self.directories.iter().rev() {
             if self.has_files && !self.mixed.iter().any(|name| name == first_name(path)) {
-                let _ = self.options.directory.remove(path, true);
+                let _ = self.take_out(path, || self.options.directory.remove(path, true));
             }
         }
         volume.store.root.state.is_migrating = false;
@@ -121,7 +153,9 @@ impl<'a> Migration<'a> {
         if !paths.is_empty() {
             volume.sync()?;
         }
-        Ok(paths.iter().try_for_each(|path| self.options.directory.remove(path, false))?)
+        paths
+            .iter()
+            .try_for_each(|path| self.take_out(path, || self.options.directory.remove(path, false)))
     }
 
     fn visit(&mut self, volume: &mut Volume, path: &[u8], found: &Inode) -> Result<()> {
@@ -147,8 +181,11 @@ impl<'a> Migration<'a> {
                 Ok(())
             }
             Err(
-                cause
-                @ (Error::Damaged | Error::WrongKey | Error::OtherSource | Error::NewerFormat),
+                cause @ (Error::Damaged
+                | Error::Misplaced
+                | Error::WrongKey
+                | Error::OtherSource
+                | Error::NewerFormat),
             ) => {
                 if volume.is_in_place {
                     // It must not seem absent. With no record of where it lies, it reads as damaged.
@@ -156,6 +193,7 @@ impl<'a> Migration<'a> {
                     return volume.import(&place, &damaged, &[]).map(drop);
                 }
                 volume.release_orphans(self.options.now)?;
+                volume.sync()?;
                 self.set_aside(path, cause)
             }
             Ok(()) if volume.is_in_place => Ok(()),
@@ -177,7 +215,7 @@ impl<'a> Migration<'a> {
         for end in (1..new.len()).filter(|end| new[*end] == b'/') {
             directory.make(&new[..end])?;
         }
-        directory.rename(path, &new)?;
+        self.take_out(path, || directory.rename(path, &new))?;
         directory.report(path, cause);
         Ok(())
     }
@@ -189,10 +227,7 @@ impl<'a> Migration<'a> {
         place: &Place,
         found: &Inode,
     ) -> Result<()> {
-        let old = File::open(volume.store.tree.blocks.disk(), self.options.keys, path)?;
-        if !old.has_name(path) || self.options.other_homes.contains(&old.home()) {
-            return Err(Error::Damaged);
-        }
+        let old = self.open(volume.store.tree.blocks.disk(), path)?;
         self.has_files = true;
         let (mode, size) = (old.mode(), old.size());
         let mut new = Inode { number: 0, mode, size, blocks: 0, ..found.clone() };

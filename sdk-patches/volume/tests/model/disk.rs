@@ -235,6 +235,10 @@ impl Directory for ModelDisk {
         unreachable!()
     }
 
+    fn make_writable(&self, _: &[u8]) -> Result<(), Errno> {
+        unreachable!()
+    }
+
     fn rename(&self, _: &[u8], _: &[u8]) -> Result<(), Errno> {
         unreachable!()
     }
