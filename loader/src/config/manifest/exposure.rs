@@ -32,8 +32,8 @@ pub fn list(schema: &Schema) -> Vec<String> {
         (
             schema.encrypt_pipes == Some(false),
             "read and change the pipes and sockets between the program's processes".into(),
-),
-(!ipc.is_empty(), format!("read and change the program's {}", ipc.join(", "))),
+        ),
+        (!ipc.is_empty(), format!("read and change the program's {}", ipc.join(", "))),
         (
             !schema.plain.is_empty(),
             format!("read and change the plain files: {}", paths(&schema.plain)),

@@ -38,7 +38,8 @@ impl PendingUses {
         let (op, mut pending) = (FileCall::of(call).map(|file| file.op), Self::default());
         let is_in_volume =
             |(_, path): &(Use, PathBuf)| watcher.volumes.iter().any(|top| path.starts_with(top));
-        if matches!(op, Some(FileOp::Open { flags, .. }) if flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE)
+        if let Some(FileOp::Open { flags, .. }) = op
+            && flags as i32 & libc::O_TMPFILE == libc::O_TMPFILE
             && !intended_uses.iter().any(is_in_volume)
         {
             // So the program makes a file with a name, which the manifest can list.

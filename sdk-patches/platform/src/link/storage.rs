@@ -7,14 +7,15 @@ use crate::{Host, HostFd, Loader, Mutex, Save, Saver, Stat, shown, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, format, sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
-use ratel_abi::ocall::{Exit, WaitSignal};
+use ratel_abi::ocall::{Exit, WaitSignal, area};
 use ratel_coordinator::files::{FIRST_PRIVATE, Storage};
 use ratel_syscalls::Errno;
 use ratel_volume::{Access, Disk, Error, FileIo, Inode, Part, Time, Volume};
 
 /// A run that was killed takes a moment to let go, so about a second passes before the user is told.
 const PATIENCE: u64 = 100;
-const RETRY_NANOSECONDS: i64 = 10_000_000;
+/// For [`Host::pause`]: about 10 ms.
+const RETRY_PAUSE: u32 = 11;
 /// They cover 1 GiB.
 const MOST_OPEN_SEGMENTS: usize = 64;
 
@@ -246,19 +247,33 @@ impl HostDisk {
                 return Err(errno);
             } else if attempts == PATIENCE {
                 host.log_once(format_args!(
-"waiting for another run to end, since it has the encrypted directory {} open\n\
+                    "waiting for another run to end, since it has the encrypted directory {} open\n\
                      help: runs can share a directory only if all of their manifests give it read_only = true",
-shown(&directory.name)));
+                    shown(&directory.name)
+                ));
             }
             attempts += 1;
-            // The program has not started, so nothing else would take these signals.
-            let request =
-                WaitSignal { set: directory.fatal_signals, nanoseconds: RETRY_NANOSECONDS };
-            if let Ok(Ok(signal @ 1..=64)) = host.wait(request) {
-                host.call_last(Exit { wait_status: signal, report_length: 0 });
-            }
+            pause_unless_signalled(host, directory.fatal_signals);
         }
         Ok(())
+    }
+}
+
+/// The program has not started, so nothing else would act on these signals. One may be blocked, or
+/// may have reached the mailbox, from which nothing has been taken yet.
+fn pause_unless_signalled(host: &Host, set: u64) {
+    let (area, had_work) = (host.area(), host.thread().take_work());
+    let waited = host
+        .wait(WaitSignal { set, nanoseconds: 5_000 << RETRY_PAUSE })
+        .inspect_err(|_| host.pause(RETRY_PAUSE));
+    let slots = 0..area.word(area::POSTED).min(area::MAILBOX_SLOTS);
+    let posted =
+        slots.map(|slot| area.value::<u32>(area::MAILBOX + slot * area::SIGINFO_SIZE).into());
+    let mut signals = posted.chain(waited.ok().and_then(Result::ok));
+    if let Some(signal) = signals.find(|it| (1..=64).contains(it) && set >> (it - 1) & 1 != 0) {
+        host.call_last(Exit { wait_status: signal, report_length: 0 });
+    } else if had_work {
+        host.thread().note_work();
     }
 }
 
