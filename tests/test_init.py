@@ -1,6 +1,7 @@
 """`ratel init`. `test_jobs.py` and `test_servers.py` also take their jobs through it."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -143,6 +144,7 @@ def test_run_again_it_keeps_the_identity_the_comments_and_every_edit(project):
     assert project.manifest()["product_id"] == first["product_id"] != 0
     assert all(new in (project / "ratel.toml").read_text() for new in edits.values())
     assert project.signed_output() == result.stdout
+    shutil.rmtree(project / "data")
     project.succeed("init", "/bin/echo", "another")
     assert project.signed_output() == "another\n"
 
