@@ -415,7 +415,7 @@ impl Request for Punch {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
-        if crate::files::split(self.id).is_some() {
+        if crate::files::is_stored(self.id) {
             return state.punch_stored(asker, self.id, None, self.bytes.clone());
         }
         state.inodes.get(self.id).attributes.forbid(F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)?;

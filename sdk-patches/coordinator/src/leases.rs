@@ -2,6 +2,7 @@
 //!
 //! A holder is a mapping, not a process, since an enclave cannot have one page at two addresses.
 
+use crate::files::is_stored;
 use crate::members::Notice;
 use crate::store::Blob;
 use crate::turns::Claim;
@@ -35,11 +36,6 @@ pub(crate) struct Page {
     pub holders: Vec<Holder>,
     /// Its writer has vanished with it.
     pub is_lost: bool,
-}
-
-/// Whether it is a file of a volume's, rather than one in memory.
-fn is_stored(id: Id) -> bool {
-    crate::files::split(id).is_some()
 }
 
 impl Holder {

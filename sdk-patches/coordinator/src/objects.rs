@@ -39,7 +39,7 @@ impl Coordinator {
             self.objects.values.extract_if((id, 0)..=(id, u8::MAX), |_, _| true).for_each(drop);
             self.unlock_all(id);
             self.unmap(id, false);
-            if crate::files::split(id).is_none() {
+            if !crate::files::is_stored(id) {
                 self.free_inode(id);
             }
             self.release_file(id);

@@ -58,7 +58,7 @@ impl MemoryInode {
 
     /// Whether it is a volume's.
     pub fn is_stored(&self) -> bool {
-        files::split(self.0.id).is_some()
+        files::is_stored(self.0.id)
     }
 
     /// Whether it outlasts the run.

@@ -100,17 +100,24 @@ impl Resolved {
     }
 }
 
-/// Gives the flags, the mode and the `RESOLVE_*` flags of `openat2`.
-fn read_open_how(memory: &impl ProgramMemory, address: u64, size: u64) -> Result<[u32; 3], Errno> {
-    let extra = size.checked_sub(size_of::<open_how>() as u64).ok_or(Errno::EINVAL)?;
+/// For a structure that later kernels may make longer. Whatever follows its words must be zeros.
+pub fn read_extensible<const N: usize>(
+    memory: &impl ProgramMemory,
+    address: u64,
+    size: u64,
+) -> Result<[u64; N], Errno> {
+    let extra = size.checked_sub(size_of::<[u64; N]>() as u64).ok_or(Errno::EINVAL)?;
     if size > 4096 {
         return Err(Errno::E2BIG);
     }
-    let (words, mut rest): ([u64; 3], _) = (memory.read_value(address)?, vec![0; extra as usize]);
+    let (words, mut rest) = (memory.read_value(address)?, vec![0; extra as usize]);
     memory.read(address + size - extra, &mut rest)?;
-    if rest.iter().any(|byte| *byte != 0) {
-        return Err(Errno::E2BIG);
-    }
+    if rest.iter().any(|byte| *byte != 0) { Err(Errno::E2BIG) } else { Ok(words) }
+}
+
+/// Gives the flags, the mode and the `RESOLVE_*` flags of `openat2`.
+fn read_open_how(memory: &impl ProgramMemory, address: u64, size: u64) -> Result<[u32; 3], Errno> {
+    let words = read_extensible(memory, address, size)?;
     let how @ [flags, mode, rules] = words.map(|word| word.try_into().unwrap_or(u32::MAX));
     let known_flags = if flags & O_PATH != 0 { PATH_FLAGS } else { OPEN_FLAGS };
     let known_mode = if flags & (O_CREAT | __O_TMPFILE) != 0 { 0o7777 } else { 0 };

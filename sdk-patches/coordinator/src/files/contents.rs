@@ -52,7 +52,7 @@ impl Coordinator {
     /// Waits until no other thread is in the middle of a write.
     fn await_turn(&mut self, asker: Asker, id: Id) -> Outcome<()> {
         // That thread's buffer may be a mapping of this file.
-        self.files.recalling.retain(|(other, _)| *other != asker);
+        self.files.forget_recalls(asker);
         wait_until(self.files.writers.get(&id).is_none_or(|it| *it == (asker.member, asker.thread)))
     }
 

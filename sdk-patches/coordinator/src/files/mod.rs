@@ -31,6 +31,11 @@ pub fn split(id: Id) -> Option<(u16, u64)> {
     Some((volume, id % (1 << INODE_BITS)))
 }
 
+/// Whether it is a file of a volume's, rather than one in memory.
+pub fn is_stored(id: Id) -> bool {
+    split(id).is_some()
+}
+
 /// What `stat` shows as the device of a volume's files.
 pub fn device_of(volume: u16) -> u64 {
     0xffe00 | u64::from(volume & 0xff) | u64::from(volume >> 8) << 20
@@ -136,6 +141,11 @@ impl Files {
         Ok(Located { volume, place, name: name.or(known) })
     }
 
+    /// A request that is tried again waits for no pages until it has asked for them anew.
+    fn forget_recalls(&mut self, asker: Asker) {
+        self.recalling.retain(|(other, _)| *other != asker);
+    }
+
     pub fn forget_member(&mut self, member: Id) {
         self.writers.retain(|_, (writer, _)| *writer != member);
         self.recalling.retain(|(asker, _)| asker.member != member);
@@ -190,7 +200,7 @@ impl Coordinator {
     pub(crate) fn release_file(&mut self, id: Id) {
         self.close_description(id);
         self.files.watches.close(id);
-        if split(id).is_some() {
+        if is_stored(id) {
             self.release_inode(id);
         }
     }

@@ -166,7 +166,7 @@ impl Request for SetAttribute {
     type Reply = (Id, Inode);
 
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<Self::Reply> {
-        state.files.recalling.retain(|(other, _)| *other != asker);
+        state.files.forget_recalls(asker);
         let located = state.files.locate(&self.at, &self.actor.user)?;
         let (id, inode) = located.inode()?;
         let event = match self.new {

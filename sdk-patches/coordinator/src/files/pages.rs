@@ -42,7 +42,7 @@ impl Coordinator {
         pages: Range<u64>,
         writes: bool,
     ) -> Outcome<()> {
-        self.files.recalling.retain(|(other, _)| *other != asker);
+        self.files.forget_recalls(asker);
         let is_free = !self.inodes.all.contains_key(&id) || self.recall(id, pages, None, writes);
         self.files.recalling.extend((!is_free).then_some((asker, id)));
         wait_until(is_free)
@@ -169,7 +169,7 @@ impl Request for WriteBack {
             .inode
             .map_or(super::id_of(0, 0)..super::id_of(super::FIRST_PRIVATE, 0), |id| id..id + 1);
         let cached = state.cached_inodes(ids.clone());
-        state.files.recalling.retain(|(other, _)| *other != asker);
+        state.files.forget_recalls(asker);
         let held = Vec::from_iter(
             cached.iter().filter(|id| !state.recall(**id, 0..u64::MAX, None, false)),
         );

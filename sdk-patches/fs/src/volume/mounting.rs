@@ -262,9 +262,13 @@ pub fn mount_all(cx: &Caller, ignored_signals: u64) {
         ignored_signals,
     )));
     let mut volumes = Vec::new();
-    // No directory is migrated unless all of them fit this image.
-    let passes = [true, false].into_iter().take(if run.settings.only_checks_keys { 1 } else { 2 });
-    for only_checks in passes.skip(usize::from(tops.len() == 1 && !run.settings.only_checks_keys)) {
+    let passes: &[bool] = match (run.settings.only_checks_keys, tops.len()) {
+        (true, _) => &[true],
+        (false, 1) => &[false],
+        // No directory is migrated unless all of them fit this image.
+        (false, _) => &[true, false],
+    };
+    for &only_checks in passes {
         for (number, ((top, rules), like)) in (0..).zip(tops.iter().zip(&found)) {
             let (host_directory, disk) = (&OnHost { cx, top, all: &on_host }, storage.disk(number));
             let outcome =

@@ -7,7 +7,7 @@ use ratel_coordinator::files::names::{Xattr, XattrAction};
 use ratel_platform::SysResult;
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, ProgramMemory};
-use ratel_vfs::Request;
+use ratel_vfs::{Request, path_calls::read_extensible};
 use ratel_volume::LARGEST_XATTR;
 
 pub fn serve(request: &Request, at: Location) -> SysResult {
@@ -17,16 +17,8 @@ pub fn serve(request: &Request, at: Location) -> SysResult {
         __NR_file_getattr | __NR_file_setattr => return Err(Errno::EOPNOTSUPP.into()),
         __NR_listxattrat => [0, d, e, 0],
         __NR_removexattrat => [d, 0, 0, 0],
-        __NR_getxattrat | __NR_setxattrat if f < size_of::<xattr_args>() as u64 => {
-            return Err(Errno::EINVAL.into());
-        }
         __NR_getxattrat | __NR_setxattrat => {
-            let mut unknown = vec![0; f.min(4096) as usize - size_of::<xattr_args>()];
-            let [buffer, rest]: [u64; 2] = cx.memory.read_value(e)?;
-            cx.memory.read(e + size_of::<xattr_args>() as u64, &mut unknown)?;
-            if f > 4096 || unknown.iter().any(|byte| *byte != 0) {
-                return Err(Errno::E2BIG.into());
-            }
+            let [buffer, rest] = read_extensible(&cx.memory, e, f)?;
             [d, buffer, rest & u64::from(u32::MAX), rest >> 32]
         }
         _ if request.op == FileOp::ListAttributes => [0, b, c, 0],
