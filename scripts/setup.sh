@@ -7,7 +7,7 @@ venv=$target/venv
 rust_version=1.95.0
 
 # These have no `std`, so they cannot share a Cargo run with the host's crates.
-enclave_crates=(ratel-runtime ratel-monitors)
+enclave_crates=(ratel-runtime ratel-stub ratel-monitors)
 # shellcheck disable=SC2034 # for the scripts that source this file
 host_crates=(--workspace "${enclave_crates[@]/#/--exclude=}")
 

@@ -21,14 +21,14 @@ class Process:
         self.mappings = [
             (int(start, 16), int(end, 16), rights, name)
             for start, end, rights, name in re.findall(
-                r"(?m)^(\w+)-(\w+) (r..).{1,64}? +(\S*)$", listing
+                r"(?m)^(\w+)-(\w+) (r..)\S* \S+ \S+ \S+ *(.*)$", listing
             )
         ]
         read_only = (self.read(a, b - a) for a, b, rights, _ in self.mappings if rights == "r--")
-        pattern = re.compile(rb"-vm_base (0x\w+) -vm_size (\d+)K")
+        pattern = re.compile(rb"-vm_base (0x\w+) -vm_size (\d+)K(?:[^\0]* -run_code_size (\d+)K)?")
         options = next(filter(None, map(pattern.search, read_only)))
         self.cache_start = int(options[1], 16)
-        self.cache_end = self.cache_start + int(options[2]) * 1024
+        self.cache_end = self.cache_start + (int(options[2]) + int(options[3] or 0)) * 1024
         self.size = 1 << self.cache_end.bit_length()
 
     def read(self, address, size):

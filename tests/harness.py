@@ -113,8 +113,12 @@ def embedded_files(ratel):
             name = "debug translator" if b"Exit from system call" in elf else "translator"
         elif b"_DR_CLIENT_AVX512_CODE_IN_USE_" in elf:
             continue  # An extension or a tool: they are in C, whose header defines this.
+        elif b"dr_client_main" in elf:
+            name = "monitors"
+        elif b"ratel_gate" in elf:
+            name = "runtime"
         else:
-            name = "monitors" if b"dr_client_main" in elf else "runtime"
-        assert name not in found
+            name = f"stub {sum(name.startswith('stub') for name in found)}"
+        assert found.get(name, elf) == elf
         found[name] = elf
     return found

@@ -100,7 +100,7 @@ def test_the_totals_cover_children_even_if_they_are_killed(costs_of):
     child = f"memset({MAP.format('8 << 20')}, 1, 8 << 20), getppid(), raise(SIGKILL)"
     costs = costs_of(f"if (!fork()) {child}; syscall(SYS_wait4, -1, 0, 0, 0)", 2)
     assert costs["pages_accepted"] > 2 * 2048
-    assert costs["pages_added"] > costs["pages_measured"] > 2 * 500
+    assert costs["pages_added"] > 2 * 500 > costs["pages_measured"] > 2 * 10
     assert costs["exits"] > 0
 
 
@@ -117,7 +117,7 @@ def test_the_manual_has_the_prices_of_the_estimate(run_ratel, pytestconfig):
 
 def test_a_report_has_the_estimate_beside_the_time(profile, run, ratel):
     report, database = profile(["sh", "-c", "/bin/true; /bin/true"])
-    assert report["estimate_for_hardware"] > report["run"]["duration"] + 3 * 500 * 34_000
+    assert report["estimate_for_hardware"] > report["run"]["duration"] + 2 * 500 * 7_100
     assert "On hardware, an estimated" in run([ratel, "report", "profile.db"]).stdout
     # As in the profiles of earlier releases.
     database.executescript("DROP TABLE costs")

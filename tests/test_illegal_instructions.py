@@ -35,6 +35,7 @@ ONLY_THE_CLIENT_REMOVES = {
 LEGAL_ON_SGX2 = {"rdtsc", "rdtscp"}
 
 GATE = re.escape(bytes.fromhex("488d0d0a000000 64ff242500000000 ebef"))
+PLACEMENT = rb"-vm_base (0x\w+) -vm_size (\d+)K(?:[^\0]* -run_code_size (\d+)K)?"
 
 
 def forbidden_kind(instruction):
@@ -73,6 +74,11 @@ def parts(ratel):
 def test_library_is_clean(name, parts):
     assert re.search(GATE, parts[name])
     assert forbidden_kinds(code_of(parts[name])) == {}
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_stub_is_clean(number, parts):
+    assert forbidden_kinds(code_of(parts[f"stub {number}"])) == {}
 
 
 def test_runtime_holds_only_what_it_needs(parts):
@@ -129,7 +135,12 @@ class CodeCache:
             [int(address, 16) for address in match]
             for match in re.findall(r"(?m)^(\w+)-(\w+) r", Path(f"/proc/{pid}/maps").read_text())
         ]
-        self.start, size = self.placement()
+        self.start, own_size, size_for_runs = self.placement()
+        size = own_size + size_for_runs
+        # After their constants.
+        self.first_run = (
+            size_for_runs and self.start + own_size + size_for_runs // 16 // PAGE * PAGE
+        )
         self.bytes = bytearray(size)
         self.pages = []
         for start, end in self.mappings:
@@ -147,9 +158,8 @@ class CodeCache:
 
     def placement(self):
         for start, end in sorted(self.mappings, key=lambda mapping: mapping[1] - mapping[0]):
-            options = re.search(rb"-vm_base (0x\w+) -vm_size (\d+)K", self.read(start, end - start))
-            if options:
-                return int(options[1], 16), int(options[2]) * 1024
+            if options := re.search(PLACEMENT, self.read(start, end - start)):
+                return int(options[1], 16), int(options[2]) * 1024, int(options[3] or 0) * 1024
         raise AssertionError("DynamoRIO's options are nowhere in memory")
 
     def words(self, step):
@@ -192,6 +202,17 @@ class CodeCache:
             yield instruction
             address = instruction.next_ip
 
+    def runs(self):
+        """They lie one after the other with no data between, and so do their stubs."""
+        starts = [page for page in self.pages if page - PAGE not in self.pages]
+        for start in (page for page in starts if 0 < self.first_run <= page):
+            code = self.bytes[start - self.start :]
+            # The last instruction may end in zeros.
+            size = code.find(bytes(32))
+            yield from (
+                it for it in Decoder(64, code[: size + 15], ip=start) if it.ip < start + size
+            )
+
     def reachable(self, entries):
         """Follows direct jumps, which leads through the exit stubs too."""
         found, pending = {}, list(entries)
@@ -218,13 +239,15 @@ def emitted_code(pid, has_traces=False):
     routines = list(cache.routines())
 
     is_trace = 4
-    assert len(fragments) > 500
+    runs = list(cache.runs())
+    assert len(fragments) > 100
+    assert len(runs) > 5000 or len(fragments) > 500
     assert any(flags & is_trace for flags in fragments.values()) == has_traces
     gates = [cache.start + match.start() for match in re.finditer(GATE, cache.bytes)]
     assert any(start <= gate < end for start, end in routines for gate in gates)
 
     generated = [instruction for routine in routines for instruction in cache.sweep(*routine)]
-    return [*generated, *cache.reachable(fragments)]
+    return [*generated, *runs, *cache.reachable(fragments)]
 
 
 @contextmanager

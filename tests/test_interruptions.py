@@ -98,7 +98,7 @@ def test_sgx2_believes_no_fault_in_the_entry_code(options, interrupt, instructio
 
 def test_sgx2_believes_no_fault_on_the_way_back(interrupt, instructions):
     code = instructions("ratel_return", "ratel_return_end")
-    result, reached = interrupt(code, rounds=30)
+    result, reached = interrupt(code, rounds=60)
     assert (result.status, result.stderr) == (0, "")
     # The prefetch is that of a notification, and the test above has been through it.
     prefetch = {text.split()[0] for at, text in code.items() if at not in reached}

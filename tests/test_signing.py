@@ -314,7 +314,7 @@ def test_a_changed_image_does_not_run(project):
     for changed, cause in [
         (whole[:100_000], "cut short or damaged"),
         (flipped(100_000), "cut short or damaged"),
-        (flipped(8), "newer format"),
+        (flipped(9), "newer format"),
         (flipped(len(whole) - 2), "not the one that was signed"),
     ]:
         project.write({"app.img": changed})

@@ -10,6 +10,8 @@ pub enum Cost {
     PagesAccepted,
     PagesNarrowed,
     PagesRemoved,
+    /// Those of a reused enclave that its next process finds there.
+    PagesKept,
     /// An EEXIT or an AEX, and the entry after it.
     Exits,
 }
@@ -19,12 +21,13 @@ const EXIT: u64 = 4890;
 const ADD: u64 = 7100;
 
 impl Cost {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::PagesAdded,
         Self::PagesMeasured,
         Self::PagesAccepted,
         Self::PagesNarrowed,
         Self::PagesRemoved,
+        Self::PagesKept,
         Self::Exits,
     ];
 
@@ -37,6 +40,8 @@ impl Cost {
             // For each page, it interrupts the threads that are inside. A removal does that twice.
             Self::PagesNarrowed => ("pages_narrowed", EXIT),
             Self::PagesRemoved => ("pages_removed", 2 * EXIT),
+            // The new process faults once on each that it touches.
+            Self::PagesKept => ("pages_kept", EXIT),
             Self::Exits => ("exits", EXIT),
         }
     }

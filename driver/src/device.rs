@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::RawFd;
+use std::os::fd::{OwnedFd, RawFd};
 
 use sgx_isa::{Secs, Sigstruct};
 
@@ -95,6 +95,21 @@ pub trait Device: Send + Sync {
     /// # Safety
     /// `src` must point to `length` readable bytes, and `secinfo` to 64.
     unsafe fn add_pages(&self, arguments: &mut AddPages) -> io::Result<()>;
+
+    /// The same for unmeasured pages whose source is known to hold only zeros.
+    ///
+    /// # Safety
+    /// As for [`Self::add_pages`].
+    unsafe fn add_blank_pages(&self, arguments: &mut AddPages) -> io::Result<()> {
+        // SAFETY: the caller vouches for the same.
+        unsafe { self.add_pages(arguments) }
+    }
+
+    /// A descriptor with which another process can go on using the enclave, once this one stops.
+    fn hand_over(&self) -> io::Result<OwnedFd>;
+
+    /// In place of [`Self::create`], for such a descriptor. Nothing of the enclave is mapped yet.
+    fn take_over(&mut self, secs: &Secs) -> io::Result<()>;
 
     fn init(&self, sigstruct: &Sigstruct) -> io::Result<()>;
     fn restrict_permissions(&self, arguments: &mut RestrictPermissions) -> io::Result<()>;

@@ -18,8 +18,8 @@ use crate::mapping::{Buffer, Mapping, length};
 use crate::vmas::Vmas;
 use crate::{BadExit, Confinement, Platform, SgxVersion, ThreadKey, Transitions, signals};
 
-/// Measured contents pass through an aligned buffer of this size.
-const STAGING_SIZE: u64 = 64 * PAGE_SIZE;
+/// Contents that are not whole pages pass through an aligned buffer of this size.
+const STAGING_SIZE: u64 = 16 * PAGE_SIZE;
 
 /// With this many mappings more than their protections need, they are made anew. Each of their pages
 /// then faults once more.
@@ -89,9 +89,24 @@ impl Enclave {
         let mut device = platform.device(file)?;
         let refused = "ECREATE refused the size, base, SSA frame size or attributes";
         device.create(secs).map_err(explain(libc::EIO, refused))?;
+        Ok(Self::of(platform, device, secs))
+    }
+
+    /// The enclave that another process has given to [`Self::hand_over`]. It must be mapped again.
+    pub fn take_over(platform: &Platform, file: OwnedFd, secs: &Secs) -> io::Result<Self> {
+        let mut device = platform.device(file)?;
+        device.take_over(secs).map(|()| Self::of(platform, device, secs))
+    }
+
+    fn of(platform: &Platform, device: Box<dyn Device>, secs: &Secs) -> Self {
         let (range, (added, vmas)) = (secs.baseaddr..secs.baseaddr + secs.size, Default::default());
         let can_grow = platform.version == SgxVersion::Two;
-        Ok(Self { device, range, can_grow, added, vmas, confined: None })
+        Self { device, range, can_grow, added, vmas, confined: None }
+    }
+
+    /// This process must not enter or change the enclave afterwards.
+    pub fn hand_over(&self) -> io::Result<OwnedFd> {
+        self.device.hand_over()
     }
 
     /// The same for an enclave that only [`enter_confined`](Self::enter_confined) can enter. This
@@ -121,6 +136,28 @@ impl Enclave {
         secinfo_flags: u64,
         contents: Option<&[u8]>,
     ) -> io::Result<()> {
+        self.add(offset, size, secinfo_flags, contents, PAGE_MEASURE)
+    }
+
+    /// Adds `contents`, padded likewise, and measures only where they are and their rights.
+    pub fn add_unmeasured(
+        &self,
+        offset: u64,
+        size: u64,
+        secinfo_flags: u64,
+        contents: &[u8],
+    ) -> io::Result<()> {
+        self.add(offset, size, secinfo_flags, Some(contents), 0)
+    }
+
+    fn add(
+        &self,
+        offset: u64,
+        size: u64,
+        secinfo_flags: u64,
+        contents: Option<&[u8]>,
+        flags: u64,
+    ) -> io::Result<()> {
         if offset.checked_add(size).is_none() || contents.is_some_and(|it| it.len() as u64 > size) {
             return errno(libc::EINVAL);
         }
@@ -130,8 +167,13 @@ impl Enclave {
             retry_range(offset..offset + length, &[libc::EINTR], |at, length| {
                 let (src, secinfo) = (src + (at - offset), secinfo.as_ptr() as u64);
                 let mut arguments = AddPages { src, offset: at, length, secinfo, flags, count: 0 };
-                // SAFETY: both callers pass a live mapping of `length` bytes at `src`.
-                let outcome = unsafe { self.device.add_pages(&mut arguments) };
+                // SAFETY: each caller passes a live mapping of `length` bytes at `src`.
+                let outcome = unsafe {
+                    match contents {
+                        Some(_) => self.device.add_pages(&mut arguments),
+                        None => self.device.add_blank_pages(&mut arguments),
+                    }
+                };
                 // After a signal, even a stop signal, Linux can restart the call at its first page.
                 let is_busy =
                     outcome.as_ref().is_err_and(|it| it.raw_os_error() == Some(libc::EBUSY));
@@ -145,13 +187,16 @@ impl Enclave {
             let zeros = Mapping::new(size, libc::PROT_READ)?;
             return add(zeros.start(), offset, size, 0);
         };
-        let mut staging = Buffer::new(size.min(STAGING_SIZE))?;
+        if contents.len() as u64 == size && (contents.as_ptr() as u64).is_multiple_of(PAGE_SIZE) {
+            return add(contents.as_ptr() as u64, offset, size, flags);
+        }
+        let mut staging = Buffer::populated(size.min(STAGING_SIZE))?;
         let mut chunks = contents.chunks(STAGING_SIZE as usize);
         for done in (0..size).step_by(STAGING_SIZE as usize) {
             let (chunk, bytes) = (chunks.next().unwrap_or_default(), staging.bytes());
             bytes[..chunk.len()].copy_from_slice(chunk);
             bytes[chunk.len()..].fill(0);
-            add(bytes.as_ptr() as u64, offset + done, STAGING_SIZE.min(size - done), PAGE_MEASURE)?;
+            add(bytes.as_ptr() as u64, offset + done, STAGING_SIZE.min(size - done), flags)?;
         }
         Ok(())
     }

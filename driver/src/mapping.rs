@@ -53,6 +53,11 @@ impl Buffer {
         Mapping::new(size, libc::PROT_READ | libc::PROT_WRITE).map(Self)
     }
 
+    /// For one that is about to be filled.
+    pub fn populated(size: u64) -> io::Result<Self> {
+        Mapping::map(0, size, libc::PROT_READ | libc::PROT_WRITE, libc::MAP_POPULATE).map(Self)
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
         let size = (self.0.end() - self.0.start()) as usize;
         // SAFETY: `new` mapped these bytes readable and writable, and `self` is borrowed uniquely.
@@ -169,6 +174,24 @@ impl Elrange {
         let start = unsafe { libc::mmap(range.start as _, length(range), prot, flags, device, 0) };
         check(start as i64)?;
         self.keep_private(range)
+    }
+
+    /// Puts a private, inaccessible mapping of a file in the place of `range`, under `key`.
+    pub fn map_file(
+        &self,
+        range: &Range<u64>,
+        file: i32,
+        offset: u64,
+        key: Option<Key>,
+    ) -> io::Result<()> {
+        self.admit(range)?;
+        let (flags, prot) = (libc::MAP_PRIVATE | libc::MAP_FIXED, libc::PROT_NONE);
+        // SAFETY: `admit` proved the range part of the reservation.
+        let start = unsafe {
+            libc::mmap(range.start as _, length(range), prot, flags, file, offset as i64)
+        };
+        check(start as i64)?;
+        self.protect_under(key, range, prot).and_then(|()| self.keep_private(range))
     }
 
     /// Puts `pages` in the place of `range` in one step, inaccessible and under `key`.

@@ -42,6 +42,7 @@ fn main() -> Result<()> {
         if name == "RELEASE" {
             let embedding =
                 clients::build(&cache, changes, &library.with_file_name("include"), &out_dir()?)?;
+            println!("cargo::metadata=release={}", library.display());
             println!("cargo::metadata=clients={}", embedding.display());
         }
     }

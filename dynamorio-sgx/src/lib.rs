@@ -2,16 +2,10 @@
 #![no_std]
 #![forbid(unsafe_code)]
 
-/// The stripped `libdynamorio.so`.
-pub static RELEASE: &[u8] = include_bytes!(env!("DYNAMORIO_RELEASE"));
-
-/// The same with assertions and logging.
+/// The stripped `libdynamorio.so`, with assertions and logging. The loader embeds the release build.
 pub static DEBUG: &[u8] = include_bytes!(env!("DYNAMORIO_DEBUG"));
 
 pub const VERSION: &str = env!("DYNAMORIO_VERSION");
-
-/// Runs and inline lookups, in place of DynamoRIO's own blocks, traces and lookups.
-pub const SPEED_OPTIONS: &str = "-disable_traces -inline_ibl -max_run_exits 12 -cache_bb_align 16";
 
 /// The options of every run. They go after `-code_api`, which overwrites other options, and
 /// before the user's. The loader adds `-client_lib`, `-vm_base`, `-vm_size` and `-vmheap_size`.
@@ -34,3 +28,6 @@ pub const BASE_OPTIONS: &str = concat!(
     // Critical messages and errors only, in the debug build too.
     " -stderr_mask 0xc -no_privload_register_gdb",
 );
+
+/// With runs, DynamoRIO's own fragments are few, and never hot.
+pub const RUN_OPTIONS: &str = "-disable_traces -cache_commit_increment 16K";

@@ -15,7 +15,7 @@ pub use enclave::{counters::Totals, image, profile};
 pub use launch::{Launch, run};
 pub use os::error::Error;
 pub use os::fault_check::store_after_fault;
-pub use os::mapped::map_file;
+pub use os::mapped::{keep_copy, map_file};
 pub use os::process::{fork, kill};
 pub use os::relay::die_of;
 pub use sandbox::policy;

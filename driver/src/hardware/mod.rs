@@ -101,6 +101,16 @@ impl Device for Hardware {
         unsafe { ioctl(&self.file, request::ADD_PAGES, arguments) }
     }
 
+    /// Linux lets any process that has the file map the enclave.
+    fn hand_over(&self) -> io::Result<std::os::fd::OwnedFd> {
+        self.file.try_clone().map(Into::into)
+    }
+
+    fn take_over(&mut self, secs: &Secs) -> io::Result<()> {
+        self.elrange = Some(Elrange::reserve(secs.baseaddr, secs.size)?);
+        Ok(())
+    }
+
     fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {
         // SAFETY: the argument is the address of a SIGSTRUCT, which the driver only reads.
         unsafe { ioctl(&self.file, request::INIT, &mut &*sigstruct) }

@@ -14,7 +14,7 @@ use sgx_isa::{Secs, Sigstruct};
 use super::encls::{Outcome, State, lock};
 use super::epc::{PAGE_TYPE, Page, RIGHTS, page_of};
 use super::model::attribute;
-use super::{Model, Transitions, catch_signal, enter};
+use super::{Model, Transitions, catch_signal, enter, handover};
 use crate::confine::keys::Key;
 use crate::confine::stub::{ExitState, Request};
 use crate::device::{
@@ -107,19 +107,19 @@ impl Simulator {
         ensure(cut.is_none(), [EAGAIN, EBUSY, EINTR][random.usize(..3)])
     }
 
-    /// Adds absent pages. `source` is read only for a TCS or if `measured`.
+    /// Adds absent pages. `source` is not read if it `is_blank`.
     fn add(
         &self,
         state: &mut State,
         range: &Range<u64>,
         flags: u64,
         source: &[u8],
-        measured: bool,
+        [measured, is_blank]: [bool; 2],
     ) -> io::Result<()> {
         state.eadd(range, flags, source).or_else(|_| errno(EIO))?;
         match flags {
             TCS => {}
-            _ if measured => state.fill(range.start, source),
+            _ if !is_blank => state.fill(range.start, source),
             _ if self.model.options.garbage => state.fill_with_garbage(range),
             _ => {}
         }
@@ -130,6 +130,45 @@ impl Simulator {
         let max_prot = if flags == TCS { R | W } else { flags & RIGHTS };
         state.epc.update(range, |page| Page { max_prot, ..page });
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Device::add_pages`].
+    unsafe fn add_from(&self, arguments: &mut AddPages, is_blank: bool) -> io::Result<()> {
+        let mut random = self.begin_ioctl()?;
+        let mut state = self.state()?;
+        ensure(!state.is_initialised() && arguments.src.is_multiple_of(PAGE_SIZE), EINVAL)?;
+        let range = range_of(&state, arguments.offset, arguments.length)?;
+        // SAFETY: the caller vouches for both addresses.
+        let ([flags, reserved @ ..], source) = unsafe {
+            let source =
+                slice::from_raw_parts(arguments.src as *const u8, arguments.length as usize);
+            ((arguments.secinfo as *const [u64; 8]).read_unaligned(), source)
+        };
+        let regular = flags & !RIGHTS == REG && !is_write_only(flags);
+        ensure((regular || flags == TCS) && reserved == [0; 7], EINVAL)?;
+
+        let cut = self.cut(&mut random, &range);
+        let wanted = range.start..cut.unwrap_or(range.end);
+        arguments.count = 0;
+        ensure(!wanted.is_empty(), EINTR)?;
+        let taken = state.epc.runs(&wanted).find(|(_, page)| page.is_present());
+        let free = range.start..taken.as_ref().map_or(wanted.end, |(run, _)| run.start);
+        if !free.is_empty() {
+            let source = &source[..(free.end - free.start) as usize];
+            self.add(
+                &mut state,
+                &free,
+                flags,
+                source,
+                [arguments.flags & PAGE_MEASURE != 0, is_blank],
+            )?;
+            arguments.count = source.len() as u64;
+        }
+        // A signal can also make Linux start the call over, which then finds its first page taken.
+        let is_restarted = taken.is_none() && cut.is_some() && random.bool();
+        arguments.count *= u64::from(!is_restarted);
+        ensure(taken.is_none() && !is_restarted, EBUSY)
     }
 
     /// What `mmap` and `mprotect` have in common.
@@ -161,34 +200,26 @@ impl Device for Simulator {
     }
 
     unsafe fn add_pages(&self, arguments: &mut AddPages) -> io::Result<()> {
-        let mut random = self.begin_ioctl()?;
-        let mut state = self.state()?;
-        ensure(!state.is_initialised() && arguments.src.is_multiple_of(PAGE_SIZE), EINVAL)?;
-        let range = range_of(&state, arguments.offset, arguments.length)?;
-        // SAFETY: the caller vouches for both addresses.
-        let ([flags, reserved @ ..], source) = unsafe {
-            let source =
-                slice::from_raw_parts(arguments.src as *const u8, arguments.length as usize);
-            ((arguments.secinfo as *const [u64; 8]).read_unaligned(), source)
-        };
-        let regular = flags & !RIGHTS == REG && !is_write_only(flags);
-        ensure((regular || flags == TCS) && reserved == [0; 7], EINVAL)?;
+        // SAFETY: the caller vouches for the same.
+        unsafe { self.add_from(arguments, false) }
+    }
 
-        let cut = self.cut(&mut random, &range);
-        let wanted = range.start..cut.unwrap_or(range.end);
-        arguments.count = 0;
-        ensure(!wanted.is_empty(), EINTR)?;
-        let taken = state.epc.runs(&wanted).find(|(_, page)| page.is_present());
-        let free = range.start..taken.as_ref().map_or(wanted.end, |(run, _)| run.start);
-        if !free.is_empty() {
-            let source = &source[..(free.end - free.start) as usize];
-            self.add(&mut state, &free, flags, source, arguments.flags & PAGE_MEASURE != 0)?;
-            arguments.count = source.len() as u64;
-        }
-        // A signal can also make Linux start the call over, which then finds its first page taken.
-        let is_restarted = taken.is_none() && cut.is_some() && random.bool();
-        arguments.count *= u64::from(!is_restarted);
-        ensure(taken.is_none() && !is_restarted, EBUSY)
+    unsafe fn add_blank_pages(&self, arguments: &mut AddPages) -> io::Result<()> {
+        // SAFETY: the caller vouches for the same.
+        unsafe { self.add_from(arguments, true) }
+    }
+
+    fn hand_over(&self) -> io::Result<OwnedFd> {
+        handover::store(&*self.state()?, self.file.as_ref())
+    }
+
+    fn take_over(&mut self, secs: &Secs) -> io::Result<()> {
+        self.create(secs)?;
+        let file = std::fs::File::from(self.file.take().ok_or(io::ErrorKind::NotFound)?);
+        handover::load(&mut *self.state()?, &file)?;
+        self.state()?.epc.can_grow = self.model.sgx2;
+        self.file = Some(file.into());
+        Ok(())
     }
 
     fn init(&self, sigstruct: &Sigstruct) -> io::Result<()> {

@@ -24,6 +24,9 @@ use crate::confine::keys::Key;
 use crate::mapping::Elrange;
 use crate::measurement::{Measurement, as_added};
 
+/// One that is this large has others beside it.
+const LARGE_PART: usize = 256 << 10;
+
 /// A leaf's status, or its fault.
 pub type Outcome<T> = Result<Result<T, ErrorCode>, Fault>;
 
@@ -102,7 +105,11 @@ impl State {
         let pages = source.get(skipped..).unwrap_or_default().as_chunks::<4096>().0;
         let used = &pages[..pages.iter().rposition(|it| it != &[0; 4096]).map_or(0, |it| it + 1)];
         let (start, flags) = (start + skipped as u64, self.epc.page(start).epcm);
-        self.epc.write(&OpenKey::new(), start, used.as_flattened());
+        let (key, used_bytes) = (OpenKey::new(), used.as_flattened());
+        if used_bytes.len() >= LARGE_PART {
+            self.epc.back(start..start + used_bytes.len() as u64);
+        }
+        self.epc.write(&key, start, used_bytes);
         for (address, page) in (start..).step_by(PAGE_SIZE as usize).zip(used) {
             if flags & X != 0 && has_lone_enclu(page) {
                 self.epc.update(&page_of(address), |page| Page { traps_fetches: true, ..page });

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::{io, ptr};
 
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 use ratel_sgx_arch::secinfo::{MODIFIED, PENDING, R, REG, W, X};
 use ratel_sgx_arch::{PAGE_SIZE, page_fault};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -21,7 +21,7 @@ use crate::signals::ENCLU;
 pub const RIGHTS: u64 = R | W | X;
 pub const PAGE_TYPE: u64 = 0xff00;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Page {
     /// The EPCM entry, as SECINFO.FLAGS; 0 for an absent page.
     pub epcm: u64,
@@ -69,6 +69,10 @@ impl Page {
         as_x86_grants(self.page_table_rights() & self.epcm_rights())
     }
 
+    pub fn is_accessible(self) -> bool {
+        self.protection() != 0
+    }
+
     /// That of the real mapping.
     fn protection(self) -> u64 {
         self.rights() & !if self.traps_fetches { X } else { 0 }
@@ -90,6 +94,9 @@ pub fn page_of(address: u64) -> Range<u64> {
     start..start.saturating_add(PAGE_SIZE)
 }
 
+const HUGE_PAGE: u64 = 2 << 20;
+/// A larger range may well never be written.
+const POPULATED: Range<u64> = 4 * PAGE_SIZE..64 << 20;
 const RECENT_PAGES: usize = 31;
 
 pub struct Epc {
@@ -105,6 +112,10 @@ pub struct Epc {
     pub augmented: u64,
     /// Grows whenever a real protection changes.
     pub generation: u64,
+    /// The pages that are mapped from a file, after a handover.
+    pub in_file: RangeSet<u64>,
+    /// See [`Self::back`].
+    backed: RangeSet<u64>,
 }
 
 impl Epc {
@@ -114,12 +125,23 @@ impl Epc {
         }
         let pages = RangeMap::from_iter([(elrange.range().clone(), Page::default())]);
         let recent = Default::default();
-        let epc =
-            Self { elrange, pages, recent, key, can_grow: false, augmented: 0, generation: 0 };
+        let (in_file, backed, augmented, generation) = Default::default();
+        let mut epc = Self {
+            elrange,
+            pages,
+            recent,
+            key,
+            can_grow: false,
+            augmented,
+            generation,
+            in_file,
+            backed,
+        };
         // Linux joins neighbouring mappings only if they share the bookkeeping that their first
         // write creates. One write before the range is ever split gives all its parts the same.
         // A limit on writable memory may forbid that, which only costs mappings.
         let all = epc.elrange.mappable();
+        let _ = epc.elrange.advise(&all, libc::MADV_NOHUGEPAGE);
         if epc.elrange.protect(&all, (R | W) as i32).is_ok() {
             let _open_key = OpenKey::new();
             // SAFETY: the byte is the enclave's, and has just been made writable.
@@ -163,6 +185,40 @@ impl Epc {
     /// Where the run of pages equal to that at `address` ends.
     pub fn run_end(&self, address: u64) -> u64 {
         self.look_up(address).map_or(address, |(end, _)| end)
+    }
+
+    /// The start of `range`, as far as a leaf finds its pages equal. It takes an absent page for one
+    /// that the driver has just added.
+    pub fn run_alike(&self, range: Range<u64>) -> Range<u64> {
+        let as_found =
+            |page: Page| if page.is_present() || !self.can_grow { page } else { page.augmented() };
+        let first = as_found(self.page(range.start));
+        let last = self.runs(&range).take_while(|(_, page)| as_found(*page) == first).last();
+        range.start..last.map_or(range.start, |(run, _)| run.end)
+    }
+
+    /// Has the kernel back these inaccessible pages, and those near them, in one step. A fault for
+    /// each would take longer than all the rest of building an enclave.
+    pub fn back(&mut self, pages: Range<u64>) {
+        let mappable = self.elrange.mappable();
+        let blocks = pages.start / HUGE_PAGE * HUGE_PAGE..pages.end.next_multiple_of(HUGE_PAGE);
+        for blocks in Vec::from_iter(self.backed.gaps(&blocks)) {
+            let is_closed = self.runs(&blocks).all(|(_, page)| !page.is_accessible());
+            if is_closed
+                && mappable.start <= blocks.start
+                && blocks.end <= mappable.end
+                && self.elrange.protect(&blocks, (R | W) as i32).is_ok()
+            {
+                // Small pages will do too. Later ones are always small, as hardware's are.
+                let _ = self.elrange.advise(&blocks, libc::MADV_HUGEPAGE);
+                for block in blocks.clone().step_by(HUGE_PAGE as usize) {
+                    let _ = self.elrange.advise(&page_of(block), libc::MADV_POPULATE_WRITE);
+                }
+                let _ = self.elrange.advise(&blocks, libc::MADV_NOHUGEPAGE);
+                self.protect(&blocks, 0);
+            }
+            self.backed.insert(blocks);
+        }
     }
 
     pub fn update(&mut self, range: &Range<u64>, change: impl Fn(Page) -> Page) {
@@ -251,6 +307,29 @@ impl Epc {
         });
     }
 
+    /// Shows `action` pages that no thread is inside to change, whatever their rights are.
+    pub fn view(
+        &self,
+        _key: &OpenKey,
+        pages: &Range<u64>,
+        action: impl FnOnce(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut outcome = Ok(());
+        self.with_access(pages.start, length(pages), R, || {
+            // SAFETY: `with_access` made the pages readable, and the key is open.
+            outcome =
+                action(unsafe { std::slice::from_raw_parts(pages.start as _, length(pages)) });
+        });
+        outcome
+    }
+
+    /// Gives inaccessible pages the contents of a file that will not change.
+    pub fn map_file(&mut self, pages: Range<u64>, file: i32, offset: u64) -> io::Result<()> {
+        self.elrange.map_file(&pages, file, offset, self.key)?;
+        self.in_file.insert(pages);
+        Ok(())
+    }
+
     /// Writes whatever the pages' rights are.
     pub fn write(&self, _key: &OpenKey, address: u64, bytes: &[u8]) {
         self.with_access(address, bytes.len(), W, || {
@@ -260,19 +339,19 @@ impl Epc {
         });
     }
 
-    /// Fills inaccessible pages from those at `source`. If other threads are inside, the pages are
-    /// filled elsewhere and moved in, so that none sees them half done.
-    pub fn copy(&self, key: &OpenKey, target: &Range<u64>, source: u64, alone: bool) {
-        if alone {
-            return self.with_access(target.start, length(target), W, || {
-                self.populate(target.clone());
-                self.with_access(source, length(target), R, || {
-                    // SAFETY: `with_access` opened both ranges, and the key is open.
-                    unsafe { ptr::copy(source as *const u8, target.start as _, length(target)) }
-                });
+    /// Fills pending pages from those at `source`. With `may_open`, it leaves them open for an
+    /// [`Self::update`] that makes them accessible. Otherwise they are filled elsewhere and moved in,
+    /// so that no other thread sees them half done.
+    pub fn copy(&self, key: &OpenKey, target: &Range<u64>, source: u64, may_open: bool) {
+        if may_open {
+            self.protect(target, R | W);
+            self.populate(target.clone());
+            return self.with_access(source, length(target), R, || {
+                // SAFETY: both ranges have been opened, and the key is open.
+                unsafe { ptr::copy(source as *const u8, target.start as _, length(target)) }
             });
         }
-        let moved = Buffer::new(target.end - target.start).and_then(|mut pages| {
+        let moved = Buffer::populated(target.end - target.start).and_then(|mut pages| {
             self.read_into(key, source, pages.bytes());
             self.elrange.replace(target, pages, self.key)
         });
@@ -280,17 +359,32 @@ impl Epc {
     }
 
     /// Gives the memory back; it reads as zeros afterwards.
-    pub fn discard(&self, range: &Range<u64>) {
+    pub fn discard(&mut self, range: &Range<u64>) {
+        if self.in_file.overlaps(range) {
+            self.in_file.remove(range.clone());
+            let zeros = Buffer::new(range.end - range.start);
+            let replaced = zeros.and_then(|zeros| self.elrange.replace(range, zeros, self.key));
+            return replaced.unwrap_or_else(|error| mapping_failed(&error));
+        }
         let mappable = self.elrange.mappable();
         let range = range.start.max(mappable.start)..range.end.min(mappable.end);
         self.elrange.advise(&range, libc::MADV_DONTNEED).unwrap_or_else(|it| mapping_failed(&it));
     }
 
     /// One call is cheaper than a fault for each page that is about to be written.
-    fn populate(&self, range: Range<u64>) {
-        if range.end - range.start >= 4 * PAGE_SIZE {
+    pub fn populate(&self, range: Range<u64>) {
+        if POPULATED.contains(&(range.end - range.start)) {
             // Linux has this from 5.14 on.
             let _ = self.elrange.advise(&range, libc::MADV_POPULATE_WRITE);
+        }
+    }
+
+    /// The same for pages that nothing maps yet.
+    pub fn populate_closed(&self, _key: &OpenKey, range: Range<u64>) {
+        if POPULATED.contains(&(range.end - range.start)) {
+            self.protect(&range, R | W);
+            self.populate(range.clone());
+            self.protect(&range, 0);
         }
     }
 

@@ -27,7 +27,7 @@ pub fn cpusvn(steps: i8) -> [u8; 16] {
 }
 
 /// The fields of the SECS that name an enclave, and the CPU that it is on.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct Identity {
     pub flags: u64,
     pub xfrm: u64,

@@ -75,7 +75,7 @@ impl Leaf<'_> {
             let last = first.max(end.saturating_sub(1) & !(PAGE_SIZE - 1));
             let flags = self.secinfo()?;
             self.address(RCX, PAGE_SIZE)?;
-            let run = first..self.state.epc.run_end(first).min(last.saturating_add(PAGE_SIZE));
+            let run = self.state.epc.run_alike(first..last.saturating_add(PAGE_SIZE));
             let done = match number {
                 leaf::EACCEPT => self.eaccept(flags, run)?,
                 leaf::EMODPE => Ok(self.emodpe(flags, run)?),
@@ -120,7 +120,11 @@ impl Leaf<'_> {
             let tcs = Tcs::parse(&self.state.epc.read(self.key, run.start)).filter(Tcs::is_fresh);
             self.state.threads.insert(run.start, tcs.ok_or(Fault::GENERAL_PROTECTION)?);
         }
-        Ok(Ok(self.commit(&run, Page { epcm: page.epcm & !(PENDING | MODIFIED | PR), ..page })))
+        let end = self.commit(&run, Page { epcm: page.epcm & !(PENDING | MODIFIED | PR), ..page });
+        if request == PENDING {
+            self.state.epc.populate(run);
+        }
+        Ok(Ok(end))
     }
 
     fn emodpe(&mut self, flags: u64, run: Range<u64>) -> Result<u64, Fault> {
@@ -141,16 +145,17 @@ impl Leaf<'_> {
             return Ok(Err(ErrorCode::PageAttributesMismatch));
         }
         run.end = run.end.min(run.start + (self.state.epc.run_end(source) - source));
-        self.state.epc.copy(self.key, &run, source, self.state.threads_inside == 1);
-        Ok(Ok(self.commit(&run, Page { epcm: REG | flags & RIGHTS, ..page })))
+        let (accepted, alone) =
+            (Page { epcm: REG | flags & RIGHTS, ..page }, self.state.threads_inside == 1);
+        self.state.epc.copy(self.key, &run, source, alone && accepted.is_accessible());
+        Ok(Ok(self.commit(&run, accepted)))
     }
 
     /// Gives a whole run the state that its first page has reached.
     fn commit(&mut self, run: &Range<u64>, page: Page) -> u64 {
         let epc = &mut self.state.epc;
-        if !epc.page(run.end - PAGE_SIZE).is_present() {
-            epc.augmented += (run.end - run.start) / PAGE_SIZE - 1;
-        }
+        let absent = epc.runs(run).filter(|(_, page)| !page.is_present());
+        epc.augmented += absent.map(|(run, _)| (run.end - run.start) / PAGE_SIZE).sum::<u64>();
         epc.update(run, |_| page);
         run.end
     }

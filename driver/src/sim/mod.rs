@@ -9,6 +9,7 @@ mod enter;
 mod epc;
 mod fault;
 mod guards;
+mod handover;
 #[cfg(feature = "test-hooks")]
 mod host_words;
 mod injection;

@@ -5,7 +5,7 @@ use sgx_isa::TcsFlags;
 pub const DBGOPTIN: u64 = TcsFlags::DBGOPTIN.bits();
 pub const AEXNOTIFY: u64 = ratel_sgx_arch::aex_notify::TCS_FLAG;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 pub struct Tcs {
     /// Non-zero while a thread is inside.
     pub state: u64,

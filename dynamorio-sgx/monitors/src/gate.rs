@@ -100,3 +100,18 @@ pub fn plan_checks(steps: &[Step], plans: &mut [Plan]) -> u64 {
     assert!(mask.is_multiple_of(4096), "it is an errno");
     mask
 }
+
+/// Of reserved memory.
+pub fn commit(address: u64, size: u64, prot: u32) {
+    let number = linux_raw_sys::general::__NR_mprotect.into();
+    // SAFETY: the call only makes pages usable.
+    assert_eq!(unsafe { call(number, &[address, size, prot.into()]) }, 0);
+}
+
+/// Adds to the count of instructions, whether or not the runtime wants that.
+pub fn count(instructions: u64) {
+    // SAFETY: FS always points to the runtime's block, and this word of it is for such counts.
+    unsafe {
+        asm!("add fs:[{}], {}", const gate::INSTRUCTIONS_OFFSET, in(reg) instructions, options(nostack))
+    };
+}

@@ -9,6 +9,7 @@ mod count;
 mod dr;
 mod emulate;
 mod gate;
+mod intrinsics;
 mod isolate;
 mod rewrite;
 mod short_call;

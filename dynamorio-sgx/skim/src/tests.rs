@@ -1,10 +1,14 @@
 use super::*;
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{
+    Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess,
+    OpKind, Register,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use std::cell::Cell;
 
 const PREFIXES: [u8; 11] = [0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, 0x66, 0x67, 0xf0, 0xf2, 0xf3];
+
+const ESCAPES: [&[u8]; 7] = [b"", b"\x0f", b"\x0f\x38", b"\x0f\x3a", b"\xc4", b"\xc5", b"\x62"];
 
 /// What the monitors rewrite or watch, and what the translator must treat itself.
 fn needs_attention(instruction: &Instruction) -> bool {
@@ -29,50 +33,71 @@ fn needs_attention(instruction: &Instruction) -> bool {
                 | Wrmsrns
         );
     let is_listed = [
-        Cpuid, Rdtsc, Rdtscp, Rdpmc, Rdfsbase, Rdgsbase, Wrfsbase, Wrgsbase, Lss, Lfs, Lgs, Sgdt,
-        Sidt, Sldt, Str, Smsw, Int, Int1, Int3, Syscall, Sysenter, Getsec, Vmcall, Vmmcall, Vmfunc,
-        Xbegin, Xabort, Rdpkru, Wrpkru, Enclu, Xrstor, Xrstor64, Popf, Popfq, Iret, Iretd, Iretq,
-        Retf, Fnstenv, Fnsave, Fxsave, Fxsave64, Xsave, Xsave64,
+        Cpuid, Rdpmc, Rdfsbase, Rdgsbase, Wrfsbase, Wrgsbase, Lss, Lfs, Lgs, Sgdt, Sidt, Sldt, Str,
+        Smsw, Int, Int1, Int3, Sysenter, Getsec, Vmcall, Vmmcall, Vmfunc, Xbegin, Xabort, Rdpkru,
+        Wrpkru, Enclu, Xrstor, Xrstor64, Popf, Popfq, Iret, Iretd, Iretq, Retf, Fnstenv, Fnsave,
+        Fxsave, Fxsave64, Xsave, Xsave64,
     ]
     .contains(&instruction.mnemonic());
     let is_far = instruction.is_call_far_indirect() || instruction.is_jmp_far_indirect();
     names_segment || is_privileged || is_listed || is_far
 }
 
-fn check(code: &[u8]) -> Kind {
-    let furthest = Cell::new(0);
-    let Skimmed { kind, length, field } = skim(code.len(), |at| {
-        furthest.set(furthest.get().max(at));
-        code[at]
-    });
+fn kind_of(instruction: &Instruction) -> Kind {
+    match instruction.flow_control() {
+        _ if instruction.mnemonic() == Mnemonic::Syscall => Kind::Syscall,
+        _ if matches!(instruction.mnemonic(), Mnemonic::Rdtsc | Mnemonic::Rdtscp) => {
+            Kind::Timestamp
+        }
+        FlowControl::ConditionalBranch if instruction.is_jcc_short_or_near() => Kind::Branch,
+        FlowControl::ConditionalBranch => Kind::ShortBranch,
+        FlowControl::UnconditionalBranch => Kind::Jump,
+        FlowControl::Call => Kind::Call,
+        FlowControl::IndirectBranch => Kind::IndirectJump,
+        FlowControl::IndirectCall => Kind::IndirectCall,
+        FlowControl::Return => Kind::Return,
+        FlowControl::Next => Kind::Plain,
+        other => panic!("{:?} is a {other:?}", instruction.code()),
+    }
+}
+
+fn check(code: &[u8]) -> Option<Kind> {
+    let skimmed = skim(code)?;
     for options in [DecoderOptions::NONE, DecoderOptions::AMD] {
         let mut decoder = Decoder::with_ip(64, code, 0x1000, options);
         let instruction = decoder.decode();
         // The CPU faults on the copy of an invalid instruction as it does on the original.
-        if kind == Kind::Special || instruction.is_invalid() {
+        if instruction.is_invalid() {
             continue;
         }
         assert!(!needs_attention(&instruction), "{code:x?} is {:?}", instruction.code());
-        assert!(furthest.get() < instruction.len(), "{code:x?}");
-        if kind == Kind::Decode {
-            continue;
+        assert_eq!(usize::from(skimmed.length), instruction.len(), "{code:x?}");
+        assert_eq!(skimmed.kind, kind_of(&instruction), "{code:x?}");
+        let (offsets, end) =
+            (decoder.get_constant_offsets(&instruction), skimmed.opcode_end.into());
+        if matches!(skimmed.kind, Kind::Branch | Kind::ShortBranch | Kind::Jump | Kind::Call) {
+            assert_eq!(offsets.immediate_offset(), end, "{code:x?}");
         }
-        assert_eq!(usize::from(length), instruction.len(), "{code:x?}");
-        let offsets = decoder.get_constant_offsets(&instruction);
-        let expected = match instruction.flow_control() {
-            FlowControl::ConditionalBranch => (Kind::Branch, offsets.immediate_offset()),
-            FlowControl::UnconditionalBranch => (Kind::Jump, offsets.immediate_offset()),
-            FlowControl::Next if instruction.is_ip_rel_memory_operand() => {
-                (Kind::RipRelative, offsets.displacement_offset())
-            }
-            FlowControl::Next => (Kind::Plain, 0),
-            other => panic!("{code:x?} is a {other:?}"),
-        };
-        assert_eq!((kind, usize::from(field)), expected, "{code:x?}");
-        let is_virtual = matches!(instruction.segment_prefix(), Register::FS | Register::GS);
-        assert!(!is_virtual || instruction.flow_control() != FlowControl::Next, "{code:x?}");
+        assert_eq!(
+            skimmed.origin == Origin::Rip,
+            instruction.is_ip_rel_memory_operand(),
+            "{code:x?}"
+        );
+        if skimmed.origin == Origin::Rip {
+            assert_eq!(offsets.displacement_offset(), end + 1, "{code:x?}");
+        }
+        for memory in InstructionInfoFactory::new().info(&instruction).used_memory() {
+            let origin = match memory.segment() {
+                Register::FS => Origin::Fs,
+                Register::GS => Origin::Gs,
+                _ => skimmed.origin,
+            };
+            assert_eq!(origin, skimmed.origin, "{code:x?}");
+            let reads = matches!(memory.access(), OpAccess::Read | OpAccess::CondRead);
+            assert!(reads || !skimmed.only_reads || skimmed.kind == Kind::Call, "{code:x?} writes");
+        }
     }
-    kind
+    Some(skimmed.kind)
 }
 
 #[test]
@@ -84,7 +109,7 @@ fn every_opcode_and_modrm_agrees_with_a_full_decoder() {
         for opcode_and_modrm in 0..=u16::MAX {
             for sib in [0x24, 0x25] {
                 let code = [prefix, escape, &opcode_and_modrm.to_be_bytes(), &[sib; 13]].concat();
-                plain += usize::from(check(&code) == Kind::Plain);
+                plain += usize::from(check(&code) == Some(Kind::Plain));
             }
         }
     }
@@ -93,18 +118,16 @@ fn every_opcode_and_modrm_agrees_with_a_full_decoder() {
 
 #[test]
 fn an_instruction_that_is_cut_off_is_special() {
-    let (load, call) = (b"\x48\x8b\x05\x01\x02\x03\x04", b"\xe8\0\0\0\0");
-    assert_eq!(check(load), Kind::RipRelative);
-    for code in (0..load.len()).map(|length| &load[..length]).chain([&call[..]]) {
-        assert_eq!(check(code), Kind::Special);
-    }
-    assert_eq!(check(&[&[0x66; 14][..], b"\x90"].concat()), Kind::Plain);
-    assert_eq!(check(&[&[0x66; 15][..], b"\x90"].concat()), Kind::Special);
+    let load = b"\x48\x8b\x05\x01\x02\x03\x04";
+    assert_eq!(check(load), Some(Kind::Plain));
+    assert!((0..load.len()).all(|length| check(&load[..length]).is_none()));
+    assert_eq!(check(&[&[0x66; 14][..], b"\x90"].concat()), Some(Kind::Plain));
+    assert_eq!(check(&[&[0x66; 15][..], b"\x90"].concat()), None);
 }
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 20_000,
+        cases: 100_000,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..Default::default()
@@ -116,9 +139,9 @@ proptest! {
             prop_oneof![prop::sample::select(&PREFIXES[..]), 0x40..=0x4f_u8],
             0..5,
         ),
-        is_escaped: bool,
+        escape in prop::sample::select(&ESCAPES[..]),
         rest: [u8; 15],
     ) {
-        check(&[&prefixes[..], &b"\x0f"[..usize::from(is_escaped)], &rest].concat());
+        check(&[&prefixes[..], escape, &rest].concat());
     }
 }

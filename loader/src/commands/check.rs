@@ -72,7 +72,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
 
 fn is_whole(image: &ImageFile) -> bool {
     let hashes = image.enclave.manifest().map(|manifest| manifest.catalog.hashes);
-    image.enclave.measure() == image.sigstruct.enclavehash
+    image.enclave.matches(&image.sigstruct)
         && hashes.is_some_and(|hashes| image.catalog.chunks(CHUNK).map(hash).eq(hashes))
 }
 

@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let image = ImageFile::read(path)?;
     let (what, help) = match options.key {
         Some(_) => ("has its signer already", "leave out --key"),
-        None if image.enclave.measure() != image.sigstruct.enclavehash => {
+        None if !image.enclave.matches(&image.sigstruct) => {
             ("was changed after it was signed", "copy it again, or sign again")
         }
         None => return print(&report(&image, options.json)),

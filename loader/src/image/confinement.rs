@@ -32,11 +32,13 @@ pub fn check_code(name: &str, file: &[u8]) -> Result<(), Failure> {
 
 /// For an image, whose parts need not be this build's.
 pub fn check_segments(enclave: &Enclave) -> Result<(), Failure> {
+    let parts = [enclave.config.translator_code, enclave.config.translator_file];
+    let translator = parts.map(|part| enclave.pages(part)).concat();
     for segment in &enclave.segments {
         let bytes = segment.contents.as_deref().unwrap_or_default();
         let files = match segment.offset {
             offset if enclave.config.clients.range().contains(&offset) => Clients::unpack(bytes),
-            offset if offset == enclave.config.translator_file.start => vec![bytes],
+            offset if offset == enclave.config.translator_file.start => vec![&translator[..]],
             offset if offset == enclave.config.monitors_file.start => vec![bytes],
             _ => Vec::new(),
         };

@@ -1,10 +1,10 @@
 //! Reads the ELF files that are built into the command. A flaw in one is a flaw of the build, so
 //! it panics. The user's program is never parsed here: the trusted runtime loads it.
 
+use crate::image::pieces;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use ratel_host::image::Segment;
 use ratel_sgx_arch::{PAGE_SIZE, secinfo};
 use std::ops::Range;
 
@@ -28,28 +28,22 @@ impl Elf {
         extent.expect("a loadable segment")
     }
 
-    /// The segments of a static PIE, relocated to `base`.
-    pub fn load_at(&self, base: u64) -> Vec<Segment> {
-        let mut memory = vec![0; self.extent().end as usize];
-        for load in self.loads() {
-            let data = load.data(LE, self.bytes).expect("a segment within the file");
-            memory[load.p_vaddr(LE) as usize..][..data.len()].copy_from_slice(data);
-        }
-        self.relocate(&mut memory, base);
-        self.loads()
-            .map(|load| {
-                let Range { start, end } = pages(load);
-                Segment {
-                    offset: base + start,
-                    size: end - start,
-                    secinfo_flags: secinfo::REG | rights(load),
-                    contents: Some(memory[start as usize..end as usize].to_vec().into()),
-                }
-            })
-            .collect()
+    /// The rights of the pages that are never written, from the file's start on.
+    pub fn constant_pages(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let (base, end) = (self.extent().start, pieces::constant(self.bytes).end as u64);
+        let each = self
+            .loads()
+            .map(move |load| (pages(load).start - base..pages(load).end - base, rights(load)));
+        each.take_while(move |(pages, _)| pages.end <= end)
     }
 
-    fn relocate(&self, memory: &mut [u8], base: u64) {
+    /// The part of a static PIE's pages from `start` on, once it is relocated to `base`.
+    pub fn relocated(&self, start: u64, base: u64) -> Vec<u8> {
+        let mut memory = vec![0; (self.extent().end - start) as usize];
+        for load in self.loads().filter(|load| load.p_vaddr(LE) >= start) {
+            let data = load.data(LE, self.bytes).expect("a segment within the file");
+            memory[(load.p_vaddr(LE) - start) as usize..][..data.len()].copy_from_slice(data);
+        }
         for section in self.header.section_headers(LE, self.bytes).expect("section headers") {
             assert!(section.sh_type(LE) != elf::SHT_RELR, "packed relocations are not applied");
             let Some((relocations, _)) = section.rela(LE, self.bytes).expect("relocations") else {
@@ -58,10 +52,22 @@ impl Elf {
             for relocation in relocations {
                 assert!(relocation.r_type(LE, false) == elf::R_X86_64_RELATIVE, "not a static PIE");
                 let value = base.wrapping_add_signed(relocation.r_addend.get(LE));
-                memory[relocation.r_offset.get(LE) as usize..][..8]
+                memory[(relocation.r_offset.get(LE) - start) as usize..][..8]
                     .copy_from_slice(&value.to_le_bytes());
             }
         }
+        memory
+    }
+
+    /// The pages of each segment, and their rights.
+    pub fn segments(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        self.loads().map(|load| (pages(load), rights(load)))
+    }
+
+    /// Where the last segment starts, and how much of it is in the file.
+    pub fn data(&self) -> (u64, u64) {
+        let last = self.loads().last().expect("a loadable segment");
+        (last.p_vaddr(LE), last.p_filesz(LE))
     }
 
     fn loads(&self) -> impl Iterator<Item = &'static ProgramHeader64<LE>> {

@@ -3,14 +3,15 @@
 use crate::image::elf::Elf;
 use crate::image::layout::{Contents, Layout};
 use crate::image::settings::Settings;
-use crate::image::{parts, translator_options};
+use crate::image::{parts, pieces, segments::Segments, translator_options};
 use crate::util::failure::Failure;
-use ratel_abi::config::{Config, tcs_slot};
+use ratel_abi::config::{Config, Span, tcs_slot};
+use ratel_abi::stub::{Check, STATE_OFFSET, state};
 use ratel_driver::Measurement;
 use ratel_host::image::Segment;
 use ratel_sgx_arch::PAGE_SIZE;
-use ratel_sgx_arch::secinfo::{R, REG, TCS, W, X};
-use sgx_isa::Tcs;
+use ratel_sgx_arch::secinfo::{R, REG, TCS, W};
+use sgx_isa::{Sigstruct, Tcs};
 use std::borrow::Cow;
 
 use zerocopy::IntoBytes;
@@ -27,15 +28,22 @@ impl Enclave {
     pub fn assemble(settings: &Settings) -> Result<Self, Failure> {
         let translator = parts::translator(settings.profiler.needs_debug_build());
         let translator_extent = Elf::parse(translator).extent();
-        let runtime = Elf::parse(parts::RUNTIME);
-        let clients = settings.clients.pack();
+        let [translator_code, translator_rest, _] = pieces::of(translator);
+        let (runtime, stubs) = (
+            Elf::parse(parts::RUNTIME),
+            [parts::SSE_STUB, parts::AVX2_STUB, parts::AVX512_STUB].map(Elf::parse),
+        );
+        let ((data_start, data_size), clients) = (runtime.data(), settings.clients.pack());
         let contents = Contents {
             translator_image: translator_extent.end - translator_extent.start,
-            translator_file: translator.len() as u64,
+            translator_code: translator_code.end as u64,
+            translator_file: translator_rest.len() as u64,
             monitors_file: parts::MONITORS.len() as u64,
             clients: clients.len() as u64,
             manifest: settings.manifest.len() as u64,
             policy: settings.policy.len() as u64,
+            initial_data: data_size,
+            stub: stubs.iter().map(|stub| stub.extent().end).sum(),
             runtime: runtime.extent().end,
             flags: settings.flags,
             tcs_count: settings.tcs_count,
@@ -54,28 +62,47 @@ impl Enclave {
         config.disabled_defences = settings.disabled_defences;
         config.translator_options.end = config.translator_options.start + options.len() as u64;
 
-        let mut segments = vec![
-            Segment {
-                offset: config.static_pool.start,
-                size: config.static_pool.size(),
-                secinfo_flags: REG | R | W | X,
-                contents: None,
-            },
-            measured(config.translator_file.start, REG | R, translator),
-            measured(config.monitors_file.start, REG | R, parts::MONITORS),
-            measured(config.clients.start, REG | R, clients),
-            measured(config.manifest.start, REG | R, settings.manifest.to_vec()),
-            measured(config.policy.start, REG | R, settings.policy.to_vec()),
-            measured(config.translator_options.start, REG | R, options),
-        ];
-        segments.retain(|segment| segment.size > 0);
-        segments.extend(runtime.load_at(layout.runtime_base));
-        segments.push(measured(layout.config_address, REG | R, config.as_bytes().to_vec()));
-        let entry = layout.runtime_base + runtime.entry();
+        let mut segments = Segments::default();
+        // On SGX1 the pool lies on both sides of the translator's code.
+        let (pool, code) = (config.static_pool, config.translator_code);
+        segments.pool(Span { end: code.start.max(pool.start), ..pool });
+        segments.constant(code.start, translator, None);
+        segments.pool(Span { start: code.end, ..pool });
+        segments.checked(config.translator_file.start, R, &translator[translator_rest]);
+        segments.checked(config.monitors_file.start, R, parts::MONITORS);
+        segments.measured(config.clients.start, REG | R, clients);
+        segments.measured(config.manifest.start, REG | R, settings.manifest.to_vec());
+        segments.measured(config.policy.start, REG | R, settings.policy.to_vec());
+        segments.measured(config.translator_options.start, REG | R, options);
+
+        let (base, constant_end) =
+            (layout.runtime_base, pieces::constant(parts::RUNTIME).end as u64);
+        let mut relocated = runtime.relocated(constant_end, base);
+        let data = relocated.split_off((data_start - constant_end) as usize);
+        segments.checked(config.initial_data.start, R, data[..data_size as usize].to_vec());
+        let mut next = layout.stub_base;
+        config.stub_entries = stubs.map(|stub| {
+            next += stub.extent().end;
+            segments.program(next - stub.extent().end, &stub)
+        });
+        segments.constant(base, parts::RUNTIME, Some(runtime.entry()));
+        segments.checked(base + constant_end, R, relocated);
+        segments.checked(base + data_start, R | W, data);
+        config.runtime_data = Span { start: base + data_start, end: layout.config_address };
+
+        assert!(segments.checks.len() < config.checks.len(), "a blank one ends the list");
+        config.checks[..segments.checks.len()].copy_from_slice(&segments.checks);
+        segments.measured(layout.config_address, REG | R, config.as_bytes().to_vec());
+        segments.measured(
+            layout.config_address + STATE_OFFSET,
+            REG | R | W,
+            vec![state::UNCHECKED],
+        );
         for slot in config.built_in_tcs() {
-            segments.extend(tcs_segments(&config, slot, entry));
+            add_tcs(&mut segments, &config, slot, base + runtime.entry());
         }
-        Ok(Self { config, segments })
+        segments.all.retain(|segment| segment.size > 0);
+        Ok(Self { config, segments: segments.all })
     }
 
     /// MRENCLAVE.
@@ -84,7 +111,7 @@ impl Enclave {
         for segment in &self.segments {
             for start in (0..segment.size).step_by(PAGE) {
                 let (offset, flags) = (segment.offset + start, segment.secinfo_flags);
-                match &segment.contents {
+                match segment.contents.as_ref().filter(|_| segment.is_measured) {
                     Some(bytes) => {
                         measurement.add_page(offset, flags, Some(&page_at(bytes, start)))
                     }
@@ -94,15 +121,26 @@ impl Enclave {
         }
         measurement.finish()
     }
+
+    /// Whether EINIT and the stub would accept it.
+    pub fn matches(&self, sigstruct: &Sigstruct) -> bool {
+        let passes = |check: &Check| parts::hash(&self.pages(check.pages)) == check.blake3;
+        let mut checks = self.config.checks.iter().filter(|it| it.pages != Span::default());
+        self.measure() == sigstruct.enclavehash && checks.all(passes)
+    }
+
+    /// The contents of the segments that start in `span`, as whole pages.
+    pub fn pages(&self, span: Span) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for segment in self.segments.iter().filter(|it| span.range().contains(&it.offset)) {
+            bytes.extend_from_slice(segment.contents.as_deref().unwrap_or_default());
+            bytes.resize(bytes.len().next_multiple_of(PAGE), 0);
+        }
+        bytes
+    }
 }
 
-fn measured(offset: u64, secinfo_flags: u64, bytes: impl Into<Cow<'static, [u8]>>) -> Segment {
-    let bytes = bytes.into();
-    let size = (bytes.len() as u64).next_multiple_of(PAGE_SIZE);
-    Segment { offset, size, secinfo_flags, contents: Some(bytes) }
-}
-
-fn tcs_segments(config: &Config, slot: u64, entry: u64) -> [Segment; 2] {
+fn add_tcs(segments: &mut Segments, config: &Config, slot: u64, entry: u64) {
     let tcs = Tcs {
         ossa: slot + tcs_slot::SSA,
         nssa: tcs_slot::ssa_frames(config.flags),
@@ -113,18 +151,19 @@ fn tcs_segments(config: &Config, slot: u64, entry: u64) -> [Segment; 2] {
         gslimit: 0xfff,
         ..Tcs::default()
     };
-    let zeros = Segment {
-        offset: slot + PAGE_SIZE,
-        size: tcs_slot::size(config.flags) - PAGE_SIZE,
-        secinfo_flags: REG | R | W,
-        contents: Some(Cow::Borrowed(&[])),
-    };
     let mut page = AsRef::<[u8]>::as_ref(&tcs).to_vec();
     if config.has_aex_notify() {
         // The crate has no name for this bit.
         page[std::mem::offset_of!(Tcs, flags)] |= ratel_sgx_arch::aex_notify::TCS_FLAG as u8;
     }
-    [measured(slot, TCS, page), zeros]
+    segments.measured(slot, TCS, page);
+    segments.all.push(Segment {
+        offset: slot + PAGE_SIZE,
+        size: tcs_slot::size(config.flags) - PAGE_SIZE,
+        secinfo_flags: REG | R | W,
+        is_measured: true,
+        contents: Some(Cow::Borrowed(&[])),
+    });
 }
 
 fn page_at(bytes: &[u8], start: u64) -> [u8; PAGE] {
@@ -143,6 +182,7 @@ mod tests {
     use crate::image::clients::Clients;
     use openssl::hash::Hasher;
     use ratel_driver::SgxVersion;
+    use ratel_sgx_arch::secinfo::X;
     use sgx_isa::SecinfoFlags;
     use sgxs::sgxs::{CanonicalSgxsWriter, MeasECreate, SecinfoTruncated};
     use sgxs::sigstruct::EnclaveHash;
@@ -176,7 +216,8 @@ mod tests {
             let ecreate = MeasECreate { ssaframesize: 1, size: enclave.config.enclave_size };
             let mut writer = CanonicalSgxsWriter::new(&mut stream, ecreate, true).unwrap();
             for segment in &enclave.segments {
-                let mut bytes = segment.contents.as_deref().map(|bytes| bytes.chain(io::repeat(0)));
+                let measured = segment.contents.as_deref().filter(|_| segment.is_measured);
+                let mut bytes = measured.map(|bytes| bytes.chain(io::repeat(0)));
                 let flags = SecinfoFlags::from_bits(segment.secinfo_flags).unwrap();
                 let (pages, secinfo) = (segment.size as usize / PAGE, SecinfoTruncated { flags });
                 writer.write_pages(bytes.as_mut(), pages, Some(segment.offset), secinfo).unwrap();
@@ -187,13 +228,31 @@ mod tests {
     }
 
     #[test]
-    fn only_the_static_pool_is_unmeasured_or_both_writable_and_executable() {
+    fn only_the_static_pool_is_unchecked_or_both_writable_and_executable() {
         for Enclave { config, segments } in both_versions() {
-            for segment in segments {
-                let is_pool = segment.offset == config.static_pool.start;
-                assert_eq!(segment.contents.is_none(), is_pool);
-                assert_eq!(segment.secinfo_flags & (W | X) == W | X, is_pool);
+            for Segment { offset, size, secinfo_flags, is_measured, .. } in segments {
+                let holds = |span: Span| span.start <= offset && offset + size <= span.end;
+                let is_pool = holds(config.static_pool) && !holds(config.translator_code);
+                let is_checked = config.checks.iter().any(|check| holds(check.pages));
+                assert_eq!(is_measured || is_checked, !is_pool);
+                assert_eq!(secinfo_flags & (W | X) == W | X, is_pool);
             }
+        }
+    }
+
+    #[test]
+    fn a_change_to_any_page_with_contents_is_found() {
+        let mut enclave = assemble(SgxVersion::Two, TIB, "").unwrap();
+        let signed = Sigstruct { enclavehash: enclave.measure(), ..Sigstruct::default() };
+        assert!(enclave.matches(&signed));
+        for at in 0..enclave.segments.len() {
+            let Some(honest) = enclave.segments[at].contents.clone() else { continue };
+            let mut changed = honest.to_vec();
+            changed.resize(changed.len().max(20), 0);
+            changed[17] ^= 1;
+            enclave.segments[at].contents = Some(changed.into());
+            assert!(!enclave.matches(&signed), "segment {at}");
+            enclave.segments[at].contents = Some(honest);
         }
     }
 
@@ -208,6 +267,7 @@ mod tests {
         assert_eq!(all.len(), 3);
         for tcs in all {
             assert_eq!(holder(tcs.oentry).secinfo_flags, REG | R | X);
+            assert!(holder(tcs.oentry).is_measured && tcs.oentry % PAGE_SIZE < PAGE_SIZE - 64);
             let ssa = holder(tcs.ossa);
             assert_eq!(ssa.secinfo_flags, REG | R | W);
             assert!(tcs.ossa + u64::from(tcs.nssa) * PAGE_SIZE <= ssa.offset + ssa.size);

@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! "RATELIMG" | version: u32 | length of the head: u32 | checksum of the rest but the catalog
-//!            | head | the measured bytes of each segment | catalog
+//!            | head | the bytes of each segment | catalog
 //! ```
 //!
-//! The checksum only tells damage. Against the host, EINIT vouches for the segments, and they for
-//! the catalog. Nothing vouches for the hints.
+//! The checksum only tells damage. Against the host, EINIT and the stub vouch for the segments, and
+//! they for the catalog. Nothing vouches for the hints.
 
 use crate::image::enclave::Enclave;
 use crate::util::failure::Failure;
@@ -25,9 +25,13 @@ use std::path::{Path, PathBuf};
 use zerocopy::{FromBytes, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"RATELIMG";
-const VERSION: u32 = 1;
+/// In version 1, all that has contents is measured.
+const VERSION: u32 = 2;
 /// DynamoRIO alone is larger, so smaller files need not be opened.
 const SMALLEST: u64 = 1 << 20;
+
+/// Gives the bytes from which the segments borrow.
+type Keep = fn(&'static [u8]) -> Option<&'static [u8]>;
 
 pub struct ImageFile {
     pub hints: Hints,
@@ -76,6 +80,8 @@ struct Head<H> {
     segments: Vec<(u64, u64, u64, Option<u64>)>,
     catalog_size: u64,
     left_out: Vec<Vec<u8>>,
+    /// The offsets of the segments whose bytes are stored, but not measured.
+    unmeasured: Vec<u64>,
 }
 
 /// For each of many files.
@@ -120,6 +126,11 @@ impl ImageFile {
             segments: segments.iter().map(describe).collect(),
             catalog_size: self.catalog.len() as u64,
             left_out: self.left_out.clone(),
+            unmeasured: segments
+                .iter()
+                .filter(|it| it.contents.is_some() && !it.is_measured)
+                .map(|it| it.offset)
+                .collect(),
         });
         let numbers = [VERSION, checked.len() as u32];
         segments.iter().flat_map(|it| &it.contents).for_each(|bytes| checked.extend(&bytes[..]));
@@ -128,6 +139,15 @@ impl ImageFile {
     }
 
     pub fn read(path: &Path) -> Result<Self, Failure> {
+        Self::read_with(path, Some)
+    }
+
+    /// Each child's enclave is then built from the same bytes, whatever happens to the file.
+    pub fn read_to_run(path: &Path) -> Result<Self, Failure> {
+        Self::read_with(path, |bytes| ratel_host::keep_copy(bytes).ok())
+    }
+
+    fn read_with(path: &Path, keep: Keep) -> Result<Self, Failure> {
         let failure = |cause: &str, help: &str| {
             Failure::new(format_args!("cannot use the image {}: {cause}", path.display()), help)
         };
@@ -139,21 +159,24 @@ impl ImageFile {
         let bytes = File::open(path).and_then(|file| ratel_host::map_file(&file));
         let bytes = bytes.map_err(|error| failure(&error.to_string(), OTHER))?;
         match bytes.get(MAGIC.len()..).and_then(|rest| u32::read_from_prefix(rest).ok()) {
-            Some((2.., _)) => Err(failure("it has a newer format", "use a newer Ratel")),
-            _ => Self::parse(bytes).ok_or_else(|| {
+            Some((version, _)) if version > VERSION => {
+                Err(failure("it has a newer format", "use a newer Ratel"))
+            }
+            _ => Self::parse(bytes, keep).ok_or_else(|| {
                 failure("it is cut short or damaged", "copy it again, or sign again")
             }),
         }
     }
 
-    pub fn parse(bytes: &'static [u8]) -> Option<Self> {
+    pub fn parse(bytes: &'static [u8], keep: Keep) -> Option<Self> {
         let ([version, head_size], rest) =
             <[u32; 2]>::read_from_prefix(bytes.strip_prefix(&MAGIC)?).ok()?;
         let (checksum, rest) = rest.split_first_chunk::<32>()?;
         let head: Head<Hints> =
-            messages::decode(&[rest.get(..head_size as usize)?, &[0]].concat())?;
+            messages::decode(&[rest.get(..head_size as usize)?, &[0; 2]].concat())?;
         let (checked, catalog) = rest.split_at(rest.len().checked_sub(head.catalog_size as usize)?);
-        (version == VERSION && blake3::hash(checked) == *checksum).then_some(())?;
+        let checked = keep(checked)?;
+        ((1..=VERSION).contains(&version) && blake3::hash(checked) == *checksum).then_some(())?;
 
         // An older image has fewer fields, and a newer one more.
         let padded = [&head.config[..], &[0; size_of::<Config>()]].concat();
@@ -161,13 +184,13 @@ impl ImageFile {
         let (mut stored, mut segments) = (checked.get(head_size as usize..)?, Vec::new());
         for (offset, size, secinfo_flags, length) in head.segments {
             let contents = match length {
-                // Each child's enclave is built from these, whatever happens to the file.
-                Some(length) => Some(Cow::Owned(stored.split_off(..length as usize)?.into())),
+                Some(length) => Some(Cow::Borrowed(stored.split_off(..length as usize)?)),
                 None => None,
             };
             let fits = offset.checked_add(size)? <= config.enclave_size && length <= Some(size);
             (fits && (offset | size).is_multiple_of(PAGE_SIZE)).then_some(())?;
-            segments.push(Segment { offset, size, secinfo_flags, contents });
+            let is_measured = contents.is_some() && !head.unmeasured.contains(&offset);
+            segments.push(Segment { offset, size, secinfo_flags, is_measured, contents });
         }
         let sigstruct = Sigstruct::try_copy_from(&head.sigstruct)?;
         let enclave = Enclave { config, segments };

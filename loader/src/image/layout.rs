@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! program | gap | code cache | DynamoRIO's image | its heap | runtime's heap
-//!         | measured files | runtime | configuration | TCS slots
+//!         | files | stub | runtime | configuration | the stub's state | TCS slots
 //! ```
 //!
 //! Under `--isolate` the gap is the guard, from the middle of the enclave, and the top is unused.
@@ -11,6 +11,7 @@ use crate::config::size::{GIB, KIB, MIB, Size};
 use crate::image::translator_options;
 use crate::util::failure::Failure;
 use ratel_abi::config::{CONFIG_VERSION, Config, LOWEST_ADDRESS, Span, flags, tcs_slot};
+use ratel_abi::stub::STATE_OFFSET;
 use ratel_driver::SgxVersion;
 use ratel_sgx_arch::PAGE_SIZE;
 
@@ -30,11 +31,15 @@ const LARGEST_GUARD: u64 = 64 * MIB;
 #[derive(Clone, Copy, Debug)]
 pub struct Contents {
     pub translator_image: u64,
+    /// The part of the translator's file that is in place in its image, and the rest.
+    pub translator_code: u64,
     pub translator_file: u64,
     pub monitors_file: u64,
     pub clients: u64,
     pub manifest: u64,
     pub policy: u64,
+    pub initial_data: u64,
+    pub stub: u64,
     pub runtime: u64,
     pub tcs_count: u16,
     /// Those of the configuration.
@@ -47,6 +52,7 @@ pub struct Layout {
     pub config: Config,
     /// The part of the translator's heap that DynamoRIO reserves in one piece.
     pub vmheap_size: u64,
+    pub stub_base: u64,
     pub runtime_base: u64,
     pub config_address: u64,
 }
@@ -91,8 +97,10 @@ impl Layout {
         let mut free = FreeSpace { end };
         let tcs_slots =
             free.pages(u64::from(contents.tcs_count) * tcs_slot::size(contents.flags))?;
-        let config_page = free.pages(PAGE_SIZE)?;
+        let config_page = free.pages(STATE_OFFSET + PAGE_SIZE)?;
         let runtime = free.pages(contents.runtime)?;
+        let stub = free.pages(contents.stub)?;
+        let initial_data = free.pages(contents.initial_data)?;
         let translator_options = free.pages(translator_options::MAX_LENGTH as u64)?;
         let policy = free.pages(contents.policy)?;
         let manifest = free.pages(contents.manifest)?;
@@ -109,6 +117,8 @@ impl Layout {
             return None;
         }
 
+        let translator_code =
+            Span { end: translator_image.start + contents.translator_code, ..translator_image };
         let config = Config {
             version: CONFIG_VERSION,
             sgx_version: if version == SgxVersion::One { 1 } else { 2 },
@@ -121,7 +131,7 @@ impl Layout {
             runtime_heap,
             static_pool: match version {
                 SgxVersion::One => Span { start: LOWEST_ADDRESS, end: runtime_heap.end },
-                SgxVersion::Two => translator_image,
+                SgxVersion::Two => Span { start: translator_code.end, ..translator_image },
             },
             translator_file,
             monitors_file,
@@ -130,11 +140,14 @@ impl Layout {
             tcs_slots,
             manifest,
             policy,
+            translator_code,
+            initial_data,
             ..Config::default()
         };
         Some(Self {
             config,
             vmheap_size,
+            stub_base: stub.start,
             runtime_base: runtime.start,
             config_address: config_page.start,
         })
@@ -178,7 +191,10 @@ mod tests {
             tcs_count in prop_oneof![1..32u16, 1..=u16::MAX],
         ) -> Contents {
             let runtime = runtime_pages * PAGE_SIZE;
-            Contents { translator_image, translator_file, monitors_file, clients, manifest, policy, runtime, tcs_count, flags: 0 }
+            Contents {
+                translator_image, translator_code: 0, translator_file, monitors_file, clients, manifest, policy,
+                initial_data: 100, stub: 10 * PAGE_SIZE, runtime, tcs_count, flags: 0,
+            }
         }
     }
 
@@ -190,7 +206,7 @@ mod tests {
             let (size, version) = (1 << shift, if sgx1 { SgxVersion::One } else { SgxVersion::Two });
             let layout = Layout::new(version, size, contents);
             prop_assume!(layout.is_ok());
-            let Layout { config: c, vmheap_size, runtime_base, config_address } = layout.unwrap();
+            let Layout { config: c, vmheap_size, runtime_base, config_address, .. } = layout.unwrap();
 
             let areas = [c.program, c.code_cache, c.translator_image, c.translator_heap, c.runtime_heap];
             prop_assert_eq!(c.program.start, LOWEST_ADDRESS);
@@ -207,8 +223,7 @@ mod tests {
             let runtime = Span { start: runtime_base, end: runtime_base + contents.runtime };
             let config = Span { start: config_address, end: config_address + PAGE_SIZE };
             let rising = [
-                all_areas, c.translator_file, c.monitors_file, c.clients, c.manifest, c.policy, c.translator_options,
-                runtime, config, c.tcs_slots,
+                all_areas, c.translator_file, c.monitors_file, c.clients, c.manifest, c.policy, c.translator_options, c.initial_data, runtime, config, c.tcs_slots,
             ];
             prop_assert!(rising.windows(2).all(|pair| pair[0].end <= pair[1].start));
             prop_assert!(rising.iter().all(|span| span.start % PAGE_SIZE == 0));

@@ -1,7 +1,7 @@
 //! DynamoRIO's option string.
 
 use crate::config::profiler_flags::{ProfilerFlags, can_be_quoted};
-use crate::config::size::KIB;
+use crate::config::size::{GIB, KIB};
 use crate::image::clients::Clients;
 use crate::image::layout::Layout;
 use crate::util::failure::Failure;
@@ -14,6 +14,9 @@ pub const MAX_LENGTH: usize = 2048;
 
 /// DynamoRIO cuts a path at MAXIMUM_PATH, 512 bytes. This leaves half for the names that it adds.
 const MAX_LOG_DIRECTORY_LENGTH: usize = 256;
+
+/// Each start clears a bitmap of DynamoRIO's heap. This much holds the most threads that can be.
+const MOST_RESERVED: u64 = 2 * GIB;
 
 /// Returns the string with its NUL.
 pub fn compose(
@@ -32,19 +35,30 @@ pub fn compose(
         libraries += &format!(";{};{id:x};{}", library.path, arguments.join(" "));
         arguments_length += arguments.concat().len();
     }
+    let (mut code_size, mut heap_size) = (layout.config.code_cache.size(), layout.vmheap_size);
+    let mut for_runs = None;
+    // Other clients expect DynamoRIO's own blocks, and may ask for traces.
+    if clients.0.is_empty() && !profiler.studies_blocks_or_traces() {
+        // Each thread takes some of DynamoRIO's own part.
+        let (own_code, heap) = (code_size / 4, heap_size / 4);
+        let sizes = format!(
+            "-run_code_size {}K -run_heap_size {}K",
+            (code_size - own_code) / KIB,
+            heap / KIB
+        );
+        for_runs = Some(format!("{} {sizes}", ratel_dynamorio::RUN_OPTIONS));
+        (code_size, heap_size) = (own_code, (heap_size - heap).min(MOST_RESERVED));
+    }
     let mut options = vec![
         // First, because it overwrites other options.
         "-code_api".to_owned(),
         ratel_dynamorio::BASE_OPTIONS.to_owned(),
         format!("-client_lib \"{libraries}\""),
         format!("-vm_base {:#x}", layout.config.code_cache.start),
-        format!("-vm_size {}K", layout.config.code_cache.size() / KIB),
-        format!("-vmheap_size {}K", layout.vmheap_size / KIB),
+        format!("-vm_size {}K", code_size / KIB),
+        format!("-vmheap_size {}K", heap_size / KIB),
     ];
-    // Other clients expect plain blocks, and may ask for traces.
-    if clients.0.is_empty() && !profiler.studies_blocks_or_traces() {
-        options.push(ratel_dynamorio::SPEED_OPTIONS.to_owned());
-    }
+    options.extend(for_runs);
     options.extend(profiler.options());
     options.extend(log_directory.map(log_directory_option).transpose()?);
 

@@ -15,7 +15,7 @@ const MOST_POINTS: usize = 1000;
 /// A longer wait is worth a sleep, however slow the wake-up is.
 const LONGEST_SHORT_WAIT: u64 = 100_000;
 
-const WAITING: &str = "Sleep WaitSignal PublicFutex wait4 waitid poll ppoll select pselect6 epoll_wait \
+const WAITING: &str = "Sleep AwaitUnlock WaitSignal PublicFutex wait4 waitid poll ppoll select pselect6 epoll_wait \
     epoll_pwait epoll_pwait2 nanosleep clock_nanosleep accept accept4";
 
 /// All calls of one name.

@@ -1,8 +1,9 @@
 //! Builds an enclave from its image.
 
 use super::counters::Totals;
-use super::image::Image;
+use super::image::{Image, Segment};
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use rangemap::RangeMap;
 use ratel_abi::config::tcs_slot;
 use ratel_driver::{Confinement, Enclave, Platform, costs::Cost};
 use ratel_sgx_arch::{PAGE_SIZE, secinfo, xfrm};
@@ -22,10 +23,23 @@ pub struct Recipe<'a> {
     pub totals: Totals,
 }
 
-pub fn enclave(recipe: Recipe, device: OwnedFd) -> io::Result<Enclave> {
-    let Recipe { platform, confinement, image, totals } = recipe;
-    let (config, sigstruct) = (&image.config, &image.sigstruct);
-    let secs = Secs {
+/// What a process makes its enclave from.
+pub enum Device {
+    Unused(OwnedFd),
+    /// The enclave of a child that has ended.
+    Wiped(OwnedFd),
+}
+
+pub fn enclave(recipe: Recipe, device: Device) -> io::Result<Enclave> {
+    let enclave = match device {
+        Device::Unused(file) => build(recipe, file)?,
+        Device::Wiped(file) => Enclave::take_over(recipe.platform, file, &secs(recipe))?,
+    };
+    map(&enclave, recipe.image).map(|()| enclave)
+}
+
+fn secs(Recipe { platform, image: Image { config, sigstruct, .. }, .. }: Recipe) -> Secs {
+    Secs {
         size: config.enclave_size,
         baseaddr: 0,
         ssaframesize: tcs_slot::SSA_FRAME_PAGES,
@@ -35,29 +49,41 @@ pub fn enclave(recipe: Recipe, device: OwnedFd) -> io::Result<Enclave> {
             xfrm: platform.xfrm & WANTED_XFRM,
         },
         ..Secs::default()
-    };
+    }
+}
+
+fn build(recipe: Recipe, device: OwnedFd) -> io::Result<Enclave> {
+    let (Recipe { platform, confinement, image, totals }, secs) = (recipe, secs(recipe));
     let enclave = match confinement {
         Some(confinement) => Enclave::create_confined(platform, device, &secs, confinement)?,
         None => Enclave::create(platform, device, &secs)?,
     };
-    for segment in &image.segments {
-        let contents = segment.contents.as_deref();
-        enclave.add_pages(segment.offset, segment.size, segment.secinfo_flags, contents)?;
-        totals.add(Cost::PagesAdded, segment.size / PAGE_SIZE);
-        totals.add(Cost::PagesMeasured, contents.map_or(0, |_| segment.size / PAGE_SIZE));
+    for &Segment { offset, size, secinfo_flags, is_measured, ref contents } in &image.segments {
+        #[cfg(feature = "test-hooks")]
+        let contents = &super::hostile::contents(&image.config, offset, contents);
+        match contents.as_deref() {
+            Some(bytes) if !is_measured => {
+                enclave.add_unmeasured(offset, size, secinfo_flags, bytes)?
+            }
+            contents => enclave.add_pages(offset, size, secinfo_flags, contents)?,
+        }
+        totals.add(Cost::PagesAdded, size / PAGE_SIZE);
+        totals.add(Cost::PagesMeasured, u64::from(is_measured) * size / PAGE_SIZE);
     }
-    enclave.init(sigstruct)?;
+    enclave.init(&image.sigstruct).map(|()| enclave)
+}
 
+fn map(enclave: &Enclave, Image { config, segments, .. }: &Image) -> io::Result<()> {
     // Where pages come on demand, only the EPCM limits access to them.
-    enclave
-        .map(config.program.start..config.runtime_heap.end, PROT_READ | PROT_WRITE | PROT_EXEC)?;
-    for segment in image.segments.iter().filter(|segment| segment.offset >= config.runtime_heap.end)
-    {
-        let rights = match segment.secinfo_flags {
+    let mut rights = RangeMap::new();
+    rights
+        .insert(config.program.start..config.runtime_heap.end, PROT_READ | PROT_WRITE | PROT_EXEC);
+    for segment in segments.iter().filter(|segment| segment.size > 0) {
+        let own = match segment.secinfo_flags {
             secinfo::TCS => secinfo::R | secinfo::W,
             flags => flags & (secinfo::R | secinfo::W | secinfo::X),
         };
-        enclave.map(segment.offset..segment.offset + segment.size, rights as i32)?;
+        rights.insert(segment.offset..segment.offset + segment.size, own as i32);
     }
-    Ok(enclave)
+    rights.into_iter().try_for_each(|(range, prot)| enclave.map(range, prot))
 }

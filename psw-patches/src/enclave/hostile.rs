@@ -6,6 +6,9 @@ use crate::os::test_hooks::{does, setting};
 use ratel_abi::config::Config;
 use ratel_abi::ocall::entry;
 use ratel_driver::Enclave;
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
+use std::borrow::Cow;
+use std::os::fd::OwnedFd;
 
 pub fn hint(enclave: &Enclave, config: &Config, honest: u64) -> u64 {
     if does("hide-code") {
@@ -35,4 +38,31 @@ pub fn look_at_registers(hidden: &HiddenFds, [_, _, unused @ ..]: [u64; 5]) {
     if does("read-registers") && unused != [0; 3] {
         hidden.say(&format!("host: found {unused:x?} in registers"));
     }
+}
+
+/// Changes a byte of one of the parts that are not measured.
+pub fn contents(
+    config: &Config,
+    offset: u64,
+    honest: &Option<Cow<'static, [u8]>>,
+) -> Option<Cow<'static, [u8]>> {
+    let Some(number) = setting("alter-part") else { return honest.clone() };
+    let check = config.checks[number.parse::<usize>().expect("the test gives a number")];
+    let mut bytes = honest.clone()?;
+    if check.pages.start == offset {
+        // Padding, so that the part would still work.
+        let padding = bytes.iter().rposition(|byte| *byte == 0).expect("each part has some");
+        bytes.to_mut()[padding] = 1;
+    }
+    Some(bytes)
+}
+
+/// The two ends of a socket that the test has given to several runs, for their idle enclaves.
+pub fn socket_for_all_runs(hidden: &HiddenFds) -> Option<[OwnedFd; 2]> {
+    let (sender, receiver) = setting("share-enclaves")?.split_once(':')?;
+    let own = pidfd_open(getpid(), PidfdFlags::empty()).ok()?;
+    let copy = |number: &str| {
+        pidfd_getfd(&own, number.parse().expect("the test gives numbers"), PidfdGetfdFlags::empty())
+    };
+    hidden.open(|| Ok([copy(sender)?, copy(receiver)?])).ok()
 }

@@ -23,6 +23,8 @@ pub struct Segment {
     /// A whole number of pages.
     pub size: u64,
     pub secinfo_flags: u64,
-    /// The measured bytes, padded with zeros up to `size`. `None` for pages without EEXTEND.
+    /// Without EEXTEND, only their place and rights are in MRENCLAVE. The stub checks any contents.
+    pub is_measured: bool,
+    /// Padded with zeros up to `size`. `None` if any will do.
     pub contents: Option<Cow<'static, [u8]>>,
 }

@@ -4,10 +4,12 @@ mod construct;
 pub mod counters;
 #[cfg(feature = "test-hooks")]
 mod hostile;
+pub mod idle;
 pub mod image;
+mod lock_sleepers;
 pub mod profile;
 pub mod runner;
 mod tcs_pool;
 pub mod threads;
 
-pub use construct::Recipe;
+pub use construct::{Device, Recipe};

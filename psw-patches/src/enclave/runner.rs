@@ -1,6 +1,6 @@
 //! Runs the enclave's threads, in the process that maps it.
 
-use super::construct::{self, Recipe};
+use super::construct::{self, Device, Recipe};
 use super::counters::{Counters, Totals};
 use super::tcs_pool::TcsPool;
 use super::threads::HostThread;
@@ -9,7 +9,6 @@ use crate::os::error::{Error, failed};
 use crate::os::ocall_buffer::OcallBuffer;
 use ratel_abi::ocall::{INTERFACE_VERSION, area, entry, exit};
 use ratel_driver::{Enclave, Exit, Leaf, costs::Cost};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -17,10 +16,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 /// If the enclave cannot accept a page after this many refreshes, the driver has none to give.
 const MOST_REFRESHES: u32 = 100;
 
+const ALTERED: &str = "the enclave refused to start, because its pages are not those that were signed\n\
+                       help: copy the image again, or sign again";
+
 pub struct Runner {
     pub enclave: Enclave,
     pub tcs_pool: TcsPool,
     has_started: AtomicBool,
+    may_be_reused: bool,
+    is_wiped: AtomicBool,
     totals: Totals,
     /// As far as they are in the totals.
     pages_accepted: AtomicU64,
@@ -50,10 +54,11 @@ pub struct Caller<'a> {
 impl Runner {
     pub fn build(
         recipe: Recipe,
-        device: OwnedFd,
+        device: Device,
         #[cfg_attr(not(feature = "test-hooks"), expect(unused_variables))]
         hidden: &'static HiddenFds,
         is_child: bool,
+        may_be_reused: bool,
     ) -> Result<Self, Error> {
         #[cfg(feature = "test-hooks")]
         let recipe = match is_child {
@@ -69,6 +74,8 @@ impl Runner {
                 .map_err(failed("build the enclave", help))?,
             tcs_pool: TcsPool::new(&recipe.image.config),
             has_started: false.into(),
+            may_be_reused,
+            is_wiped: false.into(),
             totals: recipe.totals,
             pages_accepted: 0.into(),
             #[cfg(feature = "test-hooks")]
@@ -78,19 +85,28 @@ impl Runner {
         })
     }
 
+    /// Whether the enclave has ended, and could start again.
+    pub fn is_wiped(&self) -> bool {
+        self.may_be_reused && self.is_wiped.load(Relaxed)
+    }
+
     /// Returns when the thread has left a request in its buffer, or in that of its `vfork` child.
     pub fn run_to_ocall(&self, caller: Caller) -> Result<(), Stopped> {
         let Caller { thread, buffer, counters, .. } = caller;
         if !self.has_started.load(Relaxed) {
             self.has_started.store(true, Relaxed);
             let [address, size] = buffer.extent();
-            let registers = [entry::START, address, size, INTERFACE_VERSION, 0];
-            if self.run_to_eexit(caller, registers)?[0] != exit::HANDLED {
-                return Err(Stopped::Failure("the enclave refused to start".into()));
+            let registers =
+                [entry::START, address, size, INTERFACE_VERSION, self.may_be_reused.into()];
+            match self.run_to_eexit(caller, registers)? {
+                [exit::HANDLED, kept, ..] => self.totals.add(Cost::PagesKept, kept),
+                [exit::ALTERED, ..] => return Err(Stopped::Failure(ALTERED.into())),
+                _ => return Err(Stopped::Failure("the enclave refused to start".into())),
             }
         }
         loop {
             match self.run_to_eexit(caller, [thread.index, 0, 0, 0, 0])? {
+                [exit::OCALL, exit::WIPED, ..] => break self.is_wiped.store(true, Relaxed),
                 [exit::OCALL, ..] => break,
                 // It was woken before it was ready, or another thread is ending the process.
                 [exit::REFUSED, ..] => thread.wait_for_wake(),

@@ -1,5 +1,6 @@
 //! The host's threads, of which there is one for each of the enclave's.
 
+use super::lock_sleepers::LockSleepers;
 use super::profile::track::Track;
 use crate::os::{call, channel::Channel, lock, ocall_buffer::OcallBuffer, relay};
 use std::collections::HashMap;
@@ -63,6 +64,7 @@ pub struct Table {
     next_leader: Mutex<Option<NextLeader>>,
     has_next_leader: Condvar,
     has_started_one: AtomicBool,
+    pub locks: LockSleepers,
 }
 
 impl Table {

@@ -47,6 +47,11 @@ pub fn finish(sandbox: &Sandbox, wait_status: i32, report: &Report) -> ! {
     let wait_status = policy::ocalls::note_end(host, wait_status);
     death_watch::end_jail();
     host.clean_up();
+    if let Some((idle, runner)) =
+        host.idle_enclaves().zip(host.runner.as_ref().filter(|it| it.is_wiped()))
+    {
+        idle.give(host.hidden, || runner.enclave.hand_over());
+    }
     if is_failure {
         name_likely_causes(sandbox, report);
     }

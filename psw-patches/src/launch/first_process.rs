@@ -81,6 +81,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         views: views::Table::default(),
         hidden,
         device_opener: DeviceOpener::new(),
+        idle_enclaves: (!is_guarded && enforcer.is_none()).then(Default::default),
         totals,
         is_jailed,
         is_traced: first.settings.trace_calls,

@@ -62,6 +62,7 @@ pub fn fork(
         None => OcallBuffer::shared()?.open_to(own.key().cloned()),
     };
     let buffer = parents_buffer.map(new_buffer).transpose()?;
+    host.idle_enclaves.as_ref().inspect(|idle| idle.open(host.hidden));
     let Some(child) = fork_host(sandbox, &mut stats, process::fork)? else {
         host.shared_usage
             .zip(reservation)

@@ -1,6 +1,7 @@
 //! One process of a run, with all of its layers.
 
 use super::exitless::Helpers;
+use crate::enclave::Device;
 use crate::os::error::{Error, SPACE, failed};
 use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::sandbox::{Checks, Sandbox, jail, policy};
@@ -23,11 +24,15 @@ impl Process {
     ) -> Result<(&'static Self, OcallBuffer), Error> {
         let start = Start { pid: std::process::id() as i32, first };
         let start_time = run_config.recording.now();
-        let device = run_config.open_device()?;
         let (runner, broker, buffer) = if run_config.is_jailed {
-            let (broker, buffer) = jail::begin(run_config, &start, device)?;
+            let (broker, buffer) = jail::begin(run_config, &start, run_config.open_device()?)?;
             (None, Some(broker), buffer)
         } else {
+            let device = match run_config.idle_enclaves().and_then(|it| it.take(run_config.hidden))
+            {
+                Some(wiped) => Device::Wiped(wiped),
+                None => Device::Unused(run_config.open_device()?),
+            };
             let runner = run_config.build_enclave(device, start.first.is_none())?;
             let mut buffer = OcallBuffer::new()
                 .and_then(|buffer| buffer.open_to(runner.enclave.thread_key()))

@@ -1,6 +1,6 @@
 //! An image's file as memory. Its catalog can be large, and a run uses little of it.
 
-use super::{check, mmap};
+use super::{check, mmap, ocall_buffer};
 use libc::iovec;
 use std::fs::File;
 use std::io;
@@ -24,4 +24,18 @@ pub fn copy(from: &[u8], into: &mut [u8]) -> io::Result<()> {
     // SAFETY: each range is one of the two slices, and only `into` is written.
     check(unsafe { libc::process_vm_readv(libc::gettid(), &local, 1, &remote, 1, 0) } as i64)
         .map(drop)
+}
+
+/// A copy that lasts as long as the process. Huge pages make it several times cheaper to fill, and
+/// to pass on to a child.
+pub fn keep_copy(bytes: &[u8]) -> io::Result<&'static [u8]> {
+    const HUGE_PAGE: u64 = 2 << 20;
+    let size = (bytes.len() as u64).next_multiple_of(HUGE_PAGE);
+    let start =
+        ocall_buffer::reserve(size + HUGE_PAGE, libc::MAP_PRIVATE)?.next_multiple_of(HUGE_PAGE);
+    ocall_buffer::advise(start, size, libc::MADV_HUGEPAGE);
+    // SAFETY: the mapping is new and writable, and is never removed.
+    let copy = unsafe { std::slice::from_raw_parts_mut(start as *mut u8, bytes.len()) };
+    copy.copy_from_slice(bytes);
+    Ok(copy)
 }

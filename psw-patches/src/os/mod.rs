@@ -17,7 +17,7 @@ pub mod jail_queue;
 pub mod mapped;
 pub mod messages;
 pub mod ocall_buffer;
-mod passing;
+pub mod passing;
 pub mod process;
 pub mod public_window;
 pub mod relay;

@@ -6,13 +6,26 @@ use crate::os::call;
 use ratel_abi::ocall::{Cpuid, SampleClock, Timestamp};
 use rustix::time::DynamicClockId::{Known, Tai};
 use rustix::time::{ClockId, clock_gettime, clock_gettime_dynamic};
+use std::arch::x86_64::{__cpuid_count, CpuidResult};
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::Mutex;
 
 /// Of these, the quickest is the least likely to have been interrupted.
 const TRIES: usize = 3;
+const MOST_KNOWN: usize = 256;
 
 pub fn cpuid(cx: &mut Context, request: Cpuid) -> io::Result<()> {
-    let answer = std::arch::x86_64::__cpuid_count(request.leaf, request.subleaf);
+    // A hypervisor takes long over each, so children inherit the first answers. A thread may have
+    // held the lock at the fork.
+    static KNOWN: Mutex<BTreeMap<(u32, u32), CpuidResult>> = Mutex::new(BTreeMap::new());
+    let ask = || __cpuid_count(request.leaf, request.subleaf);
+    let answer = match KNOWN.try_lock() {
+        Ok(mut known) if known.len() < MOST_KNOWN => {
+            *known.entry((request.leaf, request.subleaf)).or_insert_with(ask)
+        }
+        _ => ask(),
+    };
     cx.leave(request, [answer.eax, answer.ebx, answer.ecx, answer.edx])
 }
 

@@ -132,6 +132,8 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::SetProfileTimer => cx.call(signals::set_profile_timer),
         Op::Sleep => cx.call(threads::sleep),
         Op::Wake => cx.call(threads::wake),
+        Op::AwaitUnlock => cx.call(threads::await_unlock),
+        Op::Unlocked => cx.call(threads::unlocked),
         Op::Yield => cx.call(threads::yield_now),
         Op::Interrupt => cx.call(threads::interrupt),
 

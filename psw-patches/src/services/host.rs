@@ -7,12 +7,13 @@ use super::signed::{ImageSettings, PrivateFiles, Run};
 use super::streams::SilentConnections;
 use super::watch::Watcher;
 use super::{abort, views};
-use crate::enclave::Recipe;
 use crate::enclave::counters::{Counters, Totals};
+use crate::enclave::idle::IdleEnclaves;
 use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
 use crate::enclave::runner::{Caller, Runner, Stopped};
 use crate::enclave::threads::{self, HostThread};
+use crate::enclave::{Device, Recipe};
 use crate::os::descriptors::HiddenFds;
 use crate::os::device_opener::DeviceOpener;
 use crate::os::error::{Error, failed};
@@ -36,6 +37,8 @@ pub struct RunConfig {
     pub views: views::Table,
     pub hidden: &'static HiddenFds,
     pub device_opener: DeviceOpener,
+    /// `None` under a sandbox or a policy, which must account for each enclave.
+    pub idle_enclaves: Option<IdleEnclaves>,
     pub totals: Totals,
     pub is_jailed: bool,
     pub is_traced: bool,
@@ -68,14 +71,15 @@ impl RunConfig {
         Ok(device)
     }
 
-    pub fn build_enclave(&self, device: OwnedFd, is_child: bool) -> Result<Runner, Error> {
+    pub fn build_enclave(&self, device: Device, is_child: bool) -> Result<Runner, Error> {
         let &Self { ref platform, confinement, ref image, totals, .. } = self;
-        Runner::build(
-            Recipe { platform, confinement, image, totals },
-            device,
-            self.hidden,
-            is_child,
-        )
+        let recipe = Recipe { platform, confinement, image, totals };
+        Runner::build(recipe, device, self.hidden, is_child, self.idle_enclaves().is_some())
+    }
+
+    /// For a child that runs a program.
+    pub fn idle_enclaves(&self) -> Option<&IdleEnclaves> {
+        self.idle_enclaves.as_ref().filter(|it| it.is_open() && !self.role.is_coordinator())
     }
 
     /// Before a call after which this process, or a child, might not be let open the device.

@@ -2,7 +2,7 @@
 
 use super::{Context, cpu::now};
 use crate::os::call;
-use ratel_abi::ocall::{Interrupt, Sleep, Wake, Yield, timeout};
+use ratel_abi::ocall::{AwaitUnlock, Interrupt, Sleep, Unlocked, Wake, Yield, timeout};
 use rustix::time::ClockId;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,6 +25,17 @@ pub fn wake(cx: &mut Context, Wake { thread, others }: Wake) -> io::Result<()> {
 
 pub fn yield_now(_: &mut Context, _: Yield) -> io::Result<()> {
     std::thread::yield_now();
+    Ok(())
+}
+
+pub fn await_unlock(cx: &mut Context, request: AwaitUnlock) -> io::Result<()> {
+    let is_woken =
+        cx.host.threads.locks.sleep(request.lock, Duration::from_nanos(request.nanoseconds));
+    if is_woken { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ETIMEDOUT)) }
+}
+
+pub fn unlocked(cx: &mut Context, Unlocked { lock }: Unlocked) -> io::Result<()> {
+    cx.host.threads.locks.wake_one(lock);
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 //! The enclave starts at address 0, so its addresses and offsets are the same. The host reads the
 //! configuration of signed images, so a new field goes last and means nothing if it is zero.
 
+use crate::stub::{CHECKS, Check};
 use core::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -75,6 +76,15 @@ pub struct Config {
     pub manifest: Span,
     /// The manifest's policy: an encoded `Bundle`, or nothing.
     pub policy: Span,
+    /// The start of `translator_image`, which is never writable. It holds the first pages of the
+    /// translator's file, and `translator_file` the rest.
+    pub translator_code: Span,
+    /// The runtime's writable data, and the read-only bytes that it starts with. Zeros follow those.
+    pub runtime_data: Span,
+    pub initial_data: Span,
+    /// The entries of the three builds of the [`crate::stub`]: for SSE4.1, AVX2 and AVX-512.
+    pub stub_entries: [u64; 3],
+    pub checks: [Check; CHECKS],
 }
 
 impl Config {
@@ -179,9 +189,12 @@ pub mod defence {
     pub const SIGNAL_SENDERS: u32 = 0x800_0000;
     pub const LOCKS: u32 = 0x1000_0000;
     pub const KEPT_PORTS: u32 = 0x2000_0000;
+    pub const PAGE_CHECK: u32 = 0x8000;
+    pub const WIPE: u32 = 0x10_0000;
+    pub const SAME_RUN: u32 = 0x4000_0000;
     pub const PAGE_REMOVAL: u32 = 0x8000_0000;
 
-    pub const NAMES: [(&str, u32); 29] = [
+    pub const NAMES: [(&str, u32); 32] = [
         ("entry-hygiene", ENTRY_HYGIENE),
         ("exit-hygiene", EXIT_HYGIENE),
         ("zero-unmeasured", ZERO_UNMEASURED),
@@ -211,6 +224,9 @@ pub mod defence {
         ("locks", LOCKS),
         ("kept-ports", KEPT_PORTS),
         ("page-removal", PAGE_REMOVAL),
+        ("page-check", PAGE_CHECK),
+        ("wipe", WIPE),
+        ("same-run", SAME_RUN),
     ];
 }
 

@@ -18,7 +18,9 @@ pub const LOWEST_BASE: u32 = 0x8000;
 pub struct Step {
     /// The address to which `code` is relative.
     pub ip: u64,
-    pub code: [u8; 22],
+    pub code: [u8; 21],
+    /// How many steps on its branch leads, if that is a later one. Otherwise 0.
+    pub ahead: u8,
     /// 0 stands for code that is not to be checked, and that may do anything or be jumped to.
     pub length: u8,
     /// Bits of [`seen`].
@@ -31,6 +33,10 @@ pub mod seen {
     pub const BRANCH: u8 = 1;
     /// It has an operand to which the translator adds the program's FS or GS base.
     pub const VIRTUAL_SEGMENT: u8 = 2;
+    /// Control may come to it from anywhere.
+    pub const ENTRY: u8 = 4;
+    /// Control goes on from it to code that is not the next step.
+    pub const LAST: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoBytes, Immutable)]

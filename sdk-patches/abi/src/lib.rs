@@ -15,6 +15,7 @@ pub mod manifest;
 pub mod messages;
 pub mod ocall;
 pub mod profile;
+pub mod stub;
 
 /// Exit statuses of Ratel's own failures, as `env` has them.
 pub mod exit_status {

@@ -29,7 +29,7 @@ pub use area::{HostAddress, HostThread, OcallArea};
 pub use hardware::Hardware;
 pub use host_fd::{HostFd, link_to};
 pub use link::{Handle, Link};
-pub use lock::{Guard, Mutex};
+pub use lock::{Guard, Mutex, Sleepers};
 pub use log::shown;
 pub use run::Run;
 pub use save::{Loader, Save, Saver, Types};

@@ -11,6 +11,8 @@ use ratel_syscalls::Errno;
 use zerocopy::IntoBytes;
 
 pub struct Run {
+    /// Random, and never 0.
+    pub id: u128,
     pub settings: Settings,
     /// `None` in a plain run. `--root` has one too.
     pub manifest: Option<Manifest>,
@@ -38,12 +40,20 @@ impl Run {
         };
         host.configure(&settings, descriptor_limit);
         let secrets = manifest.as_ref().map(|manifest| Secrets::obtain(host, manifest));
-        Self { link: Link::first(host, pid, settings.commit_limit), settings, manifest, secrets }
+        let id = u128::from(host.random_id()) << 64 | u128::from(host.random_word());
+        Self {
+            id,
+            link: Link::first(host, pid, settings.commit_limit),
+            settings,
+            manifest,
+            secrets,
+        }
     }
 
     /// See [`Link::save_for_child`].
     pub fn save(&self, to: &mut Saver, member: u64) {
-        let Self { settings, manifest: _, secrets, link } = self;
+        let Self { id, settings, manifest: _, secrets, link } = self;
+        to.put(id);
         to.put(settings);
         to.put(&to.host.descriptor_limit());
         to.each(secrets, Saver::put);
@@ -52,10 +62,11 @@ impl Run {
 
     /// In a child, which has the same measured manifest.
     pub fn load(from: &mut Loader, manifest: Option<Manifest>, pid: i32) -> Self {
-        let (settings, descriptor_limit): (Settings, _) = (from.get(), from.get());
+        let (id, settings, descriptor_limit): (_, Settings, _) =
+            (from.get(), from.get(), from.get());
         from.host.configure(&settings, descriptor_limit);
         let secrets = from.each(Loader::get).pop();
-        Self { link: Link::load(from, pid, settings.commit_limit), settings, manifest, secrets }
+        Self { id, link: Link::load(from, pid, settings.commit_limit), settings, manifest, secrets }
     }
 
     /// The manifest, unless there is none or it only stands for `--root`.

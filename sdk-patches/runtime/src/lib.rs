@@ -18,6 +18,7 @@ mod machine;
 mod observers;
 mod page_changes;
 mod pager;
+mod reuse;
 mod start;
 mod tcs;
 mod translator;

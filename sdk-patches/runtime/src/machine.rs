@@ -3,10 +3,11 @@
 use crate::arch::raw::{self, Source, Target};
 use crate::arch::thread::{self, Unstarted};
 use crate::arch::{cpu, enclu, entry, heap, vdso};
-use crate::{gate, host, instructions, tcs};
+use crate::{gate, host, instructions, reuse, tcs};
 use alloc::{boxed::Box, vec::Vec};
 use ratel_abi::ocall::REPORT_SIZE;
 use ratel_mm::RawAccess;
+use ratel_mm::map::{Memory, Pager};
 use ratel_platform::{Hardware, HostAddress, HostThread};
 use ratel_syscalls::Errno;
 use ratel_task::{Cpu, NewThread, Thread, ThreadState};
@@ -30,6 +31,7 @@ impl Hardware for Machine {
     }
 
     fn exit_for_good(&self) -> ! {
+        reuse::wipe_rest(host());
         entry::exit_for_good()
     }
 
@@ -161,6 +163,10 @@ impl Cpu for Machine {
 
     fn instructions_run(&self) -> u64 {
         heap::instructions_run()
+    }
+
+    fn wipe_for_reuse(&self, memory: &mut Memory<dyn Pager>) {
+        reuse::wipe_memory(host(), memory);
     }
 
     fn vdso(&self) -> &'static [u8] {

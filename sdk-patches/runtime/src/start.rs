@@ -6,7 +6,7 @@ use crate::arch::{
 };
 use crate::machine::MACHINE;
 use crate::pager::EnclavePager;
-use crate::{LINUX, current, host, observers, translator};
+use crate::{LINUX, current, host, observers, reuse, translator};
 use alloc::{boxed::Box, vec};
 use ratel_abi::config::CONFIG_VERSION;
 use ratel_abi::manifest::Manifest;
@@ -23,7 +23,9 @@ use ratel_x86::context::{Context, XSAVE_MASK};
 const MAX_START_MESSAGE: u64 = 8 << 20;
 
 /// Runs once, on the boot stack. It can make no OCALL, so it only makes the first thread.
-pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64) {
+/// Says how many pages are left from an earlier process.
+pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64, reuses: u64) -> u64 {
+    reuse::note_hosts_wish(reuses == 1);
     let area = host().checked_area([area_start, area_size]);
     let fits = host_version >= INTERFACE_VERSION && host().config.version == CONFIG_VERSION;
     let Some(area) = area.filter(|_| fits) else { entry::stop() };
@@ -32,6 +34,7 @@ pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64) {
     };
     first.thread().host.set_area(area);
     first.start(main);
+    reuse::count_kept_pages()
 }
 
 extern "C" fn main(local: &mut ThreadState) {
@@ -47,7 +50,10 @@ extern "C" fn main(local: &mut ThreadState) {
     let manifest = manifest.map(|bytes| messages::decode(bytes).expect("it is measured"));
     match start.first {
         Some(first) => local.context = launch_first(host, manifest, pid, first),
-        None => transfer::receive(host, manifest, pid, local, build),
+        None => {
+            let before_serving = || reuse::check_run(host, None);
+            transfer::receive(host, manifest, pid, local, before_serving, build)
+        }
     }
     signals::handle_pending(current(), local);
 }
@@ -58,6 +64,7 @@ fn launch_first(
     pid: i32,
     mut first: FirstProcess,
 ) -> Context {
+    reuse::check_run(host, None);
     if first.descriptor_limit > translator::FIRST_DESCRIPTOR {
         host.lied("the descriptors that the program inherits");
     }
@@ -70,9 +77,12 @@ fn launch_first(
 }
 
 fn build(run: Run) -> &'static Linux {
+    reuse::check_run(host(), Some(&run));
     let (run, pager) = (leak(run), Box::new(EnclavePager::new(host())));
+    let space = leak(AddressSpace::new(run.link, &MACHINE, pager, run.settings.commit_limit));
+    space.lock().inherit_pages(reuse::kept_pages());
     let parts = Parts {
-        space: leak(AddressSpace::new(run.link, &MACHINE, pager, run.settings.commit_limit)),
+        space,
         cpu: &MACHINE,
         translator: &translator::DYNAMORIO,
         observers: observers::wanted_by(host(), &run.settings),

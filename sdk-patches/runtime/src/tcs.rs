@@ -1,6 +1,6 @@
 //! Adds a TCS on SGX2 when threads outnumber them. Where none can be added, they are shared.
 
-use crate::arch::{enclu, heap};
+use crate::arch::{enclu, heap, thread};
 use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use ratel_abi::ocall;
 use ratel_platform::Host;
@@ -20,4 +20,9 @@ pub fn provide_for(host: &Host, threads: usize) {
         host.lied("it did not make a TCS of the page");
     }
     host.call_unchecked(ocall::AddTcs { address: tcs });
+}
+
+/// Then the process has never had a second thread.
+pub fn is_single(host: &Host) -> bool {
+    host.config.built_in_tcs().count() + ADDED.load(SeqCst) == 1 && thread::have_been() == 1
 }

@@ -4,6 +4,7 @@ use crate::signals::{SigInfo, Signal};
 use crate::{Task, Thread, ThreadState};
 use alloc::{boxed::Box, vec::Vec};
 use ratel_abi::messages::Report;
+use ratel_mm::map::{Memory, Pager};
 use ratel_platform::{Loader, Saver, SysResult};
 use ratel_syscalls::Call;
 use ratel_x86::context::{Context, Registers};
@@ -25,6 +26,9 @@ pub trait Cpu: Sync {
     fn cpuid(&self, leaf: u32, ecx: u32) -> [u32; 4];
     /// The sum of what translated code has counted.
     fn instructions_run(&self) -> u64;
+    /// At a clean exit. If the enclave can serve another child, this wipes the memory, and the last
+    /// OCALL wipes the rest.
+    fn wipe_for_reuse(&self, _memory: &mut Memory<dyn Pager>) {}
     /// The ELF image of the program's vDSO.
     fn vdso(&self) -> &'static [u8];
 }

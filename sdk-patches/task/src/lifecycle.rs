@@ -212,13 +212,17 @@ pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) ->
     let mut report = Report::default();
     task.observe(|observer| observer.on_exit(task, wait_status, &mut report));
     // It stays locked, so that no other thread gets a page again.
-    let _memory = (task.kernel.run.is_signed() || task.link().coordinator().is_some()).then(|| {
-        let mut memory = task.kernel.space.lock();
-        memory.return_all_pages();
-        task.link().leave(wait_status as u32, is_hosts_doing);
-        memory
-    });
+    let mut memory =
+        (task.kernel.run.is_signed() || task.link().coordinator().is_some()).then(|| {
+            let mut memory = task.kernel.space.lock();
+            memory.return_all_pages();
+            task.link().leave(wait_status as u32, is_hosts_doing);
+            memory
+        });
     last();
+    if Signal::new(wait_status).is_none() && !has_siblings(task) {
+        task.kernel.cpu.wipe_for_reuse(memory.get_or_insert_with(|| task.kernel.space.lock()));
+    }
     let report = messages::encode(&report);
     let area = task.host.area();
     let report_length = report.len().min(area.call_buffer_size() as usize);

@@ -5,6 +5,7 @@ mod array;
 mod block;
 mod encoding;
 mod operand;
+mod runs;
 mod slot;
 mod sys;
 mod thread;
@@ -79,21 +80,25 @@ pub fn register_block_event(counts_instructions: bool) {
         }
         true
     }
-    /// # Safety
-    /// An instruction of the program's starts at `pc`, in executable memory of `available` bytes.
-    unsafe extern "C" fn skim(pc: *const u8, available: usize) -> ratel_skim::Skimmed {
-        // SAFETY: the skimmer keeps to those bytes. DynamoRIO makes a fault here the program's.
-        ratel_skim::skim(available, |at| unsafe { pc.add(at).read_volatile() })
-    }
-    // The skimmer would hide instructions.
-    if !counts_instructions {
-        sys::dr_register_skimmer(skim);
-    }
+    runs::begin(run_options(counts_instructions));
     sys::dr_register_restore_state_ex_event(restore_state);
     sys::dr_register_bb_event(if counts_instructions { on_counted_block } else { on_block });
     if isolates() {
         sys::dr_register_trace_event(on_trace);
         sys::dr_register_thread_init_event(isolate::begin_thread);
+    }
+}
+
+fn run_options(counts_instructions: bool) -> ratel_runs::Options {
+    const AMD: u32 = u32::from_le_bytes(*b"Auth");
+    let trampoline = Some(crate::gate::trampoline()).filter(|address| *address != 0);
+    ratel_runs::Options {
+        short_gate: trampoline.map(|it| (ratel_abi::gate::short::OFFSET as u32, it)),
+        has_timestamp: crate::has_timestamp(),
+        // The debug build tests the sequence that Intel gets.
+        uses_loop: !sys::dr_is_debug_build() && crate::gate::cpuid(0, 0)[1] == AMD,
+        counter: counts_instructions.then_some(ratel_abi::gate::INSTRUCTIONS_OFFSET as u32),
+        mask: isolates().then(|| Slot::Mask.offset()),
     }
 }
 

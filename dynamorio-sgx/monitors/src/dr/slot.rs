@@ -32,7 +32,7 @@ pub fn reserve_slots() {
 }
 
 impl Slot {
-    fn offset(self) -> u32 {
+    pub fn offset(self) -> u32 {
         FIRST_OFFSET.load(Relaxed) + 8 * self as u32
     }
 

@@ -52,9 +52,10 @@ unsafe extern "C" {
     pub safe fn dr_register_restore_state_ex_event(
         event: extern "C" fn(Thread, bool, &mut RestoreState) -> bool,
     );
-    pub safe fn dr_register_skimmer(
-        skim: unsafe extern "C" fn(*const u8, usize) -> ratel_skim::Skimmed,
-    );
+    pub safe fn dr_reserve_run_cache() -> Option<&'static ratel_runs::Setup>;
+    pub safe fn dr_is_debug_build() -> bool;
+    pub safe fn dr_register_runs(calls: &super::runs::Calls);
+    pub fn dr_safe_read(from: u64, size: usize, into: *mut u8, read: Option<&mut usize>) -> bool;
     pub safe fn dr_register_thread_init_event(event: extern "C" fn(Thread));
     pub safe fn dr_register_trace_event(event: extern "C" fn(Thread, usize, List, bool) -> u32);
     pub safe fn dr_abort_with_code(status: c_int) -> !;

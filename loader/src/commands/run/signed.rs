@@ -38,7 +38,7 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
 
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let path = Path::new(&options.arguments[0]);
-    let image = ImageFile::read(path)?;
+    let image = ImageFile::read_to_run(path)?;
     let base = image.base(path, options.base.as_deref())?;
     let (policy_options, gained) = match options.only_check_keys {
         true if image.enclave.can_check_keys() => Default::default(),

@@ -112,12 +112,12 @@ proptest! {
 fn an_image_reads_back_whole_or_not_at_all() {
     let image = source("/nowhere".as_ref(), EXAMPLE).unwrap().compile(&[]).unwrap().image;
     let bytes = &*image.to_bytes().leak();
-    assert_eq!(ImageFile::parse(bytes).unwrap().to_bytes(), bytes);
+    assert_eq!(ImageFile::parse(bytes, Some).unwrap().to_bytes(), bytes);
     let checked = bytes.len() - image.catalog.len();
     for at in (0..2400).step_by(37).chain([checked / 2, checked - 1]) {
         let mut damaged = bytes.to_vec();
         damaged[at] ^= 0x10;
-        assert!(ImageFile::parse(damaged.leak()).is_none(), "byte {at}");
-        assert!(ImageFile::parse(&bytes[..at]).is_none(), "cut at {at}");
+        assert!(ImageFile::parse(damaged.leak(), Some).is_none(), "byte {at}");
+        assert!(ImageFile::parse(&bytes[..at], Some).is_none(), "cut at {at}");
     }
 }

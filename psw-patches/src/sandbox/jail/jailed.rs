@@ -81,7 +81,8 @@ fn set_up(
     };
     drop_inheritance().map_err(failed("set up the jail", HELP))?;
 
-    let runner = run_config.build_enclave(device, start.first.is_none())?;
+    let runner =
+        run_config.build_enclave(crate::enclave::Device::Unused(device), start.first.is_none())?;
     let lock_down = || {
         timers::PROFILE.forget();
         timers::HEARTBEAT.repeat_every(HEARTBEAT_NANOSECONDS)?;
@@ -206,7 +207,7 @@ impl Jail {
             }
             Some(Op::Restrict | Op::Retype | Op::Remove | Op::AddTcs) => true,
             Some(Op::Cpuid | Op::Timestamp | Op::SetProfileTimer | Op::Note) => true,
-            Some(Op::Sleep | Op::Wake | Op::Yield) => true,
+            Some(Op::Sleep | Op::Wake | Op::Yield | Op::AwaitUnlock | Op::Unlocked) => true,
             Some(Op::Syscall | Op::WholeSyscall) if !is_in_vfork => {
                 let Syscall { number, a, .. } = Syscall::from_words(words);
                 usage::is_the_jails(number, a)

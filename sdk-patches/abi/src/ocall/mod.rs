@@ -29,7 +29,8 @@ pub const MAX_QUOTE_SIZE: usize = 64 << 10;
 /// CSSA 1 it is a hint of why the enclave was interrupted.
 pub mod entry {
     /// RSI and RDX are the address and size of the first thread's area. Its [`super::area::RESULT`]
-    /// is the length of the start message, which is in the call buffer.
+    /// is the length of the start message, which is in the call buffer. R8 is the interface's
+    /// version, and R9 is 1 if the host would keep the enclave for another child.
     pub const START: u64 = u64::MAX;
 
     /// Look at the mailbox and at pending signals.
@@ -44,15 +45,20 @@ pub mod entry {
 
 /// RDI at EEXIT.
 pub mod exit {
-    /// The thread is parked, with a request in its area. The TCS is free.
+    /// The thread is parked, with a request in its area. The TCS is free. RSI is 0 or [`WIPED`].
     pub const OCALL: u64 = 1;
+    /// The request is the process's last, and the enclave can be started again.
+    pub const WIPED: u64 = 1;
     /// The primary handler is done, so ERESUME; or the start is, so enter thread 0. RSI is 0, or a
     /// page that could not be accepted, whose entry in the page tables the host is to drop.
+    /// After the start, it counts the pages that are left from an earlier process.
     pub const HANDLED: u64 = 2;
     /// The enclave was in no state to take this entry, and ignored it.
     pub const REFUSED: u64 = 3;
     /// The enclave has stopped where it could make no OCALL. RSI is the runtime's pc or 0.
     pub const STOPPED: u64 = 4;
+    /// The pages are not those that were signed.
+    pub const ALTERED: u64 = 5;
 }
 
 /// Offsets in a thread's area. The words before the mailbox's slots are `u64`s.

@@ -163,6 +163,10 @@ ocalls! {
     65 ExitThread {};
     /// Moves this thread to the process's first host thread, once that has nothing to run.
     66 BecomeLeader {};
+    /// Lasts until an [`Unlocked`] for that lock, which may have come already, or gives ETIMEDOUT.
+    67 AwaitUnlock { lock: u64, nanoseconds: u64 };
+    /// Ends one [`AwaitUnlock`].
+    68 Unlocked { lock: u64 };
 
     /// Makes a child process with a channel to this thread, and gives its id. The child keeps only
     /// the `count` descriptors listed, as rising `i32`s, in the call buffer. It starts an enclave

@@ -91,12 +91,14 @@ pub(crate) fn send(
     })
 }
 
-/// The start of a child's enclave. `build` puts the layers together.
+/// The start of a child's enclave. `build` puts the layers together, unless it is to be the
+/// coordinator's.
 pub fn receive(
     host: &'static Host,
     manifest: Option<Manifest>,
     pid: i32,
     local: &mut ThreadState,
+    before_serving: impl FnOnce(),
     build: impl FnOnce(Run) -> &'static Linux,
 ) {
     let fail = |broken: Broken| -> ! {
@@ -107,6 +109,7 @@ pub fn receive(
     let mut from = Loader::new(host, message);
     let is_coordinator = from.get();
     if is_coordinator {
+        before_serving();
         channel.finish().unwrap_or_else(|broken| fail(broken));
         host.call_unchecked(HangUp { kills_child: false });
         link::serve(from);
@@ -135,7 +138,11 @@ pub fn receive(
     limits::apply_to_memory(task);
     match work {
         Received::Continue(state) => state.resume(task, local),
-        Received::Execute(spawn) => spawn.launch(task, local),
+        Received::Execute(spawn) => {
+            // The enclave may have pages of an earlier child's.
+            task.kernel.space.lock().clear();
+            spawn.launch(task, local);
+        }
     }
     signals::set_mask(task, blocked_signals);
 }

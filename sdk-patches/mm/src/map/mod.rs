@@ -11,6 +11,7 @@ mod mapping;
 mod paging;
 mod region;
 mod remap;
+mod reuse;
 mod shared;
 mod spares;
 #[cfg(test)]
@@ -129,6 +130,10 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
         let pool = config.static_pool.start..config.static_pool.end.min(config.runtime_heap.start);
         memory.pages.insert(pool, Page::stale(Prot::all()));
+        if config.translator_code.size() != 0 {
+            let code = Page { rights: Prot::READ | Prot::EXEC, current: true };
+            memory.pages.insert(config.translator_code.range(), code);
+        }
         memory.close_stale(config.program.start..config.code_cache.start);
         memory
     }
@@ -163,6 +168,11 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     pub(crate) fn pager(&mut self) -> &mut P {
         &mut self.pager
+    }
+
+    /// Such pages are added with their contents and rights, and never change.
+    fn is_translators_code(&self, run: &Range<u64>) -> bool {
+        self.config.translator_code.range().contains(&run.start)
     }
 
     fn grows_on_demand(&self) -> bool {

@@ -290,7 +290,9 @@ impl<P: Pager + ?Sized> Memory<P> {
             self.retire(range, fate);
         } else {
             for (run, page) in pieces(&self.pages, range) {
-                self.pages.insert(run, Page::stale(page.rights));
+                if !self.is_translators_code(&run) {
+                    self.pages.insert(run, Page::stale(page.rights));
+                }
             }
         }
     }
@@ -321,7 +323,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     pub(super) fn set_rights(&mut self, range: &Range<u64>, change: impl Fn(Prot) -> Prot) {
         for (run, page) in pieces(&self.pages, range) {
             let rights = change(page.rights);
-            if rights != page.rights {
+            if rights != page.rights && !self.is_translators_code(&run) {
                 self.pager.set_rights(run.clone(), page.rights, rights);
                 self.pages.insert(run, Page { rights, ..page });
             }

@@ -66,11 +66,22 @@ impl<P: Pager + ?Sized> Memory<P> {
         if fate == Fate::Unmapped {
             self.limit_spares(room);
         }
-        for run in kept {
-            self.pages.insert(run.clone(), Page::stale(Prot::READ_WRITE));
-            self.spares.bytes += size(&run);
-            self.spares.ranges.insert(run, true);
-        }
+        kept.into_iter().for_each(|run| self.add_spare(run));
+    }
+
+    pub(super) fn add_spare(&mut self, run: Range<u64>) {
+        self.pages.insert(run.clone(), Page::stale(Prot::READ_WRITE));
+        self.spares.bytes += size(&run);
+        self.spares.ranges.insert(run, true);
+    }
+
+    /// Removes the program's pages but for the spares that they make, in at most so many ranges.
+    pub(super) fn keep_program_pages(&mut self, most: usize) -> Vec<Range<u64>> {
+        self.limit_spares(0);
+        self.retire(&self.bounds(super::Zone::Program), Fate::Unmapped);
+        let mut kept = Vec::from_iter(self.spares.ranges.iter().rev().map(|(run, _)| run.clone()));
+        kept.split_off(most.min(kept.len())).into_iter().for_each(|run| self.remove_spare(run));
+        kept
     }
 
     /// After the map has changed in `range`.

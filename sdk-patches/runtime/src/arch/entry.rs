@@ -12,6 +12,7 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use ratel_abi::config::{Config, defence, tcs_slot};
 use ratel_abi::ocall::{MAX_THREADS, entry, exit};
+use ratel_abi::stub;
 use ratel_sgx_arch::{EXITINFO_VALID, GprSgx, PAGE_SIZE, aex_notify, leaf};
 use ratel_task::{Thread, ThreadState};
 use ratel_x86::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
@@ -37,6 +38,7 @@ const ENTRY_MXCSR: u32 = DEFAULT_MXCSR | 0x3f;
 /// Where XSAVE puts XMM0.
 const XMM_OFFSET: usize = 160;
 const BOOT_STACK_SIZE: usize = 32 << 10;
+const STUB_STACK_SIZE: usize = 32 << 10;
 const CONTEXT: usize = offset_of!(ThreadControl, local) + offset_of!(ThreadState, context);
 const GPRSGX: u64 = tcs_slot::SSA + offset_of!(SsaFrame, saved) as u64;
 
@@ -49,7 +51,23 @@ static STARTED: AtomicBool = AtomicBool::new(false);
 static STOPPED: AtomicBool = AtomicBool::new(false);
 
 global_asm!(
+    include_str!("first_page.s"),
     include_str!("entry.s"),
+    STATE_OFFSET = const stub::STATE_OFFSET,
+    BUSY = const stub::state::BUSY,
+    READY = const stub::state::READY,
+    STUB_STACK_SIZE = const STUB_STACK_SIZE,
+    TCS_SLOTS = const offset_of!(Config, tcs_slots),
+    STATIC_POOL = const offset_of!(Config, static_pool),
+    CHECKS = const offset_of!(Config, checks),
+    CHECK_SIZE = const size_of::<stub::Check>(),
+    STUB_ENTRIES = const offset_of!(Config, stub_entries),
+    RUNTIME_DATA = const offset_of!(Config, runtime_data),
+    INITIAL_DATA = const offset_of!(Config, initial_data),
+    FIRST_URSP = const GPRSGX + offset_of!(GprSgx, ursp) as u64,
+    PAGE_CHECK = const defence::PAGE_CHECK,
+    ALTERED = const exit::ALTERED,
+    WIPED = const exit::WIPED,
     GATE = const local::GATE,
     SHORT_GATE = const local::SHORT_GATE,
     THREAD = const local::THREAD,
@@ -122,6 +140,7 @@ unsafe extern "C" {
     safe fn ratel_park(state: u8);
     safe fn ratel_save_rest(context: &mut Context);
     safe fn ratel_exit_stopped() -> !;
+    pub(super) fn ratel_wipe(heap_start: u64, heap_end: u64) -> !;
     static _start: u8;
     static ratel_thread_begins: u8;
     static ratel_interrupted: u8;

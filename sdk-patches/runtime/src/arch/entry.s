@@ -1,8 +1,7 @@
 // Jumps to `label` if this is a test build with that defence off. Changes R10.
 .macro unless_defended defence, label
 .if {TEST_HOOKS}
-    lea r10, [rip + _end + 4095]
-    and r10, -4096
+    find_config r10
     test dword ptr [r10 + {DISABLED_DEFENCES}], \defence
     jnz \label
 .endif
@@ -121,11 +120,6 @@
 .Lexit_state:
     initial_state {EXIT_MXCSR}
 
-.data
-    .balign 8
-.Llinked_start:
-    .quad _start
-
 .bss
     .balign 16
     .zero {BOOT_STACK_SIZE}
@@ -138,10 +132,9 @@
 
 // EENTER. Only RAX (CSSA), RBX (the TCS), RCX (where to exit to) and FS can be trusted.
 _start:
-    // The base address is not measured, and the image is relocated for base 0.
-    lea r10, [rip + _start]
-    cmp r10, [rip + .Llinked_start]
-    jne .Lrefuse
+    find_config r10
+    cmp byte ptr [r10 + {STATE_OFFSET}], {READY}
+    jne .Lnot_ready
     test rax, rax
     jnz ratel_primary
     cmp byte ptr [rip + {stopped}], 0
@@ -206,9 +199,11 @@ _start:
     mov rsi, rdx
     entry_hygiene
     mov rdx, r8
+    mov rcx, r9
     call {boot}
     mov edi, {HANDLED}
-    jmp .Lexit_without_thread
+    mov rsi, rax
+    jmp .Lexit_with_result
 
 // The host has interrupted a notification. That traps as it ends, and so comes back for the hint.
 .Ldefer_hint:
@@ -278,8 +273,8 @@ ratel_resuming_end:
 
 ratel_exit_stopped:
     mov edi, {STOPPED}
-.Lexit_without_thread:
     xor esi, esi
+.Lexit_with_result:
     xor r11d, r11d
     cmp qword ptr fs:[{HANDLER_FRAME}], 0
     jne .Lexit_primary

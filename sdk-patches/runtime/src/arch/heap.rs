@@ -1,6 +1,6 @@
 //! The runtime's heap. It is committed as it grows, so that the runtime never faults on it.
 
-use super::{enclu, entry, image, raw};
+use super::{enclu, entry, image, raw, reuse};
 use crate::arch::lock::RawLock;
 use alloc::vec::Vec;
 use core::alloc::Layout;
@@ -14,7 +14,8 @@ use sgx_isa::{Tcs, TcsFlags};
 use talc::base::{Talc, binning::Binning};
 use talc::{TalcLock, source::Source};
 
-const GROWTH: u64 = 512 << 10;
+/// A page that is never used costs time, and so does the unused end of a piece before a TCS.
+const GROWTH: [u64; 2] = [128 << 10, 512 << 10];
 
 #[global_allocator]
 static HEAP: TalcLock<RawLock, Grower> = TalcLock::new(Grower { end: 0, committed_end: 0 });
@@ -35,11 +36,12 @@ fn take_pages(size: u64) -> Option<Range<u64>> {
     let config = image::config();
     let fits = |used: u64| used.checked_add(size).filter(|end| *end <= config.runtime_heap.size());
     let start = config.runtime_heap.start + USED.fetch_update(Relaxed, Relaxed, fits).ok()?;
+    let accepted = config.runtime_heap.start + reuse::leftovers().heap_size;
     if config.static_pool.range().contains(&start) {
         // SAFETY: the pages are in the static pool, and nobody else was or will be given them.
         unsafe { raw::zero_unchecked(start..start + size) };
-    } else {
-        enclu::accept_new(start..start + size).ok()?;
+    } else if accepted < start + size {
+        enclu::accept_new(start.max(accepted)..start + size).ok()?;
     }
     Some(start..start + size)
 }
@@ -54,7 +56,8 @@ struct Grower {
 // SAFETY: `acquire` does not allocate, and gives the allocator only pages that nothing else uses.
 unsafe impl Source for Grower {
     fn acquire<B: Binning>(talc: &mut Talc<Self, B>, layout: Layout) -> Result<(), ()> {
-        let size = ((layout.size() + layout.align()) as u64 + 1).next_multiple_of(GROWTH);
+        let growth = GROWTH[usize::from(committed_bytes() >= GROWTH[1])];
+        let size = ((layout.size() + layout.align()) as u64 + 1).next_multiple_of(growth);
         let pages = take_pages(size).ok_or(())?;
         let old_end = NonNull::new(talc.source.end as *mut u8);
         // SAFETY: the pages are the allocator's from now on, and `old_end` is what it last
@@ -91,7 +94,7 @@ pub fn take_tcs_slot() -> Option<u64> {
 
 static ADDED_SLOTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
-/// The sum of what translated code has counted on each TCS.
+/// The sum of what translated code has counted on each TCS. A correction can make one wrap.
 pub fn instructions_run() -> u64 {
     let built_in = image::config().built_in_tcs();
     let count = |slot: u64| {
@@ -99,5 +102,8 @@ pub fn instructions_run() -> u64 {
         // SAFETY: a slot's pages stay for good, and this aligned word is only ever added to.
         unsafe { (word as *const u64).read_volatile() }
     };
-    built_in.chain(ADDED_SLOTS.lock(crate::host()).iter().copied()).map(count).sum()
+    built_in
+        .chain(ADDED_SLOTS.lock(crate::host()).iter().copied())
+        .map(count)
+        .fold(0, u64::wrapping_add)
 }

@@ -25,8 +25,9 @@ fn measured(span: Span) -> &'static [u8] {
     unsafe { core::slice::from_raw_parts(span.start as *const u8, span.size() as usize) }
 }
 
-pub fn translator_file() -> &'static [u8] {
-    measured(config().translator_file)
+/// In two parts.
+pub fn translator_file() -> [&'static [u8]; 2] {
+    [config().translator_code, config().translator_file].map(measured)
 }
 
 pub fn clients() -> &'static [u8] {

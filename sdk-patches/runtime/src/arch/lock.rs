@@ -3,18 +3,18 @@
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use lock_api::{GuardSend, RawMutex};
+use ratel_platform::Sleepers;
 
-pub struct RawLock(AtomicBool);
+pub struct RawLock(AtomicBool, Sleepers);
 
 // SAFETY: only the thread whose swap finds the flag clear holds the lock, until it clears it.
 unsafe impl RawMutex for RawLock {
-    const INIT: Self = Self(AtomicBool::new(false));
+    const INIT: Self = Self(AtomicBool::new(false), Sleepers::new());
     type GuardMarker = GuardSend;
 
     fn lock(&self) {
-        if !self.try_lock() {
-            crate::host().spin_until(|| self.try_lock().then_some(()));
-        }
+        let attempt = || self.try_lock().then_some(());
+        while attempt().or_else(|| self.1.try_or_sleep(crate::host(), attempt)).is_none() {}
     }
 
     fn try_lock(&self) -> bool {
@@ -23,5 +23,6 @@ unsafe impl RawMutex for RawLock {
 
     unsafe fn unlock(&self) {
         self.0.store(false, Release);
+        self.1.wake_one(crate::host());
     }
 }

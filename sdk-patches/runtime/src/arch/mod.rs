@@ -10,6 +10,7 @@ mod lock;
 pub mod notification;
 mod primary;
 pub mod raw;
+pub mod reuse;
 mod ssa;
 pub mod thread;
 pub mod vdso;

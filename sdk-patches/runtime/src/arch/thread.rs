@@ -132,3 +132,8 @@ pub fn alive() -> impl Iterator<Item = &'static Thread> {
         .filter(|control| control.state.load(Acquire) != state::DEAD)
         .map(|control| &control.thread)
 }
+
+/// The most that there have been at one time.
+pub fn have_been() -> usize {
+    THREADS.iter().take_while(|entry| !entry.load(Acquire).is_null()).count()
+}

@@ -161,7 +161,7 @@ fn read_only_stat(size: u64) -> Stat {
 
 impl File for Measured {
     fn stat(&self, _: &Caller, _: &Descriptor) -> Result<Stat, Errno> {
-        Ok(read_only_stat(self.bytes.len() as u64))
+        Ok(read_only_stat(self.size()))
     }
 
     fn read_at(
@@ -171,7 +171,10 @@ impl File for Measured {
         at: u64,
         length: usize,
     ) -> Result<Vec<u8>, Errno> {
-        Ok(io::part_of(self.bytes, at, length))
+        let mut bytes = alloc::vec![0; length.min(self.size() as usize)];
+        let count = self.copy(at, &mut bytes);
+        bytes.truncate(count);
+        Ok(bytes)
     }
 
     fn map(&self, _: &Caller, _: &Descriptor, _: Prot) -> MapSource<'static> {

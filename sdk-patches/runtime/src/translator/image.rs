@@ -1,4 +1,4 @@
-//! Loads the translator from its measured, read-only copy.
+//! Loads the translator. Its code is in place, and its data comes from a read-only copy.
 
 use super::clients;
 use crate::arch::image;
@@ -15,7 +15,8 @@ use ratel_task::Task;
 /// The translator's file or a client's, among the enclave's measured pages.
 #[derive(Clone)]
 pub struct Measured {
-    pub bytes: &'static [u8],
+    /// The first is a whole number of pages.
+    parts: [&'static [u8]; 2],
     identity: FileIdentity,
 }
 
@@ -23,13 +24,24 @@ impl Measured {
     pub fn at(path: &[u8]) -> Option<Self> {
         let files = [(TRANSLATOR_PATH.into(), image::translator_file())]
             .into_iter()
-            .chain(clients::files());
-        let (inode, (_, bytes)) =
+            .chain(clients::files().map(|(name, bytes)| (name, [&[], bytes])));
+        let (inode, (_, parts)) =
             (1..).zip(files).find(|(_, (name, _))| name.as_bytes() == path)?;
         Some(Self {
-            bytes,
+            parts,
             identity: FileIdentity { inode, path: path.into(), ..Default::default() },
         })
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.parts[0].len() + self.parts[1].len()) as u64
+    }
+
+    /// Says how many bytes there were.
+    pub fn copy(&self, offset: u64, into: &mut [u8]) -> usize {
+        let [first, second] = self.parts;
+        let done = read_at(first, offset, into);
+        done + read_at(second, offset.saturating_sub(first.len() as u64), &mut into[done..])
     }
 }
 
@@ -49,7 +61,7 @@ impl MappedFile for Measured {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> usize {
-        let length = read_at(self.bytes, offset, into);
+        let length = self.copy(offset, into);
         let filled = length.next_multiple_of(PAGE_SIZE as usize);
         into[length..filled].fill(0);
         filled
@@ -60,8 +72,7 @@ impl MappedFile for Measured {
 pub fn load(task: Task) -> u64 {
     let file =
         Arc::new(Measured::at(TRANSLATOR_PATH.as_bytes()).expect("the translator is built in"));
-    let identified =
-        executable::identify(file.bytes.len() as u64, |at, into| read_at(file.bytes, at, into));
+    let identified = executable::identify(file.size(), |at, into| file.copy(at, into));
     let Ok(Executable::Elf(elf)) = identified else { panic!("the translator is no ELF file") };
     let area = task.host.config.translator_image;
     assert!(elf.extent.end - elf.extent.start <= area.size());

@@ -1,6 +1,7 @@
-//! Plans the checks that keep a block's or a trace's accesses to the program's memory.
+//! Plans the checks that keep a run's, a block's or a trace's accesses to the program's memory.
 //!
-//! It starts knowing nothing, so nothing that happens between two fragments can mislead it. It
+//! It starts knowing nothing at the first step and at each entry, so nothing that happens elsewhere
+//! can mislead it. It
 //! decodes the bytes itself, and trusts no description of the translator's.
 
 mod access;
@@ -16,7 +17,7 @@ use iced_x86::{
 };
 use ratel_abi::config::{Config, Mode, flags};
 use ratel_abi::isolation::{
-    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Shortcut, Step, Term,
+    Action, Check, Condition, LOWEST_BASE, Method, NO_REGISTER, Plan, Shortcut, Step, Term, seen,
 };
 use values::{EDGE, Value, Values, changed_registers};
 
@@ -113,8 +114,11 @@ pub fn plan(steps: &[Step], bounds: Bounds) -> Vec<Plan> {
     let mut factory = InstructionInfoFactory::new();
     let instructions: Vec<_> = steps.iter().map(decode).collect();
     let mut future = Future::UNKNOWN;
-    let mut futures: Vec<_> = (instructions.iter().rev())
-        .map(|instruction| {
+    let mut futures: Vec<_> = (steps.iter().zip(&instructions).rev())
+        .map(|(step, instruction)| {
+            if step.seen & seen::LAST != 0 {
+                future = Future::UNKNOWN;
+            }
             future =
                 instruction.map_or(Future::UNKNOWN, |it| future.before(&it, factory.info(&it)));
             future
@@ -122,20 +126,35 @@ pub fn plan(steps: &[Step], bounds: Bounds) -> Vec<Plan> {
         .collect();
 
     let mut planner = Planner::new(bounds);
-    let plan_step = |(step, instruction): (&Step, Option<Instruction>)| {
+    // What is known on each branch that leads to a later step, and on the way from the last step.
+    let (mut branches, mut falls_through) = (Vec::<(usize, Values)>::new(), true);
+    let plan_step = |(index, (step, instruction)): (usize, (&Step, Option<Instruction>))| {
         let future = futures.pop().expect("there is one for each step");
+        let arriving = branches.extract_if(.., |(target, _)| *target == index).map(|it| it.1);
+        let joined = arriving.reduce(Values::join);
+        if joined.is_some() || !falls_through || step.seen & seen::ENTRY != 0 {
+            let before = core::mem::replace(&mut planner, Planner::new(bounds)).values;
+            let all = joined.into_iter().chain(falls_through.then_some(before));
+            let known = all.reduce(Values::join).filter(|_| step.seen & seen::ENTRY == 0);
+            planner.values = known.unwrap_or_default();
+        }
+        falls_through = step.seen & seen::LAST == 0;
         let Some(instruction) = instruction else {
             planner = Planner::new(bounds);
             return Plan::default();
         };
         let info = factory.info(&instruction);
         let is_allowed = bounds.allows_wrpkru || instruction.mnemonic() != Mnemonic::Wrpkru;
-        match access::describe(&instruction, info, step.seen).filter(|_| is_allowed) {
+        let plan = match access::describe(&instruction, info, step.seen).filter(|_| is_allowed) {
             Some(description) => planner.plan(&instruction, info, description, future),
             None => Plan { action: Action::Refuse, ..Plan::default() },
+        };
+        if step.ahead != 0 {
+            branches.push((index + usize::from(step.ahead), planner.values.clone()));
         }
+        plan
     };
-    steps.iter().zip(instructions).map(plan_step).collect()
+    steps.iter().zip(instructions).enumerate().map(plan_step).collect()
 }
 
 /// Invalid unless the step is exactly one instruction.

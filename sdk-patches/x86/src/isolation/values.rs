@@ -72,7 +72,7 @@ impl Value {
 /// A base, an index and a scale.
 type Sum = (u8, u8, u8);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Values {
     registers: [Value; 16],
     /// By the number of the segment register.
@@ -81,6 +81,20 @@ pub struct Values {
 }
 
 impl Values {
+    /// What holds wherever either does.
+    pub fn join(mut self, other: Self) -> Self {
+        let ours = self.registers.iter_mut().chain(&mut self.segments);
+        for (ours, theirs) in ours.zip(other.registers.iter().chain(&other.segments)) {
+            *ours = match (*ours, *theirs) {
+                (Value::Number(a, b), Value::Number(c, d)) => Value::Number(a.min(c), b.max(d)),
+                (Value::Pointer(a, b), Value::Pointer(c, d)) => Value::Pointer(a.min(c), b.max(d)),
+                _ => Value::Unknown,
+            };
+        }
+        self.sums.retain(|sum| other.sums.contains(sum));
+        self
+    }
+
     pub fn register(&self, number: u8) -> Value {
         if number == NO_REGISTER { Value::exactly(0) } else { self.registers[usize::from(number)] }
     }
