@@ -6,8 +6,10 @@ from statistics import median
 
 import figures
 from groups import (
+    commands,
     cpu,
     defences,
+    jits,
     manifests,
     operations,
     policies,
@@ -17,11 +19,12 @@ from groups import (
     startup,
     volumes,
 )
-from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, Result
+from results import NATIVE, RATEL, SIGNED, WITH, WITHOUT, Result
 
 MET, MISSED, UNKNOWN = "met", "**missed**", "not measured"
 # Not 0, since start-up's exits are subtracted and vary a little.
 NO_EXIT = 0.01
+WAYS = RATEL, SIGNED
 
 Rows = Sequence[Result]
 Figure = Callable[[Result], float | None]
@@ -35,7 +38,7 @@ class Bound:
     limit: float
     form: str
     at_least: bool = False
-    mean: str | None = None
+    mean: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,31 @@ class Verdict:
     word: str
 
 
-def times(limit: float, base: str, at_least: bool = False, mean: bool = False) -> Bound:
-    def figure(result: Result) -> float | None:
-        spread = figures.ratio(result, RATEL, base)
-        return spread.middle if spread else None
+def times(limit: float, at_least: bool = False, mean: bool = False) -> Bound:
+    return against_native(figures.ratio, limit, at_least, mean)
 
-    form = "{:.2f} × " + ("native" if base == NATIVE else base)  # noqa: RUF001
-    return Bound(figure, limit, form, at_least, base if mean else None)
+
+def against_native(
+    ratio: Callable[[Result, str, str], figures.Spread | None],
+    limit: float,
+    at_least: bool = False,
+    mean: bool = False,
+) -> Bound:
+    """It holds for plain runs and signed images alike, so the worse of the two counts."""
+
+    def figure(result: Result) -> float | None:
+        middles = [spread.middle for way in WAYS if (spread := ratio(result, way, NATIVE))]
+        return (min if at_least else max)(middles, default=None)
+
+    return Bound(figure, limit, "{:.2f} × native", at_least, mean)  # noqa: RUF001
+
+
+def on_hardware(milliseconds: float) -> Bound:
+    def figure(result: Result) -> float | None:
+        estimate = figures.estimate_for_hardware(result)
+        return estimate and estimate / figures.TIMES[result.unit] * 1000
+
+    return Bound(figure, milliseconds, "{:.1f} ms")
 
 
 def exits(result: Result) -> float | None:
@@ -60,12 +81,8 @@ def exits(result: Result) -> float | None:
     return counts.exits if counts else None
 
 
-def native_seconds(result: Result) -> float | None:
-    return min(figures.times(result, NATIVE), default=None)
-
-
 def extra_memory(result: Result) -> float | None:
-    ours, theirs = figures.resident(result, RATEL), figures.resident(result, DYNAMORIO)
+    ours, theirs = figures.resident(result, RATEL), figures.resident(result, NATIVE)
     return ours and theirs and ours - theirs
 
 
@@ -101,13 +118,15 @@ def verdict_on(work: str, rows: Sequence[Result | None], bound: Bound) -> Verdic
     """None is a row that was not run. A row that Ratel cannot run misses every target."""
     target = f"at {'least' if bound.at_least else 'most'} {bound.form.format(bound.limit)}"
     present = [row for row in rows if row]
-    if broken := [row.name for row in present if row.failures.keys() & {RATEL, WITH, WITHOUT}]:
+    if broken := [row.name for row in present if row.failures.keys() & {*WAYS, WITH, WITHOUT}]:
         return Verdict(work, target, f"fails: {'; '.join(broken)}", MISSED)
     known = [(figure, row.name) for row in present if (figure := bound.figure(row)) is not None]
     if not known:
         return Verdict(work, target, "", UNKNOWN)
-    if bound.mean and (mean := figures.geometric_mean(present, RATEL, bound.mean)):
-        figure, measured = mean.middle, bound.form.format(mean.middle)
+    if bound.mean:
+        means = (figures.geometric_mean(present, way, NATIVE) for way in WAYS)
+        figure = max(mean.middle for mean in means if mean)
+        measured = bound.form.format(figure)
     else:
         figure, name = min(known) if bound.at_least else max(known)
         measured = bound.form.format(figure) + (f" ({name})" if len(rows) > 1 else "")
@@ -129,58 +148,67 @@ def calls(results: Rows, name: str) -> list[Result | None]:
 
 
 def targets(results: Rows) -> Iterator[Verdict]:
-    suite = pick(results, "cpu", *(row.name for row in cpu.ROWS))
-    yield verdict_on("CPU suite, geometric mean", suite, times(0.9, DYNAMORIO, mean=True))
-    yield verdict_on("CPU suite, geometric mean", suite, times(1.25, NATIVE, mean=True))
-    yield verdict_on("CPU suite, each program", suite, times(1.05, DYNAMORIO))
-    yield verdict_on(
-        "CPU suite, each native run", suite, Bound(native_seconds, 10, "{:.1f} s", True)
-    )
-    for name in startup.PYTHON, startup.JAVA, startup.NODE:
-        yield verdict_on(name, pick(results, "startup", name), times(0.5, DYNAMORIO))
-    yield verdict_on(startup.TRUE, pick(results, "startup", startup.TRUE), times(2.5, DYNAMORIO))
+    def one(group: str, name: str, bound: Bound, work: str = "{}") -> Verdict:
+        return verdict_on(work.format(name), pick(results, group, name), bound)
 
-    inside = dict.fromkeys(["Time", "Pid", "Signal mask", "`getrandom`", "Uncontended futex"], 1.5)
-    for name, limit in (inside | {"Raise and handle a signal": 1}).items():
+    for group, work, limit in [
+        ("cpu", "CPU suite, geometric mean", 1.18),
+        ("ssbd", "The same, without speculative store bypass", 1.05),
+    ]:
+        suite = pick(results, group, *(row.name for row in cpu.ROWS))
+        yield verdict_on(work, suite, times(limit, mean=True))
+    yield one("cpu", cpu.COMPILE, times(1.45))
+    for name in jits.JAVA, jits.NODE:
+        yield one("jits", name, times(1.25), "{}, a long run")
+    yield one("jits", jits.JAVA_THREADS, against_native(figures.cpu_ratio, 2), "{}, CPU time")
+    for threads in "1 thread", "2 threads", "16 threads":
+        names = (f"{kernel}, {threads}" for kernel in operations.KERNELS)
+        yield verdict_on(
+            f"Parallel kernels, {threads}", pick(results, "parallel", *names), times(1.1)
+        )
+    for group, name, limit in [
+        ("startup", startup.TRUE, 12),
+        ("startup", startup.PYTHON, 4),
+        ("startup", startup.TORCH, 2),
+        ("startup", startup.JAVA, 4),
+        ("startup", startup.NODE, 3.5),
+        ("calls", operations.FORK, 30),
+        ("calls", operations.LARGE_FORK, 25),
+        ("commands", commands.PIPELINES, 12),
+        ("commands", commands.BUILD, 4),
+    ]:
+        yield one(group, name, times(limit))
+    yield one("startup", startup.TRUE, on_hardware(35), "{}, estimate for hardware")
+    yield one("calls", operations.FORK, on_hardware(10), "{}, estimate for hardware")
+
+
+def further_aims(results: Rows) -> Iterator[Verdict]:
+    inside = ["Time", "Pid", "Signal mask", "`getrandom`", "Uncontended futex"]
+    for name in *inside, "Raise and handle a signal":
         yield verdict_on(name, calls(results, name), Bound(exits, NO_EXIT, "{:.3f} exits"))
-        yield verdict_on(name, calls(results, name), times(limit, DYNAMORIO))
+        yield verdict_on(name, calls(results, name), times(1.5))
     for name in "Write 1 B to `/dev/null`", "Write 1 B":
-        yield verdict_on(name, calls(results, name), times(3, NATIVE))
+        yield verdict_on(name, calls(results, name), times(3))
+    for name, limit in [
+        ("Create and join a thread", 8),
+        ("Contended mutex, 2 threads", 2),
+        ("Contended mutex, 16 threads", 2),
+    ]:
+        yield verdict_on(name, pick(results, "calls", name), times(limit))
     for way in "read", "write":
         rows = pick(results, "files", f"Sequential {way}, 64 KiB", f"Random {way}, 64 KiB")
-        yield verdict_on(
-            f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, NATIVE, at_least=True)
-        )
-    for threads in 2, 16:
-        names = (f"{kernel}, {threads} threads" for kernel in operations.KERNELS)
-        rows = pick(results, "parallel", *names)
-        yield verdict_on(f"Parallel kernels, {threads} threads", rows, times(1.1, DYNAMORIO))
+        yield verdict_on(f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, at_least=True))
     for row in servers.ROWS:
         rows = pick(results, "servers", row.name)
-        yield verdict_on(f"Throughput of {row.name}", rows, times(0.6, DYNAMORIO, at_least=True))
+        yield verdict_on(f"Throughput of {row.name}", rows, times(0.6, at_least=True))
     for work, group, members in [
         ("CPU suite", "cpu", cpu.ROWS),
         ("start-up", "startup", startup.ROWS),
         ("servers", "servers", servers.ROWS),
     ]:
         rows = pick(results, group, *(row.name for row in members))
-        bound = Bound(extra_memory, 32, "{:.1f} MiB more than DynamoRIO")
+        bound = Bound(extra_memory, 64, "{:.1f} MiB more than native")
         yield verdict_on(f"Resident memory, {work}", rows, bound)
-
-
-def further_aims(results: Rows) -> Iterator[Verdict]:
-    memory = Bound(lambda result: figures.resident(result, RATEL), 64, "{:.1f} MiB")
-    yield verdict_on(
-        f"Resident memory, {startup.TRUE}", pick(results, "startup", startup.TRUE), memory
-    )
-    for name, bound in [
-        ("Create and join a thread", times(3, DYNAMORIO)),
-        ("Contended mutex, 2 threads", times(1.5, DYNAMORIO)),
-        ("Contended mutex, 16 threads", times(1.5, DYNAMORIO)),
-        ("Fork and wait", times(100, NATIVE)),
-        ("Spawn `/bin/true` and wait", times(2, DYNAMORIO)),
-    ]:
-        yield verdict_on(name, pick(results, "calls", name), bound)
 
 
 def defence_aims(results: Rows) -> Iterator[Verdict]:

@@ -16,8 +16,10 @@ import options
 import page
 import results
 from groups import (
+    commands,
     cpu,
     defences,
+    jits,
     manifests,
     operations,
     policies,
@@ -28,8 +30,9 @@ from groups import (
     user_programs,
     volumes,
 )
+from images import signing_key
 from measuring import Launcher, Measure
-from results import DYNAMORIO, NATIVE, RATEL, BenchError, Result, Setting
+from results import DYNAMORIO, NATIVE, RATEL, SIGNED, BenchError, Result, Setting
 from rounds import Row, take_turns
 from scratch import RunFailed, Scratch, output_of
 from simulator import measure_costs
@@ -41,16 +44,24 @@ PAGE = ROOT / "docs" / "reference" / "performance.md"
 Groups = dict[str, list[Row]]
 GROUPS: Groups = {
     "cpu": cpu.ROWS,
+    "ssbd": cpu.WITHOUT_BYPASS,
+    "jits": jits.ROWS,
     "startup": startup.ROWS,
+    "commands": commands.ROWS,
     "calls": operations.CALLS,
     "parallel": operations.PARALLEL,
     "files": operations.FILES,
     "servers": servers.ROWS,
 }
+# The arguments of these change from run to run, or are not ours to give to `init`.
+UNSIGNED_GROUPS = "servers", "own"
+ONE_THREAD_GROUPS = "cpu", "ssbd"
 
 
 def describe_machine(backend: str) -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text()))
+    # A virtual machine may leave the model out of the name.
+    processor = f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
     kernel = ".".join(platform.release().split(".")[:2])
     cores = len(os.sched_getaffinity(0))
     return f"{processor}, {cores} cores, Linux {kernel}, backend `{backend}`."
@@ -71,7 +82,9 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
     with tempfile.NamedTemporaryFile() as stats:
         output_of(*launcher.command(["/bin/true"], Path(stats.name)))
         backend = json.loads(Path(stats.name).read_text())["backend"]
-    return [Launcher(NATIVE), Launcher(DYNAMORIO, (baseline,)), launcher], backend
+    # Options are for plain runs: an image has its manifest's.
+    signed = [] if ratel_options else [Launcher(SIGNED, (ratel, "run", f"--backend={backend}"))]
+    return [Launcher(NATIVE), Launcher(DYNAMORIO, (baseline,)), launcher, *signed], backend
 
 
 def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
@@ -123,7 +136,8 @@ def run_group(
             return failure
 
     def run(row: Row, measure: Measure | RunFailed) -> Result:
-        turns = row.launchers or launchers
+        usual = [one for one in launchers if one.name != SIGNED or group not in UNSIGNED_GROUPS]
+        turns = row.launchers or usual
         if isinstance(measure, RunFailed):
             return Result(group, row.name, row.unit, setting, {}, {turns[0].name: str(measure)})
         outcome = take_turns(measure, turns, rounds * row.rounds_factor)
@@ -163,22 +177,25 @@ def write_plot(stored: Path, path: Path) -> None:
 
 def benchmark(arguments: Namespace, scratch: Scratch) -> list[Result]:
     launchers, backend = find_launchers(arguments.options)
-    groups = all_groups(arguments, launchers[-1])
+    ratel = next(one for one in launchers if one.name == RATEL)
+    groups = all_groups(arguments, ratel)
     chosen = choose(groups, arguments.only)
     stored = results.load(STORED) if arguments.write else []
     arguments.output.mkdir(parents=True, exist_ok=True)
     scratch.compiled("time_command")
+    signing_key(scratch)
 
     is_estimated = backend == "sim" and not arguments.defences
     try:
-        costs = measure_costs(scratch, launchers[-1]) if is_estimated else None
+        costs = measure_costs(scratch, ratel) if is_estimated else None
     except RunFailed as failure:
         raise BenchError(f"cannot measure the simulator with these options: {failure}") from failure
     common = Setting(describe_machine(backend), arguments.options, 1, scratch.scale, costs)
     print(common.machine)
     found: list[Result] = []
     for group, rows in chosen.items():
-        setting = replace(common, jobs=min(arguments.jobs, len(rows)) if group == "cpu" else 1)
+        jobs = min(arguments.jobs, len(rows)) if group in ONE_THREAD_GROUPS else 1
+        setting = replace(common, jobs=jobs)
         print(f"\n{page.TITLES[group]}\n{page.line(page.heads(group))}", flush=True)
         for result in run_group(group, rows, scratch, launchers, setting, arguments.rounds):
             print(page.line(page.cells(result)), *page.failures(result), sep="\n", flush=True)

@@ -57,6 +57,13 @@ def ratio(result: Result, launcher: str, base: str) -> Spread | None:
     return round_by_round(values(result, launcher), values(result, base))
 
 
+def cpu_ratio(result: Result, launcher: str, base: str) -> Spread | None:
+    def cpu_times(name: str) -> list[float]:
+        return [time for sample in result.samples.get(name, []) if (time := sample.cpu_seconds)]
+
+    return round_by_round(cpu_times(launcher), cpu_times(base))
+
+
 def geometric_mean(results: Sequence[Result], launcher: str, base: str) -> Spread | None:
     """Of the rows that both could run. The spread is from all rows' lowest to all their highest."""
     ratios = [spread for result in results if (spread := ratio(result, launcher, base))]

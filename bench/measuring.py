@@ -12,10 +12,13 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from results import DYNAMORIO, Counts, Sample
+from images import make_image
+from results import DYNAMORIO, SIGNED, Counts, Sample
 from scratch import Command, RunFailed, Scratch
 
 GRACE_SECONDS, WORST_SLOWDOWN = 40, 10
+# By working directory and command.
+IMAGES: dict[tuple[Path, tuple[str, ...]], str] = {}
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Program:
     outputs: Sequence[Path] = ()
     # For a program that plain DynamoRIO runs but cannot end: what it says last, on stderr.
     final_message: bytes = b""
+    # For a signed image: a directory to encrypt.
+    encrypted: str = ""
 
 
 def describe_failure(status: int, messages: str) -> str:
@@ -83,11 +88,23 @@ def written_at(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.is_file() else None
 
 
+def image_of(scratch: Scratch, program: Program, ratel: str, environment: dict[str, str]) -> str:
+    directory = program.directory or scratch.directory
+    if (key := (directory, tuple(program.command))) not in IMAGES:
+        options = ["--encrypt", program.encrypted] if program.encrypted else []
+        arguments = [*options, "--", *program.command]
+        IMAGES[key] = make_image(scratch, ratel, arguments, directory, environment)
+    return IMAGES[key]
+
+
 def run_once(scratch: Scratch, program: Program, launcher: Launcher) -> Outcome:
     environment = {**os.environ, **program.environment}
     environment.pop("DYNAMORIO_OPTIONS", None)
     if launcher.name == DYNAMORIO and program.dynamorio_options:
         environment["DYNAMORIO_OPTIONS"] = program.dynamorio_options
+    command = program.command
+    if launcher.name == SIGNED:
+        command = [image_of(scratch, program, launcher.prefix[0], environment)]
     before = {path: written_at(path) for path in program.outputs}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch.directory)))
@@ -95,7 +112,7 @@ def run_once(scratch: Scratch, program: Program, launcher: Launcher) -> Outcome:
         timed = [scratch.compiled("time_command"), str(report), str(program.timeout_seconds)]
         # Files, since a reader of pipes would compete for the cores.
         timer = subprocess.Popen(
-            [*timed, *launcher.command(program.command, stats)],
+            [*timed, *scratch.wrapper, *launcher.command(command, stats)],
             stdin=stack.enter_context(open(program.stdin or os.devnull, "rb")),
             stdout=stack.enter_context(stdout.open("wb")),
             stderr=stack.enter_context(stderr.open("wb")),
@@ -106,7 +123,7 @@ def run_once(scratch: Scratch, program: Program, launcher: Launcher) -> Outcome:
         was_stopped = may_hang and stop_at(program.final_message, stderr, timer)
         if timer.wait():
             raise RunFailed(describe_failure(timer.returncode, "it was interrupted"))
-        seconds, resident_kib, status = map(float, report.read_text().split())
+        seconds, cpu_seconds, resident_kib, status = map(float, report.read_text().split())
         messages = stderr.read_text(errors="replace")
         if seconds >= program.timeout_seconds:
             raise RunFailed(f"stopped after {program.timeout_seconds} s")
@@ -117,7 +134,7 @@ def run_once(scratch: Scratch, program: Program, launcher: Launcher) -> Outcome:
             if written_at(path) in (None, before[path]):
                 raise RunFailed(f"it did not write {path.name}")
         output = b"\n\0\n".join(path.read_bytes() for path in (stdout, *program.outputs))
-        sample = Sample(seconds, 1, resident_kib / 1024, launcher.counts(stats))
+        sample = Sample(seconds, 1, resident_kib / 1024, launcher.counts(stats), cpu_seconds)
         return Outcome(sample, output, messages)
 
 

@@ -27,7 +27,7 @@ def parse(groups: list[str]) -> argparse.Namespace:
         help=f"a group ({', '.join(groups)}), or else the rows with this in their name; repeatable",
     )
     add("--rounds", type=int, metavar="N", help="default: 3, or 1 for --quick")
-    add("--jobs", type=int, default=1, metavar="N", help="workloads of the CPU group at a time")
+    add("--jobs", type=int, default=1, metavar="N", help="workloads of cpu and ssbd at a time")
     add(
         "--quick",
         type=float,

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Sequence
 import aims
 import figures
 from figures import rounded, with_spread
-from results import DYNAMORIO, NATIVE, RATEL, WITH, WITHOUT, BenchError, Result
+from results import DYNAMORIO, NATIVE, RATEL, SIGNED, WITH, WITHOUT, BenchError, Result
 
 TITLES = {
     "cpu": "CPU",
+    "ssbd": "CPU without store bypass",
+    "jits": "Generated code",
     "startup": "Start-up",
+    "commands": "Shell commands",
     "calls": "System calls",
     "parallel": "Parallel kernels",
     "files": "Files",
@@ -19,7 +22,7 @@ TITLES = {
     "own": "Your programs",
     "defences": "Defences",
 }
-THREE = NATIVE, DYNAMORIO, RATEL
+LAUNCHERS = NATIVE, DYNAMORIO, RATEL, SIGNED
 NOTHING = "Not measured yet."
 
 Rows = Sequence[Result]
@@ -39,8 +42,8 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]], align: str = "--:
 def heads(group: str) -> list[str]:
     if group == "defences":
         return ["Defence and workload", WITHOUT, WITH, "Cost", "OCALLs a second"]
-    ratios = ["Ratel / native", "Ratel / DynamoRIO"]
-    return ["Workload", *THREE, "On hardware", *ratios, "Exits", "OCALLs", "Pages"]
+    ratios = ["Ratel / native", "Signed / native", "CPU time / native"]
+    return ["Workload", *LAUNCHERS, "On hardware", *ratios, "Exits", "OCALLs", "Pages"]
 
 
 def median_cell(result: Result, launcher: str) -> str:
@@ -63,9 +66,10 @@ def cells(result: Result) -> list[str]:
     estimate = figures.estimate_for_hardware(result)
     return [
         result.name,
-        *(median_cell(result, launcher) for launcher in THREE),
+        *(median_cell(result, launcher) for launcher in LAUNCHERS),
         "" if estimate is None else f"{rounded(estimate)} {result.unit}",
-        *(with_spread(figures.ratio(result, RATEL, base)) for base in (NATIVE, DYNAMORIO)),
+        *(with_spread(figures.ratio(result, launcher, NATIVE)) for launcher in (RATEL, SIGNED)),
+        with_spread(figures.cpu_ratio(result, RATEL, NATIVE)),
         *([rounded(round(count, 3)) for count in counted] or [""] * 3),
     ]
 
@@ -96,9 +100,9 @@ def conditions(rows: Rows) -> list[str]:
 
 def group_section(group: str, rows: Rows) -> str:
     body = [cells(result) for result in rows]
-    if group == "cpu" and len(rows) > 1:
-        means = (figures.geometric_mean(rows, RATEL, base) for base in (NATIVE, DYNAMORIO))
-        body.append(["**Geometric mean**", *[""] * 4, *map(with_spread, means), *[""] * 3])
+    if group in ("cpu", "ssbd") and len(rows) > 1:
+        means = (figures.geometric_mean(rows, launcher, NATIVE) for launcher in (RATEL, SIGNED))
+        body.append(["**Geometric mean**", *[""] * 5, *map(with_spread, means), *[""] * 4])
     failed = "\n".join(text for result in rows for text in failures(result))
     return "\n\n".join(filter(None, [*conditions(rows), table(heads(group), body), failed]))
 
@@ -106,12 +110,12 @@ def group_section(group: str, rows: Rows) -> str:
 def memory_section(results: Rows) -> str:
     body = []
     for result in results:
-        peaks = [figures.resident(result, launcher) for launcher in THREE]
-        if any(peaks):
+        peaks = [figures.resident(result, launcher) for launcher in LAUNCHERS]
+        if any(peaks) and result.group != "ssbd":
             extra = aims.extra_memory(result)
             sizes = [f"{rounded(peak)} MiB" if peak else "" for peak in peaks]
             body.append([result.name, *sizes, "" if extra is None else f"{extra:+.1f} MiB"])
-    return table(["Workload", *THREE, "Ratel minus DynamoRIO"], body)
+    return table(["Workload", *LAUNCHERS, "Ratel minus native"], body)
 
 
 def simulator_section(results: Rows) -> str:

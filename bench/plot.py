@@ -1,4 +1,4 @@
-"""The plot: each workload's time under DynamoRIO and under Ratel, over its native time."""
+"""The plot: each workload's time in each way of running it, over its native time."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +10,18 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 import figures
 from page import TITLES
-from results import DYNAMORIO, NATIVE, RATEL, Result
+from results import DYNAMORIO, NATIVE, RATEL, SIGNED, Result
 
-COLUMNS = [["cpu", "startup", "servers", "parallel", "files", "own"], ["calls"]]
+COLUMNS = [
+    ["cpu", "ssbd", "jits", "startup", "commands", "servers", "parallel", "own"],
+    ["calls", "files"],
+]
 # The colour, the marker, and the distance from the row's line.
-STYLES = {DYNAMORIO: ("#e69f00", "s", -0.16), RATEL: ("#0072b2", "o", 0.16)}
+STYLES = {
+    DYNAMORIO: ("#e69f00", "s", -0.22),
+    RATEL: ("#0072b2", "o", 0),
+    SIGNED: ("#009e73", "D", 0.22),
+}
 ROW_INCHES, AXIS_ROWS = 0.19, 3
 # Text stays text, and the same results give the same file.
 SETTINGS = {"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False}
@@ -67,5 +74,5 @@ def draw(results: Sequence[Result], path: Path) -> None:
                 draw_group(figure.add_subplot(place), rows)
         if columns:
             legend = figure.axes[0].get_legend_handles_labels()
-            figure.legend(*legend, loc="outside lower center", ncols=2, frameon=False)
+            figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})

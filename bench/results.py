@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 VERSION = 1
-NATIVE, DYNAMORIO, RATEL = "Native", "DynamoRIO", "Ratel"
+NATIVE, DYNAMORIO, RATEL, SIGNED = "Native", "DynamoRIO", "Ratel", "Signed"
 WITHOUT, WITH = "Without", "With"
 
 
@@ -41,6 +41,8 @@ class Sample:
     operations: float = 1
     resident_mib: float | None = None
     counts: Counts | None = None
+    # Of all its threads, and of the children that it has waited for.
+    cpu_seconds: float | None = None
 
 
 @dataclass(frozen=True)

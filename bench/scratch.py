@@ -34,10 +34,14 @@ def output_of(*command: str | Path) -> bytes:
 
 @dataclass(frozen=True)
 class Scratch:
-    """`scale` is the inputs' size, as a fraction of the full benchmark's."""
+    """`scale` is the inputs' size, as a fraction of the full benchmark's.
+
+    The words of `wrapper` come before each launcher's.
+    """
 
     directory: Path
     scale: float = 1
+    wrapper: tuple[str, ...] = ()
 
     def scaled(self, full_size: int) -> int:
         return max(1, round(full_size * self.scale))

@@ -18,7 +18,18 @@ import page
 import results
 from groups import cpu, user_programs
 from measuring import Launcher, Program, repeated, run_once, whole_run
-from results import DYNAMORIO, NATIVE, RATEL, BenchError, Costs, Counts, Result, Sample, Setting
+from results import (
+    DYNAMORIO,
+    NATIVE,
+    RATEL,
+    SIGNED,
+    BenchError,
+    Costs,
+    Counts,
+    Result,
+    Sample,
+    Setting,
+)
 from rounds import Row, take_turns
 from scratch import RunFailed, Scratch
 
@@ -196,36 +207,53 @@ def test_the_estimate_for_hardware_stands_beside_the_measured_time(costs, second
 
 
 @pytest.mark.parametrize(
-    ("last", "mean", "each"),
+    ("last", "word"),
     [
-        ({"ratel": (17,)}, aims.MET, aims.MET),
-        ({"ratel": (22,)}, aims.MET, aims.MISSED),
-        ({"ratel": (40,)}, aims.MISSED, aims.MISSED),
-        ({"ratel": ()}, aims.MISSED, aims.MISSED),
-        (None, aims.UNKNOWN, aims.UNKNOWN),
+        ({"ratel": (11,)}, aims.MET),
+        ({"ratel": (22,)}, aims.MET),
+        ({"ratel": (23,)}, aims.MISSED),
+        ({"ratel": ()}, aims.MISSED),
+        (None, aims.UNKNOWN),
     ],
 )
-def test_the_verdicts_follow_the_figures(last, mean, each):
-    rows = [result(row.name, ratel=(17,)) for row in cpu.ROWS[:-1]]
+def test_the_verdict_on_the_mean_follows_the_figures(last, word):
+    rows = [result(row.name, ratel=(11,)) for row in cpu.ROWS[:-1]]
     rows += [result(cpu.ROWS[-1].name, **last)] if last else []
-    verdicts = list(aims.targets(rows))
-    assert (verdicts[0].word, verdicts[2].word) == (mean, each)
+    assert next(aims.targets(rows)).word == word
+
+
+@pytest.mark.parametrize(("seconds", "word"), [(14, aims.MET), (15, aims.MISSED)])
+def test_a_signed_image_must_meet_the_target_too(seconds, word):
+    row = result(cpu.COMPILE, ratel=(11,))
+    row.samples[SIGNED] = [Sample(seconds)]
+    assert next(one for one in aims.targets([row]) if one.work == cpu.COMPILE).word == word
 
 
 def test_a_throughput_must_be_high():
     def verdict(seconds):
         row = result("nginx", ratel=(seconds,), group="servers", unit="requests/s")
-        return next(one for one in aims.targets([row]) if one.work == "Throughput of nginx").word
+        return next(one for one in aims.further_aims([row]) if "of nginx" in one.work).word
 
-    assert (verdict(30), verdict(40)) == (aims.MET, aims.MISSED)
+    assert (verdict(16), verdict(17)) == (aims.MET, aims.MISSED)
+
+
+def test_the_signed_column_runs_an_image(scratch, ratel, environment):
+    variables = {name: value for name, value in environment.items() if value}
+    program = Program(["/usr/bin/printenv", "WORD", "PATH"], environment=variables | {"WORD": "x"})
+    plain = run_once(scratch, program, Launcher(RATEL, (str(ratel), "run")))
+    assert plain.output.startswith(b"x\n")
+    assert plain.sample.cpu_seconds > 0
+    # An image gets no variable of the host's.
+    program = replace(program, command=["/bin/sh", "-c", "echo ${WORD-unset}"])
+    assert run_once(scratch, program, Launcher(SIGNED, (str(ratel), "run"))).output == b"unset\n"
 
 
 def test_every_aim_names_rows_that_exist():
-    sample = Sample(1, 1, 1, Counts(0, 0, 0))
-    samples = {name: [sample] for name in (*page.THREE, results.WITH, results.WITHOUT)}
+    sample = Sample(1, 1, 1, Counts(0, 0, 0), 1)
+    samples = {name: [sample] for name in (*page.LAUNCHERS, results.WITH, results.WITHOUT)}
     defences = compare.defence_rows(Launcher(RATEL, ("true", "run")), "")
     rows = [
-        Result(group, row.name, row.unit, Setting(""), samples)
+        Result(group, row.name, row.unit, Setting("", costs=Costs(1, 1)), samples)
         for group, members in (compare.GROUPS | {"defences": defences}).items()
         for row in members
     ]
@@ -255,7 +283,7 @@ def test_the_page_gets_tables_and_keeps_its_prose():
     empty = page.filled(compare.PAGE.read_text(), [])
     paired = replace(result("Lua", dynamorio=()), setting=Setting("Another.", jobs=2))
     text = page.filled(empty, [result(), paired])
-    assert "| xz | 10 s | 20 s | 15 s |  | 1.50 (1.50 to 1.50) | 0.75 (0.75 to 0.75) |" in text
+    assert "| xz | 10 s | 20 s | 15 s |  |  | 1.50 (1.50 to 1.50) |" in text
     assert "| Lua | 10 s | fails | 15 s |" in text
     assert "- Lua fails (DynamoRIO): status 1" in text
     assert "A machine. Rounds: 1.\n\nAnother. 2 workloads ran at a time." in text

@@ -1,13 +1,19 @@
 """Debian's programs on long runs, each with one busy thread."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from corpus import corpus
+from images import signing_key
 from measuring import Measure, Program, whole_run
 from rounds import Row
 from scratch import WORKLOADS, Command, Scratch, installed, output_of
 
-# The sizes give each a little over 10 s natively, on the machine of docs/reference/performance.md.
+COMPILE = "C++ compile"
+# With speculative store bypass disabled, a program takes up to twice as long.
+SCALE_WITHOUT_BYPASS = 0.25
+
+# The sizes give each about 10 s natively.
 
 
 def bzip2(scratch: Scratch) -> Command:
@@ -75,15 +81,29 @@ def row(name: str, command: Callable[[Scratch], Command]) -> Row:
     return Row(name, "s", lambda scratch: whole_run(scratch, Program(command(scratch))))
 
 
+def without_bypass(usual: Row) -> Row:
+    def prepare(scratch: Scratch) -> Measure:
+        own = scratch.directory / "without-bypass"
+        own.mkdir(exist_ok=True)
+        wrapper = (scratch.compiled("without_bypass"),)
+        scratch = Scratch(own, scratch.scale * SCALE_WITHOUT_BYPASS, wrapper)
+        scratch.compiled("time_command")
+        signing_key(scratch)
+        return usual.prepare(scratch)
+
+    return replace(usual, prepare=prepare)
+
+
 ROWS = [
     row("perl", script("perl", "mixed.pl", 56)),
     row("Python", script("python3", "mixed.py", 150)),
     row("Lua", script("lua5.4", "mixed.lua", 95)),
     row("SQLite, in memory", sqlite),
-    row("C++ compile", compiler),
+    row(COMPILE, compiler),
     row("gnugo", gnugo),
     Row("povray", "s", povray),
     row("x264", x264),
     row("xz", xz),
     row("bzip2", bzip2),
 ]
+WITHOUT_BYPASS = [*map(without_bypass, ROWS)]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from images import signing_key
 from measuring import Launcher, Measure, Program, whole_run
 from results import WITH, WITHOUT
 from rounds import Row
@@ -18,12 +19,10 @@ def signed(scratch: Scratch, ratel: str, program: str, lines: str, *trusted: str
     folder = scratch.directory / f"image-{len(list(scratch.directory.glob('image-*')))}"
     folder.mkdir()
     paths = ", ".join(f"'{path}'" for path in dict.fromkeys([*LIBRARIES, *trusted]))
-    manifest, image, key = folder / "ratel.toml", folder / "image", scratch.directory / "key.pem"
+    manifest, image, key = folder / "ratel.toml", folder / "image", signing_key(scratch)
     manifest.write_text(
         f"program = '{program}'\nhost_arguments = true\ndebug = true\ntrusted = [{paths}]\n{lines}"
     )
-    if not key.exists():
-        output_of("openssl", "genrsa", "-3", "-out", key, "3072")
     output_of(ratel, "sign", manifest, "--key", key, "-o", image)
     return str(image)
 

@@ -8,6 +8,7 @@ KIB, MIB = 1 << 10, 1 << 20
 COMPILERS = {"glibc": "gcc", "musl": "musl-gcc"}
 KERNELS = {"FFT": "fft", "LU": "lu", "Radix sort": "radix", "N-body": "nbody"}
 FILE_BYTES = 16 * MIB
+FORK, LARGE_FORK = "Fork and wait", "Fork and wait, 100 MiB touched"
 
 
 def row(
@@ -53,7 +54,7 @@ WITH_EACH_LIBC = {
     "Touch a new page": "calls touch 16",
     "Raise and handle a signal": "threads signal",
     "Create and join a thread": "threads create",
-    "Fork and wait": "processes fork",
+    FORK: "processes fork",
     "Fork, exec `/bin/true` and wait": "processes exec",
 }
 WITH_GLIBC = {
@@ -61,7 +62,7 @@ WITH_GLIBC = {
     "Contended mutex, 16 threads": "threads mutex 16",
     "Fork and wait, 100 GiB reserved": "processes fork 0 102400",
     "Fork and wait, 10 MiB touched": "processes fork 10",
-    "Fork and wait, 100 MiB touched": "processes fork 100",
+    LARGE_FORK: "processes fork 100",
     "Spawn `/bin/true` and wait": "processes spawn",
 }
 

@@ -1,10 +1,11 @@
 """Short programs, from start to exit."""
 
+from groups.jits import java_program
 from measuring import Measure, Program, whole_run
 from rounds import Row
-from scratch import WORKLOADS, Scratch, installed, output_of
+from scratch import WORKLOADS, Scratch, installed
 
-TRUE, PYTHON = "`/bin/true`", "`python3 -c pass`"
+TRUE, PYTHON, TORCH = "`/bin/true`", "`python3 -c pass`", "`import torch`"
 JAVA, NODE = "A small Java program", "A small Node script"
 
 
@@ -16,11 +17,12 @@ def python(scratch: Scratch) -> Measure:
     return whole_run(scratch, Program([installed("python3"), "-c", "pass"]))
 
 
+def torch(scratch: Scratch) -> Measure:
+    return whole_run(scratch, Program([installed("python3"), "-c", "import torch"]))
+
+
 def java(scratch: Scratch) -> Measure:
-    output_of(installed("javac"), "-d", scratch.directory, WORKLOADS / "Words.java")
-    command = [installed("java"), "-cp", str(scratch.directory), "Words"]
-    options = "-sandbox2ro_threshold 0"
-    return whole_run(scratch, Program(command, dynamorio_options=options))
+    return java_program(scratch, "Words")
 
 
 def node(scratch: Scratch) -> Measure:
@@ -33,8 +35,9 @@ ROWS = [
     Row(name, "ms", prepare, rounds_factor, keywords="start to exit, peak resident")
     for name, prepare, rounds_factor in [
         (TRUE, true, 10),
-        (PYTHON, python, 2),
-        (JAVA, java, 1),
-        (NODE, node, 1),
+        (PYTHON, python, 5),
+        (TORCH, torch, 1),
+        (JAVA, java, 2),
+        (NODE, node, 2),
     ]
 ]

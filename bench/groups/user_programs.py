@@ -147,7 +147,8 @@ def measure(scratch: Scratch, entry: Entry, launcher: Launcher) -> Outcome:
         figures = entry.microseconds.findall(outcome.output + b"\n" + outcome.messages.encode())
         try:
             # As if the whole run had gone on such operations, which spreads the counts over them.
-            sample = replace(sample, operations=sample.seconds * 1e6 / float(figures[0]))
+            operations = sample.seconds * 1e6 / float(figures[0])
+            sample = replace(sample, operations=operations, cpu_seconds=None)
         except (IndexError, ValueError, ZeroDivisionError) as error:
             raise RunFailed("`microseconds` finds no number above 0 in its output") from error
     varying = [found for found in (entry.ignore, entry.microseconds) if found]

@@ -1,9 +1,10 @@
 // `time_command REPORT LIMIT_SECONDS COMMAND...` runs the command, and writes to the file REPORT its
-// seconds, its peak resident KiB and its wait status. A child's peak starts at its parent's, so the
-// parent must be smaller than Python.
+// seconds, its CPU seconds, its peak resident KiB and its wait status. A child's peak starts at its
+// parent's, so the parent must be smaller than Python.
 #include "timing.h"
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -42,6 +43,8 @@ int main(int argc, char **argv)
     alarm(0);
     FILE *report = fopen(argv[1], "w");
     CHECK(report);
-    fprintf(report, "%.9f %ld %d\n", seconds, usage.ru_maxrss, status);
+    struct timeval cpu;
+    timeradd(&usage.ru_utime, &usage.ru_stime, &cpu);
+    fprintf(report, "%.9f %ld.%06ld %ld %d\n", seconds, cpu.tv_sec, cpu.tv_usec, usage.ru_maxrss, status);
     return fclose(report) != 0;
 }
