@@ -18,7 +18,8 @@ def pipelines(scratch: Scratch) -> Measure:
 def build(scratch: Scratch) -> Measure:
     """A signed image builds in an encrypted directory."""
     project = shutil.copytree(WORKLOADS / "project", scratch.directory / "project")
-    output_of("env", "-C", project, installed("autoreconf"))
+    for tool in "autoheader", "autoconf":
+        output_of("env", "-C", project, installed(tool))
     steps = (
         f"cd $(mktemp -d work/XXXXXX) && '{project}/configure' -q && make -s && ./words <Makefile"
     )

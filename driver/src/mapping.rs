@@ -176,7 +176,7 @@ impl Elrange {
         self.keep_private(range)
     }
 
-    /// Puts a private, inaccessible mapping of a file in the place of `range`, under `key`.
+    /// Puts a shared, inaccessible mapping of a file in the place of `range`, under `key`.
     pub fn map_file(
         &self,
         range: &Range<u64>,
@@ -185,13 +185,15 @@ impl Elrange {
         key: Option<Key>,
     ) -> io::Result<()> {
         self.admit(range)?;
-        let (flags, prot) = (libc::MAP_PRIVATE | libc::MAP_FIXED, libc::PROT_NONE);
+        // The enclave is about to use the pages, and a fault for each would take longer.
+        let (flags, prot) =
+            (libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE, libc::PROT_READ);
         // SAFETY: `admit` proved the range part of the reservation.
         let start = unsafe {
             libc::mmap(range.start as _, length(range), prot, flags, file, offset as i64)
         };
         check(start as i64)?;
-        self.protect_under(key, range, prot).and_then(|()| self.keep_private(range))
+        self.protect_under(key, range, libc::PROT_NONE).and_then(|()| self.keep_private(range))
     }
 
     /// Puts `pages` in the place of `range` in one step, inaccessible and under `key`.

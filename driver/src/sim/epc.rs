@@ -323,7 +323,7 @@ impl Epc {
         outcome
     }
 
-    /// Gives inaccessible pages the contents of a file that will not change.
+    /// Lets a file that no other process uses hold these inaccessible pages.
     pub fn map_file(&mut self, pages: Range<u64>, file: i32, offset: u64) -> io::Result<()> {
         self.elrange.map_file(&pages, file, offset, self.key)?;
         self.in_file.insert(pages);
@@ -376,15 +376,6 @@ impl Epc {
         if POPULATED.contains(&(range.end - range.start)) {
             // Linux has this from 5.14 on.
             let _ = self.elrange.advise(&range, libc::MADV_POPULATE_WRITE);
-        }
-    }
-
-    /// The same for pages that nothing maps yet.
-    pub fn populate_closed(&self, _key: &OpenKey, range: Range<u64>) {
-        if POPULATED.contains(&(range.end - range.start)) {
-            self.protect(&range, R | W);
-            self.populate(range.clone());
-            self.protect(&range, 0);
         }
     }
 

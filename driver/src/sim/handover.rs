@@ -1,9 +1,8 @@
 //! Moves a simulated enclave to another process.
 //!
 //! A real one lives in its device's file. This one is in the process's own memory, so it is written
-//! to a file in memory, which then stands for the device. Pages that can never change are written
-//! once and mapped from there, and pages of zeros are left out.
-
+//! to a file in memory, which then stands for the device. Later processes map the pages from there,
+//! so they have to write only those that they have added.
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -11,8 +10,6 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use rangemap::RangeSet;
-use ratel_sgx_arch::PAGE_SIZE;
-use ratel_sgx_arch::secinfo::{REG, W};
 use serde::{Deserialize, Serialize};
 
 use super::encls::State;
@@ -30,13 +27,13 @@ struct Head {
     identity: Identity,
     threads: Vec<(u64, Tcs)>,
     pages: Vec<(Range<u64>, Page)>,
-    /// Of those that can change, the ones that hold more than zeros.
-    written: Vec<u64>,
 }
 
-/// The driver lets no process map such a page writable.
-fn is_constant(page: Page) -> bool {
-    page.page_type() == REG && page.max_prot & W == 0
+fn punch(file: &File, range: Range<u64>) -> io::Result<()> {
+    let (mode, size) =
+        (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, range.end - range.start);
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::fallocate(file.as_raw_fd(), mode, range.start as i64, size as i64) })
 }
 
 fn new_file() -> io::Result<File> {
@@ -65,21 +62,14 @@ pub fn store(state: &State, device: Option<&OwnedFd>) -> io::Result<OwnedFd> {
     };
     let place = |address| HEAD_ROOM + (address - state.base());
     let pages = Vec::from_iter(epc.runs(&epc.elrange.mappable()).filter(|it| it.1.is_present()));
-    let mut written = Vec::new();
-    for (run, page) in pages.iter().filter(|(run, _)| !epc.in_file.contains(&run.start)) {
-        epc.view(&key, run, |bytes| {
-            if is_constant(*page) {
-                return file.write_all_at(bytes, place(run.start));
-            }
-            let each = run.clone().step_by(PAGE_SIZE as usize).zip(bytes.as_chunks::<4096>().0);
-            each.filter(|(_, bytes)| **bytes != [0; 4096]).try_for_each(|(address, bytes)| {
-                written.push(address);
-                file.write_all_at(bytes, place(address))
-            })
-        })?;
+    for gap in epc.in_file.gaps(&epc.elrange.mappable()) {
+        punch(&file, place(gap.start)..place(gap.end))?;
+        for (run, _) in epc.runs(&gap).filter(|it| it.1.is_present()) {
+            epc.view(&key, &run, |bytes| file.write_all_at(bytes, place(run.start)))?;
+        }
     }
     let threads = state.threads.iter().map(|(address, tcs)| (*address, *tcs)).collect();
-    let head = Head { identity: state.identity, threads, pages, written };
+    let head = Head { identity: state.identity, threads, pages };
     let head = postcard::to_allocvec(&head).map_err(io::Error::other)?;
     let head = [&(head.len() as u64).to_le_bytes(), &head[..]].concat();
     if head.len() as u64 > HEAD_ROOM {
@@ -98,23 +88,12 @@ pub fn load(state: &mut State, file: &File) -> io::Result<()> {
     let head: Head = postcard::from_bytes(&head).map_err(io::Error::other)?;
 
     (state.identity, state.threads) = (head.identity, head.threads.into_iter().collect());
-    let (key, place) = (OpenKey::new(), |address| HEAD_ROOM + (address - base));
-    let (mut constant, mut changing) = (RangeSet::new(), RangeSet::new());
+    let present = RangeSet::from_iter(head.pages.iter().map(|(run, _)| run.clone()));
     for (run, page) in head.pages {
-        if is_constant(page) { &mut constant } else { &mut changing }.insert(run.clone());
         state.epc.update(&run, |_| Page { mapped: None, is_stale: false, ..page });
     }
-    for run in constant {
-        state.epc.map_file(run.clone(), file.as_raw_fd(), place(run.start))?;
-    }
-    // The enclave is about to use them, or at the latest to wipe them.
-    for run in changing {
-        state.epc.populate_closed(&key, run);
-    }
-    for address in head.written {
-        let mut page = [0; PAGE_SIZE as usize];
-        file.read_exact_at(&mut page, place(address))?;
-        state.epc.write(&key, address, &page);
+    for run in present {
+        state.epc.map_file(run.clone(), file.as_raw_fd(), HEAD_ROOM + (run.start - base))?;
     }
     Ok(())
 }
