@@ -129,6 +129,29 @@ def test_instructions_are_counted_exactly(metered, compile_c):
     assert many["instructions"] - few["instructions"] == 7 * 2_000_000
 
 
+HANDLED_LOOP = r"""
+    #include <signal.h>
+    #include <sys/time.h>
+    void handler(int);
+    __asm__("handler: nop; nop; ret");
+    __attribute__((constructor)) void start_timer(void) {
+        signal(SIGALRM, handler);
+        setitimer(ITIMER_REAL, &(struct itimerval){{0, 300}, {0, 300}}, 0);
+    }"""
+
+
+def test_a_signal_adds_only_its_handler_to_the_count(metered, compile_c):
+    program = compile_c(HANDLED_LOOP + LOOP, "-static", "-mno-red-zone")
+    few, many = (
+        metered([program, turns], file=turns, instructions=True)["usage"]
+        for turns in ("10000000", "40000000")
+    )
+    signals = many["calls"]["rt_sigreturn"] - few["calls"]["rt_sigreturn"]
+    assert signals > 0
+    # The handler has three, and the way back has two.
+    assert many["instructions"] - few["instructions"] == 7 * 30_000_000 + 5 * signals
+
+
 def test_a_provider_cannot_raise_the_bill(metered, verify_json, tmp_path):
     honest = metered(["sleep", "0.3"], interval="50ms")
     metered(["sleep", "0.1"], file="other")

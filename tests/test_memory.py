@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import PROGRAMS
+from harness import PROGRAMS, WORKLOADS
 
 pytestmark = pytest.mark.both_versions
 
@@ -156,3 +156,8 @@ def test_sharing_that_cannot_work_is_refused(options, prot, errno, phrase, compi
     result = run_ratel([compile_c(f"{HEADERS} int main(void) {{ {body} }}")], options)
     assert result.stdout.endswith(f"= {errno}\n")
     assert phrase in result.stderr
+
+
+@pytest.mark.both_versions
+def test_a_full_code_cache_starts_over(compile_c, compare):
+    compare([compile_c(WORKLOADS / "much_code.c")], ["--size", "128M"])

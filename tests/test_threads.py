@@ -92,6 +92,25 @@ def test_no_exit(statement, compile_c, run_ratel):
     assert often < once + 50
 
 
+def test_threads_that_wait_for_a_lock_sleep(compile_c, run_ratel):
+    """One thread holds the lock of the address space while it adds many pages."""
+    program = compile_c("""
+        #include <sys/mman.h>
+        #include <unistd.h>
+        #include "threads.h"
+        void *change_map(void *unused) {
+            for (int count = 0; count < 20; count++) usleep(1000), munmap((void *)0x10000, 4096);
+            return unused;
+        }
+        int main(void) {
+            pthread_t all[16];
+            for (int at = 0; at < 16; at++) all[at] = start(change_map, 0);
+            mmap(0, 256 << 20, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+            for (int at = 0; at < 16; at++) join(all[at]);
+        }""")
+    assert run_ratel([program]).stats["ocalls"] < 3000
+
+
 def test_one_exit_wakes_many_threads(compile_c, run_ratel):
     program = compile_c("""
         #include <pthread.h>

@@ -1,8 +1,7 @@
 //! Plans the checks that keep a run's, a block's or a trace's accesses to the program's memory.
 //!
 //! It starts knowing nothing at the first step and at each entry, so nothing that happens elsewhere
-//! can mislead it. It
-//! decodes the bytes itself, and trusts no description of the translator's.
+//! can mislead it. It decodes the bytes itself, and trusts no description of the translator's.
 
 mod access;
 #[cfg(test)]

@@ -75,6 +75,20 @@ fn nothing_is_known_after_foreign_code() {
 }
 
 #[test]
+fn where_ways_meet_only_what_holds_on_each_is_known() {
+    let last_method = |steps: &[Step]| {
+        plan(&[steps, &[step(LOAD), step(CMP)]].concat(), bounds(0))[steps.len()].checks[0].method
+    };
+    let skip_one = Step { seen: seen::BRANCH, ahead: 2, ..step(b"\x74\x02") };
+    let (load, change) = (step(LOAD), step(b"\x48\x0f\xc8")); // bswap %rax
+    assert_eq!(last_method(&[load, skip_one, step(CMP)]), Method::None);
+    assert_eq!(last_method(&[skip_one, load]), Method::Base);
+    assert_eq!(last_method(&[load, skip_one, change]), Method::Base);
+    assert_eq!(last_method(&[load, Step { seen: seen::ENTRY, ..step(CMP) }]), Method::Base);
+    assert_eq!(last_method(&[Step { seen: seen::LAST, ..load }]), Method::Base);
+}
+
+#[test]
 fn what_cannot_be_described_is_refused() {
     let refused: [&[u8]; 8] = [
         b"\x0f\x01\xd7",         // ENCLU
