@@ -50,7 +50,7 @@ fn rule_for(instruction: Instruction) -> Option<Rule> {
         api::OP_smsw => |old, out| store_system_word(old, out, CR0),
 
         api::OP_int => interrupt,
-        api::OP_int1 => |_, out| out.bare(api::OP_int3),
+        api::OP_int1 | api::OP_int3 => |_, out| out.breakpoint(),
 
         // HLT is a general-protection fault, inside an enclave as outside.
         api::OP_in
@@ -82,7 +82,7 @@ fn undefined(_: Instruction, out: &Edit) {
 
 fn interrupt(old: Instruction, out: &Edit) {
     match old.bytes().last() {
-        Some(3) => out.bare(api::OP_int3),
+        Some(3) => out.breakpoint(),
         // Linux opens the overflow vector to user code: SIGSEGV, but after the instruction.
         Some(4) => out.trap(api::OP_hlt),
         Some(0x80) => out.emulate(emulate::int_0x80),

@@ -4,9 +4,9 @@ use crate::code::{JUMP, R11, RCX, SHORT_JUMP, STUB_SIZE, fits_32_bits, slot};
 use crate::links::SPECIAL;
 use crate::outline::{Bounds, Item, MOST_ITEMS, Outline, SOURCE_SIZE};
 use crate::steps::Kind as Step;
-use crate::{Cache, Outcome, System, operand};
+use crate::{Cache, Outcome, PAGE_SIZE, System, operand};
 use ratel_abi::isolation::{Action, Plan};
-use ratel_skim::{Kind, Origin};
+use ratel_skim::{ADDRESS_PREFIX, Kind, LONGEST_INSTRUCTION, Origin};
 
 /// How far a short branch can lead from the start of its own item's bound.
 const SHORT_REACH: u16 = i8::MAX as u16 + 9;
@@ -79,8 +79,6 @@ impl<S: System> Cache<S> {
     }
 
     pub(crate) fn emit_run(&mut self, request: Request) -> Result<u32, Outcome> {
-        // A special instruction in a loop comes here each time round.
-        ratel_skim::skim(&request.source[..request.length]).ok_or(Outcome::Special)?;
         let mut outline = Outline::new();
         if self.options.mask.is_some() {
             return self.emit_isolated(request, &mut outline);
@@ -94,6 +92,33 @@ impl<S: System> Cache<S> {
         self.emit_outline(request, &outline, &[])
     }
 
+    /// A run that only leads to DynamoRIO, so that a loop need not find that out each time round.
+    fn emit_special(&mut self, request: Request) -> Result<u32, Outcome> {
+        self.reserve(1, false)?;
+        let room = (PAGE_SIZE - request.pc % PAGE_SIZE) as usize;
+        let run = self.begin_run(request, false, room.min(LONGEST_INSTRUCTION));
+        self.steps.put_step(Step::Entry, 0, 0);
+        self.step(Step::Simple, 0, |cache| cache.put_link(&[JUMP], request.pc | SPECIAL));
+        Ok(run)
+    }
+
+    fn begin_run(
+        &mut self,
+        Request { pc, lands, .. }: Request,
+        is_open: bool,
+        length: usize,
+    ) -> u32 {
+        if lands {
+            self.align_landing(pc);
+        }
+        let run = self.add_run(pc, is_open);
+        self.runs[run as usize].length = length as u16;
+        if lands {
+            self.step(Step::Landing, 0, |cache| cache.put_landing(pc));
+        }
+        run
+    }
+
     /// `plans` has one for each item, or none.
     pub(crate) fn emit_outline(
         &mut self,
@@ -101,8 +126,8 @@ impl<S: System> Cache<S> {
         outline: &Outline,
         plans: &[Plan],
     ) -> Result<u32, Outcome> {
-        let (Request { pc, lands, compares, .. }, items) = (request, outline.items());
-        let last = items.last().ok_or(Outcome::Special)?;
+        let (Request { pc, compares, .. }, items) = (request, outline.items());
+        let Some(last) = items.last() else { return self.emit_special(request) };
         let is_open = !items[0].is_entry;
         self.reserve(items.len(), is_open)?;
         let (starts, bounds, forward) = ([0; _], [0; _], [(0, false, 0); _]);
@@ -112,14 +137,7 @@ impl<S: System> Cache<S> {
             draft.bounds[index + 1] = draft.bounds[index] + most_code(item) + added;
         }
 
-        if lands {
-            self.align_landing(pc);
-        }
-        let run = self.add_run(pc, is_open);
-        self.runs[run as usize].length = last.end() as u16;
-        if lands {
-            self.step(Step::Landing, 0, |cache| cache.put_landing(pc));
-        }
+        let run = self.begin_run(request, is_open, last.end());
         let (mut offset, mut compared, mut count) = (0, 0, None);
         for (index, item) in items.iter().enumerate() {
             while offset < usize::from(item.offset) {
@@ -188,7 +206,12 @@ impl<S: System> Cache<S> {
             }
             Kind::ShortBranch => {
                 let opcode = bytes[usize::from(skimmed.opcode_end) - 1];
-                self.step(Step::Simple, length, |cache| cache.code.extend(&[opcode, 2]));
+                self.step(Step::Simple, length, |cache| {
+                    if bytes[..skimmed.prefixes_end.into()].contains(&ADDRESS_PREFIX) {
+                        cache.code.push(ADDRESS_PREFIX);
+                    }
+                    cache.code.extend(&[opcode, 2]);
+                });
                 let skip = self.put_onward_short();
                 self.put_onward(target());
                 self.end_short(skip);

@@ -6,11 +6,13 @@ use crate::{BUCKETS, Cache, NONE, System};
 /// In a link's target: the instruction there is for DynamoRIO, whatever it is.
 pub const SPECIAL: u64 = 1 << 63;
 
+const HOT: [u32; 3] = [1 << 10, 1 << 14, 1 << 18];
+
 #[derive(Clone, Copy, Default)]
 pub struct Link {
     /// Of the branch's displacement, from the start of the code.
     pub site: u32,
-    /// The next that leads into the same page.
+    /// The next that leads into the same page. A special link counts down here as it is taken.
     next: u32,
     target: u64,
 }
@@ -29,6 +31,14 @@ impl Link {
 impl<S: System> Cache<S> {
     fn stub(&self, link: u32) -> u64 {
         self.stubs.start + u64::from(link) * STUB_SIZE as u64
+    }
+
+    /// Notes that a special link has been taken. Says whether that has happened much more often
+    /// since it last said so: then DynamoRIO should translate the loop around the instruction too.
+    pub fn becomes_hot(&mut self, link: u32) -> bool {
+        let link = &mut self.links[link as usize];
+        link.next = link.next.wrapping_sub(link.is_special().into());
+        link.is_special() && HOT.contains(&(NONE - link.next))
     }
 
     pub(crate) fn site(&self, link: u32) -> u64 {

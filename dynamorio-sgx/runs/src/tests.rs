@@ -1,4 +1,4 @@
-//! The code is only decoded here. `tests/test_runs.py` runs it.
+//! The code is only decoded here. `tests/programs/insn_random_code.c` runs it.
 
 use super::*;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};

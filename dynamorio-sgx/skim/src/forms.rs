@@ -46,9 +46,9 @@ pub enum Group {
     Five,
     /// XGETBV and RDTSCP, among the system's instructions.
     Seven,
-    /// CMPXCHG16B, RDRAND and RDSEED.
+    /// CMPXCHG16B, XSAVEC, RDRAND, RDSEED and RDPID.
     Nine,
-    /// The fences, MXCSR and CLFLUSH, among those that save state or reach FS and GS.
+    /// The fences, flushes and saves of state, beside XRSTOR and those that reach FS and GS.
     Fifteen,
 }
 
@@ -82,11 +82,12 @@ impl Form {
             (Group::Five, 2) => Self::of(Kind::IndirectCall, true, Immediate::None),
             (Group::Five, 4) => Self::of(Kind::IndirectJump, true, Immediate::None),
             (Group::Five, 6) => Self::plain(true, Immediate::None, Effect::Any),
+            (Group::Nine, 7) if is_register => bare,
             _ if repeats => Self::Special,
             (Group::Seven, _) if modrm == 0xd0 => bare,
             (Group::Seven, _) if modrm == 0xf9 => Self::of(Kind::Timestamp, true, Immediate::None),
-            (Group::Nine, 1) | (Group::Fifteen, 2 | 3 | 7) if !is_register => bare,
-            (Group::Nine, 6 | 7) | (Group::Fifteen, 5..=7) if is_register => bare,
+            (Group::Nine, 1 | 4) | (Group::Fifteen, 0..=4 | 6 | 7) if !is_register => bare,
+            (Group::Nine, 6) | (Group::Fifteen, 5..=7) if is_register => bare,
             _ => Self::Special,
         })
     }
@@ -106,7 +107,7 @@ const fn one_byte(opcode: u8) -> Form {
         0x90..=0x99 | 0x9b | 0x9e | 0x9f | 0xf5 | 0xf8 | 0xf9 | 0xfc | 0xfd => {
             Form::plain(false, None, Effect::None)
         }
-        0x58..=0x5f | 0xc9 => Form::plain(false, None, Effect::Reads),
+        0x58..=0x5f | 0x9d | 0xc9 | 0xd7 => Form::plain(false, None, Effect::Reads),
         0x50..=0x57 | 0x9c | 0xa4..=0xa7 | 0xaa..=0xaf => Form::plain(false, None, Effect::Any),
         0x6a => Form::plain(false, Byte, Effect::Any),
         0x68 => Form::plain(false, Word, Effect::Any),
@@ -116,15 +117,13 @@ const fn one_byte(opcode: u8) -> Form {
         0xb8..=0xbf => Form::plain(false, Full, Effect::None),
         0x8d => Form::plain(true, None, Effect::None),
         0x63 | 0x84 | 0x85 | 0x8a | 0x8b => reads,
-        0x86..=0x89 | 0xd0..=0xd3 | 0xd8 | 0xda..=0xdc | 0xde | 0xdf => Form::modrm(None),
+        0x86..=0x89 | 0xd0..=0xd3 | 0xd8..=0xdf => Form::modrm(None),
         0x6b | 0x80 | 0x83 | 0xc0 | 0xc1 => Form::modrm(Byte),
         0x69 | 0x81 => Form::modrm(Word),
         // The others of these groups are XOP, XABORT and XBEGIN.
         0x8f => Form::Group(Group::Only(1, None, Effect::WritesOperand)),
         0xc6 => Form::Group(Group::Only(1, Byte, Effect::WritesOperand)),
         0xc7 => Form::Group(Group::Only(1, Word, Effect::WritesOperand)),
-        // FNSTENV and FNSAVE store a pc.
-        0xd9 | 0xdd => Form::Group(Group::Only(!(1 << 6), None, Effect::WritesOperand)),
         0xf6 => Form::Group(Group::Unary(Byte)),
         0xf7 => Form::Group(Group::Unary(Word)),
         0xfe => Form::Group(Group::Only(0b11, None, Effect::WritesOperand)),

@@ -12,6 +12,7 @@ mod tests;
 use forms::{Form, Immediate};
 
 pub const LONGEST_INSTRUCTION: usize = 15;
+pub const ADDRESS_PREFIX: u8 = 0x67;
 pub const FS_PREFIX: u8 = 0x64;
 pub const GS_PREFIX: u8 = 0x65;
 
@@ -22,7 +23,7 @@ pub enum Kind {
     Plain,
     // These four end in their displacement, which follows the opcode.
     Branch,
-    /// LOOP and JRCXZ, which have no long form.
+    /// LOOP and JRCXZ, which have no long form. A prefix can make them use ECX.
     ShortBranch,
     Jump,
     Call,
@@ -78,7 +79,7 @@ pub fn skim(code: &[u8]) -> Option<Skimmed> {
     while forms::is_legacy_prefix(byte_at(at)?) {
         match code[at] {
             0x66 => prefixes.short_operand = true,
-            0x67 => prefixes.short_address = true,
+            ADDRESS_PREFIX => prefixes.short_address = true,
             0xf0 => prefixes.lock = true,
             0xf2 | 0xf3 => prefixes.repeat = true,
             segment => {
@@ -142,10 +143,9 @@ pub fn skim(code: &[u8]) -> Option<Skimmed> {
 
     if kind != Kind::Plain {
         // Intel and AMD disagree about a short operand on a jump.
-        let uses_address = has_memory || kind == Kind::ShortBranch;
         if prefixes.short_operand && !is_wide
             || prefixes.lock
-            || prefixes.short_address && uses_address
+            || prefixes.short_address && has_memory
         {
             return None;
         }

@@ -35,8 +35,7 @@ fn needs_attention(instruction: &Instruction) -> bool {
     let is_listed = [
         Cpuid, Rdpmc, Rdfsbase, Rdgsbase, Wrfsbase, Wrgsbase, Lss, Lfs, Lgs, Sgdt, Sidt, Sldt, Str,
         Smsw, Int, Int1, Int3, Sysenter, Getsec, Vmcall, Vmmcall, Vmfunc, Xbegin, Xabort, Rdpkru,
-        Wrpkru, Enclu, Xrstor, Xrstor64, Popf, Popfq, Iret, Iretd, Iretq, Retf, Fnstenv, Fnsave,
-        Fxsave, Fxsave64, Xsave, Xsave64,
+        Wrpkru, Enclu, Xrstor, Xrstor64, Iret, Iretd, Iretq, Retf,
     ]
     .contains(&instruction.mnemonic());
     let is_far = instruction.is_call_far_indirect() || instruction.is_jmp_far_indirect();

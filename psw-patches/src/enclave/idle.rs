@@ -22,7 +22,7 @@ impl IdleEnclaves {
         if let Some(shared) = super::hostile::socket_for_all_runs(hidden) {
             let _ = self.0.set(shared);
         }
-        if !self.is_open() {
+        if !self.is_open() && hidden.has_plenty() {
             let pair = hidden.open(|| UnixStream::pair().map(<[_; 2]>::from));
             let _ = pair.map(|pair| self.0.set(pair));
         }

@@ -80,6 +80,11 @@ impl HiddenFds {
         self.limit
     }
 
+    /// Whether some can be spared for what only saves time.
+    pub fn has_plenty(&self) -> bool {
+        getrlimit(Resource::Nofile).maximum.is_none_or(|hard| hard >= self.limit as u64 + RESERVED)
+    }
+
     /// All that have been opened so far lie below this.
     pub fn end(&self) -> RawFd {
         self.end.load(Relaxed)

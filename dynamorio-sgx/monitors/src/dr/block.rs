@@ -200,6 +200,16 @@ impl Edit {
     /// A faulting instruction, which the program sees at the pc that follows the old one.
     pub fn trap(&self, opcode: Opcode) {
         self.bare(api::OP_nop);
+        self.at_next_pc(opcode);
+    }
+
+    /// INT3 stops at what follows it, which could otherwise be a check that has no pc.
+    pub fn breakpoint(&self) {
+        self.bare(api::OP_int3);
+        self.at_next_pc(api::OP_nop);
+    }
+
+    fn at_next_pc(&self, opcode: Opcode) {
         let new = sys::instr_create_0dst_0src(self.thread, opcode);
         self.add_meta(sys::instr_set_translation(new, self.old.bytes().as_ptr_range().end));
     }

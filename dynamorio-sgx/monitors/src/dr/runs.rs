@@ -26,6 +26,7 @@ struct Resolution {
     pc: u64,
     /// The branch, if it is a direct one to an address that is not the program's.
     source: u64,
+    is_hot: bool,
 }
 
 struct Process;
@@ -89,12 +90,13 @@ unsafe extern "C" fn resolve(miss: u32, pc: u64, out: &mut Resolution) {
         link => Miss::Link(link),
     };
     let (pc, outcome) = cache.resolve(miss);
-    let mut source = 0;
+    let (mut source, mut is_hot) = (0, false);
     if let (Miss::Link(link), Outcome::Special) = (miss, outcome) {
         gate::count(cache.uncounted_at(link));
+        is_hot = cache.becomes_hot(link);
         source = if cache.is_foreign(pc) { cache.source_of(link) } else { 0 };
     }
-    *out = Resolution { outcome, pc, source };
+    *out = Resolution { outcome, pc, source, is_hot };
 }
 
 unsafe extern "C" fn admit(page: u64, is_writable: bool) -> bool {

@@ -133,6 +133,9 @@ fn explain(error: Error, key: Option<&Key>) -> (alloc::string::String, &'static 
                 "make room on its disk and run again; nothing is lost",
             );
         }
+        (Error::Errno(Errno::EMFILE) | Error::Unreadable(Errno::EMFILE), _) => {
+            return ("cannot be opened: too many open files".into(), "raise `ulimit -n`");
+        }
         (Error::Errno(errno) | Error::Unreadable(errno), _) => {
             return (
                 format!("cannot be opened: {errno}"),

@@ -237,6 +237,7 @@ fn refuse(task: Task, name: &[u8], interpreter: Option<&[u8]>, problem: Problem)
         Problem::Os(Errno::ETXTBSY) => {
             ("it is open for writing".into(), "wait until whatever writes it has closed it")
         }
+        Problem::Os(Errno::EMFILE) => ("too many open files".into(), "raise `ulimit -n`"),
         Problem::Os(errno) => (errno.name().unwrap_or("an unknown error").into(), "check the path"),
         Problem::NotAFile { is_directory: true } => ("it is a directory".into(), "name a program"),
         Problem::NotAFile { .. } => ("it is not a regular file".into(), "name a program"),

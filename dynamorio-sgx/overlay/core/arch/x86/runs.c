@@ -29,6 +29,7 @@ typedef struct {
     uint outcome;
     byte *address;
     app_pc pc, source;
+    bool is_hot;
 } resolution_t;
 
 typedef struct {
@@ -40,10 +41,16 @@ typedef struct {
     cache_pc entry;
 } run_calls_t;
 
+/* A trip from a run to a fragment and back takes as long as a thousand instructions. So
+ * DynamoRIO gets the blocks that follow a hot special one, in the hope that they close a loop.
+ */
+#define BLOCKS_OF_A_LOOP 32
+
 enum { INDIRECT = -1, ENTRY = -2 };
 
 /* It ends the page at the thread's GS base. */
 typedef struct {
+    size_t own_blocks; /* So many of the next tags are DynamoRIO's to translate. */
     resolution_t last; /* Unless its outcome is CODE, what dispatch is asked to do. */
     app_pc next;
     int miss;
@@ -216,6 +223,12 @@ runs_enter(dcontext_t *dcontext, fragment_t *wrapper)
     slots_t *slots = slots_of(dcontext);
     uint asked = slots->last.pc == dcontext->next_tag ? slots->last.outcome : CODE;
     slots->last.outcome = CODE;
+    if (asked == SPECIAL && slots->last.is_hot)
+        slots->own_blocks = BLOCKS_OF_A_LOOP;
+    if (asked == CODE && slots->own_blocks > 0) {
+        slots->own_blocks--;
+        return NULL;
+    }
     if (asked == FULL)
         schedule_reset(RESET_ALL);
     if (asked == NEEDS_PAGE ? !admit(dcontext, slots->last.address) : asked != CODE)
