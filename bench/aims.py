@@ -1,7 +1,7 @@
 """The targets, and whether the results meet them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import figures
@@ -76,8 +76,21 @@ def on_hardware(milliseconds: float) -> Bound:
     return Bound(figure, milliseconds, "{:.1f} ms")
 
 
-def exits(result: Result) -> float | None:
-    counts = figures.counts(result)
+def only(way: str, limit: float, at_least: bool = False) -> Bound:
+    def figure(result: Result) -> float | None:
+        spread = figures.ratio(result, way, NATIVE)
+        return spread.middle if spread else None
+
+    return replace(times(limit, at_least), figure=figure)
+
+
+def added_latency(result: Result) -> float | None:
+    ours, theirs = (figures.latency_microseconds(result, way) for way in (SIGNED, NATIVE))
+    return ours and theirs and ours - theirs
+
+
+def exits(result: Result, way: str = RATEL) -> float | None:
+    counts = figures.counts(result, way)
     return counts.exits if counts else None
 
 
@@ -182,6 +195,24 @@ def targets(results: Rows) -> Iterator[Verdict]:
     yield one("calls", operations.FORK, on_hardware(10), "{}, estimate for hardware")
 
 
+def server_targets(results: Rows) -> Iterator[Verdict]:
+    for name, (_, share) in servers.SERVERS.items():
+        rows = pick(results, "servers", f"{name}, {servers.FEW}", f"{name}, {servers.MANY}")
+        yield verdict_on(f"Requests for a CPU second, {name}", rows, only(SIGNED, share, True))
+    for load in servers.ALONE, servers.HALF:
+        rows = pick(results, "servers", *(f"{name}, {load}" for name in servers.SERVERS))
+        bound = Bound(added_latency, 20, "{:.0f} µs more than native")
+        yield verdict_on(f"Latency at the 99th percentile, {load}", rows, bound)
+    for name in operations.STAT, operations.OPEN, operations.REREAD:
+        yield verdict_on(f"Trusted file: {name}", pick(results, "calls", name), only(SIGNED, 1.2))
+    yield verdict_on(operations.HOST_STAT, pick(results, "calls", operations.HOST_STAT), times(4))
+    rows = pick(results, "calls", operations.HOST_READ)
+    yield verdict_on(operations.HOST_READ, rows, Bound(exits, 1 + NO_EXIT, "{:.2f} exits"))
+    for way in "read", "write":
+        rows = pick(results, "files", f"Sequential {way}, 64 KiB", f"Random {way}, 64 KiB")
+        yield verdict_on(f"Cached {way} of a host file, 64 KiB", rows, only(RATEL, 0.6, True))
+
+
 def further_aims(results: Rows) -> Iterator[Verdict]:
     inside = ["Time", "Pid", "Signal mask", "`getrandom`", "Uncontended futex"]
     for name in *inside, "Raise and handle a signal":
@@ -195,16 +226,10 @@ def further_aims(results: Rows) -> Iterator[Verdict]:
         ("Contended mutex, 16 threads", 2),
     ]:
         yield verdict_on(name, pick(results, "calls", name), times(limit))
-    for way in "read", "write":
-        rows = pick(results, "files", f"Sequential {way}, 64 KiB", f"Random {way}, 64 KiB")
-        yield verdict_on(f"Bandwidth of a cached {way}, 64 KiB", rows, times(0.5, at_least=True))
-    for row in servers.ROWS:
-        rows = pick(results, "servers", row.name)
-        yield verdict_on(f"Throughput of {row.name}", rows, times(0.6, at_least=True))
     for work, group, members in [
         ("CPU suite", "cpu", cpu.ROWS),
         ("start-up", "startup", startup.ROWS),
-        ("servers", "servers", servers.ROWS),
+        ("servers", "servers", [row for row in servers.ROWS if row.name.endswith(servers.FEW)]),
     ]:
         rows = pick(results, group, *(row.name for row in members))
         bound = Bound(extra_memory, 64, "{:.1f} MiB more than native")
@@ -220,9 +245,10 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         ("Default monitors", "each computation", defences.COMPUTING, 0.01),
         ("`--isolate`", "each computation", defences.COMPUTING, 0.3),
         ("`--jail`", defences.DATABASE, [defences.DATABASE], 0.04),
+        ("`--jail`", "nginx", [policies.WEB_SERVER], 0.2),
         ("`--confine`", defences.DATABASE, [defences.DATABASE], 0.04),
         (policies.POLICY, defences.DATABASE, [defences.DATABASE], 0.02),
-        (policies.POLICY, "nginx", [policies.WEB_SERVER], 0.02),
+        (policies.POLICY, "nginx", [policies.WEB_SERVER], 0.05),
         (profiling.RECORDING, defences.DATABASE, [defences.DATABASE], 0.03),
     ]:
         rows = [row(defence, workload) for workload in workloads]

@@ -53,8 +53,6 @@ GROUPS: Groups = {
     "files": operations.FILES,
     "servers": servers.ROWS,
 }
-# The arguments of these change from run to run, or are not ours to give to `init`.
-UNSIGNED_GROUPS = "servers", "own"
 ONE_THREAD_GROUPS = "cpu", "ssbd"
 
 
@@ -136,8 +134,9 @@ def run_group(
             return failure
 
     def run(row: Row, measure: Measure | RunFailed) -> Result:
-        usual = [one for one in launchers if one.name != SIGNED or group not in UNSIGNED_GROUPS]
-        turns = row.launchers or usual
+        # The user's own programs are not ours to give to `init`.
+        is_left_out = {SIGNED: group == "own", DYNAMORIO: not row.has_dynamorio}
+        turns = row.launchers or [one for one in launchers if not is_left_out.get(one.name)]
         if isinstance(measure, RunFailed):
             return Result(group, row.name, row.unit, setting, {}, {turns[0].name: str(measure)})
         outcome = take_turns(measure, turns, rounds * row.rounds_factor)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from results import RATEL, Counts, Result
 
 # A second in each unit of time, and the operations in each unit of rate.
+PER_CPU_SECOND = "requests/CPU s"
 TIMES = {"s": 1, "ms": 1e3, "µs": 1e6}
-RATES = {"MiB/s": 1 << 20, "requests/s": 1}
+RATES = {"MiB/s": 1 << 20, "requests/s": 1, PER_CPU_SECOND: 1}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,11 @@ class Spread:
 
 def times(result: Result, launcher: str) -> list[float]:
     """The seconds for one operation in each round."""
-    return [sample.seconds / sample.operations for sample in result.samples.get(launcher, [])]
+    return [
+        ((result.unit == PER_CPU_SECOND and sample.cpu_seconds) or sample.seconds)
+        / sample.operations
+        for sample in result.samples.get(launcher, [])
+    ]
 
 
 def in_unit(result: Result, seconds: float) -> float:
@@ -95,6 +100,17 @@ def counts(result: Result, launcher: str = RATEL, operations: float = 1) -> Coun
 def resident(result: Result, launcher: str) -> float | None:
     peaks = [peak for sample in result.samples.get(launcher, []) if (peak := sample.resident_mib)]
     return statistics.median(peaks) if peaks else None
+
+
+def latency_microseconds(result: Result, launcher: str) -> float | None:
+    found = [time for sample in result.samples.get(launcher, []) if (time := sample.latency_seconds)]
+    return 1e6 * statistics.median(found) if found else None
+
+
+def busy_share(result: Result, launcher: str) -> float | None:
+    samples = result.samples.get(launcher, [])
+    shares = [sample.cpu_seconds / sample.seconds for sample in samples if sample.cpu_seconds]
+    return statistics.median(shares) if shares else None
 
 
 def rounded(value: float) -> str:

@@ -2,10 +2,10 @@
 
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from scratch import RunFailed, Scratch, output_of
+from scratch import Command, RunFailed, Scratch, output_of
 
 
 def signing_key(scratch: Scratch) -> Path:
@@ -21,14 +21,16 @@ def make_image(
     arguments: Sequence[str],
     directory: Path,
     environment: Mapping[str, str],
+    watch: Callable[[Command], None] | None = None,
 ) -> str:
-    """`arguments` are those of `ratel init`."""
+    """`arguments` are those of `ratel init`. `watch` runs that, for a program that needs clients."""
     manifest = Path(tempfile.mkdtemp(dir=scratch.directory)) / "ratel.toml"
     image = manifest.with_name("image")
-    for command in (
-        [ratel, "init", "-o", str(manifest), *arguments],
-        [ratel, "sign", str(manifest), "--key", str(signing_key(scratch)), "-o", str(image)],
-    ):
+    init = [ratel, "init", "-o", str(manifest), *arguments]
+    sign = [ratel, "sign", str(manifest), "--key", str(signing_key(scratch)), "-o", str(image)]
+    if watch:
+        watch(init)
+    for command in [sign] if watch else [init, sign]:
         done = subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
@@ -41,3 +43,11 @@ def make_image(
             messages = " ".join(done.stderr.decode(errors="replace").split())
             raise RunFailed(f"`ratel {command[1]}` failed: {messages[-400:]}")
     return str(image)
+
+
+def as_debug_image(scratch: Scratch, ratel: str, image: str) -> str:
+    """For one that `make_image` has given."""
+    manifest, twin = Path(image).with_name("ratel.toml"), f"{image}.debug"
+    manifest.write_text(f"debug = true\n{manifest.read_text()}")
+    output_of(ratel, "sign", manifest, "--key", signing_key(scratch), "-o", twin)
+    return twin

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import aims
 import figures
 from figures import rounded, with_spread
+from groups import servers
 from results import DYNAMORIO, NATIVE, RATEL, SIGNED, WITH, WITHOUT, BenchError, Result
 
 TITLES = {
@@ -43,6 +44,10 @@ def heads(group: str) -> list[str]:
     if group == "defences":
         return ["Defence and workload", WITHOUT, WITH, "Cost", "OCALLs a second"]
     ratios = ["Ratel / native", "Signed / native", "CPU time / native"]
+    if group == "servers":
+        latencies = [f"p99, {launcher}" for launcher in (NATIVE, RATEL, SIGNED)]
+        exits = ["Exits, Ratel", "Exits, Signed"]
+        return ["Workload", *LAUNCHERS, *ratios[:2], *latencies, "Native busy", *exits]
     return ["Workload", *LAUNCHERS, "On hardware", *ratios, "Exits", "OCALLs", "Pages"]
 
 
@@ -52,7 +57,28 @@ def median_cell(result: Result, launcher: str) -> str:
     return "fails" if launcher in result.failures else ""
 
 
+def server_cells(result: Result) -> list[str]:
+    def cell(value: float | None, unit: str = "") -> str:
+        return "" if value is None else f"{rounded(value)}{unit}"
+
+    def cpu_time(launcher: str) -> str:
+        times = figures.times(result, launcher)
+        return cell(1e6 * statistics.median(times), " µs") if times else median_cell(result, launcher)
+
+    busy, ways = figures.busy_share(result, NATIVE), (RATEL, SIGNED)
+    return [
+        result.name,
+        *map(cpu_time, LAUNCHERS),
+        *(with_spread(figures.ratio(result, way, NATIVE)) for way in ways),
+        *(cell(figures.latency_microseconds(result, way), " µs") for way in (NATIVE, *ways)),
+        "" if busy is None else f"{busy:.0%}",
+        *(cell(aims.exits(result, way)) for way in ways),
+    ]
+
+
 def cells(result: Result) -> list[str]:
+    if result.group == "servers":
+        return server_cells(result)
     if result.group == "defences":
         times, counts = figures.times(result, WITHOUT), figures.counts(result, WITHOUT)
         return [
@@ -111,7 +137,10 @@ def memory_section(results: Rows) -> str:
     body = []
     for result in results:
         peaks = [figures.resident(result, launcher) for launcher in LAUNCHERS]
-        if any(peaks) and result.group != "ssbd":
+        is_repeated = result.group == "ssbd" or (
+            result.group == "servers" and not result.name.endswith(servers.FEW)
+        )
+        if any(peaks) and not is_repeated:
             extra = aims.extra_memory(result)
             sizes = [f"{rounded(peak)} MiB" if peak else "" for peak in peaks]
             body.append([result.name, *sizes, "" if extra is None else f"{extra:+.1f} MiB"])
@@ -149,6 +178,7 @@ def sections(results: Rows) -> dict[str, str]:
         "Memory": memory_section(results),
         "Simulator": simulator_section(results),
         "Targets": verdicts(aims.targets(results)),
+        "Targets for servers": verdicts(aims.server_targets(results)),
         "Further aims": verdicts(aims.further_aims(results)),
         "Aims of the defences": verdicts(aims.defence_aims(results)),
     }

@@ -43,6 +43,8 @@ class Sample:
     counts: Counts | None = None
     # Of all its threads, and of the children that it has waited for.
     cpu_seconds: float | None = None
+    # Of a server's requests, at the 99th percentile.
+    latency_seconds: float | None = None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Row:
     rounds_factor: int = 1
     launchers: Sequence[Launcher] = ()
     keywords: str = ""
+    has_dynamorio: bool = True
 
 
 def take_turns(

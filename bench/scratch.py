@@ -46,10 +46,10 @@ class Scratch:
     def scaled(self, full_size: int) -> int:
         return max(1, round(full_size * self.scale))
 
-    def compiled(self, name: str, compiler: str = "gcc") -> str:
+    def compiled(self, name: str, compiler: str = "gcc", libraries: str = "-lm") -> str:
         program, source = self.directory / f"{name}-{compiler}", WORKLOADS / f"{name}.c"
         if not program.exists():
-            output_of(installed(compiler), "-O2", "-pthread", source, "-lm", "-o", program)
+            output_of(installed(compiler), "-O2", "-pthread", source, libraries, "-o", program)
         return str(program)
 
     def file(self, name: str, contents: bytes) -> str:

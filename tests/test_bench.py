@@ -16,7 +16,7 @@ import compare
 import figures
 import page
 import results
-from groups import cpu, user_programs
+from groups import cpu, servers, user_programs
 from measuring import Launcher, Program, repeated, run_once, whole_run
 from results import (
     DYNAMORIO,
@@ -178,7 +178,8 @@ def test_the_load_client_checks_replies(scratch, reply, status):
     script = scratch.file("script", b"ping\n\0pong\n\0\0")
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(30)
-        command = [scratch.compiled("load"), str(server.getsockname()[1]), script, "1", "1"]
+        command = [scratch.compiled("load", libraries="-lssl"), str(server.getsockname()[1])]
+        command += [script, "1", "1", "16", "0", "0", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
             for _ in range(16):
                 threading.Thread(target=answer, args=[server.accept()[0]]).start()
@@ -231,10 +232,13 @@ def test_a_signed_image_must_meet_the_target_too(seconds, word):
 
 def test_a_throughput_must_be_high():
     def verdict(seconds):
-        row = result("nginx", ratel=(seconds,), group="servers", unit="requests/s")
-        return next(one for one in aims.further_aims([row]) if "of nginx" in one.work).word
+        loads = servers.FEW, servers.MANY
+        rows = [result(f"nginx, {it}", group="servers", unit="requests/CPU s") for it in loads]
+        for row in rows:
+            row.samples[SIGNED] = [Sample(99, cpu_seconds=seconds)]
+        return next(one for one in aims.server_targets(rows) if one.work.endswith("nginx")).word
 
-    assert (verdict(16), verdict(17)) == (aims.MET, aims.MISSED)
+    assert (verdict(15), verdict(16)) == (aims.MET, aims.MISSED)
 
 
 def test_the_signed_column_runs_an_image(scratch, ratel, environment):

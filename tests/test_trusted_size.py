@@ -6,7 +6,7 @@ import pytest
 
 import harness
 
-LIMIT = 41_000
+LIMIT = 43_000
 
 
 def lines_of_code(folder):

@@ -62,7 +62,7 @@ def rows(ratel: Launcher, test_build: str) -> Iterator[Row]:
     one_call = operations.row("One OCALL", "µs", "calls null", 300)
     calling = [
         paced_database(ratel),
-        Row("nginx, saturated: a request", "µs", servers.nginx),
+        Row("nginx, saturated: a request", "µs", servers.brief_nginx),
     ]
     confining = "`--confine`", ratel.prefix
     if not can_confine(ratel):

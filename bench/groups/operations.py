@@ -8,6 +8,8 @@ KIB, MIB = 1 << 10, 1 << 20
 COMPILERS = {"glibc": "gcc", "musl": "musl-gcc"}
 KERNELS = {"FFT": "fft", "LU": "lu", "Radix sort": "radix", "N-body": "nbody"}
 FILE_BYTES = 16 * MIB
+STAT, OPEN, REREAD = "Stat", "Open and close", "Read 256 B again"
+HOST_STAT, HOST_READ = "Stat of a host file", "Read a small host file whole"
 FORK, LARGE_FORK = "Fork and wait", "Fork and wait, 100 MiB touched"
 
 
@@ -47,8 +49,8 @@ WITH_EACH_LIBC = {
         for way in ("read", "write")
         for size in (1, 4 * KIB, 64 * KIB, MIB, 4 * MIB)
     },
-    "Stat": "calls stat",
-    "Open and close": "calls open",
+    STAT: "calls stat",
+    OPEN: "calls open",
     "1 B through a pipe": "calls pipe",
     "Map and unmap 64 KiB": "calls map",
     "Touch a new page": "calls touch 16",
@@ -58,6 +60,10 @@ WITH_EACH_LIBC = {
     "Fork, exec `/bin/true` and wait": "processes exec",
 }
 WITH_GLIBC = {
+    REREAD: "calls reread",
+    "Read a small file whole": "calls whole",
+    HOST_STAT: "calls stat-host",
+    HOST_READ: "calls whole-host",
     "Contended mutex, 2 threads": "threads mutex 2",
     "Contended mutex, 16 threads": "threads mutex 16",
     "Fork and wait, 100 GiB reserved": "processes fork 0 102400",

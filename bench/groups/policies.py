@@ -76,5 +76,5 @@ def channel(ratel: Launcher) -> Row:
 
 
 def rows(ratel: Launcher) -> list[Row]:
-    work = [defences.paced_database(ratel), Row(WEB_SERVER, "µs", servers.nginx)]
+    work = [defences.paced_database(ratel), Row(WEB_SERVER, "µs", servers.brief_nginx)]
     return [*(under_policy(row, ratel) for row in work), channel(ratel)]

@@ -12,7 +12,7 @@
 #define FUTEX_WAKE_PRIVATE 129
 #define PAGE 4096
 
-static const char path[] = "/etc/passwd";
+static const char *path = "/etc/passwd";
 static int ends[2];
 static long region_size;
 
@@ -77,6 +77,34 @@ static void open_and_close(void)
     CHECK(close(open(path, O_RDONLY)) == 0);
 }
 
+// A signed image leaves a file that its program writes to the host.
+static void make_host_file(void)
+{
+    static const char text[1024];
+    int file = open(path = "small-file", O_WRONLY | O_CREAT, 0600);
+    CHECK(write(file, text, sizeof text) == sizeof text && close(file) == 0);
+}
+
+static void read_whole_file(void)
+{
+    static char bytes[1 << 16];
+    struct stat status;
+    int file = open(path, O_RDONLY);
+    CHECK(fstat(file, &status) == 0 && read(file, bytes, sizeof bytes) == status.st_size);
+    CHECK(close(file) == 0);
+}
+
+static void open_file(void)
+{
+    CHECK((ends[0] = open(path, O_RDONLY)) >= 0);
+}
+
+static void read_again(void)
+{
+    char bytes[256];
+    CHECK(pread(ends[0], bytes, sizeof bytes, 0) > 0);
+}
+
 static void open_pipe(void)
 {
     CHECK(pipe(ends) == 0);
@@ -126,6 +154,10 @@ int main(int argc, char **argv)
         {"discard", write_byte, open_null},
         {"stat", stat_file, NULL},
         {"open", open_and_close, NULL},
+        {"reread", read_again, open_file},
+        {"whole", read_whole_file, NULL},
+        {"stat-host", stat_file, make_host_file},
+        {"whole-host", read_whole_file, make_host_file},
         {"pipe", through_pipe, open_pipe},
         {"map", map_and_unmap, NULL},
         {"touch", touch_page, NULL},

@@ -63,6 +63,11 @@ pub const TIMEX: Layout = Layout {
     ..plain("timex", 208)
 };
 
+/// For a `struct stat` that the host has given by other means than a call's result.
+pub fn is_possible_stat(bytes: &[u8]) -> bool {
+    (STAT.possible)(bytes)
+}
+
 pub const STAT: Layout = Layout {
     possible: |b| {
         let fractions = [

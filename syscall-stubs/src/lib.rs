@@ -29,6 +29,7 @@ mod wire;
 pub use errno::Errno;
 pub use forward::{descriptors_sent, forward};
 pub use guest::{Failure, Guest, Interruption, Lie, ProgramMemory};
+pub use layouts::is_possible_stat;
 pub use loopback::local_port;
 pub use row::{Action, Row, RunsOn, is_routine, may_run_anywhere, row, rows};
 pub use table::Emulated;

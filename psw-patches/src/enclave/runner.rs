@@ -48,7 +48,7 @@ pub struct Caller<'a> {
     pub buffer: &'a OcallBuffer,
     pub counters: &'a Counters,
     /// Called between the enclave's handling of an AEX and the ERESUME.
-    pub before_resume: fn(&HostThread, &OcallBuffer),
+    pub before_resume: &'a dyn Fn(&OcallBuffer),
 }
 
 impl Runner {
@@ -156,7 +156,7 @@ impl Runner {
                         .into(),
                 ));
             }
-            (caller.before_resume)(thread, caller.buffer);
+            (caller.before_resume)(caller.buffer);
             outcome = self.enter(caller, tcs, Leaf::Resume, [0; 5])?;
         }
     }

@@ -39,6 +39,9 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     }
     let (is_jailed, is_guarded) = (launch.jail, launch.jail || launch.confine);
     let has_helpers = launch.exitless && !is_guarded && launch.watch.is_none();
+    // A jail records the calls, and does not see those that its broker takes from the queue.
+    let is_recorded_by_jail = launch.jail && launch.profile.is_some();
+    let has_batches = launch.exitless && launch.watch.is_none() && !is_recorded_by_jail;
     let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
     let (aesmd, image_settings) = (launch.aesmd.clone(), launch.image_settings.clone());
     let run = (image_settings.is_signed.then(|| Run::begin(hidden)).transpose())
@@ -84,6 +87,8 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         idle_enclaves: (!is_guarded && enforcer.is_none()).then(Default::default),
         totals,
         is_jailed,
+        has_batches,
+        shares_writable_pages: false.into(),
         is_traced: first.settings.trace_calls,
         aesmd,
         image_settings,

@@ -1,6 +1,7 @@
 //! Starts and ends the run's processes and threads. Each thread takes its OCALLs from here down
 //! through the sandbox to the services.
 
+mod batches;
 mod coordinator;
 mod dispatch;
 mod exit;
@@ -29,7 +30,7 @@ pub struct Launch {
     pub strace: bool,
     pub confine: bool,
     pub jail: bool,
-    /// It has no effect with `confine` or `jail`.
+    /// Whether there are batches, and helpers unless `confine` or `jail` is set.
     pub exitless: bool,
     pub stats: Option<PathBuf>,
     pub totals: Totals,

@@ -1,6 +1,6 @@
 //! One process of a run, with all of its layers.
 
-use super::exitless::Helpers;
+use super::{batches::Batches, exitless::Helpers};
 use crate::enclave::Device;
 use crate::os::error::{Error, SPACE, failed};
 use crate::os::{ocall_buffer::OcallBuffer, relay};
@@ -11,6 +11,7 @@ use ratel_abi::messages::{FirstProcess, Start};
 pub struct Process {
     pub sandbox: Sandbox,
     pub helpers: Helpers,
+    pub batches: Batches,
 }
 
 impl Process {
@@ -49,9 +50,11 @@ impl Process {
             broker.watch_jail(run_config.hidden).map_err(failed("watch the jail", jail::HELP))?;
         }
         let host = Host::new(run_config, runner, start_time);
+        let batches = Batches::new(broker.as_ref().map(|broker| broker.queue()));
         let sandbox = Sandbox { host, checks, broker, denials: Default::default() };
         policy::ocalls::note_start(&sandbox);
-        Ok((Box::leak(Box::new(Self { sandbox, helpers: Helpers::new(most_helpers) })), buffer))
+        let helpers = Helpers::new(most_helpers);
+        Ok((Box::leak(Box::new(Self { sandbox, helpers, batches })), buffer))
     }
 
     pub fn host(&self) -> &'static Host {

@@ -1,5 +1,6 @@
 //! The life of a host thread, which serves one enclave thread's OCALLs one after another.
 
+use super::batches::BatchClient;
 use super::dispatch::{self, Step};
 use super::process::Process;
 use super::{exitless, fork, vfork};
@@ -80,12 +81,15 @@ fn serve(process: &'static Process, thread: &Arc<HostThread>, buffer: &mut Ocall
     // A jail records the calls of its broker.
     let ids = [std::process::id() as i32, thread.tid()];
     let mut recorder = host.runner.as_ref().and_then(|_| Recorder::start(host, thread, ids));
+    let batches = host.has_batches.then(|| BatchClient::new(process, thread, buffer));
+    let on_interrupt = |buffer: &OcallBuffer| batches.iter().for_each(|it| it.on_interrupt(buffer));
     loop {
         match &process.sandbox.broker {
-            None => host.run_to_ocall(thread, buffer, |_, _| {}),
-            Some(broker) if broker.wait_for_ocall(host, thread, buffer, is_in_vfork) => {}
+            None => host.run_to_ocall(thread, buffer, &on_interrupt),
+            Some(it) if it.wait_for_ocall(host, thread, buffer, is_in_vfork, &on_interrupt) => {}
             Some(_) => return Step::End,
         }
+        batches.iter().for_each(|it| it.empty_queue(buffer));
         // The enclave looks at a `vfork` child's buffer once more after the `vfork` has ended.
         vfork_buffer.take_if(|_| !is_in_vfork);
         recorder
@@ -95,9 +99,13 @@ fn serve(process: &'static Process, thread: &Arc<HostThread>, buffer: &mut Ocall
             Some(vfork_buffer) => vfork::serve(process, thread, vfork_buffer),
             None => {
                 relay::apply_mask(buffer);
-                match &mut caller {
+                let mut serve = |buffer: &mut OcallBuffer| match &mut caller {
                     Some(caller) => caller.serve(process, thread, buffer, recorder.as_mut()),
                     None => dispatch::serve(process, thread, buffer, false),
+                };
+                match &batches {
+                    Some(batches) => batches.around(buffer, serve),
+                    None => serve(buffer),
                 }
             }
         };

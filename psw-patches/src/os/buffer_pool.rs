@@ -1,4 +1,4 @@
-//! The memory that a broker shares with its jail: a first page, then room for every buffer.
+//! The memory that a broker shares with its jail: a first page, the queue, then room for every buffer.
 
 use super::lock;
 use super::ocall_buffer::{self, advise};

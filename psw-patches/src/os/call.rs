@@ -292,6 +292,12 @@ pub fn is_open(fd: RawFd) -> bool {
     unsafe { libc::fcntl(fd, libc::F_GETFD) != -1 }
 }
 
+pub fn fstat(fd: RawFd) -> io::Result<[u64; 18]> {
+    let mut words = [0; size_of::<libc::stat>() / 8];
+    // SAFETY: Linux writes one `struct stat`.
+    check(unsafe { libc::syscall(libc::SYS_fstat, fd, words.as_mut_ptr()) }).map(|_| words)
+}
+
 /// A file's device and inode, and whether it is open for writing.
 pub fn identify(fd: RawFd) -> io::Result<(u64, u64, bool)> {
     // SAFETY: zeros are a valid `stat`, and neither call changes the descriptor.

@@ -113,6 +113,19 @@ impl HiddenFds {
         outcome
     }
 
+    /// The same, but it raises the limit only if it must. `action` may be called twice.
+    pub fn with_spare_descriptor<T>(&self, action: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let paused = self.pause_opening();
+        let outcome = action();
+        drop(paused);
+        match outcome {
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                self.with_limit_raised(action)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Meanwhile no descriptor of Ratel's has one of the program's numbers.
     pub fn pause_opening(&self) -> MutexGuard<'_, ()> {
         lock(&self.raising)

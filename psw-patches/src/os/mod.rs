@@ -20,10 +20,13 @@ pub mod ocall_buffer;
 pub mod passing;
 pub mod process;
 pub mod public_window;
+pub mod queue;
+pub mod queue_timer;
 pub mod relay;
 pub mod requests;
 pub mod sampler;
 pub mod shared;
+pub mod tcp;
 #[cfg(feature = "test-hooks")]
 pub mod test_hooks;
 pub mod timers;

@@ -4,7 +4,7 @@
 use super::call::{self, Outcome};
 use super::ocall_buffer::{Header, OcallBuffer};
 use super::timers::{HEARTBEAT, PROFILE};
-use super::{abort_pipe, check, death_watch, jail_queue, sampler};
+use super::{abort_pipe, check, death_watch, jail_queue, queue_timer, sampler};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
@@ -123,7 +123,12 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
         return on_sampler_tick(header);
     }
     // At RLIMIT_SIGPENDING the kernel drops the code, the sender and the value.
-    let is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
+    let mut is_interrupt = is_own(INTERRUPT) || is_own(0) && info[1..3] == [0, 0];
+    if is_own(queue_timer::VALUE) {
+        word(header, area::MAY_QUEUE).store(0, SeqCst);
+        // The kernel drops an interrupt that comes while this signal is pending.
+        is_interrupt = true;
+    }
     if is_own(PROFILE.value) {
         info = Info::default();
     } else if let Some(code) =

@@ -1,6 +1,6 @@
 //! The profiler's timer of one thread's CPU time, and its counters of the kernel's functions.
 
-use super::{call, check, relay::OWN_SIGNAL};
+use super::{call, check, timers};
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
@@ -14,21 +14,10 @@ pub struct Sampler(i32);
 impl Sampler {
     /// For the calling thread. Both times are in nanoseconds.
     pub fn start(first: i64, interval: i64) -> io::Result<Self> {
-        let tid = rustix::thread::gettid().as_raw_pid() as u64;
-        // `struct sigevent`: the value, the signal with SIGEV_THREAD_ID, the thread, and padding.
-        let event =
-            [VALUE, OWN_SIGNAL as u64 | (libc::SIGEV_THREAD_ID as u64) << 32, tid, 0, 0, 0, 0, 0];
-        let (times, mut id) = ([interval, first].map(call::timespec), -1);
-        // SAFETY: the pointers are to locals of the right size, and no old value is asked for.
-        unsafe {
-            check(libc::syscall(
-                libc::SYS_timer_create,
-                libc::CLOCK_THREAD_CPUTIME_ID,
-                &raw const event,
-                &raw mut id,
-            ))?;
-            check(libc::syscall(libc::SYS_timer_settime, id, 0, &raw const times, 0usize))?;
-        }
+        let id = timers::for_this_thread(libc::CLOCK_THREAD_CPUTIME_ID, VALUE)?;
+        let times = [interval, first].map(call::timespec);
+        // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
+        check(unsafe { libc::syscall(libc::SYS_timer_settime, id, 0, &raw const times, 0usize) })?;
         Ok(Self(id))
     }
 

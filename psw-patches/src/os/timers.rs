@@ -42,3 +42,14 @@ impl Timer {
             .map(drop)
     }
 }
+
+/// Makes a timer whose signal goes to the calling thread and carries `value`, and gives its id.
+pub(super) fn for_this_thread(clock: i32, value: u64) -> io::Result<i32> {
+    let (tid, mut id) = (rustix::thread::gettid().as_raw_pid() as u64, -1);
+    // `struct sigevent`: the value, the signal with SIGEV_THREAD_ID, the thread, and padding.
+    let event =
+        [value, OWN_SIGNAL as u64 | (libc::SIGEV_THREAD_ID as u64) << 32, tid, 0, 0, 0, 0, 0];
+    // SAFETY: the pointers are to locals of the right size.
+    check(unsafe { libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut id) })?;
+    Ok(id)
+}

@@ -20,6 +20,7 @@ impl Sandbox {
             (Op::RealPath | Op::Incident | Op::Evidence | Op::Times | Op::Memory, ..) => {
                 policy::ocalls::serve(self, cx)
             }
+            (Op::StatWithoutLinks, ..) if self.checks.enforcer.is_some() => errno(libc::EPERM),
             (Op::OpenHidden, ..) => cx.call(|cx, request| self.open_hidden(cx, request)),
             (Op::CloseOnExec, Some(guard), _) => {
                 cx.call(|cx, request| exec::close_on_exec_with(cx, request, |fd| guard.close(fd)))

@@ -114,6 +114,7 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::ProbeView => cx.call(views::probe),
 
         Op::OpenHidden => cx.call(files::open_hidden),
+        Op::StatWithoutLinks => cx.call(files::stat_without_links),
         Op::FileSteps => cx.call(files::do_steps),
         Op::Stream => cx.call(streams::serve),
         Op::QuoteTarget => cx.call(quoting::target),

@@ -1,11 +1,11 @@
 //! The files that the runtime opens for itself, and its reads, writes and locks of them.
 
 use super::{Context, Host};
-use crate::os::{errno, file_io, ocall_buffer::OcallBuffer};
-use ratel_abi::ocall::{FileSteps, OpenHidden, area, step};
+use crate::os::{call, errno, file_io, ocall_buffer::OcallBuffer};
+use ratel_abi::ocall::{FileSteps, OpenHidden, StatWithoutLinks, area, step};
 use rustix::fs::{MemfdFlags, Mode, OFlags, ResolveFlags};
 use std::io;
-use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd};
 use zerocopy::FromBytes;
 
 /// An [`OpenHidden`], with a copy of its path.
@@ -51,6 +51,17 @@ impl Open {
             }
         })
     }
+}
+
+pub fn stat_without_links(cx: &mut Context, request: StatWithoutLinks) -> io::Result<()> {
+    let path = cx.buffer.read_service(request.path_length)?;
+    let (flags, rules) =
+        (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+    let status = cx.host.hidden.with_spare_descriptor(|| {
+        let file = rustix::fs::openat2(rustix::fs::CWD, &path[..], flags, Mode::empty(), rules)?;
+        call::fstat(file.as_raw_fd())
+    })?;
+    cx.leave(request, status)
 }
 
 pub fn do_steps(cx: &mut Context, request: FileSteps) -> io::Result<()> {

@@ -26,7 +26,7 @@ use std::ops::Deref;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// The part of the host that a forked child keeps.
 pub struct RunConfig {
@@ -42,6 +42,9 @@ pub struct RunConfig {
     pub totals: Totals,
     pub is_jailed: bool,
     pub is_traced: bool,
+    pub has_batches: bool,
+    /// Whether the program has mapped public memory that it can write. It holds until `execve`.
+    pub shares_writable_pages: AtomicBool,
     pub aesmd: Option<PathBuf>,
     pub image_settings: ImageSettings,
     pub private_files: Option<PrivateFiles>,
@@ -150,7 +153,7 @@ impl Host {
         &self,
         thread: &Arc<HostThread>,
         buffer: &OcallBuffer,
-        before_resume: fn(&HostThread, &OcallBuffer),
+        before_resume: &dyn Fn(&OcallBuffer),
     ) {
         let runner = self.runner.as_ref().expect("this process has the enclave");
         match runner.run_to_ocall(Caller {

@@ -12,7 +12,7 @@ use ratel_platform::{Stat, SysResult, syscall};
 use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
 use ratel_vfs::{Caller, Class, Executable, FileSystem, FileTypes, HostCall, HostFile, OpenFile};
-use ratel_vfs::{Path, Request, Target, path};
+use ratel_vfs::{Path, Request, Target, path, read_only};
 
 pub struct HostFs;
 
@@ -39,6 +39,14 @@ pub(crate) fn forward_pair(request: &mut Request, from: Vec<u8>, to: &Path) -> S
     request.forward_pair(from, to)
 }
 
+/// The host's path, for one that [`Path::is_unchecked`]. With ELOOP, the call takes the usual way.
+fn unchecked(cx: &Caller, path: &Path) -> Result<Vec<u8>, Errno> {
+    let whole = host_path::whole(cx.run(), path);
+    let is_usual =
+        whole.len() < PATH_MAX as usize && !cx.vfs.is_name_of_code(path::split(&whole).1);
+    if is_usual { Ok(whole) } else { Err(Errno::ELOOP) }
+}
+
 impl FileSystem for HostFs {
     fn serves(&self, node: &Node) -> bool {
         *node == Node::Mounted(Mount::Plain)
@@ -53,6 +61,10 @@ impl FileSystem for HostFs {
 
     fn open(&self, request: &mut Request, path: &Path, flags: u32, mode: u32) -> SysResult {
         let cx = request.cx();
+        let file = OpenFile::new(Arc::new(HostFile), Some(&path.path), flags);
+        if path.is_unchecked {
+            return request.host_call.open_without_links(file, unchecked(&cx, path)?, flags);
+        }
         let on_host = HostPath::of(&cx, path)?;
         // The host can change even a file that the program has just made.
         if flags & (O_PATH | O_DIRECTORY) == 0
@@ -65,12 +77,18 @@ impl FileSystem for HostFs {
             cx.vfs.check_plain_code(&path.path)?;
         }
         let held = on_host.hold(request.host_call, false)?;
-        let file = OpenFile::new(Arc::new(HostFile), Some(&path.path), flags);
         let flags = if path.is_root() { flags & !O_NOFOLLOW } else { flags | O_NOFOLLOW };
         request.host_call.open(file, held, flags, mode)
     }
 
     fn apply(&self, request: &mut Request, path: &Path) -> SysResult {
+        if path.is_unchecked {
+            let cx = request.cx();
+            return match cx.host.stat_without_links(&unchecked(&cx, path)?)? {
+                stat if stat.kind() == S_IFLNK && path.follows => Err(Errno::ELOOP.into()),
+                stat => read_only::answer(request, &stat),
+            };
+        }
         let (cx, FileOp::ReadLink { .. }) = (request.cx(), request.op) else {
             return forward(request, path);
         };

@@ -18,7 +18,7 @@ const PLAIN_MOUNTS: &[(&str, Mount)] =
 pub fn mount_all(host: &'static Host, run: &'static Run, mut types: FileTypes) -> Vfs {
     let file_systems: Vec<&'static dyn FileSystem> = vec![
         if run.manifest.is_some() { &HostFs } else { &HostRoot },
-        &SignedFs,
+        leak(SignedFs::default()),
         &VolumeFs,
         &DeviceFs,
         &GeneratedFs,

@@ -81,9 +81,13 @@ pub struct OcallArea {
 impl Host {
     /// `None` unless the host's extent is fit for an area.
     pub fn checked_area(&self, [start, size]: Extent) -> Option<OcallArea> {
+        self.checked_range(start, size).filter(|_| size >= area::CALL + area::MIN_CALL_SIZE)
+    }
+
+    /// The same, for host memory with another layout.
+    pub(crate) fn checked_range(&self, start: u64, size: u64) -> Option<OcallArea> {
         let is_valid = start >= 2 * self.config.enclave_size
             && start.is_multiple_of(8)
-            && size >= area::CALL + area::MIN_CALL_SIZE
             && start.checked_add(size).is_some_and(|end| end < 1 << 47);
         self.hardware.speculation_barrier();
         is_valid.then_some(OcallArea { hardware: self.hardware, start, size })

@@ -5,8 +5,8 @@ use alloc::{format, vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{SO_PEERCRED, SOL_SOCKET};
-use ratel_abi::ocall::OpenHidden;
-use ratel_syscalls::Errno;
+use ratel_abi::ocall::{OpenHidden, StatWithoutLinks};
+use ratel_syscalls::{Errno, is_possible_stat};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A path that leads the host to an open file, even a deleted one.
@@ -115,6 +115,16 @@ impl Host {
     pub fn fstat(&self, fd: i32) -> Result<Stat, Errno> {
         let mut stat = Stat::default();
         syscall!(self, __NR_fstat, fd, stat.as_mut_bytes()).map(|_| stat)
+    }
+
+    /// `lstat`, but ELOOP if the path leads through a link.
+    pub fn stat_without_links(&self, path: &[u8]) -> Result<Stat, Errno> {
+        let (_, words) = self.fetch(StatWithoutLinks { path_length: self.put(path) })?;
+        Ok(self.checked_stat(zerocopy::transmute!(words)))
+    }
+
+    pub fn checked_stat(&self, stat: Stat) -> Stat {
+        if is_possible_stat(stat.as_bytes()) { stat } else { self.lied("an impossible status") }
     }
 
     /// One at the level SOL_SOCKET whose value is an `int`.

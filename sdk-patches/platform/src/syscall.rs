@@ -211,9 +211,7 @@ impl Guest for RuntimeCall<'_, '_> {
         unreachable!("the runtime opens its own files with `HostFd`")
     }
 
-    fn replaced(&mut self, _: i32, _: i32) {
-        unreachable!("the runtime copies no descriptor")
-    }
+    fn replaced(&mut self, _: i32, _: i32) {}
 
     fn closing(&mut self, _: RangeInclusive<i32>) {}
 

@@ -189,4 +189,8 @@ impl CallingTask for Kernel {
     fn may_lack_descriptors(&'static self) -> bool {
         limits::may_lack_descriptors(self.current())
     }
+
+    fn soft_descriptor_limit(&'static self) -> u64 {
+        limits::soft_descriptor_limit(self.current())
+    }
 }

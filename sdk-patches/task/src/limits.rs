@@ -70,9 +70,13 @@ pub fn note_descriptor_limit(task: Task) {
 
 /// Whether Linux could give EMFILE now. Each other thread may be opening or closing a descriptor.
 pub(crate) fn may_lack_descriptors(task: Task) -> bool {
-    let soft = task.process().kept.lock(task.host).limits.descriptors_soft;
+    let soft = soft_descriptor_limit(task);
     let others = signals::thread_count(task).saturating_sub(1);
     (task.caller().table().count() as u64).saturating_add(2 * others as u64) >= soft
+}
+
+pub(crate) fn soft_descriptor_limit(task: Task) -> u64 {
+    task.process().kept.lock(task.host).limits.descriptors_soft
 }
 
 pub fn stack_limit(task: Task) -> u64 {

@@ -18,6 +18,8 @@ pub fn list_for_host(host: &Host, descriptors: &[i32]) -> usize {
 impl Caller {
     pub fn close_on_exec(&self) {
         self.table().forget_users();
+        self.files.batches.reset(self.host);
+        self.forget_numberings();
         let inside = self.table().all_inside(0..=i32::MAX);
         for fd in &inside {
             if let Some(closed) = descriptor_calls::prepare_close(self, fd, true)

@@ -143,6 +143,9 @@ pub(crate) fn prepare_close<'a>(
 fn close(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
     let cx = host_call.cx;
     let Some(closed) = prepare_close(&cx, fd, false) else {
+        if call.number == __NR_close.into() && cx.close_unopened(fd.number) {
+            return Ok(0);
+        }
         return host_call.forward_on_placeholders(call);
     };
     host_call.go_to_the_end().forward_on_placeholders(call).inspect(|_| closed())

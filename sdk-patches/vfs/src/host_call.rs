@@ -1,7 +1,8 @@
 //! One call of the program's on its way to the host: what the marshalling needs of the runtime.
 
+use crate::batch::Wish;
 use crate::table::Slot;
-use crate::{Caller, Class, File, OpenFile, PipeEnd, coherence};
+use crate::{Caller, Class, File, OpenFile, PipeEnd, coherence, unopened};
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::cell::RefCell;
 use core::ops::RangeInclusive;
@@ -9,6 +10,7 @@ use linux_raw_sys::general::*;
 use ratel_abi::ocall::area;
 use ratel_platform::{HostFd, OcallArea, SysResult, call_of, shown};
 use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemory, Watches};
+use zerocopy::IntoBytes;
 
 /// Following a path takes no more of the call buffer than this.
 const RUNTIME_CALLS_REACH: usize = 24 << 10;
@@ -56,6 +58,8 @@ pub struct HostCall {
     scratch: RefCell<Vec<u8>>,
     /// What the descriptors that a message brings stand for, and their numbers.
     pub receiving: Option<(Arc<OpenFile>, Vec<i32>)>,
+    /// `None` unless the call that is being forwarded asks for one.
+    read_ahead: Option<Vec<u8>>,
 }
 
 impl HostCall {
@@ -78,6 +82,7 @@ impl HostCall {
             was_elsewhere: false,
             scratch: RefCell::default(),
             receiving: None,
+            read_ahead: None,
         }
     }
 
@@ -100,7 +105,15 @@ impl HostCall {
     #[inline(never)]
     pub fn forward(&mut self, call: &Call) -> SysResult {
         (self.number, self.first_argument, self.opened) = (call.number as u32, call.args[0], 0);
-        ratel_syscalls::forward(self, call)
+        let _numbering = unopened::before_forwarding(&self.cx, call);
+        let class = || self.installing.last().map_or(Class::Host, |open| open.file.class());
+        let Some(wish) = Wish::of(&self.cx, call, class) else {
+            return ratel_syscalls::forward(self, call);
+        };
+        self.read_ahead = wish.is_worthwhile(&self.cx).then(Vec::new);
+        let outcome = ratel_syscalls::forward(self, call);
+        let read_ahead = self.read_ahead.take().unwrap_or_default();
+        outcome.inspect(|result| wish.accept(&self.cx, call, *result, read_ahead))
     }
 
     /// The same, for a call that moves no file's bytes, so that placeholders may take part.
@@ -172,6 +185,20 @@ impl HostCall {
         let mut call = call_of(__NR_openat, &[AT_FDCWD as u64, 0, flags.into(), mode.into()]);
         self.set_path(&mut call, 1, host_path);
         self.installing([file], |this| coherence::forward(this, &call))
+    }
+
+    /// The same, but with ELOOP if there is any link in the path. It makes no file.
+    pub fn open_without_links(
+        &mut self,
+        file: Arc<OpenFile>,
+        host_path: Vec<u8>,
+        flags: u32,
+    ) -> SysResult {
+        let how = [flags, 0, RESOLVE_NO_SYMLINKS].map(u64::from);
+        let mut call =
+            call_of(__NR_openat2, &[AT_FDCWD as u64, 0, SCRATCH, size_of_val(&how) as u64]);
+        self.set_path(&mut call, 1, host_path);
+        self.installing([file], |this| this.forward_with(&call, &mut how.as_bytes().into()))
     }
 
     /// The same for a file that the host has no part in. `path` is the enclave's.
@@ -253,6 +280,17 @@ impl HostCall {
         outcome
     }
 
+    /// `call` makes the OCALL.
+    #[inline]
+    fn around_ocall<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        if self.read_ahead.is_none() {
+            return self.at_judged_paths(call);
+        }
+        let (outcome, bytes) = self.cx.host.with_read_ahead(|| self.at_judged_paths(call));
+        self.read_ahead = Some(bytes);
+        outcome
+    }
+
     #[inline]
     fn at_judged_paths<T>(&mut self, call: impl FnOnce() -> T) -> T {
         if self.judged[0] == [0; 16] {
@@ -273,7 +311,8 @@ impl HostCall {
         self.opened = 1;
         let is_socket = match self.number {
             __NR_socket | __NR_socketpair | __NR_accept | __NR_accept4 => Some(true),
-            __NR_open | __NR_openat | __NR_creat | __NR_pipe | __NR_pipe2 => Some(false),
+            __NR_open | __NR_openat | __NR_openat2 | __NR_creat => Some(false),
+            __NR_pipe | __NR_pipe2 => Some(false),
             _ => None,
         };
         let mut slot = Slot::new(open, is_pipe.then_some(end), is_socket);
@@ -283,6 +322,7 @@ impl HostCall {
 
     /// Another thread may have closed the original meanwhile.
     fn copy_of(&mut self, original: i32) -> Slot {
+        self.cx.files.batches.forget(self.cx.host, original..=original);
         let known = self.cx.table().slot(original).cloned();
         known.unwrap_or_else(|| self.new_slot())
     }
@@ -369,7 +409,7 @@ impl Guest for HostCall {
         }
         let host = self.cx.host;
         loop {
-            let outcome = self.at_judged_paths(|| host.send_syscall(request));
+            let outcome = self.around_ocall(|| host.send_syscall(request));
             // The call is staged, so go on with it unless a signal really is due.
             if outcome != Err(Interruption::NotBegun) || self.cx.task.must_stop_waiting() {
                 return outcome;
@@ -379,7 +419,7 @@ impl Guest for HostCall {
 
     fn call_host_to_end(&mut self, request: &Call) -> i64 {
         let host = self.cx.host;
-        self.at_judged_paths(|| host.send_whole_syscall(request))
+        self.around_ocall(|| host.send_whole_syscall(request))
     }
 
     fn path(&mut self, address: u64) -> Result<Vec<u8>, Errno> {
@@ -403,6 +443,7 @@ impl Guest for HostCall {
 
     fn check_passable(&self, fd: i32) -> Result<(), Failure> {
         let what = "passing a protected file, pipe or socket over a socket that the host can read";
+        self.cx.files.batches.forget(self.cx.host, fd..=fd);
         match self.cx.descriptor(fd)?.file().is_passable() || !self.scratch.borrow().is_empty() {
             true => Ok(()),
             false => Err(Failure::unsupported(Errno::EPERM, what)),
@@ -427,16 +468,20 @@ impl Guest for HostCall {
             return Err(Lie::new("a new descriptor that is open already or out of range"));
         }
         table.insert(fd, slot);
+        let is_new_socket = matches!(self.number, __NR_socket | __NR_accept | __NR_accept4);
+        self.cx.files.batches.note_opened(self.cx.host, fd, is_new_socket);
         self.receiving.iter_mut().for_each(|(_, numbers)| numbers.push(fd));
         Ok(())
     }
 
     fn replaced(&mut self, fd: i32, copy_of: i32) {
         let slot = self.copy_of(copy_of);
+        self.cx.files.batches.forget(self.cx.host, fd..=fd);
         self.released.extend(self.cx.table().insert(fd, slot));
     }
 
     fn closing(&mut self, fds: RangeInclusive<i32>) {
+        self.cx.files.batches.forget(self.cx.host, fds.clone());
         self.released.extend(self.cx.table().remove(fds));
     }
 

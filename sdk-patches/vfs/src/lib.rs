@@ -10,6 +10,7 @@
 
 extern crate alloc;
 
+pub mod batch;
 mod catalog;
 mod close_on_exec;
 pub mod coherence;
@@ -35,6 +36,7 @@ mod request;
 mod resolve;
 mod table;
 mod transfer;
+mod unopened;
 
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
@@ -96,6 +98,8 @@ pub trait CallingTask: Any + Sync {
     fn index_among_threads(&'static self) -> Option<usize>;
     /// Whether Linux could give EMFILE now.
     fn may_lack_descriptors(&'static self) -> bool;
+    /// RLIMIT_NOFILE
+    fn soft_descriptor_limit(&'static self) -> u64;
 }
 
 impl Caller {

@@ -1,5 +1,6 @@
 //! The mount table. It is a catalog: the signed one of a manifest, or a few entries in a plain run.
 
+use crate::resolve::KnownPaths;
 use crate::{Caller, CheckedCatalog, File, FileSystem, HostFile, OpenFile};
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::AtomicBool;
@@ -41,6 +42,7 @@ pub struct Vfs {
     /// Stands for every descriptor of the host's about which nothing more is known.
     pub(crate) unknown_file: Arc<OpenFile>,
     pub(crate) has_denied: AtomicBool,
+    pub(crate) known_paths: Mutex<KnownPaths>,
     /// Held while a socket connects, so that the process's connections keep their order.
     pub connecting: Mutex<()>,
 }
@@ -72,7 +74,7 @@ impl Vfs {
         let host_root = file_systems.iter().find(|it| it.resolves_whole_paths());
         let host_root = host_root.map(|it| (*it, plain_mounts.iter().map(|it| it.0).collect()));
         let unknown_file = OpenFile::new(Arc::new(HostFile), None, O_RDWR);
-        let (has_denied, connecting) = Default::default();
+        let (has_denied, known_paths, connecting) = Default::default();
         Self {
             host,
             run,
@@ -82,6 +84,7 @@ impl Vfs {
             host_root,
             unknown_file,
             has_denied,
+            known_paths,
             connecting,
         }
     }

@@ -14,6 +14,7 @@ use ratel_syscalls::{Call, Errno, Failure, ProgramMemory, row};
 const PATH_FLAGS: u32 = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
 /// From O_CREAT to __O_TMPFILE, every bit is a flag.
 const OPEN_FLAGS: u32 = O_ACCMODE | (2 * __O_TMPFILE - O_CREAT);
+const READING_FLAGS: u32 = O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | O_LARGEFILE;
 const RESOLVE_FLAGS: u32 = 2 * RESOLVE_CACHED - 1;
 
 /// A call whose files have been found.
@@ -25,8 +26,19 @@ pub struct Resolved {
 }
 
 impl Resolved {
-    pub fn new(host_call: &HostCall, call: &Call, mut file: FileCall) -> Result<Self, Failure> {
+    /// With `may_assume`, see [`Self::is_unchecked`].
+    pub fn new(
+        host_call: &HostCall,
+        call: &Call,
+        mut file: FileCall,
+        may_assume: bool,
+    ) -> Result<Self, Failure> {
         let (cx, mut rules) = (&host_call.cx, 0);
+        let is_optimistic = may_assume
+            && match file.op {
+                FileOp::Open { flags, .. } => flags & !READING_FLAGS == 0,
+                op => matches!(op, FileOp::Stat(_)),
+            };
         check_flags(call)?;
         if let FileOp::OpenHow(address) = file.op {
             let (flags, mode);
@@ -52,9 +64,12 @@ impl Resolved {
             }
             _ => {}
         }
-        let subject = find(host_call, call, file.subject, (file.op, None), rules)?;
+        let subject = find(host_call, call, file.subject, (file.op, None), (rules, is_optimistic))?;
         let destination = file.destination.map(|destination| {
-            match (find(host_call, call, destination, (file.op, Some(&subject)), 0), &subject) {
+            match (
+                find(host_call, call, destination, (file.op, Some(&subject)), (0, false)),
+                &subject,
+            ) {
                 (Ok(Target::Path(to)), _) => Ok(to),
                 (_, Target::Path(from)) if cx.is_under_a_file(from) => Err(Errno::ENOTDIR),
                 // `link` looks for its source first.
@@ -69,6 +84,11 @@ impl Resolved {
             }
         });
         Ok(Self { file, subject, destination: destination.transpose()? })
+    }
+
+    /// Whether the path was taken to have no link in it. ELOOP then means that it has one.
+    pub fn is_unchecked(&self) -> bool {
+        matches!(&self.subject, Target::Path(path) if path.is_unchecked)
     }
 
     pub fn op(&self) -> FileOp {
@@ -133,7 +153,7 @@ fn find(
     call: &Call,
     argument: PathArg,
     op: (FileOp, Option<&Target>),
-    flags: u32,
+    (flags, is_optimistic): (u32, bool),
 ) -> Result<Target, Errno> {
     let cx = &host_call.cx;
     let mut path = match argument.path.map(|index| call.args[index]) {
@@ -151,7 +171,9 @@ fn find(
         Ok(path) => Ok(Target::Path(path)),
         // Linux may always say that its caches do not have the path.
         Err(_) if flags & RESOLVE_CACHED != 0 => Err(Errno::EAGAIN),
-        Err(path) => follow(cx, argument.descriptor, &path, op, rules).map(Target::Path),
+        Err(path) => {
+            follow(cx, argument.descriptor, &path, op, rules, is_optimistic).map(Target::Path)
+        }
     }
 }
 
@@ -162,6 +184,7 @@ fn follow(
     path: &[u8],
     (op, source): (FileOp, Option<&Target>),
     rules: Rules,
+    is_optimistic: bool,
 ) -> Result<Path, Errno> {
     let slashes = path.iter().skip(1).rev().take_while(|byte| **byte == b'/').count();
     let bare = &path[..path.len() - slashes];
@@ -179,7 +202,9 @@ fn follow(
         });
     }
     // Those that change names act on a link even if a slash follows it.
-    let found = cx.walk(directory, if changes_name { bare } else { path }, rules)?;
+    let is_optimistic =
+        is_optimistic && slashes == 0 && !path::is_dots(name) && !cx.vfs.is_name_of_code(name);
+    let found = cx.walk(directory, if changes_name { bare } else { path }, rules, is_optimistic)?;
     if found.is_led_by_host && matches!(op, FileOp::Open { .. }) && cx.vfs.is_name_of_code(name) {
         cx.vfs.check_plain_code(path)?;
     }

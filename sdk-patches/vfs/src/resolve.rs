@@ -2,7 +2,8 @@
 
 use crate::table::WorkingDirectory;
 use crate::{Caller, Descriptor, FileSystem, Whereabouts, path};
-use alloc::vec::Vec;
+use alloc::{collections::BTreeMap, vec::Vec};
+use core::cell::Cell;
 use core::ops::Deref;
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
@@ -18,6 +19,9 @@ pub struct Path {
     pub directory: i32,
     /// Whether a link at its end is to be followed. The resolver has done so, where it could.
     pub follows: bool,
+    /// The host has not been asked whether there are links in it, so the call must fail with ELOOP
+    /// if there are.
+    pub is_unchecked: bool,
     pub resolved: ResolvedPath,
 }
 
@@ -36,17 +40,37 @@ pub enum Target {
 }
 
 /// What the walk through the catalog asks of the file systems.
-struct Walker<'a>(&'a Caller);
+struct Walker<'a> {
+    cx: &'a Caller,
+    /// Whether to take it that the host's directories hold no links.
+    is_optimistic: bool,
+    has_assumed: bool,
+    /// Whether the outcome may be another the next time.
+    has_asked: Cell<bool>,
+}
+
+/// Where paths lead that only the catalog decides. A key is the directory, a NUL, whether a
+/// last link is followed, and the path.
+#[derive(Default)]
+pub(crate) struct KnownPaths(BTreeMap<Vec<u8>, ResolvedPath>);
+
+const MOST_KNOWN_PATHS: usize = 1024;
+const LONGEST_KNOWN_PATH: usize = 512;
 
 impl Catalog for Walker<'_> {
     fn read(&mut self, offset: u64, into: &mut [u8]) {
-        (&self.0.vfs.catalog).read(offset, into);
+        (&self.cx.vfs.catalog).read(offset, into);
     }
 }
 
-impl Walker<'_> {
+impl<'a> Walker<'a> {
+    fn new(cx: &'a Caller, is_optimistic: bool) -> Self {
+        Self { cx, is_optimistic, has_assumed: false, has_asked: false.into() }
+    }
+
     fn at(&self, path: &ResolvedPath) -> &'static dyn FileSystem {
-        self.0.vfs.file_system(&path.node)
+        self.has_asked.set(true);
+        self.cx.vfs.file_system(&path.node)
     }
 }
 
@@ -56,21 +80,30 @@ impl Mounts for Walker<'_> {
         path: &ResolvedPath,
         is_last: bool,
     ) -> Result<Option<Vec<u8>>, Errno> {
-        self.at(path).follow_link(self.0, path, is_last)
+        match path.mount() {
+            Some(Mount::Plain) if self.is_optimistic => {
+                self.has_assumed = true;
+                return Ok(None);
+            }
+            Some(Mount::Processes { .. }) => self.cx.open_all_on_host(),
+            _ => {}
+        }
+        self.at(path).follow_link(self.cx, path, is_last)
     }
 
     fn is_no_directory(&self, path: &ResolvedPath) -> bool {
-        self.at(path).check_directory(self.0, path, false) == Err(Errno::ENOTDIR)
+        self.at(path).check_directory(self.cx, path, false) == Err(Errno::ENOTDIR)
     }
 
     fn is_hosts_link(&self, path: &ResolvedPath) -> bool {
-        self.0.run().is_signed()
-            && self.at(path).is_hosts_link(self.0, path)
-            && self.0.host.defends(defence::HOST_LINKS)
+        path.mount().is_some()
+            && self.cx.run().is_signed()
+            && self.at(path).is_hosts_link(self.cx, path)
+            && self.cx.host.defends(defence::HOST_LINKS)
     }
 
     fn is_public(&self, path: &ResolvedPath) -> bool {
-        self.at(path).is_public(self.0, path)
+        self.at(path).is_public(self.cx, path)
     }
 
     fn is_magic_link(&self, path: &ResolvedPath) -> bool {
@@ -82,7 +115,7 @@ impl Caller {
     pub fn resolve(&self, directory: i32, path: Vec<u8>, follows: bool) -> Result<Path, Errno> {
         let rules = Rules { follows, ..Rules::default() };
         self.leave_to_host(directory, path, rules)
-            .or_else(|path| self.walk(directory, &path, rules))
+            .or_else(|path| self.walk(directory, &path, rules, false))
     }
 
     /// The directory at an absolute path that was resolved before.
@@ -100,13 +133,21 @@ impl Caller {
         match &self.vfs.host_root {
             Some((root, mounts)) if !self.enters_mount(mounts, directory, &path, rules) => {
                 let resolved = ResolvedPath::left_to(Mount::Plain, path);
-                Ok(Path { file_system: *root, directory, follows: rules.follows, resolved })
+                let follows = rules.follows;
+                Ok(Path { file_system: *root, directory, follows, is_unchecked: false, resolved })
             }
             _ => Err(path),
         }
     }
 
-    pub(crate) fn walk(&self, directory: i32, path: &[u8], rules: Rules) -> Result<Path, Errno> {
+    /// Only with `is_optimistic` can it give a path that [`Path::is_unchecked`].
+    pub(crate) fn walk(
+        &self,
+        directory: i32,
+        path: &[u8],
+        rules: Rules,
+        is_optimistic: bool,
+    ) -> Result<Path, Errno> {
         let is_scoped = rules.flags & (RESOLVE_BENEATH | RESOLVE_IN_ROOT) != 0;
         let start = match directory {
             _ if path.first().is_none_or(|byte| *byte == b'/' && !is_scoped) => {
@@ -115,8 +156,13 @@ impl Caller {
             AT_FDCWD => self.working_directory(),
             fd => self.whereabouts_of_directory(&self.descriptor(fd)?)?,
         };
-        let (top, rules) = (self.vfs.catalog.top(), Rules { anchor: start.anchor, ..rules });
-        let mut resolved = walk::resolve_by(&mut Walker(self), top, &start.path, path, rules)?;
+        let rules = Rules { anchor: start.anchor, ..rules };
+        let mut resolved = self.walk_from(&start, path, rules, is_optimistic)?;
+        if matches!(resolved.mount(), Some(Mount::Processes { .. })) {
+            self.open_all_on_host();
+        }
+        let is_unchecked =
+            is_optimistic && resolved.mount() == Some(&Mount::Plain) && resolved.inode == 0;
         if (rules.follows || path.ends_with(b"/"))
             && let Some(file) = self.vfs.file_system(&resolved.node).follow_to_file(self, &resolved)
         {
@@ -127,7 +173,45 @@ impl Caller {
             let slash: &[u8] = if path.ends_with(b"/") { b"/" } else { b"" };
             resolved = ResolvedPath::left_to(Mount::Plain, [resolved.name(), slash].concat());
         }
-        Ok(Path { file_system, directory: AT_FDCWD, follows: rules.follows, resolved })
+        Ok(Path {
+            file_system,
+            directory: AT_FDCWD,
+            follows: rules.follows,
+            is_unchecked,
+            resolved,
+        })
+    }
+
+    fn walk_from(
+        &self,
+        start: &Whereabouts,
+        path: &[u8],
+        rules: Rules,
+        is_optimistic: bool,
+    ) -> Result<ResolvedPath, Errno> {
+        let key = [&start.path, &[0, rules.follows.into()][..], path].concat();
+        let is_usual = rules.flags == 0 && start.anchor.is_none();
+        let known = || self.vfs.known_paths.lock(self.host);
+        if let Some(resolved) = known().0.get(&key).filter(|_| is_usual) {
+            return Ok(resolved.clone());
+        }
+        let mut walker = Walker::new(self, is_optimistic);
+        let outcome =
+            walk::resolve_by(&mut walker, self.vfs.catalog.top(), &start.path, path, rules);
+        let has_asked = walker.has_asked.get();
+        // After a name that might be a link, `..` could lead anywhere.
+        if walker.has_assumed && (has_asked || outcome.is_err()) {
+            return self.walk_from(start, path, rules, false);
+        }
+        let resolved = outcome?;
+        if is_usual && !has_asked && key.len().max(resolved.path.len()) <= LONGEST_KNOWN_PATH {
+            let known = &mut known().0;
+            if known.len() == MOST_KNOWN_PATHS {
+                known.clear();
+            }
+            known.extend((!walker.has_assumed).then(|| (key, resolved.clone())));
+        }
+        Ok(resolved)
     }
 
     /// Under a root that is the host's. The host is not asked, so no link leads into a mount.
@@ -166,7 +250,7 @@ impl Caller {
     /// For a target that the program is to be given: `realpath` and its like follow it by
     /// themselves.
     pub fn check_link(&self, link: &ResolvedPath, target: &[u8]) -> Result<(), Errno> {
-        let ((directory, name), mut walker) = (path::split(&link.path), Walker(self));
+        let ((directory, name), mut walker) = (path::split(&link.path), Walker::new(self, false));
         if !walker.is_hosts_link(link) {
             return Ok(());
         } else if self.vfs.is_name_of_code(name) {

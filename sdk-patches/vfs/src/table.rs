@@ -1,8 +1,10 @@
 //! A process's descriptors. Their numbers are the host's. The table says which are open, so that
 //! the host cannot hand one out twice, and which file each stands for.
 
+use crate::batch::Batches;
 use crate::identity::Identity;
 use crate::in_use::Users;
+use crate::unopened::Unopened;
 use crate::{Caller, Class, Descriptor, OpenFile, Vfs};
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{sync::Arc, vec::Vec};
@@ -35,33 +37,41 @@ impl Slot {
     pub fn new(open: Arc<OpenFile>, pipe_end: Option<PipeEnd>, is_socket: Option<bool>) -> Self {
         Self { open, pipe_end, is_socket, process: None, users: Users::default() }
     }
+
+    pub fn is_opened_by_path(&self) -> bool {
+        self.is_socket == Some(false) && self.pipe_end.is_none()
+    }
 }
 
 #[derive(Clone, Default)]
-pub struct FdTable(BTreeMap<i32, Slot>);
+pub struct FdTable {
+    slots: BTreeMap<i32, Slot>,
+    /// Every lower number is open.
+    first_unknown: i32,
+}
 
 impl FdTable {
     pub fn is_open(&self, fd: i32) -> bool {
-        self.0.contains_key(&fd)
+        self.slots.contains_key(&fd)
     }
 
     /// In rising order.
     pub fn numbers(&self) -> impl Iterator<Item = i32> {
-        self.0.keys().copied()
+        self.slots.keys().copied()
     }
 
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.slots.len()
     }
 
     pub fn get(&self, fd: i32) -> Option<Descriptor> {
-        self.0.get(&fd).map(|slot| Descriptor { number: fd, open: slot.open.clone() })
+        self.slots.get(&fd).map(|slot| Descriptor { number: fd, open: slot.open.clone() })
     }
 
     /// `None` if it is closed.
     #[inline]
     pub fn class(&self, fd: i32) -> Option<Class> {
-        self.0.get(&fd).map(|slot| slot.open.file.class())
+        self.slots.get(&fd).map(|slot| slot.open.file.class())
     }
 
     /// The descriptor, if it is open and its file is not the host's.
@@ -71,58 +81,65 @@ impl FdTable {
     }
 
     pub fn all_inside(&self, fds: RangeInclusive<i32>) -> Vec<Descriptor> {
-        self.0.range(fds).filter_map(|(fd, _)| self.inside(*fd)).collect()
+        self.slots.range(fds).filter_map(|(fd, _)| self.inside(*fd)).collect()
     }
 
     pub fn pipe_end(&self, fd: i32) -> Option<PipeEnd> {
-        self.0.get(&fd)?.pipe_end
+        self.slots.get(&fd)?.pipe_end
     }
 
     /// The process that the program has opened this pidfd for.
     pub fn process(&self, fd: i32) -> Option<i32> {
-        self.0.get(&fd)?.process
+        self.slots.get(&fd)?.process
     }
 
     /// How many descriptors there are for this open file.
     pub fn copies_of(&self, open: &Arc<OpenFile>) -> usize {
-        self.0.values().filter(|slot| Arc::ptr_eq(&slot.open, open)).count()
+        self.slots.values().filter(|slot| Arc::ptr_eq(&slot.open, open)).count()
     }
 
     /// Makes an open descriptor stand for another file, and gives the old one.
     pub fn set_file(&mut self, fd: i32, open: Arc<OpenFile>) -> Option<Arc<OpenFile>> {
-        self.0.get_mut(&fd).map(|slot| core::mem::replace(&mut slot.open, open))
+        self.slots.get_mut(&fd).map(|slot| core::mem::replace(&mut slot.open, open))
     }
 
     /// Dropping a file may need the host or another lock, so the caller does that later.
     pub fn remove(&mut self, fds: RangeInclusive<i32>) -> impl Iterator<Item = Arc<OpenFile>> {
-        self.0.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
+        self.first_unknown = self.first_unknown.min(*fds.start());
+        self.slots.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
+    }
+
+    pub(crate) fn lowest_free(&mut self) -> i32 {
+        let run = self.slots.range(self.first_unknown..).zip(self.first_unknown..);
+        self.first_unknown += run.take_while(|((fd, _), next)| *fd == next).count() as i32;
+        self.first_unknown
     }
 
     pub(crate) fn numbers_in(&self, fds: RangeInclusive<i32>) -> impl Iterator<Item = i32> {
-        self.0.range(fds).map(|(fd, _)| *fd)
+        self.slots.range(fds).map(|(fd, _)| *fd)
     }
 
     pub(crate) fn users(&mut self, fd: i32) -> Option<&mut Users> {
-        self.0.get_mut(&fd).map(|slot| &mut slot.users)
+        self.slots.get_mut(&fd).map(|slot| &mut slot.users)
     }
 
     /// For `execve`, which may have ended threads in the middle of their calls.
     pub(crate) fn forget_users(&mut self) {
-        self.0.values_mut().for_each(|slot| slot.users = Users::default());
+        self.slots.values_mut().for_each(|slot| slot.users = Users::default());
     }
 
     pub(crate) fn slot(&self, fd: i32) -> Option<&Slot> {
-        self.0.get(&fd)
+        self.slots.get(&fd)
     }
 
     pub(crate) fn insert(&mut self, fd: i32, slot: Slot) -> Option<Arc<OpenFile>> {
-        self.0.insert(fd, slot).map(|old| old.open)
+        self.slots.insert(fd, slot).map(|old| old.open)
     }
 }
 
 impl Save for FdTable {
     fn save(&self, to: &mut Saver) {
-        to.each(&self.0, |to, (fd, Slot { open, pipe_end, is_socket, process, users: _ })| {
+        to.each(&self.slots, |to, (fd, Slot { open, pipe_end, is_socket, process, users: _ })| {
             to.put(&(*fd, *pipe_end, *is_socket, *process));
             to.shared(open);
         });
@@ -133,7 +150,7 @@ impl Save for FdTable {
             let (fd, pipe_end, is_socket, process) = from.get();
             (fd, Slot { process, ..Slot::new(from.shared(), pipe_end, is_socket) })
         });
-        Self(slots.into_iter().collect())
+        Self { slots: slots.into_iter().collect(), first_unknown: 0 }
     }
 }
 
@@ -159,7 +176,9 @@ impl Save for WorkingDirectory {
 /// What a process has of files. The fields are locked in this order.
 #[derive(Default)]
 pub struct Files {
+    pub(crate) unopened: Mutex<Unopened>,
     pub table: Mutex<FdTable>,
+    pub batches: Batches,
     pub watches: Mutex<Watches>,
     /// Unless the host keeps it.
     pub(crate) directory: Mutex<WorkingDirectory>,
@@ -211,15 +230,19 @@ impl Files {
         host: &Host,
         action: impl FnOnce(&FdTable) -> T,
     ) -> (FilesSnapshot, T) {
-        let Self { table, watches, directory, locked, umask, identity: _ } = self;
+        let Self { table, watches, directory, locked, umask, identity: _, batches, unopened: _ } =
+            self;
         let table = table.lock(host);
+        batches.forget(host, 0..=i32::MAX);
         let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
         let (locked, umask) = (locked.lock(host).clone(), umask.load(Relaxed));
         (FilesSnapshot { table: table.clone(), watches, directory, locked, umask }, action(&table))
     }
 
     pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
-        let Self { table, watches, directory, locked, umask, identity } = self;
+        let Self { table, watches, directory, locked, umask, identity, batches, unopened } = self;
+        batches.reset(host);
+        *unopened.lock(host) = Unopened::default();
         let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
         *watches.lock(host) = snapshot.watches;
         let _left = core::mem::replace(&mut *directory.lock(host), snapshot.directory);
@@ -232,7 +255,7 @@ impl Files {
 impl Caller {
     /// Before a child is given the process's descriptors.
     pub fn share_files(&self) {
-        let all = Vec::from_iter(self.table().0.values().map(|slot| slot.open.clone()));
+        let all = Vec::from_iter(self.table().slots.values().map(|slot| slot.open.clone()));
         all.iter().for_each(|open| open.share(self));
     }
 
@@ -243,10 +266,10 @@ impl Caller {
 
     /// The host is asked once at most.
     pub fn is_socket(&self, fd: i32) -> bool {
-        let known = self.table().0.get(&fd).and_then(|slot| slot.is_socket);
+        let known = self.table().slots.get(&fd).and_then(|slot| slot.is_socket);
         known.unwrap_or_else(|| {
             let is_socket = self.host.fstat(fd).is_ok_and(|stat| stat.kind() == S_IFSOCK);
-            if let Some(slot) = self.table().0.get_mut(&fd) {
+            if let Some(slot) = self.table().slots.get_mut(&fd) {
                 slot.is_socket = Some(is_socket);
             }
             is_socket

@@ -16,7 +16,7 @@ const STRIPES: usize = 64;
 const REMEMBERED: usize = 1024;
 
 /// Their files hold only data, whoever asks. Elsewhere a regular file can wait, or be a command.
-const PLAIN_FILE_SYSTEMS: [i64; 9] = [
+pub const PLAIN_FILE_SYSTEMS: [i64; 9] = [
     libc::EXT4_SUPER_MAGIC,
     libc::XFS_SUPER_MAGIC,
     libc::BTRFS_SUPER_MAGIC,

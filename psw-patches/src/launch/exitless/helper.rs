@@ -154,7 +154,10 @@ impl Helper {
             return false;
         }
         let (host, request) = (process.host(), buffer.offer());
-        if request.number == step::OFFER {
+        if process.batches.need_an_exit() {
+            buffer.set(area::TURN, turn::DECLINED);
+            return false;
+        } else if request.number == step::OFFER {
             return self.make_steps(process, &request, buffer);
         }
         let start = host.recording.rings.map(|_| host.recording.now());
@@ -168,6 +171,7 @@ impl Helper {
             track.hold_back(host.recording, profile::Call { result, bytes, is_exitless: 1, ..call })
         });
         resolved.finish(buffer.call_buffer());
+        process.batches.note(&request, result, buffer);
         let (turn, result) = cfg_select! {
             feature = "test-hooks" => crate::services::hostile::after_help(host, &request, result),
             _ => (turn::ANSWERED, result),

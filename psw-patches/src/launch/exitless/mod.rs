@@ -9,6 +9,8 @@ mod descriptors;
 mod effects;
 mod helper;
 
+pub use descriptors::PLAIN_FILE_SYSTEMS;
+
 use super::dispatch::{self, Step};
 use super::process::Process;
 use crate::enclave::threads::HostThread;
@@ -69,6 +71,11 @@ pub struct Helpers {
 impl Helpers {
     pub fn new(most: usize) -> Self {
         Self { most, ..Self::default() }
+    }
+
+    /// While the result lives, no helper uses the descriptor.
+    pub fn begin_change(&self, fd: i32) -> impl Drop {
+        self.numbers.begin_change(fd as u32..=fd as u32)
     }
 
     fn start(

@@ -2,11 +2,11 @@
 
 use super::usage::CpuClock;
 use crate::enclave::threads::HostThread;
-use crate::os::descriptors::HiddenFds;
 use crate::os::jail_queue::{InterruptRequests, JailQueue, Message, Turn};
 use crate::os::{
     buffer_pool::BufferPool, death_watch, errno, lock, ocall_buffer::OcallBuffer, relay,
 };
+use crate::os::{descriptors::HiddenFds, queue::Queue};
 use crate::services::Host;
 use ratel_abi::ocall::{Op, area};
 use ratel_syscalls::Call;
@@ -44,6 +44,10 @@ impl Broker {
         )
     }
 
+    pub fn queue(&self) -> Queue {
+        Queue::in_pool(self.pool)
+    }
+
     pub fn jail(&self) -> i32 {
         self.jail.as_raw_pid()
     }
@@ -60,6 +64,7 @@ impl Broker {
         thread: &HostThread,
         buffer: &OcallBuffer,
         is_in_vfork: bool,
+        on_report: &dyn Fn(&OcallBuffer),
     ) -> bool {
         let queue = JailQueue::of(buffer);
         loop {
@@ -75,6 +80,7 @@ impl Broker {
                 Message::Report if is_in_vfork => {}
                 Message::Report => relay::apply_mask(buffer),
             }
+            on_report(buffer);
         }
         if buffer.get(area::OP) == Op::Exit as u64 {
             for (ours, jails) in host.counters.each().into_iter().zip(&queue.counters) {

@@ -7,6 +7,7 @@ use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::error::{Error, failed};
 use crate::os::jail_queue::{InterruptRequests, JailQueue, Message};
+use crate::os::queue::Queue;
 use crate::os::{
     buffer_pool::BufferPool, cmdline, cpu_time, death_watch, ocall_buffer::OcallBuffer, process,
     relay, timers,
@@ -47,6 +48,8 @@ pub fn main(
 ) -> ! {
     let jail = set_up(run_config, start, device, sockets).and_then(|host| {
         let jail = Jail { host, pool, broker: start.pid };
+        let queue = Queue::in_pool(pool).open_to_all(run_config.confinement);
+        queue.map_err(failed("open the queue to the enclave", HELP))?;
         let first = jail.spawn(0, start.pid, first_buffer);
         first.map_err(failed("start a thread in the jail", HELP))?.wake();
         Ok(jail)
@@ -95,16 +98,23 @@ fn set_up(
     Ok(Host::new(run_config, Some(runner), start_time))
 }
 
-/// After an interruption: passes on the signals of the thread's CPU time, if it has had any.
-fn pass_on_cpu_signals(thread: &HostThread, buffer: &OcallBuffer) {
-    let queue = JailQueue::of(buffer);
-    if queue.signals.load(SeqCst) != 0 {
-        queue.ask(Message::Report);
-        cpu_time::copy_scheduling(thread.broker_thread.load(SeqCst));
-    }
-}
-
 impl Jail {
+    fn has_queued_calls(self) -> bool {
+        !Queue::in_pool(self.pool).is_empty()
+    }
+
+    /// The broker must hear of queued calls, and of the signals of the thread's CPU time.
+    fn report_interruption(self, thread: &HostThread, buffer: &OcallBuffer) {
+        let queue = JailQueue::of(buffer);
+        let has_signals = queue.signals.load(SeqCst) != 0;
+        if has_signals || self.has_queued_calls() {
+            queue.ask(Message::Report);
+        }
+        if has_signals {
+            cpu_time::copy_scheduling(thread.broker_thread.load(SeqCst));
+        }
+    }
+
     fn runner(self) -> &'static Runner {
         self.host.runner().expect("a jail has an enclave")
     }
@@ -129,7 +139,7 @@ impl Jail {
         let mut recorder =
             Recorder::start(self.host, thread, [self.broker, thread.broker_thread.load(SeqCst)]);
         loop {
-            self.host.run_to_ocall(thread, &own, pass_on_cpu_signals);
+            self.host.run_to_ocall(thread, &own, &|own| self.report_interruption(thread, own));
             // The enclave looks at a `vfork` child's buffer once more after the `vfork` has ended.
             vfork_buffer.take_if(|_| !is_in_vfork);
             let was_in_vfork = is_in_vfork;
@@ -139,12 +149,13 @@ impl Jail {
             let mask = (!is_in_vfork).then(|| own.get(area::BLOCKED));
             let (op, args) = vfork_buffer.as_ref().unwrap_or(&own).request();
             if self.serves(op, args, is_in_vfork) {
-                if brokers_mask != mask {
+                if brokers_mask != mask || self.has_queued_calls() {
                     JailQueue::of(&own).ask(Message::Report);
                 }
                 let buffer = vfork_buffer.as_mut().unwrap_or(&mut own);
                 self.serve(thread, buffer, is_in_vfork);
             } else if op == Some(Op::ExitThread) {
+                self.report_interruption(thread, &own);
                 recorder.into_iter().for_each(|it| it.stop(&own));
                 thread.track.release(self.host.recording);
                 relay::detach();

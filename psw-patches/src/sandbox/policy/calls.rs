@@ -52,6 +52,7 @@ const RUNTIMES: &[i64] = &[
 /// The same, under a manifest. The rules on paths still hold.
 const RUNTIMES_FOR_FILES: &[i64] = &[
     SYS_chmod,
+    SYS_dup3,
     SYS_fdatasync,
     SYS_getdents64,
     SYS_linkat,
@@ -151,6 +152,10 @@ impl Enforcer {
                 || matches!(resolved.descriptors(), [only] if is_hidden(only))
         };
         if effects.are_none() || is_exempt() { Effects::default() } else { effects }
+    }
+
+    pub fn has_no_rule_on(&self, number: u64) -> bool {
+        self.matcher.call(number).are_none()
     }
 
     /// Whether a helper may make the call with no check.

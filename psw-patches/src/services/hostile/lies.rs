@@ -6,7 +6,7 @@ use crate::services::Host;
 use fastrand::Rng;
 use ratel_abi::ocall::{Op, area, tick};
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// One reply in so many is corrupted: while the program starts, and once it has called `getppid`.
 const ODDS: [u32; 2] = [400, 5];
@@ -38,6 +38,21 @@ pub fn maybe_lie(host: &Host, buffer: &mut OcallBuffer, op: Op, args: [u64; 7]) 
             corrupt(host, buffer, is_call, args, random);
         }
     });
+}
+
+/// `read-ahead-lies=SEED` changes a byte in some read-aheads. It spares the queue's address, which
+/// would only make the enclave write to some other memory of the host's.
+pub fn maybe_spoil_read_ahead(host: &Host, buffer: &mut OcallBuffer) {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    let Some(seed) = setting("read-ahead-lies").and_then(|it| it.parse::<u64>().ok()) else {
+        return;
+    };
+    let random = &mut Rng::with_seed(seed << 32 | COUNT.fetch_add(1, Relaxed));
+    if random.u32(..ODDS[1]) == 0 {
+        host.hidden.say("host: lie read-ahead");
+        let length = buffer.get(area::READ_AHEAD).min(REACH as u64 / 2);
+        change_a_byte(&mut buffer.service(length).expect("it fits")[8..], random);
+    }
 }
 
 fn reply_bytes(buffer: &mut OcallBuffer, is_call: bool) -> &mut [u8] {

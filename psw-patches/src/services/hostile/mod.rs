@@ -7,7 +7,9 @@ use crate::enclave::threads::HostThread;
 use crate::os::call::{self, Outcome};
 use crate::os::ocall_buffer::OcallBuffer;
 use crate::os::test_hooks::{does, setting};
-use ratel_abi::ocall::{MAX_THREADS, Op, REPORT_SIZE, area, entry, exit, step, stream, turn};
+use ratel_abi::ocall::{
+    MAX_THREADS, Op, REPORT_SIZE, area, batch, entry, exit, step, stream, turn,
+};
 use ratel_driver::{Exit, Leaf};
 use ratel_syscalls::Call;
 use sgx_isa::Report;
@@ -210,6 +212,30 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
             }
         }
         _ => {}
+    }
+}
+
+/// `read-ahead=LIE` spoils each read-ahead.
+pub fn after_read_ahead(host: &Host, buffer: &mut OcallBuffer) {
+    let (length, is_for_file) =
+        (buffer.get(area::READ_AHEAD), buffer.request().1[0] != libc::SYS_epoll_wait as u64);
+    let mut put = |offset: usize, value: &[u8]| {
+        buffer.service(length).expect("it fits")[offset..][..value.len()].copy_from_slice(value)
+    };
+    let first = size_of::<batch::Header>();
+    match setting("read-ahead") {
+        Some("queue-inside") => put(offset_of!(batch::Header, queue), 0x40_0000u64.as_bytes()),
+        Some("many-sockets") => put(offset_of!(batch::Header, sockets), u64::MAX.as_bytes()),
+        Some("long-peek") if !is_for_file && length as usize > first => {
+            put(first + offset_of!(batch::Socket, length), (length as u32).as_bytes())
+        }
+        Some("negative-size") if is_for_file => {
+            let size = first + size_of::<batch::File>() + offset_of!(libc::stat, st_size);
+            put(size, (-1i64).as_bytes())
+        }
+        Some("too-long") => buffer.set(area::READ_AHEAD, area::SERVICE_SIZE + 1),
+        Some("too-short") => buffer.set(area::READ_AHEAD, 8),
+        _ => lies::maybe_spoil_read_ahead(host, buffer),
     }
 }
 

@@ -4,6 +4,7 @@
 //! its arguments there; data travels as offsets into that area, never as addresses. Signed images
 //! outlive releases, so a number here is never reused or given a new meaning.
 
+pub mod batch;
 mod requests;
 mod words;
 
@@ -94,6 +95,11 @@ pub mod area {
     pub const PAGES_ACCEPTED: u64 = 0xd8;
     /// How many bytes the host has seen the latest request move.
     pub const COPIED: u64 = 0xe0;
+    /// The enclave may put [`super::batch::WANTED`] here for a call. The host may then replace that
+    /// with the length of a read-ahead.
+    pub const READ_AHEAD: u64 = 0xe8;
+    /// 1 while a timer runs that is going to empty the queue, even if this thread only computes.
+    pub const MAY_QUEUE: u64 = 0xf0;
     /// A ring of `siginfo_t`. Signal 0 has one of [`super::tick`] for its code.
     pub const MAILBOX: u64 = 0x100;
     pub const MAILBOX_SLOTS: u64 = 16;
@@ -245,6 +251,7 @@ impl Op {
     pub fn is_the_childs(self) -> bool {
         use Op::*;
         matches!(self, Syscall | WholeSyscall | Exit | OpenHidden | CheckExecutable)
+            || self == StatWithoutLinks
             || matches!(self, SetDisposition | SyncSignals | Raise | PendingSignals | WaitSignal)
             || matches!(
                 self,

@@ -205,6 +205,8 @@ ocalls! {
     84 Memory { bytes: u64 };
     /// One of [`super::stream`], which says what its arguments are.
     85 Stream { fd: i32, is_pipe: bool, action: u64, first: u64, second: u64, third: u64 };
+    /// Leaves what `lstat` gives. ELOOP if there is a link on the way to the last name.
+    86 StatWithoutLinks { path_length: usize } -> [u64; 18];
 
     /// One of [`crate::profile::note`].
     90 Note { note: u64, argument: u64 };

@@ -1,6 +1,7 @@
 //! What a manifest has signed: trusted files, links and directories. None can be changed, and the
 //! host's own files have no part in what `stat` says of them.
 
+mod cache;
 mod directory;
 mod trusted;
 
@@ -8,10 +9,12 @@ pub(crate) use directory::entries;
 
 use crate::host_path;
 use alloc::{sync::Arc, vec::Vec};
+use cache::ChunkCache;
+use core::any::Any;
 use directory::SignedEntry;
 use linux_raw_sys::general::*;
 use ratel_catalog::walk::{Node, ResolvedPath};
-use ratel_platform::{HostFd, Stat, SysResult};
+use ratel_platform::{Guard, HostFd, Mutex, Stat, SysResult};
 use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::files::check_open;
@@ -22,7 +25,15 @@ use trusted::{TrustedFile, TrustedMapping};
 /// The highest major number, which no driver has.
 const DEVICE: u64 = 0xfff00;
 
-pub struct SignedFs;
+#[derive(Default)]
+pub struct SignedFs {
+    cache: Mutex<ChunkCache>,
+}
+
+fn cache(cx: &Caller) -> Guard<'static, ChunkCache> {
+    let file_system: &'static dyn Any = cx.vfs.file_system(&Node::Absent);
+    file_system.downcast_ref::<SignedFs>().expect("it serves the catalog").cache.lock(cx.host)
+}
 
 /// For any entry of the catalog. It is root's.
 pub(crate) fn stat_of(cx: &Caller, path: &ResolvedPath, mode: u32, size: u64) -> Stat {
@@ -129,20 +140,32 @@ impl FileSystem for SignedFs {
 fn open_trusted(call: &mut HostCall, path: &Path, file: TrustedFile, flags: u32) -> SysResult {
     let (cx, contents) = (call.cx, file.contents.clone());
     let open = OpenFile::new(Arc::new(file), Some(&path.path), flags);
-    if path.is_carried {
+    let on_host = || match path.is_carried {
+        true => "/dev/null".into(),
+        false => host_path::whole(cx.run(), path),
+    };
+    let is_known = path.is_carried || cache(&cx).was_opened(path.inode);
+    if is_known
+        && flags & (O_ACCMODE | O_PATH) == O_RDONLY
+        && let Some(fd) = cx.open_later(&open, on_host(), flags)
+    {
+        return Ok(fd);
+    } else if path.is_carried {
         return call.open_placeholder(open, flags);
     }
     // A FIFO in the file's place must not make this wait.
-    let mut on_host = |access| {
+    let mut open_for = |access| {
         let flags = flags & O_CLOEXEC | O_NONBLOCK | access;
-        let opened =
-            call.go_to_the_end().open(open.clone(), host_path::whole(cx.run(), path), flags, 0);
+        let opened = call.go_to_the_end().open(open.clone(), on_host(), flags, 0);
         opened.map_err(|failure| cx.host.errno_of(failure))
     };
     let opened = match flags & O_ACCMODE {
-        O_RDONLY => on_host(O_RDONLY),
-        _ => on_host(O_RDWR).or_else(|_| on_host(O_RDONLY)),
+        O_RDONLY => open_for(O_RDONLY),
+        _ => open_for(O_RDWR).or_else(|_| open_for(O_RDONLY)),
     };
     contents.note_opened(opened.map(|fd| fd as i32));
+    if contents.is_sound() {
+        cache(&cx).note_opened(cx.host, path.inode);
+    }
     opened.or_else(|_| call.open_placeholder(open, flags))
 }

@@ -2,6 +2,7 @@
 //! take an errno for the end of a file, or for its absence, so any failure to read one ends the
 //! run.
 
+use super::cache;
 use alloc::{boxed::Box, sync::Arc, vec, vec::Vec};
 use ratel_abi::config::defence;
 use ratel_catalog::walk::ResolvedPath;
@@ -49,6 +50,10 @@ impl Contents {
         };
     }
 
+    pub fn is_sound(&self) -> bool {
+        self.flaw.lock(self.vfs.host).is_none()
+    }
+
     fn end_run(&self, flaw: Flaw) -> ! {
         let (host, path) = (self.vfs.host, shown(&self.path));
         match flaw {
@@ -71,20 +76,20 @@ impl Contents {
         outcome.unwrap_or_else(|Errno(errno)| self.end_run(Flaw::Unreadable(errno)))
     }
 
-    /// As [`File::read_at`]. `fetch` fills a buffer from the host's file.
+    /// As [`File::read_at`]. `fetch` fills a buffer from the host's file. `checked` is shown each
+    /// chunk of that, with its offset.
     fn read(
         &self,
         offset: u64,
         length: usize,
         fetch: impl FnOnce(u64, &mut [u8]) -> Result<(), Errno>,
+        mut checked: impl FnMut(u64, &[u8]),
     ) -> Vec<u8> {
         self.require(Ok(()));
         let (host, mut catalog, signed) = (self.vfs.host, &self.vfs.catalog, self.signed);
         let end = offset.saturating_add(length.min(io::CHUNK) as u64).min(signed.size);
         if end <= offset {
             return Vec::new();
-        } else if self.is_carried {
-            return catalog.read_uncached(signed.offset + offset..signed.offset + end);
         }
         let start = offset - offset % CHUNK as u64;
         let wanted = (offset - start) as usize..(end - start) as usize;
@@ -92,15 +97,20 @@ impl Contents {
         if let Some(bytes) = latest.1.get(wanted.clone()).filter(|_| latest.0 == start) {
             return bytes.into();
         }
-        let mut bytes =
-            vec![0; (end.next_multiple_of(CHUNK as u64).min(signed.size) - start) as usize];
-        self.require(fetch(start, &mut bytes));
+        let stop = end.next_multiple_of(CHUNK as u64).min(signed.size);
+        let mut bytes = vec![0; (stop - start) as usize];
+        match self.is_carried {
+            true => bytes = catalog.read_uncached(signed.offset + start..signed.offset + stop),
+            false => self.require(fetch(start, &mut bytes)),
+        }
         for (index, chunk) in (start / CHUNK as u64..).zip(bytes.chunks(CHUNK)) {
-            if hash(chunk) != catalog.chunk_hash(signed, index)
+            if !self.is_carried
+                && hash(chunk) != catalog.chunk_hash(signed, index)
                 && host.defends(defence::FILE_HASHES)
             {
                 self.end_run(Flaw::Changed);
             }
+            checked(index * CHUNK as u64, chunk);
         }
         let last = (bytes.len() - 1) / CHUNK * CHUNK;
         *latest = (start + last as u64, bytes[last..].into());
@@ -126,6 +136,22 @@ impl TrustedFile {
         let contents = Arc::new(Contents { vfs: cx.vfs, path, signed, is_carried, flaw, latest });
         Self { contents, stat, is_led_by_host: *is_led_by_host }
     }
+
+    /// As [`File::read_at`], if all of the bytes are in the cache.
+    fn cached(&self, cx: &Caller, mut at: u64, length: usize) -> Option<Vec<u8>> {
+        self.contents.require(Ok(()));
+        let end = at.saturating_add(length.min(io::CHUNK) as u64).min(self.stat.size);
+        let mut bytes = Vec::new();
+        while at < end {
+            let skipped = at % CHUNK as u64;
+            let chunk = cache(cx).get((self.stat.inode, at - skipped))?;
+            let part = &chunk[skipped as usize..chunk.len().min((end - at + skipped) as usize)];
+            bytes.reserve_exact((end - at) as usize);
+            bytes.extend_from_slice(part);
+            at += part.len() as u64;
+        }
+        Some(bytes)
+    }
 }
 
 impl File for TrustedFile {
@@ -140,9 +166,14 @@ impl File for TrustedFile {
         at: u64,
         length: usize,
     ) -> Result<Vec<u8>, Errno> {
-        let fetch =
-            |at, into: &mut [u8]| cx.host.io_batch(fd.number, &mut [FileIo::Read(at, into)]);
-        Ok(self.contents.read(at, length, fetch))
+        let fetch = |at, into: &mut [u8]| {
+            cx.open_all_on_host();
+            cx.host.io_batch(fd.number, &mut [FileIo::Read(at, into)])
+        };
+        let keep = |at, chunk: &[u8]| cache(cx).note_read(cx.host, (self.stat.inode, at), chunk);
+        Ok(self
+            .cached(cx, at, length)
+            .unwrap_or_else(|| self.contents.read(at, length, fetch, keep)))
     }
 
     fn map(&self, cx: &Caller, fd: &Descriptor, prot: Prot) -> MapSource<'static> {
@@ -206,6 +237,8 @@ impl MappedFile for TrustedMapping {
             into.copy_from_slice(&pages[..into.len()]);
             Ok(())
         };
-        io::fill_pages(offset, into, |offset, length| self.contents.read(offset, length, fetch))
+        io::fill_pages(offset, into, |offset, length| {
+            self.contents.read(offset, length, fetch, |_, _| {})
+        })
     }
 }

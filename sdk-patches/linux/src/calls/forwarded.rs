@@ -13,6 +13,7 @@ use ratel_platform::SysResult;
 use ratel_syscalls::files::{FileCall, FileOp};
 use ratel_syscalls::{Call, Errno, ProgramMemory, Row};
 use ratel_task::{children, signals::outward};
+use ratel_vfs::batch::{self, Unbatched};
 use ratel_vfs::path_calls::{self, Resolved};
 use ratel_vfs::{HostCall, Target, coherence, descriptor_calls, io};
 
@@ -20,11 +21,24 @@ pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Cal
     let policy = cx.linux.policy;
     host_call.screen = Some(cx.linux);
     policy.check_forwarded_call(host_call, call, cx.local.is_repeat)?;
+    let caller = host_call.cx;
+    if policy.ignores(call)
+        && let Some(outcome) = batch::answer(&caller, call)
+    {
+        return outcome.inspect(|result| policy.usage.note(&caller, call, *result));
+    }
+    let _unbatched = Unbatched::begin(&caller, call);
     let _in_use = host_call.cx.use_descriptors(call, || row.descriptors(call));
     let result = match FileCall::of(call) {
         Some(file) => {
-            let resolved = Resolved::new(host_call, call, file)?;
-            let result = policy.at_allowed_paths(host_call, call, &resolved)?;
+            // A rule on paths must see where a link leads before the call is made.
+            let mut resolved = Resolved::new(host_call, call, file, policy.is_empty())?;
+            let mut outcome = policy.at_allowed_paths(host_call, call, &resolved);
+            if resolved.is_unchecked() && outcome == Err(Errno::ELOOP.into()) {
+                resolved = Resolved::new(host_call, call, file, false)?;
+                outcome = policy.at_allowed_paths(host_call, call, &resolved);
+            }
+            let result = outcome?;
             match (resolved.op(), &resolved.subject) {
                 (FileOp::Watch, Target::Path(path))
                     if !path.mount().is_some_and(Mount::is_encrypted) =>

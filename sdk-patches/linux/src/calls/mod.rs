@@ -23,7 +23,7 @@ use ratel_platform::SysResult;
 use ratel_syscalls::{Action, Call, Errno, Failure, Interruption, ProgramMemory, row};
 use ratel_task::signals::{self, Boundary, admission, translator};
 use ratel_task::{Task, ThreadState, clocks, code_changes, lifecycle, stop_the_world};
-use ratel_vfs::HostCall;
+use ratel_vfs::{HostCall, batch::Unbatched};
 
 const ARCH_GET_FS: u32 = 0x1003;
 const ARCH_GET_GS: u32 = 0x1004;
@@ -211,6 +211,8 @@ fn dispatch(cx: &mut SyscallContext, call: &Call) -> SysResult {
             forwarded::call(cx, &mut HostCall::new(task.caller()), row, call)
         }
         Some((_, Action::Emulate(kind))) => {
+            let caller = task.caller();
+            let _unbatched = Unbatched::begin(&caller, call);
             code_changes::around(task, call, || emulated::call(cx, kind, call))
         }
         _ => Err(refusal(call)),

@@ -84,6 +84,10 @@ impl Policy {
         })
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.matcher.is_none()
+    }
+
     /// Whether the rules on calls have nothing to say of this one.
     pub(crate) fn ignores(&self, call: &Call) -> bool {
         self.in_force()

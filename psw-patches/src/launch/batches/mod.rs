@@ -1,0 +1,59 @@
+//! Batches: one exit carries many calls. See [`ratel_abi::ocall::batch`].
+//!
+//! The host only peeks at what it reads ahead, and works through the queue before it serves anything
+//! else. So whenever the kernel is asked, it has what it would have if each call had been made alone.
+
+mod blocks;
+mod client;
+mod errors;
+mod queued;
+mod sockets;
+
+pub use client::BatchClient;
+
+use crate::os::{lock, ocall_buffer::OcallBuffer, queue::Queue};
+use ratel_syscalls::Call;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Mutex, OnceLock};
+
+/// Those of one process.
+#[derive(Default)]
+pub struct Batches {
+    /// `None` if it could not be made.
+    queue: OnceLock<Option<Queue>>,
+    /// Held by the thread that works through the queue.
+    working: Mutex<()>,
+    waiting_threads: AtomicU32,
+    /// Until then no send is queued, because threads have had to wait for each other's.
+    crowded_until: AtomicU64,
+    /// Whether events come so fast that a timer costs less than the exits that it saves.
+    is_busy: AtomicBool,
+    last_events: AtomicU64,
+    sockets: Mutex<sockets::Sockets>,
+    errors: errors::Errors,
+    blocks: blocks::Blocks,
+}
+
+impl Batches {
+    /// A broker has its queue from the start.
+    pub fn new(queue: Option<Queue>) -> Self {
+        Self { queue: queue.map(Some).map(OnceLock::from).unwrap_or_default(), ..Self::default() }
+    }
+
+    fn waiting_queue(&self) -> Option<Queue> {
+        self.queue.get().copied().flatten().filter(|queue| !queue.is_empty())
+    }
+
+    /// Whether a call must be left to a thread that has come out of the enclave.
+    pub fn need_an_exit(&self) -> bool {
+        self.waiting_queue().is_some() || self.errors.are_held()
+    }
+
+    /// For each call of the enclave's that has been made, with its pointers as offsets.
+    pub fn note(&self, call: &Call, result: i64, buffer: &mut OcallBuffer) {
+        self.blocks.note(call);
+        if sockets::is_change(call) {
+            lock(&self.sockets).note(call, result, buffer);
+        }
+    }
+}
