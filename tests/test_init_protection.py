@@ -68,6 +68,23 @@ def test_scratch_in_a_directory_that_the_run_makes_is_private(project):
     result, manifest = project.init(script)
     assert patterns(manifest["private"]) == {"/var/tmp", "bodies", "work", "out/tmp????????"}
     assert (manifest["plain"], 'made "unused"' in result.stderr) == (["out"], True)
+
+
+def test_scratch_that_an_earlier_run_has_made_is_private_too(project):
+    (project / "bodies").mkdir(0o700)
+    (project / "kept").mkdir(0o700)
+    project.write({"kept/file": "old"})
+    script = """
+        for name in ["bodies", "kept"]:
+            os.makedirs(name, 0o700, exist_ok=True)
+        if sys.stdin.read():
+            os.chmod("bodies", 0o700), write("bodies/1", "secret")
+    """
+    _, manifest = project.init(script)
+    assert patterns(manifest["private"]) == {"/var/tmp", "bodies"}
+    project.sign_as_is()
+    project.succeed("run", "app.img", stdin="upload")
+    assert not [*(project / "bodies").iterdir()]
     assert project.signed_output() == ""
 
 

@@ -26,6 +26,8 @@ static void add_connection(int mode)
     int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
     if (connect(fd, (void *)&peer, sizeof peer) || setsockopt(fd, SOL_TCP, TCP_NODELAY, &on, 4))
         exit(2);
+    // A connection that Go accepts has this value, which means no limit.
+    setsockopt(fd, SOL_TCP, TCP_NOTSENT_LOWAT, &(int){open_count % 2 ? -1 : 0}, 4);
     fcntl(fd, F_SETFL, O_NONBLOCK);
     open_count++;
     epoll_ctl(events, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN | mode, {.fd = fd}});

@@ -68,6 +68,7 @@ impl Changes {
 
         let mut changes =
             Self { changed: history.those(|usage| usage.is_changed), ..Self::default() };
+        changes.changed.extend(classifier.left_by_earlier_run(&changes.changed));
         changes.changed.retain(|path| !plan.is_protected_already(path) && !is_bytecode(path));
         changes.scratch = classifier.scratch(&changes.changed);
         let mut rest = classifier.tops(&changes.changed);
@@ -165,26 +166,21 @@ impl Changes {
 
     /// A directory that the run made and left without files. Says whether it is one.
     fn add_if_empty(&mut self, classifier: &Classifier, path: &Path) -> bool {
-        let on_host = classifier.plan.root.on_host(path);
-        let is_empty =
-            WalkDir::new(&on_host).into_iter().all(|it| it.is_ok_and(|it| it.file_type().is_dir()));
+        let usage = classifier.history.usage(path);
         let inside = Vec::from_iter(under(&self.changed, path).skip(1));
         let passes_files_on = classifier
             .history
             .moves
             .iter()
             .any(|(old, new)| old.starts_with(path) != new.starts_with(path));
-        if !is_empty
+        if !classifier.has_no_files(path)
             || passes_files_on
-            || !classifier.history.usage(path).is_new
+            || !usage.is_new && !usage.is_ensured
             || inside.iter().any(|it| classifier.history.usage(it).is_node)
         {
             return false;
         }
-        let is_closed = on_host.metadata().is_ok_and(|found| found.mode() & 0o077 == 0);
-        if is_closed
-            || names::is_for_scratch(name_of(path))
-            || inside.iter().any(|it| classifier.is_temporary(it))
+        if classifier.seems_for_scratch(path) || inside.iter().any(|it| classifier.is_temporary(it))
         {
             self.private.patterns.insert(Pattern::exactly(path));
             return true;
@@ -235,6 +231,34 @@ impl Classifier<'_> {
     fn is_temporary(&self, path: &Path) -> bool {
         let usage = self.history.usage(path);
         usage.is_new && !self.is_there(path) || usage.is_own_node
+    }
+
+    fn has_no_files(&self, directory: &Path) -> bool {
+        let mut all = WalkDir::new(self.plan.root.on_host(directory)).into_iter();
+        all.all(|it| it.is_ok_and(|it| it.file_type().is_dir()))
+    }
+
+    fn seems_for_scratch(&self, directory: &Path) -> bool {
+        let found = self.plan.root.on_host(directory).metadata();
+        found.is_ok_and(|it| it.mode() & 0o077 == 0) || names::is_for_scratch(name_of(directory))
+    }
+
+    /// Unused scratch directories that the program would have made. It may also set their owner.
+    fn left_by_earlier_run(&self, changed: &Paths) -> Paths {
+        let plan = self.plan;
+        let mut ensured = self.history.those(|usage| usage.is_ensured && !usage.is_changed);
+        ensured.retain(|path| {
+            under(changed, path).next().is_none()
+                && !is_common(path)
+                && !plan.directory.starts_with(path)
+                && !plan.trusted.covers(path)
+                && ![&plan.trusted, &plan.plain, &plan.encrypted, &plan.private]
+                    .iter()
+                    .any(|it| it.has_any_under(path))
+                && self.seems_for_scratch(path)
+                && self.has_no_files(path)
+        });
+        ensured
     }
 
     /// Those of the things directly in [`SCRATCH`] that the program makes for itself.

@@ -14,7 +14,12 @@ pub use client::BatchClient;
 use crate::os::{lock, ocall_buffer::OcallBuffer, queue::Queue};
 use ratel_syscalls::Call;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
+
+/// Later, the descriptor for that would be one that the program could expect to get.
+pub fn read_kernel_settings() {
+    LazyLock::force(&sockets::USUAL_MOST_UNSENT);
+}
 
 /// Those of one process.
 #[derive(Default)]

@@ -9,6 +9,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::net::{RecvFlags, getpeername, getsockname};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use zerocopy::IntoBytes;
 
 const LARGEST_PEEK: usize = 8 << 10;
@@ -21,6 +22,12 @@ const RETRY_INTERVAL: u32 = 64;
 
 const EVENT_SIZE: usize = 12;
 const TCP_ULP: i32 = 31;
+
+/// If `/proc` is missing, a send that then finds no room waits for it.
+pub static USUAL_MOST_UNSENT: LazyLock<u32> = LazyLock::new(|| {
+    let text = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_notsent_lowat");
+    text.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(u32::MAX)
+});
 
 #[derive(Default)]
 pub struct Sockets {
@@ -177,8 +184,7 @@ impl Sockets {
         }
         let peer = call::examine(fd, |fd| SocketAddr::try_from(getpeername(fd).ok()??).ok());
         let Some(peer) = peer else { return Fitness::Unknown };
-        let unusual =
-            [(SOL_SOCKET, SO_OOBINLINE), (SOL_TCP, TCP_NOTSENT_LOWAT), (SOL_TCP, TCP_ULP)];
+        let unusual = [(SOL_SOCKET, SO_OOBINLINE), (SOL_TCP, TCP_ULP)];
         if unusual.into_iter().any(|(level, name)| option(level, name) != Some(0))
             || option(SOL_SOCKET, SO_PEEK_OFF).is_some_and(|offset| offset >= 0)
             || option(SOL_SOCKET, SO_RCVLOWAT) != Some(1)
@@ -188,7 +194,13 @@ impl Sockets {
         }
         // A third of the buffer is free while it is writable. Small packets take up four times their
         // bytes at most.
-        Fitness::Fit(option(SOL_SOCKET, SO_SNDBUF).unwrap_or(0) as u32 / 12)
+        let room = option(SOL_SOCKET, SO_SNDBUF).unwrap_or(0) as u32 / 12;
+        // Less than half of this limit is used while it is writable.
+        let most_unsent = match option(SOL_TCP, TCP_NOTSENT_LOWAT) {
+            Some(0) => *USUAL_MOST_UNSENT,
+            own => own.unwrap_or(0) as u32,
+        };
+        Fitness::Fit(room.min(most_unsent / 2))
     }
 
     /// Whether this process may have the other end, and so expect to read at once what it has sent.
