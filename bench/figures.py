@@ -103,7 +103,9 @@ def resident(result: Result, launcher: str) -> float | None:
 
 
 def latency_microseconds(result: Result, launcher: str) -> float | None:
-    found = [time for sample in result.samples.get(launcher, []) if (time := sample.latency_seconds)]
+    found = [
+        time for sample in result.samples.get(launcher, []) if (time := sample.latency_seconds)
+    ]
     return 1e6 * statistics.median(found) if found else None
 
 

@@ -63,7 +63,9 @@ def server_cells(result: Result) -> list[str]:
 
     def cpu_time(launcher: str) -> str:
         times = figures.times(result, launcher)
-        return cell(1e6 * statistics.median(times), " µs") if times else median_cell(result, launcher)
+        return (
+            cell(1e6 * statistics.median(times), " µs") if times else median_cell(result, launcher)
+        )
 
     busy, ways = figures.busy_share(result, NATIVE), (RATEL, SIGNED)
     return [

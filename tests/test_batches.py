@@ -7,6 +7,7 @@ import os
 import random
 import select
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ import pytest
 
 import policies
 import socket_peer
-from harness import TIMEOUT_SECONDS, WORKLOADS
+from harness import PYTHON, TIMEOUT_SECONDS, WORKLOADS
 
 WAYS = ["plain", "signed", "jail", "confine"]
 
@@ -107,6 +108,35 @@ def test_one_exit_carries_many_calls(way, echo, project):
 
     # At worst each request comes alone, and so late that its reply is not queued.
     assert exits() < exits("--no-exitless") - 3000
+
+
+def test_connections_of_a_multipath_listener_are_batched(project, ratel):
+    """Go listens in this way, and the connections then have unusual options."""
+    try:
+        listener = socket.socket(proto=socket.IPPROTO_MPTCP)
+    except OSError:
+        pytest.skip("this kernel has no MPTCP")
+    script = """if True:
+        import select, socket, sys
+        listener, events = socket.socket(fileno=0), select.epoll()
+        links = {link.fileno(): link for link, _ in [listener.accept() for _ in range(16)]}
+        for link in links.values():
+            link.setblocking(False), events.register(link, select.EPOLLIN)
+        while True:
+            for fd, _ in events.poll():
+                links[fd].send(links[fd].recv(99) or sys.exit())
+    """
+    with listener, contextlib.ExitStack() as stack:
+        listener.bind(("127.0.0.1", 0)), listener.listen()
+        command = [ratel, "run", "--stats", project / "stats.json", PYTHON, "-c", script]
+        process = stack.enter_context(subprocess.Popen(command, stdin=listener))
+        stack.callback(process.kill)
+        links = [socket.create_connection(listener.getsockname()) for _ in range(16)]
+        exchange(links, 200)
+        for link in links:
+            link.close()
+        assert process.wait(TIMEOUT_SECONDS) == 0
+    assert json.loads((project / "stats.json").read_text())["exitless_calls"] > 3000
 
 
 @pytest.mark.by_default("plain", "jail")

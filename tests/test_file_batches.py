@@ -49,7 +49,9 @@ def run_in(project):
             trusted = [str(program), "trusted/"]
             project.sign(program=str(program), trusted=trusted, plain=["host/"], debug=True)
         options = [*options, "--jail"] if way == "jail" else options
-        return project.command("run", *options, program if way == "plain" else "app.img", *arguments)
+        return project.command(
+            "run", *options, program if way == "plain" else "app.img", *arguments
+        )
 
     write_files(project)
     for name, target in LINKS.items():

@@ -94,10 +94,14 @@ def on_core(load: Load, index: int) -> Command:
     return ["taskset", "--cpu-list", str(core)] if load.is_pinned else []
 
 
-def apply_load(scratch: Scratch, server: Server, pid: int, load: Load, rate: float = 0) -> list[float]:
+def apply_load(
+    scratch: Scratch, server: Server, pid: int, load: Load, rate: float = 0
+) -> list[float]:
     """Gives what the client prints."""
     text = "".join(f"{a}\0{b}\0{c}\0" for a, b, c in server.script)
-    times = (full * max(scratch.scale, 0.25) for full in (load.warm_milliseconds, load.milliseconds))
+    times = (
+        full * max(scratch.scale, 0.25) for full in (load.warm_milliseconds, load.milliseconds)
+    )
     settings = [*times, load.connections, rate, int(server.has_tls), pid]
     client = [scratch.compiled("load", libraries="-lssl"), str(server.port)]
     client += [scratch.file("script", text.encode()), *map(str, settings)]
@@ -130,7 +134,9 @@ def under_load(make: Callable[[Scratch], Server], load: Load, scratch: Scratch) 
             program = [images(launcher.prefix[0])[launcher.has_stats]]
         command = [*on_core(load, 0), *launcher.command(program, stats)]
         with running(scratch, command, server.port) as pid:
-            seconds, requests, all_requests, cpu, latency = apply_load(scratch, server, pid, load, rate)
+            seconds, requests, all_requests, cpu, latency = apply_load(
+                scratch, server, pid, load, rate
+            )
             peaks = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
         if not peaks:
             raise RunFailed("it ended before SIGTERM")
@@ -160,9 +166,11 @@ def under_load(make: Callable[[Scratch], Server], load: Load, scratch: Scratch) 
     def measure(launcher: Launcher) -> Outcome:
         sample = count(launcher, load)
         if launcher.name == SIGNED:
-            short = count(replace(launcher, has_stats=True), replace(load, milliseconds=500))
+            short = count(replace(launcher, has_stats=True), replace(load, milliseconds=2000))
             assert short.counts, "it has statistics"
-            sample = replace(sample, counts=short.counts.times(sample.operations / short.operations))
+            sample = replace(
+                sample, counts=short.counts.times(sample.operations / short.operations)
+            )
         # The client has checked each reply.
         return Outcome(sample, b"")
 
@@ -261,7 +269,12 @@ ALONE, FEW, MANY, HALF = "1 connection", "16 connections", "1,000 connections", 
 LOADS = {ALONE: Load(1), FEW: Load(16), MANY: Load(1000), HALF: Load(16, share=0.5)}
 
 ROWS = [
-    Row(f"{name}, {words}", PER_CPU_SECOND, partial(under_load, make, load), has_dynamorio=words == FEW)
+    Row(
+        f"{name}, {words}",
+        PER_CPU_SECOND,
+        partial(under_load, make, load),
+        has_dynamorio=words == FEW,
+    )
     for name, (make, _) in SERVERS.items()
     for words, load in LOADS.items()
 ]

@@ -187,7 +187,8 @@ impl Sockets {
         let unusual = [(SOL_SOCKET, SO_OOBINLINE), (SOL_TCP, TCP_ULP)];
         if unusual.into_iter().any(|(level, name)| option(level, name) != Some(0))
             || option(SOL_SOCKET, SO_PEEK_OFF).is_some_and(|offset| offset >= 0)
-            || option(SOL_SOCKET, SO_RCVLOWAT) != Some(1)
+            // What an MPTCP listener has accepted has 0, which works as 1 does.
+            || !matches!(option(SOL_SOCKET, SO_RCVLOWAT), Some(0 | 1))
             || self.is_own(fd, peer)
         {
             return Fitness::Unfit;
