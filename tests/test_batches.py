@@ -15,7 +15,7 @@ import pytest
 
 import policies
 import socket_peer
-from harness import PYTHON, TIMEOUT_SECONDS, WORKLOADS
+from harness import TIMEOUT_SECONDS, WORKLOADS
 
 WAYS = ["plain", "signed", "jail", "confine"]
 
@@ -128,7 +128,9 @@ def test_connections_of_a_multipath_listener_are_batched(project, ratel):
     """
     with listener, contextlib.ExitStack() as stack:
         listener.bind(("127.0.0.1", 0)), listener.listen()
-        command = [ratel, "run", "--stats", project / "stats.json", PYTHON, "-c", script]
+        # A jail has no helpers, whose calls would count too.
+        options = ["--jail", "--stats", project / "stats.json"]
+        command = [ratel, "run", *options, "/usr/bin/python3", "-c", script]
         process = stack.enter_context(subprocess.Popen(command, stdin=listener))
         stack.callback(process.kill)
         links = [socket.create_connection(listener.getsockname()) for _ in range(16)]
@@ -136,7 +138,7 @@ def test_connections_of_a_multipath_listener_are_batched(project, ratel):
         for link in links:
             link.close()
         assert process.wait(TIMEOUT_SECONDS) == 0
-    assert json.loads((project / "stats.json").read_text())["exitless_calls"] > 3000
+    assert json.loads((project / "stats.json").read_text())["exitless"] > 3000
 
 
 @pytest.mark.by_default("plain", "jail")
