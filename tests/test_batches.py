@@ -203,6 +203,36 @@ def test_each_reset_is_reported_once(way, echo):
     assert finish(process, links) == "298 resets\n"
 
 
+@pytest.mark.parametrize("way", ["native", "plain", "signed"])
+def test_unusual_uses_of_busy_connections(way, project, commands, compile_c):
+    def serve():
+        for _ in range(60):
+            link = listener.accept()[0]
+            link.sendall(link.recv(1))
+            link.sendall(link.recv(1))
+            time.sleep(0.0002)
+            socket_peer.reset(link)
+
+    command = commands(way, compile_c(WORKLOADS / "batched_corners.c"))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        listener.settimeout(TIMEOUT_SECONDS)
+        pool.submit(serve)
+        result = project.run_anything([*command, listener.getsockname()[1]])
+    assert result.stdout == "0 resets unheard\ntimer 0 gives -1\n0 own sends missed\n"
+
+
+@pytest.mark.parametrize("rounds", [1, 50])
+def test_a_kill_long_after_a_read_resets_nothing(rounds, echo):
+    """Linux resets a connection that is closed with unread bytes."""
+    process, links = echo("plain")
+    exchange(links, rounds)
+    time.sleep(0.01 if rounds == 1 else 0)
+    links[0].sendall(b"Q")
+    time.sleep(0.5)
+    process.kill()
+    assert links[0].recv(9) == b""
+
+
 @pytest.mark.by_default("plain", "signed")
 @pytest.mark.parametrize("way", WAYS)
 def test_threads_that_share_connections_lose_and_repeat_nothing(way, echo):

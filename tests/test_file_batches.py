@@ -47,7 +47,8 @@ def run_in(project):
             return project.run_anything([program, *arguments])
         if way != "plain" and not (project / "app.img").exists():
             trusted = [str(program), "trusted/"]
-            project.sign(program=str(program), trusted=trusted, plain=["host/"], debug=True)
+            lists = {"trusted": trusted, "plain": ["host/"], "encrypted": ["data"]}
+            project.sign(program=str(program), debug=True, **lists)
         options = [*options, "--jail"] if way == "jail" else options
         return project.command(
             "run", *options, program if way == "plain" else "app.img", *arguments
@@ -92,6 +93,13 @@ def test_exits_for_a_file(way, arguments, exits, run_in, project, compile_c):
     if "host" in arguments[0] and not os.statvfs(project.directory).f_flag & MOUNT_FLAGS:
         pytest.skip("every read sets the time of access here")
     assert round((exits_for(2010) - exits_for(10)) / 2000, 1) == exits
+
+
+@pytest.mark.parametrize("way", ["native", "plain", "signed"])
+def test_a_block_never_hides_a_change(way, run_in, compile_c):
+    options = ["--shared-memory", "public"] * (way == "plain")
+    result = run_in(way, compile_c(WORKLOADS / "changing_file.c"), "host/changing", options=options)
+    assert result.stdout.split() == ["pread", "read", "fstat", "signal", "flag", "mapping"]
 
 
 def test_an_open_sets_no_time_of_access(project, compile_c):

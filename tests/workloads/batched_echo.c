@@ -89,6 +89,8 @@ static void *serve(void *is_one_of_many)
         for (int count = epoll_wait(events, ready, 64, -1); count-- > 0;) {
             int fd = ready[count].data.fd;
             long length = read(fd, bytes, sizeof bytes);
+            if (length > 0 && bytes[0] == 'Q') // computes, with no reply
+                after_reply('C');
             if (length > 0 && send(fd, bytes, length, MSG_NOSIGNAL) == length)
                 after_reply(bytes[0]);
             else if (length == 0 || errno != EAGAIN) {

@@ -79,11 +79,12 @@ fn serve_fork(process: &Process, cx: &mut Context) -> io::Result<Forked> {
     let kept = buffer.descriptors(count).map(|kept| kept.to_vec());
     let parents_buffer = Some(&**buffer).filter(|_| is_vfork);
     let reservation = policy::ocalls::admit_child(&process.sandbox, buffer);
-    let forked = kept.and_then(|kept| {
+    let batches = process.batches.for_child();
+    let mut forked = kept.and_then(|kept| {
         fork::fork(&process.sandbox, thread, parents_buffer, (&kept, member), reservation?)
     });
-    match &forked {
-        Ok(Forked::Child(_)) => {}
+    match &mut forked {
+        Ok(Forked::Child(child_start)) => child_start.batches = batches,
         Ok(Forked::Parent { vfork_buffer: Some(vfork_buffer), .. }) => {
             buffer.leave(vfork_buffer.extent().as_bytes())
         }

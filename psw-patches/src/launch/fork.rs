@@ -1,7 +1,7 @@
 //! Child processes. The host forks itself, which passes on descriptors, credentials and public
 //! memory, but no enclave: the child builds its own.
 
-use super::{process::Process, vfork};
+use super::{batches, process::Process, vfork};
 use crate::enclave::threads::HostThread;
 use crate::os::{call, lock, ocall_buffer::OcallBuffer, process, relay, timers};
 use crate::sandbox::{Sandbox, jail};
@@ -20,11 +20,12 @@ pub struct ChildStart {
     channel: OwnedFd,
     /// The buffer through which it runs on its parent's thread.
     vfork_buffer: Option<OcallBuffer>,
+    pub batches: batches::Inherited,
 }
 
 impl ChildStart {
     pub fn alone(channel: OwnedFd) -> Self {
-        Self { channel, vfork_buffer: None }
+        Self { channel, vfork_buffer: None, batches: Default::default() }
     }
 }
 
@@ -72,8 +73,8 @@ pub fn fork(
         // Another thread may just have opened one that the enclave has not heard of.
         process::close_all_but(kept, 0..host.hidden.limit());
         return Ok(Forked::Child(ChildStart {
-            channel: theirs,
             vfork_buffer: buffer.map(OcallBuffer::inherited),
+            ..ChildStart::alone(theirs)
         }));
     };
     reservation.into_iter().for_each(|reservation| reservation.give_to(child.as_raw_pid()));
@@ -147,5 +148,6 @@ pub fn start_child(
         run_config.hidden.say(&error.to_string());
         call::exit(RATEL_FAILED)
     });
+    process.batches.inherit(child_start.batches);
     (process, buffer, channel)
 }

@@ -14,6 +14,10 @@ impl QueueTimer {
         super::timers::for_this_thread(libc::CLOCK_MONOTONIC, VALUE).map(Self)
     }
 
+    pub fn id(&self) -> i32 {
+        self.0
+    }
+
     /// With 0 it stops.
     pub fn expire_in(&self, nanoseconds: u64) -> io::Result<()> {
         let times = [0, nanoseconds as i64].map(call::timespec);

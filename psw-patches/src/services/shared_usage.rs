@@ -167,7 +167,10 @@ impl SharedUsage {
         reservation.entry.0[1..].iter().for_each(|word| word.store(0, SeqCst));
         reservation.entry.word(Field::Threads).store(1, SeqCst);
         self.total(Total::Entries).fetch_max(index as u64 + 1, SeqCst);
-        if self.is_over() || self.has_too_many_threads() {
+        if self.is_over() {
+            // The runtime tries again, until it hears of the end. The program must see no failure.
+            errno(libc::EBUSY)
+        } else if self.has_too_many_threads() {
             errno(libc::EAGAIN)
         } else {
             Ok(reservation)

@@ -25,8 +25,10 @@ pub struct Blocks {
 
 impl Blocks {
     #[allow(non_upper_case_globals)]
-    pub fn note(&self, call: &Call) {
+    pub fn note(&self, call: &Call, descriptor_limit: i32) {
         let is_watchful = match call.number as i64 {
+            // The runtime locks its encrypted directories.
+            _ if call.args[0] as i32 >= descriptor_limit => false,
             SYS_inotify_add_watch | SYS_fanotify_mark | SYS_flock => true,
             SYS_fcntl => matches!(call.args[1] as i32, F_SETLK | F_SETLKW | F_SETLEASE | F_NOTIFY),
             _ => false,

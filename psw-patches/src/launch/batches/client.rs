@@ -4,8 +4,9 @@ use super::sockets::{self, Reported};
 use super::{Batches, blocks, queued};
 use crate::enclave::threads::HostThread;
 use crate::launch::{dispatch::Step, process::Process};
+use crate::os::call::{self, Outcome};
 use crate::os::{
-    call, lock, ocall_buffer::OcallBuffer, queue::Queue, queue_timer::QueueTimer, tcp,
+    errno, lock, ocall_buffer::OcallBuffer, queue::Queue, queue_timer::QueueTimer, tcp,
 };
 use libc::*;
 use ratel_abi::ocall::{Op, Words, area, batch, status};
@@ -68,7 +69,7 @@ impl<'a> BatchClient<'a> {
         }
         // A helper may have made an offered call already.
         if let Some(call) = call.as_ref().filter(|_| op != Some(Op::OfferedSyscall))
-            && batches.errors.fail_send(call, buffer)
+            && (batches.errors.fail_at_once(call, buffer) || self.hides_timer(call, buffer))
         {
             return Step::Continue;
         }
@@ -81,8 +82,23 @@ impl<'a> BatchClient<'a> {
             if self.is_serving.get() {
                 self.keep_timer_running(buffer);
             }
+        } else if let Step::InChild(_) = step {
+            // It is the parent's, as are the locks.
+            std::mem::forget(self.timer.take());
         }
         step
+    }
+
+    /// Says whether it has answered the call.
+    #[allow(non_upper_case_globals)]
+    fn hides_timer(&self, call: &Call, buffer: &OcallBuffer) -> bool {
+        let is_hidden = matches!(call.number as i64, SYS_timer_settime..=SYS_timer_delete)
+            && lock(&self.process.batches.timers).contains(&(call.args[0] as i32));
+        is_hidden.then(|| Outcome::of(errno(EINVAL)).leave_in(buffer)).is_some()
+    }
+
+    fn delete_timer(&self) {
+        self.timer.take().inspect(|it| _ = lock(&self.process.batches.timers).remove(&it.id()));
     }
 
     fn note_service(&self, op: Option<Op>, [start, _, prot, ..]: Words, buffer: &OcallBuffer) {
@@ -94,7 +110,7 @@ impl<'a> BatchClient<'a> {
             Some(Op::AttachPublic) => true,
             Some(Op::ForgetProgram) => {
                 buffer.set(area::MAY_QUEUE, 0);
-                self.timer.take();
+                self.delete_timer();
                 return host.shares_writable_pages.store(false, SeqCst);
             }
             _ => false,
@@ -107,14 +123,15 @@ impl<'a> BatchClient<'a> {
     #[allow(non_upper_case_globals)]
     fn after_call(&self, call: &Call, buffer: &mut OcallBuffer) {
         let (batches, result) = (&self.process.batches, buffer.get(area::RESULT) as i64);
-        batches.note(call, result, buffer);
+        batches.note(self.process.host(), call, result, buffer);
         batches.errors.add_to_result(call, result, buffer);
         let is_wanted = result > 0 && buffer.get(area::READ_AHEAD) == batch::WANTED;
         let length = match call.number as i64 {
             SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 if is_wanted => {
-                self.note_events(result);
-                let reported = lock(&batches.sockets).find(call, result as usize, buffer);
-                self.peek_at(&reported, buffer)
+                let reported = self
+                    .note_events(result)
+                    .then(|| lock(&batches.sockets).find(call, result as usize, buffer));
+                reported.and_then(|reported| self.peek_at(&reported, buffer))
             }
             SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg if is_wanted => {
                 let reported = lock(&batches.sockets).report(call.args[0] as i32);
@@ -175,6 +192,7 @@ impl<'a> BatchClient<'a> {
         }
         if timer.is_none() {
             *timer = QueueTimer::new().ok();
+            lock(&self.process.batches.timers).extend(timer.as_ref().map(QueueTimer::id));
         }
         // The signal clears the word, so that must be set first.
         buffer.set(area::MAY_QUEUE, 1);
@@ -188,6 +206,12 @@ impl<'a> BatchClient<'a> {
         buffer.set(area::MAY_QUEUE, 0);
         // It cannot fail for a timer that is running.
         let _ = self.timer.borrow().as_ref().map(|timer| timer.expire_in(0));
+    }
+}
+
+impl Drop for BatchClient<'_> {
+    fn drop(&mut self) {
+        self.delete_timer();
     }
 }
 

@@ -10,10 +10,12 @@ use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+/// By the socket's device and inode, since the program may copy or replace a descriptor.
+pub type Held = BTreeMap<(u64, u64), i32>;
+
 #[derive(Default)]
 pub struct Errors {
-    /// By the socket's device and inode, since the program may copy or replace a descriptor.
-    held: Mutex<BTreeMap<(u64, u64), i32>>,
+    held: Mutex<Held>,
     are_held: AtomicBool,
 }
 
@@ -35,8 +37,21 @@ impl Errors {
         }
     }
 
+    pub fn all(&self) -> Held {
+        lock(&self.held).clone()
+    }
+
+    pub fn hold_all(&self, all: Held) {
+        self.are_held.store(!all.is_empty(), SeqCst);
+        *lock(&self.held) = all;
+    }
+
     fn take(&self, call: &Call) -> Option<i32> {
-        let socket = identity(call.args[0] as i32)?;
+        self.take_from(call.args[0] as i32)
+    }
+
+    fn take_from(&self, fd: i32) -> Option<i32> {
+        let socket = identity(fd)?;
         let mut held = lock(&self.held);
         let code = held.remove(&socket);
         self.are_held.store(!held.is_empty(), SeqCst);
@@ -45,12 +60,15 @@ impl Errors {
 
     /// Comes before a call. Says whether it has answered that.
     #[allow(non_upper_case_globals)]
-    pub fn fail_send(&self, call: &Call, buffer: &OcallBuffer) -> bool {
+    pub fn fail_at_once(&self, call: &Call, buffer: &OcallBuffer) -> bool {
         let code = match call.number as i64 {
             _ if !self.are_held() => None,
             SYS_write | SYS_writev | SYS_sendto | SYS_sendmsg | SYS_sendmmsg | SYS_sendfile => {
                 self.take(call)
             }
+            SYS_splice => self.take_from(call.args[2] as i32),
+            // Linux looks for an error before it looks for bytes.
+            SYS_recvmmsg => self.take(call),
             SYS_close => self.take(call).and(None),
             _ => None,
         };
@@ -63,7 +81,8 @@ impl Errors {
         let [_, level, option, value, ..] = call.args;
         match call.number as i64 {
             _ if result != 0 || !self.are_held() => {}
-            SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg => {
+            SYS_read | SYS_readv if option == 0 => {}
+            SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg | SYS_splice => {
                 self.take(call).inspect(|code| Outcome::of(errno(*code)).leave_in(buffer));
             }
             SYS_getsockopt if [level as i32, option as i32] == [SOL_SOCKET, SO_ERROR] => {

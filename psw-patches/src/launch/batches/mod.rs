@@ -12,7 +12,9 @@ mod sockets;
 pub use client::BatchClient;
 
 use crate::os::{lock, ocall_buffer::OcallBuffer, queue::Queue};
+use crate::services::Host;
 use ratel_syscalls::Call;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
@@ -37,12 +39,31 @@ pub struct Batches {
     sockets: Mutex<sockets::Sockets>,
     errors: errors::Errors,
     blocks: blocks::Blocks,
+    /// The ids of the threads' timers, which are not the program's to use.
+    timers: Mutex<BTreeSet<i32>>,
+}
+
+/// What a child must know of the sockets that it inherits.
+#[derive(Default)]
+pub struct Inherited {
+    errors: errors::Held,
+    listening_ports: BTreeSet<u16>,
 }
 
 impl Batches {
     /// A broker has its queue from the start.
     pub fn new(queue: Option<Queue>) -> Self {
         Self { queue: queue.map(Some).map(OnceLock::from).unwrap_or_default(), ..Self::default() }
+    }
+
+    pub fn for_child(&self) -> Inherited {
+        let listening_ports = lock(&self.sockets).listening_ports.clone();
+        Inherited { errors: self.errors.all(), listening_ports }
+    }
+
+    pub fn inherit(&self, Inherited { errors, listening_ports }: Inherited) {
+        self.errors.hold_all(errors);
+        lock(&self.sockets).listening_ports = listening_ports;
     }
 
     fn waiting_queue(&self) -> Option<Queue> {
@@ -55,8 +76,8 @@ impl Batches {
     }
 
     /// For each call of the enclave's that has been made, with its pointers as offsets.
-    pub fn note(&self, call: &Call, result: i64, buffer: &mut OcallBuffer) {
-        self.blocks.note(call);
+    pub fn note(&self, host: &Host, call: &Call, result: i64, buffer: &mut OcallBuffer) {
+        self.blocks.note(call, host.hidden.limit());
         if sockets::is_change(call) {
             lock(&self.sockets).note(call, result, buffer);
         }

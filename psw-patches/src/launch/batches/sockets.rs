@@ -35,7 +35,7 @@ pub struct Sockets {
     /// The data of an event, and the descriptor that it stands for.
     by_data: BTreeSet<(u64, i32)>,
     /// The ports that this process listens on, and those from which it has connected, with the socket.
-    listening_ports: BTreeSet<u16>,
+    pub listening_ports: BTreeSet<u16>,
     connecting_ports: BTreeMap<u16, i32>,
 }
 
@@ -89,6 +89,10 @@ fn own_address(fd: i32) -> Option<SocketAddr> {
     call::examine(fd, |fd| getsockname(fd).ok()?.try_into().ok())
 }
 
+fn peer_address(fd: i32) -> Option<SocketAddr> {
+    call::examine(fd, |fd| getpeername(fd).ok()??.try_into().ok())
+}
+
 impl Sockets {
     /// For a call that [`is_change`].
     #[allow(non_upper_case_globals)]
@@ -100,6 +104,14 @@ impl Sockets {
             SYS_socket | SYS_accept | SYS_accept4 => {
                 self.watch(result as i32, None);
                 self.by_number.remove(&(result as i32));
+                // The listener may have come from outside.
+                let is_accepted = call.number != SYS_socket as u64;
+                if is_accepted && !self.connecting_ports.is_empty() {
+                    let peer =
+                        peer_address(result as i32).filter(|it| self.is_own(result as i32, *it));
+                    let own = peer.and_then(|it| self.connecting_ports.get(&it.port())).copied();
+                    own.into_iter().for_each(|fd| self.socket(fd).fitness = Fitness::NeverFit);
+                }
             }
             SYS_listen => self.listening_ports.extend(port()),
             SYS_epoll_ctl if second == EPOLL_CTL_DEL => self.watch(third, None),
@@ -182,8 +194,7 @@ impl Sockets {
         {
             return Fitness::Unfit;
         }
-        let peer = call::examine(fd, |fd| SocketAddr::try_from(getpeername(fd).ok()??).ok());
-        let Some(peer) = peer else { return Fitness::Unknown };
+        let Some(peer) = peer_address(fd) else { return Fitness::Unknown };
         let unusual = [(SOL_SOCKET, SO_OOBINLINE), (SOL_TCP, TCP_ULP)];
         if unusual.into_iter().any(|(level, name)| option(level, name) != Some(0))
             || option(SOL_SOCKET, SO_PEEK_OFF).is_some_and(|offset| offset >= 0)

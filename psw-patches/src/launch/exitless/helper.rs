@@ -171,7 +171,7 @@ impl Helper {
             track.hold_back(host.recording, profile::Call { result, bytes, is_exitless: 1, ..call })
         });
         resolved.finish(buffer.call_buffer());
-        process.batches.note(&request, result, buffer);
+        process.batches.note(process.host(), &request, result, buffer);
         let (turn, result) = cfg_select! {
             feature = "test-hooks" => crate::services::hostile::after_help(host, &request, result),
             _ => (turn::ANSWERED, result),

@@ -16,6 +16,10 @@ impl<P: Pager + ?Sized> Memory<P> {
         self.has_shared_copies
     }
 
+    pub fn has_public_mappings(&self) -> bool {
+        !self.is_free(&self.bounds(super::Zone::Public))
+    }
+
     /// `msync`
     pub fn sync(&mut self, range: Range<u64>, wait: bool, reload: bool) -> Result<(), Errno> {
         for (piece, region) in self.regions_in(&range) {

@@ -207,6 +207,7 @@ fn run_handler(
 ) -> Result<(), Errno> {
     let (signal, mask) = (info.signal(), task.thread.mask());
     task.observe(|observer| observer.on_signal(task, info));
+    task.process().files.batches.note_news(task.host);
     if action.has(SA_RESETHAND) {
         state(task).set_action(
             task,

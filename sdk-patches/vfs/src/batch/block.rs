@@ -14,6 +14,9 @@ use ratel_syscalls::{Call, ProgramMemory};
 /// After a read, so many opens bring a block. One that is never read is wasted work.
 const HOPEFUL_OPENS: u32 = 2;
 
+/// A program that keeps asking for the status or the same bytes must come to see a change.
+const MOST_REPEATS: u8 = 6;
+
 /// The file that the process has opened last, while nothing but this module has used it.
 #[derive(Default)]
 pub struct LatestOpen {
@@ -60,20 +63,32 @@ pub struct Block {
     /// Where the file's bytes start in that.
     start: usize,
     position: u64,
+    /// How many calls it has answered that left the position as it was.
+    repeats: u8,
+}
+
+impl Block {
+    fn note_repeat(&mut self) -> Option<&mut Self> {
+        self.repeats = Some(self.repeats + 1).filter(|it| *it <= MOST_REPEATS)?;
+        Some(self)
+    }
 }
 
 /// `calls` had ended before the `open`.
 pub fn accept(cx: &Caller, fd: i32, calls: u64, read_ahead: Vec<u8>) {
     let (host, batches) = (cx.host, &cx.files.batches);
     // The host would not see the process's stores to its copies of a file.
-    let is_usable = !read_ahead.is_empty() && !cx.memory.space.may_have_shared_copies();
+    let is_usable = !read_ahead.is_empty() && {
+        let memory = cx.memory.space.lock();
+        !memory.may_have_shared_copies() && !memory.has_public_mappings()
+    };
     let mut state = batches.lock(host);
     state.block = is_usable.then(|| {
         let mut rest = &read_ahead[..];
         state.read_header(host, &mut rest);
         let (file, stat) = (take(host, &mut rest), host.checked_stat(take(host, &mut rest)));
         let (start, read_ahead) = (read_ahead.len() - rest.len(), Arc::new(read_ahead));
-        Block { fd, calls: calls + 1, file, stat, read_ahead, start, position: 0 }
+        Block { fd, calls: calls + 1, file, stat, read_ahead, start, position: 0, repeats: 0 }
     });
     let LatestOpen { number, hope } = &batches.latest_open;
     hope.store(hope.load(Relaxed).saturating_sub(1), Relaxed);
@@ -105,7 +120,7 @@ fn current<'a>(cx: &Caller, block: &'a mut Option<Block>, fd: i32) -> Option<&'a
 
 fn status(cx: &Caller, call: &Call, address: u64) -> Option<SysResult> {
     let mut state = cx.files.batches.lock(cx.host);
-    let stat = current(cx, &mut state.block, call.args[0] as i32)?.stat;
+    let stat = current(cx, &mut state.block, call.args[0] as i32)?.note_repeat()?.stat;
     state.record(cx, call, 0);
     drop(state);
     cx.memory.write_value(address, &stat).ok().map(|()| Ok(0))
@@ -127,6 +142,7 @@ fn read(cx: &Caller, call: &Call, mut to: Transfer) -> Option<SysResult> {
         State::queue_with_room(&mut state.queue)?.add(cx.host, entry, &[]);
         block.position += length as u64;
     } else {
+        block.note_repeat()?;
         state.record(cx, call, length as i64);
     }
     drop(guard);

@@ -26,6 +26,8 @@ pub struct Batches {
     has_sockets: AtomicBool,
     /// How many calls have ended, other than those that a [`block::Block`] has answered.
     calls: AtomicU64,
+    /// How many grants of shared pages the process was last seen to have had.
+    grants: AtomicU64,
     latest_open: block::LatestOpen,
     state: Mutex<State>,
 }
@@ -98,6 +100,16 @@ impl Batches {
         }
     }
 
+    /// The program may learn of another process's work without a call, as through a signal.
+    pub fn note_news(&self, host: &Host) {
+        self.calls.fetch_add(1, SeqCst);
+        if self.has_sockets.load(SeqCst) {
+            let mut state = self.lock(host);
+            state.sockets.drop_all();
+            state.show_clock();
+        }
+    }
+
     /// For `execve`, which may have ended threads in the middle of their calls.
     pub(crate) fn reset(&self, host: &Host) {
         self.forget(host, 0..=i32::MAX);
@@ -108,7 +120,11 @@ impl Batches {
 /// `None` unless the call has been made, as far as the program can tell.
 #[inline]
 pub fn answer(cx: &Caller, call: &Call) -> Option<SysResult> {
-    let batches = &cx.files.batches;
+    let (batches, grants) = (&cx.files.batches, cx.run().link.grants.load(SeqCst));
+    if grants != batches.grants.load(SeqCst) {
+        batches.note_news(cx.host);
+        batches.grants.store(grants, SeqCst);
+    }
     if batches.latest_open.is(call.args[0] as i32) {
         block::answer(cx, call)
     } else if batches.has_sockets.load(Relaxed) {

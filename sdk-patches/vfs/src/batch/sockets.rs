@@ -128,6 +128,8 @@ impl Sockets {
 /// For what has come with a wait on `epoll`. That is -1 after a read, which is still using `read_from`.
 pub fn accept(cx: &Caller, epoll: i32, read_from: Option<i32>, read_ahead: Vec<u8>) {
     let host = cx.host;
+    // There, another process could tell of a send at any time.
+    let may_miss_news = !read_ahead.is_empty() && cx.memory.space.lock().has_public_mappings();
     let table = cx.table();
     let state = &mut *cx.files.batches.lock(host);
     state.sockets.rounds.remove(&epoll);
@@ -152,7 +154,7 @@ pub fn accept(cx: &Caller, epoll: i32, read_from: Option<i32>, read_ahead: Vec<u
         let Some(socket) = socket.filter(|it| it.is_private) else { continue };
         let is_current = socket.users == u32::from(read_from == Some(fd))
             && socket.used_at.max(sockets.dropped_at) <= header.clock;
-        let (round, is_drained) = ((epoll, clock), is_drained != 0);
+        let (round, is_drained) = ((epoll, clock), is_drained != 0 && !may_miss_news);
         let view = View { round, unread, is_drained, empty_reads: 0, room, sends: 0 };
         // The bytes of a socket that the enclave encrypts never come this way.
         socket.view = (is_current && table.class(fd) == Some(Class::Host)).then_some(view);
@@ -231,7 +233,8 @@ fn send(cx: &Caller, entry: Entry, mut from: Transfer) -> Option<SysResult> {
 fn receive(cx: &Caller, call: &Call, mut to: Transfer) -> Option<SysResult> {
     let (entry, wanted) = (entry_for(call, action::TAKE), to.remaining());
     let most = cx.files.batches.lock(cx.host).sockets.view(entry.fd)?.0.unread.len().min(wanted);
-    (to.room(most) == Ok(most)).then_some(())?;
+    // While the timer runs, the host has looked only a moment ago, and will soon take the bytes.
+    (cx.host.may_queue() && to.room(most) == Ok(most)).then_some(())?;
     let mut guard = cx.files.batches.lock(cx.host);
     let state = &mut *guard;
     let (view, bytes) = state.sockets.view(entry.fd)?;
@@ -239,8 +242,6 @@ fn receive(cx: &Caller, call: &Call, mut to: Transfer) -> Option<SysResult> {
     let length = wanted.min(view.unread.len());
     (length <= most && (length == wanted || view.is_drained)).then_some(())?;
     if length == 0 {
-        // While the timer runs, the host has looked only a moment ago.
-        cx.host.may_queue().then_some(())?;
         view.empty_reads = Some(view.empty_reads + 1).filter(|it| *it <= MOST_EMPTY_READS)?;
         state.record(cx, call, Errno::EAGAIN.to_result());
         return Some(Err(Errno::EAGAIN.into()));
@@ -251,5 +252,6 @@ fn receive(cx: &Caller, call: &Call, mut to: Transfer) -> Option<SysResult> {
     view.unread.start += length;
     note_queued(state, entry.fd);
     drop(guard);
+    cx.host.ensure_delivery();
     Some(to.fill(&bytes[start..][..length]).map(|()| length as u64).map_err(Into::into))
 }
