@@ -245,10 +245,10 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
         ("Default monitors", "each computation", defences.COMPUTING, 0.01),
         ("`--isolate`", "each computation", defences.COMPUTING, 0.3),
         ("`--jail`", defences.DATABASE, [defences.DATABASE], 0.04),
-        ("`--jail`", "nginx", [policies.WEB_SERVER], 0.2),
+        ("`--jail`", "signed nginx", [servers.SIGNED_NGINX], 0.2),
         ("`--confine`", defences.DATABASE, [defences.DATABASE], 0.04),
         (policies.POLICY, defences.DATABASE, [defences.DATABASE], 0.02),
-        (policies.POLICY, "nginx", [policies.WEB_SERVER], 0.05),
+        (policies.POLICY, "signed nginx", [servers.SIGNED_NGINX], 0.05),
         (profiling.RECORDING, defences.DATABASE, [defences.DATABASE], 0.03),
     ]:
         rows = [row(defence, workload) for workload in workloads]

@@ -74,6 +74,7 @@ def rows(ratel: Launcher, test_build: str) -> Iterator[Row]:
         (("`--isolate`", ratel.prefix), computing, (), ("--isolate",)),
         (("`--jail`", ratel.prefix), [one_call], EXITING, ("--jail",)),
         (("`--jail`", ratel.prefix), calling, (), ("--jail",)),
+        (("`--jail`", ratel.prefix), [servers.signed_nginx()], (), ("--jail",)),
         (confining, [one_call], EXITING, ("--confine",)),
         (confining, calling, (), ("--confine",)),
     ]:

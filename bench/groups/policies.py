@@ -19,7 +19,7 @@ def policy_text(scratch: Scratch) -> str:
     def unused(count: int, form: str) -> list[str]:
         return [form.format(number) for number in range(count)]
 
-    own = [f"{scratch.directory}/**", "/dev/**"]
+    own = [f"{scratch.directory}/**", "/app/**", "/var/tmp/**", "/dev/**"]
     lists = {
         "files.read": [
             *own,
@@ -38,7 +38,7 @@ def policy_text(scratch: Scratch) -> str:
     return "".join(lines) + "receipts.interval = '1s'\n"
 
 
-def under_policy(row: Row, ratel: Launcher) -> Row:
+def under_policy(row: Row, ratel: Launcher, *shared: str) -> Row:
     def prepare(scratch: Scratch) -> Measure:
         path = scratch.file("policy.toml", policy_text(scratch).encode())
         measure, options = row.prepare(scratch), ("--policy", path, "--receipts", "/dev/null")
@@ -48,9 +48,7 @@ def under_policy(row: Row, ratel: Launcher) -> Row:
             else launcher
         )
 
-    both = [
-        Launcher(name, (*ratel.prefix, "--isolate"), has_stats=True) for name in (WITHOUT, WITH)
-    ]
+    both = [Launcher(name, (*ratel.prefix, *shared), has_stats=True) for name in (WITHOUT, WITH)]
     return replace(
         row, name=f"{POLICY}: {row.name}", prepare=prepare, launchers=both, rounds_factor=3
     )
@@ -77,4 +75,6 @@ def channel(ratel: Launcher) -> Row:
 
 def rows(ratel: Launcher) -> list[Row]:
     work = [defences.paced_database(ratel), Row(WEB_SERVER, "µs", servers.brief_nginx)]
-    return [*(under_policy(row, ratel) for row in work), channel(ratel)]
+    # Receipts need that option.
+    plain = [under_policy(row, ratel, "--isolate") for row in work]
+    return [*plain, under_policy(servers.signed_nginx("--isolate"), ratel), channel(ratel)]

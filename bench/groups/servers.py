@@ -38,13 +38,15 @@ class Server:
 
 @dataclass(frozen=True)
 class Load:
-    """`share` is of the native server's top rate. With `is_pinned`, the server has only one core."""
+    """`share` is of the native server's top rate. With `is_pinned`, the server has only one core.
+    With `init_options`, every launcher runs an image that has been made with those."""
 
     connections: int = 16
     share: float = 1
     warm_milliseconds: float = 700
     milliseconds: float = 10_000
     is_pinned: bool = True
+    init_options: tuple[str, ...] | None = None
 
 
 # For the rows that compare two settings of Ratel's in many short rounds.
@@ -108,21 +110,22 @@ def apply_load(
     return [*map(float, output_of(*on_core(load, -1), *client).split())]
 
 
-def signed(scratch: Scratch, server: Server, ratel: str) -> tuple[str, str]:
+def signed(scratch: Scratch, server: Server, load: Load, ratel: str) -> tuple[str, str]:
     """Gives the image, and a debug image of the same manifest, since only that gives counts."""
 
     def watch(init: Command) -> None:
         with running(scratch, init, server.port) as pid:
             apply_load(scratch, server, pid, replace(BRIEF, milliseconds=0))
 
-    arguments = [*(["--trust", TLS_KEY] if server.has_tls else []), "--", *server.command]
+    options = [*(load.init_options or []), *(["--trust", TLS_KEY] if server.has_tls else [])]
+    arguments = [*options, "--", *server.command]
     image = make_image(scratch, ratel, arguments, scratch.directory, os.environ, watch)
     return image, as_debug_image(scratch, ratel, image)
 
 
 def under_load(make: Callable[[Scratch], Server], load: Load, scratch: Scratch) -> Measure:
     server = make(scratch)
-    images = cache(partial(signed, scratch, server))
+    images = cache(partial(signed, scratch, server, load))
     most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(20_000, most_descriptors), most_descriptors))
 
@@ -130,7 +133,7 @@ def under_load(make: Callable[[Scratch], Server], load: Load, scratch: Scratch) 
         """The counts are those of the server's whole life. Also gives all its requests."""
         stats, program = scratch.directory / "server.json", server.command
         stats.unlink(missing_ok=True)
-        if launcher.name == SIGNED:
+        if launcher.name == SIGNED or load.init_options is not None:
             program = [images(launcher.prefix[0])[launcher.has_stats]]
         command = [*on_core(load, 0), *launcher.command(program, stats)]
         with running(scratch, command, server.port) as pid:
@@ -253,6 +256,12 @@ def node(scratch: Scratch) -> Server:
     return web_server(scratch, installed("node"), str(WORKLOADS / "http.js"))
 
 
+def signed_nginx(*init_options: str) -> Row:
+    load = replace(BRIEF, init_options=init_options)
+    return Row(SIGNED_NGINX, "µs", partial(under_load, nginx, load))
+
+
+SIGNED_NGINX = "nginx, signed: a request"
 brief_nginx = partial(under_load, nginx, BRIEF)
 nginx_with_workers = partial(under_load, partial(nginx, name="nginx-workers.conf"), BRIEF)
 

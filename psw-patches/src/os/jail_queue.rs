@@ -40,6 +40,8 @@ pub struct JailQueue {
     message: AtomicU32,
     /// For each side, how many more waits are to go straight to sleep, and how many the next time.
     pauses: [[AtomicU32; 2]; 2],
+    /// The core on which each side has last had its turn.
+    cores: [AtomicU32; 2],
     /// Bit `n` is for a signal `n` that the jail has raised by its CPU time.
     pub signals: AtomicU64,
     /// Those of the statistics, with the request to exit.
@@ -96,6 +98,7 @@ impl JailQueue {
     }
 
     pub fn pass_to(&self, turn: Turn) {
+        self.cores[1 - turn as usize].store(rustix::thread::sched_getcpu() as u32, Relaxed);
         if self.turn.swap(turn as u32, SeqCst) & AWAITED != 0 {
             // It cannot fail on a mapped word.
             let _ = futex::wake(&self.turn, Flags::empty(), 1);
@@ -112,11 +115,13 @@ impl JailQueue {
         }
     }
 
-    /// Calls come in bursts and most are short, so a moment's wait often saves a sleep. Yielding
-    /// lets the other side run if it is on this core, but loses a whole time slice to any third.
+    /// Calls come in bursts and most are short, so a moment's wait often saves a sleep. The
+    /// kernel need not heed a yield, so that only delays another side that is on this core.
     fn poll(&self, turn: Turn, is_over: impl Fn() -> bool) {
         let [pause, penalty] = &self.pauses[turn as usize];
-        if pause.fetch_update(Relaxed, Relaxed, |waits| waits.checked_sub(1)).is_ok() {
+        let shares_core = self.cores[0].load(Relaxed) == self.cores[1].load(Relaxed);
+        if shares_core || pause.fetch_update(Relaxed, Relaxed, |waits| waits.checked_sub(1)).is_ok()
+        {
             return;
         }
         let (start, mut elapsed) = (nanoseconds(), 0);

@@ -48,6 +48,7 @@ const FREE: &[i64] = &[
     SYS_gettid,
     SYS_getrandom,
     SYS_sched_yield,
+    SYS_getcpu,
     SYS_clock_gettime,
     SYS_gettimeofday,
     SYS_time,

@@ -7,14 +7,17 @@ mod paths;
 mod usage;
 
 use crate::task_of;
-use alloc::{collections::BTreeSet, string::String, vec, vec::Vec};
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::{string::String, vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
 use ratel_abi::messages::encode;
 use ratel_abi::ocall::{self, area, incident};
 use ratel_platform::{Host, Mutex, Run};
-use ratel_policy::{Action, Bundle, Effects, Incident, Matcher, Origin, Rules, Topic, calls};
+use ratel_policy::{
+    Action, Bundle, Effects, Found, Incident, Matcher, Origin, Rules, Topic, calls,
+};
 use ratel_secrets::evidence::Event;
 use ratel_syscalls::files::FileCall;
 use ratel_syscalls::{Call, Errno, ProgramMemory, row, trace};
@@ -23,7 +26,7 @@ use ratel_task::{Task, lifecycle};
 use ratel_vfs::HostCall;
 use spin::Once;
 
-/// How many of the things that it has told the host a process knows that it need not tell again.
+/// How many of the things that it has told or asked the host a process keeps, not to repeat them.
 const REMEMBERED: usize = 1000;
 const LONGEST_ADDRESS: usize = 128;
 
@@ -38,6 +41,8 @@ pub struct Policy {
     told: Mutex<BTreeSet<(u64, Incident)>>,
     /// The host's, as it last was, which is enough for a guess.
     working_directory: Mutex<Option<Vec<u8>>>,
+    /// Where the host has said that its paths of trusted files lead.
+    trusted_paths: Mutex<BTreeMap<Vec<u8>, Found>>,
 }
 
 /// A thread's view of a policy that is in force.
@@ -67,6 +72,7 @@ impl Policy {
             evidence: Once::new(),
             told: Mutex::default(),
             working_directory: Mutex::default(),
+            trusted_paths: Mutex::default(),
         }
     }
 

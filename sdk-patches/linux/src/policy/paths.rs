@@ -3,7 +3,7 @@
 //! In a plain run only the host knows where a path leads. So the runtime asks, or guesses that
 //! there is no link, and has the call made only if the path still leads to what it has judged.
 
-use super::{Enforcer, Policy};
+use super::{Enforcer, Policy, REMEMBERED};
 use crate::procfs::redirect::{self, AtLink};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
@@ -126,6 +126,23 @@ impl Policy {
         Ok(Some(names.inside.path).filter(|path| !path.starts_with(b"/proc/self/fd/")))
     }
 
+    /// The file's bytes are fixed, and the host judges the path again whenever it opens it.
+    fn trusted_path(
+        &self,
+        on_host: Vec<u8>,
+        ask: impl FnOnce(&[u8]) -> Result<Found, Errno>,
+    ) -> Result<Found, Errno> {
+        if let Some(found) = self.trusted_paths.lock(self.host).get(&on_host) {
+            return Ok(found.clone());
+        }
+        let (found, mut known) = (ask(&on_host)?, self.trusted_paths.lock(self.host));
+        if known.len() >= REMEMBERED {
+            known.clear();
+        }
+        known.insert(on_host, found.clone());
+        Ok(found)
+    }
+
     fn working_directory(&self) -> Option<Vec<u8>> {
         let known = self.working_directory.lock(self.host).clone();
         known.or_else(|| {
@@ -146,9 +163,13 @@ impl Enforcer<'_> {
         let is_directory = matches!(path.node, Node::Directory { .. });
         let inside = Found { path: path.name().into(), exists, is_directory };
         let mut names = Names { inside, on_host: None };
-        let real_path = |on_host: Vec<u8>| {
-            HostPath { directory: AT_FDCWD, path: &on_host, follows: path.is_root() }
+        let ask = |on_host: &[u8]| {
+            HostPath { directory: AT_FDCWD, path: on_host, follows: path.is_root() }
                 .real_path(self.task.host)
+        };
+        let real_path = |on_host: Vec<u8>| match path.node {
+            Node::File(_) => self.policy.trusted_path(on_host, ask),
+            _ => ask(&on_host),
         };
         let (cx, is_in_volume) =
             (&self.task.caller(), path.mount().is_some_and(Mount::is_encrypted));

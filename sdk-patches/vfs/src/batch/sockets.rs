@@ -128,8 +128,6 @@ impl Sockets {
 /// For what has come with a wait on `epoll`. That is -1 after a read, which is still using `read_from`.
 pub fn accept(cx: &Caller, epoll: i32, read_from: Option<i32>, read_ahead: Vec<u8>) {
     let host = cx.host;
-    // There, another process could tell of a send at any time.
-    let may_miss_news = !read_ahead.is_empty() && cx.memory.space.lock().has_public_mappings();
     let table = cx.table();
     let state = &mut *cx.files.batches.lock(host);
     state.sockets.rounds.remove(&epoll);
@@ -154,7 +152,7 @@ pub fn accept(cx: &Caller, epoll: i32, read_from: Option<i32>, read_ahead: Vec<u
         let Some(socket) = socket.filter(|it| it.is_private) else { continue };
         let is_current = socket.users == u32::from(read_from == Some(fd))
             && socket.used_at.max(sockets.dropped_at) <= header.clock;
-        let (round, is_drained) = ((epoll, clock), is_drained != 0 && !may_miss_news);
+        let (round, is_drained) = ((epoll, clock), is_drained != 0);
         let view = View { round, unread, is_drained, empty_reads: 0, room, sends: 0 };
         // The bytes of a socket that the enclave encrypts never come this way.
         socket.view = (is_current && table.class(fd) == Some(Class::Host)).then_some(view);
