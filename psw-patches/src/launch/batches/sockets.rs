@@ -18,7 +18,7 @@ const MOST_SOCKETS: usize = 4096;
 
 /// After so many peeks in a row that the program has not used, only one event in so many gets one.
 const WASTED_PEEKS: u32 = 4;
-const RETRY_INTERVAL: u32 = 64;
+const RETRY_INTERVAL: u32 = 16;
 
 const EVENT_SIZE: usize = 12;
 const TCP_ULP: i32 = 31;
@@ -170,7 +170,12 @@ impl Sockets {
                 found.extend(all);
             }
         }
-        found.into_iter().take(MOST_SOCKETS).map(|fd| self.report(fd)).collect()
+        found.truncate(MOST_SOCKETS);
+        for fd in &found {
+            let socket = self.socket(*fd);
+            socket.unused_peeks = socket.unused_peeks.wrapping_add(1);
+        }
+        found.into_iter().map(|fd| self.report(fd)).collect()
     }
 
     pub fn report(&mut self, fd: i32) -> Reported {
@@ -178,7 +183,6 @@ impl Sockets {
             self.socket(fd).fitness = self.examine(fd);
         }
         let socket = self.socket(fd);
-        socket.unused_peeks = socket.unused_peeks.wrapping_add(1);
         let peeks = socket.unused_peeks <= WASTED_PEEKS
             || socket.unused_peeks.is_multiple_of(RETRY_INTERVAL);
         let room = if let Fitness::Fit(room) = socket.fitness { Some(room) } else { None };
