@@ -28,11 +28,12 @@ pub const GROUPS: [(&str, &str); 9] = [
     ("@network", "socket socketpair connect bind listen accept accept4 sendto sendmsg sendmmsg \
         recvfrom recvmsg recvmmsg shutdown getsockname getpeername getsockopt setsockopt"),
     ("@memory", "brk mmap munmap mremap mprotect madvise msync mincore mlock mlock2 munlock \
-        mlockall munlockall membarrier process_madvise process_vm_readv process_vm_writev"),
+        mlockall munlockall membarrier process_madvise process_vm_readv process_vm_writev mseal \
+        mbind set_mempolicy get_mempolicy move_pages"),
     ("@process", "clone fork vfork execve execveat wait4 waitid setsid setpgid kill tkill tgkill \
         rt_sigqueueinfo rt_tgsigqueueinfo pidfd_open pidfd_getfd pidfd_send_signal kcmp \
         process_mrelease setpriority ioprio_set sched_setaffinity sched_setattr sched_setparam \
-        sched_setscheduler setrlimit prctl personality"),
+        sched_setscheduler setrlimit prctl personality seccomp"),
     ("@basic", "arch_prctl set_tid_address set_robust_list get_robust_list futex futex_wait \
         futex_waitv futex_wake futex_requeue getrandom getrlimit prlimit64 getrusage times sysinfo \
         uname getpid getppid gettid getpgid getpgrp getsid getuid geteuid getresuid getgid getegid \
@@ -49,7 +50,7 @@ pub const GROUPS: [(&str, &str); 9] = [
     ("@system", "mount umount2 chroot pivot_root unshare setns swapon swapoff acct syslog vhangup \
         sethostname setdomainname settimeofday clock_settime adjtimex clock_adjtime setuid setreuid \
         setresuid setfsuid setgid setregid setresgid setfsgid setgroups capset name_to_handle_at \
-        statmount listmount"),
+        statmount listmount ustat sysfs"),
 ];
 
 /// A rule that restricts the first of these also holds for the others, which do the same.

@@ -132,9 +132,11 @@ pub const FLOCK: Layout = Layout { prepare: |b| clear(b, &[(4, 8), (24, 32)]), .
 pub const OFD_FLOCK: Layout = Layout {
     prepare: |b| clear(b, &[(4, 8), (28, 32)]),
     possible: |b| u32::from(field::<u16>(b, 0)) <= linux::F_UNLCK,
+    role: Role::Lock,
     fields: &[("l_type", 0, 2), ("l_start", 8, 8), ("l_len", 16, 8)],
     ..plain("flock", size_of::<linux::flock>())
 };
+pub const USTAT: Layout = plain("ustat", 32);
 pub const OWNER: Layout = plain("f_owner_ex", size_of::<linux::f_owner_ex>());
 
 pub const TERMIOS: Layout = plain("termios", size_of::<linux::termios>());

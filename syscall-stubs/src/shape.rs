@@ -143,6 +143,8 @@ pub enum Role {
     Data,
     StartsWithFd,
     FreshFds,
+    /// A `struct flock`.
+    Lock,
 }
 
 /// An array whose count is another argument.

@@ -74,6 +74,7 @@ const PRIVATE_NOTE: &str = "with private shared memory, it is answered inside";
 const IPC_NOTE: &str = "a signed image needs `host_ipc` in its manifest";
 const KEY_NOTE: &str = "the host's kernel holds the keys, in the clear";
 const OWN_PROCESS: &str = "on the caller's own process; another gets EPERM";
+const ONE_NODE: &str = "there is one node";
 const RING: &str = "requests in the ring would bypass every check";
 const KEYS: &str = "Ratel keeps the protection keys for itself";
 const SEGMENTS: &str = "an enclave cannot load segments of its own";
@@ -334,10 +335,10 @@ syscalls! {
             .note("the figures include Ratel's own work");
         157 prctl(Named(&PRCTL)) => Zero, OwnThread.shaped_by(variants::prctl)
             .note("options that would break the enclave or its host (such as PR_SET_MM, \
-                PR_SET_TSC, PR_SET_SECCOMP, PR_SET_SYSCALL_USER_DISPATCH), PR_SET_VMA and \
+                PR_SET_TSC, PR_SET_SYSCALL_USER_DISPATCH), PR_SET_VMA and \
                 unknown ones get EINVAL");
         135 personality(FLAGS) => ID, OwnThread [EINVAL].shaped_by(variants::personality)
-            .note("only PER_LINUX32, UNAME26 and ADDR_NO_RANDOMIZE can be set");
+            .note("READ_IMPLIES_EXEC gets EINVAL, and no flag changes where mappings go");
         272 unshare(Hex) => Zero, OwnThread;
         308 setns(Fd, FLAGS) => Zero, OwnThread;
         24 sched_yield() => Zero, OwnThread [];
@@ -396,6 +397,7 @@ syscalls! {
 
         // The machine
         99 sysinfo(Out(&SYSINFO)) => Zero, Anywhere [EINVAL];
+        136 ustat(Uint, Out(&USTAT)) => Zero, OwnThread;
         103 syslog(Int, Unused, Int) => NUMBER, OwnThread.shaped_by(variants::syslog);
         170 sethostname(sends(1, 64), Int) => Zero, OwnThread [EINVAL];
         171 setdomainname(sends(1, 64), Int) => Zero, OwnThread [EINVAL];
@@ -417,7 +419,8 @@ syscalls! {
     emulated {
         // Memory
         9 mmap(Hex, Size, Named(&PROT), Named(&MAP), Int, Hex) => Address, AddressSpace
-            .note("no huge pages; public memory is never executable, nor fixed inside the enclave");
+            .note("there are no huge pages; code cannot replace a public mapping, nor can private \
+                memory in a signed image");
         11 munmap(Hex, Size) => Zero, AddressSpace;
         10 mprotect(Hex, Size, Named(&PROT)) => Zero, AddressSpace;
         25 mremap(Hex, Size, Size, Named(&REMAP), Hex) => Address, AddressSpace
@@ -433,6 +436,12 @@ syscalls! {
         151 mlockall(FLAGS) => Zero, AddressSpace
             .note("pages still come in on first touch; SGX never swaps them out in the clear");
         152 munlockall() => Zero, AddressSpace;
+        462 mseal(Hex, Size, FLAGS) => Zero, AddressSpace;
+        237 mbind(Hex, Size, Int, Hex, Size, FLAGS) => Zero, AddressSpace.note(ONE_NODE);
+        238 set_mempolicy(Int, Hex, Size) => Zero, AddressSpace
+            .note("there is one node, and all threads have one policy");
+        239 get_mempolicy(Hex, Hex, Size, Hex, FLAGS) => Zero, AddressSpace.note(ONE_NODE);
+        279 move_pages(Int, Size, Hex, Hex, Hex, FLAGS) => Zero, AddressSpace.note(OWN_PROCESS);
         30 shmat(Int, Hex, FLAGS) => Address, AddressSpace
             .note("the segment is never executable");
         67 shmdt(Hex) => Zero, AddressSpace;
@@ -513,6 +522,9 @@ syscalls! {
             .note("the hard RLIMIT_NOFILE cannot rise above what it was at the start");
         302 prlimit64(Int, Named(&RESOURCE), In(&RLIMIT), Out(&RLIMIT)) => Zero, OwnThread [ESRCH]
             .assisted();
+        317 seccomp(Uint, FLAGS, Hex) => NUMBER, OwnThread
+            .note("a filter cannot have a listener, and one that kills a thread kills its process");
+        139 sysfs(Int, Hex, Hex) => NUMBER, Anywhere;
         436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted();
     }
 
@@ -530,16 +542,11 @@ syscalls! {
         323 userfaultfd() => ENOSYS(OTHER_MEMORY);
         216 remap_file_pages() => ENOSYS(OTHER_MEMORY);
         447 memfd_secret() => ENOSYS("its pages would lie outside the enclave");
-        462 mseal() => ENOSYS("Ratel's memory map has no seals");
         453 map_shadow_stack() => ENOSYS("translated code does not use the shadow stack");
         329 pkey_mprotect() => ENOSYS(KEYS);
         330 pkey_alloc() => ENOSPC(KEYS);
         331 pkey_free() => EINVAL(KEYS);
-        237 mbind() => ENOSYS(NUMA);
-        238 set_mempolicy() => ENOSYS(NUMA);
-        239 get_mempolicy() => ENOSYS(NUMA).routine();
         256 migrate_pages() => ENOSYS(NUMA);
-        279 move_pages() => ENOSYS(NUMA);
         450 set_mempolicy_home_node() => ENOSYS(NUMA);
         154 modify_ldt() => ENOSYS(SEGMENTS);
         205 set_thread_area() => ENOSYS(SEGMENTS);
@@ -547,7 +554,6 @@ syscalls! {
         172 iopl() => EPERM(PORTS);
         173 ioperm() => EPERM(PORTS);
 
-        317 seccomp() => ENOSYS("the filter would see the host runtime's calls, not the program's");
         444 landlock_create_ruleset() => ENOSYS(LANDLOCK);
         445 landlock_add_rule() => ENOSYS(LANDLOCK);
         446 landlock_restrict_self() => ENOSYS(LANDLOCK);
@@ -577,8 +583,6 @@ syscalls! {
         246 kexec_load() => EPERM(KERNEL);
         320 kexec_file_load() => EPERM(KERNEL);
 
-        136 ustat() => ENOSYS(OBSOLETE);
-        139 sysfs() => ENOSYS(OBSOLETE);
         212 lookup_dcookie() => ENOSYS(OBSOLETE);
         134 uselib() => ENOSYS(ABSENT);
         156 _sysctl() => ENOSYS(ABSENT);

@@ -180,10 +180,10 @@ pub fn waitid(base: Signature, args: &[u64; 6]) -> Refined {
 
 pub fn personality(base: Signature, args: &[u64; 6]) -> Refined {
     const QUERY: u32 = u32::MAX;
-    // PER_LINUX32, UNAME26 and ADDR_NO_RANDOMIZE. Others change how the host maps memory.
-    const HARMLESS: u32 = 0x8 | 0x2_0000 | 0x4_0000;
+    // It would change how the host maps memory. The others wait for an `execve` of the host's.
+    const READ_IMPLIES_EXEC: u32 = 0x40_0000;
     match args[0] as u32 {
-        persona if persona == QUERY || persona & !HARMLESS == 0 => Ok(base),
+        persona if persona == QUERY || persona & READ_IMPLIES_EXEC == 0 => Ok(base),
         persona => unknown(Errno::EINVAL, persona),
     }
 }

@@ -54,7 +54,7 @@ impl Model {
         let keys = attribute::PROVISIONKEY | attribute::EINITTOKENKEY;
         Ok(Self {
             sgx2,
-            max_enclave_size: if sgx2 { 1 << 40 } else { 1 << 35 },
+            max_enclave_size: if sgx2 { 1 << 45 } else { 1 << 35 },
             xfrm: xcr0() & (xsave::REGISTERS | pkru),
             attributes: attribute::DEBUG | attribute::MODE64BIT | keys | aex_notify,
             miscselect: if sgx2 { MISC_EXINFO } else { 0 },

@@ -17,12 +17,10 @@ const USER_SPACE_END: u64 = (1 << 47) - 4096;
 
 /// Returns whether DynamoRIO goes on with the call. If not, [`after`] does not run.
 pub fn before(thread: Thread, number: u32) -> bool {
-    let mut call = ProgramCall { number: number.into(), args: thread.call_args(), result: 0 };
+    let mut call =
+        ProgramCall { number: number.into(), args: thread.call_args(), pc: thread.pc(), result: 0 };
     let verdict = gate::announce(&mut call);
     let wants_result = verdict & verdict::WANTS_RESULT != 0;
-    if verdict & verdict::WANTS_PC != 0 {
-        gate::report_pc(thread.pc());
-    }
 
     let answer = if verdict & verdict::ANSWERED != 0 {
         Some(call.result)

@@ -69,11 +69,6 @@ pub fn announce(program_call: &mut ProgramCall) -> u64 {
     unsafe { call(gate::PROGRAM_CALL, &[&raw mut *program_call as u64]) }
 }
 
-pub fn report_pc(pc: u64) {
-    // SAFETY: the call takes no pointer.
-    unsafe { call(gate::PROGRAM_PC, &[pc]) };
-}
-
 pub fn report_result(result: i64) {
     // SAFETY: the call takes no pointer.
     unsafe { call(gate::PROGRAM_RESULT, &[result as u64]) };

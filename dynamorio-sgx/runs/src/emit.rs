@@ -2,7 +2,7 @@
 
 use crate::code::{JUMP, R11, RCX, SHORT_JUMP, STUB_SIZE, fits_32_bits, slot};
 use crate::links::SPECIAL;
-use crate::outline::{Bounds, Item, MOST_ITEMS, Outline, SOURCE_SIZE};
+use crate::outline::{Bounds, Item, LINE, MOST_ITEMS, Outline, SOURCE_SIZE};
 use crate::steps::Kind as Step;
 use crate::{Cache, Outcome, PAGE_SIZE, System, operand};
 use ratel_abi::isolation::{Action, Plan};
@@ -132,8 +132,9 @@ impl<S: System> Cache<S> {
         self.reserve(items.len(), is_open)?;
         let (starts, bounds, forward) = ([0; _], [0; _], [(0, false, 0); _]);
         let draft = &mut Draft { request, outline, starts, bounds, forward, forward_count: 0 };
+        let loops = if is_open { outline.small_loops(request.source) } else { [0; _] };
         for (index, item) in items[..items.len() - 1].iter().enumerate() {
-            let added = if is_open { 0 } else { SHORT_REACH };
+            let added = if is_open { loops[index + 1].into() } else { SHORT_REACH };
             draft.bounds[index + 1] = draft.bounds[index] + most_code(item) + added;
         }
 
@@ -144,6 +145,11 @@ impl<S: System> Cache<S> {
                 let gap = (usize::from(item.offset) - offset).min(u8::MAX.into());
                 self.steps.put_step(Step::Gap, 0, gap);
                 offset += gap;
+            }
+            // A small loop can take nearly twice as long if it lies across two lines.
+            let room = (LINE - self.code.end() % LINE) as usize;
+            if room < loops[index].into() {
+                self.step(Step::Simple, 0, |cache| cache.code.put_nops(room));
             }
             draft.starts[index] = self.code.len() as u32;
             let mut is_dropped = false;

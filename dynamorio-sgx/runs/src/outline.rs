@@ -14,6 +14,10 @@ pub const SOURCE_SIZE: usize = WINDOW + 32;
 pub const MOST_ITEMS: usize = 250;
 /// Most code that a longer branch leads to is never run.
 const NEAR: usize = 128;
+/// Of the processor's cache.
+pub const LINE: u64 = 64;
+/// With the padding that aligns its displacement.
+const LONG_BRANCH: u16 = 9;
 
 #[derive(Clone, Copy)]
 pub struct Bounds {
@@ -134,6 +138,25 @@ impl Outline {
             }
         }
         self.items[0].starts_stretch = true;
+    }
+
+    /// By item: the size of the code of a loop that starts there, has no other branch and fits a
+    /// [`LINE`], or else 0.
+    pub fn small_loops(&self, source: &[u8]) -> [u8; MOST_ITEMS] {
+        let (mut sizes, mut first_copy) = ([0; MOST_ITEMS], 0);
+        for (index, item) in self.items().iter().enumerate() {
+            if item.skimmed.kind == Kind::Plain && !item.runs_off {
+                continue;
+            }
+            if let Some(head) =
+                self.target_of(item, source).filter(|it| (first_copy..index).contains(it))
+            {
+                let size = item.offset - self.items[head].offset + LONG_BRANCH;
+                sizes[head] = if u64::from(size) <= LINE { size as u8 } else { 0 };
+            }
+            first_copy = index + 1;
+        }
+        sizes
     }
 
     /// The item that a branch leads to.

@@ -12,7 +12,7 @@ pub struct EnclaveOptions {
     /// 2 adds memory on demand; 1 adds all of it before the start [default: 2]
     #[arg(long, value_name = "VERSION", value_parser = sgx_version())]
     pub sgx: Option<SgxVersion>,
-    /// The enclave's size, a power of two [default: the CPU's limit up to 1T; 1G with --sgx 1]
+    /// The enclave's size, a power of two [default: the CPU's limit up to 32T; 1G with --sgx 1]
     #[arg(long)]
     pub size: Option<Size>,
     /// The thread control structures to start with [default: 1; 16 with --sgx 1]

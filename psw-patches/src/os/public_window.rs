@@ -4,7 +4,7 @@
 use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
-use ratel_abi::ocall::{AttachPublic, PublicFutex};
+use ratel_abi::ocall::{AttachPublic, MapPublic, PublicFutex};
 use ratel_driver::Confinement;
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
@@ -54,8 +54,8 @@ impl PublicWindow {
     /// Anonymous if `fd` is negative.
     pub fn map(&self, start: u64, size: u64, prot: u64, fd: RawFd, offset: u64) -> io::Result<()> {
         self.holds(start, size)?;
-        let (flags, prot) =
-            (MAP_SHARED | if fd < 0 { MAP_ANONYMOUS } else { 0 }, Self::rights(prot));
+        let kind = if prot & MapPublic::PRIVATE == 0 { MAP_SHARED } else { MAP_PRIVATE };
+        let (flags, prot) = (kind | if fd < 0 { MAP_ANONYMOUS } else { 0 }, Self::rights(prot));
         // SAFETY: the kernel picks the first address, and the second is in the window.
         unsafe { self.move_in(mmap(0, size, prot, flags, fd, offset)?, start, size, prot) }
     }
@@ -129,10 +129,11 @@ impl PublicWindow {
         }
     }
 
-    pub fn punch(&self, start: u64, size: u64) -> io::Result<()> {
+    pub fn punch(&self, start: u64, size: u64, is_private: bool) -> io::Result<()> {
         self.holds(start, size)?;
         // SAFETY: the range is in the window.
-        check(unsafe { libc::madvise(start as _, size as usize, libc::MADV_REMOVE) }).map(drop)
+        let advise = |advice| check(unsafe { libc::madvise(start as _, size as usize, advice) });
+        advise(if is_private { libc::MADV_DONTNEED } else { libc::MADV_REMOVE }).map(drop)
     }
 
     /// Gives a byte for each page from `start` on, which says whether it is in memory.

@@ -16,6 +16,8 @@ pub struct View {
     address: u64,
     offset: u64,
     size: u64,
+    /// The device and the inode, if the mapping is shared.
+    shared_file: Option<(u64, u64)>,
     /// A write-back that failed, for the next `sync` to report.
     lost_write: Option<io::Error>,
 }
@@ -29,7 +31,9 @@ impl View {
         };
         // SAFETY: the kernel picks the address.
         let address = unsafe { mmap(0, size, PROT_READ | checked, flags, fd, offset) }?;
-        let view = Self { address, offset, size, lost_write: None };
+        let shared_file = shared.then(|| super::call::identify(fd).ok()).flatten();
+        let shared_file = shared_file.map(|(device, inode, _)| (device, inode));
+        let view = Self { address, offset, size, shared_file, lost_write: None };
         // SAFETY: the mapping is the view's own. Writing is refused if the file is read-only, and
         // the enclave then never asks for it.
         unsafe {
@@ -41,6 +45,13 @@ impl View {
             }
         }
         Ok(view)
+    }
+
+    /// Whether this shares all the bytes that the other does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.shared_file.is_some_and(|file| other.shared_file == Some(file))
+            && self.offset <= other.offset
+            && other.offset + other.size <= self.offset + self.size
     }
 
     pub fn read(&mut self, offset: u64, into: &mut [u8]) -> io::Result<u64> {

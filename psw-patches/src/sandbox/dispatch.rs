@@ -25,6 +25,10 @@ impl Sandbox {
             (Op::CloseOnExec, Some(guard), _) => {
                 cx.call(|cx, request| exec::close_on_exec_with(cx, request, |fd| guard.close(fd)))
             }
+            // A child's jail would get the broker's pages, which lack this one's writes.
+            (Op::MapPublic, _, Some(_)) if cx.request::<MapPublic>().prot > MapPublic::PRIVATE => {
+                errno(libc::ENOMEM)
+            }
             (Op::MapPublic, _, Some(_)) => cx.call(|cx, request| {
                 public_memory::map_with(cx, request, |map| {
                     jail::map_for_both(self.host.hidden, request.fd, request.size, map)

@@ -103,6 +103,7 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::AttachPublic => cx.call(public_memory::attach),
         Op::PublicFutex => cx.call(public_memory::futex),
         Op::PunchPublic => cx.call(public_memory::punch),
+        Op::DiscardPublic => cx.call(public_memory::discard),
         Op::ProbePublic => cx.call(public_memory::probe),
 
         Op::OpenView => cx.call(views::open),

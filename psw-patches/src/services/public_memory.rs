@@ -2,7 +2,7 @@
 
 use super::{Context, Host, views};
 use crate::os::call::{self, Outcome};
-use ratel_abi::ocall::{AttachPublic, MapPublic, MovePublic, ProbePublic, Protect};
+use ratel_abi::ocall::{AttachPublic, DiscardPublic, MapPublic, MovePublic, ProbePublic, Protect};
 use ratel_abi::ocall::{PublicFutex, PunchPublic, SyncPublic, UnmapPublic};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
@@ -50,7 +50,11 @@ pub fn futex(cx: &mut Context, request: PublicFutex) -> io::Result<Outcome> {
 }
 
 pub fn punch(cx: &mut Context, PunchPublic { start, size }: PunchPublic) -> io::Result<()> {
-    cx.host.window.punch(start, size)
+    cx.host.window.punch(start, size, false)
+}
+
+pub fn discard(cx: &mut Context, DiscardPublic { start, size }: DiscardPublic) -> io::Result<()> {
+    cx.host.window.punch(start, size, true)
 }
 
 pub fn probe(cx: &mut Context, ProbePublic { start, size }: ProbePublic) -> io::Result<()> {

@@ -50,7 +50,8 @@ impl Table {
 pub fn open(cx: &mut Context, request: OpenView) -> io::Result<u64> {
     let OpenView { fd, offset, size, prot, is_shared } = request;
     let view = View::open(fd, offset, size, prot as i32, is_shared)?;
-    if is_shared {
+    // The search is slow, and a compiler makes a mapping for each of its writes.
+    if is_shared && !cx.host.views.lock().values().any(|older| older.covers(&view)) {
         check_unshared(cx.host.hidden, fd, offset..offset.saturating_add(size))?;
     }
     describe(cx, fd)?;

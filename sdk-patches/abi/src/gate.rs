@@ -81,9 +81,6 @@ pub const HAS_TIMESTAMP: u64 = BASE + 16;
 pub const COUNTS_INSTRUCTIONS: u64 = BASE + 17;
 pub const INSTRUCTIONS_OFFSET: u64 = 64;
 
-/// `(pc)`: where the program makes the call last announced.
-pub const PROGRAM_PC: u64 = BASE + 18;
-
 /// `(address, out: *mut [u64; 3])`: the start, end and `PROT_` bits of the mapping there, or the
 /// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can
 /// tell.
@@ -124,6 +121,7 @@ pub const STOP_REQUEST: u64 = 23;
 pub struct ProgramCall {
     pub number: u64,
     pub args: [u64; 6],
+    pub pc: u64,
     pub result: i64,
 }
 
@@ -132,6 +130,4 @@ pub mod verdict {
     pub const ANSWERED: u64 = 1;
     /// The runtime wants [`super::PROGRAM_RESULT`], whoever answers the call.
     pub const WANTS_RESULT: u64 = 2;
-    /// It wants [`super::PROGRAM_PC`] first.
-    pub const WANTS_PC: u64 = 4;
 }

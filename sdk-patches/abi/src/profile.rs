@@ -13,6 +13,8 @@ pub mod note {
     pub const PHASE: u64 = 2;
     /// `(number)`: the process makes this call for the first time.
     pub const FIRST_USE: u64 = 3;
+    /// `(bytes)`: the program's mappings have grown to this size.
+    pub const ADDRESS_SPACE: u64 = 4;
 }
 
 /// How to get from an address in the program to its caller.

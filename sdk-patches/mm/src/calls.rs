@@ -24,7 +24,7 @@ pub fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, E
 }
 
 /// ENOMEM unless all of `range` is mapped, and the caller's.
-fn check_mapped(caller: UserMemory, range: &Range<u64>) -> Result<(), Errno> {
+pub fn check_mapped(caller: UserMemory, range: &Range<u64>) -> Result<(), Errno> {
     let memory = caller.space.lock();
     let is_own = memory.zone_of(range) == Some(caller.zone_at(range.start));
     if range.is_empty() || is_own && memory.is_mapped(range) { Ok(()) } else { Err(Errno::ENOMEM) }
@@ -55,7 +55,8 @@ pub fn mprotect(caller: UserMemory, address: u64, length: u64, prot: u64) -> Sys
         return Ok(0);
     }
     if grows_down {
-        range.start = memory.region(address).ok_or(Errno::ENOMEM)?.0.start;
+        let (whole, region) = memory.region(address).ok_or(Errno::ENOMEM)?;
+        range.start = is_stack(region).then_some(whole.start).ok_or(Errno::EINVAL)?;
     }
     if memory.zone_of(&range) != Some(caller.zone_at(address)) {
         return Err(Errno::ENOMEM.into());
@@ -103,7 +104,22 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
         |access| caller.space.lock().populate(range.clone(), access).map_err(|_| Errno::EFAULT);
     let mapped = check_mapped(caller, &range);
     let mark = |mark, on| mapped.and_then(|()| caller.space.lock().mark(range.clone(), mark, on));
+    let is_unalterable = || {
+        let memory = caller.space.lock();
+        memory.has_mark(&range, Marks::SEALED)
+            && memory.is_anonymous(&range)
+            && memory.accessible(&range, Access::Write) < size(&range)
+    };
+    let is_locked = || caller.space.lock().has_mark(&range, Marks::LOCKED);
     match advice as u32 {
+        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_DONTFORK | MADV_WIPEONFORK
+            if is_unalterable() =>
+        {
+            return Err(Errno::EPERM.into());
+        }
+        MADV_DONTNEED | MADV_FREE | MADV_REMOVE | MADV_COLD | MADV_PAGEOUT if is_locked() => {
+            return Err(Errno::EINVAL.into());
+        }
         MADV_FREE if !caller.space.lock().is_anonymous(&range) => return Err(Errno::EINVAL.into()),
         MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE
             if !touches_system(caller.host(), address, length) =>
@@ -184,7 +200,7 @@ pub fn msync(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysRe
     }
     let range = pages(address, length, Errno::ENOMEM)?;
     check_mapped(caller, &range)?;
-    if flags & MS_INVALIDATE != 0 && caller.space.lock().has_locked(&range) {
+    if flags & MS_INVALIDATE != 0 && caller.space.lock().has_mark(&range, Marks::LOCKED) {
         return Err(Errno::EBUSY.into());
     }
     caller.space.lock().sync(range.clone(), waits, flags & MS_INVALIDATE != 0)?;
@@ -235,6 +251,41 @@ fn residency(caller: UserMemory, range: Range<u64>) -> Result<Vec<u8>, Errno> {
         *is_in = *is_in & 1 | u8::from(memory.is_current(page));
     }
     Ok(resident)
+}
+
+/// Whether `mseal` forbids a change to any of these pages.
+pub fn is_sealed(caller: UserMemory, address: u64, length: u64) -> bool {
+    let range = pages(address, length, Errno::EINVAL);
+    range.is_ok_and(|range| caller.space.lock().has_mark(&range, Marks::SEALED))
+}
+
+pub fn mseal(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysResult {
+    let overflows = page_ceil(length).and_then(|size| address.checked_add(size)).is_none();
+    if flags != 0 || overflows {
+        return Err(Errno::EINVAL.into());
+    }
+    let range = pages(address, length, Errno::ENOMEM)?;
+    check_mapped(caller, &range)?;
+    Ok(caller.space.lock().mark(range, Marks::SEALED, true).map(|()| 0)?)
+}
+
+/// Pages still come in at their first touch.
+pub fn mlockall(caller: UserMemory, flags: u32) -> SysResult {
+    if flags & !MCL_ONFAULT == 0 || flags & !(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) != 0 {
+        return Err(Errno::EINVAL.into());
+    }
+    let mut memory = caller.space.lock();
+    memory.locks_future = flags & MCL_FUTURE != 0;
+    if flags & MCL_CURRENT != 0 {
+        memory.set_locked(0..u64::MAX, true);
+    }
+    Ok(0)
+}
+
+pub fn munlockall(caller: UserMemory) {
+    let mut memory = caller.space.lock();
+    memory.locks_future = false;
+    memory.set_locked(0..u64::MAX, false);
 }
 
 /// What a call does to the lock on its pages.

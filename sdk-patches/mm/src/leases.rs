@@ -43,8 +43,16 @@ impl AddressSpace {
                 Err((_, Violation::NeedsLease)) => {}
                 Err((_, violation)) => return Err(violation),
             }
+            let Some(file) = locked.leased_at(range.start).cloned() else {
+                if self.aliases.load(SeqCst) == 0 {
+                    locked.claim(range.start, access)?;
+                } else {
+                    drop(locked);
+                    locked = self.lock_without_aliases();
+                }
+                continue;
+            };
             let wanted = locked.pages_to_lease(&range, access);
-            let file = locked.leased_at(range.start).expect("it needs a lease").clone();
             drop(locked);
             let (mapping, first) =
                 (file.leased().expect("it is leased").id(), file.offset_of(wanted.start));

@@ -24,12 +24,14 @@ pub mod view;
 pub use access::{Owner, RawAccess, ThreadMemory, UserMemory};
 pub use address::{ProgramAddress, TranslatorAddress, UserAddress};
 pub use leases::Alias;
-pub use mmap::{MapRequest, MapSource, mmap};
+pub use mmap::{MapRequest, MapSource, NO_ROOM, mmap};
 
 use alloc::boxed::Box;
 use core::ops::{Deref, DerefMut};
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 use map::{Memory, Pager};
+use ratel_abi::config::flags;
 use ratel_platform::{Guard, Host, Link, Mutex};
 
 pub struct AddressSpace {
@@ -45,6 +47,8 @@ pub struct AddressSpace {
     turns: turns::Turns,
     /// How many [`Alias`]es there are. Meanwhile no page is given up either.
     aliases: AtomicU64,
+    /// As the map has it, for calls that would not lock that.
+    has_shared_copies: AtomicBool,
 }
 
 impl AddressSpace {
@@ -66,15 +70,16 @@ impl AddressSpace {
             held_until: 0.into(),
             turns: Default::default(),
             aliases: 0.into(),
+            has_shared_copies: false.into(),
         }
     }
 
     pub fn lock(&self) -> Locked<'_> {
-        Locked { memory: self.memory.lock(self.host), epoch: &self.epoch, after: AfterUnlock(None) }
+        Locked { memory: self.memory.lock(self.host), space: self, after: AfterUnlock(None) }
     }
 
     pub fn may_have_shared_copies(&self) -> bool {
-        self.lock().may_have_shared_copies()
+        self.has_shared_copies.load(Acquire)
     }
 
     /// On SGX1 the process's own mappings of a file are copies. This comes before a call on the file.
@@ -94,6 +99,13 @@ impl AddressSpace {
     /// For a child that has touched what [`map::Backing::Withheld`] describes.
     pub fn explain_withheld(&self) {
         let (cause, help) = match self.host.is_sgx2() {
+            _ if self.host.has(flags::PUBLIC_SHARED_MEMORY) => {
+                return self.host.log_once(format_args!(
+                    "a child process cannot use its parent's shared mapping, which is executable \
+                     or has a fixed address, and so is a copy\n\
+                     help: on SGX2, use --shared-memory private"
+                ));
+            }
             true => (
                 "of a file of the host's",
                 "put the file in /dev/shm; or show the host this memory",
@@ -113,7 +125,7 @@ impl AddressSpace {
 /// The map, under its lock.
 pub struct Locked<'a> {
     memory: Guard<'a, Memory<dyn Pager>>,
-    epoch: &'a ready::Epoch,
+    space: &'a AddressSpace,
     /// It is dropped after `memory`.
     after: AfterUnlock,
 }
@@ -128,6 +140,7 @@ impl Drop for AfterUnlock {
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
+        self.space.has_shared_copies.store(self.memory.may_have_shared_copies(), Release);
         self.after.0 = self.memory.pager().take_deferred();
     }
 }
@@ -142,7 +155,7 @@ impl Deref for Locked<'_> {
 
 impl DerefMut for Locked<'_> {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        self.epoch.advance();
+        self.space.epoch.advance();
         &mut self.memory
     }
 }

@@ -187,20 +187,15 @@ impl MemoryMapping {
         let (link, (device, number)) = (inode.0.link, inode.key());
         let mut identity = FileIdentity { device, inode: number, path, writable: is_writable };
         // A copy of code that nobody may write through this mapping is as good as a shared one.
-        if inode.is_stored()
-            && (!is_shared || prot.contains(Prot::EXEC) && !prot.contains(Prot::WRITE))
-        {
+        let is_fixed_code = prot.contains(Prot::EXEC)
+            && !prot.contains(Prot::WRITE)
+            && !(is_writable && link.host.is_sgx2());
+        if inode.is_stored() && (!is_shared || is_fixed_code) {
             return Ok(Self::copying(inode, identity.path));
         } else if !is_shared {
             return Ok(Arc::new(Self { identity, inode: inode.snapshot(offsets)?, mapping: None }));
         } else if prot.contains(Prot::WRITE) && !is_writable {
             return Err(Errno::EACCES.into());
-        } else if prot.contains(Prot::EXEC) && link.host.is_sgx2() {
-            // A write through another mapping would leave old translations in use.
-            return Err(Failure::unsupported(
-                Errno::EPERM,
-                "a shared mapping of code that can be changed",
-            ));
         }
         let mapping = link.new_handle();
         let map = |may_write| {
@@ -239,10 +234,6 @@ impl MemoryMapping {
         } else {
             Backing::SharedCopy(Some(file))
         }
-    }
-
-    pub(crate) fn may_execute(&self) -> bool {
-        self.identity.path == ANONYMOUS
     }
 
     fn run_out_of_room(&self) -> ! {

@@ -9,7 +9,7 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
 use ratel_abi::ocall::MapPublic;
-use ratel_platform::SysResult;
+use ratel_platform::{Stat, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure};
 
@@ -30,6 +30,9 @@ const KNOWN_FLAGS: u32 = MAP_TYPE
     | MAP_HUGETLB
     | MAP_HUGE_2MB
     | MAP_HUGE_1GB;
+
+/// How a mapping is reported that the enclave's address space cannot hold.
+pub const NO_ROOM: &str = "a mapping for which the enclave has no room";
 
 /// The part of a file that is to be mapped, and how.
 #[derive(Clone)]
@@ -60,6 +63,28 @@ impl MapSource<'_> {
 
     pub fn refused(errno: Errno) -> Self {
         Self::Inside(Box::new(move |_| Err(errno.into())))
+    }
+}
+
+/// Whether a shared mapping is to be host memory, if its address allows that. Code never is, so that
+/// it cannot change between its check and its use.
+fn is_public(caller: UserMemory, source: &MapSource, prot: Prot, offsets: Range<u64>) -> bool {
+    let (host, space) = (caller.host(), caller.space);
+    match *source {
+        _ if prot.contains(Prot::EXEC) => false,
+        MapSource::Anonymous => host.has(flags::PUBLIC_SHARED_MEMORY),
+        // A copy would lose what the host's own processes write there.
+        MapSource::Host(fd) if host.has(flags::ANY_PUBLIC_MEMORY) => {
+            let may_be_code = prot.is_empty() && host.has(flags::PUBLIC_SHARED_MEMORY);
+            let needs_copy = |file: Stat| {
+                // A compiler reserves room in a nameless file, and makes parts of it executable later.
+                may_be_code && file.links == 0 && host.is_sgx2()
+                    || space.lock().would_alias(file.key(), offsets, true, &(0..0))
+            };
+            !((may_be_code || space.may_have_shared_copies())
+                && host.fstat(fd).is_ok_and(needs_copy))
+        }
+        _ => false,
     }
 }
 
@@ -98,21 +123,26 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         return Err(Errno::EPERM.into());
     }
 
-    let public = shared
-        && match source {
-            MapSource::Inside(_) | MapSource::Memory(_) => false,
-            _ if host.has(flags::PUBLIC_SHARED_MEMORY) => true,
-            // A copy would lose what the host's own processes write there.
-            MapSource::Host(_) => host.has(flags::PUBLIC_PLAIN_FILES) && !prot.contains(Prot::EXEC),
-            _ => false,
-        };
-    let named_zone = caller.zone_at(address);
-    if fixed && public != (named_zone == Zone::Public) {
-        let what = "mmap at a fixed address, across the edge of public memory";
+    let (named_zone, offsets) = (caller.zone_at(address), offset..offset + size);
+    let is_in_window = fixed && named_zone == Zone::Public;
+    let public = match shared {
+        true => (is_in_window || !fixed) && is_public(caller, &source, prot, offsets.clone()),
+        // A reservation keeps no secret.
+        false => {
+            let is_blank = prot.is_empty() && matches!(source, MapSource::Anonymous);
+            let is_hosts = matches!(source, MapSource::Anonymous | MapSource::Host(_));
+            is_in_window
+                && is_hosts
+                && !prot.contains(Prot::EXEC)
+                && (is_blank || !caller.space.lock().has_secrets())
+        }
+    };
+    if is_in_window && !public {
+        let what = "mmap of code or of private memory over a public mapping";
         return Err(Failure::unsupported(Errno::ENOMEM, what));
     }
-    if public && prot.contains(Prot::EXEC) {
-        return Err(Failure::unsupported(Errno::EPERM, "mmap of executable public memory"));
+    if flags & MAP_GROWSDOWN != 0 && (shared || !matches!(source, MapSource::Anonymous)) {
+        return Err(Errno::EINVAL.into());
     }
     let zone = match named_zone {
         _ if public => Zone::Public,
@@ -120,10 +150,12 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         named if address != 0 => named,
         _ => anywhere,
     };
-    let request = MapRequest { offsets: offset..offset + size, prot, is_shared: shared };
+    let request = MapRequest { offsets: offsets.clone(), prot, is_shared: shared };
     let source = match source {
         MapSource::Memory(open) => MapSource::opened(open(request.clone())?),
-        MapSource::Anonymous if shared && !public && host.is_sgx2() => {
+        MapSource::Anonymous
+            if shared && host.is_sgx2() && !host.has(flags::PUBLIC_SHARED_MEMORY) =>
+        {
             MapSource::opened(MemoryMapping::anonymous(caller.space.link, size)?)
         }
         source => source,
@@ -135,13 +167,21 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         _ if flags & MAP_32BIT != 0 => Placement::Below(1 << 31),
         _ => Placement::Near(page_floor(address)),
     };
-    let range = memory.place(Request { zone, placement, size })?;
+    let range = match memory.place(Request { zone, placement, size }) {
+        Err(Errno::ENOMEM)
+            if !fixed && flags & MAP_32BIT == 0 && memory.check_limit(size).is_ok() =>
+        {
+            return Err(Failure::unsupported(Errno::ENOMEM, NO_ROOM));
+        }
+        outcome => outcome?,
+    };
     let at_offset = |file| FileRef::new(file, offset, range.start);
 
     let file = match source {
         MapSource::Anonymous | MapSource::Host(_) if public => {
             let fd = if let MapSource::Host(fd) = source { fd } else { -1 };
-            let request = MapPublic { start: range.start, size, prot: prot.bits(), fd, offset };
+            let prot = prot.bits() | if shared { 0 } else { MapPublic::PRIVATE };
+            let request = MapPublic { start: range.start, size, prot, fd, offset };
             let (_, info) = host.fetch(request)?;
             (fd >= 0).then(|| view::public(host, view::identity(host, info)))
         }
@@ -151,7 +191,11 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
     };
     if let Some(identity) = file.as_ref().filter(|_| !public).map(|file| file.identity()) {
         let key = identity.key();
-        if shared && memory.would_alias(key, offset..offset + size, identity.writable, &range) {
+        let is_public_too = shared && memory.has_public_mapping_of(key, offsets.clone());
+        let is_alias = shared && memory.would_alias(key, offsets, identity.writable, &range);
+        if is_public_too && prot.contains(Prot::WRITE)
+            || (is_public_too || is_alias) && !memory.allow_aliases()
+        {
             let what = "a second shared mapping of the same bytes (try --shared-memory public, or shared_memory = \"public\")";
             return Err(Failure::unsupported(Errno::EBUSY, what));
         }
@@ -166,12 +210,13 @@ pub fn mmap(caller: UserMemory, anywhere: Zone, source: MapSource, args: [u64; 6
         Some(file) => Backing::PrivateCopy(file),
         None => Backing::Zeros(None),
     };
-    let region = Region::new(prot, backing);
+    let mut region = Region::new(prot, backing);
+    let is_locked = flags & MAP_LOCKED != 0 || memory.locks_future && zone != Zone::Translator;
+    region.marks.set(Marks::LOCKED, is_locked);
+    region.marks.set(Marks::GROWS_DOWN, flags & MAP_GROWSDOWN != 0);
+    region.marks.set(Marks::PRIVATE, public && !shared);
     memory.check_data_limit(&range, &region)?;
     memory.map(range.clone(), region);
-    if flags & MAP_LOCKED != 0 {
-        memory.set_locked(range.clone(), true);
-    }
     if flags & (MAP_POPULATE | MAP_LOCKED) != 0 {
         // As on Linux, what cannot be brought in is left to fault.
         let _ = memory.populate(range.clone(), Access::Read);

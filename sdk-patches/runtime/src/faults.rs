@@ -192,6 +192,13 @@ fn touch(task: Task, local: &mut ThreadState, range: Range<u64>, access: Access)
             (address, violation)
         }
         Err(violation) => violation,
+        Ok(())
+            if task.host.is_public(range.start)
+                && local.lease_faults.public_reopenings != memory.public_reopenings() =>
+        {
+            local.lease_faults.public_reopenings = memory.public_reopenings();
+            return Verdict::Resolved;
+        }
         // That memory is the host's anyway, and so is the length of the file behind it.
         Ok(()) if task.host.is_public(range.start) => (range.start, Violation::BeyondFile),
         Ok(()) if was_ready => return Verdict::Unexplained,

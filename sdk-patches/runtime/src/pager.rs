@@ -122,7 +122,7 @@ impl Pager for EnclavePager {
     }
 
     fn retranslate(&mut self, range: Range<u64>) {
-        code_changes::note(current(), range);
+        code_changes::note_for_all(current(), range);
     }
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno> {
@@ -133,6 +133,10 @@ impl Pager for EnclavePager {
 
     fn unmap_public(&mut self, range: Range<u64>) {
         ask_host(self.host, ocall::UnmapPublic { start: range.start, size: size(&range) });
+    }
+
+    fn discard_public(&mut self, range: Range<u64>) {
+        ask_host(self.host, ocall::DiscardPublic { start: range.start, size: size(&range) });
     }
 
     fn move_public(&mut self, from: Range<u64>, to: Range<u64>) -> Result<(), Errno> {

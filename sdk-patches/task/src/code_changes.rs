@@ -2,25 +2,71 @@
 
 use crate::signals::translator::flag_address;
 use crate::{Task, ThreadState, stop_the_world};
+use alloc::collections::BTreeMap;
 use core::ops::Range;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::*;
 use ratel_mm::map::{Zone, page_ceil, page_floor};
+use ratel_platform::Mutex;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
 
-pub fn note(task: Task, range: Range<u64>) {
-    if !task.thread.is_service() {
-        return task.thread.changed_memory.lock(task.host).push(range);
-    }
-    for thread in stop_the_world::others(task) {
-        let mut noted = thread.changed_memory.lock(task.host);
-        if !noted.contains(&range) {
-            noted.push(range.clone());
-        }
+/// Ranges that no thread may run before one has had their translations discarded.
+#[derive(Default)]
+pub(crate) struct StaleCode {
+    is_any: AtomicBool,
+    /// Each under a number of its own, and how many numbers have been given out.
+    ranges: Mutex<(BTreeMap<u64, Range<u64>>, u64)>,
+}
+
+fn stale_code(task: Task) -> &'static StaleCode {
+    &task.kernel.process.fresh.stale_code
+}
+
+/// For the calling thread to see to, as its call ends.
+fn note(task: Task, range: Range<u64>) {
+    task.thread.changed_memory.lock(task.host).push(range);
+}
+
+/// For code that may be about to change through another mapping, or in another process.
+pub fn note_for_all(task: Task, range: Range<u64>) {
+    let StaleCode { is_any, ranges } = stale_code(task);
+    let (ranges, count) = &mut *ranges.lock(task.host);
+    *count += 1;
+    ranges.insert(*count, range);
+    task.thread.host.note_work();
+    if !is_any.swap(true, SeqCst) {
+        // The others look as their calls end.
+        let running = stop_the_world::others(task).filter(|it| !it.at_safepoint.load(SeqCst));
+        running.for_each(|thread| thread.interrupt(task));
     }
 }
 
+pub(crate) fn is_any_stale(task: Task) -> bool {
+    stale_code(task).is_any.load(SeqCst)
+}
+
+/// For `execve`, which starts the translator afresh.
+pub fn forget(task: Task) {
+    let StaleCode { is_any, ranges } = stale_code(task);
+    ranges.lock(task.host).0.clear();
+    is_any.store(false, SeqCst);
+    task.thread.changed_memory.lock(task.host).clear();
+}
+
 pub fn are_noted(task: Task) -> bool {
-    !task.thread.changed_memory.lock(task.host).is_empty()
+    is_any_stale(task) || !task.thread.changed_memory.lock(task.host).is_empty()
+}
+
+/// The caller has dealt with the one that it was given before.
+fn next_stale(task: Task) -> Option<Range<u64>> {
+    let (StaleCode { is_any, ranges }, given) = (stale_code(task), &task.thread.given_stale_code);
+    let (ranges, _) = &mut *ranges.lock(task.host);
+    ranges.remove(&given.load(Relaxed));
+    is_any.store(!ranges.is_empty(), SeqCst);
+    let (number, range) = ranges.first_key_value()?;
+    given.store(*number, Relaxed);
+    Some(range.clone())
 }
 
 /// Has the translator ask for what was noted, once the call is over.
@@ -31,9 +77,14 @@ pub fn announce(task: Task, local: &ThreadState) {
     }
 }
 
+pub(crate) fn is_announced(task: Task, local: &ThreadState) -> bool {
+    flag_address(local).is_some_and(|flag| task.memory().load(flag) == Ok(1u8))
+}
+
 /// [`ratel_abi::gate::CHANGED_MEMORY`]
 pub fn next(task: Task, out: u64) -> Result<u64, Errno> {
-    let Some(range) = task.thread.changed_memory.lock(task.host).pop() else { return Ok(0) };
+    let own = task.thread.changed_memory.lock(task.host).pop();
+    let Some(range) = own.or_else(|| next_stale(task)) else { return Ok(0) };
     task.translator_memory().write_value(out, &[range.start, range.end]).map(|()| 1)
 }
 

@@ -32,6 +32,8 @@ pub struct LeaseFaults {
     /// The pc, the page that is written, and that page's other address.
     aliased: Option<[u64; 3]>,
     step: Option<Step>,
+    /// What the map has said of those at the last fault in public memory.
+    pub public_reopenings: u64,
 }
 
 impl LeaseFaults {
@@ -49,7 +51,7 @@ impl LeaseFaults {
         self.stalls = stalled.map_or(0, |_| self.stalls + 1);
         if let Some((_, other, others_access)) = stalled
             && [access, others_access].contains(&Access::Write)
-            && space.leased_word(other) == space.leased_word(page)
+            && space.lock().is_same_page(other, page)
         {
             self.aliased = Some(if access == Access::Write {
                 [registers.rip, page, other]

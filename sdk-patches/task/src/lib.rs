@@ -19,6 +19,7 @@ pub mod lifecycle;
 pub mod limits;
 mod process;
 mod program;
+pub mod seccomp;
 pub mod service;
 pub mod signals;
 pub mod stop_the_world;

@@ -93,6 +93,7 @@ pub fn clone(task: Task, parent: &ThreadState, memory: UserMemory, args: [u64; 6
     thread.gs_base.store(task.thread.gs_base.load(Relaxed), Relaxed);
     thread.translator_mask.store(task.thread.translator_mask.load(Relaxed), Relaxed);
     signals::add_thread(task, thread);
+    crate::seccomp::inherit(task, thread);
     note_thread(task, tid, true);
     task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst);
     provide_tcs(task);
@@ -174,7 +175,6 @@ pub fn become_first_thread(task: Task) {
     thread.robust_list.store(0, Relaxed);
     service::stop(task);
     task.set_gs_base(0);
-    thread.changed_memory.lock(task.host).clear();
     if thread.tid() != pid {
         note_thread(task, thread.tid(), false);
         task.host.call_unchecked(ocall::BecomeLeader {});

@@ -10,7 +10,7 @@
 //! | [`Transient`] | the default | resets it |
 
 use crate::signals::{self, SigAction};
-use crate::{Program, Task, Thread, clocks, exit_events, futex, limits};
+use crate::{Program, Task, Thread, clocks, code_changes, exit_events, futex, limits};
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
@@ -29,6 +29,8 @@ use serde::{Deserialize, Serialize};
 pub struct Process {
     pid: AtomicI32,
     pub kept: Mutex<Kept>,
+    /// Whether `kept` has any filter, for calls that would not lock that.
+    pub(crate) uses_seccomp: AtomicBool,
     /// A child gets the actions, and `execve` resets those that have a handler.
     pub(crate) signals: Mutex<signals::State>,
     /// A child shares the open files, and `execve` closes the marked descriptors.
@@ -47,6 +49,9 @@ pub struct Kept {
     pub(crate) death_signals: u64,
     /// The size of each set of semaphores, as the program gave it to `semget`.
     pub semaphore_sets: BTreeMap<i32, u64>,
+    /// The mode of `set_mempolicy`.
+    pub memory_policy: u16,
+    pub(crate) seccomp: crate::seccomp::ByThread,
 }
 
 #[derive(Default)]
@@ -88,6 +93,7 @@ pub struct Fresh {
     pub(crate) other_threads: AtomicUsize,
     /// See [`crate::stop_the_world`].
     pub(crate) phase: AtomicU8,
+    pub(crate) stale_code: code_changes::StaleCode,
 }
 
 #[derive(Default)]
@@ -150,8 +156,19 @@ impl Process {
         host: &Host,
         action: impl FnOnce(&[i32]) -> T,
     ) -> (ProcessSnapshot, T) {
-        let Self { pid: _, kept, signals, files, image: _, fresh: _, transient: _ } = self;
-        let (kept, signals) = (kept.lock(host).clone(), signals.lock(host));
+        let Self {
+            pid: _,
+            kept,
+            uses_seccomp: _,
+            signals,
+            files,
+            image: _,
+            fresh: _,
+            transient: _,
+        } = self;
+        let mut kept = kept.lock(host).clone();
+        kept.seccomp.keep_callers(host);
+        let signals = signals.lock(host);
         let (files, outcome) =
             files.snapshot(host, |table| action(&Vec::from_iter(table.numbers())));
         (ProcessSnapshot { kept, signals: signals.inherited(), files }, outcome)
@@ -159,8 +176,9 @@ impl Process {
 
     /// Makes this a new process, whose only thread is the caller. A thread uses one value for all
     /// of its `vfork` children.
-    pub fn begin(&self, task: Task, id: i32, snapshot: ProcessSnapshot) {
-        let Self { pid, kept, signals, files, image: _, fresh, transient: _ } = self;
+    pub fn begin(&self, task: Task, id: i32, mut snapshot: ProcessSnapshot) {
+        let Self { pid, kept, uses_seccomp, signals, files, image: _, fresh, transient: _ } = self;
+        uses_seccomp.store(snapshot.kept.seccomp.give_to(task.thread), Relaxed);
         pid.store(id, Relaxed);
         *kept.lock(task.host) = snapshot.kept;
         *signals.lock(task.host) = signals::State::new(task, snapshot.signals);
@@ -173,7 +191,16 @@ impl Process {
 
     /// For `execve`, once the other threads have ended.
     pub fn reset_image(&self, host: &Host) {
-        let Self { pid: _, kept: _, signals: _, files: _, image, fresh: _, transient } = self;
+        let Self {
+            pid: _,
+            kept: _,
+            uses_seccomp: _,
+            signals: _,
+            files: _,
+            image,
+            fresh: _,
+            transient,
+        } = self;
         let _old = core::mem::take(&mut *image.lock(host));
         let Transient { futexes, clocks, aio_contexts, ending, has_begun_exit } = transient;
         *futexes.lock(host) = Default::default();

@@ -36,7 +36,7 @@ pub struct ThreadState {
     pub clear_tid_address: ProgramAddress,
     /// The program's call that the translator announced, until it has a result.
     pub announced: Option<Call>,
-    /// The program's pc at that call, if an observer wants it.
+    /// The program's pc at that call.
     pub announced_at: u64,
     /// The last call that could wait, and whether it is to start over with no handler in between.
     pub last_call: Option<Call>,
@@ -118,7 +118,8 @@ pub struct Thread {
     pub(crate) must_end: AtomicBool,
     pub(crate) vfork: vfork::VforkState,
     /// See [`crate::code_changes`].
-    pub changed_memory: Mutex<Vec<Range<u64>>>,
+    pub(crate) changed_memory: Mutex<Vec<Range<u64>>>,
+    pub(crate) given_stale_code: AtomicU64,
 }
 
 /// No mask holds SIGKILL, so its bit says that one is saved.

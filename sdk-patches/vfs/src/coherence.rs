@@ -1,11 +1,10 @@
-//! Keeps the process's own calls on a file coherent with its copies of it. With private shared
-//! memory, changed pages go out before a call, and changed bytes come in after it.
+//! Keeps the process's own calls on a file coherent with its copies of it. Changed pages
+//! go out before a call, and changed bytes come in after it.
 
 use crate::{Caller, HostCall};
 use alloc::vec::Vec;
 use core::ops::Range;
 use linux_raw_sys::general::*;
-use ratel_abi::config::flags;
 use ratel_platform::{Host, HostFd, SysResult, syscall};
 use ratel_syscalls::{Call, Guest, row};
 
@@ -59,8 +58,9 @@ pub fn forward(host_call: &mut HostCall, call: &Call) -> SysResult {
 #[inline]
 pub(crate) fn around(cx: &Caller, call: &Call, make: impl FnOnce() -> SysResult) -> SysResult {
     let (host, space) = (cx.host, cx.memory.space);
-    let may_matter = || !host.has(flags::PUBLIC_SHARED_MEMORY) && space.may_have_shared_copies();
-    let Some(effect) = effect(call).filter(|_| may_matter()) else { return make() };
+    let Some(effect) = effect(call).filter(|_| space.may_have_shared_copies()) else {
+        return make();
+    };
     let descriptors = row(call.number).into_iter().flat_map(|row| row.descriptors(call));
     let files: Vec<_> = match effect {
         Effect::ChangesAny => Vec::from([None]),

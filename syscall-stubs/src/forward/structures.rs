@@ -78,6 +78,14 @@ impl<G: Guest> Stage<'_, G> {
         if layout.role == Role::FreshFds {
             bytes.chunks(4).try_for_each(|fd| self.guest.opened(field(fd, 0), None))?;
         }
+        if layout.role == Role::Lock {
+            // The host has not been shown the bytes that Linux leaves as they are.
+            if u32::from(field::<u16>(bytes, 0)) == linux_raw_sys::general::F_UNLCK {
+                return Ok(self.guest.write(slot.address, &bytes[..2])?);
+            }
+            self.guest.write(slot.address + 8, &bytes[8..28])?;
+            return Ok(self.guest.write(slot.address, &bytes[..4])?);
+        }
         Ok(self.guest.write(slot.address, bytes)?)
     }
 

@@ -74,6 +74,8 @@ pub struct History {
     /// What several processes had mapped. An empty path stands for anonymous memory.
     pub shared: Vec<PathBuf>,
     pub attaches_segment: bool,
+    /// The most that a process had mapped, or 0 if none made a large mapping.
+    pub address_space: u64,
     /// The encrypted file at which the run was stopped.
     pub ciphertext: Option<PathBuf>,
 }
@@ -106,7 +108,7 @@ impl History {
             let real = |path: &Path| root.resolve_path(path, false).end;
             match event.kind {
                 Use::ControlJobs => history.controls_jobs = true,
-                Use::HostIpc | Use::BindPort | Use::ConnectPort => {}
+                Use::HostIpc | Use::BindPort | Use::ConnectPort | Use::Reserve => {}
                 Use::AttachSegment => history.attaches_segment = true,
                 Use::Overwrite => history.ciphertext = Some(path),
                 Use::ConnectSocket => _ = connected.insert(real(&path)),
@@ -127,6 +129,7 @@ impl History {
         };
         let ports = |kind| BTreeSet::from_iter(names(kind).filter_map(|port| port.parse().ok()));
         history.host_ipc = names(Use::HostIpc).map(String::from).collect();
+        history.address_space = names(Use::Reserve).flat_map(|it| it.parse()).max().unwrap_or(0);
         history.own_ports = &ports(Use::BindPort) & &ports(Use::ConnectPort);
         history.misses.retain(|path| !history.paths.contains_key(path));
         for (path, usage) in &mut history.paths {

@@ -37,6 +37,8 @@ pub struct Plan<'a> {
     pub environment: BTreeMap<String, String>,
     pub passed: BTreeSet<String>,
     pub choices: EnclaveOptions,
+    /// Nobody has given one, so the watched run gets the largest.
+    pub chooses_size: bool,
     pub ra_tls: Option<PathBuf>,
     // What the options and the earlier manifest have decided.
     pub trusted: Entries,
@@ -114,6 +116,7 @@ impl<'a> Plan<'a> {
             environment,
             passed,
             choices,
+            chooses_size: false,
             ra_tls,
             trusted,
             plain,
@@ -202,6 +205,7 @@ impl<'a> Plan<'a> {
         choices.isolate |= given.isolate;
         choices.aex_notify |= given.aex_notify;
         if choices.size.is_none() && choices.version() == SgxVersion::Two {
+            self.chooses_size = true;
             let backend = options.backend.unwrap_or_else(default_backend);
             let platform = Platform::open(backend, SgxVersion::Two).map_err(Failure::plain)?;
             choices.size = Some(Size(default_size(&platform)));

@@ -20,9 +20,12 @@ use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 
-/// On SGX2.
+/// On SGX2. The enclave and its public window must end below this process's own mappings, which
+/// start far lower under `ulimit -s unlimited`.
 pub fn default_size(platform: &Platform) -> u64 {
-    platform.max_enclave_size.min(TIB)
+    let lowest = [default_size as *const (), libc::getpid as *const ()].map(|it| it.addr() as u64);
+    let room = lowest[0].min(lowest[1]).saturating_sub(TIB).max(2 * TIB);
+    platform.max_enclave_size.min(1 << (room / 2).ilog2())
 }
 
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {

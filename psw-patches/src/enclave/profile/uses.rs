@@ -43,4 +43,6 @@ pub enum Use {
     ConnectPort,
     /// The run has connected to the Unix socket there.
     ConnectSocket,
+    /// In place of the path there is the size of all of a process's mappings.
+    Reserve,
 }

@@ -6,7 +6,7 @@ pub mod symbols;
 pub mod unwinding;
 
 use super::Context;
-use crate::enclave::profile::{Event, State};
+use crate::enclave::profile::{Event, State, Use};
 use crate::os::errno;
 use ratel_abi::ocall::{DescribeFrame, Note};
 use ratel_abi::profile::{DEEPEST_STACK, note};
@@ -43,6 +43,10 @@ pub fn note(cx: &mut Context, Note { note, argument }: Note) -> io::Result<()> {
             is_working: argument != 0,
         }),
         note::FIRST_USE => track.add(host.recording, |_| Event::UsedCall(argument)),
+        note::ADDRESS_SPACE => {
+            let watchers = host.watcher.iter().filter(|it| it.is_for_init);
+            watchers.for_each(|it| it.send(Use::Reserve, argument.to_string().into()));
+        }
         _ => return errno(libc::EINVAL),
     }
     Ok(())

@@ -86,6 +86,8 @@ ocalls! {
     }, where |_, count| count <= i32::MAX as u64 => "the result of a futex call";
     /// MADV_REMOVE.
     26 PunchPublic { start: u64, size: u64 };
+    /// MADV_DONTNEED, for a private mapping.
+    28 DiscardPublic { start: u64, size: u64 };
     /// Leaves what `mincore` gives.
     27 ProbePublic { start: u64, size: u64 };
 
@@ -228,4 +230,9 @@ ocalls! {
     103 ServeRequests { length: usize, receives: bool },
         where |request, length| length <= area::SERVICE_SIZE && (length >= 8 || !request.receives)
             => "the length of a request";
+}
+
+impl MapPublic {
+    /// In `prot`, for a mapping that no other process is to share.
+    pub const PRIVATE: u64 = 1 << 32;
 }

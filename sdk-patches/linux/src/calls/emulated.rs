@@ -1,12 +1,13 @@
 //! The calls that the runtime answers for the program.
 
 use super::own_process::{self, Direction};
-use super::{SyscallContext, aio, process_state, semaphores};
+use super::{SyscallContext, aio, numa, process_state, semaphores};
 use crate::{exec, fork as forking, signalfd as signal_files};
 use alloc::format;
 use core::iter::once;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
+use ratel_abi::{ocall::Note, profile::note};
 use ratel_fs::memory::segments;
 use ratel_mm::calls::{self as memory_calls, Locking};
 use ratel_mm::map::{Prot, Zone};
@@ -20,6 +21,9 @@ use ratel_task::{Task, lifecycle, limits, service};
 use ratel_vfs::{HostCall, MAX_TRANSFER, descriptor_calls};
 
 const ROBUST_LIST_HEAD_SIZE: u64 = 24;
+
+/// `ratel init` hears of these, to choose the enclave's size.
+const LARGE_MAPPING: u64 = 1 << 30;
 
 /// ARCH_CET_STATUS, which glibc tries in every run.
 const OLD_CET_QUERY: u64 = 0x3001;
@@ -49,14 +53,18 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         }
         mlock2 => memory_calls::mlock(task.memory(), first, second, Locking::LockOnFault),
         munlock => memory_calls::mlock(task.memory(), first, second, Locking::Unlock),
-        mlockall if first as u32 & !MCL_ONFAULT == 0 || first as u32 > 7 => {
-            Err(Errno::EINVAL.into())
-        }
-        mlockall => Ok(0),
+        mlockall => memory_calls::mlockall(task.memory(), first as u32),
         munlockall => {
-            task.kernel.space.lock().set_locked(0..u64::MAX, false);
+            memory_calls::munlockall(task.memory());
             Ok(0)
         }
+        mseal => memory_calls::mseal(task.memory(), first, second, third),
+        get_mempolicy => numa::get_policy(task, args),
+        set_mempolicy => numa::set_policy(task, args),
+        mbind => numa::bind(task, args),
+        move_pages => numa::move_pages(task, args),
+        seccomp => super::seccomp::seccomp(task, first as u32, second as u32, third),
+        sysfs => super::sysfs::sysfs(task, first as i32, second, third),
         shmat if task.kernel.run.has_private_memory() => {
             let attach = || segments::attach(&task.caller(), first, second, third);
             with_leases(task, attach, |at| Ok(public_segments::detach(task.memory(), at)?))
@@ -172,6 +180,20 @@ fn with_leases(
 }
 
 fn map(cx: &SyscallContext, call: &Call) -> SysResult {
+    let (task, [_, length, _, flags, ..]) = (cx.task, call.args);
+    if flags as u32 & MAP_GROWSDOWN != 0 {
+        let limit = limits::stack_limit(task);
+        task.kernel.space.lock().stack_limit = limit;
+    }
+    let address = map_source(cx, call)?;
+    if length >= LARGE_MAPPING && task.host.allows_diagnostics() {
+        let argument = task.kernel.space.lock().mapped_bytes();
+        task.host.call_unchecked(Note { note: note::ADDRESS_SPACE, argument });
+    }
+    Ok(address)
+}
+
+fn map_source(cx: &SyscallContext, call: &Call) -> SysResult {
     let (task, args @ [_, length, prot, flags, fd, _]) = (cx.task, call.args);
     if flags & u64::from(MAP_ANONYMOUS) != 0 {
         return ratel_mm::mmap(task.memory(), Zone::Program, MapSource::Anonymous, args);

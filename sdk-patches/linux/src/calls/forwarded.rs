@@ -1,7 +1,7 @@
 //! The calls that the host would make. Each goes to the file or the file system that it names, and
 //! only what names nothing of the enclave's reaches the host as it is.
 
-use super::{SyscallContext, capabilities, process_state, semaphores, socket_options};
+use super::{SyscallContext, capabilities, process_state, seccomp, semaphores, socket_options};
 use crate::procfs::listing;
 use linux_raw_sys::general::*;
 
@@ -123,6 +123,7 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
         __NR_setuid | __NR_setreuid | __NR_setresuid => {
             host_call.forward(call).inspect(|_| task.forget_real_uid())
         }
+        __NR_prctl if let Some(outcome) = seccomp::prctl(task, call) => outcome,
         __NR_semget => {
             host_call.forward(call).inspect(|id| semaphores::note_size(task, *id, second))
         }

@@ -5,12 +5,15 @@ mod capabilities;
 mod emulated;
 mod forwarded;
 mod host_ipc;
+mod numa;
 mod own_process;
 pub(crate) mod process_state;
 mod restart;
+mod seccomp;
 mod semaphores;
 pub mod short;
 mod socket_options;
+mod sysfs;
 mod vmsplice;
 
 use crate::Linux;
@@ -18,7 +21,7 @@ use alloc::format;
 use core::mem::replace;
 use linux_raw_sys::general::*;
 use ratel_abi::gate;
-use ratel_mm::calls::{pages, touches_system};
+use ratel_mm::calls::{is_sealed, pages, touches_system};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Action, Call, Errno, Failure, Interruption, ProgramMemory, row};
 use ratel_task::signals::{self, Boundary, admission, translator};
@@ -46,6 +49,9 @@ pub fn announce(cx: &mut SyscallContext, call: &Call) -> Option<i64> {
         return Some(Errno::ENOSYS.to_result());
     }
     begin(cx, call);
+    if let Some(result) = seccomp::filter(task, call, cx.local.announced_at) {
+        return Some(result);
+    }
     // A forwarded call is judged later, on the copies that it uses, and so is `execve`.
     let is_forwarded = row(call.number).is_some_and(|row| row.action == Action::Forward);
     let is_judged_later = is_forwarded || matches!(call.number as u32, __NR_execve | __NR_execveat);
@@ -83,7 +89,15 @@ fn screen(task: Task, call: &Call) -> Result<(), Failure> {
         |is_foreign: bool, errno: Errno| if is_foreign { Err(errno.into()) } else { Ok(()) };
     let has = |flags: u32| fourth & u64::from(flags) != 0;
     let is_foreign = |address, length| touches_system(task.host, address, length);
+    let is_sealed = |address, length| is_sealed(task.memory(), address, length);
     match call.number as u32 {
+        __NR_mmap if has(MAP_FIXED) && !has(MAP_FIXED_NOREPLACE) && is_sealed(first, second) => {
+            Err(Errno::EPERM.into())
+        }
+        __NR_munmap | __NR_mprotect | __NR_mremap if is_sealed(first, second) => {
+            Err(Errno::EPERM.into())
+        }
+        __NR_mremap if has(MREMAP_FIXED) && is_sealed(fifth, third) => Err(Errno::EPERM.into()),
         __NR_mmap if has(MAP_FIXED | MAP_FIXED_NOREPLACE) => {
             unless(is_foreign(first, second), Errno::ENOMEM)
         }

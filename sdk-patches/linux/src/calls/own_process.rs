@@ -20,7 +20,7 @@ pub enum Direction {
     ToRemote,
 }
 
-fn check_own(task: Task, pid: i32, name: &str) -> Result<(), Failure> {
+pub fn check_own(task: Task, pid: i32, name: &str) -> Result<(), Failure> {
     if signals::is_own_id(task, pid) {
         return Ok(());
     }

@@ -14,6 +14,7 @@ pub fn make(cx: &mut SyscallContext, call: &Call) -> u64 {
     if !needs_no_translator(cx.linux.policy, call)
         || translator::is_expected(cx.local)
         || task.host.is_vfork_child()
+        || ratel_task::seccomp::is_in_use(task)
         // The translator can free no discarded code while a thread may return to it.
         || lifecycle::has_siblings(task) && will_sleep(task, call)
     {

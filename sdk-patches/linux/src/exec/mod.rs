@@ -125,6 +125,7 @@ fn replace(task: Task, local: &mut ThreadState, program: PreparedProgram) -> Sys
     task.kernel.translator.reset();
     task.observe(|observer| observer.on_exec(task));
     task.kernel.space.lock().clear();
+    ratel_task::code_changes::forget(task);
     *local = ThreadState::new(launch(task, program));
     Ok(0)
 }

@@ -225,7 +225,7 @@ impl Enforcer<'_> {
 }
 
 /// This returns only in a `vfork` child, whose thread must live on.
-fn stop(task: Task) -> Errno {
+pub(crate) fn stop(task: Task) -> Errno {
     if !task.is_vfork_child() {
         lifecycle::exit_by_signal(task, Signal::SYS);
     }

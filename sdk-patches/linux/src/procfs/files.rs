@@ -225,7 +225,9 @@ fn status_of(task: Task, thread: i32) -> ProcessStatus {
     let usage = task.kernel.space.lock().usage();
     let highest_descriptor = task.caller().table().numbers().last().unwrap_or(0);
     let (threads, signals) = (signals::thread_count(task), signals::sets_of(task, thread));
+    let owner = signals::thread_with_id(task, thread).unwrap_or(task.thread);
     ProcessStatus {
+        seccomp: ratel_task::seccomp::of(task, owner, |it| [it.mode(), it.filters.len() as u64]),
         usage,
         stack: program.stack.clone(),
         code,

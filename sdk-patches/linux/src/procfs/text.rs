@@ -18,6 +18,8 @@ pub struct ProcessStatus {
     pub threads: usize,
     pub signals: SignalSets,
     pub highest_descriptor: i32,
+    /// The mode, and the number of filters.
+    pub seccomp: [u64; 2],
 }
 
 impl ProcessStatus {
@@ -57,6 +59,9 @@ pub fn status(host: &[u8], process: &ProcessStatus) -> Vec<u8> {
             "ShdPnd" => set(process.with_held(signals.shared_pending, number(old, 16))),
             "SigBlk" => set(signals.blocked),
             "SigIgn" => set(signals.ignored),
+            "VmLck" => kib(usage.locked),
+            "Seccomp" if process.seccomp[0] != 0 => process.seccomp[0].to_string(),
+            "Seccomp_filters" if process.seccomp[0] != 0 => process.seccomp[1].to_string(),
             "SigCgt" => set(signals.caught),
             _ => return None,
         })

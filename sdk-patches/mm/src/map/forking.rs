@@ -50,6 +50,16 @@ impl<P: Pager + ?Sized> Memory<P> {
         Ok(())
     }
 
+    pub fn has_mark(&self, range: &Range<u64>, mark: Marks) -> bool {
+        !range.is_empty() && self.regions.overlapping(range).any(|(_, it)| it.marks.contains(mark))
+    }
+
+    pub fn set_memory_policy(&mut self, range: Range<u64>, memory_policy: u16) {
+        for (piece, region) in self.regions_in(&range) {
+            self.regions.insert(piece, Region { memory_policy, ..region });
+        }
+    }
+
     /// Whether all that is mapped there is private memory without a file.
     pub fn is_anonymous(&self, range: &Range<u64>) -> bool {
         self.regions.overlapping(range).all(|(_, it)| matches!(it.backing, Backing::Zeros(_)))
@@ -58,7 +68,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     pub fn outline(&self) -> Outline {
         let (mut files, mut numbers) = (Vec::new(), BTreeMap::new());
         let (mut regions, mut copied) = (Vec::new(), Vec::new());
-        for (range, Region { prot, backing, marks }) in self.regions.iter() {
+        for (range, &Region { prot, ref backing, marks, memory_policy }) in self.regions.iter() {
             let is_own = matches!(backing, Backing::Zeros(_)) || marks.contains(Marks::CHANGED);
             if is_own && !marks.intersects(Marks::DONT_FORK | Marks::WIPE_ON_FORK) {
                 let runs = pieces(&self.pages, range).into_iter();
@@ -71,8 +81,8 @@ impl<P: Pager + ?Sized> Memory<P> {
                 });
                 (*number, source.offset_of(range.start))
             });
-            let marks = *marks - Marks::LOCKED;
-            regions.push((range.clone(), Region { prot: *prot, backing, marks }));
+            let marks = marks - Marks::LOCKED;
+            regions.push((range.clone(), Region { prot, backing, marks, memory_policy }));
         }
         let (mapping_ceiling, heap) = (self.mapping_ceiling, self.heap.clone());
         Outline { files, regions, copied, mapping_ceiling, heap }
@@ -104,7 +114,7 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Makes an empty map like the parent's, with the copied pages open for [`Self::copy_in`].
     pub fn begin_copy(&mut self, outline: &Outline) {
-        for (range, Region { prot, backing, marks }) in &outline.regions {
+        for &(ref range, Region { prot, ref backing, marks, memory_policy }) in &outline.regions {
             if marks.contains(Marks::DONT_FORK) {
                 if self.zone_of(range) == Some(Zone::Public) {
                     self.pager.unmap_public(range.clone());
@@ -122,7 +132,11 @@ impl<P: Pager + ?Sized> Memory<P> {
                 }
                 backing => backing,
             };
-            self.record(range.clone(), Region { prot: *prot, backing, marks: *marks });
+            // The parent's translations come along, but not the pages that kept them true.
+            if backing.is_shared() && prot.contains(Prot::EXEC) {
+                self.pager.retranslate(range.clone());
+            }
+            self.record(range.clone(), Region { prot, backing, marks, memory_policy });
         }
         (self.mapping_ceiling, self.heap) = (outline.mapping_ceiling, outline.heap.clone());
         for run in &outline.copied {

@@ -3,7 +3,7 @@
 
 use super::paging::Page;
 use super::{Access, Backing, FileRef, Memory, Pager, Prot, Zone, intersect, pieces, size};
-use alloc::{vec, vec::Vec};
+use alloc::vec::Vec;
 use core::ops::Range;
 use ratel_abi::config::defence;
 use ratel_coordinator::Id;
@@ -30,44 +30,6 @@ impl<P: Pager + ?Sized> Memory<P> {
     pub fn leased_word(&self, address: u64) -> Option<(Id, u64)> {
         let file = self.leased_at(address)?;
         Some((file.leased()?.inode.0.id, file.offset_of(address)))
-    }
-
-    /// Gives what the page holds.
-    pub(crate) fn copy_to_alias(&mut self, written: u64, other: u64) -> Option<Vec<u8>> {
-        if self.leased_word(other)? != self.leased_word(written)? || self.pages.contains_key(&other)
-        {
-            return None;
-        }
-        let (mut before, page) = (vec![0; PAGE_SIZE as usize], other..other + PAGE_SIZE);
-        let rights = self.clean_rights(&page, self.region(other)?.1);
-        self.pager.load(written, &mut before);
-        self.in_stages(page.clone(), |memory, page, buffer| {
-            buffer.copy_from_slice(&before);
-            memory.install(page, rights, Some(buffer));
-            true
-        });
-        self.pager.finish_changes(&page);
-        Some(before)
-    }
-
-    /// Moves the bytes that have changed in the copy to the page itself.
-    pub(crate) fn merge_alias(&mut self, written: u64, other: u64, before: &[u8]) {
-        let is_same =
-            self.leased_word(other).is_some_and(|it| Some(it) == self.leased_word(written));
-        if !is_same || !self.is_current(other) {
-            return;
-        }
-        let (mut after, page) = (vec![0; PAGE_SIZE as usize], other..other + PAGE_SIZE);
-        self.set_rights(&page, |_| Prot::READ);
-        self.pager.load(other, &mut after);
-        self.take_away(&page);
-        if self.held_until(written, Access::Write).is_some() {
-            for (at, (_, new)) in
-                (written..).zip(before.iter().zip(after)).filter(|(_, (old, new))| *old != new)
-            {
-                self.pager.store(at..at + 1, Some(&[new]));
-            }
-        }
     }
 
     /// The end of the run of pages from `address` on that allow this access now.
@@ -143,18 +105,14 @@ impl<P: Pager + ?Sized> Memory<P> {
             let first = file.offset_of(range.start);
             let held = intersect(&(first..first + size(range)), &wanted);
             let part = range.start + (held.start - first)..range.start + (held.end - first);
-            (file.leased()?.id() == mapping).then_some((part, region.granted()))
+            (file.leased()?.id() == mapping).then_some(part)
         });
-        for (part, prot) in Vec::from_iter(parts) {
-            self.return_pages(&part, keeps_reading);
-            if prot.contains(Prot::EXEC) && !keeps_reading && !part.is_empty() {
-                self.pager.retranslate(part);
-            }
-        }
+        Vec::from_iter(parts).iter().for_each(|part| self.return_pages(part, keeps_reading));
     }
 
-    /// As the process ends.
+    /// As the process forks or ends.
     pub fn return_all_pages(&mut self) {
+        self.reopen_public(&self.bounds(Zone::Public));
         self.return_pages(&self.bounds(Zone::Program), false);
     }
 
@@ -184,7 +142,11 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
     }
 
-    fn take_away(&mut self, run: &Range<u64>) {
+    /// For pages of one mapping. Nothing will tell of a change to them afterwards.
+    pub(super) fn take_away(&mut self, run: &Range<u64>) {
+        if self.region(run.start).is_some_and(|(_, it)| it.prot.contains(Prot::EXEC)) {
+            self.pager.retranslate(run.clone());
+        }
         self.count_departure(run);
         if ratel_platform::defends(&self.config, defence::PAGE_REMOVAL) {
             self.pager.remove(run.clone());

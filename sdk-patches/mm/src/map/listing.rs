@@ -12,7 +12,7 @@ use ratel_syscalls::Errno;
 const NAME_COLUMN: usize = 73;
 const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
 
-const ALWAYS_ZERO: [&str; 10] = [
+const ALWAYS_ZERO: [&str; 9] = [
     "KSM:",
     "LazyFree:",
     "AnonHugePages:",
@@ -22,7 +22,6 @@ const ALWAYS_ZERO: [&str; 10] = [
     "Private_Hugetlb:",
     "Swap:",
     "SwapPss:",
-    "Locked:",
 ];
 
 impl<P: Pager + ?Sized> Memory<P> {
@@ -38,6 +37,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             write_sizes(&[("Size:", size(range))], text);
             write_sizes(&[("KernelPageSize:", PAGE_SIZE), ("MMUPageSize:", PAGE_SIZE)], text);
             write_page_counts(self.resident(range, region), false, text);
+            write_sizes(&[("Locked:", self.locked_bytes(range, region))], text);
             write_flags(region, text);
         })
     }
@@ -50,7 +50,13 @@ impl<P: Pager + ?Sized> Memory<P> {
         let head = format!("{:08x}-{:08x} ---p 00000000 00:00 0 ", all.start, all.end);
         write_named(&head, b"[rollup]", &mut text);
         write_page_counts(self.usage().resident, true, &mut text);
+        let locked = self.program_regions().map(|(range, it)| self.locked_bytes(&range, it));
+        write_sizes(&[("Locked:", locked.sum())], &mut text);
         text
+    }
+
+    fn locked_bytes(&self, range: &Range<u64>, region: &Region) -> u64 {
+        if region.marks.contains(Marks::LOCKED) { self.resident(range, region).total() } else { 0 }
     }
 
     /// `numa_maps`. The enclave cannot tell where a page is, and says node 0.
@@ -133,7 +139,7 @@ fn write_line(range: &Range<u64>, region: &Region, prot: Prot, text: &mut Vec<u8
         letter(Prot::READ, 'r'),
         letter(Prot::WRITE, 'w'),
         letter(Prot::EXEC, 'x'),
-        if region.backing.is_shared() { 's' } else { 'p' },
+        if region.is_shared() { 's' } else { 'p' },
         file.map_or(0, |source| source.offset_of(range.start)),
         device >> 8 & 0xfff,
         device & 0xff | device >> 12 & 0xf_ff00,
@@ -194,7 +200,7 @@ fn write_sizes(sizes: &[(&str, u64)], text: &mut Vec<u8>) {
 }
 
 fn write_flags(region: &Region, text: &mut Vec<u8>) {
-    let (prot, is_shared) = (region.granted(), region.backing.is_shared());
+    let (prot, is_shared) = (region.granted(), region.is_shared());
     let is_read_only = region.backing.file().is_some_and(|source| !source.file.identity().writable);
     let flags = [
         ("rd ", prot.contains(Prot::READ)),
@@ -205,9 +211,11 @@ fn write_flags(region: &Region, text: &mut Vec<u8>) {
         ("mw ", !is_shared || !is_read_only),
         ("me ", !matches!(region.backing, Backing::Public(_))),
         ("ms ", is_shared),
-        ("gd ", region.backing == Backing::Zeros(Some(Label::Stack))),
+        ("gd ", super::mapping::is_stack(region)),
+        ("lo ", region.marks.contains(Marks::LOCKED)),
         ("dc ", region.marks.contains(Marks::DONT_FORK)),
         ("wf ", region.marks.contains(Marks::WIPE_ON_FORK)),
+        ("sl ", region.marks.contains(Marks::SEALED)),
     ];
     text.extend_from_slice(b"THPeligible:           0\nVmFlags: ");
     text.extend(flags.iter().filter(|(_, is_set)| *is_set).flat_map(|(name, _)| name.bytes()));

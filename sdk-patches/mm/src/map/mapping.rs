@@ -86,11 +86,10 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// The record of `mlock`. It changes nothing about the pages.
     pub fn set_locked(&mut self, range: Range<u64>, is_locked: bool) {
-        self.mark(range, Marks::LOCKED, is_locked).expect("any mapping can have this mark");
-    }
-
-    pub fn has_locked(&self, range: &Range<u64>) -> bool {
-        self.regions_in(range).iter().any(|(_, region)| region.marks.contains(Marks::LOCKED))
+        for zone in [Zone::Program, Zone::Public] {
+            let own = intersect(&range, &self.bounds(zone));
+            self.mark(own, Marks::LOCKED, is_locked).expect("any mapping can have this mark");
+        }
     }
 
     /// Unmaps everything, for `execve`.
@@ -99,7 +98,8 @@ impl<P: Pager + ?Sized> Memory<P> {
             self.unmap(zone, 0..u64::MAX);
         }
         self.limit_spares(0);
-        (self.has_shared_copies, self.has_leases) = (false, false);
+        (self.has_shared_copies, self.has_leases, self.locks_future) = (false, false, false);
+        self.aliases = Default::default();
         self.tally = Default::default();
     }
 
@@ -116,15 +116,13 @@ impl<P: Pager + ?Sized> Memory<P> {
             {
                 return Err(Errno::EACCES);
             }
-            let leased = shared_file.and_then(|it| it.leased());
-            if prot.contains(Prot::EXEC) && leased.is_some_and(|it| !it.may_execute()) {
-                return Err(Errno::EACCES);
-            }
             self.check_data_limit(&piece, &region.clone().with_prot(prot))?;
             if let Backing::Public(_) = region.backing {
-                if prot.contains(Prot::EXEC) {
+                let would_leak = !region.is_shared() && self.has_secrets() && !prot.is_empty();
+                if prot.contains(Prot::EXEC) || would_leak {
                     return Err(Errno::EACCES);
                 }
+                self.reopen_public(&piece);
                 self.pager.protect_public(piece.clone(), prot)?;
             }
             self.write_back(&piece);
@@ -141,7 +139,9 @@ impl<P: Pager + ?Sized> Memory<P> {
     /// MADV_DONTNEED: the pages go, and come back as zeros or as the file has them.
     pub fn discard(&mut self, range: Range<u64>) {
         for (piece, region) in self.regions_in(&range) {
-            if !matches!(region.backing, Backing::Public(_) | Backing::SharedCopy(None)) {
+            if region.marks.contains(Marks::PRIVATE) {
+                self.pager.discard_public(piece);
+            } else if !matches!(region.backing, Backing::Public(_) | Backing::SharedCopy(None)) {
                 if region.prot.contains(Prot::EXEC) {
                     self.pager.retranslate(piece.clone());
                 }
@@ -176,6 +176,37 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
     }
 
+    /// Extends a mapping that was made with MAP_GROWSDOWN to an address below it, if Linux would.
+    pub(super) fn grow_down(&mut self, address: u64) -> bool {
+        let grown = self.growth_to(address);
+        grown.map(|(more, region)| self.map(more, region)).is_some()
+    }
+
+    pub(super) fn growth_to(&self, address: u64) -> Option<(Range<u64>, Region)> {
+        let (page, bounds) = (super::page_floor(address), self.bounds(Zone::Program));
+        bounds.contains(&page).then_some(())?;
+        let (above, region) = self.regions.overlapping(page..bounds.end).next()?;
+        let is_in_the_way = |(range, it): (&Range<u64>, &Region)| {
+            range.end > page || !it.prot.is_empty() && !it.marks.contains(Marks::GROWS_DOWN)
+        };
+        let near = page.saturating_sub(STACK_GAP)..above.start;
+        let may_grow = region.marks.contains(Marks::GROWS_DOWN)
+            && page < above.start
+            && above.end - page <= self.stack_limit
+            && !self.regions.overlapping(near).any(is_in_the_way)
+            && self.check_limit(above.start - page).is_ok();
+        may_grow.then(|| (page..above.start, region.clone()))
+    }
+
+    /// Whether private memory must stay inside the enclave.
+    pub fn has_secrets(&self) -> bool {
+        self.config.manifest.size() != 0
+    }
+
+    pub fn mapped_bytes(&self) -> u64 {
+        self.mapped_bytes
+    }
+
     pub fn start_heap(&mut self, start: u64) {
         self.heap = start..start;
     }
@@ -189,7 +220,8 @@ impl<P: Pager + ?Sized> Memory<P> {
             return self.heap.end;
         }
         if top > old_top {
-            let more = Region::new(Prot::READ_WRITE, Backing::Zeros(Some(Label::Heap)));
+            let mut more = Region::new(Prot::READ_WRITE, Backing::Zeros(Some(Label::Heap)));
+            more.marks.set(Marks::LOCKED, self.locks_future);
             if !self.is_free(&(old_top..top + PAGE_SIZE))
                 || self.check_limit(top - old_top).is_err()
                 || self.check_data_limit(&(old_top..top), &more).is_err()
@@ -197,6 +229,8 @@ impl<P: Pager + ?Sized> Memory<P> {
                 return self.heap.end;
             }
             self.map(old_top..top, more);
+        } else if self.has_mark(&(top..old_top), Marks::SEALED) {
+            return self.heap.end;
         } else {
             self.unmap(Zone::Program, top..old_top);
         }
@@ -208,7 +242,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         !self.regions.overlaps(range)
     }
 
-    pub(super) fn check_limit(&self, more: u64) -> Result<(), Errno> {
+    pub(crate) fn check_limit(&self, more: u64) -> Result<(), Errno> {
         let fits = self.mapped_bytes.saturating_add(more) <= self.address_space_limit;
         if fits { Ok(()) } else { Err(Errno::ENOMEM) }
     }
@@ -238,10 +272,12 @@ impl<P: Pager + ?Sized> Memory<P> {
             Zone::Translator => self.config.translator_heap.range(),
             Zone::Public => self.bounds(zone),
         };
-        let within = intersect(&within, &(0..end));
-        let gaps = self.free.overlapping(&within).rev().map(|gap| intersect(gap, &within));
         let mut places =
-            gaps.filter(|gap| size(gap) >= wanted).map(|gap| gap.end - wanted..gap.end);
+            self.free.fitting(intersect(&within, &(0..end)), wanted).filter_map(|gap| {
+                let grows = self.has_mark(&(gap.end..gap.end + 1), Marks::GROWS_DOWN);
+                let end = gap.end.checked_sub(if grows { STACK_GAP } else { 0 })?;
+                Some(end.checked_sub(wanted).filter(|start| *start >= gap.start)?..end)
+            });
         // Another thread may be at work for a long time on the pages that it has just unmapped.
         let highest = places.next()?;
         [highest.clone()]
@@ -266,6 +302,7 @@ impl<P: Pager + ?Sized> Memory<P> {
     pub(super) fn forget(&mut self, range: &Range<u64>, fate: Fate) {
         self.write_back(range);
         self.release(range, fate);
+        self.aliases.closed.remove(range.clone());
         if self.zone_of(range) != Some(Zone::Translator) {
             let mapped = self.regions.overlapping(range).map(|(r, _)| size(&intersect(r, range)));
             self.mapped_bytes -= mapped.sum::<u64>();
@@ -277,6 +314,9 @@ impl<P: Pager + ?Sized> Memory<P> {
 
 /// Whether RLIMIT_DATA counts it.
 pub(super) fn is_data(region: &Region) -> bool {
-    let is_stack = region.backing == Backing::Zeros(Some(Label::Stack));
-    region.granted().contains(Prot::WRITE) && !region.backing.is_shared() && !is_stack
+    region.granted().contains(Prot::WRITE) && !region.is_shared() && !is_stack(region)
+}
+
+pub fn is_stack(region: &Region) -> bool {
+    region.backing == Backing::Zeros(Some(Label::Stack)) || region.marks.contains(Marks::GROWS_DOWN)
 }

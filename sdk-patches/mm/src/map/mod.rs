@@ -3,8 +3,10 @@
 //! The map ([`Region`]s) is what Linux would keep. Pages follow it lazily on SGX2 and at once on
 //! SGX1, through a [`Pager`] that does the work on the hardware.
 
+mod aliases;
 mod code;
 mod forking;
+mod gaps;
 mod leases;
 mod listing;
 mod mapping;
@@ -19,7 +21,7 @@ mod tests;
 mod usage;
 
 pub use forking::Outline;
-pub use mapping::{Placement, Request};
+pub use mapping::{Placement, Request, is_stack};
 pub use paging::Violation;
 pub use ratel_x86::Access;
 pub use region::{Backing, FileIdentity, FileRef, Label, MappedFile, Marks, Prot, Region};
@@ -29,7 +31,7 @@ pub use usage::{Resident, Usage};
 use alloc::{boxed::Box, collections::VecDeque, vec::Vec};
 use core::ops::Range;
 use paging::Page;
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeMap;
 use ratel_abi::config::Config;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
@@ -66,6 +68,8 @@ pub trait Pager: Send {
 
     fn protect_public(&mut self, range: Range<u64>, prot: Prot) -> Result<(), Errno>;
     fn unmap_public(&mut self, range: Range<u64>);
+    /// For one that is [`Marks::PRIVATE`].
+    fn discard_public(&mut self, range: Range<u64>);
     fn move_public(&mut self, from: Range<u64>, to: Range<u64>) -> Result<(), Errno>;
     fn sync_public(&mut self, range: Range<u64>, wait: bool) -> Result<(), Errno>;
 }
@@ -85,7 +89,7 @@ pub struct Memory<P: ?Sized> {
     config: Config,
     regions: RangeMap<u64, Region>,
     /// The gaps between the regions, kept so that placing a mapping need not walk them all.
-    free: RangeSet<u64>,
+    free: gaps::Gaps,
     /// The pages that are present.
     pages: RangeMap<u64, Page>,
     spares: spares::Spares,
@@ -99,6 +103,11 @@ pub struct Memory<P: ?Sized> {
     pub address_space_limit: u64,
     /// RLIMIT_DATA
     pub data_limit: u64,
+    /// RLIMIT_STACK, for mappings that grow down.
+    pub stack_limit: u64,
+    /// MCL_FUTURE
+    pub locks_future: bool,
+    aliases: aliases::Aliases,
     tally: usage::Tally,
     has_shared_copies: bool,
     has_leases: bool,
@@ -111,7 +120,7 @@ impl<P: Pager + ?Sized> Memory<P> {
             pager,
             config: *config,
             regions: RangeMap::new(),
-            free: RangeSet::new(),
+            free: gaps::Gaps::default(),
             pages: RangeMap::new(),
             spares: spares::Spares::default(),
             wild_touches: VecDeque::new(),
@@ -120,6 +129,9 @@ impl<P: Pager + ?Sized> Memory<P> {
             mapped_bytes: 0,
             address_space_limit: u64::MAX,
             data_limit: u64::MAX,
+            stack_limit: u64::MAX,
+            locks_future: false,
+            aliases: aliases::Aliases::default(),
             tally: usage::Tally::default(),
             has_shared_copies: false,
             has_leases: false,

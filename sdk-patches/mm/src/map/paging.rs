@@ -46,7 +46,8 @@ pub enum Violation {
     BeyondFile,
     /// See [`Backing::Withheld`].
     Withheld,
-    /// It need not fault, but the page must first be asked for, with the map unlocked.
+    /// It need not fault, but another mapping may have the page. A lease is asked for with the map
+    /// unlocked.
     NeedsLease,
 }
 
@@ -69,6 +70,11 @@ impl<P: Pager + ?Sized> Memory<P> {
                 Some((mapped, region)) if region.allows(access) || region.is_watched() => {
                     end = mapped.end
                 }
+                None if let Some((more, region)) = self.growth_to(end)
+                    && region.allows(access) =>
+                {
+                    end = more.end
+                }
                 _ => break,
             }
         }
@@ -80,17 +86,26 @@ impl<P: Pager + ?Sized> Memory<P> {
         self.pager.finish_changes(&range);
         let mut address = range.start;
         while address < range.end {
-            let (mapped, region) = self.region(address).ok_or((address, Violation::Unmapped))?;
+            let Some((mapped, region)) = self.region(address) else {
+                self.grow_down(address).then_some(()).ok_or((address, Violation::Unmapped))?;
+                continue;
+            };
             if !region.allows(access) {
                 return Err((address, Violation::Forbidden));
             }
             match region.backing {
                 Backing::Withheld => return Err((address, Violation::Withheld)),
                 Backing::Public(_) => {
-                    address = mapped.end;
+                    let rest = address..mapped.end.min(range.end);
+                    match self.aliases.closed.overlapping(&rest).next() {
+                        Some(closed) if access == Access::Write => {
+                            return Err((closed.start.max(address), Violation::NeedsLease));
+                        }
+                        _ => address = mapped.end,
+                    }
                     continue;
                 }
-                Backing::Leased(_) => {
+                _ if self.takes_turns(region) => {
                     let held =
                         self.held_until(address, access).ok_or((address, Violation::NeedsLease))?;
                     address = held.min(mapped.end);
@@ -222,7 +237,7 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Gives the pages of `range` that are not current the contents of `region`, as far as its
     /// file reaches.
-    fn fill(&mut self, range: &Range<u64>, region: &Region) {
+    pub(super) fn fill(&mut self, range: &Range<u64>, region: &Region) {
         let rights = self.clean_rights(range, region);
         for run in self.not_current(range) {
             let Some(source) = region.backing.file() else {

@@ -25,6 +25,10 @@ bitflags::bitflags! {
         /// The program may write it, but the translator has taken that right out of `prot`.
         const WATCHED = 8;
         const LOCKED = 0x10;
+        const GROWS_DOWN = 0x20;
+        /// A private mapping that has replaced part of a public one, and so is host memory too.
+        const PRIVATE = 0x40;
+        const SEALED = 0x80;
     }
 }
 
@@ -170,12 +174,14 @@ impl Backing {
 pub struct Region<F = FileRef> {
     pub prot: Prot,
     pub backing: Backing<F>,
-    pub(super) marks: Marks,
+    pub marks: Marks,
+    /// What `mbind` has set. There is only one node, so it changes nothing.
+    pub memory_policy: u16,
 }
 
 impl Region {
     pub fn new(prot: Prot, backing: Backing) -> Self {
-        Self { prot, backing, marks: Marks::empty() }.with_prot(prot)
+        Self { prot, backing, marks: Marks::empty(), memory_policy: 0 }.with_prot(prot)
     }
 
     pub(super) fn with_prot(mut self, prot: Prot) -> Self {
@@ -188,6 +194,11 @@ impl Region {
     /// Anonymous, private, readable and writable.
     pub(super) fn is_plain(&self) -> bool {
         matches!(self.backing, Backing::Zeros(_)) && self.prot == Prot::READ_WRITE
+    }
+
+    /// As the program has asked for it.
+    pub fn is_shared(&self) -> bool {
+        self.backing.is_shared() && !self.marks.contains(Marks::PRIVATE)
     }
 
     pub fn is_watched(&self) -> bool {

@@ -6,6 +6,9 @@ use super::{
 use core::ops::Range;
 use ratel_syscalls::Errno;
 
+/// A move gives back the old pages as it goes.
+const MOST_BYTES_TWICE: u64 = 4 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Destination {
     InPlace,
@@ -41,8 +44,10 @@ impl<P: Pager + ?Sized> Memory<P> {
             let (identity, first) = (source.file.identity(), source.offset_of(old.start));
             let gained = first + size(&kept)..first.saturating_add(new_size);
             if self.would_alias(identity.key(), gained, identity.writable, &(0..0)) {
-                return Err(Errno::ENOMEM);
+                self.allow_aliases().then_some(()).ok_or(Errno::ENOMEM)?;
             }
+        } else if zone == Zone::Public {
+            self.reopen_public(&mapped);
         }
 
         let grown = old.start..old.start.checked_add(new_size).ok_or(Errno::ENOMEM)?;
@@ -70,6 +75,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         let (mapped, region) = (mapped.clone(), region.clone());
         let zone = self.zone_of(&mapped).filter(|_| old.end <= mapped.end).ok_or(Errno::EFAULT)?;
         let can_be_twice = matches!(region.backing, Backing::Public(_) | Backing::Leased(_));
+        self.reopen_public(&mapped);
         if !can_be_twice && (old.is_empty() || region.backing.is_shared()) {
             return Err(Errno::EINVAL);
         }
@@ -122,10 +128,14 @@ impl<P: Pager + ?Sized> Memory<P> {
     fn copy_pages(&mut self, from: &Range<u64>, to: u64, rights: Prot) {
         for (run, _) in pieces(&self.pages, from).into_iter().filter(|(_, page)| page.current) {
             self.set_rights(&run, |rights| rights | Prot::READ);
+            let mut kept_from = run.start;
             self.in_stages(run, |memory, stage, buffer| {
                 memory.pager.load(stage.start, buffer);
                 let start = to + (stage.start - from.start);
                 memory.install(start..start + size(&stage), rights, Some(buffer));
+                if stage.end - kept_from >= MOST_BYTES_TWICE && memory.grows_on_demand() {
+                    memory.take_away(&(core::mem::replace(&mut kept_from, stage.end)..stage.end));
+                }
                 true
             });
         }

@@ -1,6 +1,6 @@
 //! Keeps shared copies of a file coherent with the file. A page is dirty while it is writable.
 
-use super::{Backing, Memory, Pager, Prot, intersect, page_ceil, page_floor, pieces, size};
+use super::{Backing, Memory, Pager, Prot, Region, intersect, page_ceil, page_floor, pieces, size};
 use crate::memory_file::MemoryInode;
 use alloc::{sync::Arc, vec::Vec};
 use core::ops::Range;
@@ -105,6 +105,13 @@ impl<P: Pager + ?Sized> Memory<P> {
         })
     }
 
+    /// Whether a public mapping holds any of these bytes.
+    pub fn has_public_mapping_of(&self, file: FileKey, offsets: Range<u64>) -> bool {
+        let is_public = |it: &Region| matches!(it.backing, Backing::Public(_));
+        self.has_public_mappings()
+            && self.shared_mappings_of(Some(file), offsets).iter().any(|(_, it)| is_public(it))
+    }
+
     /// Pages under a lease are given up too.
     pub(super) fn write_back(&mut self, range: &Range<u64>) {
         self.return_pages(range, false);
@@ -133,15 +140,29 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// The pages of shared copies that hold any of these bytes.
     fn copies_of(&self, file: Option<FileKey>, offsets: Range<u64>) -> Vec<Range<u64>> {
+        let all = self.shared_mappings_of(file, offsets).into_iter();
+        all.filter(|(_, it)| it.backing.written_back_to().is_some()).map(|it| it.0).collect()
+    }
+
+    /// The same, with those of public mappings.
+    pub(super) fn shared_mappings_of(
+        &self,
+        file: Option<FileKey>,
+        offsets: Range<u64>,
+    ) -> Vec<(Range<u64>, Region)> {
         let end = page_floor(offsets.end.saturating_add(PAGE_SIZE - 1));
         let offsets = page_floor(offsets.start)..end;
         let copies = self.regions.iter().filter_map(|(range, region)| {
-            let source = region.backing.written_back_to()?;
+            let (Backing::SharedCopy(Some(source)) | Backing::Public(Some(source))) =
+                &region.backing
+            else {
+                return None;
+            };
             let first = source.offset_of(range.start);
             let held = intersect(&(first..first + size(range)), &offsets);
-            let matches = file.is_none_or(|key| key == source.file.identity().key());
-            (matches && !held.is_empty())
-                .then(|| range.start + (held.start - first)..range.start + (held.end - first))
+            let part = || range.start + (held.start - first)..range.start + (held.end - first);
+            let matches = || file.is_none_or(|key| key == source.file.identity().key());
+            (!held.is_empty() && region.is_shared() && matches()).then(|| (part(), region.clone()))
         });
         copies.collect()
     }

@@ -99,6 +99,10 @@ impl Pager for StrictPager {
         unreachable!()
     }
 
+    fn discard_public(&mut self, _: Range<u64>) {
+        unreachable!()
+    }
+
     fn move_public(&mut self, _: Range<u64>, _: Range<u64>) -> Result<(), Errno> {
         unreachable!()
     }

@@ -1,7 +1,7 @@
 //! How much memory the program has mapped and touched, in bytes. Ratel's own is not counted.
 
-use super::mapping::is_data;
-use super::{Backing, Label, Marks, Memory, Pager, Prot, Region, Zone, intersect, size};
+use super::mapping::{is_data, is_stack};
+use super::{Backing, Marks, Memory, Pager, Prot, Region, Zone, intersect, size};
 use core::ops::{AddAssign, Range};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub struct Usage {
     /// Private and writable, apart from the stack.
     pub data: u64,
     pub stack: u64,
+    pub locked: u64,
     /// Executable and not writable.
     pub executable: u64,
     pub heap_start: u64,
@@ -60,8 +61,9 @@ impl<P: Pager + ?Sized> Memory<P> {
         };
         for (range, region) in self.program_regions() {
             usage.resident += self.resident(&range, region);
+            usage.locked += if region.marks.contains(Marks::LOCKED) { size(&range) } else { 0 };
             let is_writable = region.granted().contains(Prot::WRITE);
-            if region.backing == Backing::Zeros(Some(Label::Stack)) {
+            if is_stack(region) {
                 usage.stack += size(&range);
             } else if is_data(region) {
                 usage.data += size(&range);

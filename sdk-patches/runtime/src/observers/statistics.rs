@@ -49,6 +49,7 @@ impl Observer for Statistics {
         let reason = match call.and_then(|call| row(call.number)).map(|row| (row.action, row.note))
         {
             _ if call.is_some_and(is_routine) => None,
+            _ if what == ratel_mm::NO_ROOM => Some("raise --size, or `size` in the manifest"),
             Some((Action::Refuse { .. }, note)) => Some(note),
             _ => Some("Ratel does not support it"),
         };

@@ -35,7 +35,8 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
     let [first, second, third, ..] = call.args;
     match call.number {
         gate::PROGRAM_CALL => {
-            let [number, args @ ..]: [u64; 7] = task.translator_memory().read_value(first)?;
+            let [number, args @ .., pc]: [u64; 8] = task.translator_memory().read_value(first)?;
+            local.announced_at = pc;
             let answer = announce(
                 &mut SyscallContext { linux: linux(), task, local },
                 &Call { number, args },
@@ -46,11 +47,9 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
             }
             let traced =
                 if task.kernel.run.settings.trace_calls { verdict::WANTS_RESULT } else { 0 };
-            let profiled = if task.kernel.run.settings.is_profiled { verdict::WANTS_PC } else { 0 };
-            return Ok(traced | profiled | answer.map_or(0, |_| verdict::ANSWERED));
+            return Ok(traced | answer.map_or(0, |_| verdict::ANSWERED));
         }
         gate::PROGRAM_RESULT => local.finish_call(task, Some(first as i64)),
-        gate::PROGRAM_PC => local.announced_at = first,
         gate::CPUID => task
             .translator_memory()
             .write_value(third, &instructions::cpuid(task.host, first as u32, second as u32))?,

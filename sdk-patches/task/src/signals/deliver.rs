@@ -4,7 +4,7 @@
 use super::frame::{self, Delivery, Trap};
 use super::{DefaultAction, SigAction, SigInfo, Signal, mailbox, set_mask, state, translator};
 use crate::lifecycle::exit_by_signal;
-use crate::{Task, ThreadState, exit_events, stop_the_world, vfork};
+use crate::{Task, ThreadState, code_changes, exit_events, stop_the_world, vfork};
 use core::mem::take;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_RESTORER, SI_KERNEL};
@@ -93,7 +93,10 @@ pub fn handle_pending(task: Task, local: &mut ThreadState) {
         if translator::is_ready(local) && !task.kernel.translator.holds_code_at(pc) {
             stop_the_world::leave_safepoint(task);
         }
-        if poll(task) {
+        // The translator discards code only at the end of a call.
+        if poll(task)
+            || code_changes::is_any_stale(task) && !code_changes::is_announced(task, local)
+        {
             translator::request_stop(task, local);
         }
         translator::deliver_due(task, local);

@@ -46,6 +46,15 @@ pub(crate) fn raise(task: Task, signal: Signal) {
     let _ = post(task, info, Some(task.thread.tid()));
 }
 
+/// For a signal that kills the process unless a handler can run now. False if none can.
+pub fn force(task: Task, info: SigInfo) -> bool {
+    let signal = info.signal();
+    let is_handled = state(task).actions[signal.index()].without_handler(signal).is_none();
+    is_handled
+        && task.thread.mask() & signal.bit() == 0
+        && post(task, info, Some(task.thread.tid())).is_ok()
+}
+
 /// [`kill_process`], when the host has brought that about.
 pub fn kill_for_host(task: Task) {
     admission::blame_host(task, Signal::KILL, true);

@@ -5,6 +5,7 @@ use crate::commands::init::document::Line;
 use crate::config::enclave_options::SharedMemory;
 use crate::config::manifest::schema::Signal;
 use crate::config::monitors;
+use crate::config::size::{Size, TIB};
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use ratel_driver::SgxVersion;
 use std::collections::BTreeSet;
@@ -52,7 +53,17 @@ impl Editor<'_> {
         }
     }
 
+    /// One that fits the watched run, and otherwise suits as many CPUs as it can.
+    fn size(&self) -> Option<Size> {
+        let (choices, used) = (&self.plan.choices, self.findings.history.address_space);
+        // Under `--isolate` the program has half. Ratel's areas and alignment need some room too.
+        let needed = (used + used / 4) << u32::from(choices.isolate);
+        let fitting = |Size(largest)| Size(needed.next_power_of_two().max(TIB).min(largest));
+        if self.plan.chooses_size { choices.size.map(fitting) } else { choices.size }
+    }
+
     pub(super) fn set_enclave(&mut self) {
+        let size = self.size();
         let Self { plan, document, .. } = self;
         let (given, is_new) = (&plan.options.choices, plan.earlier.is_none());
 
@@ -77,7 +88,7 @@ impl Editor<'_> {
         if let Some(version) = given.sgx.filter(|it| *it == SgxVersion::One || !is_new) {
             document.set("sgx", if version == SgxVersion::One { 1 } else { 2 }, "");
         }
-        match plan.choices.size {
+        match size {
             Some(size) if is_new || given.size.is_some() || !document.has("size") => {
                 document.set("size", size.to_string(), "")
             }
