@@ -116,6 +116,17 @@ need_python_tools() {
     PATH=$venv/bin:$PATH
 }
 
+# Debian has no .NET. Without micromamba, its test is skipped.
+need_dotnet() {
+    has micromamba || return 0
+    if [[ ! -x $target/dotnet/lib/dotnet/dotnet ]]; then
+        say "installing .NET in $target/dotnet"
+        micromamba create --quiet --yes --prefix "$target/dotnet" --channel conda-forge \
+            dotnet-sdk=10.0.100 dotnet-aspnetcore=10.0.0
+    fi
+    PATH=$target/dotnet/lib/dotnet:$PATH
+}
+
 # Users never run this build, and these two crates take most of its time to optimise.
 # shellcheck disable=SC2054 # the braces hold a comma
 build_with_test_hooks=(cargo build --release --locked --features test-hooks

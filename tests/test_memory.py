@@ -24,6 +24,41 @@ def test_private_mode_in_the_simulators_stress_modes(source, compile_c, compare)
     compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=modes)
 
 
+@pytest.mark.parametrize("way", ["public", "private", "jail", "signed"])
+def test_memory_that_is_mapped_twice(way, compile_c, run, project):
+    argv = [compile_c(WORKLOADS / "aliased_memory.c"), *["forks"] * (way in ("private", "signed"))]
+    options = {"private": PRIVATE, "jail": ["--jail", *PRIVATE]}.get(way, [])
+    if way == "signed":
+        project.succeed("init", "--shared-memory=private", *argv)
+    output = project.signed_output() if way == "signed" else project.succeed("run", *options, *argv)
+    assert output == run(argv).stdout
+
+
+def test_init_records_a_size_that_fits(compile_c, run_ratel, project):
+    program = compile_c(HEADERS + "int main(void) { return ANONYMOUS(8L << 40) == MAP_FAILED; }")
+    project.succeed("init", program)
+    assert (project.manifest()["size"], project.signed_output()) == ("16T", "")
+    result = project.command("run", "--size=1T", program)
+    assert result.status == 1
+    assert "has no room: raise --size" in result.stderr
+
+
+def test_a_move_needs_no_second_copy(compile_c, project):
+    program = compile_c(
+        HEADERS
+        + """
+        int main(void) {
+            long size = 64 << 20, kib = 0;
+            char *old = memset(ANONYMOUS(size), 1, size), line[99];
+            char *new = mremap(old, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, ANONYMOUS(size));
+            for (FILE *file = fopen("/proc/self/status", "r"); fgets(line, 99, file);)
+                sscanf(line, "VmHWM: %ld", &kib);
+            return memchr(new, 0, size) || !printf("%ld", kib);
+        }"""
+    )
+    assert 64 << 10 < int(project.succeed("run", program)) < 80 << 10
+
+
 def test_address_space_costs_nothing_until_it_is_touched(compile_c, run_ratel):
     program = compile_c(
         HEADERS
@@ -144,8 +179,8 @@ def test_public_memory_is_shared_with_other_processes(compile_c, start_ratel, sg
     ("options", "prot", "errno", "phrase"),
     [
         ([*PRIVATE, "--sgx", "1"], "PROT_WRITE", "EBUSY", "on SGX1, where the host could hide"),
-        (PRIVATE, "PROT_EXEC", "EPERM", "code that can be changed"),
-        ([], "PROT_EXEC", "EPERM", "executable public memory"),
+        (["--sgx", "1"], "PROT_EXEC", "EBUSY", "a second shared mapping"),
+        ([], "PROT_WRITE | PROT_EXEC", "EBUSY", "a second shared mapping"),
     ],
 )
 def test_sharing_that_cannot_work_is_refused(options, prot, errno, phrase, compile_c, run_ratel):

@@ -78,6 +78,8 @@ pub fn fork(
         }));
     };
     reservation.into_iter().for_each(|reservation| reservation.give_to(child.as_raw_pid()));
+    // The child runs none of the program before it has heard from this thread.
+    host.executed.set(child.as_raw_pid() as u32, false);
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
     Ok(Forked::Parent { child, vfork_buffer: buffer.inspect(OcallBuffer::keep_from_children) })

@@ -13,7 +13,8 @@ pub fn check_executable(
     if process::is_being_written(fd) { errno(libc::ETXTBSY) } else { views::describe(cx, fd) }
 }
 
-pub fn forget_program(_: &mut Context, _: ForgetProgram) -> io::Result<()> {
+pub fn forget_program(cx: &mut Context, _: ForgetProgram) -> io::Result<()> {
+    cx.host.executed.set(std::process::id(), true);
     process::delete_timers();
     timers::PROFILE.forget();
     process::apply_exec_credentials()

@@ -35,6 +35,7 @@ pub struct RunConfig {
     pub image: Image,
     pub window: PublicWindow,
     pub views: views::Table,
+    pub executed: super::executed::Executed,
     pub hidden: &'static HiddenFds,
     pub device_opener: DeviceOpener,
     /// `None` under a sandbox or a policy, which must account for each enclave.

@@ -7,6 +7,7 @@ mod cpu;
 mod dispatch;
 mod enclave_memory;
 pub mod exec;
+pub mod executed;
 pub mod files;
 mod host;
 #[cfg(feature = "test-hooks")]

@@ -75,6 +75,7 @@ pub fn serve(
 ) -> io::Result<Outcome> {
     let Context { host, thread, ref mut buffer, op, .. } = *cx;
     keep_waits_off_helpers(&mut request)?;
+    host.executed.check(&request)?;
     let mut resolved = ratel_syscalls::host::resolve(&request, buffer.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
     let extent = resolved.extent();

@@ -22,8 +22,13 @@ pub struct SignalFd;
 
 /// `signalfd` and `signalfd4`
 pub fn open(task: Task, call: &Call) -> SysResult {
-    let [fd, mask, size, ..] = call.args;
+    let [fd, mask, size, flags, ..] = call.args;
     signals::calls::watch_by_descriptor(task, mask, size)?;
+    let has_flags = call.number == __NR_signalfd4.into();
+    if size != size_of::<u64>() as u64 || has_flags && flags as u32 & !(O_CLOEXEC | O_NONBLOCK) != 0
+    {
+        return Err(Errno::EINVAL.into());
+    }
     let (cx, mut host_call) = (task.caller(), HostCall::new(task.caller()));
     if cx.run().manifest.is_none() {
         return host_call.forward(call);

@@ -12,7 +12,7 @@ use ratel_platform::{Host, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
-const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
+pub const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
 
 /// The pages that an address and a length name. `too_long` is for a range past user space.
 pub fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
@@ -98,12 +98,20 @@ pub fn mremap(caller: UserMemory, args: [u64; 6]) -> SysResult {
     Ok(memory.remap_keeping(old, new_size, destination)?)
 }
 
+/// As on Linux, the advice is taken wherever the range is mapped.
 pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> SysResult {
-    let range = pages(address, length, Errno::EINVAL)?;
-    let populate =
-        |access| caller.space.lock().populate(range.clone(), access).map_err(|_| Errno::EFAULT);
-    let mapped = check_mapped(caller, &range);
-    let mark = |mark, on| mapped.and_then(|()| caller.space.lock().mark(range.clone(), mark, on));
+    let end = page_ceil(length).and_then(|size| address.checked_add(size));
+    let whole = address..end.filter(|_| address.is_multiple_of(PAGE_SIZE)).ok_or(Errno::EINVAL)?;
+    let mapped = check_mapped(caller, &whole);
+    let range = intersect(&whole, &caller.space.lock().bounds(caller.zone_at(address)));
+    let populate = |access| {
+        caller.space.lock().populate(range.clone(), access).map_err(|violation| match violation {
+            Violation::Unmapped => Errno::ENOMEM,
+            Violation::Forbidden => Errno::EINVAL,
+            _ => Errno::EFAULT,
+        })
+    };
+    let mark = |mark, on| caller.space.lock().mark(range.clone(), mark, on);
     let is_unalterable = || {
         let memory = caller.space.lock();
         memory.has_mark(&range, Marks::SEALED)
@@ -121,13 +129,9 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
             return Err(Errno::EINVAL.into());
         }
         MADV_FREE if !caller.space.lock().is_anonymous(&range) => return Err(Errno::EINVAL.into()),
-        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE
-            if !touches_system(caller.host(), address, length) =>
-        {
-            caller.space.lock().discard(range);
-        }
-        MADV_POPULATE_READ => mapped.and_then(|()| populate(Access::Read))?,
-        MADV_POPULATE_WRITE => mapped.and_then(|()| populate(Access::Write))?,
+        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => caller.space.lock().discard(range),
+        MADV_POPULATE_READ => populate(Access::Read)?,
+        MADV_POPULATE_WRITE => populate(Access::Write)?,
         // Linux, too, may ignore these.
         MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT => {}
         MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE | MADV_UNMERGEABLE => {}
@@ -137,8 +141,7 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
         MADV_DOFORK => mark(Marks::DONT_FORK, false)?,
         MADV_WIPEONFORK => mark(Marks::WIPE_ON_FORK, true)?,
         MADV_KEEPONFORK => mark(Marks::WIPE_ON_FORK, false)?,
-        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => return Err(Errno::ENOMEM.into()),
-        MADV_REMOVE => mapped.and_then(|()| punch(caller, range))?,
+        MADV_REMOVE => punch(caller, range)?,
         MADV_COLLAPSE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => {
             return Err(Failure::unsupported(Errno::EINVAL, format!("madvise advice {advice}")));
         }
@@ -150,8 +153,8 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
 /// MADV_REMOVE: a hole in what is behind a shared mapping.
 fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
     let mut memory = caller.space.lock();
-    while !range.is_empty() {
-        let (mapped, region) = memory.region(range.start).ok_or(Errno::ENOMEM)?;
+    while let Some((start, _)) = memory.first_region(range.clone()).filter(|_| !range.is_empty()) {
+        let (mapped, region) = memory.region(start).expect("it has just been found");
         let piece = intersect(mapped, &range);
         range.start = piece.end;
         match region.backing.clone() {
@@ -198,6 +201,10 @@ pub fn msync(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysRe
     if flags & !(MS_SYNC | MS_ASYNC | MS_INVALIDATE) != 0 || waits && flags & MS_ASYNC != 0 {
         return Err(Errno::EINVAL.into());
     }
+    // Linux lets the length wrap around.
+    if address.is_multiple_of(PAGE_SIZE) && page_ceil(length).unwrap_or(0) == 0 {
+        return Ok(0);
+    }
     let range = pages(address, length, Errno::ENOMEM)?;
     check_mapped(caller, &range)?;
     if flags & MS_INVALIDATE != 0 && caller.space.lock().has_mark(&range, Marks::LOCKED) {
@@ -213,9 +220,12 @@ pub fn msync(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysRe
 
 pub fn mincore(caller: UserMemory, address: u64, length: u64, out: u64) -> SysResult {
     let range = pages(address, length, Errno::ENOMEM)?;
-    check_mapped(caller, &range)?;
+    if out > END_OF_USER_SPACE {
+        return Err(Errno::EFAULT.into());
+    }
     let mut next = range.start;
     while next < range.end {
+        check_mapped(caller, &(next..next + PAGE_SIZE))?;
         let resident = residency(caller, next..range.end.min(next + PAGE_SIZE * PAGE_SIZE))?;
         caller.write(out.wrapping_add((next - address) / PAGE_SIZE), &resident)?;
         next += resident.len() as u64 * PAGE_SIZE;
@@ -298,8 +308,9 @@ pub enum Locking {
 
 /// The enclave's pages are never swapped out in the clear, so to lock them is to bring them in.
 pub fn mlock(caller: UserMemory, address: u64, length: u64, locking: Locking) -> SysResult {
-    let range =
-        pages(page_floor(address), length.saturating_add(address % PAGE_SIZE), Errno::ENOMEM)?;
+    // Linux lets the length wrap around.
+    let (start, size) = (page_floor(address), page_ceil(length.wrapping_add(address % PAGE_SIZE)));
+    let range = start..start.checked_add(size.unwrap_or(0)).ok_or(Errno::EINVAL)?;
     check_mapped(caller, &range)?;
     caller.space.lock().set_locked(range.clone(), locking != Locking::Unlock);
     if locking == Locking::Lock {

@@ -146,7 +146,7 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         // The monitors answer the calls on FS and GS. Linux no longer knows the CET query either.
         arch_prctl if first == OLD_CET_QUERY => Err(Errno::EINVAL.into()),
         arch_prctl => Err(Failure::unsupported(Errno::EINVAL, format!("arch_prctl {first:#x}"))),
-        getrlimit if second == 0 => Err(Errno::EFAULT.into()),
+        getrlimit if second == 0 && (first as u32) < RLIM_NLIMITS => Err(Errno::EFAULT.into()),
         getrlimit => limits::exchange(task, first as u32, 0, second),
         setrlimit if second == 0 => Err(Errno::EFAULT.into()),
         setrlimit => set_limit(task, first as u32, second, 0),
@@ -208,7 +208,7 @@ fn map_source(cx: &SyscallContext, call: &Call) -> SysResult {
 
 fn give_random(task: Task, address: u64, count: u64) -> Result<u64, Errno> {
     let length = task.memory().writable(address, count.min(MAX_TRANSFER));
-    if length == 0 && count != 0 {
+    if length == 0 && count != 0 || address > memory_calls::END_OF_USER_SPACE {
         return Err(Errno::EFAULT);
     }
     let mut buffer = [0; 512];

@@ -9,6 +9,7 @@ mod numa;
 mod own_process;
 pub(crate) mod process_state;
 mod restart;
+mod screen;
 mod seccomp;
 mod semaphores;
 pub mod short;
@@ -21,15 +22,11 @@ use alloc::format;
 use core::mem::replace;
 use linux_raw_sys::general::*;
 use ratel_abi::gate;
-use ratel_mm::calls::{is_sealed, pages, touches_system};
 use ratel_platform::SysResult;
-use ratel_syscalls::{Action, Call, Errno, Failure, Interruption, ProgramMemory, row};
+use ratel_syscalls::{Action, Call, Errno, Failure, Interruption, row};
 use ratel_task::signals::{self, Boundary, admission, translator};
 use ratel_task::{Task, ThreadState, clocks, code_changes, lifecycle, stop_the_world};
 use ratel_vfs::{HostCall, batch::Unbatched};
-
-const ARCH_GET_FS: u32 = 0x1003;
-const ARCH_GET_GS: u32 = 0x1004;
 
 /// A thread that is in one of the program's calls.
 pub struct SyscallContext<'a> {
@@ -71,7 +68,10 @@ pub fn announce(cx: &mut SyscallContext, call: &Call) -> Option<i64> {
     } else if call.number == __NR_clone.into() {
         cx.local.changes_threads = call.args[0] & u64::from(CLONE_THREAD) != 0;
     }
-    screen(task, call).err().map(|failure| errno_of(task, failure, call).to_result())
+    match screen::screen(task, call) {
+        Ok(is_needed) => (!is_needed).then_some(0),
+        Err(failure) => Some(errno_of(task, failure, call).to_result()),
+    }
 }
 
 #[inline]
@@ -79,50 +79,6 @@ fn begin(&mut SyscallContext { task, ref mut local, .. }: &mut SyscallContext, c
     local.announced = Some(*call);
     local.is_repeat = local.is_rewound && local.last_call == Some(*call);
     task.observe(|observer| observer.on_call(task, call, local.is_repeat));
-}
-
-/// Keeps from the translator the calls that would have it act on memory that is not the program's,
-/// or on what the runtime is going to refuse.
-fn screen(task: Task, call: &Call) -> Result<(), Failure> {
-    let [first, second, third, fourth, fifth, _] = call.args;
-    let unless =
-        |is_foreign: bool, errno: Errno| if is_foreign { Err(errno.into()) } else { Ok(()) };
-    let has = |flags: u32| fourth & u64::from(flags) != 0;
-    let is_foreign = |address, length| touches_system(task.host, address, length);
-    let is_sealed = |address, length| is_sealed(task.memory(), address, length);
-    match call.number as u32 {
-        __NR_mmap if has(MAP_FIXED) && !has(MAP_FIXED_NOREPLACE) && is_sealed(first, second) => {
-            Err(Errno::EPERM.into())
-        }
-        __NR_munmap | __NR_mprotect | __NR_mremap if is_sealed(first, second) => {
-            Err(Errno::EPERM.into())
-        }
-        __NR_mremap if has(MREMAP_FIXED) && is_sealed(fifth, third) => Err(Errno::EPERM.into()),
-        __NR_mmap if has(MAP_FIXED | MAP_FIXED_NOREPLACE) => {
-            unless(is_foreign(first, second), Errno::ENOMEM)
-        }
-        __NR_munmap => {
-            let is_malformed = second == 0 || pages(first, second, Errno::EINVAL).is_err();
-            unless(is_malformed || is_foreign(first, second), Errno::EINVAL)
-        }
-        __NR_mprotect => {
-            pages(first, second, Errno::ENOMEM)?;
-            unless(is_foreign(first, second), Errno::ENOMEM)
-        }
-        __NR_mremap => {
-            unless(is_foreign(first, second), Errno::EFAULT)?;
-            unless(has(MREMAP_FIXED) && is_foreign(fifth, third), Errno::ENOMEM)
-        }
-        __NR_arch_prctl if matches!(first as u32, ARCH_GET_FS | ARCH_GET_GS) => {
-            // The translator writes the answer itself, so the page must be in and writable.
-            Ok(task.memory().write_value(second, &0u64)?)
-        }
-        __NR_clone => lifecycle::is_for_thread(task, first).map(drop),
-        _ => match row(call.number).map(|row| row.action) {
-            Some(Action::Forward | Action::Emulate(_)) => Ok(()),
-            _ => Err(refusal(call)),
-        },
-    }
 }
 
 fn refusal(call: &Call) -> Failure {

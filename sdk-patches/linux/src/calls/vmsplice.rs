@@ -15,6 +15,9 @@ pub fn vmsplice(cx: &mut SyscallContext, args: [u64; 6]) -> SysResult {
         return Err(Errno::EINVAL.into());
     }
     caller.descriptor(fd as i32)?;
+    if Transfer::vector(caller.memory, pieces, count)?.remaining() == 0 {
+        return Ok(0);
+    }
     // EBADF for anything but a pipe.
     syscall!(host, __NR_fcntl, fd, F_GETPIPE_SZ)?;
     let reads = syscall!(host, __NR_fcntl, fd, F_GETFL)? as u32 & O_ACCMODE == O_RDONLY;

@@ -142,6 +142,12 @@ impl FileSystem for ProcFs {
         }
         let target = match request.op {
             FileOp::ReadLink { .. } if let Some(file) = whereabouts(cx, path) => Some(file.shown()),
+            FileOp::ReadLink { .. }
+                if let Some(target) =
+                    redirect::mapped_file_at(task_of(cx), AT_FDCWD, &path.path) =>
+            {
+                Some(target?)
+            }
             FileOp::ReadLink { .. } => ProcFs.follow_link(cx, path, true)?,
             _ => None,
         };

@@ -62,7 +62,11 @@ impl<P: Pager + ?Sized> Memory<P> {
 
     /// Whether all that is mapped there is private memory without a file.
     pub fn is_anonymous(&self, range: &Range<u64>) -> bool {
-        self.regions.overlapping(range).all(|(_, it)| matches!(it.backing, Backing::Zeros(_)))
+        range.is_empty()
+            || self
+                .regions
+                .overlapping(range)
+                .all(|(_, it)| matches!(it.backing, Backing::Zeros(_)))
     }
 
     pub fn outline(&self) -> Outline {

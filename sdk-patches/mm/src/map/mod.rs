@@ -170,6 +170,11 @@ impl<P: Pager + ?Sized> Memory<P> {
         self.regions.get_key_value(&address)
     }
 
+    /// Where the first mapping that reaches into `range` starts, and whether it grows down.
+    pub fn first_region(&self, range: Range<u64>) -> Option<(u64, bool)> {
+        self.regions.overlapping(range).next().map(|(whole, it)| (whole.start, is_stack(it)))
+    }
+
     pub fn is_mapped(&self, range: &Range<u64>) -> bool {
         self.regions.gaps(range).next().is_none()
     }

@@ -13,9 +13,9 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::{format, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::timeout;
-use ratel_mm::UserMemory;
+use ratel_mm::{UserMemory, calls::END_OF_USER_SPACE};
 use ratel_platform::{Guard, SysResult};
-use ratel_syscalls::{Errno, Failure, Interruption};
+use ratel_syscalls::{Errno, Failure, Interruption, ProgramMemory};
 
 struct Waiter {
     pub thread: &'static Thread,
@@ -182,11 +182,27 @@ pub fn futex(task: Task, memory: UserMemory, args: [u64; 6]) -> SysResult {
     let uses_other = matches!(command, FUTEX_REQUEUE | FUTEX_CMP_REQUEUE | FUTEX_WAKE_OP)
         || matches!(command, FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI);
     let uses_bitset = matches!(command, FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET);
-    if !address.is_multiple_of(4)
-        || uses_other && !other.is_multiple_of(4)
-        || uses_bitset && value3 == 0
-    {
-        return Err(Errno::EINVAL.into());
+    let is_misaligned = !address.is_multiple_of(4) || uses_other && !other.is_multiple_of(4);
+    if is_misaligned || uses_bitset && value3 == 0 || address > END_OF_USER_SPACE {
+        // Linux finds these faults first.
+        match command {
+            FUTEX_FD | 14.. => return Err(Errno::ENOSYS.into()),
+            FUTEX_WAIT
+            | FUTEX_WAIT_BITSET
+            | FUTEX_WAIT_REQUEUE_PI
+            | FUTEX_LOCK_PI
+            | FUTEX_LOCK_PI2 => {
+                Timeout::read(&memory, timeout_address, timeout::RELATIVE)?;
+            }
+            FUTEX_UNLOCK_PI
+                if memory.read_value::<u32>(address)? & FUTEX_TID_MASK != task.tid() as u32 =>
+            {
+                return Err(Errno::EPERM.into());
+            }
+            _ => {}
+        }
+        let is_invalid = is_misaligned || uses_bitset && value3 == 0;
+        return Err(if is_invalid { Errno::EINVAL } else { Errno::EFAULT }.into());
     }
     if operation & FUTEX_PRIVATE_FLAG == 0 && task.host.is_public(address) {
         return public::futex(task, command, args);

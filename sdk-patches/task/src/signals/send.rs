@@ -103,6 +103,10 @@ impl Sending {
     }
 }
 
+fn poses_as_kernel(info: SigInfo) -> bool {
+    info.code >= 0 || info.code == SI_TKILL
+}
+
 pub fn send(task: Task, kind: Emulated, call: &Call) -> SysResult {
     let sending = Sending::decode(task, kind, call.args);
     let forward = || {
@@ -118,7 +122,10 @@ pub fn send(task: Task, kind: Emulated, call: &Call) -> SysResult {
     if sending.is_for_this_process
         && sending.tid.is_some_and(|tid| tid > 0 && !is_own_id(task, tid))
     {
-        return Err(Errno::ESRCH.into());
+        let info = sending.info.map(|it| task.memory().read_value::<SigInfo>(it)).transpose()?;
+        return Err(
+            if info.is_some_and(poses_as_kernel) { Errno::EPERM } else { Errno::ESRCH }.into()
+        );
     }
     // Only the kernel can stop and continue a process, and it knows the errors too.
     let stays_inside = |signal: &Signal| {
@@ -131,8 +138,10 @@ pub fn send(task: Task, kind: Emulated, call: &Call) -> SysResult {
         return forward();
     };
     let info = sending.describe(task, signal, task.memory(), task.real_uid())?;
-    let poses_as_kernel = sending.info.is_some() && (info.code >= 0 || info.code == SI_TKILL);
-    if poses_as_kernel && sending.tid.unwrap_or(call.args[0] as i32) != task.thread.tid() {
+    if sending.info.is_some()
+        && poses_as_kernel(info)
+        && sending.tid.unwrap_or(call.args[0] as i32) != task.thread.tid()
+    {
         return Err(Errno::EPERM.into());
     }
     match post(task, info, sending.tid) {
