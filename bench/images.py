@@ -23,7 +23,7 @@ def make_image(
     environment: Mapping[str, str],
     watch: Callable[[Command], None] | None = None,
 ) -> str:
-    """`arguments` are those of `ratel init`. `watch` runs that, for a program that needs clients."""
+    """`arguments` are those of `ratel init`. `watch` runs that for a server, with clients."""
     manifest = Path(tempfile.mkdtemp(dir=scratch.directory)) / "ratel.toml"
     image = manifest.with_name("image")
     init = [ratel, "init", "-o", str(manifest), *arguments]

@@ -23,7 +23,8 @@ def test_a_breakpoint_before_a_store_stops_at_the_store(options, compile_c, comp
             printf("%d %d %ld\n", number, info->si_code, pc - (long)after);
         }
         int main(int count, char **words) {
-            sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = show, .sa_flags = SA_SIGINFO}, 0);
+            struct sigaction action = {.sa_sigaction = show, .sa_flags = SA_SIGINFO};
+            sigaction(SIGTRAP, &action, 0);
             __asm__ volatile("int3; after: add %%al, (%0)" : : "r"(words[count - 1]) : "memory");
         }""")
     assert compare([program], options).stdout == "5 128 0\n"

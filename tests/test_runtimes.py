@@ -49,9 +49,20 @@ def check_service(check, port):
             runner.wait_until(lambda: is_listening(port), server)
             with ThreadPoolExecutor(8) as pool:
                 sums = set(pool.map(get, ["/add/2"] * 200))
-            return len(sums), *map(get, ["/add/1", "/work", "/child", "/stop"]), runner.finish(server)
+            return (
+                len(sums),
+                *map(get, ["/add/1", "/work", "/child", "/stop"]),
+                runner.finish(server),
+            )
 
-        assert check(job, "--encrypt=data") == (200, '{"sum":401}', "40730", "from a child\n", "", "")
+        assert check(job, "--encrypt=data") == (
+            200,
+            '{"sum":401}',
+            "40730",
+            "from a child\n",
+            "",
+            "",
+        )
 
     return check_service
 
@@ -64,7 +75,10 @@ def build(shared_directory, environment):
         with shared_directory(f"built-by-{Path(command[0]).name}") as directory:
             if not (directory / "jobs").exists():
                 shutil.copytree(INPUTS, directory / "jobs")
-                variables = environment | {"HOME": str(directory), "DOTNET_CLI_TELEMETRY_OPTOUT": "1"}
+                variables = environment | {
+                    "HOME": str(directory),
+                    "DOTNET_CLI_TELEMETRY_OPTOUT": "1",
+                }
                 result = harness.execute(command, variables, cwd=directory / "jobs")
                 assert result.status == 0, result
             return directory / "jobs"
@@ -73,7 +87,9 @@ def build(shared_directory, environment):
 
 
 def test_asp_net(check_service, build):
-    dotnet = shutil.which("dotnet") or pytest.skip("this needs .NET 10, or micromamba to install it")
+    dotnet = shutil.which("dotnet") or pytest.skip(
+        "this needs .NET 10, or micromamba to install it"
+    )
     built = build(dotnet, "build", "dotnet", "--output=built", "--disable-build-servers")
     check_service(dotnet, built / "built/Service.dll")
 
@@ -97,7 +113,15 @@ def test_pytorch_with_workers(check):
 
 def test_mariadb(check, port):
     """It reserves 8 TiB. It makes its own tables, so that they can be encrypted."""
-    client = ["mariadb", "--no-defaults", "--host=127.0.0.1", f"--port={port}", "--batch", "-N", "-e"]
+    client = [
+        "mariadb",
+        "--no-defaults",
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--batch",
+        "-N",
+        "-e",
+    ]
 
     def job(runner):
         def ask(statements):

@@ -84,6 +84,10 @@ impl Pager for &'static MockMemory {
         unreachable!("the mock has no public memory")
     }
 
+    fn discard_public(&mut self, _: Range<u64>) {
+        unreachable!("the mock has no public memory")
+    }
+
     fn move_public(&mut self, _: Range<u64>, _: Range<u64>) -> Result<(), Errno> {
         unreachable!("the mock has no public memory")
     }
