@@ -24,10 +24,12 @@ def test_private_mode_in_the_simulators_stress_modes(source, compile_c, compare)
     compare([compile_c(source)], [*PRIVATE, "--size", "256M"], env=modes)
 
 
-@pytest.mark.parametrize("way", ["public", "private", "jail", "signed"])
+@pytest.mark.parametrize("way", ["public", "private", "jail", "isolate", "signed"])
 def test_memory_that_is_mapped_twice(way, compile_c, run, project):
     argv = [compile_c(WORKLOADS / "aliased_memory.c"), *["forks"] * (way in ("private", "signed"))]
-    options = {"private": PRIVATE, "jail": ["--jail", *PRIVATE]}.get(way, [])
+    options = {"private": PRIVATE, "jail": ["--jail", *PRIVATE], "isolate": ["--isolate"]}.get(
+        way, []
+    )
     if way == "signed":
         project.succeed("init", "--shared-memory=private", *argv)
     output = project.signed_output() if way == "signed" else project.succeed("run", *options, *argv)

@@ -1,9 +1,11 @@
 // Memory that is mapped twice, or over another kind, as ring buffers and compilers do it.
 #include "report.h"
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -35,6 +37,11 @@ static void replaced(int first, int second)
     SHOW(munmap(area, 2 * PAGE));
 }
 
+static void *wait_at(void *word)
+{
+    return (void *)SHOW(syscall(SYS_futex, word, FUTEX_WAIT, 0, NULL));
+}
+
 static void ring(size_t size)
 {
     int fd = file_of(size, NULL), ends[2];
@@ -50,7 +57,11 @@ static void ring(size_t size)
     printf("%.6s %.6s\n", bytes, both);
     SHOW(pwrite(fd, "X", 1, 1));
     printf("%.6s %.6s\n", both, seam);
-    munmap(both, 2 * size), close(fd);
+    pthread_t thread;
+    pthread_create(&thread, NULL, wait_at, both + 64);
+    while (syscall(SYS_futex, seam + 64, FUTEX_WAKE, 1) == 0)
+        sched_yield();
+    pthread_join(thread, NULL), munmap(both, 2 * size), close(fd);
 }
 
 static void emit(char *code, int result)
@@ -84,6 +95,15 @@ static void compile(char *run, char *edit, int fd)
     SHOW(stale);
     SHOW(pwrite(fd, "\x2a", 1, 1));
     SHOW(call(run));
+
+    // This stores the 9 in its own next instruction but one.
+    memcpy(edit + 128, "\xc6\x07\x09\xeb\x00\xb8\x01\x00\x00\x00\xc3", 11);
+    SHOW(((int (*)(char *))(run + 128))(edit + 134));
+    if (fork() == 0)
+        _exit(SHOW(call(run)));
+    wait(NULL);
+    SHOW(call(run));
+    SHOW(madvise(edit, PAGE, MADV_REMOVE) ?: *(volatile char *)run);
 
     pthread_t thread;
     void *stale_in_thread;
@@ -129,6 +149,9 @@ int main(int argc, char **argv)
         SHOW(mprotect(run, PAGE, RX));
         compile(run, edit ?: map(NULL, PAGE, RW, MAP_SHARED, fd), fd);
     }
+    char *code = map(NULL, PAGE, RW | RX, MAP_SHARED, -1);
+    for (int round = 1; round < 4; round++)
+        emit(code, round), SHOW(call(code));
     if (argc > 1 && *argv[1])
         compile_for_a_parent();
 }

@@ -26,6 +26,10 @@ static WATCH_SOCKET: AtomicI32 = AtomicI32::new(-1);
 static BROKERS_FD_SOCKET: AtomicI32 = AtomicI32::new(-1);
 static MESSAGES: OnceLock<Box<WriteMessage>> = OnceLock::new();
 
+pub fn is_own_jail(pid: u32) -> bool {
+    JAIL.load(SeqCst) == pid as i32
+}
+
 /// Writes a message. A signal handler may call it.
 type WriteMessage = dyn Fn(&[u8]) + Send + Sync;
 

@@ -2,7 +2,7 @@
 
 use super::Context;
 use crate::os::descriptors::HiddenFds;
-use crate::os::{call, lock, view::View};
+use crate::os::{call, death_watch, lock, view::View};
 use ratel_abi::ocall::{
     CloseView, FileInfo, OpenView, ProbeView, PunchView, ReadView, SyncView, WriteView,
 };
@@ -106,6 +106,7 @@ fn check_unshared(hidden: &HiddenFds, fd: RawFd, offsets: Range<u64>) -> io::Res
             let maps = File::open(format!("/proc/{pid}/maps")).into_iter().map(BufReader::new);
             let mut lines = maps.flat_map(|maps| maps.split(b'\n').map_while(Result::ok));
             pid != std::process::id()
+                && !death_watch::is_own_jail(pid)
                 && lines.any(|line| conflicts(&String::from_utf8_lossy(&line)) == Some(true))
         }))
     })?;

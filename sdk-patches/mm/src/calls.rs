@@ -161,6 +161,7 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
             Backing::Zeros(_) => return Err(Errno::EINVAL),
             Backing::PrivateCopy(_) | Backing::Withheld => return Err(Errno::EACCES),
             Backing::Public(_) => {
+                memory.reopen_public(&piece);
                 caller.host().call(PunchPublic { start: piece.start, size: size(&piece) })?;
             }
             Backing::SharedCopy(None) => memory.erase(piece),
@@ -176,7 +177,8 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
             }
             Backing::SharedCopy(Some(source)) => {
                 let (offset, size) = (source.offset_of(piece.start), size(&piece));
-                memory.sync(piece.clone(), false, false)?;
+                let file = Some(source.file.identity().key());
+                memory.write_back_file(file);
                 match source.in_memory().filter(|_| source.file.identity().writable) {
                     // This is SGX1, so no lease needs the map's lock.
                     Some(file) => caller
@@ -188,7 +190,7 @@ fn punch(caller: UserMemory, mut range: Range<u64>) -> Result<(), Errno> {
                         caller.host().call(PunchView { view, offset, size })?;
                     }
                 }
-                memory.discard(piece);
+                memory.reload_file(file, offset..offset + size);
             }
         }
     }

@@ -66,7 +66,7 @@ pub extern "C" fn on_interrupt(local: &mut ThreadState) {
     let pc = local.context.registers.rip;
     local.lease_faults.begin_step(task, &mut local.context.registers.rip, || {
         let (code, _) = code_at(task, pc);
-        code[..fault::length(&code)].into()
+        fault::movable_length(&code).map(|length| code[..length].into())
     });
 }
 

@@ -25,9 +25,10 @@ pub enum Diagnosis {
     MayTouch(Range<u64>, Access),
 }
 
-/// Of the instruction that `code` starts with.
-pub fn length(code: &[u8]) -> usize {
-    Decoder::new(64, code, DecoderOptions::NONE).decode().len()
+/// Of the instruction that `code` starts with, unless its operand is relative to its address.
+pub fn movable_length(code: &[u8]) -> Option<usize> {
+    let instruction = Decoder::new(64, code, DecoderOptions::NONE).decode();
+    (!instruction.is_ip_rel_memory_operand()).then(|| instruction.len())
 }
 
 /// `code` starts at the saved pc.

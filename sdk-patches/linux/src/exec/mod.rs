@@ -107,14 +107,15 @@ fn read_strings(task: Task, list: u64, room: &mut u64) -> Result<Vec<Vec<u8>>, E
 /// What `execve` does to the process, apart from its memory. There is no way back from this.
 fn forget_program(task: Task, local: &mut ThreadState) {
     local.finish_call(task, Some(0));
-    task.caller().close_on_exec();
-    task.caller().forget_identity();
     signals::forget_handlers(task);
     if let Err(errno) = task.host.call(ocall::ForgetProgram {})
         && !task.is_vfork_child()
     {
         task.host.abort(format_args!("cannot give the new program its credentials: {errno}"));
     }
+    task.caller().forget_identity();
+    // Last, since a parent may take the end of a pipe to mean that all is done.
+    task.caller().close_on_exec();
 }
 
 fn replace(task: Task, local: &mut ThreadState, program: PreparedProgram) -> SysResult {

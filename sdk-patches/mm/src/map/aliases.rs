@@ -61,6 +61,16 @@ impl<P: Pager + ?Sized> Memory<P> {
         all
     }
 
+    /// The address by which all mappings of a byte know it. That is one that can write, if any can.
+    pub fn first_alias(&self, address: u64) -> u64 {
+        let own = self.region(address).filter(|(_, it)| self.aliases.are_allowed && it.is_shared());
+        let Some((_, own)) = own else { return address };
+        let others = self.aliases_of(page_floor(address)).into_iter();
+        let all = others.map(|(page, it)| (it.prot, page.start + address % PAGE_SIZE));
+        let rank = |&(prot, at): &(Prot, u64)| (!prot.contains(Prot::WRITE), prot.is_empty(), at);
+        all.chain([(own.prot, address)]).min_by_key(rank).map_or(address, |(_, at)| at)
+    }
+
     /// Makes one page of a copy or of a public mapping ready.
     pub(crate) fn claim(&mut self, address: u64, access: Access) -> Result<(), Violation> {
         let page = page_floor(address)..page_floor(address) + PAGE_SIZE;
@@ -98,7 +108,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         }
     }
 
-    pub(super) fn reopen_public(&mut self, range: &Range<u64>) {
+    pub(crate) fn reopen_public(&mut self, range: &Range<u64>) {
         let closed = self.aliases.closed.overlapping(range).map(|it| super::intersect(it, range));
         for page in Vec::from_iter(closed.flat_map(|run| run.step_by(PAGE_SIZE as usize))) {
             self.aliases_of(page).iter().for_each(|(copy, _)| self.drop_copy(copy));

@@ -128,9 +128,10 @@ impl<P: Pager + ?Sized> Memory<P> {
             let at = |(number, offset): &FileNumber| {
                 FileRef::new(outline.files[*number].clone(), *offset, range.start)
             };
+            let is_code = prot & (Prot::EXEC | Prot::WRITE) == Prot::EXEC;
             let backing = match backing.map_file(at) {
                 Backing::SharedCopy(source)
-                    if source.as_ref().is_none_or(|source| source.file.identity().writable) =>
+                    if source.as_ref().is_none_or(|it| it.file.identity().writable && !is_code) =>
                 {
                     Backing::Withheld
                 }

@@ -125,10 +125,15 @@ impl<P: Pager + ?Sized> Memory<P> {
                 self.reopen_public(&piece);
                 self.pager.protect_public(piece.clone(), prot)?;
             }
-            self.write_back(&piece);
             let region = region.with_prot(prot);
+            // To lose a page would discard its code, which the translator may just have begun to watch.
+            if matches!(region.backing, Backing::Leased(_)) && !prot.is_empty() {
+                self.return_pages(&piece, true);
+            } else {
+                self.write_back(&piece);
+                self.apply_rights(&piece, &region);
+            }
             self.regions.insert(piece.clone(), region.clone());
-            self.apply_rights(&piece, &region);
             next = piece.end;
             self.anticipate_growth(&piece, &region);
             self.settle(piece);

@@ -171,7 +171,11 @@ struct Futex {
     pub address: u64,
 }
 
-pub fn futex(task: Task, memory: UserMemory, args: [u64; 6]) -> SysResult {
+pub fn futex(task: Task, memory: UserMemory, mut args: [u64; 6]) -> SysResult {
+    if args[1] as u32 & FUTEX_PRIVATE_FLAG == 0 && memory.space.may_have_shared_copies() {
+        let map = memory.space.lock();
+        (args[0], args[4]) = (map.first_alias(args[0]), map.first_alias(args[4]));
+    }
     let [address, operation, value, timeout_address, other, value3] = args;
     let (operation, value, value3) = (operation as u32, value as u32, value3 as u32);
     let command = operation & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME);

@@ -94,9 +94,10 @@ pub fn handle_pending(task: Task, local: &mut ThreadState) {
             stop_the_world::leave_safepoint(task);
         }
         // The translator discards code only at the end of a call.
-        if poll(task)
-            || code_changes::is_any_stale(task) && !code_changes::is_announced(task, local)
-        {
+        let has_stale_code = code_changes::is_any_stale(task)
+            && local.lease_faults.stalled_patch.is_none()
+            && !code_changes::is_announced(task, local);
+        if poll(task) || has_stale_code {
             translator::request_stop(task, local);
         }
         translator::deliver_due(task, local);
