@@ -202,7 +202,13 @@ impl Trial {
                 let inode = self.files.len() as u64;
                 let identity = FileIdentity { inode, writable: true, ..FileIdentity::default() };
                 let file = Arc::new(TestFile(identity, Mutex::new(contents.clone())));
-                let source = FileRef::new(file.clone(), file_page * PAGE_SIZE, range.start);
+                self.files.push((file, contents));
+                let mapped = self.model.values().find_map(|it| it.source.filter(|it| it.2));
+                let alias = mapped.filter(|_| from_file && shared && file_page % 2 == 1);
+                let alias = alias.filter(|_| self.memory.allow_aliases());
+                let number = alias.map_or(self.files.len() - 1, |(number, ..)| number);
+                let source =
+                    FileRef::new(self.files[number].0.clone(), file_page * PAGE_SIZE, range.start);
                 let backing = match (from_file, shared) {
                     (true, true) => Backing::SharedCopy(Some(source)),
                     (true, false) => Backing::PrivateCopy(source),
@@ -210,11 +216,9 @@ impl Trial {
                 };
                 self.memory.map(range.clone(), Region::new(prot, backing));
                 for (index, page) in pages() {
-                    let source =
-                        from_file.then_some((self.files.len(), file_page + index as u64, shared));
+                    let source = from_file.then_some((number, file_page + index as u64, shared));
                     self.model.insert(page, ModelPage { prot, source, written: None });
                 }
-                self.files.push((file, contents));
             }
             Step::Unmap => {
                 self.memory.unmap(Zone::Program, range.clone());
@@ -284,7 +288,10 @@ impl Trial {
         let outcome = if allowed(&self.memory) {
             Ok(())
         } else {
-            self.memory.prepare(page..page + 1, access)
+            match self.memory.prepare(page..page + 1, access) {
+                Err((_, Violation::NeedsLease)) => self.memory.claim(page, access),
+                outcome => outcome.map_err(|(_, violation)| violation),
+            }
         };
         let expected = match self.model.get(&page) {
             None => Err(Violation::Unmapped),
@@ -296,7 +303,7 @@ impl Trial {
             }
             Some(_) => Ok(()),
         };
-        assert_eq!(outcome.map_err(|(_, violation)| violation), expected);
+        assert_eq!(outcome, expected);
         let (Ok(()), Some(model)) = (expected, self.model.get_mut(&page)) else { return };
         assert!(allowed(&self.memory));
         let (rights, byte) = self.memory.pager.pages.get_mut(&page).unwrap();
