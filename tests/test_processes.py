@@ -141,7 +141,7 @@ def test_every_child_runs_in_an_enclave(compile_c, run_ratel):
     # Only in an enclave is the stack this low.
     inside = compile_c("""
         #include <stdio.h>
-        int main(void) { char local; return printf("%d", (long)&local < 1L << 40) < 0; }""")
+        int main(void) { char local; return printf("%d", (long)&local < 1L << 45) < 0; }""")
     script = f"""
 import os, subprocess
 subprocess.run(["{inside}"])

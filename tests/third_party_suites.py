@@ -8,7 +8,6 @@ SHARED_SPACE = "clone refuses a process that shares its parent's memory, unless 
 
 # The cases of all suites that fail under Ratel, each with its cause.
 EXCEPTIONS = {
-    "test.test_mmap.MmapTests.test_access_parameter": PUBLIC_CODE,
     "mmap 4 bytes=1M file mprotect": PUBLIC_CODE,
     "sigpipe 10": SHARED_SPACE,
     "vm-rw 4 bytes=1M": SHARED_SPACE,

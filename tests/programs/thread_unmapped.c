@@ -12,7 +12,7 @@ static volatile int is_done;
 static void *churn(void *unused)
 {
     for (long round = 0; round < 3000; round++) {
-        char *place = (char *)0x2000000 + round % 400 * SIZE;
+        char *place = (char *)0x7000000 + round % 400 * SIZE;
         munmap(memset(mmap(place, SIZE, PROT_WRITE, FLAGS, -1, 0), 1, SIZE), SIZE);
     }
     is_done = 1;
@@ -21,7 +21,7 @@ static void *churn(void *unused)
 
 int main(void)
 {
-    char *const block = (char *)0x1000000;
+    char *const block = (char *)0x6000000; // The heap, whose start is random, is never there.
     static long readable, dirty;
     catch_faults();
     pthread_t thread = start(churn, 0);

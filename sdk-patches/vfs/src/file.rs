@@ -316,9 +316,10 @@ impl Descriptor {
     }
 
     pub fn map(&self, cx: &Caller, prot: Prot) -> Result<MapSource<'static>, Errno> {
+        let is_writing_end = cx.table().pipe_end(self.number) == Some(crate::PipeEnd::Writing);
         match () {
             _ if self.is_path_only() => Err(Errno::EBADF),
-            _ if !self.allows(false) => Ok(MapSource::refused(Errno::EACCES)),
+            _ if is_writing_end || !self.allows(false) => Ok(MapSource::refused(Errno::EACCES)),
             _ => Ok(self.file().map(cx, self, prot)),
         }
     }
