@@ -43,7 +43,9 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     // A jail records the calls, and does not see those that its broker takes from the queue.
     let is_recorded_by_jail = launch.jail && launch.profile.is_some();
     let has_batches = launch.exitless && launch.watch.is_none() && !is_recorded_by_jail;
-    super::batches::read_kernel_settings();
+    if has_batches {
+        super::batches::read_kernel_settings();
+    }
     let most_helpers = if has_helpers { exitless::most_helpers() } else { 0 };
     let (aesmd, image_settings) = (launch.aesmd.clone(), launch.image_settings.clone());
     let run = (image_settings.is_signed.then(|| Run::begin(hidden)).transpose())

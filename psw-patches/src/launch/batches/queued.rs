@@ -19,9 +19,11 @@ const READS: [i64; 4] = [SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg];
 
 /// Whether nothing could refuse a send, or see that it had been put off.
 pub fn may_send(process: &Process) -> bool {
-    let host = process.host();
-    !host.shares_writable_pages.load(SeqCst)
-        && host.shared_usage.is_none_or(|usage| usage.limits.written.is_none())
+    !process.host().shares_writable_pages.load(SeqCst) && !limits_writing(process)
+}
+
+fn limits_writing(process: &Process) -> bool {
+    process.host().shared_usage.is_some_and(|usage| usage.limits.written.is_some())
 }
 
 /// Whether the policies say nothing of a call, which is one of these.
@@ -76,8 +78,7 @@ fn make(process: &Process, entry: Entry, bytes: &[u8]) -> io::Result<()> {
         _ => {}
     }
     let _held = guard.map(|guard| guard.hold(fd)).transpose()?;
-    let is_limited = process.host().shared_usage.is_some_and(|it| it.limits.written.is_some());
-    let may_send = || is_free(process, number, &SENDS) && !is_limited;
+    let may_send = || is_free(process, number, &SENDS) && !limits_writing(process);
     match entry.action {
         action::TAKE if is_free(process, number, &READS) => {
             lock(&process.batches.sockets).note_taken(fd);
