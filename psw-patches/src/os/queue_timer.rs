@@ -1,6 +1,6 @@
 //! A thread's timer that has the queue emptied, even if the program only computes.
 
-use super::{call, check};
+use super::timers;
 use std::io;
 
 /// What its signal carries.
@@ -11,7 +11,7 @@ pub struct QueueTimer(i32);
 impl QueueTimer {
     /// For the calling thread.
     pub fn new() -> io::Result<Self> {
-        super::timers::for_this_thread(libc::CLOCK_MONOTONIC, VALUE).map(Self)
+        timers::for_this_thread(libc::CLOCK_MONOTONIC, VALUE).map(Self)
     }
 
     pub fn id(&self) -> i32 {
@@ -20,12 +20,7 @@ impl QueueTimer {
 
     /// With 0 it stops.
     pub fn expire_in(&self, nanoseconds: u64) -> io::Result<()> {
-        let times = [0, nanoseconds as i64].map(call::timespec);
-        // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
-        check(unsafe {
-            libc::syscall(libc::SYS_timer_settime, self.0, 0, &raw const times, 0usize)
-        })
-        .map(drop)
+        timers::set(self.0, nanoseconds as i64, 0)
     }
 }
 

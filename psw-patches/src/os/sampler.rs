@@ -1,6 +1,6 @@
 //! The profiler's timer of one thread's CPU time, and its counters of the kernel's functions.
 
-use super::{call, check, timers};
+use super::{check, timers};
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
@@ -15,9 +15,7 @@ impl Sampler {
     /// For the calling thread. Both times are in nanoseconds.
     pub fn start(first: i64, interval: i64) -> io::Result<Self> {
         let id = timers::for_this_thread(libc::CLOCK_THREAD_CPUTIME_ID, VALUE)?;
-        let times = [interval, first].map(call::timespec);
-        // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
-        check(unsafe { libc::syscall(libc::SYS_timer_settime, id, 0, &raw const times, 0usize) })?;
+        timers::set(id, first, interval)?;
         Ok(Self(id))
     }
 

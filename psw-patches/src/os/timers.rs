@@ -53,3 +53,11 @@ pub(super) fn for_this_thread(clock: i32, value: u64) -> io::Result<i32> {
     check(unsafe { libc::syscall(libc::SYS_timer_create, clock, &raw const event, &raw mut id) })?;
     Ok(id)
 }
+
+/// Both times are in nanoseconds. With a `first` of 0 it stops.
+pub(super) fn set(id: i32, first: i64, interval: i64) -> io::Result<()> {
+    let times = [interval, first].map(call::timespec);
+    // SAFETY: `times` is a `struct itimerspec`, and no old value is asked for.
+    check(unsafe { libc::syscall(libc::SYS_timer_settime, id, 0, &raw const times, 0usize) })
+        .map(drop)
+}

@@ -98,11 +98,13 @@ impl Contents {
             return bytes.into();
         }
         let stop = end.next_multiple_of(CHUNK as u64).min(signed.size);
-        let mut bytes = vec![0; (stop - start) as usize];
-        match self.is_carried {
-            true => bytes = catalog.read_uncached(signed.offset + start..signed.offset + stop),
-            false => self.require(fetch(start, &mut bytes)),
-        }
+        let mut bytes = if self.is_carried {
+            catalog.read_uncached(signed.offset + start..signed.offset + stop)
+        } else {
+            let mut bytes = vec![0; (stop - start) as usize];
+            self.require(fetch(start, &mut bytes));
+            bytes
+        };
         for (index, chunk) in (start / CHUNK as u64..).zip(bytes.chunks(CHUNK)) {
             if !self.is_carried
                 && hash(chunk) != catalog.chunk_hash(signed, index)
