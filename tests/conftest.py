@@ -416,3 +416,28 @@ def profile(run, ratel, tmp_path):
 @pytest.fixture(scope="session")
 def slow_patterns(compile_c):
     return compile_c(harness.WORKLOADS / "slow_patterns.c", "-g", "-fno-optimize-sibling-calls")
+
+
+@pytest.fixture(scope="session")
+def kit(ratel, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("kit")
+    assert harness.execute([ratel, "client-kit", directory], os.environ).status == 0
+    return directory
+
+
+@pytest.fixture(scope="session")
+def client(kit):
+    """Builds a file of `clients/` by its name, or C text, with the kit's flags and any others."""
+    built = {}
+
+    def client(code, *flags, link=("-shared", "-nostdlib")):
+        key = (code, flags, link)
+        if key not in built:
+            text = code if "\n" in code else (harness.CLIENTS / f"{code}.c").read_text()
+            built[key] = kit / f"built{len(built)}.so"
+            command = ["gcc", "@compile_flags.txt", *link, "-xc", "-", *flags, "-o", built[key]]
+            result = harness.execute(command, os.environ, stdin=text, cwd=kit)
+            assert result.status == 0, result.stderr
+        return built[key]
+
+    return client

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 SOURCES = sorted([*PROGRAMS.glob("*.c"), *PROGRAMS.glob("*.cc")])
 WORKLOADS = ROOT / "tests" / "workloads"
+CLIENTS = ROOT / "tests" / "clients"
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute()
 
 # A broken runtime usually hangs. This is far above what any test needs on a busy machine.

@@ -10,8 +10,7 @@ import struct
 import pytest
 
 import harness
-
-CLIENTS = harness.ROOT / "tests" / "clients"
+from harness import CLIENTS
 
 EMPTY_MAIN = """
 DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) { %s }
@@ -26,31 +25,6 @@ def said(result):
     lines = result.stderr.splitlines()
     assert all(line.startswith("ratel: ") for line in lines), result.stderr
     return [line.removeprefix("ratel: ") for line in lines]
-
-
-@pytest.fixture(scope="module")
-def kit(ratel, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("kit")
-    assert harness.execute([ratel, "client-kit", directory], os.environ).status == 0
-    return directory
-
-
-@pytest.fixture(scope="module")
-def client(kit):
-    """Builds a file of `clients/` by its name, or C text, with the kit's flags and any others."""
-    built = {}
-
-    def client(code, *flags, link=("-shared", "-nostdlib")):
-        key = (code, flags, link)
-        if key not in built:
-            text = code if "\n" in code else (CLIENTS / f"{code}.c").read_text()
-            built[key] = kit / f"built{len(built)}.so"
-            command = ["gcc", "@compile_flags.txt", *link, "-xc", "-", *flags, "-o", built[key]]
-            result = harness.execute(command, os.environ, stdin=text, cwd=kit)
-            assert result.status == 0, result.stderr
-        return built[key]
-
-    return client
 
 
 def test_the_clients_compile_without_warnings(kit, run):

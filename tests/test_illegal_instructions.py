@@ -98,7 +98,8 @@ def test_runtime_leaves_alone_what_its_gates_do_not_save(parts, tmp_path):
         is_arithmetic = re.fullmatch(
             "f.*|cvt.*|ldmxcsr|(add|sub|mul|div|sqrt|min|max|cmp|u?comi)[sp][sd]", name
         )
-        is_vex = instruction.encoding != EncodingKind.LEGACY
+        # The program's tiles are emptied on purpose.
+        is_vex = instruction.encoding != EncodingKind.LEGACY and name != "tilerelease"
         return is_arithmetic or is_vex or any(map(RegisterExt.is_mm, operands))
 
     # BLAKE3's feature `no_avx2` keeps this code from being chosen, but not from being linked.

@@ -7,7 +7,6 @@ import pytest
 
 from attack_addresses import ATTACKS, Process, give_address
 from harness import PROGRAMS, SOURCES
-from test_clients import client, kit  # noqa: F401
 
 ISOLATE = ["--isolate"]
 SMALL = ["--size", "1G"]

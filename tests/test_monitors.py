@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from attack_addresses import ATTACKS, Process, give_address
-from test_clients import client, kit  # noqa: F401
 
 FEATURES = set(Path("/proc/cpuinfo").read_text().split())
 HAS_KEYS = "ospke" in FEATURES

@@ -57,6 +57,7 @@ pub fn c_flags(profile: Profile) -> String {
         ("SIGNALS_DRAINED", gate::SIGNALS_DRAINED),
         ("CHANGES_THREADS", gate::CHANGES_THREADS),
         ("CHANGED_MEMORY", gate::CHANGED_MEMORY),
+        ("DESCRIBE_OPAQUE", gate::DESCRIBE_OPAQUE),
     ];
     let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
     let whole_program = if matches!(profile, Profile::Release) { "-flto=auto" } else { "" };

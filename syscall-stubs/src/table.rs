@@ -512,7 +512,7 @@ syscalls! {
         39 getpid() => PID, Anywhere;
         186 gettid() => PID, Anywhere;
         158 arch_prctl(Named(&ARCH), Hex) => Zero, OwnThread.shaped_by(variants::arch_prctl)
-            .note("the FS and GS bases only; other codes get EINVAL");
+            .note("the FS and GS bases, and the permission to use AMX; other codes get EINVAL");
         60 exit(Int) => Zero, OwnThread;
         231 exit_group(Int) => Zero, OwnThread;
         318 getrandom(Buffer(FromHost, shape::Buffer::bytes(1, Content::Packet)), Size,

@@ -73,6 +73,9 @@ pub mod xfrm {
     pub const AVX: u64 = 0x4;
     pub const AVX512: u64 = 0xe0;
     pub const PKRU: u64 = 0x200;
+    pub const TILE_CONFIG: u64 = 1 << 17;
+    pub const TILE_DATA: u64 = 1 << 18;
+    pub const AMX: u64 = TILE_CONFIG | TILE_DATA;
 }
 
 /// The last bytes of an SSA frame, where an AEX saves the registers.

@@ -23,9 +23,6 @@ use crate::mapping::Elrange;
 use crate::signals::SignalStack;
 
 pub const DEVICE: &str = "/dev/sgx_enclave";
-const XFRM_AMX: u64 = 0x60000;
-const ARCH_REQ_XCOMP_PERM: u64 = 0x1023;
-const XFEATURE_TILE_DATA: u64 = 18;
 
 struct Installed(SignalStack);
 
@@ -80,12 +77,6 @@ impl Hardware {
 
 impl Device for Hardware {
     fn create(&mut self, secs: &Secs) -> io::Result<()> {
-        if secs.attributes.xfrm & XFRM_AMX != 0 {
-            // SAFETY: the call takes no pointers.
-            check(unsafe {
-                libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_TILE_DATA)
-            })?;
-        }
         if self.elrange.is_some() {
             return errno(libc::EINVAL);
         }

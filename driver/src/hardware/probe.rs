@@ -12,7 +12,7 @@ use ratel_sgx_arch::aex_notify;
 use super::firmware::Cpu;
 use super::{DEVICE, open_device, remove_pages, vdso};
 use crate::device::RemovePages;
-use crate::processor::{cpuid, has_fsgsbase, xcr0};
+use crate::processor::{cpuid, has_fsgsbase, permitted_components};
 use crate::{Finding, SgxVersion, Unavailable, confine};
 
 pub(super) const SGX_LEAF: u32 = 0x12;
@@ -58,7 +58,7 @@ pub fn limits(version: SgxVersion) -> Result<(u64, u64), Unavailable> {
     let size_log2 = (cpuid(SGX_LEAF, 0).edx >> 8 & 0xff).saturating_sub(1);
     let attributes = cpuid(SGX_LEAF, 1);
     let xfrm = u64::from(attributes.edx) << 32 | u64::from(attributes.ecx);
-    Ok((1 << size_log2.min(LARGEST_SIZE_LOG2), xfrm & xcr0()))
+    Ok((1 << size_log2.min(LARGEST_SIZE_LOG2), xfrm & permitted_components()))
 }
 
 fn basic_findings(device: &std::io::Result<File>) -> Vec<Finding> {

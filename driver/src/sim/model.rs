@@ -55,7 +55,7 @@ impl Model {
         Ok(Self {
             sgx2,
             max_enclave_size: if sgx2 { 1 << 45 } else { 1 << 35 },
-            xfrm: xcr0() & (xsave::REGISTERS | pkru),
+            xfrm: xsave::enabled() & (xsave::REGISTERS | pkru),
             attributes: attribute::DEBUG | attribute::MODE64BIT | keys | aex_notify,
             miscselect: if sgx2 { MISC_EXINFO } else { 0 },
             options,
@@ -84,6 +84,7 @@ impl Model {
             && xfrm & !self.xfrm == 0
             && xfrm & xfrm::X87_SSE == xfrm::X87_SSE
             && (avx512 == 0 || avx512 == xfrm::AVX512 && xfrm & xfrm::AVX != 0)
+            && [0, xfrm::AMX].contains(&(xfrm & xfrm::AMX))
             && u64::from(secs.ssaframesize) * ratel_sgx_arch::PAGE_SIZE >= frame
             && reserved.into_iter().flatten().all(|&byte| byte == 0)
     }

@@ -30,6 +30,8 @@ use crate::mapping::Mapping;
 use crate::signals::{self, Context, ENCLU, SignalStack};
 
 const STACK_MAGIC: u64 = u64::from_le_bytes(*b"RatelSim");
+/// The offset of `xstate_size` in a signal frame's image.
+const XSTATE_SIZE: usize = 480;
 
 /// This lies just above a simulated thread's signal stack. It is how a handler finds its thread
 /// while FS is the enclave's.
@@ -467,12 +469,10 @@ extern "C" fn on_guarded_signal(
         return on_host_signal(signal, info, context, Some(switch));
     }
     // SAFETY: enclave code was running, so `run` has lent out the registers. The kernel's frame
-    // holds every enabled component.
+    // states its own size, which grows once the thread has used a tile.
     let (cpu, image) = unsafe {
-        (
-            &mut *switch.cpu.get(),
-            slice::from_raw_parts(context.xsave, xsave::size(xsave::enabled())),
-        )
+        let size = context.xsave.add(XSTATE_SIZE).cast::<u32>().read();
+        (&mut *switch.cpu.get(), slice::from_raw_parts(context.xsave, size as usize))
     };
     cpu.gprs = CONTEXT_SLOTS.map(|slot| context.registers[slot as usize] as u64);
     cpu.rflags = context.registers[REG_EFL as usize] as u64 & !flag::TRAP;

@@ -6,27 +6,30 @@ use std::sync::OnceLock;
 
 use ratel_sgx_arch::xfrm;
 
-use crate::processor::{cpuid, xcr0};
+use crate::processor::{cpuid, permitted_components};
 
 /// The components that hold registers and that the simulator offers.
-pub const REGISTERS: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
+pub const REGISTERS: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512 | xfrm::AMX;
+
+/// The size of an image with all of them.
+pub const LARGEST: usize = 11008;
 
 const FCW: usize = 0;
 const MXCSR: usize = 24;
 const XMM: Range<usize> = 160..416;
 const XSTATE_BV: usize = 512;
 const EXTENDED: usize = 576;
-const PKRU_COMPONENT: usize = 9;
+const COMPONENTS: usize = 19;
 
 struct Layout {
     enabled: u64,
-    components: [Range<usize>; PKRU_COMPONENT + 1],
+    components: [Range<usize>; COMPONENTS],
 }
 
 fn layout() -> &'static Layout {
     static LAYOUT: OnceLock<Layout> = OnceLock::new();
     LAYOUT.get_or_init(|| {
-        let enabled = xcr0() & (REGISTERS | xfrm::PKRU);
+        let enabled = permitted_components() & (REGISTERS | xfrm::PKRU);
         let components = std::array::from_fn(|index| {
             if index < 2 || enabled & 1 << index == 0 {
                 return 0..0;
@@ -60,13 +63,13 @@ pub fn size(components: u64) -> usize {
 /// component mean nothing.
 #[repr(C, align(64))]
 pub struct ExtendedState {
-    image: [u8; 3072],
+    image: [u8; LARGEST],
     pub pkru: u32,
 }
 
 impl ExtendedState {
     pub fn new() -> Self {
-        Self { image: [0; 3072], pkru: 0 }
+        Self { image: [0; LARGEST], pkru: 0 }
     }
 
     /// The state in which a well-behaved host enters.

@@ -43,7 +43,7 @@ fn ecreate_checks_the_secs() {
     let builder = builder();
     let mut device = builder.open_device();
     assert_eq!(errno(device.create(&Secs { size: 3 << 20, ..builder.secs.clone() })), EINVAL);
-    // On a CPU without AMX, the hardware backend is refused even before ECREATE.
+    // Even where the CPU has AMX, its state does not fit an SSA frame of one page.
     let mut with_amx = builder.secs.clone();
     with_amx.attributes.xfrm |= 0x6_0000;
     assert!(device.create(&with_amx).is_err());

@@ -31,7 +31,7 @@ extern "C" fn report_enclu(pc: u64) {
     gate::report_violation(c"exit-target", c"enclu", pc, stops);
 }
 
-/// Keeps XRSTOR to the components in AL, which are all that an enclave of ours can have. XFRM does
+/// Keeps XRSTOR from the components in AH, of which an enclave of ours can have none. XFRM does
 /// that on hardware, but the simulator runs under the real XCR0.
 pub fn state_loads(block: Block) {
     if Mode::of_wrpkru(flags()) == Mode::Off {
@@ -55,8 +55,9 @@ pub fn state_loads(block: Block) {
                 rcx.into(),
                 Operand::indexed(Register::NONE, rcx, (rax, 1), 0),
             );
+            before.meta(api::OP_mov_ld, rax.into(), Slot::Rax.into());
         }
-        before.meta(api::OP_movzx, rax.resized(4).into(), Operand::from(Slot::Rax).resized(1));
+        before.meta(api::OP_movzx, rax.resized(2).into(), rax.resized(1).into());
         instruction.set_source(0, image.moved_to(rcx));
         let after = block.after(instruction);
         for (slot, register) in borrowed {

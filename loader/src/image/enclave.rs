@@ -107,7 +107,8 @@ impl Enclave {
 
     /// MRENCLAVE.
     pub fn measure(&self) -> [u8; 32] {
-        let mut measurement = Measurement::new(tcs_slot::SSA_FRAME_PAGES, self.config.enclave_size);
+        let frame_pages = tcs_slot::ssa_frame_pages(self.config.flags);
+        let mut measurement = Measurement::new(frame_pages, self.config.enclave_size);
         for segment in &self.segments {
             for start in (0..segment.size).step_by(PAGE) {
                 let (offset, flags) = (segment.offset + start, segment.secinfo_flags);
@@ -193,7 +194,7 @@ mod tests {
             version,
             size,
             tcs_count: 3,
-            flags: 0,
+            flags: ratel_abi::config::flags::LARGE_SSA,
             disabled_defences: 0,
             profiler: &parse_run(&format!("{flags} ls")).unwrap().profiler,
             log_directory: None,
@@ -213,7 +214,8 @@ mod tests {
     fn mrenclave_agrees_with_the_sgxs_crate() {
         for enclave in both_versions() {
             let mut stream = Vec::new();
-            let ecreate = MeasECreate { ssaframesize: 1, size: enclave.config.enclave_size };
+            let ssaframesize = tcs_slot::ssa_frame_pages(enclave.config.flags);
+            let ecreate = MeasECreate { ssaframesize, size: enclave.config.enclave_size };
             let mut writer = CanonicalSgxsWriter::new(&mut stream, ecreate, true).unwrap();
             for segment in &enclave.segments {
                 let measured = segment.contents.as_deref().filter(|_| segment.is_measured);

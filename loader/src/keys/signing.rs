@@ -144,6 +144,7 @@ pub fn is_debug(sigstruct: &Sigstruct) -> bool {
 /// What to sign for an enclave that a debugger may read. It has no date, so the result is repeatable.
 pub fn debug_enclave(mrenclave: [u8; 32], config: &Config) -> Sigstruct {
     let notifies = if config.has_aex_notify() { aex_notify::ATTRIBUTE } else { 0 };
+    let tiles = if config.allows_amx() { xfrm::AMX } else { 0 };
     // The crate has no name for that bit.
     let attributes =
         [(AttributesFlags::DEBUG | AttributesFlags::MODE64BIT).bits() | notifies, xfrm::X87_SSE];
@@ -153,8 +154,8 @@ pub fn debug_enclave(mrenclave: [u8; 32], config: &Config) -> Sigstruct {
         miscselect: if config.sgx_version == 1 { Miscselect::empty() } else { Miscselect::EXINFO },
         miscmask: !0,
         attributes: Attributes::try_copy_from(attributes.as_bytes()).expect("they are two words"),
-        // The host picks the vector extensions that its CPU has. PKRU and AMX stay off.
-        attributemask: [!0, !(xfrm::AVX | xfrm::AVX512)],
+        // The host picks the vector extensions that its CPU has. PKRU stays off.
+        attributemask: [!0, !(xfrm::AVX | xfrm::AVX512 | tiles)],
         enclavehash: mrenclave,
         ..Sigstruct::default()
     }

@@ -11,7 +11,7 @@ use sgx_isa::{Attributes, Secs};
 use std::io;
 use std::os::fd::OwnedFd;
 
-/// The state components that the runtime saves. The host picks those that the CPU has.
+/// The state components that the runtime always saves. The host picks those that the CPU has.
 const WANTED_XFRM: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
 
 /// What each process of a run builds its own enclave from.
@@ -39,14 +39,15 @@ pub fn enclave(recipe: Recipe, device: Device) -> io::Result<Enclave> {
 }
 
 fn secs(Recipe { platform, image: Image { config, sigstruct, .. }, .. }: Recipe) -> Secs {
+    let tiles = if config.allows_amx() { xfrm::AMX } else { 0 };
     Secs {
         size: config.enclave_size,
         baseaddr: 0,
-        ssaframesize: tcs_slot::SSA_FRAME_PAGES,
+        ssaframesize: tcs_slot::ssa_frame_pages(config.flags),
         miscselect: sigstruct.miscselect,
         attributes: Attributes {
             flags: sigstruct.attributes.flags,
-            xfrm: platform.xfrm & WANTED_XFRM,
+            xfrm: platform.xfrm & (WANTED_XFRM | tiles),
         },
         ..Secs::default()
     }

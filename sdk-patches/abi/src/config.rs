@@ -92,6 +92,12 @@ impl Config {
         self.flags & flags::AEX_NOTIFY != 0
     }
 
+    /// Only SGX2 records where a tile's load has faulted, and no check bounds its rows.
+    pub fn allows_amx(&self) -> bool {
+        self.sgx_version >= 2
+            && self.flags & (flags::LARGE_SSA | flags::ISOLATE) == flags::LARGE_SSA
+    }
+
     /// The address of each TCS that is added before EINIT.
     pub fn built_in_tcs(&self) -> impl Iterator<Item = u64> + use<> {
         self.tcs_slots.range().step_by(tcs_slot::size(self.flags) as usize)
@@ -130,6 +136,8 @@ pub mod flags {
     pub const ANY_PUBLIC_MEMORY: u32 = PUBLIC_SHARED_MEMORY | PUBLIC_PLAIN_FILES;
     /// The runtime hears of each AEX, and prefetches for the instruction that it has interrupted.
     pub const AEX_NOTIFY: u32 = 0x400;
+    /// An SSA frame has room for AMX's tiles. Only images of an earlier release lack this.
+    pub const LARGE_SSA: u32 = 0x800;
 }
 
 /// What a monitor does about a violation.
@@ -237,7 +245,10 @@ pub mod tcs_slot {
     /// The target of OFSBASE and OGSBASE.
     pub const LOCALS: u64 = 0x3000;
     pub const SSA: u64 = 0x4000;
-    pub const SSA_FRAME_PAGES: u32 = 1;
+
+    pub const fn ssa_frame_pages(flags: u32) -> u32 {
+        if flags & super::flags::LARGE_SSA == 0 { 1 } else { 3 }
+    }
 
     /// With AEX-Notify, the host may come with a signal while a notification has the second frame.
     pub const fn ssa_frames(flags: u32) -> u32 {
@@ -245,6 +256,6 @@ pub mod tcs_slot {
     }
 
     pub const fn size(flags: u32) -> u64 {
-        SSA + (ssa_frames(flags) * SSA_FRAME_PAGES) as u64 * 0x1000
+        SSA + (ssa_frames(flags) * ssa_frame_pages(flags)) as u64 * 0x1000
     }
 }

@@ -81,6 +81,10 @@ pub const HAS_TIMESTAMP: u64 = BASE + 16;
 pub const COUNTS_INSTRUCTIONS: u64 = BASE + 17;
 pub const INSTRUCTIONS_OFFSET: u64 = 64;
 
+/// `(code, pc, out: *mut Opaque)`: describes an instruction that the translator cannot decode.
+/// Returns 0 if it is not [an opaque one](crate::opaque) either.
+pub const DESCRIBE_OPAQUE: u64 = BASE + 18;
+
 /// `(address, out: *mut [u64; 3])`: the start, end and `PROT_` bits of the mapping there, or the
 /// bounds of free memory from there on, and [`UNMAPPED`]. Returns 0 if only the list of maps can
 /// tell.

@@ -14,6 +14,7 @@ pub mod manifest;
 #[cfg(feature = "messages")]
 pub mod messages;
 pub mod ocall;
+pub mod opaque;
 pub mod profile;
 pub mod stub;
 

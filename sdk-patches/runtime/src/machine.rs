@@ -2,7 +2,7 @@
 
 use crate::arch::raw::{self, Source, Target};
 use crate::arch::thread::{self, Unstarted};
-use crate::arch::{cpu, enclu, entry, heap, vdso};
+use crate::arch::{cpu, enclu, entry, heap, tiles, vdso};
 use crate::{gate, host, instructions, reuse, tcs};
 use alloc::{boxed::Box, vec::Vec};
 use ratel_abi::ocall::REPORT_SIZE;
@@ -11,7 +11,7 @@ use ratel_mm::map::{Memory, Pager};
 use ratel_platform::{Hardware, HostAddress, HostThread};
 use ratel_syscalls::Errno;
 use ratel_task::{Cpu, NewThread, Thread, ThreadState};
-use ratel_x86::context::Context;
+use ratel_x86::{context::Context, tiles::Tiles};
 
 pub struct Machine;
 
@@ -151,6 +151,14 @@ impl Cpu for Machine {
 
     fn save_whole_context(&self, context: &mut Context) {
         entry::save_whole_context(context);
+    }
+
+    fn tiles(&self) -> Option<Box<Tiles>> {
+        tiles::get()
+    }
+
+    fn set_tiles(&self, new: Option<&Tiles>) {
+        tiles::set(new);
     }
 
     fn set_gs_base(&self, base: u64) {

@@ -3,6 +3,7 @@
 use crate::arch::{
     entry, image,
     thread::{self, Unstarted},
+    tiles,
 };
 use crate::machine::MACHINE;
 use crate::pager::EnclavePager;
@@ -15,6 +16,7 @@ use ratel_abi::ocall::{INTERFACE_VERSION, area};
 use ratel_linux::{Linux, Parts, first_process, fork::transfer, leak};
 use ratel_mm::AddressSpace;
 use ratel_platform::{Host, Run};
+use ratel_sgx_arch::xfrm;
 use ratel_task::signals::{self, UNBLOCKABLE};
 use ratel_task::{ThreadState, checked_id};
 use ratel_x86::context::{Context, XSAVE_MASK};
@@ -40,7 +42,7 @@ pub extern "C" fn boot(area_start: u64, area_size: u64, host_version: u64, reuse
 extern "C" fn main(local: &mut ThreadState) {
     let (host, thread) = (host(), thread::current().expect("this is the first thread"));
     let start = read_start_message(host);
-    if host.xfrm() & !XSAVE_MASK != 0 {
+    if host.xfrm() & !(XSAVE_MASK | if tiles::exist() { xfrm::AMX } else { 0 }) != 0 {
         host.lied("it built the enclave with state components that the runtime does not save");
     }
     let pid = checked_id(host, start.pid as u64);

@@ -8,6 +8,7 @@ use ratel_mm::map::{Memory, Pager};
 use ratel_platform::{Loader, Saver, SysResult};
 use ratel_syscalls::Call;
 use ratel_x86::context::{Context, Registers};
+use ratel_x86::tiles::Tiles;
 
 /// The entry code, which owns each thread's stack and registers.
 pub trait Cpu: Sync {
@@ -20,6 +21,9 @@ pub trait Cpu: Sync {
     fn provide_tcs(&self, threads: usize);
     /// A gate saves only the XMM registers. Call this before the rest is read or replaced.
     fn save_whole_context(&self, context: &mut Context);
+    /// The calling thread's, unless they are in their initial state.
+    fn tiles(&self) -> Option<Box<Tiles>>;
+    fn set_tiles(&self, new: Option<&Tiles>);
     /// `base` is canonical.
     fn set_gs_base(&self, base: u64);
     /// The host's answer, checked.

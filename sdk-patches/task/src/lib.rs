@@ -26,6 +26,7 @@ pub mod stop_the_world;
 mod thread;
 pub mod vfork;
 pub mod wait;
+pub mod xstate;
 
 pub use hooks::{Cpu, NewThread, Observer, Translator};
 pub use lease_faults::LeaseFaults;

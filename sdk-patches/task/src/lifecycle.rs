@@ -175,6 +175,7 @@ pub fn become_first_thread(task: Task) {
     thread.robust_list.store(0, Relaxed);
     service::stop(task);
     task.set_gs_base(0);
+    task.kernel.cpu.set_tiles(None);
     if thread.tid() != pid {
         note_thread(task, thread.tid(), false);
         task.host.call_unchecked(ocall::BecomeLeader {});

@@ -60,19 +60,26 @@ pub struct Image {
     pub(crate) translator_actions: BTreeMap<u32, SigAction>,
     /// See [`signals::translator`].
     pub(crate) signal_trampoline: TranslatorAddress,
+    pub(crate) has_asked_for_tiles: bool,
 }
 
 impl Save for Image {
     fn save(&self, to: &mut Saver) {
-        let Self { program, translator_actions, signal_trampoline } = self;
+        let Self { program, translator_actions, signal_trampoline, has_asked_for_tiles } = self;
         to.each(program, Saver::shared);
         to.put(translator_actions);
         to.put(signal_trampoline);
+        to.put(has_asked_for_tiles);
     }
 
     fn load(from: &mut Loader) -> Self {
         let program = from.each(Loader::shared).pop();
-        Self { program, translator_actions: from.get(), signal_trampoline: from.get() }
+        Self {
+            program,
+            translator_actions: from.get(),
+            signal_trampoline: from.get(),
+            has_asked_for_tiles: from.get(),
+        }
     }
 }
 

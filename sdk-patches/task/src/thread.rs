@@ -10,8 +10,9 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64};
 use ratel_abi::ocall;
 use ratel_mm::{ProgramAddress, ThreadMemory};
 use ratel_platform::{HostThread, Mutex, OcallArea};
+use ratel_sgx_arch::xfrm::TILE_CONFIG;
 use ratel_syscalls::Call;
-use ratel_x86::{as_bytes, context::Context};
+use ratel_x86::{as_bytes, context::Context, tiles::Tiles};
 use serde::{Deserialize, Serialize};
 
 /// What the primary handler found.
@@ -200,6 +201,8 @@ pub struct ThreadSnapshot {
     signal_stack: AlternateStack,
     translator: TranslatorSignals,
     translator_mask: u64,
+    /// As on Linux, the tiles themselves are left behind.
+    tile_config: Option<Vec<u8>>,
 }
 
 impl ThreadSnapshot {
@@ -213,14 +216,28 @@ impl ThreadSnapshot {
             signal_stack: local.signal_stack,
             translator: local.translator.for_child(),
             translator_mask: task.thread.translator_mask.load(Relaxed),
+            tile_config: task.kernel.cpu.tiles().map(|tiles| tiles.config.into()),
         }
     }
 
     pub fn restore(self, task: Task, local: &mut ThreadState) {
-        let Self { context, fs_base, gs_base, signal_stack, translator, translator_mask } = self;
+        let Self {
+            context,
+            fs_base,
+            gs_base,
+            signal_stack,
+            translator,
+            translator_mask,
+            tile_config,
+        } = self;
         *local = ThreadState { fs_base, signal_stack, translator, ..ThreadState::new(context) };
         task.thread.translator_mask.store(translator_mask, Relaxed);
         task.set_gs_base(gs_base);
+        if let Some(config) = tile_config {
+            let mut tiles = Tiles::new(TILE_CONFIG);
+            tiles.config.copy_from_slice(&config);
+            task.kernel.cpu.set_tiles(Some(&tiles));
+        }
     }
 }
 

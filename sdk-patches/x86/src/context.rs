@@ -1,10 +1,12 @@
 //! The registers of a thread that is not running.
 
+use crate::tiles;
 use ratel_sgx_arch::xfrm;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-/// Every component that an enclave of ours can have. XSAVE ignores those outside XFRM.
+/// The components of a [`Context`]. XSAVE ignores those outside XFRM. An enclave of ours can have
+/// only [the tiles](crate::tiles) besides.
 pub const XSAVE_MASK: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
 
 /// The size of those components in Intel's layout. AMD's is smaller.
@@ -62,9 +64,11 @@ impl ExtendedState {
         Self { fcw: DEFAULT_FCW, mxcsr: DEFAULT_MXCSR, ..Self::new_zeroed() }
     }
 
-    /// How much of the image an enclave with this XFRM uses.
+    /// The size of a standard image with these components.
     pub fn size(xfrm: u64) -> usize {
         match xfrm {
+            _ if xfrm & xfrm::TILE_DATA != 0 => tiles::DATA_OFFSET + tiles::DATA_SIZE,
+            _ if xfrm & xfrm::TILE_CONFIG != 0 => tiles::DATA_OFFSET,
             _ if xfrm & xfrm::AVX512 != 0 => XSAVE_SIZE,
             _ if xfrm & xfrm::AVX != 0 => 832,
             _ => 576,

@@ -11,6 +11,8 @@ pub mod cpuid;
 pub mod fault;
 pub mod isolation;
 pub mod next_access;
+pub mod opaque;
+pub mod tiles;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {

@@ -6,7 +6,7 @@ use ratel_mm::map::{Pager, Prot};
 use ratel_platform::{Hardware, HostAddress, Loader, Saver};
 use ratel_syscalls::Errno;
 use ratel_task::{Cpu, NewThread, Task, Thread, ThreadState, Translator};
-use ratel_x86::context::Context;
+use ratel_x86::{context::Context, tiles::Tiles};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -145,6 +145,12 @@ impl Cpu for MockCpu {
     fn provide_tcs(&self, _: usize) {}
 
     fn save_whole_context(&self, _: &mut Context) {}
+
+    fn tiles(&self) -> Option<Box<Tiles>> {
+        None
+    }
+
+    fn set_tiles(&self, _: Option<&Tiles>) {}
 
     fn set_gs_base(&self, _: u64) {}
 

@@ -58,10 +58,10 @@ impl Entry<'_> {
         Frame { xsave, gprsgx: xsave.wrapping_add(state.ssa_frame_size - GPRSGX_SIZE) }
     }
 
-    /// Without AMX, each region lies in one page.
     pub(super) fn check_frame(&self, state: &mut State, index: u32) -> Result<Frame, Fault> {
         let frame = self.frame(state, index);
-        for address in [frame.xsave, frame.gprsgx] {
+        let offsets = (0..xsave::size(state.identity.xfrm) as u64).step_by(PAGE_SIZE as usize);
+        for address in offsets.map(|it| frame.xsave.wrapping_add(it)).chain([frame.gprsgx]) {
             state.epc.check(address, W)?;
         }
         Ok(frame)
@@ -98,7 +98,7 @@ impl Entry<'_> {
             return self.eenter(state);
         }
         require([saved.rip, saved.fs_base, saved.gs_base].into_iter().all(is_canonical))?;
-        let (xfrm, mut image) = (state.identity.xfrm, [0; PAGE_SIZE as usize]);
+        let (xfrm, mut image) = (state.identity.xfrm, [0; xsave::LARGEST]);
         let image = &mut image[..xsave::size(xfrm)];
         state.epc.read_into(key, frame.xsave, image);
         require(cpu.extended.restore(image, xfrm))?;
@@ -137,7 +137,7 @@ impl Entry<'_> {
     pub(super) fn save(&mut self, state: &State, fault: Option<Fault>) -> GprSgx {
         let frame = self.frame(state, self.tcs.cssa);
         let (cpu, key) = self.session.parts();
-        let (xfrm, mut image) = (state.identity.xfrm, [0; PAGE_SIZE as usize]);
+        let (xfrm, mut image) = (state.identity.xfrm, [0; xsave::LARGEST]);
         let image = &mut image[..xsave::size(xfrm)];
         state.epc.read_into(key, frame.xsave, image);
         cpu.extended.save(image, xfrm);

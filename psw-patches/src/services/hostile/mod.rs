@@ -206,6 +206,20 @@ pub fn after_ocall(host: &Host, buffer: &mut OcallBuffer, op: Option<Op>, args: 
         (Some(Op::Cpuid), _) if args[..2] == [0xd, 0] && does("small-xsave") => {
             buffer.leave([7u32, 64, 64, 0].as_bytes());
         }
+        (Some(Op::Cpuid), _) if does("every-feature") => {
+            let mut answer = std::arch::x86_64::__cpuid_count(args[0] as u32, args[1] as u32);
+            match args[..2] {
+                [1 | 0x8000_0001, _] => (answer.ecx, answer.edx) = (!0, !0),
+                [0x8000_0008, _] => answer.ebx = !0,
+                [0xd, 1] => answer.eax = !0,
+                [7 | 0x12 | 0x14 | 0x19 | 0x1e | 0x24 | 0x29, _]
+                | [0x8000_001f | 0x8000_0021 | 0xc000_0001, _] => {
+                    (answer.eax, answer.ebx, answer.ecx, answer.edx) = (!0, !0, !0, !0)
+                }
+                _ => {}
+            }
+            buffer.leave([answer.eax, answer.ebx, answer.ecx, answer.edx].as_bytes());
+        }
         (Some(Op::Wake), _) if does("wrong-wakes") => {
             for index in [args[0], SLEEPS.load(Relaxed) % 16] {
                 host.threads.get(index).inspect(|thread| thread.wake()).ok();

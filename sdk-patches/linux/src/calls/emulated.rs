@@ -17,7 +17,7 @@ use ratel_syscalls::{Call, Emulated, Errno, Failure, ProgramMemory};
 use ratel_task::futex::futex2;
 use ratel_task::signals::{self, calls as signal_calls};
 use ratel_task::vfork::{CloneRequest, refuse_in_child};
-use ratel_task::{Task, lifecycle, limits, service};
+use ratel_task::{Task, lifecycle, limits, service, xstate};
 use ratel_vfs::{HostCall, MAX_TRANSFER, descriptor_calls};
 
 const ROBUST_LIST_HEAD_SIZE: u64 = 24;
@@ -145,7 +145,9 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         }
         // The monitors answer the calls on FS and GS. Linux no longer knows the CET query either.
         arch_prctl if first == OLD_CET_QUERY => Err(Errno::EINVAL.into()),
-        arch_prctl => Err(Failure::unsupported(Errno::EINVAL, format!("arch_prctl {first:#x}"))),
+        arch_prctl => xstate::arch_prctl(task, local, first as u32, second).unwrap_or_else(|| {
+            Err(Failure::unsupported(Errno::EINVAL, format!("arch_prctl {first:#x}")))
+        }),
         getrlimit if second == 0 && (first as u32) < RLIM_NLIMITS => Err(Errno::EFAULT.into()),
         getrlimit => limits::exchange(task, first as u32, 0, second),
         setrlimit if second == 0 => Err(Errno::EFAULT.into()),

@@ -16,13 +16,11 @@ use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, ProgramMemory};
 use ratel_task::{Program, Task, clocks, limits, signals};
 use ratel_vfs::KernelFile;
-use ratel_x86::context::{Context, ExtendedState};
+use ratel_x86::context::Context;
 use zerocopy::{IntoBytes, transmute};
 
 const MIB: u64 = 1 << 20;
 const HWCAP2_FSGSBASE: u64 = 2;
-/// A signal frame, besides its XSAVE image.
-const FRAME_OVERHEAD: u64 = 944;
 /// The used part of a `struct rseq`, and its alignment.
 const RSEQ_FEATURE_SIZE: u64 = 28;
 const RSEQ_ALIGN: u64 = 32;
@@ -65,7 +63,7 @@ pub fn launch(task: Task, mut program: PreparedProgram) -> Context {
             .map(|call| syscall!(task.host, call).expect("these calls never fail"));
     // In Linux's order. The translator fills in what describes the program when it has loaded it.
     let auxiliary = [
-        (AT_MINSIGSTKSZ, ExtendedState::size(task.host.xfrm()) as u64 + FRAME_OVERHEAD),
+        (AT_MINSIGSTKSZ, ratel_task::signals::frame::largest_size(task.host.xfrm())),
         (AT_HWCAP, task.kernel.cpu.cpuid(1, 0)[3].into()),
         (AT_PAGESZ, PAGE_SIZE),
         (AT_CLKTCK, 100),

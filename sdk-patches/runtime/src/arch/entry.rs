@@ -13,9 +13,10 @@ use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use ratel_abi::config::{Config, defence, tcs_slot};
 use ratel_abi::ocall::{MAX_THREADS, entry, exit};
 use ratel_abi::stub;
-use ratel_sgx_arch::{EXITINFO_VALID, GprSgx, PAGE_SIZE, aex_notify, leaf};
+use ratel_sgx_arch::{EXITINFO_VALID, GprSgx, PAGE_SIZE, aex_notify, leaf, xfrm};
 use ratel_task::{Thread, ThreadState};
-use ratel_x86::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK, XSAVE_SIZE};
+use ratel_x86::context::{Context, DEFAULT_FCW, DEFAULT_MXCSR, XSAVE_MASK};
+use ratel_x86::tiles;
 
 /// Offsets in the page that FS points to, which belongs to the TCS.
 pub(super) mod local {
@@ -110,7 +111,10 @@ global_asm!(
     HANDLER_STACK_TOP = const tcs_slot::HANDLER_STACK_TOP,
     BOOT_STACK_SIZE = const BOOT_STACK_SIZE,
     XSAVE_MASK = const XSAVE_MASK,
-    XSAVE_SIZE = const XSAVE_SIZE,
+    AMX = const xfrm::AMX,
+    SIZE_WITH_AMX = const tiles::DATA_OFFSET + tiles::DATA_SIZE,
+    TILES = const offset_of!(ThreadControl, tiles),
+    FIRST_SSA = const tcs_slot::SSA,
     FCW = const DEFAULT_FCW,
     ENTRY_MXCSR = const ENTRY_MXCSR,
     EXIT_MXCSR = const DEFAULT_MXCSR,

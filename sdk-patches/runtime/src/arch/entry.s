@@ -8,8 +8,8 @@
 .endm
 
 // Changes RAX and RDX.
-.macro load_extended image:vararg
-    mov eax, {XSAVE_MASK}
+.macro load_extended components, image:vararg
+    mov eax, \components
     xor edx, edx
     xrstor64 \image
 .endm
@@ -19,7 +19,7 @@
     unless_defended {ENTRY_HYGIENE}, 9f
     push 2
     popfq
-    load_extended [rip + .Lentry_state]
+    load_extended .LALL_COMPONENTS, [rip + .Lentry_state]
     lfence
 9:
 .endm
@@ -30,7 +30,7 @@
     .short {FCW}
     .zero 22
     .long \mxcsr
-    .zero {XSAVE_SIZE} - 28
+    .zero 576 - 28
 .endm
 
 .macro guest_registers operation
@@ -108,6 +108,7 @@
     popfq
 2:
 .endm
+.set .LALL_COMPONENTS, {XSAVE_MASK} | {AMX}
 .set .LRSP, 4
 .set .LR11, 11
 .set .LRFLAGS, 16
@@ -119,6 +120,8 @@
     initial_state {ENTRY_MXCSR}
 .Lexit_state:
     initial_state {EXIT_MXCSR}
+    // XRSTOR may read the place of a component that it only initialises.
+    .zero {SIZE_WITH_AMX} - 576
 
 .bss
     .balign 16
@@ -168,7 +171,11 @@ _start:
     mov fs:[{THREAD}], r11
     mov rsp, [r11 + {SAVED_RSP}]
     entry_hygiene
-    mov rax, [r11 + {GS_BASE}]
+    mov r10, [r11 + {TILES}]
+    test r10, r10
+    jz 2f
+    load_extended {AMX}, [r10]
+2:  mov rax, [r11 + {GS_BASE}]
     wrgsbase rax
     pop r15
     pop r14
@@ -253,6 +260,8 @@ ratel_primary:
 // The end of a notification. From `ratel_resuming` on, an AEX makes all of it start over.
 .Lresume_interrupted:
     mov qword ptr fs:[{HANDLER_FRAME}], 0
+    // The tiles are in no `Context`. They are loaded while an AEX cannot overwrite their frame.
+    load_extended {AMX}, [rbx + {FIRST_SSA}]
     mov eax, {EDECCSSA}
     enclu
 ratel_resuming:
@@ -261,7 +270,7 @@ ratel_resuming:
     ud2
 2:  mov rax, fs:[{RESUMED_GS_BASE}]
     wrgsbase rax
-    load_extended fs:[{RESUMED_EXTENDED}]
+    load_extended {XSAVE_MASK}, fs:[{RESUMED_EXTENDED}]
     prefetch_from fs:, {RESUMED_PREFETCH}
     push qword ptr fs:[{RESUMED_REGISTERS} + 8 * .LRFLAGS]
     popfq
@@ -294,7 +303,12 @@ ratel_park:
     push r15
     mov r11, fs:[{THREAD}]
     mov [r11 + {SAVED_RSP}], rsp
-    mov ecx, edi
+    mov rcx, [r11 + {TILES}]
+    jrcxz 2f
+    mov eax, {AMX}
+    xor edx, edx
+    xsavec64 [rcx]
+2:  mov ecx, edi
     mov edi, {OCALL}
     xor esi, esi
 .Lexit_thread:
@@ -309,7 +323,7 @@ ratel_park:
     jz 2f
     mov [r11 + {STATE}], cl
 2:  unless_defended {EXIT_HYGIENE}, 3f
-    load_extended [rip + .Lexit_state]
+    load_extended .LALL_COMPONENTS, [rip + .Lexit_state]
     xor r8d, r8d
     xor r9d, r9d
     xor r10d, r10d
@@ -368,7 +382,7 @@ ratel_return:
     jne ratel_handle_pending
     cmp byte ptr [r11 + {IS_PARTLY_SAVED}], 0
     jne 2f
-    load_extended [r11 + {EXTENDED}]
+    load_extended {XSAVE_MASK}, [r11 + {EXTENDED}]
     jmp 3f
 2:  vector_registers load_vector
 3:  cmp byte ptr [r11 + {PREFETCHES}], 0

@@ -100,7 +100,7 @@ ratel_wipe:
     mov rbp, fs:[{HOST_RBP}]
     mov rsp, fs:[{HOST_RSP}]
     // An AEX would save the registers in the SSA again.
-    mov eax, {XSAVE_MASK}
+    mov eax, {XSAVE_MASK} | {AMX}
     xor edx, edx
     xrstor64 [rip + .Lexit_state]
 .irp register, r9d, r11d, r12d, r13d, r14d, r15d

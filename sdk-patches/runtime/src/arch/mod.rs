@@ -13,4 +13,5 @@ pub mod raw;
 pub mod reuse;
 mod ssa;
 pub mod thread;
+pub mod tiles;
 pub mod vdso;

@@ -1,23 +1,24 @@
 //! The first SSA frame of a TCS, in which an AEX has saved the interrupted code.
 
-use ratel_abi::config::tcs_slot;
+use ratel_abi::config::{flags, tcs_slot};
 use ratel_sgx_arch::{ExInfo, GprSgx, PAGE_SIZE};
 use ratel_x86::context::{Context, ExtendedState};
 use zerocopy::transmute;
 
 const CLEAN_FLAGS: u64 = 0x202;
-const UNUSED: usize =
-    PAGE_SIZE as usize - size_of::<ExtendedState>() - size_of::<ExInfo>() - size_of::<GprSgx>();
+const SIZE: usize = tcs_slot::ssa_frame_pages(flags::LARGE_SSA) as usize * PAGE_SIZE as usize;
+const UNUSED: usize = SIZE - size_of::<ExtendedState>() - size_of::<ExInfo>() - size_of::<GprSgx>();
 
 #[repr(C)]
 pub(super) struct SsaFrame {
     extended: ExtendedState,
+    /// The tiles are here, and only the CPU touches them.
     unused: [u8; UNUSED],
     pub details: ExInfo,
     pub saved: GprSgx,
 }
 
-const _: () = assert!(size_of::<SsaFrame>() as u64 == tcs_slot::SSA_FRAME_PAGES as u64 * PAGE_SIZE);
+const _: () = assert!(size_of::<SsaFrame>() == SIZE);
 
 impl SsaFrame {
     pub fn copy_to(&self, context: &mut Context) {

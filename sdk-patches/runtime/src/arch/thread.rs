@@ -2,7 +2,7 @@
 //!
 //! These are reused but never freed, so the host can at worst name one that is not parked.
 
-use super::{entry, heap, notification::Prefetch};
+use super::{entry, heap, notification::Prefetch, tiles};
 use alloc::boxed::Box;
 use core::arch::asm;
 use core::cell::UnsafeCell;
@@ -11,7 +11,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
 use ratel_abi::ocall::MAX_THREADS;
 use ratel_platform::Mutex;
+use ratel_sgx_arch::xfrm;
 use ratel_task::{Thread, ThreadState};
+use ratel_x86::tiles::Tiles;
 
 const STACK_SIZE: usize = 64 << 10;
 
@@ -45,6 +47,8 @@ pub(super) struct ThreadControl {
     /// Whether the return to the guest uses `prefetch`. A gate clears this with the same store.
     pub prefetches: AtomicBool,
     pub prefetch: UnsafeCell<Prefetch>,
+    /// Where the entry code keeps the tiles while the thread is parked. Null without AMX.
+    pub tiles: *mut Tiles,
 }
 
 /// A thread that has not run yet.
@@ -85,6 +89,11 @@ impl Unstarted {
         let words = [0, 0, 0, 0, 0, main as usize as u64, entry::first_return_address()];
         // SAFETY: the frame lies in the control's own stack, which nothing runs on yet.
         unsafe { (frame as *mut [u64; 7]).write(words) };
+        // SAFETY: the image is the control's own too.
+        if let Some(tiles) = unsafe { self.0.tiles.as_mut() } {
+            // As on Linux, a new thread has the caller's configuration, and empty tiles.
+            tiles::save(tiles, xfrm::TILE_CONFIG);
+        }
         self.0.saved_rsp.store(frame, Relaxed);
         self.0.state.store(state::PARKED, Release);
     }
@@ -106,6 +115,7 @@ impl ThreadControl {
             is_partly_saved: AtomicBool::new(false),
             prefetches: AtomicBool::new(false),
             prefetch: UnsafeCell::default(),
+            tiles: if tiles::exist() { Box::leak(Tiles::new(0)) } else { core::ptr::null_mut() },
         }
     }
 }

@@ -15,7 +15,10 @@ use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
 use ratel_task::signals::translator as signals;
 use ratel_task::{Task, ThreadState, code_changes, exit_events, lifecycle};
+use ratel_x86::opaque;
 use zerocopy::IntoBytes;
+
+const LONGEST_INSTRUCTION: usize = 15;
 
 const ARCH_SET_GS: u64 = 0x1001;
 const ARCH_SET_FS: u64 = 0x1002;
@@ -53,6 +56,13 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
         gate::CPUID => task
             .translator_memory()
             .write_value(third, &instructions::cpuid(task.host, first as u32, second as u32))?,
+        gate::DESCRIBE_OPAQUE => {
+            let (memory, mut code) = (task.translator_memory(), [0; LONGEST_INSTRUCTION]);
+            let code = &mut code[..memory.readable(first, LONGEST_INSTRUCTION as u64) as usize];
+            memory.read(first, code)?;
+            let Some(description) = opaque::describe(code, second) else { return Ok(0) };
+            return memory.write_value(third, &description).map(|()| 1);
+        }
         gate::TIMESTAMP => {
             let (counter, aux) = instructions::timestamp(task.host);
             if first != 0 {

@@ -86,10 +86,14 @@ pub(super) fn exchange_stack(
     [new, old, ..]: [u64; 6],
     stack: &mut AlternateStack,
     rsp: u64,
+    least_size: u64,
 ) -> Result<u64, Errno> {
     let previous = stack.seen_from(rsp);
     if new != 0 {
-        stack.replace(memory.read_value(new)?, rsp)?;
+        let mut changed = *stack;
+        changed.replace(memory.read_value(new)?, rsp)?;
+        *stack =
+            if (1..least_size).contains(&changed.size) { Err(Errno::ENOMEM)? } else { changed };
     }
     if old != 0 {
         memory.write_value(old, &previous)?;
@@ -111,7 +115,8 @@ pub fn rt_sigprocmask(task: Task, args: [u64; 6]) -> Result<u64, Errno> {
 }
 
 pub fn sigaltstack(task: Task, local: &mut ThreadState, args: [u64; 6]) -> Result<u64, Errno> {
-    exchange_stack(task.memory(), args, &mut local.signal_stack, local.context.registers.rsp)
+    let (stack, rsp) = (&mut local.signal_stack, local.context.registers.rsp);
+    exchange_stack(task.memory(), args, stack, rsp, crate::xstate::least_stack_size(task))
 }
 
 /// Gives the restored RAX.
@@ -119,7 +124,8 @@ pub fn rt_sigreturn(task: Task, local: &mut ThreadState) -> u64 {
     let call = local.context.registers.rip.wrapping_sub(super::deliver::SYSCALL_LENGTH);
     let stack = &mut local.signal_stack;
     match frame::pop(&task.memory(), &mut local.context, stack, task.host.xfrm()) {
-        Ok(mask) => {
+        Ok((mask, tiles)) => {
+            task.kernel.cpu.set_tiles(tiles.as_deref());
             set_mask(task, mask);
             local.note_transfer("`sigreturn`", call);
         }

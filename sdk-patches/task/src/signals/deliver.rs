@@ -223,11 +223,13 @@ fn run_handler(
         return Err(Errno::EFAULT);
     }
     let saved_mask = task.thread.take_saved_mask().unwrap_or(mask);
-    let delivery =
-        Delivery { info, trap, action, mask: saved_mask, xfrm: task.host.xfrm(), may_nest: true };
+    let (xfrm, tiles) = (task.host.xfrm(), task.kernel.cpu.tiles());
+    let tiles = tiles.as_deref();
+    let delivery = Delivery { info, trap, action, mask: saved_mask, xfrm, tiles, may_nest: true };
     task.kernel.cpu.save_whole_context(&mut local.context);
     let (interrupted, stack) = (local.context.registers.rip, &mut local.signal_stack);
     frame::push(&task.memory(), &mut local.context, stack, &delivery)?;
+    tiles.inspect(|_| task.kernel.cpu.set_tiles(None));
     local.note_transfer("a signal's delivery", interrupted);
     set_mask(task, mask | action.mask | if action.has(SA_NODEFER) { 0 } else { signal.bit() });
     Ok(())

@@ -1,16 +1,20 @@
 //! Builds and takes down the frame that Linux puts on the stack for a signal handler.
 
 use super::{SigAction, SigInfo};
+use alloc::boxed::Box;
 use core::mem::offset_of;
 use linux_raw_sys::general::{MINSIGSTKSZ, SA_ONSTACK, SS_AUTODISARM, SS_DISABLE, SS_ONSTACK};
-use ratel_sgx_arch::xfrm::X87_SSE;
+use ratel_sgx_arch::xfrm::{AMX, TILE_CONFIG, TILE_DATA, X87_SSE};
 use ratel_syscalls::{Errno, ProgramMemory};
-use ratel_x86::context::{Context, ExtendedState, Registers};
+use ratel_x86::context::{Context, ExtendedState, Registers, XSAVE_MASK, XSAVE_SIZE};
+use ratel_x86::tiles::{self, Tiles};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const RED_ZONE: u64 = 128;
 const XSTATE_MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
 const LEGACY_STATE_SIZE: usize = 512;
+/// What Linux allows for a frame, besides its XSAVE image.
+const FRAME_OVERHEAD: u64 = 944;
 /// UC_FP_XSTATE, UC_SIGCONTEXT_SS and UC_STRICT_RESTORE_SS.
 const UC_FLAGS: u64 = 7;
 /// Linux's user CS in the first word, and its SS in the fourth.
@@ -141,6 +145,11 @@ fn in_frame_order(registers: &mut Registers) -> [&mut u64; 18] {
     [r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rip, rflags]
 }
 
+/// AT_MINSIGSTKSZ
+pub fn largest_size(xfrm: u64) -> u64 {
+    ExtendedState::size(xfrm) as u64 + FRAME_OVERHEAD
+}
+
 /// What a handler is given, and what its frame saves besides the registers.
 pub struct Delivery<'a> {
     pub info: &'a SigInfo,
@@ -149,6 +158,8 @@ pub struct Delivery<'a> {
     /// The mask to restore when the handler returns.
     pub mask: u64,
     pub xfrm: u64,
+    /// The frame has room for them only while they are in use.
+    pub tiles: Option<&'a Tiles>,
     /// Whether a stack pointer in the alternate stack means that a handler is using it.
     pub may_nest: bool,
 }
@@ -160,7 +171,9 @@ pub fn push(
     stack: &mut AlternateStack,
     delivery: &Delivery,
 ) -> Result<(), Errno> {
-    let Delivery { info, trap, action, mask, xfrm, may_nest } = *delivery;
+    let Delivery { info, trap, action, mask, xfrm, tiles, may_nest } = *delivery;
+    let tiles_in_use = tiles.map_or(0, |it| it.components);
+    let xfrm = xfrm & XSAVE_MASK | tiles.map_or(0, |_| TILE_CONFIG) | tiles_in_use;
     let rsp = context.registers.rsp;
     let switches = action.has(SA_ONSTACK) && stack.size != 0 && !(may_nest && stack.is_in_use(rsp));
     let top =
@@ -176,8 +189,13 @@ pub fn push(
     let size = state_size as u32;
     state.description = [0; 12];
     state.description[..5].copy_from_slice(&[XSTATE_MAGIC[0], size + 4, xfrm as u32, 0, size]);
-    state.components |= X87_SSE;
-    memory.write(state_address, &state.as_bytes()[..state_size])?;
+    state.components = state.components & XSAVE_MASK | X87_SSE | tiles_in_use;
+    memory.write(state_address, &state.as_bytes()[..state_size.min(XSAVE_SIZE)])?;
+    if let Some(tiles) = tiles {
+        memory.write(state_address + tiles::CONFIG_OFFSET as u64, &tiles.config)?;
+        let data = &tiles.data[..state_size - tiles::DATA_OFFSET];
+        memory.write(state_address + tiles::DATA_OFFSET as u64, data)?;
+    }
     memory.write_value(state_address + state_size as u64, &XSTATE_MAGIC[1])?;
 
     let saved = UserContext {
@@ -216,22 +234,22 @@ pub fn push(
     Ok(())
 }
 
-/// `rt_sigreturn`: loads `context` from the frame at its stack pointer, and gives the saved mask.
-/// The frame may be forged, so nothing in it can make XRSTOR fault or reach beyond XFRM.
+/// `rt_sigreturn`: loads `context` from the frame at its stack pointer, and gives the saved mask
+/// and tiles. The frame may be forged, so nothing in it can make XRSTOR fault or reach beyond XFRM.
 pub fn pop(
     memory: &impl ProgramMemory,
     context: &mut Context,
     stack: &mut AlternateStack,
     xfrm: u64,
-) -> Result<u64, Errno> {
+) -> Result<(u64, Option<Box<Tiles>>), Errno> {
     let saved: UserContext = memory.read_value(context.registers.rsp)?;
-    let mut state = ExtendedState::initial();
+    let (mut state, mut tiles) = (ExtendedState::initial(), None);
     if saved.extended_state != 0 {
         let (legacy, rest) = state.as_mut_bytes().split_at_mut(LEGACY_STATE_SIZE);
         memory.read(saved.extended_state, legacy)?;
         let magic = &legacy[offset_of!(ExtendedState, description)..][..4];
         if magic == XSTATE_MAGIC[0].as_bytes() {
-            let rest = &mut rest[..ExtendedState::size(xfrm) - LEGACY_STATE_SIZE];
+            let rest = &mut rest[..ExtendedState::size(xfrm & XSAVE_MASK) - LEGACY_STATE_SIZE];
             memory.read(saved.extended_state + LEGACY_STATE_SIZE as u64, rest)?;
         } else {
             state.components = X87_SSE;
@@ -239,14 +257,32 @@ pub fn pop(
         if state.mxcsr > 0xffff || state.reserved != [0; 7] {
             return Err(Errno::EINVAL);
         }
-        state.components &= xfrm;
+        let described = u64::from(state.description[2]);
+        tiles = read_tiles(memory, saved.extended_state, state.components & described & xfrm)?;
+        state.components &= xfrm & XSAVE_MASK;
     }
     context.extended = state;
     // As Linux does, keep the stack if the frame's cannot be set.
     let _ = stack.replace(saved.stack, context.registers.rsp);
     context.registers = saved.registers();
     context.registers.rflags = context.registers.rflags & RESTORED_FLAGS | 0x202;
-    Ok(saved.mask)
+    Ok((saved.mask, tiles))
+}
+
+fn read_tiles(
+    memory: &impl ProgramMemory,
+    image: u64,
+    components: u64,
+) -> Result<Option<Box<Tiles>>, Errno> {
+    if components & AMX == 0 {
+        return Ok(None);
+    }
+    let mut tiles = Tiles::new(components);
+    memory.read(image + tiles::CONFIG_OFFSET as u64, &mut tiles.config)?;
+    if components & TILE_DATA != 0 {
+        memory.read(image + tiles::DATA_OFFSET as u64, &mut tiles.data)?;
+    }
+    Ok(Some(tiles))
 }
 
 #[cfg(test)]
@@ -255,7 +291,6 @@ mod tests {
     use crate::signals::Signal;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use ratel_x86::context::XSAVE_MASK;
     use std::cell::RefCell;
 
     const STACK_SIZE: usize = 8192;
@@ -295,6 +330,7 @@ mod tests {
             action: &action,
             mask: 5,
             xfrm,
+            tiles: None,
             may_nest: true,
         };
         push(&memory, context, &mut stack, &delivery)?;
@@ -303,7 +339,7 @@ mod tests {
         for (offset, byte) in edits {
             memory.0.borrow_mut()[context.registers.rsp as usize + offset] = *byte;
         }
-        pop(&memory, context, &mut stack, xfrm)
+        pop(&memory, context, &mut stack, xfrm).map(|(mask, _)| mask)
     }
 
     proptest! {
@@ -342,10 +378,32 @@ mod tests {
             let action = &SigAction { flags: SA_ONSTACK.into(), ..SigAction::DEFAULT };
             let (info, trap) = (&SigInfo::fault(Signal::SEGV, 1, 2), Trap::default());
             let mut context = Context::starting_at(0, 2000);
-            let delivery = Delivery { info, trap, action, mask: 0, xfrm: 7, may_nest };
+            let delivery = Delivery { info, trap, action, mask: 0, xfrm: 7, tiles: None, may_nest };
             push(&memory, &mut context, &mut stack, &delivery).map(|()| context.registers.rsp)
         };
         assert!(frame_address(true).unwrap() < 2000 && frame_address(false).unwrap() > 6000);
+    }
+
+    #[test]
+    fn a_frame_holds_the_tiles_that_are_in_use() {
+        for (components, size) in [(TILE_CONFIG, 2816), (AMX, 11008)] {
+            let (memory, stack) =
+                (Stack(RefCell::new(vec![0; 20_000])), &mut AlternateStack::default());
+            let (mut context, mut tiles) =
+                (Context::starting_at(0, 20_000), Tiles::new(components));
+            tiles.config.fill(1);
+            tiles.data.fill(u8::from(components == AMX));
+            let (info, action) = (&SigInfo::fault(Signal::SEGV, 1, 2), &SigAction::DEFAULT);
+            let (trap, xfrm) = (Trap::default(), XSAVE_MASK | AMX);
+            let delivery =
+                Delivery { info, trap, action, mask: 0, xfrm, tiles: Some(&tiles), may_nest: true };
+            push(&memory, &mut context, stack, &delivery).unwrap();
+            assert!((size..size + FRAME_OVERHEAD).contains(&(20_000 - context.registers.rsp)));
+            context.registers.rsp += 8;
+            assert!(pop(&memory, &mut context.clone(), stack, XSAVE_MASK).unwrap().1.is_none());
+            let (_, restored) = pop(&memory, &mut context, stack, xfrm).unwrap();
+            assert!(restored.unwrap().as_bytes() == tiles.as_bytes());
+        }
     }
 
     #[test]

@@ -162,6 +162,7 @@ fn deliver(task: Task, local: &mut ThreadState, info: &SigInfo, trap: Trap) {
         action: &action,
         mask: mask(task),
         xfrm: task.host.xfrm(),
+        tiles: None,
         may_nest,
     };
     let (memory, stack) = (task.translator_memory(), &mut local.translator.stack);
@@ -278,10 +279,12 @@ pub fn call(
             old
         }),
         Emulated::rt_sigprocmask => exchange_mask(memory, args, old_mask, set_mask),
-        Emulated::sigaltstack => exchange_stack(memory, args, stack, local.context.registers.rsp),
+        Emulated::sigaltstack => {
+            exchange_stack(memory, args, stack, local.context.registers.rsp, 0)
+        }
         Emulated::rt_sigreturn => {
             let popped = frame::pop(&memory, &mut local.context, stack, task.host.xfrm());
-            set_mask(popped.unwrap_or_else(|_| {
+            set_mask(popped.map(|(mask, _)| mask).unwrap_or_else(|_| {
                 task.host.abort(format_args!("DynamoRIO returned through a bad signal frame"))
             }));
             Ok(local.context.registers.rax)
