@@ -21,7 +21,7 @@ from signed_command import SigningFailed
 FAILURES = signed_failures.read(PROGRAMS / "signed_failures.txt", {it.stem for it in SOURCES})
 # What runs without `--full`: those whose subject is files, descriptors or processes.
 SAMPLE = re.compile(
-    "(process|self)_.*|memory_(files|own_view|truncation)|signal_(restart|waiting)|thread_races"
+    "(process|self)_.*|memory_(files|own_view|truncation)|signal_(restart|waiting)|thread_(descriptors|races)"
     "|calls_(?!clocks|futex2|keys|requeue_pi|time).*"
 )
 

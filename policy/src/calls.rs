@@ -86,7 +86,8 @@ pub fn rule_number(call: &Call) -> u64 {
 /// leaves a call that Ratel refuses with the errno on which programs fall back.
 pub fn actions(policy: &Policy, fixes_names: bool) -> [Action; NUMBERS] {
     let mut actions = [Action::Allow; NUMBERS];
-    let working = rows().iter().filter(|row| row.status() != "refused");
+    // The runtime judges a `clone3` as the `clone` that it stands for.
+    let working = rows().iter().filter(|row| row.status() != "refused" && row.name != "clone3");
     working.for_each(|row| actions[row.number as usize] = policy.default);
     let mut set = |names: &mut dyn Iterator<Item = &str>, change: &dyn Fn(Action) -> Action| {
         names.filter_map(number_of).for_each(|number| actions[number] = change(actions[number]));

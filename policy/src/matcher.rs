@@ -236,7 +236,8 @@ impl Rules {
     /// For the host's policy on a release image. The host must not hear of the calls that stay
     /// inside, nor make one fail, since a program may go on without its protection.
     pub fn for_release_image(mut self) -> Self {
-        let is_seen = |name| ["clone", "fork", "vfork", "execve", "execveat"].contains(&name);
+        let is_seen =
+            |name| ["clone", "clone3", "fork", "vfork", "execve", "execveat"].contains(&name);
         for row in rows().iter().filter(|row| row.status() == "emulated" && !is_seen(row.name)) {
             let action = &mut self.calls[row.number as usize];
             *action = if *action >= Action::Trap { Action::Kill } else { Action::Allow };

@@ -23,6 +23,7 @@ pub enum FileOp {
     },
     GetAttribute,
     ListAttributes,
+    GetHandle,
     Watch,
     Enter,
     Execute,
@@ -42,7 +43,7 @@ pub enum FileOp {
     Unlink,
     RemoveDirectory,
 
-    /// Mounts, roots, swap files, accounting and file handles.
+    /// Mounts, roots, swap files and accounting.
     Administer,
 }
 
@@ -200,7 +201,9 @@ impl FileCall {
             __NR_chroot | __NR_pivot_root | __NR_umount2 | __NR_acct => (Administer, path(0)),
             __NR_swapon | __NR_swapoff => (Administer, path(0)),
             __NR_mount => (Administer, path(1)),
-            __NR_name_to_handle_at => (Administer, at(1)),
+            __NR_name_to_handle_at => {
+                (GetHandle, PathArg { follows: e as u32 & AT_SYMLINK_FOLLOW != 0, ..by(e) })
+            }
             _ => return None,
         };
         Some(Self { op, subject, destination: None })

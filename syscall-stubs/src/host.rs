@@ -4,13 +4,13 @@
 //! pointer, a length or a descriptor, are copied out of it, checked, and given to Linux as that copy.
 
 use crate::forward::{DUPLICATE_SIZE, MAX_ANCILLARY, descriptors_sent};
-use crate::layouts::SIGEVENT;
+use crate::layouts::{COOKIE_SIZE, SIGEVENT};
 use crate::shape::{Arg, Content, Direction, Role, Tailed};
 use crate::wire::{Attribute, FIRST_OFFSET, Header, List, MAX_PIECES, PAGE_SIZE, Piece, field};
 use crate::{Call, Errno, row};
 use alloc::vec::Vec;
 use core::{cell::Cell, hint::black_box, mem::offset_of};
-use linux_raw_sys::general::__NR_sendto;
+use linux_raw_sys::general::{__NR_mq_notify, __NR_sendto};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A call that Linux can be given. Its pointers lead into the buffer, into this value, or to page
@@ -247,8 +247,16 @@ pub fn resolve(request: &Call, buffer: &mut [u8]) -> Result<Resolved, Errno> {
             })?,
             Arg::Tailed(kind) => resolver.tailed(offset, kind)?,
             Arg::SignalEvent => {
-                resolver.copy(offset, 1, &[], |_, event: &mut [u8; SIGEVENT.size]| {
-                    if (SIGEVENT.prepare)(event) { Ok(()) } else { Err(Errno::EINVAL) }
+                resolver.copy(offset, 1, &[], |this, event: &mut [u8; SIGEVENT.size]| {
+                    if (SIGEVENT.prepare)(event) {
+                        return Ok(());
+                    } else if request.number != __NR_mq_notify.into() {
+                        return Err(Errno::EINVAL);
+                    }
+                    let cookie = this.pointer(field(event, 0), COOKIE_SIZE as u64)?;
+                    event[..8].copy_from_slice(cookie.as_bytes());
+                    this.descriptors.push(Descriptor::Used(field(event, 8)));
+                    Ok(())
                 })?
             }
         };

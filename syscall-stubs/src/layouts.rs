@@ -220,6 +220,9 @@ pub const SIGEVENT: Layout = Layout {
     ..plain("sigevent", 64)
 };
 
+/// NOTIFY_COOKIE_LEN
+pub const COOKIE_SIZE: usize = 32;
+
 pub const MQ_LIMITS: Layout =
     Layout { prepare: |b| clear(b, &[(0, 8), (24, 64)]), ..plain("mq_attr", 64) };
 pub const MQ_FLAGS: Layout = Layout { prepare: |b| clear(b, &[(8, 64)]), ..MQ_LIMITS };

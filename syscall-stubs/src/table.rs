@@ -71,9 +71,10 @@ const CONTROL_NOTE: &str = "control messages of unknown levels get EINVAL";
 const EXEC_NOTE: &str = "the file must be readable; set-user-ID bits and file capabilities have no \
     effect";
 const PRIVATE_NOTE: &str = "with private shared memory, it is answered inside";
-const IPC_NOTE: &str = "a signed image needs `host_ipc` in its manifest";
+const IPC_NOTE: &str = "a signed image answers it inside, unless its manifest has `host_ipc`";
 const KEY_NOTE: &str = "the host's kernel holds the keys, in the clear";
 const OWN_PROCESS: &str = "on the caller's own process; another gets EPERM";
+const OWN_RUN: &str = "on a process of the same run that is not stopped";
 const ONE_NODE: &str = "there is one node";
 const RING: &str = "requests in the ring would bypass every check";
 const KEYS: &str = "Ratel keeps the protection keys for itself";
@@ -382,7 +383,7 @@ syscalls! {
         242 mq_timedsend(Fd, sends(2, 1 << 24), Size, Uint, In(&TIMESPEC)) => Zero, OwnThread;
         243 mq_timedreceive(Fd, receives(2), Size, Out(&NATURAL), In(&TIMESPEC))
             => Count, OwnThread;
-        244 mq_notify(Fd, SignalEvent) => Zero, OwnThread.note("SIGEV_THREAD gets EINVAL");
+        244 mq_notify(Fd, SignalEvent) => Zero, OwnThread.note("with `host_ipc`, SIGEV_THREAD gets EINVAL");
         245 mq_getsetattr(Fd, In(&MQ_FLAGS), Out(&MQ_FLAGS)) => Zero, Anywhere [EBADF];
 
         // Keys
@@ -446,9 +447,9 @@ syscalls! {
             .note("the segment is never executable");
         67 shmdt(Hex) => Zero, AddressSpace;
         310 process_vm_readv(Int, Vector(FromHost, 2), Size, Hex, Size, Hex) => Count, AddressSpace
-            .note(OWN_PROCESS);
+            .note(OWN_RUN);
         311 process_vm_writev(Int, Vector(ToHost, 2), Size, Hex, Size, Hex) => Count, AddressSpace
-            .note(OWN_PROCESS);
+            .note(OWN_RUN);
         440 process_madvise(Int, Hex, Size, Named(&ADVICE), FLAGS) => Count, AddressSpace
             .note(OWN_PROCESS);
 
@@ -466,7 +467,7 @@ syscalls! {
         333 io_pgetevents(Hex, Long, Long, Hex, In(&TIMESPEC), WaitMaskPair) => Count, OwnThread;
         438 pidfd_getfd(Fd, Int, FLAGS) => FreshFd, OwnThread.note(OWN_PROCESS);
         66 semctl(Int, Int, Int) => NUMBER, OwnThread.shaped_by(variants::semctl).assisted()
-            .note("GETALL and SETALL get EINVAL unless the program gave semget the size of the \
+            .note("on the host's sets, GETALL and SETALL get EINVAL unless the program gave semget the size of the \
                 set, and need the right to read it");
 
         // Signals
@@ -492,8 +493,10 @@ syscalls! {
 
         // The thread and its process
         56 clone(Hex, Hex, Hex, Hex, Hex) => PID, OwnThread
-            .note("a thread, or a child as from fork or vfork; other flags, such as those for \
-                namespaces, get EINVAL");
+            .note("a child process cannot share descriptors or handlers, and shares memory only as \
+                after vfork. A signed image cannot make a PID namespace");
+        435 clone3(Hex, Size) => PID, OwnThread
+            .note("as clone; it cannot choose the child's id, cgroup or time namespace");
         57 fork() => PID, OwnThread;
         58 vfork() => PID, OwnThread
             .note("until it execs, the child can neither map a file nor start a thread or child");
@@ -505,7 +508,7 @@ syscalls! {
         455 futex_wait(Hex, Size, Hex, FLAGS, In(&TIMESPEC), Named(&CLOCK)) => Zero, OwnThread;
         456 futex_requeue(Hex, FLAGS, Int, Int) => NUMBER, OwnThread;
         449 futex_waitv(Hex, Uint, FLAGS, In(&TIMESPEC), Named(&CLOCK)) => NUMBER, OwnThread
-            .note("a word that processes share gets ENOSYS, unless it is the only one");
+            .note("a mixture of shared and private words gets ENOSYS");
         218 set_tid_address(Hex) => PID, OwnThread;
         273 set_robust_list(Hex, Size) => Zero, OwnThread;
         274 get_robust_list(Int, Out(&LONG), Out(&LONG)) => Zero, OwnThread;
@@ -525,12 +528,13 @@ syscalls! {
         317 seccomp(Uint, FLAGS, Hex) => NUMBER, OwnThread
             .note("a filter cannot have a listener, and one that kills a thread kills its process");
         139 sysfs(Int, Hex, Hex) => NUMBER, Anywhere;
-        436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted();
+        436 close_range(Uint, Uint, FLAGS) => ClosedRange, OwnThread [EMFILE].assisted()
+            .note("after CLOSE_RANGE_UNSHARE, a number is free only once no thread has it open");
     }
 
     refused {
-        435 clone3(Hex, Size) => ENOSYS("clone does all that Ratel supports").routine();
-        334 rseq(Hex, Uint, FLAGS, FLAGS) => ENOSYS(OTHER_MEMORY).routine();
+        334 rseq(Hex, Uint, FLAGS, FLAGS) => ENOSYS("only the host knows when a thread changes its \
+            CPU, and a false answer would corrupt the program's data").routine();
         219 restart_syscall() => ENOSYS("only the kernel itself makes this call");
         335 uretprobe() => ENOSYS("only the kernel's probe trampoline makes this call");
 

@@ -1,12 +1,14 @@
-// `copy_tree FROM TO` copies what a directory holds, with links, modes, extended attributes and
-// times. It uses only the plainest calls, so that a fault of the file system's shows in the test of
+// `copy_tree FROM TO` copies what a directory holds, with links, modes, flags, extended attributes
+// and times. It uses only the plainest calls, so that a fault of the file system's shows in the test of
 // a program that meets it, and not in every test that copies files.
 #include <err.h>
 #include <fcntl.h>
 #include <fts.h>
 #include <limits.h>
+#include <linux/fs.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -59,10 +61,22 @@ static void copy_extended_attributes(const char *from)
     }
 }
 
+static void copy_flags(const char *from)
+{
+    int in = open(from, O_RDONLY), out = open(to, O_RDONLY), wanted = 0, flags = 0;
+    ioctl(in, FS_IOC_GETFLAGS, &wanted);
+    wanted &= FS_NODUMP_FL | FS_NOATIME_FL;
+    if (wanted && ioctl(out, FS_IOC_GETFLAGS, &flags) == 0)
+        ioctl(out, FS_IOC_SETFLAGS, &(int){flags | wanted});
+    close(in), close(out);
+}
+
 // The times come last, since each other step may change them.
 static void copy_attributes(const char *from, const struct stat *status)
 {
     copy_extended_attributes(from);
+    if (S_ISREG(status->st_mode) || S_ISDIR(status->st_mode))
+        copy_flags(from);
     if (!S_ISLNK(status->st_mode))
         TRY(chmod(to, status->st_mode & 07777));
     struct timespec times[] = {status->st_atim, status->st_mtim};

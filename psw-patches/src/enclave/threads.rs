@@ -2,7 +2,7 @@
 
 use super::lock_sleepers::LockSleepers;
 use super::profile::track::Track;
-use crate::os::{call, channel::Channel, lock, ocall_buffer::OcallBuffer, relay};
+use crate::os::{call, channel::Channel, heap, lock, ocall_buffer::OcallBuffer, relay};
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32};
@@ -83,7 +83,13 @@ impl Table {
         self.has_started_one.store(true, SeqCst);
         let thread = self.add(index);
         let (builder, own) = (thread::Builder::new().stack_size(STACK_SIZE), thread.clone());
-        let handle = relay::with_all_blocked(|| builder.spawn(|| main(own)))?;
+        let starting = heap::StartingThread::new();
+        let whole_life = move || {
+            drop(starting);
+            main(own);
+            heap::note_ending_thread();
+        };
+        let handle = relay::with_all_blocked(|| builder.spawn(whole_life))?;
         thread.tid.store(call::id_of(&handle), SeqCst);
         Ok(thread)
     }

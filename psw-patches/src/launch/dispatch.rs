@@ -74,14 +74,14 @@ fn serve_fork(process: &Process, cx: &mut Context) -> io::Result<Forked> {
         }
         return started;
     }
-    let Fork { is_vfork, count, member } = cx.request();
+    let request @ Fork { is_vfork, count, changes, .. } = cx.request();
     let Context { host, thread, buffer, .. } = cx;
     let kept = buffer.descriptors(count).map(|kept| kept.to_vec());
     let parents_buffer = Some(&**buffer).filter(|_| is_vfork);
-    let reservation = policy::ocalls::admit_child(&process.sandbox, buffer);
+    let reservation = policy::ocalls::admit_child(&process.sandbox, buffer, changes);
     let batches = process.batches.for_child();
     let mut forked = kept.and_then(|kept| {
-        fork::fork(&process.sandbox, thread, parents_buffer, (&kept, member), reservation?)
+        fork::fork(&process.sandbox, thread, parents_buffer, (&kept, request), reservation?)
     });
     match &mut forked {
         Ok(Forked::Child(child_start)) => child_start.batches = batches,

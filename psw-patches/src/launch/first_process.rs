@@ -9,9 +9,9 @@ use crate::os::device_opener::DeviceOpener;
 use crate::os::error::{Error, SPACE, failed};
 use crate::os::{lock, public_window::PublicWindow, watcher_pipe::WatcherPipe};
 use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
-use crate::services::executed::Executed;
 use crate::services::signed::{PrivateFiles, Run};
 use crate::services::{RunConfig, abort, views, watch::Watcher};
+use crate::services::{executed::Executed, remote_memory::Mailbox};
 use ratel_driver::{Confinement, Platform};
 use std::convert::Infallible;
 use std::fs::File;
@@ -87,6 +87,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         window,
         views: views::Table::default(),
         executed: Executed::new().map_err(failed("map memory for the run's processes", SPACE))?,
+        mailbox: Mailbox::new().map_err(failed("map memory for the run's processes", SPACE))?,
         hidden,
         device_opener: DeviceOpener::new(),
         idle_enclaves: (!is_guarded && enforcer.is_none()).then(Default::default),

@@ -3,12 +3,13 @@
 
 use super::{batches, process::Process, vfork};
 use crate::enclave::threads::HostThread;
-use crate::os::{call, lock, ocall_buffer::OcallBuffer, process, relay, timers};
+use crate::os::{call, errno, lock, ocall_buffer::OcallBuffer, process, relay, timers};
 use crate::sandbox::{Sandbox, jail};
 use crate::services::coordinator::{Member, Role};
 use crate::services::{Host, abort, shared_usage::Reservation};
 use ratel_abi::exit_status::RATEL_FAILED;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use ratel_abi::ocall::Fork;
+use rustix::process::{Pid, Signal, kill_process};
 use std::fs::File;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
@@ -45,9 +46,14 @@ pub fn fork(
     sandbox @ Sandbox { host, broker, .. }: &Sandbox,
     thread: &HostThread,
     parents_buffer: Option<&OcallBuffer>,
-    (kept, member): (&[RawFd], u64),
+    (kept, Fork { member, changes, .. }): (&[RawFd], Fork),
     reservation: Option<Reservation>,
 ) -> io::Result<Forked> {
+    if changes & !(Fork::FLAGS | libc::CSIGNAL as u32) != 0 {
+        return errno(libc::EINVAL);
+    } else if changes & Fork::LEAVING != 0 {
+        host.keep_access_to_device();
+    }
     // One at a time, so that no other child inherits this one's channel, sockets or buffer.
     let mut stats = lock(&abort::ENDING);
     let connect = || Member::connect(host.hidden, host.role.member()?.requests.clone(), member);
@@ -64,7 +70,11 @@ pub fn fork(
     };
     let buffer = parents_buffer.map(new_buffer).transpose()?;
     host.idle_enclaves.as_ref().inspect(|idle| idle.open(host.hidden));
-    let Some(child) = fork_host(sandbox, &mut stats, process::fork)? else {
+    let fork = || match changes {
+        0 => process::fork(),
+        _ => process::clone(changes ^ libc::SIGCHLD as u32),
+    };
+    let Some(child) = fork_host(sandbox, &mut stats, fork)? else {
         host.shared_usage
             .zip(reservation)
             .into_iter()
@@ -80,6 +90,7 @@ pub fn fork(
     reservation.into_iter().for_each(|reservation| reservation.give_to(child.as_raw_pid()));
     // The child runs none of the program before it has heard from this thread.
     host.executed.set(child.as_raw_pid() as u32, false);
+    host.clone_children.note(child.as_raw_pid(), changes);
     thread.channel.connect(ours);
     thread.child.store(child.as_raw_pid(), SeqCst);
     Ok(Forked::Parent { child, vfork_buffer: buffer.inspect(OcallBuffer::keep_from_children) })
@@ -89,11 +100,12 @@ pub fn fork(
 pub fn fork_host(
     Sandbox { host, checks, .. }: &Sandbox,
     stats: &mut Option<File>,
-    fork: fn() -> io::Result<Option<Pid>>,
+    fork: impl FnOnce() -> io::Result<Option<Pid>>,
 ) -> io::Result<Option<Pid>> {
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());
     let mut guarded = checks.guard.as_ref().map(|guard| (guard, guard.lock()));
+    let mut clone_children = host.clone_children.lock();
     let (mut role, mut unheard) = (host.role.lock(), host.silent_connections.lock());
     // The next OCALL lets them in again.
     relay::hold_signals();
@@ -111,6 +123,7 @@ pub fn fork_host(
         parent.leave_to_parent();
     }
     unheard.clear();
+    clone_children.clear();
     match &host.runner {
         Some(runner) => runner.enclave.leave_to_parent(),
         None => jail::leave_to_parent(),
@@ -125,7 +138,7 @@ pub fn hang_up(thread: &HostThread, kill: bool) {
     if let Some(child) = Pid::from_raw(thread.child.swap(0, SeqCst)).filter(|_| kill) {
         // It may be gone already.
         let _ = kill_process(child, Signal::KILL);
-        let _ = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()));
+        relay::with_all_blocked(|| process::wait_for_hidden(child));
     }
     thread.channel.close();
 }

@@ -49,6 +49,9 @@ impl Process {
         if let Some(broker) = &broker {
             broker.watch_jail(run_config.hidden).map_err(failed("watch the jail", jail::HELP))?;
         }
+        if !run_config.role.is_coordinator() {
+            run_config.mailbox.join();
+        }
         let host = Host::new(run_config, runner, start_time);
         let batches = Batches::new(broker.as_ref().map(|broker| broker.queue()));
         let sandbox = Sandbox { host, checks, broker, denials: Default::default() };

@@ -13,6 +13,7 @@ pub mod device_opener;
 pub mod error;
 pub mod fault_check;
 pub mod file_io;
+pub mod heap;
 pub mod jail_queue;
 pub mod mapped;
 pub mod messages;

@@ -6,11 +6,41 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use std::io;
 use std::ops::Range;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
 
 /// `None` in the child. The caller holds every lock that the child is going to use.
 pub fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: the C library keeps its allocator usable, and the caller sees to Ratel's own locks.
     check(unsafe { libc::fork() }).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// As [`fork`], with any flags that share neither memory nor descriptors.
+pub fn clone(flags: u32) -> io::Result<Option<Pid>> {
+    assert_eq!(flags as i32 & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS), 0);
+    // SAFETY: no thread is in the heap, and the caller sees to Ratel's own locks. The C library's
+    // record of the thread keeps the parent's id, as after `fork_hidden`.
+    let clone = || {
+        check(unsafe {
+            libc::syscall(libc::SYS_clone, u64::from(flags), 0usize, 0usize, 0usize, 0usize)
+        })
+    };
+    super::heap::with_others_out(clone).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// Whether this process could wait for that one, whatever its signal.
+pub fn is_child(pid: i32) -> bool {
+    let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: the only pointers are null.
+    unsafe { libc::syscall(libc::SYS_waitid, libc::P_PID, pid, 0usize, options, 0usize) == 0 }
+}
+
+/// Reads the words at the same address in another process, as far as a debugger could.
+pub fn peek<const N: usize>(pid: i32, place: &[AtomicU64; N]) -> io::Result<[u64; N]> {
+    let (mut words, iov_len) = ([0; N], size_of_val(place));
+    let local = libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len };
+    let remote = libc::iovec { iov_base: place.as_ptr().cast_mut().cast(), iov_len };
+    // SAFETY: only `words` is written, and no more than its size.
+    check(unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) } as i64).map(|_| words)
 }
 
 /// As [`fork`], but the child sends no signal when it ends, and `wait` sees it only with `__WCLONE`.
@@ -180,10 +210,10 @@ pub fn exists(id: i32) -> bool {
     id > 0 && !kill(id, 0).is_err_and(|error| error.raw_os_error() == Some(libc::ESRCH))
 }
 
-/// For a child of [`fork_hidden`].
+/// For a child of [`fork_hidden`], or any other.
 pub fn wait_for_hidden(child: Pid) {
     // SAFETY: the only pointer is null.
-    unsafe { libc::waitpid(child.as_raw_pid(), std::ptr::null_mut(), libc::__WCLONE) };
+    unsafe { libc::waitpid(child.as_raw_pid(), std::ptr::null_mut(), libc::__WALL) };
 }
 
 /// In nanoseconds: 0 if there is no such process.

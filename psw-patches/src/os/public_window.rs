@@ -5,6 +5,7 @@ use super::call::{self, Outcome};
 use super::{check, mmap};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
 use ratel_abi::ocall::{AttachPublic, MapPublic, PublicFutex};
+use ratel_abi::ocall::{PublicFutexes, timeout};
 use ratel_driver::Confinement;
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
@@ -97,6 +98,25 @@ impl PublicWindow {
         let args = [word, operation.into(), value.into(), fourth, other, last.into()];
         // SAFETY: the call changes only words in the window, and `limit` outlives it.
         unsafe { call::make(libc::SYS_futex, args, Some(work_pending).filter(|_| may_wait)) }
+    }
+
+    /// Each entry is a `struct futex_waitv`.
+    pub fn wait_on_all(
+        &self,
+        list: &[[u64; 3]],
+        request: PublicFutexes,
+        work_pending: &AtomicU64,
+    ) -> io::Result<Outcome> {
+        list.iter().try_for_each(|[_, word, _]| self.holds(*word, 4))?;
+        let limit = call::timespec(request.nanoseconds);
+        let (limit, clock) = match request.clock {
+            timeout::NONE => (0, 0),
+            timeout::REALTIME => (&raw const limit as u64, libc::CLOCK_REALTIME),
+            _ => (&raw const limit as u64, libc::CLOCK_MONOTONIC),
+        };
+        let args = [list.as_ptr() as u64, list.len() as u64, 0, limit, clock as u64, 0];
+        // SAFETY: the call only reads the list, the limit and words in the window.
+        Ok(unsafe { call::make(libc::SYS_futex_waitv, args, Some(work_pending)) })
     }
 
     pub fn clear(&self) -> io::Result<()> {

@@ -131,8 +131,9 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     }
     if is_own(PROFILE.value) {
         info = Info::default();
-    } else if let Some(code) =
-        [tick::RECEIPT, tick::END].into_iter().find(|code| is_own(TICK + *code as u64))
+    } else if let Some(code) = [tick::RECEIPT, tick::END, tick::MEMORY]
+        .into_iter()
+        .find(|code| is_own(TICK + *code as u64))
     {
         info = Info::default();
         info[1] = code as u64;

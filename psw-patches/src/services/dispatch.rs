@@ -3,7 +3,7 @@
 use super::{
     Host, coordinator, cpu, enclave_memory, exec, files, log, profile, public_memory, quoting,
 };
-use super::{signals, signed, streams, syscalls, threads, views, watch};
+use super::{remote_memory, signals, signed, streams, syscalls, threads, views, watch};
 use crate::enclave::threads::HostThread;
 use crate::os::{abort_pipe, call::Outcome, errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Ocall, Op, Protect, Words, area};
@@ -102,6 +102,7 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::SyncPublic => cx.call(public_memory::sync),
         Op::AttachPublic => cx.call(public_memory::attach),
         Op::PublicFutex => cx.call(public_memory::futex),
+        Op::PublicFutexes => cx.call(public_memory::wait_on_all),
         Op::PunchPublic => cx.call(public_memory::punch),
         Op::DiscardPublic => cx.call(public_memory::discard),
         Op::ProbePublic => cx.call(public_memory::probe),
@@ -143,6 +144,8 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::CloseOnExec => cx.call(exec::close_on_exec),
         Op::ForgetProgram => cx.call(exec::forget_program),
         Op::ShowProgram => cx.call(exec::show_program),
+        Op::AskProcess => cx.call(remote_memory::ask),
+        Op::AnswerProcess => cx.call(remote_memory::answer),
         Op::SendRequest => cx.call(coordinator::send_request),
         Op::ReceiveReply => cx.call(coordinator::receive_reply),
         Op::ServeRequests => cx.call(coordinator::serve_requests),

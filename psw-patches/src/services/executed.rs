@@ -1,8 +1,8 @@
 //! Which of the run's processes have called `execve`. The kernel does not know, since the enclave stays.
 
-use crate::os::{errno, shared};
+use crate::os::{errno, process, shared};
 use ratel_syscalls::Call;
-use rustix::process::{Pid, WaitId, WaitIdOptions, getsid, waitid};
+use rustix::process::{Pid, getsid};
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -29,19 +29,19 @@ impl Executed {
         }
     }
 
+    pub fn has(&self, pid: i32) -> bool {
+        self.0.get(pid as usize / 64).is_some_and(|word| word.load(SeqCst) >> (pid % 64) & 1 != 0)
+    }
+
     /// `setpgid` cannot move such a child.
     pub fn check(&self, call: &Call) -> io::Result<()> {
         let [pid, group, ..] = call.args.map(|it| it as i32);
-        let is_set = |word: &std::sync::atomic::AtomicU64| word.load(SeqCst) >> (pid % 64) & 1 != 0;
-        let is_child = |pid| {
-            let only_looks = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-            waitid(WaitId::Pid(pid), only_looks).is_ok() && getsid(Some(pid)) == getsid(None)
-        };
         let is_refused = call.number == libc::SYS_setpgid as u64
             && pid > 0
             && group >= 0
-            && self.0.get(pid as usize / 64).is_some_and(is_set)
-            && Pid::from_raw(pid).is_some_and(is_child);
+            && self.has(pid)
+            && process::is_child(pid)
+            && getsid(Pid::from_raw(pid)) == getsid(None);
         if is_refused { errno(libc::EACCES) } else { Ok(()) }
     }
 }

@@ -36,6 +36,7 @@ pub struct RunConfig {
     pub window: PublicWindow,
     pub views: views::Table,
     pub executed: super::executed::Executed,
+    pub mailbox: super::remote_memory::Mailbox,
     pub hidden: &'static HiddenFds,
     pub device_opener: DeviceOpener,
     /// `None` under a sandbox or a policy, which must account for each enclave.
@@ -118,6 +119,7 @@ pub struct Host {
     pub threads: threads::Table,
     pub counters: Counters,
     pub modules: Modules,
+    pub clone_children: super::clone_children::CloneChildren,
     /// On the profiler's clock.
     pub start_time: u64,
 }
@@ -136,8 +138,16 @@ impl Host {
         runner: Option<Runner>,
         start_time: u64,
     ) -> &'static Self {
-        let (threads, counters, modules) = Default::default();
-        Box::leak(Box::new(Self { run_config, runner, threads, counters, modules, start_time }))
+        let (threads, counters, modules, clone_children) = Default::default();
+        Box::leak(Box::new(Self {
+            run_config,
+            runner,
+            threads,
+            counters,
+            modules,
+            clone_children,
+            start_time,
+        }))
     }
 
     pub fn runner(&self) -> io::Result<&Runner> {

@@ -2,6 +2,7 @@
 //! is checked. What a policy or a jail forbids is left to the sandbox.
 
 pub mod abort;
+mod clone_children;
 pub mod coordinator;
 mod cpu;
 mod dispatch;
@@ -16,6 +17,8 @@ mod log;
 pub mod profile;
 pub mod public_memory;
 pub mod quoting;
+pub mod remote_memory;
+mod running_programs;
 pub mod shared_usage;
 mod signals;
 pub mod signed;

@@ -3,7 +3,7 @@
 use super::{Context, Host, views};
 use crate::os::call::{self, Outcome};
 use ratel_abi::ocall::{AttachPublic, DiscardPublic, MapPublic, MovePublic, ProbePublic, Protect};
-use ratel_abi::ocall::{PublicFutex, PunchPublic, SyncPublic, UnmapPublic};
+use ratel_abi::ocall::{PublicFutex, PublicFutexes, PunchPublic, SyncPublic, UnmapPublic};
 use ratel_sgx_arch::PAGE_SIZE;
 use std::io;
 use std::os::fd::RawFd;
@@ -47,6 +47,12 @@ pub fn attach(cx: &mut Context, request: AttachPublic) -> io::Result<()> {
 
 pub fn futex(cx: &mut Context, request: PublicFutex) -> io::Result<Outcome> {
     Ok(cx.host.window.futex(request, cx.buffer.work_pending()))
+}
+
+pub fn wait_on_all(cx: &mut Context, request: PublicFutexes) -> io::Result<Outcome> {
+    let list = cx.buffer.read_service(request.count.saturating_mul(24))?;
+    let list = list.as_chunks::<24>().0.iter().map(|entry| zerocopy::transmute!(*entry));
+    cx.host.window.wait_on_all(&Vec::from_iter(list), request, cx.buffer.work_pending())
 }
 
 pub fn punch(cx: &mut Context, PunchPublic { start, size }: PunchPublic) -> io::Result<()> {

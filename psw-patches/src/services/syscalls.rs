@@ -1,7 +1,7 @@
 //! Makes the system calls that the enclave forwards.
 
-use super::Context;
 use super::watch::{self, PendingUses};
+use super::{Context, running_programs};
 use crate::os::call::{self, Outcome};
 use crate::os::{errno, ocall_buffer::OcallBuffer};
 use ratel_abi::ocall::{Ocall, Op, Syscall, area};
@@ -48,21 +48,6 @@ fn needs_device_opener(call: &Call) -> bool {
     }
 }
 
-/// The jail and the process that opens the device are the only children that these flags would add.
-fn keep_waits_off_helpers(call: &mut Call) -> io::Result<()> {
-    let options = match call.number as i64 {
-        libc::SYS_wait4 => &mut call.args[2],
-        libc::SYS_waitid => &mut call.args[3],
-        _ => return Ok(()),
-    };
-    let [all, only_clones] = [libc::__WALL, libc::__WCLONE].map(|flag| u64::from(flag as u32));
-    if *options & (all | only_clones) == only_clones {
-        return errno(libc::ECHILD);
-    }
-    *options &= !(all | only_clones);
-    Ok(())
-}
-
 /// `check` is given the call once its pointers are the host's, and a function that makes it.
 pub fn serve(
     cx: &mut Context,
@@ -74,7 +59,7 @@ pub fn serve(
     ) -> io::Result<Outcome>,
 ) -> io::Result<Outcome> {
     let Context { host, thread, ref mut buffer, op, .. } = *cx;
-    keep_waits_off_helpers(&mut request)?;
+    host.clone_children.adjust_wait(&host.executed, &mut request)?;
     host.executed.check(&request)?;
     let mut resolved = ratel_syscalls::host::resolve(&request, buffer.call_buffer())
         .or_else(|Errno(code)| errno(code.into()))?;
@@ -91,11 +76,15 @@ pub fn serve(
         host.keep_access_to_device();
     }
 
+    let written_path = running_programs::path_to_be_written(&request, buffer.call_buffer());
     let work_pending = interruption(op, buffer);
     let make = |resolved: &Resolved| {
         #[cfg(feature = "test-hooks")]
         if let Some(outcome) = super::hostile::delays_call(buffer, &request) {
             return outcome;
+        }
+        if written_path.is_some_and(|path| running_programs::is_busy(host.hidden, resolved, path)) {
+            return Outcome::of(errno(libc::ETXTBSY));
         }
         call::make_resolved(resolved, work_pending)
     };

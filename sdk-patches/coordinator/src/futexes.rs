@@ -4,7 +4,7 @@
 //! page is back, so the waiter is queued before the wake-up that follows such a change.
 
 use crate::request::Stop;
-use crate::{Asker, Coordinator, Id, Outcome, Request};
+use crate::{Asker, Coordinator, Id, Outcome, Request, wait_until};
 use alloc::vec::Vec;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,8 @@ pub struct Wait {
     pub bitset: u32,
     /// For a robust lock: the id of the thread that holds it.
     pub owner: Option<i32>,
+    /// For `futex_waitv`, which wants no reply to this, and goes on with [`AwaitAny`].
+    pub position: u8,
 }
 
 impl Request for Wait {
@@ -43,6 +45,31 @@ impl Request for Wait {
         }
         state.futexes.push(Waiter { asker, request: *self });
         Err(Stop::Queued)
+    }
+}
+
+/// Waits until the thread is in fewer queues than this.
+#[derive(Serialize, Deserialize)]
+pub struct AwaitAny(pub usize);
+
+impl Request for AwaitAny {
+    type Reply = ();
+
+    fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
+        wait_until(state.futexes.iter().filter(|it| it.asker.is_thread_of(asker)).count() < self.0)
+    }
+}
+
+/// Takes the thread out of all queues, and gives the positions that it still had.
+#[derive(Serialize, Deserialize)]
+pub struct Unqueue;
+
+impl Request for Unqueue {
+    type Reply = Vec<u8>;
+
+    fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<Vec<u8>> {
+        let own = state.futexes.extract_if(.., |it| it.asker.is_thread_of(asker));
+        Ok(own.map(|it| it.request.position).collect())
     }
 }
 

@@ -95,6 +95,7 @@ impl Coordinator {
         if self.inodes.all.contains_key(&id) {
             self.drop_pages(id, 0..u64::MAX);
             self.inodes.all.remove(&id);
+            self.free_queue(id);
         }
     }
 
@@ -336,6 +337,8 @@ pub struct Write {
     pub offset: Option<u64>,
     pub bytes: Bytes,
     pub now: Time,
+    /// Only root's writes leave the set-user-ID bit alone.
+    pub is_roots: bool,
 }
 
 impl Request for Write {
@@ -360,6 +363,9 @@ impl Request for Write {
         }
         let it = &mut state.inodes.get(id).attributes;
         (it.size, it.times[1], it.times[2]) = (it.size.max(at), self.now, self.now);
+        if !self.is_roots {
+            it.mode &= !(S_ISUID | if it.mode & S_IXGRP != 0 { S_ISGID } else { 0 });
+        }
         Ok(start..at)
     }
 }

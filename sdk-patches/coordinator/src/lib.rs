@@ -1,4 +1,5 @@
-//! The state that the processes of a run share: memory, volumes, streams, locks, statuses and signals.
+//! The state that the processes of a run share: memory, volumes, streams, queues, locks, statuses
+//! and signals.
 //!
 //! It has one owner. That is the first process until it has a child, and from then on an enclave
 //! that runs no program. Each request is a type, in the module that serves it. This crate does no
@@ -12,6 +13,7 @@ extern crate alloc;
 pub mod files;
 pub mod futexes;
 pub mod inodes;
+pub mod ipc;
 pub mod leases;
 pub mod locks;
 pub mod members;
@@ -48,6 +50,12 @@ pub struct Asker {
     pub ticket: Option<u64>,
 }
 
+impl Asker {
+    fn is_thread_of(self, other: Self) -> bool {
+        (self.member, self.thread) == (other.member, other.thread)
+    }
+}
+
 /// How much the owner's heap has room for.
 #[derive(Clone, Copy, Default)]
 pub struct Limits {
@@ -62,6 +70,7 @@ pub struct Coordinator {
     objects: objects::Objects,
     inodes: inodes::Inodes,
     files: files::Files,
+    ipc: ipc::Ipc,
     mappings: BTreeMap<Id, leases::Mapping>,
     /// By inode.
     turns: BTreeMap<Id, turns::Turn>,

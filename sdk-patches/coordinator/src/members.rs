@@ -8,6 +8,7 @@ use crate::{Asker, Coordinator, Id, Outcome, Request, signals, wait_until};
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::ops::Range;
+use linux_raw_sys::general::{__WALL, CLONE_PARENT, CLONE_SYSVSEM, CSIGNAL};
 use serde::{Deserialize, Serialize};
 
 /// A child whose status has been forgotten seems to have been killed.
@@ -32,6 +33,8 @@ pub(crate) struct Ids {
     pub pid: i32,
     pub group: i32,
     pub parent: Id,
+    /// Its end sends another signal than SIGCHLD, so most waits overlook it.
+    is_clone: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -50,6 +53,8 @@ pub(crate) struct Member {
     /// Its parent has ended, and not by the host's doing.
     pub has_outlived_parent: bool,
     pub signals: signals::Announced,
+    /// Names its list of changes to semaphores that are to be undone. Others may have the same.
+    pub undo_list: Id,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,7 +79,7 @@ pub(crate) struct Members {
 impl Members {
     pub fn first(id: Id, pid: i32) -> Self {
         let ids = Ids { pid, ..Ids::default() };
-        let member = Member { ids, has_inherited: true, ..Member::default() };
+        let member = Member { ids, has_inherited: true, undo_list: id, ..Member::default() };
         Self { alive: [(id, member)].into(), unmatched: [id].into(), ..Self::default() }
     }
 
@@ -132,6 +137,7 @@ impl Coordinator {
         let Departure { wait_status, loses_pages, cuts_streams } = departure;
         let Some(member) = self.members.alive.get_mut(&id) else { return };
         let (ids, handles) = (member.ids, core::mem::take(&mut member.handles));
+        let undo_list = member.undo_list;
         self.leave_streams(id, handles.keys().copied(), cuts_streams, loses_pages);
         self.forget_connections_of(id);
         for (object, count) in handles {
@@ -147,6 +153,10 @@ impl Coordinator {
         self.files.forget_member(id);
         self.review_futexes(id, loses_pages);
         self.resume_those_paused_by(id);
+        self.forget_listener(id);
+        if self.members.alive.values().all(|it| it.undo_list != undo_list) {
+            self.undo_changes(undo_list);
+        }
     }
 }
 
@@ -155,19 +165,24 @@ impl Coordinator {
 pub struct Admit {
     pub child: Id,
     pub pid: i32,
+    /// The bits in which the flags of its `clone` differ from those for `fork`.
+    pub changes: u32,
 }
 
 impl Request for Admit {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
-        let group = state.members.get(asker.member).ids.group;
+        let Member { ids: own, undo_list, .. } = *state.members.get(asker.member);
         // The host says by this that whoever had the number is dead.
         let earlier = state.members.alive.iter().find(|(_, it)| it.ids.pid == self.pid);
         earlier.filter(|_| self.pid != 0).map(|(id, _)| *id).inspect(|id| state.vanish(*id));
         state.members.ended.remove(&self.pid);
-        let ids = Ids { pid: self.pid, group, parent: asker.member };
-        state.members.alive.insert(self.child, Member { ids, ..Member::default() });
+        let (pid, has) = (self.pid, |flags| self.changes & flags != 0);
+        let as_child = Ids { pid, parent: asker.member, is_clone: has(CSIGNAL), ..own };
+        let ids = if has(CLONE_PARENT) { Ids { pid, ..own } } else { as_child };
+        let undo_list = if has(CLONE_SYSVSEM) { undo_list } else { self.child };
+        state.members.alive.insert(self.child, Member { ids, undo_list, ..Member::default() });
         if state.members.is_second_word_of(self.child) {
             state.vanish(self.child);
         }
@@ -282,9 +297,9 @@ impl Request for Reap {
     }
 }
 
-/// Whether the asker has a child to wait for. The number selects as that of `wait4` does.
+/// Whether the asker has a child to wait for. The numbers are the first and the third of `wait4`.
 #[derive(Serialize, Deserialize)]
-pub struct HasChild(pub i32);
+pub struct HasChild(pub i32, pub u32);
 
 impl Request for HasChild {
     type Reply = bool;
@@ -294,6 +309,7 @@ impl Request for HasChild {
         let Members { alive, ended, .. } = &state.members;
         let unreaped = ended.values().filter(|it| !it.is_reaped).map(|it| it.ids);
         let all = alive.values().map(|it| it.ids).chain(unreaped);
+        let all = all.filter(|ids| !ids.is_clone || self.1 & __WALL != 0);
         Ok(all.filter(|ids| ids.parent == asker.member).any(|ids| match self.0 {
             1.. => ids.pid == self.0,
             0 => ids.group == own,

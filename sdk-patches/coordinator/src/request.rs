@@ -1,6 +1,7 @@
 //! What all requests have in common, and the list of them.
 
 use crate::files::{contents, descriptions, names, watches};
+use crate::ipc::{messages, posix_queues, semaphores, system_v};
 use crate::{Asker, Coordinator, futexes, inodes, leases, locks, members, objects};
 use crate::{signals, sockets, streams, turns, wire};
 use ratel_syscalls::Errno;
@@ -49,7 +50,7 @@ impl Request for Cancel {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
-        let is_it = |other: &Asker| (other.member, other.thread) == (asker.member, asker.thread);
+        let is_it = |other: &Asker| other.is_thread_of(asker) && other.ticket.is_some();
         let waiting = state.waiting.iter().position(|(other, _)| is_it(other));
         let waiting = waiting.and_then(|at| state.waiting.remove(at)).map(|(asker, _)| asker);
         let queued = state.futexes.extract_if(.., |it| is_it(&it.asker)).next().map(|it| it.asker);
@@ -105,10 +106,15 @@ messages! {
     names { Examine, MakeNode, RemoveName, AddName, SetAttribute, Xattr, ListDirectory }
     descriptions { OpenFile, PathOf, SetLease }
     contents { ReadFile, WriteFile, Reshape, Seek, ReadCopy, WriteCopy, WriteBack }
+    contents { CountCached, NextExtent }
     watches { WatcherNumber, AddWatch, RemoveWatch, TakeEvents }
     leases { Map, Acquire, Return }
     turns { EndTurn }
-    futexes { Wait, Wake }
+    futexes { Wait, AwaitAny, Unqueue, Wake }
+    system_v { GetIpc, ControlIpc }
+    messages { SendMessage, ReceiveMessage }
+    semaphores { Operate, ControlSemaphores }
+    posix_queues { OpenQueue, Enqueue, Dequeue, QueueStatus, Listen, TakeCookie }
     locks { Lock, Conflict, Convert }
     streams { OpenPipe, Offer, Commit, Take, Available, Ended, Shutdown, Failed }
     sockets { Bind, Unbind, Pair, Connect, Connected, Accept, Route, OwnUdpPort }

@@ -130,7 +130,7 @@ impl Run {
     }
 
     fn fork(&mut self, child: Id, handles: Vec<Id>) {
-        self.ask(FIRST, Admit { child, pid: child as i32 });
+        self.ask(FIRST, Admit { child, pid: child as i32, changes: 0 });
         self.ask(FIRST, Inherit { child, pid: child as i32, handles });
     }
 

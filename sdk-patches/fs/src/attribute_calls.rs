@@ -1,7 +1,6 @@
 //! Reads the arguments of the calls that make a file or change its attributes.
 
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Call, Errno, ProgramMemory};
@@ -9,7 +8,7 @@ use ratel_vfs::{Caller, Request};
 use ratel_volume::{Attribute, Time};
 
 pub fn masked(cx: &Caller, mode: u32) -> u32 {
-    if mode & S_IFMT == S_IFLNK { mode } else { mode & !cx.files.umask.load(Relaxed) }
+    if mode & S_IFMT == S_IFLNK { mode } else { mode & !cx.umask() }
 }
 
 /// For `mkdir`, `symlink` and `mknod`: the new file's mode before the umask, and a link's target.

@@ -14,6 +14,7 @@ mod generated;
 mod host_path;
 pub mod hostfs;
 pub mod inotify;
+pub mod ipc;
 pub mod memory;
 mod pipe;
 mod shadow;

@@ -5,9 +5,9 @@ use crate::procfs::ProcFs;
 use crate::{leak, signalfd::SignalFd};
 use alloc::{vec, vec::Vec};
 use ratel_catalog::Mount;
-use ratel_fs::inotify::Inotify;
 use ratel_fs::socket::{Socket, UdpSocket, Unreceived};
 use ratel_fs::{AttestationFs, DeviceFs, GeneratedFs, HostFs, MemoryFs, Pipe, SignedFs, VolumeFs};
+use ratel_fs::{inotify::Inotify, ipc::posix_queues::MessageQueue};
 use ratel_platform::{Host, Run};
 use ratel_vfs::{FileSystem, FileTypes, Vfs};
 
@@ -33,6 +33,7 @@ pub fn mount_all(host: &'static Host, run: &'static Run, mut types: FileTypes) -
     types.file::<Unreceived>();
     types.file::<SignalFd>();
     types.file::<Inotify>();
+    types.file::<MessageQueue>();
     let plain_mounts = &PLAIN_MOUNTS[..PLAIN_MOUNTS.len() - usize::from(!run.has_private_memory())];
     Vfs::new(host, run, file_systems, plain_mounts, types)
 }

@@ -14,13 +14,18 @@ use ratel_syscalls::{Errno, Failure, ProgramMemory};
 
 pub const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
 
+/// `None` if it would overflow.
+pub fn end_of_pages(address: u64, length: u64) -> Option<u64> {
+    page_ceil(length).and_then(|size| address.checked_add(size))
+}
+
 /// The pages that an address and a length name. `too_long` is for a range past user space.
 pub fn pages(address: u64, length: u64, too_long: Errno) -> Result<Range<u64>, Errno> {
     if !address.is_multiple_of(PAGE_SIZE) {
         return Err(Errno::EINVAL);
     }
-    let end = page_ceil(length).and_then(|size| address.checked_add(size));
-    Ok(address..end.filter(|end| *end <= END_OF_USER_SPACE).ok_or(too_long)?)
+    Ok(address
+        ..end_of_pages(address, length).filter(|end| *end <= END_OF_USER_SPACE).ok_or(too_long)?)
 }
 
 /// ENOMEM unless all of `range` is mapped, and the caller's.
@@ -100,7 +105,7 @@ pub fn mremap(caller: UserMemory, args: [u64; 6]) -> SysResult {
 
 /// As on Linux, the advice is taken wherever the range is mapped.
 pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> SysResult {
-    let end = page_ceil(length).and_then(|size| address.checked_add(size));
+    let end = end_of_pages(address, length);
     let whole = address..end.filter(|_| address.is_multiple_of(PAGE_SIZE)).ok_or(Errno::EINVAL)?;
     let mapped = check_mapped(caller, &whole);
     let range = intersect(&whole, &caller.space.lock().bounds(caller.zone_at(address)));
@@ -272,8 +277,7 @@ pub fn is_sealed(caller: UserMemory, address: u64, length: u64) -> bool {
 }
 
 pub fn mseal(caller: UserMemory, address: u64, length: u64, flags: u64) -> SysResult {
-    let overflows = page_ceil(length).and_then(|size| address.checked_add(size)).is_none();
-    if flags != 0 || overflows {
+    if flags != 0 || end_of_pages(address, length).is_none() {
         return Err(Errno::EINVAL.into());
     }
     let range = pages(address, length, Errno::ENOMEM)?;

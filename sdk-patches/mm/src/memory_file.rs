@@ -86,12 +86,12 @@ impl MemoryInode {
         &self,
         mut offset: Option<u64>,
         bytes: &[u8],
-        now: Time,
+        (now, is_roots): (Time, bool),
     ) -> Result<Range<u64>, Errno> {
         let mut done = 0;
         while done < bytes.len() {
             let part = bytes[done..bytes.len().min(done + MOST_AT_ONCE)].to_vec().into();
-            match self.0.link.ask(Write { id: self.0.id, offset, bytes: part, now }) {
+            match self.0.link.ask(Write { id: self.0.id, offset, bytes: part, now, is_roots }) {
                 Ok(range) => {
                     (done, offset) = (done + (range.end - range.start) as usize, Some(range.end))
                 }
@@ -111,7 +111,7 @@ impl MemoryInode {
             if bytes.is_empty() {
                 break;
             }
-            copy.write(Some(start), &bytes, Time::default()).or(Err(Errno::ENOMEM))?;
+            copy.write(Some(start), &bytes, Default::default()).or(Err(Errno::ENOMEM))?;
             // Holes stay holes, which take no memory.
             let pages = start / PAGE_SIZE..(start + bytes.len() as u64) / PAGE_SIZE;
             let mut at = start;
@@ -288,7 +288,7 @@ impl MappedFile for MemoryMapping {
         }
         let it = link.get(Find { key, holds: false });
         let within = &from[..from.len().min(it.size.saturating_sub(offset) as usize)];
-        if self.inode.write(Some(offset), within, it.times[1]).map(|it| it.count())
+        if self.inode.write(Some(offset), within, (it.times[1], true)).map(|it| it.count())
             != Ok(within.len())
         {
             self.run_out_of_room();

@@ -1,14 +1,16 @@
 //! What holds for every process of a run.
 
 use crate::{Host, Link, Loader, Saver, Secrets, syscall};
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::{__NR_uname, CLOCK_REALTIME_COARSE};
 use ratel_abi::config::flags;
 use ratel_abi::manifest::Manifest;
 use ratel_abi::messages::Settings;
 use ratel_abi::ocall::SampleClock;
+use ratel_secrets::records::{Records, TAG_SIZE};
 use ratel_syscalls::Errno;
-use zerocopy::IntoBytes;
+use zerocopy::{IntoBytes, transmute};
 
 pub struct Run {
     /// Random, and never 0.
@@ -102,6 +104,29 @@ impl Run {
     /// Likewise.
     pub fn secrets(&self) -> &Secrets {
         self.secrets.as_ref().expect("a run with a manifest has secrets")
+    }
+
+    /// The cipher for one record between any two of the run's processes. Those of a plain run may
+    /// share no secret, and need it only to tell a spoilt record.
+    fn cipher(&self, nonce: [u8; 16]) -> Records {
+        let key = if self.is_signed() { self.link.key_for_all() } else { self.id.to_ne_bytes() };
+        let [position, salt] = transmute!(nonce);
+        Records::salted(key, position, salt)
+    }
+
+    pub fn seal_for_member(&self, mut text: Vec<u8>) -> Vec<u8> {
+        let nonce: [u8; 16] = transmute!([(); 2].map(|()| self.link.host.random_word()));
+        text.extend([0; TAG_SIZE]);
+        self.cipher(nonce).seal(&mut text);
+        text.extend(nonce);
+        text
+    }
+
+    pub fn open_from_member(&self, mut record: Vec<u8>) -> Option<Vec<u8>> {
+        let (sealed, nonce) = record.split_last_chunk_mut()?;
+        self.cipher(*nonce).open(sealed).ok()?;
+        record.truncate(record.len() - TAG_SIZE - 16);
+        Some(record)
     }
 
     /// A key from the key server.

@@ -1,7 +1,7 @@
 //! Child processes: how the host makes one, and what is believed of how it has ended.
 
 use crate::signals::{self, SigInfo, Signal};
-use crate::{ProcessSnapshot, Task, checked_id, stop_the_world};
+use crate::{CloneRequest, ProcessSnapshot, Task, checked_id, stop_the_world};
 use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use ratel_abi::config::defence;
@@ -53,14 +53,15 @@ impl Child {
 /// With `on_vfork`, that is given the child's area before any other OCALL.
 pub fn fork_on_host(
     task: Task,
+    request: &CloneRequest,
     on_vfork: Option<fn(Task, Extent)>,
 ) -> Result<(ProcessSnapshot, Child), Failure> {
     let host = task.host;
     let member = task.link().coordinator().map_or(0, |_| host.random_id());
-    let (snapshot, outcome) = task.kernel.process.snapshot(host, |open| {
-        let request =
-            ocall::Fork { is_vfork: on_vfork.is_some(), count: list_for_host(host, open), member };
-        let (pid, extent) = host.fetch(request)?;
+    let (is_vfork, changes) = (on_vfork.is_some(), request.changes_to_fork());
+    let (mut snapshot, outcome) = task.kernel.process.snapshot(task, |open| {
+        let count = list_for_host(host, open);
+        let (pid, extent) = host.fetch(ocall::Fork { is_vfork, count, member, changes })?;
         on_vfork.inspect(|on_vfork| on_vfork(task, extent));
         Ok(pid)
     });
@@ -71,10 +72,18 @@ pub fn fork_on_host(
             return Err(Interruption::NotBegun.into());
         }
         Err(Errno::ENOMEM) => return Err(Errno::ENOMEM.into()),
+        Err(errno @ (Errno::EPERM | Errno::EINVAL | Errno::ENOSPC | Errno::EACCES))
+            if changes != 0 =>
+        {
+            return Err(errno.into());
+        }
         Err(_) => return Err(Errno::EAGAIN.into()),
     };
+    if !request.has(CLONE_FS) {
+        snapshot.files.unshare_directory();
+    }
     if member != 0 {
-        task.link().tell(Admit { child: member, pid: child.known_as(task) });
+        task.link().tell(Admit { child: member, pid: child.known_as(task), changes });
     }
     Ok((snapshot, child))
 }
@@ -120,7 +129,7 @@ fn on_host(
             Err(Failure::Errno(Errno::ECHILD))
                 if is_checked
                     && !signals::has_ignored_children(task)
-                    && selector.is_some_and(|it| task.link().get(HasChild(it))) =>
+                    && selector.is_some_and(|it| task.link().get(HasChild(it, options))) =>
             {
                 task.host.pause(attempt)
             }

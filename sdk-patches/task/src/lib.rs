@@ -10,6 +10,7 @@ extern crate alloc;
 
 pub mod children;
 pub mod clocks;
+mod clone_request;
 pub mod code_changes;
 pub mod exit_events;
 pub mod futex;
@@ -19,6 +20,7 @@ pub mod lifecycle;
 pub mod limits;
 mod process;
 mod program;
+pub mod remote_memory;
 pub mod seccomp;
 pub mod service;
 pub mod signals;
@@ -28,6 +30,7 @@ pub mod vfork;
 pub mod wait;
 pub mod xstate;
 
+pub use clone_request::{CloneRequest, refuse_pid_namespace};
 pub use hooks::{Cpu, NewThread, Observer, Translator};
 pub use lease_faults::LeaseFaults;
 pub use process::{AioContext, Image, Kept, Process, ProcessSnapshot, checked_id};
@@ -159,6 +162,10 @@ impl CallingTask for Kernel {
         signals::outward::tell_of_lease(self.current(), pid, signal, fd);
     }
 
+    fn tell_of_message(&'static self, pid: i32, signal: u32, value: u64) {
+        signals::outward::tell_of_message(self.current(), pid, signal, value);
+    }
+
     fn now(&'static self) -> [u64; 2] {
         clocks::coarse_time(self.current())
     }
@@ -186,6 +193,11 @@ impl CallingTask for Kernel {
     fn index_among_threads(&'static self) -> Option<usize> {
         let task = self.current();
         (lifecycle::has_siblings(task) && !task.is_vfork_child()).then_some(task.thread.index)
+    }
+
+    fn table_number(&'static self) -> u32 {
+        let task = self.current();
+        if task.is_vfork_child() { 0 } else { task.thread.table_number.load(Relaxed) }
     }
 
     fn may_lack_descriptors(&'static self) -> bool {

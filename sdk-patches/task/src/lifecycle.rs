@@ -2,44 +2,17 @@
 
 use crate::futex::{self, robust};
 use crate::signals::{self, Signal};
-use crate::{NewThread, Task, ThreadState, service, stop_the_world, vfork};
-use alloc::{boxed::Box, format};
+use crate::{CloneRequest, NewThread, Task, ThreadState, service, stop_the_world, vfork};
+use alloc::boxed::Box;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::*;
 use ratel_abi::config::flags;
 use ratel_abi::messages::{self, Report};
 use ratel_abi::ocall::{self, area};
 use ratel_coordinator::members::SetThread;
-use ratel_mm::{ProgramAddress, UserMemory};
+use ratel_mm::UserMemory;
 use ratel_platform::SysResult;
-use ratel_syscalls::{Errno, Failure, ProgramMemory};
-
-/// What makes the new task a thread of this process.
-const THREAD_FLAGS: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
-const OPTIONAL_FLAGS: u32 = CLONE_SYSVSEM
-    | CLONE_SETTLS
-    | CLONE_PARENT_SETTID
-    | CLONE_CHILD_SETTID
-    | CLONE_CHILD_CLEARTID
-    | CLONE_DETACHED
-    | CLONE_PTRACE
-    | CLONE_UNTRACED
-    | CSIGNAL;
-
-/// Whether a `clone` asks for a thread. It refuses one that is not like those of a thread library.
-pub fn is_for_thread(task: Task, flags: u64) -> Result<bool, Failure> {
-    let flags = flags as u32;
-    let lacks = |flag, needed| flags & flag != 0 && flags & needed == 0;
-    if lacks(CLONE_THREAD, CLONE_SIGHAND) || lacks(CLONE_SIGHAND, CLONE_VM) {
-        Err(Errno::EINVAL.into())
-    } else if flags & CLONE_THREAD == 0 {
-        Ok(false)
-    } else if flags & !OPTIONAL_FLAGS != THREAD_FLAGS {
-        Err(Failure::Unsupported { errno: Errno::EINVAL, what: format!("clone flags {flags:#x}") })
-    } else {
-        vfork::refuse_in_child(task, Errno::EAGAIN, "a new thread").map(|()| true)
-    }
-}
+use ratel_syscalls::Errno;
 
 /// Has the host start a thread that blocks these signals.
 pub(crate) fn spawn(
@@ -72,40 +45,34 @@ fn note_thread(task: Task, tid: i32, is_alive: bool) {
     }
 }
 
-pub fn clone(task: Task, parent: &ThreadState, memory: UserMemory, args: [u64; 6]) -> SysResult {
-    let [flags, stack, parent_tid_address, child_tid_address, tls, _] = args;
-    if !is_for_thread(task, flags)? {
+/// `memory` is that of whoever has asked for the thread.
+pub fn clone(
+    task: Task,
+    parent: &ThreadState,
+    memory: UserMemory,
+    request: CloneRequest,
+) -> SysResult {
+    request.check(task)?;
+    if !request.has(CLONE_THREAD) {
         return Err(Errno::EINVAL.into());
     }
-    let has = |flag: u32| flags & u64::from(flag) != 0;
-
     let mut local = ThreadState::new(parent.context.clone());
-    local.context.registers.rax = 0;
-    if stack != 0 {
-        local.context.registers.rsp = stack;
-    }
-    local.fs_base = if has(CLONE_SETTLS) { tls } else { parent.fs_base };
-    local.clear_tid_address =
-        ProgramAddress(if has(CLONE_CHILD_CLEARTID) { child_tid_address } else { 0 });
+    request.set_up(&mut local);
+    local.fs_base = if request.has(CLONE_SETTLS) { request.tls } else { parent.fs_base };
 
     let child = spawn(task, local, task.thread.mask())?;
     let (thread, tid) = (child.thread(), child.thread().tid());
     thread.gs_base.store(task.thread.gs_base.load(Relaxed), Relaxed);
     thread.translator_mask.store(task.thread.translator_mask.load(Relaxed), Relaxed);
+    thread.table_number.store(task.thread.table_number.load(Relaxed), Relaxed);
     signals::add_thread(task, thread);
     crate::seccomp::inherit(task, thread);
     note_thread(task, tid, true);
     task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst);
     provide_tcs(task);
 
-    for (flag, address) in
-        [(CLONE_PARENT_SETTID, parent_tid_address), (CLONE_CHILD_SETTID, child_tid_address)]
-    {
-        if has(flag) {
-            // Linux ignores a bad address here.
-            let _ = memory.write_value(address, &tid);
-        }
-    }
+    request.leave_id(memory, CLONE_PARENT_SETTID, tid);
+    request.leave_id(memory, CLONE_CHILD_SETTID, tid);
     child.start();
     task.host.call_unchecked(ocall::Wake { thread: thread.index, others: 0 });
     Ok(tid as u64)
@@ -141,6 +108,7 @@ pub fn exit_thread(task: Task, local: &ThreadState, code: u64) -> ! {
         exit_with_code(task, code);
     }
     signals::remove_thread(task);
+    task.caller().keep_only_tables(|| signals::tables_in_use(task));
     robust::release_all(task, task.thread);
     note_thread(task, task.thread.tid(), false);
     clear_tid(task, local);
@@ -174,6 +142,7 @@ pub fn become_first_thread(task: Task) {
     robust::release_all(task, thread);
     thread.robust_list.store(0, Relaxed);
     service::stop(task);
+    task.caller().keep_only_tables(|| signals::tables_in_use(task));
     task.set_gs_base(0);
     task.kernel.cpu.set_tiles(None);
     if thread.tid() != pid {

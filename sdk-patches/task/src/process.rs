@@ -10,7 +10,9 @@
 //! | [`Transient`] | the default | resets it |
 
 use crate::signals::{self, SigAction};
-use crate::{Program, Task, Thread, clocks, code_changes, exit_events, futex, limits};
+use crate::{
+    Program, Task, Thread, clocks, code_changes, exit_events, futex, limits, remote_memory,
+};
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
@@ -20,7 +22,7 @@ use ratel_abi::ocall::LARGEST_ID;
 use ratel_mm::TranslatorAddress;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields, syscall};
 
-use ratel_vfs::{Files, FilesSnapshot};
+use ratel_vfs::{CallingTask, Files, FilesSnapshot};
 use serde::{Deserialize, Serialize};
 
 /// A `vfork` child uses its parent's `image` and `transient`. The locks are taken in the order of
@@ -47,8 +49,12 @@ pub struct Kept {
     pub(crate) expected_signals: u64,
     /// Those of PR_SET_PDEATHSIG, which seem to come from the parent.
     pub(crate) death_signals: u64,
+    /// Those that it has chosen for the end of a child.
+    pub(crate) exit_signals: u64,
     /// The size of each set of semaphores, as the program gave it to `semget`.
     pub semaphore_sets: BTreeMap<i32, u64>,
+    /// A random id, or 0 for the one in which the run began.
+    pub uts_namespace: u64,
     /// The mode of `set_mempolicy`.
     pub memory_policy: u16,
     pub(crate) seccomp: crate::seccomp::ByThread,
@@ -112,6 +118,7 @@ pub struct Transient {
     pub aio_contexts: Mutex<BTreeMap<u64, AioContext>>,
     pub(crate) ending: Mutex<exit_events::Ending>,
     pub(crate) has_begun_exit: AtomicBool,
+    pub(crate) remote_memory: remote_memory::State,
 }
 
 /// What `io_setup` makes.
@@ -160,7 +167,7 @@ impl Process {
     /// can change.
     pub fn snapshot<T>(
         &self,
-        host: &Host,
+        task @ Task { host, .. }: Task,
         action: impl FnOnce(&[i32]) -> T,
     ) -> (ProcessSnapshot, T) {
         let Self {
@@ -176,8 +183,9 @@ impl Process {
         let mut kept = kept.lock(host).clone();
         kept.seccomp.keep_callers(host);
         let signals = signals.lock(host);
-        let (files, outcome) =
-            files.snapshot(host, |table| action(&Vec::from_iter(table.numbers())));
+        let (files, outcome) = files.snapshot(host, task.kernel.table_number(), |table| {
+            action(&Vec::from_iter(table.numbers()))
+        });
         (ProcessSnapshot { kept, signals: signals.inherited(), files }, outcome)
     }
 
@@ -209,7 +217,9 @@ impl Process {
             transient,
         } = self;
         let _old = core::mem::take(&mut *image.lock(host));
-        let Transient { futexes, clocks, aio_contexts, ending, has_begun_exit } = transient;
+        let Transient { futexes, clocks, aio_contexts, ending, has_begun_exit, remote_memory } =
+            transient;
+        remote_memory.reset(host);
         *futexes.lock(host) = Default::default();
         *clocks.lock(host) = Default::default();
         *aio_contexts.lock(host) = Default::default();

@@ -2,11 +2,11 @@
 
 use crate::signals::frame::{AlternateStack, Trap};
 use crate::signals::translator::TranslatorSignals;
-use crate::{LeaseFaults, Process, Task, vfork};
+use crate::{CloneRequest, LeaseFaults, Process, Task, vfork};
 use alloc::{boxed::Box, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use ratel_abi::ocall;
 use ratel_mm::{ProgramAddress, ThreadMemory};
 use ratel_platform::{HostThread, Mutex, OcallArea};
@@ -46,6 +46,8 @@ pub struct ThreadState {
     pub is_repeat: bool,
     /// The answer to [`ratel_abi::gate::CHANGES_THREADS`].
     pub changes_threads: bool,
+    /// What the announced call asks for, if it makes a thread or a process. It is read only once.
+    pub clone_request: CloneRequest,
     /// Where the translator goes on, while `context` has the program's pc.
     pub gate_return: u64,
     /// A monitor has stopped a `vfork` child, which dies as soon as the translator lets go of it.
@@ -74,6 +76,7 @@ impl ThreadState {
             is_rewound: false,
             is_repeat: false,
             changes_threads: false,
+            clone_request: CloneRequest::default(),
             gate_return: 0,
             is_stopped: false,
             last_transfer: None,
@@ -113,6 +116,8 @@ pub struct Thread {
     /// How many signals it has ever taken from its mailbox.
     pub(crate) mail_taken: AtomicU64,
     pub robust_list: AtomicU64,
+    /// See [`ratel_vfs::CallingTask::table_number`].
+    pub table_number: AtomicU32,
     pub(crate) wait_state: AtomicU8,
     /// See [`crate::stop_the_world`].
     pub(crate) at_safepoint: AtomicBool,

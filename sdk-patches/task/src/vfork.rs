@@ -4,74 +4,17 @@
 
 use crate::children::{self, Child};
 use crate::signals::{self, frame::AlternateStack};
-use crate::{Process, Task, ThreadState, lifecycle};
+use crate::{CloneRequest, Process, Task, ThreadState, lifecycle};
 use alloc::{boxed::Box, format};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use linux_raw_sys::general::*;
 use ratel_abi::ocall::{EndVfork, Exit, Extent, HangUp};
 use ratel_coordinator::members::Leave;
 use ratel_mm::ProgramAddress;
-use ratel_platform::{Mutex, OcallArea, SysResult, call_of};
+use ratel_platform::{Mutex, OcallArea, SysResult};
 use ratel_syscalls::{Call, Errno, Failure};
-use ratel_vfs::{FilesSnapshot, HostCall};
+use ratel_vfs::FilesSnapshot;
 use ratel_x86::context::Context;
-use serde::{Deserialize, Serialize};
 use spin::Once;
-
-/// The arguments of a `clone` that makes a process.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct CloneRequest {
-    pub flags: u32,
-    stack: u64,
-    parent_address: ProgramAddress,
-    child_address: ProgramAddress,
-}
-
-impl CloneRequest {
-    pub fn new([flags, stack, parent_address, child_address, ..]: [u64; 6]) -> Self {
-        let [parent_address, child_address] = [parent_address, child_address].map(ProgramAddress);
-        Self { flags: flags as u32, stack, parent_address, child_address }
-    }
-
-    pub fn with_flags(flags: u32) -> Self {
-        Self::new([(flags | SIGCHLD).into(), 0, 0, 0, 0, 0])
-    }
-
-    pub fn has(&self, flags: u32) -> bool {
-        self.flags & flags == flags
-    }
-
-    /// Linux ignores a bad address here.
-    fn leave_id(&self, task: Task, flag: u32, address: ProgramAddress, id: i32) {
-        if self.has(flag) {
-            let _ = task.memory().store(address, &id);
-        }
-    }
-
-    pub fn begin_child(&self, task: Task, local: &mut ThreadState) {
-        local.context.registers.rax = 0;
-        if self.stack != 0 {
-            local.context.registers.rsp = self.stack;
-        }
-        local.clear_tid_address =
-            if self.has(CLONE_CHILD_CLEARTID) { self.child_address } else { ProgramAddress(0) };
-        self.leave_id(task, CLONE_CHILD_SETTID, self.child_address, task.pid());
-    }
-
-    pub fn tell_parent(&self, task: Task, child: i32) {
-        self.leave_id(task, CLONE_PARENT_SETTID, self.parent_address, child);
-        if self.has(CLONE_PIDFD) {
-            let open = call_of(__NR_pidfd_open, &[child as u64]);
-            let opened = HostCall::new(task.caller()).go_to_the_end().forward(&open);
-            self.leave_id(
-                task,
-                CLONE_PIDFD,
-                self.parent_address,
-                opened.map_or(-1, |fd| fd as i32),
-            );
-        }
-    }
-}
 
 /// The part that belongs to a [`crate::Thread`].
 #[derive(Default)]
@@ -131,7 +74,7 @@ fn move_to_childs_area(Task { host, thread, .. }: Task, extent: Extent) {
 
 pub fn begin(task: Task, local: &mut ThreadState, request: CloneRequest) -> SysResult {
     task.kernel.space.lock().write_back_file(None);
-    let (snapshot, child) = children::fork_on_host(task, Some(move_to_childs_area))?;
+    let (snapshot, child) = children::fork_on_host(task, &request, Some(move_to_childs_area))?;
     signals::take_signals(task, false);
     local.suspended = Some(Box::new(Suspended {
         request,
@@ -185,8 +128,7 @@ fn leave(task: Task, child: Child, wait_status: u64) {
     let is_hosts_doing = lifecycle::is_hosts_doing(task, wait_status);
     if is_hosts_doing {
         // So that the streams which it could have written are known.
-        let (files, to) =
-            (task.process().snapshot(task.host, |_| ()).0.files, &mut child.saver(task));
+        let (files, to) = (task.process().snapshot(task, |_| ()).0.files, &mut child.saver(task));
         to.provide(task.kernel.vfs);
         to.put(&files);
         child.inherit(task, to);

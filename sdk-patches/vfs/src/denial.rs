@@ -10,6 +10,10 @@ use ratel_platform::shown;
 use ratel_syscalls::Errno;
 use ratel_syscalls::files::FileOp;
 
+/// Libraries search these as they start, and go on without. That says nothing of a later failure.
+const SEARCHED: [&str; 7] =
+    ["selinux", "locale", "terminfo", ".terminfo", "gconv", "glibc-hwcaps", "nscd"];
+
 impl Vfs {
     /// What is not listed is absent, whatever the host has.
     pub fn deny(&self, path: &ResolvedPath, op: FileOp) -> Errno {
@@ -22,10 +26,12 @@ impl Vfs {
         // Every program looks for the one, and Python does as well without the other.
         let is_routine = path.path == b"/etc/ld.so.preload"
             || path::names(&path.path).any(|name| name == b"__pycache__");
+        let is_searched = |name: &[u8]| SEARCHED.iter().any(|it| it.as_bytes() == name);
         match self.run.signed().filter(|_| !is_routine) {
             Some(manifest) if manifest.explains_denials => {
                 self.explain(manifest, path.name(), kind, is_listed)
             }
+            Some(_) if path::names(&path.path).any(is_searched) && kind == denial::READ => {}
             Some(_) if !self.has_denied.swap(true, Relaxed) => {
                 self.host.call_unchecked(Denied { denial: denial::UNNAMED, ..Denied::default() });
             }

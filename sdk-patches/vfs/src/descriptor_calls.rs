@@ -9,8 +9,6 @@ use linux_raw_sys::ioctl::{FIOCLEX, FIONBIO, FIONCLEX, FIONREAD};
 use ratel_platform::{SysResult, call_of};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 
-const CLOSE_RANGE_UNSHARE: u32 = 2;
-
 /// `fd` is the first such descriptor among the call's arguments.
 pub fn serve(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
     let (cx, file, [_, second, third, ..]) = (&host_call.cx.clone(), fd.file(), call.args);
@@ -151,10 +149,18 @@ fn close(host_call: &mut HostCall, fd: &Descriptor, call: &Call) -> SysResult {
     host_call.go_to_the_end().forward_on_placeholders(call).inspect(|_| closed())
 }
 
+/// As `close` does, for a descriptor of any class.
+pub(crate) fn close_any(host_call: &mut HostCall, number: i32) {
+    let (cx, call) = (host_call.cx, call_of(__NR_close, &[number as u64]));
+    let _unbatched = crate::batch::Unbatched::begin(&cx, &call);
+    let _in_use = cx.use_descriptors(&call, core::iter::empty);
+    let _ = cx.descriptor(number).map(|fd| close(host_call, &fd, &call));
+}
+
 pub fn close_range(host_call: &mut HostCall, call: &Call) -> SysResult {
     let [first, last, flags] = [0, 1, 2].map(|index| call.args[index] as u32);
     let _in_use = host_call.cx.use_descriptors(call, core::iter::empty);
-    if flags & !CLOSE_RANGE_UNSHARE == 0 && first <= last {
+    if flags == 0 && first <= last {
         let [first, last] = [first, last].map(|fd| fd.min(i32::MAX as u32) as i32);
         let inside = host_call.cx.table().all_inside(first..=last);
         for fd in inside {

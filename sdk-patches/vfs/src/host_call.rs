@@ -6,7 +6,7 @@ use crate::{Caller, Class, File, OpenFile, PipeEnd, coherence, unopened};
 use alloc::{sync::Arc, vec, vec::Vec};
 use core::cell::RefCell;
 use core::ops::RangeInclusive;
-use linux_raw_sys::general::*;
+use linux_raw_sys::{general::*, net::AF_NETLINK};
 use ratel_abi::ocall::area;
 use ratel_platform::{HostFd, OcallArea, SysResult, call_of, shown};
 use ratel_syscalls::{Call, Errno, Failure, Guest, Interruption, Lie, ProgramMemory, Watches};
@@ -317,6 +317,7 @@ impl HostCall {
         };
         let mut slot = Slot::new(open, is_pipe.then_some(end), is_socket);
         slot.process = (self.number == __NR_pidfd_open).then_some(self.first_argument as i32);
+        slot.is_netlink = self.number == __NR_socket && self.first_argument as u32 == AF_NETLINK;
         slot
     }
 
@@ -468,6 +469,7 @@ impl Guest for HostCall {
             return Err(Lie::new("a new descriptor that is open already or out of range"));
         }
         table.insert(fd, slot);
+        self.cx.note_holder(&mut table.sharers, fd);
         let is_new_socket = matches!(self.number, __NR_socket | __NR_accept | __NR_accept4);
         self.cx.files.batches.note_opened(self.cx.host, fd, is_new_socket);
         self.receiving.iter_mut().for_each(|(_, numbers)| numbers.push(fd));
@@ -477,7 +479,9 @@ impl Guest for HostCall {
     fn replaced(&mut self, fd: i32, copy_of: i32) {
         let slot = self.copy_of(copy_of);
         self.cx.files.batches.forget(self.cx.host, fd..=fd);
-        self.released.extend(self.cx.table().insert(fd, slot));
+        let mut table = self.cx.table();
+        self.released.extend(table.insert(fd, slot));
+        self.cx.note_holder(&mut table.sharers, fd);
     }
 
     fn closing(&mut self, fds: RangeInclusive<i32>) {

@@ -43,7 +43,12 @@ impl Caller {
     }
 
     pub fn actor(&self) -> Actor {
-        Actor { user: self.user(), now: self.task.now() }
+        Actor { user: self.user(), now: self.task.now(), umask: 0 }
+    }
+
+    /// The same, for a change that makes a file.
+    pub fn creator(&self) -> Actor {
+        Actor { umask: self.umask(), ..self.actor() }
     }
 
     /// RLIMIT_FSIZE

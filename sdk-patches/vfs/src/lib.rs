@@ -34,9 +34,11 @@ mod position;
 pub mod read_only;
 mod request;
 mod resolve;
+mod sharers;
 mod table;
 mod transfer;
 mod unopened;
+mod working_directory;
 
 pub use catalog::CheckedCatalog;
 pub use close_on_exec::list_for_host;
@@ -52,6 +54,7 @@ pub use mounts::{FileTypes, Vfs};
 pub use position::Position;
 pub use request::Request;
 pub use resolve::{Path, Target};
+pub use sharers::Sharers;
 pub use table::{FdTable, Files, FilesSnapshot, PipeEnd};
 pub use transfer::{MAX_TRANSFER, Transfer};
 
@@ -82,6 +85,8 @@ pub trait CallingTask: Any + Sync {
     fn raise(&'static self, signal: u32);
     /// Signals the process that holds a lease through `fd`. `signal` is as F_SETSIG has set it.
     fn tell_of_lease(&'static self, pid: i32, signal: u32, fd: i32);
+    /// Signals the process that has asked for that with `mq_notify`.
+    fn tell_of_message(&'static self, pid: i32, signal: u32, value: u64);
 
     /// The seconds and nanoseconds for a file's times.
     fn now(&'static self) -> [u64; 2];
@@ -96,6 +101,8 @@ pub trait CallingTask: Any + Sync {
     fn wait_under(&'static self, mask: u64);
     /// `None` if no other thread shares its descriptors.
     fn index_among_threads(&'static self) -> Option<usize>;
+    /// Which of the process's tables of descriptors it uses. See [`Sharers`].
+    fn table_number(&'static self) -> u32;
     /// Whether Linux could give EMFILE now.
     fn may_lack_descriptors(&'static self) -> bool;
     /// RLIMIT_NOFILE

@@ -1,7 +1,6 @@
 //! The calls that name a file by a path or a descriptor: their arguments are checked, their paths
 //! are followed, and then the file or its file system is asked.
 
-use crate::table::WorkingDirectory;
 use crate::{Caller, Descriptor, HostCall, Path, Request, Target, path};
 use alloc::{vec, vec::Vec};
 use linux_raw_sys::general::*;
@@ -265,12 +264,7 @@ fn enter(request: &Request, path: &Path) -> SysResult {
             "chdir to a directory that the host lacks",
         ));
     }
-    let new = WorkingDirectory {
-        path: path.path.clone(),
-        open: path.file_system.hold_directory(&cx, path)?,
-    };
-    let _old = core::mem::replace(&mut *cx.files.directory.lock(cx.host), new);
-    Ok(0)
+    Ok(cx.enter(path).map(|()| 0)?)
 }
 
 fn add_name(request: &mut Request, from: &Target, to: &Path) -> SysResult {

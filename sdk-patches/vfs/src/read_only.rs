@@ -38,7 +38,7 @@ pub fn answer(request: &Request, stat: &Stat) -> SysResult {
         }
         FileOp::Access(wanted) if wanted & W_OK == 0 || stat.mode & S_IWOTH != 0 => Ok(()),
         FileOp::ListAttributes => Ok(()),
-        FileOp::GetAttribute | FileOp::SetAttribute => Err(Errno::EOPNOTSUPP),
+        FileOp::GetAttribute | FileOp::SetAttribute | FileOp::GetHandle => Err(Errno::EOPNOTSUPP),
         FileOp::Watch => {
             return Err(Failure::unsupported(Errno::ENOSPC, "inotify on a protected file"));
         }

@@ -1,6 +1,5 @@
 //! From a path of the program's to a place in a file system.
 
-use crate::table::WorkingDirectory;
 use crate::{Caller, Descriptor, FileSystem, Whereabouts, path};
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::cell::Cell;
@@ -189,11 +188,11 @@ impl Caller {
         rules: Rules,
         is_optimistic: bool,
     ) -> Result<ResolvedPath, Errno> {
-        let key = [&start.path, &[0, rules.follows.into()][..], path].concat();
         let is_usual = rules.flags == 0 && start.anchor.is_none();
+        let key = is_usual.then(|| [&start.path, &[0, rules.follows.into()][..], path].concat());
         let known = || self.vfs.known_paths.lock(self.host);
-        if let Some(resolved) = known().0.get(&key).filter(|_| is_usual) {
-            return Ok(resolved.clone());
+        if let Some(resolved) = key.as_ref().and_then(|key| known().0.get(key).cloned()) {
+            return Ok(resolved);
         }
         let mut walker = Walker::new(self, is_optimistic);
         let outcome =
@@ -204,7 +203,9 @@ impl Caller {
             return self.walk_from(start, path, rules, false);
         }
         let resolved = outcome?;
-        if is_usual && !has_asked && key.len().max(resolved.path.len()) <= LONGEST_KNOWN_PATH {
+        if let Some(key) = key.filter(|_| !has_asked)
+            && key.len().max(resolved.path.len()) <= LONGEST_KNOWN_PATH
+        {
             let known = &mut known().0;
             if known.len() == MOST_KNOWN_PATHS {
                 known.clear();
@@ -239,12 +240,6 @@ impl Caller {
         // One that the host has given could be anywhere.
         let unknown = || fd.stat(self).and_then(|it| it.check_directory()).and(Err(Errno::EACCES));
         fd.open.whereabouts(self).map_or_else(unknown, Ok)
-    }
-
-    pub fn working_directory(&self) -> Whereabouts {
-        let WorkingDirectory { path, open } = self.files.directory.lock(self.host).clone();
-        open.and_then(|open| open.whereabouts(self))
-            .unwrap_or(Whereabouts { path, ..Whereabouts::default() })
     }
 
     /// For a target that the program is to be given: `realpath` and its like follow it by

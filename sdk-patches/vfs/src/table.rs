@@ -5,11 +5,12 @@ use crate::batch::Batches;
 use crate::identity::Identity;
 use crate::in_use::Users;
 use crate::unopened::Unopened;
-use crate::{Caller, Class, Descriptor, OpenFile, Vfs};
+use crate::working_directory::WorkingDirectory;
+use crate::{Caller, Class, Descriptor, OpenFile, Sharers, Vfs};
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{sync::Arc, vec::Vec};
 use core::ops::RangeInclusive;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use linux_raw_sys::general::S_IFSOCK;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields};
 use ratel_syscalls::Watches;
@@ -30,12 +31,20 @@ pub(crate) struct Slot {
     pub is_socket: Option<bool>,
     /// For a pidfd.
     pub process: Option<i32>,
+    pub is_netlink: bool,
     users: Users,
 }
 
 impl Slot {
     pub fn new(open: Arc<OpenFile>, pipe_end: Option<PipeEnd>, is_socket: Option<bool>) -> Self {
-        Self { open, pipe_end, is_socket, process: None, users: Users::default() }
+        Self {
+            open,
+            pipe_end,
+            is_socket,
+            process: None,
+            is_netlink: false,
+            users: Users::default(),
+        }
     }
 
     pub fn is_opened_by_path(&self) -> bool {
@@ -48,6 +57,7 @@ pub struct FdTable {
     slots: BTreeMap<i32, Slot>,
     /// Every lower number is open.
     first_unknown: i32,
+    pub(crate) sharers: Sharers,
 }
 
 impl FdTable {
@@ -93,6 +103,10 @@ impl FdTable {
         self.slots.get(&fd)?.process
     }
 
+    pub fn is_netlink(&self, fd: i32) -> bool {
+        self.slots.get(&fd).is_some_and(|slot| slot.is_netlink)
+    }
+
     /// How many descriptors there are for this open file.
     pub fn copies_of(&self, open: &Arc<OpenFile>) -> usize {
         self.slots.values().filter(|slot| Arc::ptr_eq(&slot.open, open)).count()
@@ -106,6 +120,7 @@ impl FdTable {
     /// Dropping a file may need the host or another lock, so the caller does that later.
     pub fn remove(&mut self, fds: RangeInclusive<i32>) -> impl Iterator<Item = Arc<OpenFile>> {
         self.first_unknown = self.first_unknown.min(*fds.start());
+        self.sharers.holders.extract_if(fds.clone(), |_, _| true).for_each(drop);
         self.slots.extract_if(fds, |_, _| true).map(|(_, slot)| slot.open)
     }
 
@@ -139,37 +154,21 @@ impl FdTable {
 
 impl Save for FdTable {
     fn save(&self, to: &mut Saver) {
-        to.each(&self.slots, |to, (fd, Slot { open, pipe_end, is_socket, process, users: _ })| {
-            to.put(&(*fd, *pipe_end, *is_socket, *process));
-            to.shared(open);
-        });
+        to.each(
+            &self.slots,
+            |to, (fd, Slot { open, pipe_end, is_socket, process, is_netlink, users: _ })| {
+                to.put(&(*fd, *pipe_end, *is_socket, *process, *is_netlink));
+                to.shared(open);
+            },
+        );
     }
 
     fn load(from: &mut Loader) -> Self {
         let slots = from.each(|from| {
-            let (fd, pipe_end, is_socket, process) = from.get();
-            (fd, Slot { process, ..Slot::new(from.shared(), pipe_end, is_socket) })
+            let (fd, pipe_end, is_socket, process, is_netlink) = from.get();
+            (fd, Slot { process, is_netlink, ..Slot::new(from.shared(), pipe_end, is_socket) })
         });
-        Self { slots: slots.into_iter().collect(), first_unknown: 0 }
-    }
-}
-
-#[derive(Clone, Default)]
-pub(crate) struct WorkingDirectory {
-    /// Empty for the root.
-    pub path: Vec<u8>,
-    /// For one that can be renamed.
-    pub open: Option<Arc<OpenFile>>,
-}
-
-impl Save for WorkingDirectory {
-    fn save(&self, to: &mut Saver) {
-        to.put(&self.path);
-        to.each(&self.open, Saver::shared);
-    }
-
-    fn load(from: &mut Loader) -> Self {
-        Self { path: from.get(), open: from.each(Loader::shared).pop() }
+        Self { slots: slots.into_iter().collect(), ..Self::default() }
     }
 }
 
@@ -180,12 +179,11 @@ pub struct Files {
     pub table: Mutex<FdTable>,
     pub batches: Batches,
     pub watches: Mutex<Watches>,
-    /// Unless the host keeps it.
     pub(crate) directory: Mutex<WorkingDirectory>,
     /// The files on which it may have record locks.
     pub(crate) locked: Mutex<BTreeSet<u128>>,
-    /// As the host has it. Only the enclave's own file systems need that.
-    pub umask: AtomicU32,
+    /// Whether `table` has any [`Sharers`], for calls that would not lock that.
+    pub is_unshared: AtomicBool,
     pub(crate) identity: Mutex<Option<Identity>>,
 }
 
@@ -196,10 +194,9 @@ pub struct FilesSnapshot {
     watches: Watches,
     directory: WorkingDirectory,
     locked: BTreeSet<u128>,
-    umask: u32,
 }
 
-saved_fields!(FilesSnapshot { table, watches, directory, locked, umask });
+saved_fields!(FilesSnapshot { table, watches, directory, locked });
 
 impl FilesSnapshot {
     /// For the first process. `None` unless Linux could have given it these descriptors.
@@ -219,28 +216,45 @@ impl FilesSnapshot {
             .as_ref()
             .map(|manifest| manifest.directory.clone())
             .unwrap_or_default();
-        Some(Self { table, directory: WorkingDirectory { path, open: None }, ..Self::default() })
+        Some(Self { table, directory: WorkingDirectory::at(path), ..Self::default() })
+    }
+
+    /// For a child that has not asked for CLONE_FS.
+    pub fn unshare_directory(&mut self) {
+        self.directory.unshare();
     }
 }
 
 impl Files {
-    /// `action` runs while no descriptor can come or go.
+    /// `action` runs while no descriptor can come or go. Only those of one table are taken.
     pub fn snapshot<T>(
         &self,
         host: &Host,
+        table_number: u32,
         action: impl FnOnce(&FdTable) -> T,
     ) -> (FilesSnapshot, T) {
-        let Self { table, watches, directory, locked, umask, identity: _, batches, unopened: _ } =
-            self;
+        let Self {
+            table,
+            watches,
+            directory,
+            locked,
+            is_unshared: _,
+            identity: _,
+            batches,
+            unopened: _,
+        } = self;
         let table = table.lock(host);
         batches.forget(host, 0..=i32::MAX);
         let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
-        let (locked, umask) = (locked.lock(host).clone(), umask.load(Relaxed));
-        (FilesSnapshot { table: table.clone(), watches, directory, locked, umask }, action(&table))
+        let (locked, mut copy) = (locked.lock(host).clone(), table.clone());
+        table.sharers.lacked_by(table_number).for_each(|fd| copy.remove(fd..=fd).for_each(drop));
+        let outcome = action(&copy);
+        (FilesSnapshot { table: copy, watches, directory, locked }, outcome)
     }
 
     pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
-        let Self { table, watches, directory, locked, umask, identity, batches, unopened } = self;
+        let Self { table, watches, directory, locked, is_unshared, identity, batches, unopened } =
+            self;
         batches.reset(host);
         *unopened.lock(host) = Unopened::default();
         let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
@@ -248,7 +262,7 @@ impl Files {
         let _left = core::mem::replace(&mut *directory.lock(host), snapshot.directory);
         *identity.lock(host) = None;
         *locked.lock(host) = snapshot.locked;
-        umask.store(snapshot.umask, Relaxed);
+        is_unshared.store(false, Relaxed);
     }
 }
 

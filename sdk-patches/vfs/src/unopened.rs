@@ -96,6 +96,7 @@ impl Caller {
         let mut table = self.table();
         let fd = Some(table.lowest_free()).filter(|fd| (*fd as u64) < limit)?;
         table.insert(fd, Slot::new(open.clone(), None, Some(false)));
+        self.note_holder(&mut table.sharers, fd);
         unopened.files.insert(fd, (host_path, flags & O_CLOEXEC));
         Some(fd as u64)
     }

@@ -260,6 +260,25 @@ impl Volume {
         }
     }
 
+    /// How many of these blocks it can read without the host.
+    pub fn count_cached(&mut self, inode: &Inode, blocks: Range<u64>) -> Result<u64> {
+        let (mut count, mut offset) = (0, blocks.start.saturating_mul(BLOCK_SIZE));
+        let seek = |this: &mut Self, offset| match this.seek(inode, offset, true) {
+            Err(Error::Errno(Errno::ENXIO)) => Ok(None),
+            found => found.map(Some),
+        };
+        while let Some(start) = seek(self, offset)?
+            && let part = (start / BLOCK_SIZE..blocks.end.min(start / BLOCK_SIZE + RUN))
+            && !part.is_empty()
+        {
+            let pointers = part.clone().zip(self.store.pointers(inode.number, part.clone())?);
+            count +=
+                pointers.filter(|(at, it)| self.cache.get(inode.number, *at, it).is_some()).count();
+            offset = part.end * BLOCK_SIZE;
+        }
+        Ok(count as u64)
+    }
+
     /// For an inode that nobody has open. If it has no name either, it goes, and this says so.
     pub fn release(&mut self, number: u64, now: Time) -> Result<bool> {
         if self.inode(number)?.links != 0 {

@@ -28,6 +28,8 @@ pub struct Inode {
     pub times: [Time; 3],
     /// For a directory: the one that it lies in, and the hash of its name there.
     pub parent: (u64, u64),
+    /// Some of [`crate::FLAGS`].
+    pub flags: u32,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -42,6 +44,8 @@ pub struct User {
 pub struct Actor {
     pub user: Arc<User>,
     pub now: Time,
+    /// It is set only for a change that makes a file.
+    pub umask: u32,
 }
 
 impl User {
@@ -80,12 +84,22 @@ impl Inode {
         self.kind() == S_IFDIR
     }
 
+    /// Whether it is immutable or append-only. Its names and attributes cannot change then.
+    pub fn is_frozen(&self) -> bool {
+        self.flags & (FS_IMMUTABLE_FL | FS_APPEND_FL) != 0
+    }
+
+    pub(crate) fn set_rights(&mut self, user: &User, mode: u32) {
+        let dropped = if user.is_root() || user.is_in(self.owner[1]) { 0 } else { S_ISGID };
+        self.mode = self.kind() | mode & 0o7777 & !dropped;
+    }
+
     pub(crate) fn drop_privileges(&mut self) {
         self.mode &= !(S_ISUID | if self.mode & S_IXGRP != 0 { S_ISGID } else { 0 });
     }
 
     /// Its contents or its entries have changed.
-    pub(crate) fn touch(&mut self, Actor { user, now }: &Actor) {
+    pub(crate) fn touch(&mut self, Actor { user, now, .. }: &Actor) {
         self.times[1..].fill(*now);
         if !user.is_root() && !self.is_directory() {
             self.drop_privileges();
@@ -131,11 +145,14 @@ impl Volume {
     }
 
     /// `wanted` is as for `access`.
-    pub fn check(&self, user: &User, inode: &Inode, wanted: u32) -> Result<()> {
+    pub fn check(&mut self, user: &User, inode: &Inode, wanted: u32) -> Result<()> {
         if wanted & W_OK != 0 && !matches!(inode.kind(), S_IFIFO | S_IFSOCK) {
             self.check_writable()?;
         }
-        Ok(user.check(inode.mode, inode.owner, wanted)?)
+        if wanted & W_OK != 0 && inode.flags & FS_IMMUTABLE_FL != 0 {
+            return Err(Errno::EPERM.into());
+        }
+        self.check_rights(user, inode, wanted)
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {

@@ -9,6 +9,7 @@
 
 extern crate alloc;
 
+mod acl;
 mod attributes;
 mod blocks;
 mod cache;
@@ -27,7 +28,7 @@ mod store;
 mod tree;
 mod xattrs;
 
-pub use attributes::Attribute;
+pub use attributes::{Attribute, FLAGS};
 pub use contents::{LARGEST_SIZE, MOST_AT_ONCE};
 pub use disk::{Access, Directory, Disk, FileIo, Listed, Part, ROOT_NAME, SET_ASIDE};
 pub use inode::{Actor, Inode, TOP, Time, User};

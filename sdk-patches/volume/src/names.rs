@@ -172,11 +172,12 @@ impl Volume {
         }
     }
 
-    fn check_removal(&self, user: &User, place: &Place, is_directory: bool) -> Result<()> {
+    fn check_removal(&mut self, user: &User, place: &Place, is_directory: bool) -> Result<()> {
         let ((directory, _), inode) = (place.named()?, place.inode()?);
         self.check(user, directory, W_OK)?;
         let is_others = !user.acts_as_owner(&inode) && !user.acts_as_owner(directory);
         match (is_directory, inode.is_directory()) {
+            _ if directory.is_frozen() || inode.is_frozen() => Err(Errno::EPERM.into()),
             _ if directory.mode & S_ISVTX != 0 && is_others => Err(Errno::EPERM.into()),
             (true, false) => Err(Errno::ENOTDIR.into()),
             (false, true) => Err(Errno::EISDIR.into()),
@@ -189,9 +190,10 @@ impl Volume {
         if is_empty { Ok(()) } else { Err(Errno::ENOTEMPTY.into()) }
     }
 
-    fn new_inode(&self, Actor { user, now }: &Actor, directory: &Inode, mode: u32) -> Inode {
+    fn new_inode(&self, Actor { user, now, .. }: &Actor, directory: &Inode, mode: u32) -> Inode {
         let (number, owner) = (self.store.root.state.next_inode, [user.id, user.group]);
         let mut new = Inode { number, mode, owner, links: 1, times: [*now; 3], ..Inode::default() };
+        new.flags = directory.flags & (FS_NODUMP_FL | FS_NOATIME_FL);
         if directory.mode & S_ISGID != 0 {
             new.owner[1] = directory.owner[1];
             if new.is_directory() {
@@ -214,6 +216,7 @@ impl Volume {
         self.check_creation(&actor.user, place)?;
         let (mut new, mut edit) = (self.new_inode(actor, place.named()?.0, mode), Edit::new(actor));
         new.size += target.len() as u64;
+        edit.changes = self.inherit_acl(place.named()?.0, &mut new, actor.umask)?;
         edit.set_name(self, place, Some(&new))?;
         edit.changes.extend(Change::of_long_value(Kind::Target.of(new.number, 0), target));
         let new = edit.inode(&new).clone();
@@ -223,8 +226,9 @@ impl Volume {
     /// A regular file that has no name yet. It needs [`Self::link`] or [`Self::release`].
     pub fn create_unnamed(&mut self, actor: &Actor, directory: &Inode, mode: u32) -> Result<Inode> {
         self.check(&actor.user, directory, W_OK | X_OK)?;
-        let new = Inode { links: 0, ..self.new_inode(actor, directory, S_IFREG | mode) };
-        let changes = vec![self.put_inode(&new), Self::put_orphan(&new)];
+        let mut new = Inode { links: 0, ..self.new_inode(actor, directory, S_IFREG | mode) };
+        let mut changes = self.inherit_acl(directory, &mut new, actor.umask)?;
+        changes.extend([self.put_inode(&new), Self::put_orphan(&new)]);
         self.store.commit(changes, Purpose::Adds, actor.now).map(|()| new)
     }
 
@@ -269,7 +273,7 @@ impl Volume {
 
     pub fn link(&mut self, actor: &Actor, inode: &Inode, place: &Place) -> Result<()> {
         self.check_creation(&actor.user, place)?;
-        if inode.is_directory() {
+        if inode.is_directory() || inode.is_frozen() {
             return Err(Errno::EPERM.into());
         }
         let mut edit = Edit::new(actor);

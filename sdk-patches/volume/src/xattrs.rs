@@ -1,6 +1,7 @@
 //! Extended attributes. Each is a long value under the hash of its name: the name, a NUL and the
 //! value itself.
 
+use crate::acl::{self, Acl};
 use crate::store::{Change, Purpose};
 use crate::tree::{Key, Kind};
 use crate::{Actor, Inode, Result, User, Volume};
@@ -14,19 +15,46 @@ pub const LARGEST_XATTR: usize = 64 << 10;
 /// How many keys each may take.
 const PARTS: u64 = 128;
 
+fn is_acl(name: &[u8]) -> bool {
+    name == acl::ACCESS || name == acl::DEFAULT
+}
+
+/// Changes the mode to go with a new list, and gives the value to keep, if any.
+fn adopt_acl(user: &User, inode: &mut Inode, name: &[u8], value: &[u8]) -> Result<Option<Vec<u8>>> {
+    let Some(acl) = Acl::parse(value)? else { return Ok(None) };
+    if name == acl::DEFAULT {
+        return Ok(Some(inode.is_directory().then(|| acl.to_bytes()).ok_or(Errno::EACCES)?));
+    }
+    inode.set_rights(user, inode.mode & 0o7000 | acl.mode());
+    Ok((!acl.is_plain()).then(|| acl.to_bytes()))
+}
+
 impl Volume {
     fn xattr_keys(&self, inode: &Inode, name: &[u8]) -> Range<Key> {
         let first = self.hash_of(name) / PARTS * PARTS;
         Kind::Xattr.of(inode.number, first)..Kind::Xattr.of(inode.number, first + PARTS)
     }
 
-    /// ACLs are refused, since nothing here would enforce them.
-    fn check_xattr(&self, user: &User, inode: &Inode, name: &[u8], wanted: u32) -> Result<()> {
+    pub(crate) fn stored_xattr(&mut self, inode: &Inode, name: &[u8]) -> Result<Option<Vec<u8>>> {
+        let stored = self.store.long_value(self.xattr_keys(inode, name))?;
+        Ok(stored.strip_prefix(&[name, &[0]].concat()[..]).map(Vec::from))
+    }
+
+    pub(crate) fn put_xattr(&self, inode: &Inode, name: &[u8], value: &[u8]) -> Vec<Change> {
+        let first = self.xattr_keys(inode, name).start;
+        Change::of_long_value(first, &[name, &[0], value].concat()).collect()
+    }
+
+    fn check_xattr(&mut self, user: &User, inode: &Inode, name: &[u8], wanted: u32) -> Result<()> {
         let refusal = if wanted == W_OK { Errno::EPERM } else { Errno::ENODATA };
         let (class, rest) =
             name.split_at(name.iter().position(|it| *it == b'.').map_or(0, |at| at + 1));
         let is_guarded = inode.is_directory() && inode.mode & S_ISVTX != 0 && wanted == W_OK;
         let is_allowed = match class {
+            _ if wanted == W_OK && inode.is_frozen() => false,
+            _ if is_acl(name) && inode.kind() != S_IFLNK => {
+                wanted == R_OK || user.acts_as_owner(inode)
+            }
             b"user." if !matches!(inode.kind(), S_IFREG | S_IFDIR) => false,
             b"user." if is_guarded && !user.acts_as_owner(inode) => false,
             b"user." => self.check(user, inode, wanted).map(|()| true)?,
@@ -43,8 +71,11 @@ impl Volume {
 
     pub fn xattr(&mut self, user: &User, inode: &Inode, name: &[u8]) -> Result<Vec<u8>> {
         self.check_xattr(user, inode, name, R_OK)?;
-        let stored = self.store.long_value(self.xattr_keys(inode, name))?;
-        Ok(stored.strip_prefix(&[name, &[0]].concat()[..]).ok_or(Errno::ENODATA)?.into())
+        let value = match is_acl(name) {
+            true => self.acl(inode, name)?.map(|it| it.to_bytes()),
+            false => self.stored_xattr(inode, name)?,
+        };
+        Ok(value.ok_or(Errno::ENODATA)?)
     }
 
     /// Each name with a NUL after it.
@@ -67,17 +98,24 @@ impl Volume {
         &mut self,
         actor: &Actor,
         mut inode: Inode,
-        (name, value): (&[u8], Option<&[u8]>),
-        flags: u32,
+        (name, mut value): (&[u8], Option<&[u8]>),
+        mut flags: u32,
     ) -> Result<()> {
         self.check_writable()?;
         self.check_xattr(&actor.user, &inode, name, W_OK)?;
+        let list;
+        if is_acl(name) {
+            list = adopt_acl(&actor.user, &mut inode, name, value.unwrap_or_default())?;
+            (value, flags) = (list.as_deref(), 0);
+        }
         let (keys, prefix) = (self.xattr_keys(&inode, name), [name, &[0]].concat());
-        let old = self.store.tree.first(keys.clone(), PARTS as usize)?;
+        let old = self.store.tree.first(keys, PARTS as usize)?;
         let refusal = match old.first() {
             Some((_, part)) if !part.starts_with(&prefix) => Some(Errno::ENOSPC),
             Some(_) => (flags & XATTR_CREATE != 0).then_some(Errno::EEXIST),
-            None if value.is_none() || flags & XATTR_REPLACE != 0 => Some(Errno::ENODATA),
+            None if value.is_none() && !is_acl(name) || flags & XATTR_REPLACE != 0 => {
+                Some(Errno::ENODATA)
+            }
             None => {
                 let listed = self.xattr_names(&User::default(), &inode)?.len();
                 (listed + prefix.len() > LARGEST_XATTR).then_some(Errno::ENOSPC)
@@ -87,7 +125,7 @@ impl Volume {
         inode.times[2] = actor.now;
         let mut changes = Vec::from_iter(old.into_iter().map(|(key, _)| Change::Set(key, None)));
         if let Some(value) = value {
-            changes.extend(Change::of_long_value(keys.start, &[&prefix, value].concat()));
+            changes.extend(self.put_xattr(&inode, name, value));
         }
         changes.push(self.put_inode(&inode));
         let purpose = if value.is_some() { Purpose::Adds } else { Purpose::Removes };

@@ -18,7 +18,7 @@ pub use tailed::DUPLICATE_SIZE;
 use crate::shape::{Arg, Buffer, Direction, Layout, Measure, Signature, Tailed, Unknown};
 use crate::watches::{Interest, Target};
 use crate::wire::{FAULT, FIRST_OFFSET, PAGE_SIZE};
-use crate::{Action, Call, Errno, Failure, Guest, Interruption, Lie, Row, layouts, row};
+use crate::{Action, Call, Errno, Failure, Guest, Interruption, Lie, Row, row};
 use alloc::{format, vec::Vec};
 use linux_raw_sys::general::AT_FDCWD;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -167,7 +167,7 @@ impl<'a, G: Guest> Stage<'a, G> {
             Arg::Out(layout) | Arg::OutIfAny(layout) | Arg::OutIfInterrupted(layout) => {
                 return self.stage_output(at, arg, layout);
             }
-            Arg::SignalEvent => return self.stage_input(at, arg, &layouts::SIGEVENT),
+            Arg::SignalEvent => return self.stage_signal_event(at, arg),
             Arg::Interfaces => return self.stage_interfaces(at),
             Arg::Attribute(direction) => return self.stage_attribute(at, direction),
             Arg::Tailed(kind) => return self.stage_tailed(at, kind),

@@ -9,6 +9,21 @@ use crate::{Errno, Failure, Guest};
 const IMPOSSIBLE: &str = "a structure with a value that is out of range";
 
 impl<G: Guest> Stage<'_, G> {
+    /// For SIGEV_THREAD, `mq_notify` takes a cookie, and a socket to which Linux is to send it.
+    pub(super) fn stage_signal_event(&mut self, at: usize, arg: Arg) -> Result<Pending, Failure> {
+        use linux_raw_sys::general::{__NR_mq_notify, SIGEV_THREAD};
+        let [cookie, how] =
+            self.guest.read_value::<[u64; 2]>(self.call.args[at]).unwrap_or_default();
+        if self.call.number != __NR_mq_notify.into() || how >> 32 != SIGEV_THREAD.into() {
+            return self.stage_input(at, arg, &crate::layouts::SIGEVENT);
+        }
+        let cookie: [u8; crate::layouts::COOKIE_SIZE] = self.guest.read_value(cookie)?;
+        self.guest.check_descriptor(how as i32)?;
+        let event = [self.send(&cookie)?, how, 0, 0, 0, 0, 0, 0];
+        self.request.args[at] = self.send(&event)?;
+        Ok(Pending::Nothing)
+    }
+
     pub(super) fn stage_input(
         &mut self,
         at: usize,

@@ -2,13 +2,13 @@
 
 use super::on_disk::under;
 use super::source::{Item, Source};
-use super::{errno, failure, skip};
+use super::{attributes, errno, failure, skip};
 use crate::image::code::printable_path;
 use crate::util::encrypted_directory::is_volume;
 use crate::util::failure::Failure;
 use crate::util::whole_files;
-use ratel_volume::{Error, Inode, MasterKey, User};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, XattrFlags};
+use ratel_volume::{Error, Inode, MasterKey};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -140,23 +140,9 @@ fn copy(
     Ok(None)
 }
 
-/// The times, and the user's own extended attributes where the file system has such.
+/// The times, and whatever [`attributes`] carries.
 fn copy_attributes(source: &mut Source, inode: &Inode, to: &Path) -> Result<(), Error> {
-    let (root, volume) = (&User::default(), &mut source.volume);
-    for name in volume
-        .xattr_names(root, inode)?
-        .split(|byte| *byte == 0)
-        .filter(|it| it.starts_with(b"user."))
-    {
-        if let Err(error) =
-            rustix::fs::lsetxattr(to, name, &volume.xattr(root, inode, name)?, XattrFlags::empty())
-        {
-            skip(
-                &to.join(OsStr::from_bytes(name)),
-                &format!("an extended attribute that cannot be set there ({error})"),
-            );
-        }
-    }
+    attributes::copy_out(&mut source.volume, inode, to)?;
     let [last_access, last_modification, _] = inode
         .times
         .map(|[seconds, rest]| Timespec { tv_sec: seconds as i64, tv_nsec: rest as i64 });

@@ -1,7 +1,7 @@
 //! `ratel crypt encrypt`. A file gets its name once it is whole.
 
 use super::on_disk::{self, inode_like, under};
-use super::{errno, failure, skip};
+use super::{attributes, errno, failure, skip};
 use crate::util::encrypted_directory::is_volume;
 use crate::util::failure::Failure;
 use crate::util::whole_files;
@@ -119,8 +119,9 @@ fn add(
                 File::open(from).map_err(errno)?,
                 &Actor { now: on_disk::now(), ..Actor::default() },
             );
-            let mut copy =
-                volume.inode(TOP).and_then(|top| volume.create_unnamed(actor, &top, 0))?;
+            // It is to have its original's lists, and not those that a directory hands down.
+            let nowhere = Inode { mode: 0o777, ..Inode::default() };
+            let mut copy = volume.create_unnamed(actor, &nowhere, 0)?;
             let size = fill(volume, actor, &mut copy, file)
                 .inspect_err(|_| _ = volume.release(copy.number, actor.now))?;
             volume.import(
@@ -130,6 +131,9 @@ fn add(
             )?
         }
     };
+    if !found.is_symlink() && !linked.contains_key(&id) {
+        attributes::copy_in(volume, &added, from)?;
+    }
     linked.extend((found.nlink() > 1 && !found.is_dir()).then_some((id, added.number)));
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `ratel crypt`: encrypted directories, outside the enclave.
 
+mod attributes;
 mod decrypt;
 mod encrypt;
 mod inspect;

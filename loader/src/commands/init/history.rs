@@ -175,8 +175,10 @@ impl History {
             return;
         } else if end.starts_with("/proc") {
             return self.note_in_proc(end, event);
-        } else if let Some(top) =
-            TAKEN_WHOLE.iter().find(|top| end.starts_with(top)).filter(|_| kind != Use::Look)
+        } else if let Some(top) = TAKEN_WHOLE
+            .iter()
+            .find(|top| end.starts_with(top))
+            .filter(|top| kind != Use::Look || end != Path::new(top))
         {
             self.kernels.insert(top.into());
         } else if standard.get(end.as_os_str().as_bytes()).is_none() {

@@ -219,11 +219,18 @@ impl Review<'_> {
         let is_listed =
             |name: &str| schema.is_some_and(|it| it.host_ipc.iter().any(|it| it.0.name == name));
         for name in history.host_ipc.iter().filter(|name| !is_listed(name)) {
-            self.lines.push(format!(
-        "warning: the program uses {}, which the host could read and change, so the signed run will be denied them\n  \
-         help: if it cannot do without, add this line: host_ipc = [\"{name}\"]",
-        name.replace('_', " ")
-    ));
+            let (kind, line) =
+                (name.replace('_', " "), format!("add this line: host_ipc = [\"{name}\"]"));
+            self.lines.push(match name.as_str() {
+                "keyrings" => format!(
+                    "warning: the program uses {kind}, which the host could read and change, so the signed run will be denied them\n  \
+                     help: if it cannot do without, {line}"
+                ),
+                _ => format!(
+                    "note: the signed run will have {kind} of its own, which no other program can reach\n  \
+                     help: to use the host's, which the host can read and change, {line}"
+                ),
+            });
         }
     }
 }

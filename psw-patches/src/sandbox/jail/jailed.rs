@@ -74,6 +74,7 @@ fn set_up(
         rustix::process::setsid()?;
         run_config.hidden.use_current_stderr();
         run_config.executed.keep_from_jail()?;
+        run_config.mailbox.keep_from_jail()?;
         run_config.run.as_ref().map_or(Ok(()), Run::keep_from_jail)?;
         run_config.views.lock().clear();
         run_config.shared_usage.map_or(Ok(()), |shared_usage| shared_usage.keep_from_jail())?;

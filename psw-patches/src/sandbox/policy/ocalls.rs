@@ -8,7 +8,7 @@ use crate::sandbox::Sandbox;
 use crate::services::shared_usage::{Field, Reservation, Total};
 use crate::services::{Context, Host, files::Open};
 use ratel_abi::messages::{decode, encode};
-use ratel_abi::ocall::{Evidence, Incident, Memory, Op, RealPath, Times};
+use ratel_abi::ocall::{Evidence, Fork, Incident, Memory, Op, RealPath, Times};
 use ratel_policy::Topic;
 use ratel_policy::calls::FORKING_CLONE;
 use rustix::fs::OFlags;
@@ -99,11 +99,17 @@ pub fn note_end(host: &Host, wait_status: i32) -> i32 {
 }
 
 /// The host cannot tell which call has asked for a child, so it refuses one only if all would be.
-pub fn admit_child(sandbox: &Sandbox, buffer: &OcallBuffer) -> io::Result<Option<Reservation>> {
+pub fn admit_child(
+    sandbox: &Sandbox,
+    buffer: &OcallBuffer,
+    changes: u32,
+) -> io::Result<Option<Reservation>> {
     let Some(enforcer) = &sandbox.checks.enforcer else { return Ok(None) };
     let all = [FORKING_CLONE, libc::SYS_fork as u64, libc::SYS_vfork as u64];
     let refusal =
         all.map(|number| enforcer.matcher.call(number).refusal).into_iter().min().flatten();
+    let on_leaving = enforcer.matcher.call(libc::SYS_unshare as u64).refusal;
+    let refusal = refusal.max(on_leaving.filter(|_| changes & Fork::LEAVING != 0));
     let request = Request::new(sandbox, buffer, libc::SYS_fork as u64, None);
     enforcer.enforce(&request, refusal.into_iter().collect(), || Topic::Call(None))?;
     incidents::forget_handlers_answer();

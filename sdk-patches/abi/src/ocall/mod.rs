@@ -185,6 +185,8 @@ pub mod tick {
     pub const RECEIPT: i32 = 1;
     /// The process is to end, as by SIGKILL.
     pub const END: i32 = 2;
+    /// A record of [`super::Op::AskProcess`] is waiting.
+    pub const MEMORY: i32 = 3;
 }
 
 /// The argument of [`Op::Incident`].

@@ -84,6 +84,10 @@ ocalls! {
     25 PublicFutex {
         address: u64, operation: u32, value: u32, fourth: u64, other: u64, last: u32, is_timed: bool
     }, where |_, count| count <= i32::MAX as u64 => "the result of a futex call";
+    /// `futex_waitv` on that many words of the public window, listed as Linux wants them. `clock` is
+    /// one of [`super::timeout`], but not the relative one. A signal cuts it short.
+    29 PublicFutexes { count: usize, clock: u64, nanoseconds: i64 },
+        where |request, position| position < request.count as u64 => "the result of a futex call";
     /// MADV_REMOVE.
     26 PunchPublic { start: u64, size: u64 };
     /// MADV_DONTNEED, for a private mapping.
@@ -176,7 +180,9 @@ ocalls! {
     /// area that is left, and the child serves what [`Op::is_the_childs`]. Gives EBUSY while other
     /// threads' channels take all the descriptors that the host has.
     /// Unless `member` is 0, the child is connected to the coordinator under that id.
-    70 Fork { is_vfork: bool, count: usize, member: u64 } -> Extent;
+    /// `changes` has the bits in which the flags of `clone` differ from those for `fork`: any of the
+    /// signal's, and any of [`Fork::FLAGS`].
+    70 Fork { is_vfork: bool, count: usize, member: u64, changes: u32 } -> Extent;
     /// The thread goes back to its own area.
     71 EndVfork {};
     /// Sends bytes over the channel, as one record.
@@ -193,6 +199,15 @@ ocalls! {
     /// What other processes are to see of the program. The strings are in the call buffer. The file
     /// is copied to the first number above the program's.
     77 ShowProgram { fd: i32, arguments_length: usize, environment_length: usize };
+    /// Passes a record to another process of the run, with [`super::tick::MEMORY`]. Leaves the
+    /// answer, and gives its length. Gives EPERM unless this process may trace that one, EXDEV if
+    /// that is not the run's, EAGAIN while another record is under way, and ETIMEDOUT.
+    78 AskProcess { pid: i32, length: usize },
+        where |_, length| length <= area::SERVICE_SIZE => "the length of another process's answer";
+    /// Answers the record that waits for this process. With a length of 0 it leaves that record
+    /// instead, and gives its length.
+    79 AnswerProcess { length: usize },
+        where |_, length| length <= area::SERVICE_SIZE => "the length of another process's record";
 
     /// Leaves an encoded `Found`, and gives its length. An empty path stands for the descriptor.
     80 RealPath { path_length: usize, directory: i32, follows: bool },
@@ -230,6 +245,14 @@ ocalls! {
     103 ServeRequests { length: usize, receives: bool },
         where |request, length| length <= area::SERVICE_SIZE && (length >= 8 || !request.receives)
             => "the length of a request";
+}
+
+impl Fork {
+    /// The flags that take a child out of its parent's namespaces or family: `CLONE_NEWNS`,
+    /// `CLONE_NEWCGROUP` to `CLONE_NEWNET`, and `CLONE_PARENT`.
+    pub const LEAVING: u32 = 0x2_0000 | 0x7e00_0000 | 0x8000;
+    /// Those, with `CLONE_FS`, `CLONE_SYSVSEM` and `CLONE_IO`.
+    pub const FLAGS: u32 = Self::LEAVING | 0x200 | 0x4_0000 | 0x8000_0000;
 }
 
 impl MapPublic {

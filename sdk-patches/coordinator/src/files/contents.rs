@@ -9,8 +9,14 @@ use alloc::vec::Vec;
 use core::ops::Range;
 use linux_raw_sys::general::*;
 use ratel_syscalls::Errno;
-use ratel_volume::{Actor, LARGEST_SIZE, Time};
+use ratel_volume::{Actor, Inode, LARGEST_SIZE, Time};
 use serde::{Deserialize, Serialize};
+
+/// The file may have got its flags after it was opened.
+fn check_flags(inode: &Inode, only_appends: bool) -> Result<(), Errno> {
+    let is_refused = inode.flags & FS_IMMUTABLE_FL != 0 || inode.is_frozen() && !only_appends;
+    if is_refused { Err(Errno::EPERM) } else { Ok(()) }
+}
 
 impl Coordinator {
     fn position(&self, slot: Slot) -> Outcome<u64> {
@@ -157,6 +163,7 @@ impl WriteFile {
         state.prepare_change(asker, id, &bytes)?;
         let taken = &self.bytes[..(bytes.end - start) as usize];
         state.files.with_inode(id, |volume, mut inode| {
+            check_flags(&inode, self.appends)?;
             volume.write(&self.actor, &mut inode, start, taken)
         })?;
         state.finish_change(self.description, &bytes);
@@ -228,6 +235,8 @@ impl Request for Reshape {
     fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<()> {
         let (id, actor) = (state.files.descriptions[&self.description].inode, &self.actor);
         state.await_turn(asker, id)?;
+        let only_appends = matches!(self.shape, Shape::Allocate(..));
+        state.files.with_inode(id, |_, inode| Ok(check_flags(&inode, only_appends)?))?;
         let (size, mut changed) = (state.size_of(id)?, 0..0);
         match self.shape.clone() {
             Shape::Truncate(end) | Shape::Allocate(Range { end, .. }, true)
@@ -249,6 +258,37 @@ impl Request for Reshape {
         }
         state.finish_change(self.description, &changed);
         Ok(())
+    }
+}
+
+/// For `cachestat`: how many of these pages are in the owner's memory.
+#[derive(Serialize, Deserialize)]
+pub struct CountCached(pub Id, pub Range<u64>);
+
+impl Request for CountCached {
+    type Reply = u64;
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<u64> {
+        let mapped = state.inodes.get(self.0).pages.range(self.1.clone()).count() as u64;
+        let read =
+            state.files.with_inode(self.0, |it, inode| it.count_cached(&inode, self.1.clone()))?;
+        Ok(mapped.max(read))
+    }
+}
+
+/// For FS_IOC_FIEMAP: the bytes from the first data at or after an offset to the next hole.
+#[derive(Serialize, Deserialize)]
+pub struct NextExtent(pub Id, pub u64);
+
+impl Request for NextExtent {
+    type Reply = Range<u64>;
+
+    fn serve(&mut self, state: &mut Coordinator, asker: Asker) -> Outcome<Range<u64>> {
+        state.recall_pages(asker, self.0, 0..u64::MAX, false)?;
+        Ok(state.files.with_inode(self.0, |volume, inode| {
+            let start = volume.seek(&inode, self.1, true)?;
+            Ok(start..volume.seek(&inode, start, false)?)
+        })?)
     }
 }
 

@@ -153,7 +153,8 @@ impl OpenFile {
             _ => R_OK | if writes { W_OK } else { 0 },
         };
         state.files.with_inode(id, |volume, inode| volume.check(user, &inode, wanted))?;
-        if flags & O_NOATIME != 0 && !user.acts_as_owner(inode) {
+        let overwrites = writes && flags & (O_APPEND | O_TRUNC) != O_APPEND;
+        if flags & O_NOATIME != 0 && !user.acts_as_owner(inode) || overwrites && inode.is_frozen() {
             return Err(Errno::EPERM);
         }
         let is_busy = state

@@ -13,7 +13,7 @@ use ratel_volume::{Actor, Attribute};
 const BLOCK_SIZE: u64 = 4096;
 
 pub fn new(cx: &Caller, mode: u32) -> Attributes {
-    let Actor { user, now } = cx.actor();
+    let Actor { user, now, .. } = cx.actor();
     Attributes { mode, owner: [user.id, user.group], times: [now; 3], ..Attributes::default() }
 }
 
@@ -72,6 +72,7 @@ pub fn apply(request: &mut Request, inode: &MemoryInode, it: &Attributes) -> Sys
                 Attribute::Owner(owner) => change.owner = owner,
                 Attribute::Times(times) => [change.times[0], change.times[1]] = times,
                 Attribute::PresentTimes => change.times = [Some(now); 3],
+                Attribute::Flags(_) => return Err(Errno::EOPNOTSUPP.into()),
             }
         }
         _ => return read_only::answer(request, &stat_of(it)),

@@ -128,13 +128,13 @@ impl File for MemoryFile {
 
     fn write(&self, cx: &Caller, fd: &Descriptor, from: &mut Transfer) -> SysResult {
         cx.memory.space.write_back_copies(self.inode.key());
-        let now = cx.task.now();
+        let by = (cx.task.now(), cx.user().is_root());
         let limit = Some(cx.size_limit()).filter(|limit| *limit != u64::MAX);
         let write = |bytes: &[u8], offset: Option<u64>| {
             let start = || offset.unwrap_or_else(|| self.attributes(cx).size);
             match limit.map_or(u64::MAX, |limit| limit.saturating_sub(start())) {
                 0 => Err(cx.too_large()),
-                room => self.inode.write(offset, &bytes[..bytes.len().min(room as usize)], now),
+                room => self.inode.write(offset, &bytes[..bytes.len().min(room as usize)], by),
             }
         };
         Ok(io::write_by_offset(cx, fd, from, write, |range| {

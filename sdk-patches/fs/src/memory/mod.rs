@@ -1,7 +1,7 @@
 //! `/dev/shm`: a file system whose names and contents the coordinator keeps. The host has no part in
 //! it, but for the shadows of its sockets and FIFOs.
 
-mod attributes;
+pub(crate) mod attributes;
 mod file;
 pub mod segments;
 

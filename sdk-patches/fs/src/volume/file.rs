@@ -16,7 +16,7 @@ use ratel_mm::map::Prot;
 use ratel_mm::memory_file::{MemoryInode, MemoryMapping};
 use ratel_platform::{Handle, Stat, SysResult, saved_fields, syscall};
 use ratel_syscalls::files::FileOp;
-use ratel_syscalls::{Call, Errno, Failure};
+use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 use ratel_vfs::directory::Entry;
 use ratel_vfs::{Caller, Descriptor, File, HostCall, LockKey, Request, Transfer, Whereabouts};
 use ratel_vfs::{descriptor_calls, io};
@@ -61,7 +61,9 @@ impl VolumeFile {
     ) -> Result<(Self, bool), Failure> {
         let (id, mut began, mut attempts) = (cx.host.random_id(), None, 0);
         loop {
-            let (at, actor) = (super::location(cx, path), cx.actor());
+            let creates = flags & (O_CREAT | __O_TMPFILE) != 0;
+            let (at, actor) =
+                (super::location(cx, path), if creates { cx.creator() } else { cx.actor() });
             let ends_leases =
                 began.get_or_insert(actor.now[0]).abs_diff(actor.now[0]) > LEASE_BREAK_TIME;
             let holders = match cx.link().ask(OpenFile {
@@ -312,7 +314,9 @@ impl File for VolumeFile {
             return MapSource::refused(Errno::ENODEV);
         }
         cx.memory.space.write_back_copies(self.key());
-        let (inode, is_writable) = (self.hold_inode(cx), fd.allows(true));
+        let is_frozen =
+            || super::examine(cx, self.location(), 0).is_ok_and(|it| it.inode.is_frozen());
+        let (inode, is_writable) = (self.hold_inode(cx), fd.allows(true) && !is_frozen());
         let path = self.whereabouts(cx).unwrap_or_default().shown();
         let rules = files::split(self.inode)
             .and_then(|(volume, _)| cx.run().manifest().volumes.get(usize::from(volume)));
@@ -355,6 +359,17 @@ impl File for VolumeFile {
             }
             (__NR_fcntl, F_GETSIG | F_SETOWN | F_GETOWN | F_SETOWN_EX | F_GETOWN_EX) => {
                 host_call.forward_on_placeholders(call)
+            }
+            (__NR_ioctl, command) => {
+                Ok(super::ioctls::serve(cx, self, command, argument).map(|()| 0)?)
+            }
+            (__NR_cachestat, _) => {
+                let [offset, length]: [u64; 2] = cx.memory.read_value(command)?;
+                (call.args[3] as u32 == 0).then_some(()).ok_or(Errno::EINVAL)?;
+                let last = if length == 0 { u64::MAX } else { offset.saturating_add(length - 1) };
+                let count =
+                    cx.link().ask(CountCached(self.inode, offset >> 12..(last >> 12) + 1))?;
+                Ok(cx.memory.write_value(argument, &[count, 0, 0, 0, 0]).map(|()| 0)?)
             }
             _ => Err(descriptor_calls::refusal(call)),
         }

@@ -2,13 +2,14 @@
 //! nearly every call here is one request. The host hears of no name.
 
 mod file;
+mod ioctls;
 mod mounting;
 mod xattrs;
 
 pub use file::VolumeFile;
 pub use mounting::mount_all;
 
-use crate::attribute_calls::{masked, new_attribute, new_node};
+use crate::attribute_calls::{new_attribute, new_node};
 use crate::{host_path, pipe, shadow};
 use alloc::{sync::Arc, vec::Vec};
 use linux_raw_sys::general::*;
@@ -84,8 +85,8 @@ pub(crate) fn stat(cx: &Caller, at: Location) -> Result<Stat, Errno> {
 pub(crate) fn create(cx: &Caller, path: &Path, mode: u32, target: Vec<u8>) -> Result<Id, Errno> {
     cx.link().ask(MakeNode {
         at: location(cx, path),
-        actor: cx.actor(),
-        mode: masked(cx, mode),
+        actor: cx.creator(),
+        mode,
         target: target.into(),
     })
 }
@@ -167,6 +168,24 @@ pub(crate) fn apply(request: &mut Request, at: Location) -> SysResult {
                 }
             }
         }
+        FileOp::GetAttribute | FileOp::SetAttribute
+            if matches!(request.call.number as u32, __NR_file_getattr | __NR_file_setattr) =>
+        {
+            let [_, _, address, size, ..] = request.call.args;
+            ioctls::file_attributes(cx, at, request.op.writes(), address, size)?
+        }
+        FileOp::GetHandle => {
+            /// FILEID_INO32_GEN, and the size of such a handle. No inode's number is used twice.
+            const HEADER: [u32; 2] = [8, 1];
+            let (number, [_, _, handle, mount, flags, _]) =
+                (stat(cx, at)?.inode, request.call.args);
+            let has_room = cx.memory.read_value::<u32>(handle)? >= HEADER[0];
+            cx.memory.write(mount, &[0; 8][..if flags & 1 == 0 { 4 } else { 8 }])?;
+            cx.memory.write_value(handle, &HEADER)?;
+            has_room
+                .then(|| cx.memory.write_value(handle + 8, &number))
+                .ok_or(Errno::EOVERFLOW)??
+        }
         FileOp::GetAttribute | FileOp::ListAttributes | FileOp::SetAttribute => {
             return xattrs::serve(request, at);
         }
@@ -198,7 +217,7 @@ impl FileSystem for VolumeFs {
             })?;
             request.host_call.uninterrupted(|it| it.close(fd));
         }
-        let (file, is_new) = VolumeFile::open(cx, path, flags, masked(cx, mode))?;
+        let (file, is_new) = VolumeFile::open(cx, path, flags, mode)?;
         if file.kind == S_IFIFO && flags & O_PATH == 0 {
             let paths = [path.path.clone(), shadow::of_fifo(cx, file.inode)?];
             return pipe::open_fifo(request.host_call, file.hold_inode(cx), paths, flags);
@@ -260,9 +279,8 @@ impl FileSystem for VolumeFs {
     }
 
     fn check_directory(&self, cx: &Caller, path: &ResolvedPath, enters: bool) -> Result<(), Errno> {
-        let stat = stat(cx, location(cx, path))?;
-        stat.check_directory()?;
-        cx.user().check(stat.mode, [stat.user, stat.group], if enters { X_OK } else { 0 })
+        stat(cx, location(cx, path))?.check_directory()?;
+        if enters { examine(cx, location(cx, path), X_OK).map(drop) } else { Ok(()) }
     }
 
     fn hold_directory(&self, cx: &Caller, path: &Path) -> Result<Option<Arc<OpenFile>>, Errno> {

@@ -14,7 +14,6 @@ pub fn serve(request: &Request, at: Location) -> SysResult {
     let (cx, number, [_, b, c, d, e, f]) =
         (request.cx(), request.call.number as u32, request.call.args);
     let [name, buffer, size, flags] = match number {
-        __NR_file_getattr | __NR_file_setattr => return Err(Errno::EOPNOTSUPP.into()),
         __NR_listxattrat => [0, d, e, 0],
         __NR_removexattrat => [d, 0, 0, 0],
         __NR_getxattrat | __NR_setxattrat => {

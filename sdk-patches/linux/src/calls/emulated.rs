@@ -1,14 +1,14 @@
 //! The calls that the runtime answers for the program.
 
 use super::own_process::{self, Direction};
-use super::{SyscallContext, aio, numa, process_state, semaphores};
-use crate::{exec, fork as forking, signalfd as signal_files};
+use super::{SyscallContext, aio, cloning, host_ipc, numa, process_state, semaphores};
+use crate::{exec, signalfd as signal_files};
 use alloc::format;
 use core::iter::once;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use ratel_abi::{ocall::Note, profile::note};
-use ratel_fs::memory::segments;
+use ratel_fs::{ipc, memory::segments};
 use ratel_mm::calls::{self as memory_calls, Locking};
 use ratel_mm::map::{Prot, Zone};
 use ratel_mm::{MapSource, ProgramAddress, public_segments};
@@ -16,7 +16,7 @@ use ratel_platform::SysResult;
 use ratel_syscalls::{Call, Emulated, Errno, Failure, ProgramMemory};
 use ratel_task::futex::futex2;
 use ratel_task::signals::{self, calls as signal_calls};
-use ratel_task::vfork::{CloneRequest, refuse_in_child};
+use ratel_task::vfork::refuse_in_child;
 use ratel_task::{Task, lifecycle, limits, service, xstate};
 use ratel_vfs::{HostCall, MAX_TRANSFER, descriptor_calls};
 
@@ -83,6 +83,9 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
         io_getevents => Ok(aio::get_events(task, args)?),
         io_pgetevents => Ok(aio::get_events_under_mask(task, args)?),
         pidfd_getfd => own_process::copy_descriptor(cx, args),
+        semctl if host_ipc::is_private(task, call) => {
+            ipc::semaphores::control(&task.caller(), args)
+        }
         semctl => semaphores::control(task, call),
 
         rt_sigaction => Ok(signal_calls::rt_sigaction(task, args)?),
@@ -98,10 +101,7 @@ pub fn call(cx: &mut SyscallContext, kind: Emulated, call: &Call) -> SysResult {
             signals::send::send(task, kind, call)
         }
 
-        clone if local.changes_threads => lifecycle::clone(task, local, task.memory(), args),
-        clone => forking::clone(cx, CloneRequest::new(args)),
-        fork => forking::clone(cx, CloneRequest::with_flags(0)),
-        vfork => forking::clone(cx, CloneRequest::with_flags(forking::VFORK_FLAGS)),
+        clone | clone3 | fork | vfork => cloning::make(cx, call),
         execve => exec::execute(cx, [AT_FDCWD as u64, first, second, third, 0, 0]),
         execveat => exec::execute(cx, args),
         exit | exit_group if task.host.is_vfork_child() => {

@@ -1,17 +1,21 @@
 //! The calls that the host would make. Each goes to the file or the file system that it names, and
 //! only what names nothing of the enclave's reaches the host as it is.
 
-use super::{SyscallContext, capabilities, process_state, seccomp, semaphores, socket_options};
+use super::{
+    SyscallContext, capabilities, host_ipc, host_names, process_state, seccomp, semaphores,
+    socket_options,
+};
 use crate::procfs::listing;
 use linux_raw_sys::general::*;
 
 use ratel_catalog::Mount;
 use ratel_coordinator::files::contents::WriteBack;
+use ratel_fs::ipc::{self, posix_queues};
 use ratel_fs::memory::{memfd_create, segments};
-use ratel_fs::{inotify, socket, system_names};
+use ratel_fs::{inotify, socket};
 use ratel_platform::SysResult;
 use ratel_syscalls::files::{FileCall, FileOp};
-use ratel_syscalls::{Call, Errno, ProgramMemory, Row};
+use ratel_syscalls::{Call, Errno, Row};
 use ratel_task::{children, signals::outward};
 use ratel_vfs::batch::{self, Unbatched};
 use ratel_vfs::path_calls::{self, Resolved};
@@ -22,6 +26,13 @@ pub fn call(cx: &SyscallContext, host_call: &mut HostCall, row: &Row, call: &Cal
     host_call.screen = Some(cx.linux);
     policy.check_forwarded_call(host_call, call, cx.local.is_repeat)?;
     let caller = host_call.cx;
+    if call.number == __NR_recvfrom.into()
+        && posix_queues::awaits_cookie(&caller, call)
+        && caller.run().is_signed()
+    {
+        let _unbatched = Unbatched::begin(&caller, call);
+        return posix_queues::take_cookie(&caller, call.args);
+    }
     if policy.ignores(call)
         && let Some(outcome) = batch::answer(&caller, call)
     {
@@ -97,8 +108,9 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
         __NR_getcwd if !caller.vfs.has_host_root() => {
             Ok(path_calls::working_directory(caller, first, second)?)
         }
-        __NR_uname if run.is_signed() => {
-            Ok(caller.memory.write_value(first, &system_names(caller)?).map(|()| 0)?)
+        __NR_uname if run.is_signed() => host_names::uname(task, first),
+        __NR_sethostname | __NR_setdomainname if run.is_signed() => {
+            host_names::set(task, host_call, call)
         }
         __NR_inotify_init | __NR_inotify_init1 if run.is_signed() => inotify::open(host_call, call),
         __NR_sync if run.is_signed() => {
@@ -124,6 +136,7 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
             host_call.forward(call).inspect(|_| task.forget_real_uid())
         }
         __NR_prctl if let Some(outcome) = seccomp::prctl(task, call) => outcome,
+        _ if host_ipc::is_private(task, call) => ipc::serve(host_call, call),
         __NR_semget => {
             host_call.forward(call).inspect(|id| semaphores::note_size(task, *id, second))
         }

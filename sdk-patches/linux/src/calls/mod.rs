@@ -2,9 +2,11 @@
 
 mod aio;
 mod capabilities;
+mod cloning;
 mod emulated;
 mod forwarded;
 mod host_ipc;
+pub(crate) mod host_names;
 mod numa;
 mod own_process;
 pub(crate) mod process_state;
@@ -15,6 +17,7 @@ mod semaphores;
 pub mod short;
 mod socket_options;
 mod sysfs;
+mod unshare;
 mod vmsplice;
 
 use crate::Linux;
@@ -65,10 +68,14 @@ pub fn announce(cx: &mut SyscallContext, call: &Call) -> Option<i64> {
             task.observe(|observer| observer.on_phase(task, false));
             lifecycle::begin_exit(task, call.number as u32 == __NR_exit, call.args[0]);
         }
-    } else if call.number == __NR_clone.into() {
-        cx.local.changes_threads = call.args[0] & u64::from(CLONE_THREAD) != 0;
     }
-    match screen::screen(task, call) {
+    let screened = match call.number as u32 {
+        __NR_clone | __NR_clone3 | __NR_fork | __NR_vfork => {
+            cloning::prepare(cx, call).map(|()| true)
+        }
+        _ => screen::screen(task, call),
+    };
+    match screened {
         Ok(is_needed) => (!is_needed).then_some(0),
         Err(failure) => Some(errno_of(task, failure, call).to_result()),
     }
@@ -176,6 +183,15 @@ fn dispatch(cx: &mut SyscallContext, call: &Call) -> SysResult {
         admission::note(task, call);
         host_ipc::check(task, call)?;
     }
+    if unshare::is_concerned(task, call) {
+        return unshare::serve(cx, call, act);
+    }
+    act(cx, call)
+}
+
+#[inline]
+fn act(cx: &mut SyscallContext, call: &Call) -> SysResult {
+    let task = cx.task;
     let outcome = match row(call.number).map(|row| (row, row.action)) {
         Some((row, Action::Forward)) => {
             forwarded::call(cx, &mut HostCall::new(task.caller()), row, call)

@@ -1,14 +1,13 @@
-//! Calls that reach into a process. Only the caller's own can be reached: another's memory is in
-//! another enclave, and its descriptors were opened under rules that this one cannot see.
+//! Calls that reach into a process. Another process of the run can be asked for its memory. Its
+//! descriptors were opened under rules that this one cannot see, and so stay its own.
 
 use super::{SyscallContext, dispatch};
 use alloc::{format, vec, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_mm::calls::madvise;
 use ratel_platform::{HostFd, SysResult, call_of, syscall};
-use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, Failure, ProgramMemory};
-use ratel_task::{Task, signals};
+use ratel_task::{Task, remote_memory, signals};
 use zerocopy::IntoBytes;
 
 /// PIDFD_SELF_THREAD and PIDFD_SELF_THREAD_GROUP, which stand for a pidfd.
@@ -66,29 +65,23 @@ pub fn copy_memory(task: Task, args: [u64; 6], direction: Direction) -> SysResul
     if remote.is_empty() {
         return Ok(0);
     }
-    let (name, mut sources, mut targets) = match direction {
-        Direction::FromRemote => ("process_vm_readv", remote, local),
-        Direction::ToRemote => ("process_vm_writev", local, remote),
+    let ([from, to], mut sources, mut targets) = match direction {
+        Direction::FromRemote => ([pid as i32, task.pid()], remote, local),
+        Direction::ToRemote => ([task.pid(), pid as i32], local, remote),
     };
-    check_own(task, pid as i32, name)?;
-
     sources.reverse();
     targets.reverse();
-    let (mut copied, mut page) = (0, vec![0; PAGE_SIZE as usize]);
+    let mut copied = 0;
     while let (Some(source), Some(target)) = (sources.last_mut(), targets.last_mut()) {
-        // No step crosses a page, so all that comes before a bad one is copied.
-        let room = |[start, len]: [u64; 2]| len.min(PAGE_SIZE - start % PAGE_SIZE);
-        let len = room(*source).min(room(*target));
-        let bytes = &mut page[..len as usize];
-        match task
-            .memory()
-            .read(source[0], bytes)
-            .and_then(|()| task.memory().write(target[0], bytes))
-        {
-            Ok(()) => copied += len,
-            Err(errno) if copied == 0 => return Err(errno.into()),
-            Err(_) => break,
-        }
+        let wanted = source[1].min(target[1]).min(remote_memory::CHUNK);
+        let moved = remote_memory::read(task, from, source[0], wanted)
+            .and_then(|bytes| remote_memory::write(task, to, target[0], bytes));
+        let len = match moved {
+            Ok(0) | Err(_) if copied != 0 => break,
+            Ok(0) => return Err(Errno::EFAULT.into()),
+            outcome => outcome?,
+        };
+        copied += len;
         for piece in [source, target] {
             *piece = [piece[0] + len, piece[1] - len];
         }

@@ -2,13 +2,12 @@
 //! depend on it.
 
 use crate::fork::transfer::start_coordinator;
-use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::{PR_GET_PDEATHSIG, PR_SET_PDEATHSIG};
 use ratel_coordinator::{members::SetGroup, signals::SetDependent};
 use ratel_platform::{SysResult, syscall};
-use ratel_syscalls::{Call, Errno, Failure};
-use ratel_task::{Task, service, signals::admission};
+use ratel_syscalls::{Call, Errno};
+use ratel_task::{Task, refuse_pid_namespace, service, signals::admission};
 use ratel_vfs::HostCall;
 use zerocopy::IntoBytes;
 
@@ -16,7 +15,7 @@ use zerocopy::IntoBytes;
 pub fn begin(task: Task) {
     let umask = syscall!(task.host, __NR_umask, 0o77).unwrap_or(0o77);
     let _ = syscall!(task.host, __NR_umask, umask);
-    task.process().files.umask.store(umask as u32 & 0o777, Relaxed);
+    task.caller().set_umask(umask as u32);
     let group = syscall!(task.host, __NR_getpgid, 0).unwrap_or(0) as i32;
     task.link().tell(SetGroup { pid: task.pid(), group });
     if task.caller().size_limit() < ratel_volume::LARGEST_HOST_FILE {
@@ -41,18 +40,13 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
             admission::note(task, call);
             forward()
         }
-        __NR_umask => {
-            forward().inspect(|_| task.process().files.umask.store(first & 0o777, Relaxed))
-        }
+        __NR_umask => forward().inspect(|_| task.caller().set_umask(first)),
         __NR_setsid => forward().inspect(|_| set_group(task.pid(), task.pid())),
         __NR_setpgid => {
             let pid = or(first, task.pid());
             forward().inspect(|_| set_group(pid, or(second, pid)))
         }
-        __NR_unshare if first & CLONE_NEWPID != 0 => Err(Failure::unsupported(
-            Errno::EINVAL,
-            "a PID namespace in a signed image, or with private shared memory",
-        )),
+        __NR_unshare if let Err(failure) = refuse_pid_namespace(task, first) => Err(failure),
         __NR_setuid | __NR_setreuid | __NR_setresuid => {
             service::without(task, forward).inspect(|_| task.forget_real_uid())
         }

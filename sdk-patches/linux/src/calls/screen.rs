@@ -3,10 +3,10 @@
 
 use super::refusal;
 use linux_raw_sys::general::*;
-use ratel_mm::calls::{is_sealed, pages, touches_system};
+use ratel_mm::calls::{end_of_pages, is_sealed, pages, touches_system};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Action, Call, Errno, Failure, ProgramMemory, row};
-use ratel_task::{Task, lifecycle};
+use ratel_task::Task;
 
 const ARCH_GET_FS: u32 = 0x1003;
 const ARCH_GET_GS: u32 = 0x1004;
@@ -27,7 +27,6 @@ pub fn screen(task: Task, call: &Call) -> Result<bool, Failure> {
         __NR_arch_prctl if matches!(first as u32, ARCH_GET_FS | ARCH_GET_GS) => {
             task.memory().write_value(second, &0u64)?
         }
-        __NR_clone => _ = lifecycle::is_for_thread(task, first)?,
         _ => match row(call.number).map(|row| row.action) {
             Some(Action::Forward | Action::Emulate(_)) => {}
             _ => return Err(refusal(call)),
@@ -67,7 +66,7 @@ fn mprotect(task: Task, address: u64, length: u64, prot: u64) -> Result<bool, Er
     if length == 0 {
         return Ok(false);
     }
-    let end = length.checked_next_multiple_of(PAGE_SIZE).and_then(|it| address.checked_add(it));
+    let end = end_of_pages(address, length);
     refuse_if(end.is_none(), Errno::ENOMEM)?;
     let known = u64::from(PROT_READ | PROT_WRITE | PROT_EXEC | PROT_SEM) | grows;
     refuse_if(prot & !known != 0, Errno::EINVAL)?;

@@ -161,7 +161,7 @@ fn spawn(cx: &mut SyscallContext, program: PreparedProgram) -> SysResult {
     if child.member != 0 {
         task.caller().share_files();
     }
-    let (process, ()) = task.process().snapshot(task.host, |_| ());
+    let (process, ()) = task.process().snapshot(task, |_| ());
     vfork::reclaim(task);
 
     let sent = transfer::send(

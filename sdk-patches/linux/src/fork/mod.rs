@@ -3,8 +3,7 @@
 mod channel;
 pub mod transfer;
 
-use crate::calls::SyscallContext;
-use alloc::format;
+use crate::calls::{SyscallContext, host_names::note_namespace};
 use channel::Channel;
 use linux_raw_sys::general::*;
 use ratel_mm::Locked;
@@ -12,34 +11,22 @@ use ratel_mm::map::Outline;
 use ratel_platform::attestation::handshake::Broken;
 use ratel_platform::{Loader, Saver, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
-use ratel_syscalls::{Errno, Failure};
-use ratel_task::vfork::{self, CloneRequest};
+use ratel_syscalls::Errno;
+use ratel_task::{CloneRequest, signals::admission, vfork};
 use ratel_task::{Task, ThreadSnapshot, ThreadState, children, clocks, service, stop_the_world};
 use transfer::Work;
 
-pub(crate) const VFORK_FLAGS: u32 = CLONE_VM | CLONE_VFORK;
-const OPTIONAL_FLAGS: u32 = CLONE_PARENT_SETTID
-    | CLONE_CHILD_SETTID
-    | CLONE_CHILD_CLEARTID
-    | CLONE_PIDFD
-    | CLONE_PTRACE
-    | CLONE_UNTRACED
-    | CLONE_DETACHED;
-
 pub(crate) fn clone(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
-    if request.has(CLONE_PIDFD) && request.flags & (CLONE_PARENT_SETTID | CLONE_DETACHED) != 0 {
-        return Err(Errno::EINVAL.into());
+    let task = cx.task;
+    admission::note_child(task, request.exit_signal);
+    task.caller().prepare_directory(request.has(CLONE_FS));
+    if !request.has(CLONE_VFORK) {
+        return fork(cx, request);
     }
-    vfork::refuse_in_child(cx.task, Errno::EAGAIN, "a new process")?;
-    match (request.flags & !(OPTIONAL_FLAGS | CSIGNAL), request.flags & CSIGNAL) {
-        (0, SIGCHLD) => fork(cx, request),
-        (VFORK_FLAGS, SIGCHLD) => {
-            // Such a child closes most files before it has an enclave of its own.
-            prepare(cx.task, !cx.task.kernel.run.is_coordinated())?;
-            vfork::begin(cx.task, cx.local, request)
-        }
-        _ => Err(Failure::unsupported(Errno::EINVAL, format!("clone flags {:#x}", request.flags))),
-    }
+    // Such a child closes most files before it has an enclave of its own.
+    prepare(task, !task.kernel.run.is_coordinated())?;
+    vfork::begin(task, cx.local, request)
+        .inspect(|_| note_namespace(task, request.changes_to_fork()))
 }
 
 fn prepare(task: Task, shares_files: bool) -> Result<(), Errno> {
@@ -66,7 +53,7 @@ fn fork(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
     memory.write_back_file(None);
     // None can be given up while the map is locked.
     memory.return_all_pages();
-    let (process, child) = children::fork_on_host(task, None)?;
+    let (process, child) = children::fork_on_host(task, &request, None)?;
     let thread = ThreadSnapshot::of(task, cx.local);
     let state = ForkState { request, thread, outline: memory.outline() };
     transfer::send(cx, child, process, task.thread.mask(), Work::Continue(&state, &mut memory))?;
@@ -117,6 +104,7 @@ impl ForkState {
         self.thread.restore(task, local);
         service::require(task);
         self.request.begin_child(task, local);
+        note_namespace(task, self.request.changes_to_fork());
         clocks::forget(task);
         task.observe(|observer| observer.on_phase(task, true));
     }

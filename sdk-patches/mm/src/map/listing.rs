@@ -3,6 +3,7 @@
 use super::{
     Backing, Label, Marks, Memory, Pager, Prot, Region, Resident, Zone, intersect, page_floor, size,
 };
+use crate::calls::END_OF_USER_SPACE;
 use alloc::{format, vec::Vec};
 use core::ops::Range;
 use ratel_sgx_arch::PAGE_SIZE;
@@ -10,7 +11,6 @@ use ratel_syscalls::Errno;
 
 /// Linux pads a line to this column before the name.
 const NAME_COLUMN: usize = 73;
-const END_OF_USER_SPACE: u64 = 0x7fff_ffff_f000;
 
 const ALWAYS_ZERO: [&str; 9] = [
     "KSM:",

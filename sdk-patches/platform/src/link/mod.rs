@@ -21,8 +21,8 @@ use core::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize};
 use linux_raw_sys::general::{__NR_clock_gettime, CLOCK_MONOTONIC};
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{ReceiveReply, SendRequest, Sleep, Wake, timeout};
-use ratel_coordinator::members::Leave;
 use ratel_coordinator::{Asker, Cancel, Coordinator, Id, Message, Request, decode_reply, wire};
+use ratel_coordinator::{members::Leave, objects};
 use ratel_syscalls::Errno;
 use spill::SpillFile;
 use zerocopy::{IntoBytes, transmute};
@@ -137,6 +137,11 @@ impl Link {
     /// Whether this process itself has files of a volume's open on the host.
     pub fn has_own_volumes(&self) -> bool {
         self.state.lock(self.host).own.as_ref().is_some_and(|(own, _)| own.has_volumes())
+    }
+
+    /// One that all members have, and that nothing else uses. With the defence off, it is zeros.
+    pub(crate) fn key_for_all(&self) -> [u8; 16] {
+        keys_of(self.host, &self.run_key, objects::RUN).both.map_or([0; 16], |both| both[0])
     }
 
     /// The id of its process, if there is one.

@@ -14,7 +14,7 @@ use ratel_mm::{MapSource, TranslatorAddress, calls as memory_calls, map::Zone};
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
 use ratel_task::signals::translator as signals;
-use ratel_task::{Task, ThreadState, code_changes, exit_events, lifecycle};
+use ratel_task::{CloneRequest, Task, ThreadState, code_changes, exit_events, lifecycle};
 use ratel_x86::opaque;
 use zerocopy::IntoBytes;
 
@@ -157,7 +157,13 @@ fn emulated_call(task: Task, local: &mut ThreadState, kind: Emulated, args: [u64
         munmap => memory_calls::munmap(task.translator_memory(), first, second),
         mremap => memory_calls::mremap(task.translator_memory(), args),
         futex => ratel_task::futex::futex(task, task.translator_memory(), args),
-        clone => lifecycle::clone(task, local, task.translator_memory(), args),
+        clone => {
+            let (memory, call) =
+                (task.translator_memory(), Call { number: __NR_clone.into(), args });
+            lifecycle::clone(task, local, memory, CloneRequest::read(&memory, &call)?)
+        }
+        // It asks for nothing, to learn whether the call exists.
+        clone3 => Err(Errno::EINVAL.into()),
         arch_prctl => Ok(segment_base(task, local, first, second)?),
         // A client may end the process. DynamoRIO's own failures have the code -1.
         exit | exit_group

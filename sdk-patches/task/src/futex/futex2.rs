@@ -105,15 +105,17 @@ pub fn wait_for_any(task: Task, args: [u64; 6]) -> SysResult {
     let on_clock = if is_realtime(limit, clock)? { timeout::REALTIME } else { timeout::MONOTONIC };
     let deadline = Timeout::read(&task.memory(), limit, on_clock)?;
     let words = (0..count as u32).map(|index| Word::read(task, list, index.into()));
-    match &words.collect::<Result<Vec<_>, _>>()?[..] {
-        [word] => word.wait(task, FUTEX_BITSET_MATCH_ANY, limit, clock),
-        words if words.iter().any(|word| word.is_shared(task)) => {
-            let what = "futex_waitv on words that processes share";
-            Err(Failure::unsupported(Errno::ENOSYS, what))
+    let words = words.collect::<Result<Vec<_>, _>>()?;
+    let place = |word: &Word| word.is_shared(task).then(|| task.host.is_public(word.address));
+    let wait_on_all = match (&words[..], place(&words[0])) {
+        ([word], _) => return word.wait(task, FUTEX_BITSET_MATCH_ANY, limit, clock),
+        (_, first) if words.iter().any(|word| place(word) != first) => {
+            let what = "futex_waitv on a shared and a private word";
+            return Err(Failure::unsupported(Errno::ENOSYS, what));
         }
-        words => {
-            let words = Vec::from_iter(words.iter().map(|word| (word.address, word.expected)));
-            super::wait_on_all(task, &words, deadline)
-        }
-    }
+        (_, None) => super::wait_on_all,
+        (_, Some(false)) => super::leased::wait_on_all,
+        (_, Some(true)) => super::public::wait_on_all,
+    };
+    wait_on_all(task, &Vec::from_iter(words.iter().map(|it| (it.address, it.expected))), deadline)
 }

@@ -5,7 +5,7 @@ use crate::Task;
 use crate::wait::Timeout;
 use alloc::format;
 use linux_raw_sys::general::*;
-use ratel_coordinator::futexes::{Wait, Wake, Woken, Word};
+use ratel_coordinator::futexes::{AwaitAny, Unqueue, Wait, Wake, Woken, Word};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Errno, Failure, Interruption};
 
@@ -18,6 +18,24 @@ pub(super) fn word_at(task: Task, address: u64) -> Option<Word> {
 
 pub(super) fn wake_one(task: Task, word: Word) {
     task.link().tell(Wake { word, count: 1, bitset: ANY, requeue: None });
+}
+
+/// As [`super::wait_on_all`].
+pub(super) fn wait_on_all(task: Task, words: &[(u64, u32)], timeout: Timeout) -> SysResult {
+    let (link, mut count) = (task.link(), 0);
+    let outcome = words.iter().try_for_each(|&(address, expected)| {
+        let word = word_at(task, address).ok_or(Errno::EFAULT)?;
+        let request = Wait { word, bitset: ANY, owner: None, position: count };
+        let join = |now| (now == expected).then(|| link.tell(request));
+        task.memory().look_at_word(address, join)?.map(|()| count += 1).ok_or(Errno::EAGAIN)
+    });
+    let outcome = outcome.and_then(|()| link.begin(AwaitAny(words.len())).wait(timeout.deadline()));
+    let unwoken = link.get(Unqueue);
+    match ((0..count).rfind(|position| !unwoken.contains(position)), outcome) {
+        (Some(position), _) => Ok(position.into()),
+        (None, Ok(()) | Err(Errno::EINTR)) => Err(Interruption::Restartable.into()),
+        (None, Err(errno)) => Err(errno.into()),
+    }
 }
 
 pub(super) struct Futex {
@@ -108,6 +126,7 @@ impl Futex {
             word: self.word,
             bitset,
             owner: (names_owner && tid != 0).then_some(tid as i32),
+            position: 0,
         };
         let pending = task.memory().look_at_word(self.address, |now| {
             (now == expected).then(|| task.link().begin(request))

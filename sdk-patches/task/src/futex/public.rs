@@ -2,10 +2,12 @@
 
 use crate::Task;
 use crate::wait::Timeout;
+use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::{self, timeout};
 use ratel_platform::SysResult;
 use ratel_syscalls::{Errno, Failure};
+use zerocopy::IntoBytes;
 
 pub(super) fn futex(task: Task, command: u32, args: [u64; 6]) -> SysResult {
     let [address, operation, value, fourth, other, last] = args;
@@ -43,6 +45,15 @@ pub(super) fn futex(task: Task, command: u32, args: [u64; 6]) -> SysResult {
         is_timed,
     })?;
     Ok(result?)
+}
+
+/// As [`super::wait_on_all`].
+pub(super) fn wait_on_all(task: Task, words: &[(u64, u32)], timeout: Timeout) -> SysResult {
+    let entry =
+        |&(address, expected): &(u64, u32)| [expected.into(), address, FUTEX2_SIZE_U32.into()];
+    task.host.put(Vec::from_iter(words.iter().map(entry)).as_bytes());
+    let (clock, nanoseconds) = timeout.deadline();
+    Ok(task.host.wait(ocall::PublicFutexes { count: words.len(), clock, nanoseconds })??)
 }
 
 pub(super) fn wake_one(task: Task, address: u64) {

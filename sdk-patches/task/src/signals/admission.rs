@@ -22,8 +22,6 @@ pub fn note(task: Task, call: &Call) {
     let [first, second, third, ..] = call.args;
     let by_event = || task.memory().read_value(second.wrapping_add(8)).unwrap_or(SIGALRM);
     let signals: &[u32] = match (call.number as u32, first as u32, second as u32) {
-        (__NR_fork | __NR_vfork, ..) => &[SIGCHLD],
-        (__NR_clone, flags, _) => &[flags & CSIGNAL],
         (__NR_alarm, ..) | (__NR_setitimer, ITIMER_REAL, _) => &[SIGALRM],
         (__NR_setitimer, ..) => &[SIGVTALRM, SIGPROF],
         (__NR_timer_create | __NR_mq_notify, ..) => &[by_event()],
@@ -39,6 +37,14 @@ pub fn note(task: Task, call: &Call) {
     };
     task.process().kept.lock(task.host).expected_signals |=
         signals.iter().fold(0, |all, it| all | bit(*it));
+}
+
+/// The same for a new child. After an `execve`, Linux sends SIGCHLD in any case.
+pub fn note_child(task: Task, exit_signal: u32) {
+    let (kept, signals) =
+        (&mut task.process().kept.lock(task.host), bit(exit_signal) | bit(SIGCHLD));
+    kept.expected_signals |= signals;
+    kept.exit_signals |= signals;
 }
 
 pub fn has_asked_to_die_with_parent(task: Task) -> bool {
@@ -95,8 +101,11 @@ pub fn admit(task: Task, info: SigInfo) -> Option<SigInfo> {
         return Some(info);
     };
     if is_expected(task, &info) {
+        let exit_signals = task.process().kept.lock(task.host).exit_signals | Signal::CHLD.bit();
         return Some(match info.code as u32 {
-            _ if signal != Signal::CHLD => info,
+            _ if signal.bit() & exit_signals == 0 || signal != Signal::CHLD && info.code < 0 => {
+                info
+            }
             CLD_STOPPED | CLD_CONTINUED => {
                 SigInfo { fields: children::with_a_signal(info), ..info }
             }

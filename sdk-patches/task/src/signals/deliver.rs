@@ -4,7 +4,7 @@
 use super::frame::{self, Delivery, Trap};
 use super::{DefaultAction, SigAction, SigInfo, Signal, mailbox, set_mask, state, translator};
 use crate::lifecycle::exit_by_signal;
-use crate::{Task, ThreadState, code_changes, exit_events, stop_the_world, vfork};
+use crate::{Task, ThreadState, code_changes, exit_events, remote_memory, stop_the_world, vfork};
 use core::mem::take;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_RESTORER, SI_KERNEL};
@@ -41,7 +41,8 @@ impl Boundary {
     }
 }
 
-/// Does what needs no help from the translator. Says whether a handler of the program's is due.
+/// Does what needs no help from the translator. Says whether a handler of the program's is due,
+/// or other work that must wait for the end of a call.
 fn poll(task: Task) -> bool {
     stop_the_world::end_if_told(task);
     let thread = task.thread;
@@ -61,7 +62,9 @@ fn poll(task: Task) -> bool {
             Signal::all().filter(|signal| signal.bit() & due != 0).filter_map(|signal| {
                 Some((signal, state.actions[signal.index()].without_handler(signal)?))
             });
-        let Some((signal, action)) = { defaults }.next() else { return due != 0 };
+        let Some((signal, action)) = { defaults }.next() else {
+            return due != 0 || remote_memory::is_asked(task);
+        };
         let needs_registers = task.host.is_vfork_child()
             || task.kernel.translator.has_clients()
             || task.kernel.observers.iter().any(|it| it.wants_fatal_signal(signal));
@@ -117,6 +120,7 @@ pub fn return_to_program(task: Task, local: &mut ThreadState, mut boundary: Boun
     }
     let was_called = thread.host.take_work() | translator::withdraw_stop(local);
     while was_called && poll(task) {
+        remote_memory::answer_if_asked(task);
         let mut state = state(task);
         let open = !thread.mask();
         let info = state.me(task).pending.take(open).or_else(|| state.shared.take(open));

@@ -28,6 +28,7 @@ pub fn empty(task: Task) {
             match info.code {
                 tick::RECEIPT => task.observe(|observer| observer.on_receipt_tick(task)),
                 tick::END => send::kill_for_host(task),
+                tick::MEMORY => crate::remote_memory::note_tick(task),
                 _ => translator::profile_tick(task),
             }
             continue;

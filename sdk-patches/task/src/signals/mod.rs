@@ -242,6 +242,12 @@ pub fn thread_with_id(task: Task, tid: i32) -> Option<&'static Thread> {
     state(task).threads.get(&tid).map(|member| member.thread)
 }
 
+/// A bit for each [`Thread::table_number`].
+pub fn tables_in_use(task: Task) -> u64 {
+    let state = state(task);
+    state.threads.values().fold(0, |all, it| all | 1 << it.thread.table_number.load(SeqCst))
+}
+
 /// As on Linux, the first thread counts even after it has ended.
 pub fn thread_count(task: Task) -> usize {
     let state = state(task);

@@ -114,8 +114,20 @@ pub(crate) fn tell_of_lease(task: Task, pid: i32, number: u32, fd: i32) {
     if number != 0 {
         info.fields[..2].copy_from_slice(&[BAND, fd as u64]);
     }
-    admission::announce(task, pid, &info);
-    let _ = syscall!(task.host, __NR_kill, pid, signal.number());
+    send_for_kernel(task, pid, &info);
+}
+
+/// As Linux tells of a message in a queue that was empty.
+pub(crate) fn tell_of_message(task: Task, pid: i32, number: u32, value: u64) {
+    let Some(signal) = Signal::new(number.into()) else { return };
+    let mut info = SigInfo::sent(signal, SI_MESGQ, task.pid(), task.real_uid());
+    info.fields[1] = value;
+    send_for_kernel(task, pid, &info);
+}
+
+fn send_for_kernel(task: Task, pid: i32, info: &SigInfo) {
+    admission::announce(task, pid, info);
+    let _ = syscall!(task.host, __NR_kill, pid, info.number);
 }
 
 fn kill_or_stop(task: Task, pid: i32, signal: Signal) {
