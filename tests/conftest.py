@@ -25,6 +25,8 @@ project
     A `signing.Project`: a folder in which to make a manifest, sign it, and run the image.
 signed_command(work, folder)
     A `SignedCommand`: the steps from `ratel init` to a run in the encrypted directory `work`.
+client(code, *flags), kit
+    Builds a DynamoRIO client from a name in `clients/` or from C text, and the kit that it uses.
 sgx
     The options for one SGX version. A test that uses it runs once for each.
 require(options)

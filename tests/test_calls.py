@@ -16,15 +16,15 @@ HEADERS = """
 """
 
 
-def test_another_process_is_out_of_reach(compile_c, run_ratel):
+def test_an_outsiders_memory_and_a_childs_descriptors_are_out_of_reach(compile_c, run_ratel):
     source = """
         int main(void) {
             char byte;
             struct iovec piece = {&byte, 1};
             pid_t child = START_CHILD(fork, pause());
             int pidfd = syscall(SYS_pidfd_open, child, 0);
-            SHOW(process_vm_readv(child, &piece, 1, &piece, 1, 0));
-            SHOW(process_vm_writev(child, &piece, 1, &piece, 1, 0));
+            SHOW(process_vm_readv(getppid(), &piece, 1, &piece, 1, 0));
+            SHOW(process_vm_writev(getppid(), &piece, 1, &piece, 1, 0));
             SHOW(syscall(SYS_process_madvise, pidfd, &piece, 1L, MADV_COLD, 0));
             SHOW(syscall(SYS_pidfd_getfd, pidfd, 1, 0));
             kill(child, SIGKILL);
@@ -32,7 +32,7 @@ def test_another_process_is_out_of_reach(compile_c, run_ratel):
         }"""
     result = run_ratel([compile_c(HEADERS + source)])
     assert (result.status, re.findall(r"= (\w+)\n", result.stdout)) == (0, ["EPERM"] * 4)
-    names = ["process_vm_readv", "process_vm_writev", "process_madvise", "pidfd_getfd"]
+    names = ["process_madvise", "pidfd_getfd"]
     assert {f"{name} on another process" for name in names} <= result.stats["unsupported"].keys()
 
 

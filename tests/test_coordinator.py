@@ -87,6 +87,10 @@ WAYS = {
             ("tcp", "AF_INET", ("127.0.0.1", 0)),
         ]
     },
+    "queue": "import ctypes; libc, text = ctypes.CDLL(None), ctypes.create_string_buffer(8192)\n"
+    "fd = libc.mq_open(b'/a', os.O_RDWR | os.O_CREAT, 0o600, None)\n"
+    "send = lambda data: libc.mq_send(fd, data, len(data), 0)\n"
+    "receive = lambda: libc.mq_receive(fd, text, 8192, None) and text.value",
     "datagram": "new = lambda: socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)\n"
     "(server := new()).bind('/tmp/a')\n"
     "send, receive = lambda data: new().sendto(data, '/tmp/a'), lambda: server.recv(99)",
@@ -334,20 +338,58 @@ def test_an_outsider_cannot_reach_a_private_unix_socket(project):
     assert (output, "from outside the run was refused" in errors) == ("b''\n", True)
 
 
-def test_queues_are_denied_unless_the_manifest_lists_them(project):
-    text = """
+def test_queues_are_the_runs_own_unless_the_manifest_lists_the_hosts(project):
+    text = f"""
         import ctypes
-        libc = ctypes.CDLL(None)
-        print((queue := libc.msgget(0, 0o600)) >= 0 and libc.msgctl(queue, 0, None))
+        libc, key = ctypes.CDLL(None), {0x53000000 | os.getpid()}
+        print((queue := libc.msgget(key, 0o1600)) >= 0, flush=True)
+        sys.stdin.readline(), libc.msgctl(queue, 0, None)
     """
-    watched, manifest = project.init(text)
+
+    def host_has_it():
+        with start(project, text) as process:
+            assert process.stdout.readline() == "True\n"
+            listed = Path("/proc/sysvipc/msg").read_text()
+            process.communicate("\n", harness.TIMEOUT_SECONDS)
+        return f"{0x53000000 | os.getpid()} " in listed
+
+    watched, manifest = project.init("import ctypes; ctypes.CDLL(None).msgget(1, 0)")
     assert 'host_ipc = ["message_queues"]' in watched.stderr
     assert "host_ipc" not in manifest
     project.sign()
-    result = project.run(text)
-    assert (result.stdout, 'host_ipc = ["message_queues"]' in result.stderr) == ("False\n", True)
+    assert not host_has_it()
     project.sign(host_ipc=["Message_Queues"])
-    assert project.output(text) == "0\n"
+    assert host_has_it()
+
+
+REACHING = """
+import ctypes
+libc, block = ctypes.CDLL(None), ctypes.create_string_buffer(12)
+def move(call, pid, local):
+    pieces = [(ctypes.c_size_t * 2)(ctypes.addressof(it), 12) for it in (local, block)]
+    assert call(pid, pieces[0], ctypes.c_long(1), pieces[1], ctypes.c_long(1), ctypes.c_long(0)) == 12
+def overwrite_later():
+    while not block.value:
+        time.sleep(0.01)
+    block.value = b"the child's"
+    os.write(writer, b"x"), time.sleep(99)
+reader, writer = os.pipe()
+pid, found = child(overwrite_later), ctypes.create_string_buffer(12)
+move(libc.process_vm_writev, pid, ctypes.create_string_buffer(SECRET))
+os.read(reader, 1)
+move(libc.process_vm_readv, pid, found)
+print(found.value == SECRET), os.kill(pid, 9)
+"""
+
+
+@both_ways
+def test_the_host_neither_reads_nor_replays_a_write_to_another_process(
+    project, sign_without, defended
+):
+    sign_without("request-cipher", defended)
+    result = project.run(script(REACHING), env=SEEK)
+    assert (result.stdout, "found the secret" in result.stderr) == ("False\n", not defended)
+    assert lying(project, REACHING, "replay-record").stdout == f"{not defended}\n"
 
 
 def test_an_idle_run_uses_no_cpu_and_a_finished_one_leaves_nothing(project, tmp_path):

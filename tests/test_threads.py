@@ -187,11 +187,11 @@ def lines():
     ],
 )
 def test_parallel_tool(command, lines, compare):
-    assert compare(command.split(), files={"input": lines}).stats["syscalls"]["clone"] >= 2
+    assert compare(command.split(), files={"input": lines}).stats["syscalls"]["clone3"] >= 2
 
 
 def test_openmp(compile_c, compare):
-    assert compare([compile_c(WORKLOADS / "openmp.c", "-fopenmp")]).stats["syscalls"]["clone"] == 3
+    assert compare([compile_c(WORKLOADS / "openmp.c", "-fopenmp")]).stats["syscalls"]["clone3"] == 3
 
 
 def test_python_threading_and_asyncio(compare):

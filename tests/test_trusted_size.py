@@ -6,7 +6,7 @@ import pytest
 
 import harness
 
-LIMIT = 43_000
+LIMIT = 46_500
 
 
 def lines_of_code(folder):

@@ -15,7 +15,7 @@ enum { RESULT = 9, SERVICE = 0x1000 / 8, CALL = 0x41000 / 8, SPARE = 0x80000 / 8
 // The runtime's words for the TCS.
 static const volatile struct {
     unsigned long gate, *task, host_rip, host_rsp, host_rbp;
-} *const locals = (void *)((1UL << 30) - 0x3000);
+} *const locals = (void *)((1UL << 30) - 0x7000);
 
 struct command {
     unsigned long kind, words[8];

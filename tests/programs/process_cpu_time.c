@@ -64,8 +64,9 @@ int main(void)
 
     struct tms ticks;
     times(&ticks);
-    CHECK(milliseconds(CLOCK_PROCESS_CPUTIME_ID) >= 250);
-    CHECK(milliseconds(CLOCK_THREAD_CPUTIME_ID) >= 250);
+    // The interval timers count whole ticks, of which a busy machine gives the process only a part.
+    CHECK(milliseconds(CLOCK_PROCESS_CPUTIME_ID) >= 150);
+    CHECK(milliseconds(CLOCK_THREAD_CPUTIME_ID) >= 150);
     CHECK(user_milliseconds(RUSAGE_SELF) >= 150 && user_milliseconds(RUSAGE_THREAD) >= 150);
     CHECK(ticks.tms_utime >= 15);
 

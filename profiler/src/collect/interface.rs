@@ -44,12 +44,16 @@ impl Interface {
         );
         let working = rows()
             .iter()
-            .filter(|row| row.status() != "refused" && !EXEMPT_CALLS.contains(&row.name));
+            .filter(|row| row.status() != "refused" && !EXEMPT_CALLS.contains(&row.name))
+            .filter(|row| row.name != "clone3");
         for row in working.filter(|row| {
             is_debug && !matcher.rules.is_empty() && matcher.call(row.number).refusal.is_none()
         }) {
             let index = interface.add("call", row.name);
             interface.calls.insert(row.number, index);
+            // A policy judges the one as the other.
+            let newer = ratel_policy::calls::number_of("clone3").filter(|_| row.name == "clone");
+            interface.calls.extend(newer.map(|number| (number as u64, index)));
         }
         for (at, (kind, right)) in
             [("read", right::READ), ("write", right::WRITE), ("execute", right::EXECUTE)]

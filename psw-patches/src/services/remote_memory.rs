@@ -109,6 +109,8 @@ pub fn ask(cx: &mut Context, AskProcess { pid, length }: AskProcess) -> io::Resu
         thread::sleep(Duration::from_micros(20));
         return errno(libc::EAGAIN);
     }
+    #[cfg(feature = "test-hooks")]
+    super::hostile::replay_record(cx, length, |cx, length| _ = mailbox.exchange(cx, pid, length));
     let outcome = mailbox.exchange(cx, pid, length);
     mailbox.words[TARGET].store(0, SeqCst);
     asker.store(0, SeqCst);

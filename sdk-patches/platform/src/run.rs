@@ -108,23 +108,23 @@ impl Run {
 
     /// The cipher for one record between any two of the run's processes. Those of a plain run may
     /// share no secret, and need it only to tell a spoilt record.
-    fn cipher(&self, nonce: [u8; 16]) -> Records {
-        let key = if self.is_signed() { self.link.key_for_all() } else { self.id.to_ne_bytes() };
+    fn cipher(&self, nonce: [u8; 16]) -> Option<Records> {
+        let key = if self.is_signed() { self.link.key_for_all()? } else { self.id.to_ne_bytes() };
         let [position, salt] = transmute!(nonce);
-        Records::salted(key, position, salt)
+        Some(Records::salted(key, position, salt))
     }
 
     pub fn seal_for_member(&self, mut text: Vec<u8>) -> Vec<u8> {
         let nonce: [u8; 16] = transmute!([(); 2].map(|()| self.link.host.random_word()));
         text.extend([0; TAG_SIZE]);
-        self.cipher(nonce).seal(&mut text);
+        self.cipher(nonce).iter_mut().for_each(|cipher| cipher.seal(&mut text));
         text.extend(nonce);
         text
     }
 
     pub fn open_from_member(&self, mut record: Vec<u8>) -> Option<Vec<u8>> {
         let (sealed, nonce) = record.split_last_chunk_mut()?;
-        self.cipher(*nonce).open(sealed).ok()?;
+        self.cipher(*nonce).iter_mut().try_for_each(|cipher| cipher.open(sealed)).ok()?;
         record.truncate(record.len() - TAG_SIZE - 16);
         Some(record)
     }

@@ -7,6 +7,7 @@
 use crate::{Task, signals, stop_the_world};
 use alloc::{collections::VecDeque, vec, vec::Vec};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use ratel_abi::config::defence;
 use ratel_abi::ocall::{AnswerProcess, AskProcess};
 use ratel_coordinator::signals::Group;
 use ratel_coordinator::{Bytes, wire};
@@ -141,6 +142,7 @@ pub(crate) fn answer_if_asked(task: Task) {
             let mut tokens = tokens();
             let taken = tokens.iter().position(|it| *it == token).and_then(|at| tokens.remove(at));
             drop(tokens);
+            let taken = taken.or((!host.defends(defence::REQUEST_CIPHER)).then_some(token));
             let written =
                 taken.and_then(|_| write(task, task.pid(), address, bytes.into_vec()).ok());
             (None, written.unwrap_or(0))

@@ -54,6 +54,8 @@ impl Generator {
         let (mut loaded, mut moves) = (Vec::new(), Vec::new());
         for Incident { call, topic } in learned.filter_map(|event| decode(&event.path)) {
             match topic {
+                // It is judged as `clone` too.
+                Topic::Call(_) if call == "clone3" => {}
                 Topic::Call(_) => _ = generator.calls.insert(call),
                 Topic::File { path, .. } if call == LOADING => loaded.push(path_of(&path)),
                 Topic::File { rights, path, is_fresh } => {

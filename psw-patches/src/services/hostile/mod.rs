@@ -60,6 +60,23 @@ pub fn skips_ocall(
     }
 }
 
+/// `replay-record` passes each record for another process on again, before the next one.
+pub fn replay_record(
+    cx: &mut super::Context,
+    length: usize,
+    pass_on: impl Fn(&mut super::Context, usize),
+) {
+    if does("replay-record") {
+        let record = cx.buffer.read_service(length).expect("it fits");
+        let earlier = LAST_RECORD.replace(record.clone());
+        if !earlier.is_empty() {
+            cx.buffer.leave(&earlier);
+            pass_on(cx, earlier.len());
+            cx.buffer.leave(&record);
+        }
+    }
+}
+
 /// `flushed=DIRECTORY` keeps there what is sure to survive a loss of power.
 fn copy_flushed(host: &Host, fd: u64, directory: &std::path::Path) {
     let path = std::fs::read_link(format!("/proc/self/fd/{fd}")).expect("it is open");
@@ -94,6 +111,7 @@ struct Transfers {
 thread_local! {
     // Behind a lock, these could be held by another thread at a fork, and for ever in the child.
     static TRANSFERS: RefCell<Transfers> = RefCell::default();
+    static LAST_RECORD: RefCell<Vec<u8>> = RefCell::default();
 }
 
 /// Says whether it has dealt with a record. The behaviours name one by its position.

@@ -139,9 +139,9 @@ impl Link {
         self.state.lock(self.host).own.as_ref().is_some_and(|(own, _)| own.has_volumes())
     }
 
-    /// One that all members have, and that nothing else uses. With the defence off, it is zeros.
-    pub(crate) fn key_for_all(&self) -> [u8; 16] {
-        keys_of(self.host, &self.run_key, objects::RUN).both.map_or([0; 16], |both| both[0])
+    /// One that all members have, and that nothing else uses. `None` turns the cipher off.
+    pub(crate) fn key_for_all(&self) -> Option<[u8; 16]> {
+        keys_of(self.host, &self.run_key, objects::RUN).both.map(|both| both[0])
     }
 
     /// The id of its process, if there is one.
