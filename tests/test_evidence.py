@@ -148,8 +148,8 @@ def test_a_signal_adds_only_its_handler_to_the_count(metered, compile_c):
     )
     signals = many["calls"]["rt_sigreturn"] - few["calls"]["rt_sigreturn"]
     assert signals > 0
-    # The handler has three, and the way back has two.
-    assert many["instructions"] - few["instructions"] == 7 * 30_000_000 + 5 * signals
+    # The handler has three, and the way back has one.
+    assert many["instructions"] - few["instructions"] == 7 * 30_000_000 + 4 * signals
 
 
 def test_a_provider_cannot_raise_the_bill(metered, verify_json, tmp_path):

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 #include <time.h>
 
@@ -59,6 +60,33 @@ static void of_a_waiting_child(void)
     SHOW(ending_of(child));
 }
 
+// Nor may a transfer end early, or a timeout start over.
+static void of_a_child_in_a_transfer(void)
+{
+    int ends[2];
+    SHOW(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    setsockopt(ends[1], SOL_SOCKET, SO_SNDBUF, &(int){PAGE}, sizeof(int));
+    struct iovec halves[] = {{block, SIZE / 2}, {block + SIZE / 2, SIZE / 2}};
+    struct timeval limit = {.tv_usec = 50000};
+    pid_t child = START_CHILD(fork, word = 1; SHOW(writev(ends[1], halves, 2));
+                              SHOW(recv(ends[1], copy, 4, MSG_WAITALL));
+                              setsockopt(ends[1], SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+                              SHOW(read(ends[1], copy, 1)); fflush(stdout));
+    await_word(child, 1);
+    close(ends[1]);
+    for (long left = SIZE, count = 1; left > 0 && count > 0; left -= count) {
+        move(0, child, copy, block, 1);
+        count = read(ends[0], copy, 8 * PAGE);
+    }
+    for (int i = 0; i < 4; i++) {
+        send(ends[0], "a", 1, MSG_NOSIGNAL);
+        usleep(5000);
+        move(0, child, copy, block, 1);
+    }
+    await_word(child, 2);
+    SHOW(ending_of(child));
+}
+
 static int read_often(pid_t pid)
 {
     int count = 0;
@@ -81,6 +109,7 @@ int main(void)
 {
     of_a_busy_child();
     of_a_waiting_child();
+    of_a_child_in_a_transfer();
     of_each_other();
     return 0;
 }

@@ -3,9 +3,11 @@
 #include <fcntl.h>
 #include <mqueue.h>
 #include <poll.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <sys/msg.h>
+#include <sys/prctl.h>
 #include <sys/sem.h>
 #include <sys/time.h>
 
@@ -144,6 +146,48 @@ static void posix_queue(const char *name)
     SHOW(mq_receive(queue, message.text, 16, NULL));
 }
 
+static void stopped_and_killed(const char *name)
+{
+    struct mq_attr limits = {.mq_maxmsg = 2, .mq_msgsize = 16};
+    mqd_t queue = mq_open(name, O_CREAT | O_RDWR, 0600, &limits);
+    char text[100] = "";
+    mq_unlink(name);
+    pid_t child = START_CHILD(fork, mq_receive(queue, text, 16, NULL));
+    usleep(100000);
+    kill(child, SIGSTOP);
+    waitpid(child, NULL, WUNTRACED);
+    SHOW(mq_send(queue, "abc", 3, 0));
+    SHOW(read(queue, text, sizeof text - 1));
+    printf("%s", text);
+    kill(child, SIGCONT);
+    SHOW(ending_of(child));
+    for (int round = 0; round < 8; round++) {
+        child = START_CHILD(fork, for (;;) mq_send(queue, "a", 1, 0), mq_receive(queue, text, 16, NULL));
+        usleep(20000);
+        kill(child, SIGKILL);
+        ending_of(child);
+        mq_getattr(queue, &limits);
+        CHECK(poll(&(struct pollfd){queue, POLLIN, 0}, 1, 0) == limits.mq_curmsgs);
+        if (limits.mq_curmsgs)
+            mq_receive(queue, text, 16, NULL);
+    }
+}
+
+// Root of a user namespace is not root outside it.
+static void from_a_user_namespace(void)
+{
+    int set = semget(IPC_PRIVATE, 1, 0600);
+    struct seminfo limits;
+    CHECK(semctl(0, 0, IPC_INFO, &limits) >= 0 && limits.semvmx == 32767);
+    IN_FORK({
+        int is_other = setuid(1000) == 0 && prctl(PR_SET_DUMPABLE, 1) == 0;
+        if (unshare(CLONE_NEWUSER) == 0)
+            dprintf(open("/proc/self/uid_map", O_WRONLY), "0 1000 1"), (void)!setuid(0);
+        CHECK((semctl(set, 0, GETVAL) < 0) == is_other);
+    });
+    semctl(set, 0, IPC_RMID);
+}
+
 int main(void)
 {
     char name[32];
@@ -151,5 +195,7 @@ int main(void)
     system_v_queue(0x52000000 | getpid());
     semaphores();
     posix_queue(name);
+    stopped_and_killed(name);
+    from_a_user_namespace();
     return 0;
 }

@@ -19,6 +19,10 @@ pub fn begin() {
     SIGNAL_TRAMPOLINE.store(gate::trampoline(), Relaxed);
 }
 
+pub fn is_trampoline(address: u64) -> bool {
+    address == SIGNAL_TRAMPOLINE.load(Relaxed)
+}
+
 /// `start` is the address of the block.
 pub fn block(block: Block, start: u64) {
     let Some(call) = block.last().filter(|it| it.opcode() == api::OP_syscall) else { return };

@@ -5,13 +5,14 @@ use super::Context;
 use crate::os::shared::{self, Words};
 use crate::os::{call, errno, process, relay};
 use ratel_abi::ocall::{AnswerProcess, AskProcess, tick};
+use rustix::time::{ClockId, clock_gettime};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 use std::{hash::BuildHasher, io, thread};
 use zerocopy::IntoBytes;
 
 // The shared words.
-/// The id of the thread that is asking, or 0.
+/// When the thread that is asking last showed that it runs, in nanoseconds since boot, or 0.
 const ASKER: usize = 0;
 /// The id of the process that has yet to take the record, or 0.
 const TARGET: usize = 1;
@@ -22,6 +23,8 @@ const ROOM: usize = (68 << 10) / 8;
 
 /// A process that is stopped cannot answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// An asker that is silent for so long has been stopped or killed, and loses its turn.
+const LONGEST_SILENCE: u64 = 200_000_000;
 /// The kernel drops a tick that comes while another is pending.
 const TICK_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -79,13 +82,32 @@ impl Mailbox {
         }
     }
 
-    fn exchange(&self, cx: &mut Context, id: i32, length: usize) -> io::Result<u64> {
+    /// Takes the turn, or keeps it if `own` is the time at which it was last taken.
+    fn take_turn(&self, own: &mut u64) -> io::Result<()> {
+        let time = clock_gettime(ClockId::Monotonic);
+        let now = time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64;
+        let is_free = |old: u64| old == *own || *own == 0 && now.abs_diff(old) > LONGEST_SILENCE;
+        match self.words[ASKER].fetch_update(SeqCst, SeqCst, |old| is_free(old).then_some(now)) {
+            Ok(_) => *own = now,
+            Err(_) => return errno(libc::EAGAIN),
+        }
+        Ok(())
+    }
+
+    fn exchange(
+        &self,
+        cx: &mut Context,
+        turn: &mut u64,
+        id: i32,
+        length: usize,
+    ) -> io::Result<u64> {
         let (pid, began, mut next_tick) = (self.member_with(id)?, Instant::now(), Duration::ZERO);
         self.words[ANSWER].store(0, SeqCst);
         self.put(RECORD, cx, length)?;
         self.words[TARGET].store(pid as u64, SeqCst);
         while self.words[ANSWER].load(SeqCst) == 0 {
             let waited = began.elapsed();
+            self.take_turn(turn)?;
             if waited > TIMEOUT {
                 return errno(libc::ETIMEDOUT);
             } else if waited >= next_tick {
@@ -100,20 +122,17 @@ impl Mailbox {
 }
 
 pub fn ask(cx: &mut Context, AskProcess { pid, length }: AskProcess) -> io::Result<u64> {
-    let (mailbox, own) = (&cx.host.run_config.mailbox, rustix::thread::gettid().as_raw_pid());
-    let (asker, has_died) = (&mailbox.words[ASKER], |id| {
-        process::peek(id as i32, &MEMBER).is_err_and(|it| it.raw_os_error() == Some(libc::ESRCH))
-    });
-    let take = |old| (old == 0 || has_died(old)).then_some(own as u64);
-    if asker.fetch_update(SeqCst, SeqCst, take).is_err() {
-        thread::sleep(Duration::from_micros(20));
-        return errno(libc::EAGAIN);
-    }
+    let (mailbox, turn) = (&cx.host.run_config.mailbox, &mut 0);
+    mailbox.take_turn(turn).inspect_err(|_| thread::sleep(Duration::from_micros(20)))?;
     #[cfg(feature = "test-hooks")]
-    super::hostile::replay_record(cx, length, |cx, length| _ = mailbox.exchange(cx, pid, length));
-    let outcome = mailbox.exchange(cx, pid, length);
-    mailbox.words[TARGET].store(0, SeqCst);
-    asker.store(0, SeqCst);
+    super::hostile::replay_record(cx, length, |cx, length| {
+        _ = mailbox.exchange(cx, turn, pid, length)
+    });
+    let outcome = mailbox.exchange(cx, turn, pid, length);
+    if mailbox.take_turn(turn).is_ok() {
+        mailbox.words[TARGET].store(0, SeqCst);
+        mailbox.words[ASKER].store(0, SeqCst);
+    }
     outcome
 }
 

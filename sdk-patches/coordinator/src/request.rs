@@ -111,10 +111,10 @@ messages! {
     leases { Map, Acquire, Return }
     turns { EndTurn }
     futexes { Wait, AwaitAny, Unqueue, Wake }
-    system_v { GetIpc, ControlIpc }
+    system_v { GetIpc, ControlIpc, CountIpc }
     messages { SendMessage, ReceiveMessage }
     semaphores { Operate, ControlSemaphores }
-    posix_queues { OpenQueue, Enqueue, Dequeue, QueueStatus, Listen, TakeCookie }
+    posix_queues { OpenQueue, Enqueue, Dequeue, ShowLevel, QueueStatus, Listen, TakeCookie }
     locks { Lock, Conflict, Convert }
     streams { OpenPipe, Offer, Commit, Take, Available, Ended, Shutdown, Failed }
     sockets { Bind, Unbind, Pair, Connect, Connected, Accept, Route, OwnUdpPort }

@@ -150,8 +150,9 @@ impl Request for Signalled {
     type Reply = ();
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
-        let target = state.members.find(self.0);
-        if let Some(id) = target.filter(|id| state.members.get(*id).paused_by.is_some()) {
+        let Some(id) = state.members.find(self.0) else { return Ok(()) };
+        state.end_ipc_waits(id);
+        if state.members.get(id).paused_by.is_some() {
             state.members.notify(id, Notice::Continue);
         }
         Ok(())

@@ -1,16 +1,16 @@
 //! Where the host has the shadow of a socket or a FIFO whose name only the run knows.
 
-use alloc::{format, vec::Vec};
+use alloc::vec::Vec;
 use linux_raw_sys::general::*;
 use ratel_coordinator::Id;
-use ratel_platform::syscall;
+use ratel_platform::{link::shadow_path, syscall};
 use ratel_syscalls::Errno;
 use ratel_vfs::Caller;
 
 /// `id` is that of the inode.
 pub fn path(cx: &Caller, id: Id) -> Result<Vec<u8>, Errno> {
-    let (directory, name) = (&cx.run().settings.private_directory, format!("/0/{id:x}"));
-    cx.run().is_signed().then(|| [directory, name.as_bytes()].concat()).ok_or(Errno::EPERM)
+    let directory = &cx.run().settings.private_directory;
+    cx.run().is_signed().then(|| shadow_path(directory, id)).ok_or(Errno::EPERM)
 }
 
 /// A FIFO may be older than the run, so its shadow is made when it is first opened.

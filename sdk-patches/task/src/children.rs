@@ -59,6 +59,7 @@ pub fn fork_on_host(
     let host = task.host;
     let member = task.link().coordinator().map_or(0, |_| host.random_id());
     let (is_vfork, changes) = (on_vfork.is_some(), request.changes_to_fork());
+    let user = request.has(CLONE_NEWUSER).then(|| task.caller().user());
     let (mut snapshot, outcome) = task.kernel.process.snapshot(task, |open| {
         let count = list_for_host(host, open);
         let (pid, extent) = host.fetch(ocall::Fork { is_vfork, count, member, changes })?;
@@ -82,6 +83,7 @@ pub fn fork_on_host(
     if !request.has(CLONE_FS) {
         snapshot.files.unshare_directory();
     }
+    snapshot.files.outer_user = user.or(snapshot.files.outer_user);
     if member != 0 {
         task.link().tell(Admit { child: member, pid: child.known_as(task), changes });
     }

@@ -5,7 +5,7 @@ use alloc::format;
 use linux_raw_sys::general::*;
 use ratel_abi::ocall::Fork;
 use ratel_mm::{ProgramAddress, UserMemory, calls::END_OF_USER_SPACE};
-use ratel_platform::call_of;
+use ratel_platform::{SysResult, call_of};
 use ratel_syscalls::{Call, Errno, Failure, ProgramMemory};
 use ratel_vfs::{HostCall, path_calls::read_extensible};
 use serde::{Deserialize, Serialize};
@@ -127,6 +127,10 @@ impl CloneRequest {
         } else if has(CLONE_PIDFD) && task.memory().writable(self.pidfd_address, 4) < 4 {
             return Err(Errno::EFAULT.into());
         }
+        // With no room for the descriptor, there is to be no child.
+        if let Some(trial) = self.open_pidfd(task, task.pid()).transpose()? {
+            HostCall::new(task.caller()).go_to_the_end().close(trial);
+        }
         refuse_pid_namespace(task, self.flags)?;
         vfork::refuse_in_child(task, Errno::EAGAIN, what)
     }
@@ -172,13 +176,16 @@ impl CloneRequest {
         }
     }
 
-    pub fn tell_parent(&self, task: Task, child: i32) {
+    /// For a child that cannot have ended yet. Linux may forget it as soon as it has.
+    pub fn open_pidfd(&self, task: Task, child: i32) -> Option<SysResult> {
+        let open = call_of(__NR_pidfd_open, &[child as u64]);
+        self.has(CLONE_PIDFD).then(|| HostCall::new(task.caller()).go_to_the_end().forward(&open))
+    }
+
+    pub fn tell_parent(&self, task: Task, child: i32, pidfd: Option<SysResult>) {
         self.leave_id(task.memory(), CLONE_PARENT_SETTID, child);
-        if self.has(CLONE_PIDFD) {
-            let open = call_of(__NR_pidfd_open, &[child as u64]);
-            let opened = HostCall::new(task.caller()).go_to_the_end().forward(&open);
-            self.leave_id(task.memory(), CLONE_PIDFD, opened.map_or(-1, |fd| fd as i32));
-        }
+        let pidfd = pidfd.and_then(Result::ok).map_or(-1, |fd| fd as i32);
+        self.leave_id(task.memory(), CLONE_PIDFD, pidfd);
     }
 }
 

@@ -115,7 +115,8 @@ pub fn resume_parent(task: Task, local: &mut ThreadState) -> u64 {
     task.thread.take_saved_mask();
     (local.context, local.signal_stack) = (parent.context, parent.signal_stack);
     (local.clear_tid_address, local.announced) = (parent.clear_tid_address, parent.announced);
-    parent.request.tell_parent(task, parent.child.pid);
+    let pidfd = parent.request.open_pidfd(task, parent.child.pid);
+    parent.request.tell_parent(task, parent.child.pid, pidfd);
     parent.child.pid as u64
 }
 

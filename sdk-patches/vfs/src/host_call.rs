@@ -445,6 +445,9 @@ impl Guest for HostCall {
     fn check_passable(&self, fd: i32) -> Result<(), Failure> {
         let what = "passing a protected file, pipe or socket over a socket that the host can read";
         self.cx.files.batches.forget(self.cx.host, fd..=fd);
+        if self.cx.is_closed_here(fd) {
+            return Err(Errno::EBADF.into());
+        }
         match self.cx.descriptor(fd)?.file().is_passable() || !self.scratch.borrow().is_empty() {
             true => Ok(()),
             false => Err(Failure::unsupported(Errno::EPERM, what)),

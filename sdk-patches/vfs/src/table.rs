@@ -185,6 +185,8 @@ pub struct Files {
     /// Whether `table` has any [`Sharers`], for calls that would not lock that.
     pub is_unshared: AtomicBool,
     pub(crate) identity: Mutex<Option<Identity>>,
+    /// Who it is outside its user namespace, if it has entered one.
+    pub(crate) outer_user: Mutex<Option<Arc<ratel_volume::User>>>,
 }
 
 /// What a child gets of that. `execve` keeps it too, but for the descriptors that it closes.
@@ -194,9 +196,10 @@ pub struct FilesSnapshot {
     watches: Watches,
     directory: WorkingDirectory,
     locked: BTreeSet<u128>,
+    pub outer_user: Option<Arc<ratel_volume::User>>,
 }
 
-saved_fields!(FilesSnapshot { table, watches, directory, locked });
+saved_fields!(FilesSnapshot { table, watches, directory, locked, outer_user });
 
 impl FilesSnapshot {
     /// For the first process. `None` unless Linux could have given it these descriptors.
@@ -240,6 +243,7 @@ impl Files {
             locked,
             is_unshared: _,
             identity: _,
+            outer_user,
             batches,
             unopened: _,
         } = self;
@@ -248,19 +252,30 @@ impl Files {
         let (watches, directory) = (watches.lock(host).clone(), directory.lock(host).clone());
         let (locked, mut copy) = (locked.lock(host).clone(), table.clone());
         table.sharers.lacked_by(table_number).for_each(|fd| copy.remove(fd..=fd).for_each(drop));
+        let outer_user = outer_user.lock(host).clone();
         let outcome = action(&copy);
-        (FilesSnapshot { table: copy, watches, directory, locked }, outcome)
+        (FilesSnapshot { table: copy, watches, directory, locked, outer_user }, outcome)
     }
 
     pub fn restore(&self, host: &Host, snapshot: FilesSnapshot) {
-        let Self { table, watches, directory, locked, is_unshared, identity, batches, unopened } =
-            self;
+        let Self {
+            table,
+            watches,
+            directory,
+            locked,
+            is_unshared,
+            identity,
+            outer_user,
+            batches,
+            unopened,
+        } = self;
         batches.reset(host);
         *unopened.lock(host) = Unopened::default();
         let _closed = core::mem::replace(&mut *table.lock(host), snapshot.table);
         *watches.lock(host) = snapshot.watches;
         let _left = core::mem::replace(&mut *directory.lock(host), snapshot.directory);
         *identity.lock(host) = None;
+        *outer_user.lock(host) = snapshot.outer_user;
         *locked.lock(host) = snapshot.locked;
         is_unshared.store(false, Relaxed);
     }

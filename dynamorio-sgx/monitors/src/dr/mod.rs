@@ -48,7 +48,10 @@ pub fn register_block_event(counts_instructions: bool) {
         _: bool,
         _: bool,
     ) -> u32 {
-        count::block(Block::new(thread, list));
+        // That code is the runtime's, and only some signals pass through it.
+        if !short_call::is_trampoline(tag as u64) {
+            count::block(Block::new(thread, list));
+        }
         on_block(thread, tag, list, false, false)
     }
     extern "C" fn on_block(thread: Thread, tag: usize, list: sys::List, _: bool, _: bool) -> u32 {

@@ -7,7 +7,7 @@ use crate::image::code::printable_path;
 use crate::util::encrypted_directory::is_volume;
 use crate::util::failure::Failure;
 use crate::util::whole_files;
-use ratel_volume::{Error, Inode, MasterKey};
+use ratel_volume::{Error, Inode, MasterKey, TOP};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -44,6 +44,7 @@ pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failur
     if let Some(to) = items.iter().find_map(is_taken) {
         return Err(whole_files::cannot_write(&to)(io::ErrorKind::AlreadyExists.into()));
     }
+    let top = source.volume.inode(TOP).ok().filter(|_| source.is_at(named) && !directory.exists());
     fs::create_dir_all(directory).map_err(whole_files::cannot_write(directory))?;
     let new_directories = Vec::from_iter(
         items.iter().filter(|it| it.inode.is_directory() && !under(directory, &it.path).exists()),
@@ -75,9 +76,10 @@ pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failur
         let to = under(directory, path);
         let _ = (
             copy_attributes(&mut source, inode, &to),
-            fs::set_permissions(&to, Permissions::from_mode(inode.mode & 0o777)),
+            fs::set_permissions(&to, Permissions::from_mode(inode.mode & 0o3777)),
         );
     }
+    top.inspect(|top| _ = attributes::copy_out(&mut source.volume, top, directory));
     for path in strays {
         status = failure("decrypt", &path, Error::NotEncrypted).report();
     }

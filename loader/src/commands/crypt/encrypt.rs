@@ -69,6 +69,7 @@ pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failur
             "name the top of that, and a source that has the same subdirectories; or make this directory first, to give it a volume of its own",
         ));
     }
+    let is_new = !is_volume(directory);
     fs::create_dir_all(directory).map_err(whole_files::cannot_write(directory))?;
     let volume = &mut on_disk::open(
         std::slice::from_ref(key),
@@ -86,6 +87,11 @@ pub fn run(key: &MasterKey, named: &Path, directory: &Path) -> Result<u8, Failur
         }
     }
     let (mut status, mut linked) = (0, HashMap::new());
+    if is_new && named.is_dir() {
+        let top =
+            volume.inode(TOP).and_then(|top| attributes::copy_in(volume, &top, &named.join(".")));
+        top.map_err(|error| failure("encrypt", named, error))?;
+    }
     for job in &jobs {
         match add(volume, job, &mut linked) {
             Ok(()) => {}

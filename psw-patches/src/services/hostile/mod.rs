@@ -64,7 +64,7 @@ pub fn skips_ocall(
 pub fn replay_record(
     cx: &mut super::Context,
     length: usize,
-    pass_on: impl Fn(&mut super::Context, usize),
+    mut pass_on: impl FnMut(&mut super::Context, usize),
 ) {
     if does("replay-record") {
         let record = cx.buffer.read_service(length).expect("it fits");

@@ -58,6 +58,9 @@ pub trait Storage: Send {
     /// Makes the host's descriptor readable for the `inotify` instance that has this number.
     fn wake_watcher(&self, number: u32);
 
+    /// Leaves this many pages in the FIFO that stands for a message queue. `None` removes it.
+    fn show_level(&self, queue: Id, pages: Option<u64>);
+
     /// For changes that are lost as the run ends.
     fn warn(&self, volume: u16, errno: Errno);
 
@@ -97,7 +100,7 @@ pub(crate) struct Files {
 }
 
 impl Files {
-    fn storage(&self) -> &dyn Storage {
+    pub(crate) fn storage(&self) -> &dyn Storage {
         self.storage.as_deref().expect("only a run that has storage has volumes")
     }
 

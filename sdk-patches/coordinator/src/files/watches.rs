@@ -204,10 +204,12 @@ impl Request for AddWatch {
             }
             Watched::Inode(at, user, mask) => {
                 let (id, inode) = state.files.locate(at, user)?.inode()?;
+                let may_read =
+                    state.files.with_inode(id, |volume, it| volume.check(user, &it, R_OK));
                 let watches = &mut state.files.watches;
                 let (number, old) = match watches.all.get(&(id, self.instance)) {
                     _ if mask & IN_ONLYDIR != 0 && !inode.is_directory() => Err(Errno::ENOTDIR),
-                    _ if let Err(errno) = user.check(inode.mode, inode.owner, R_OK) => Err(errno),
+                    _ if let Err(errno) = may_read => Err(errno),
                     Some(_) if mask & IN_MASK_CREATE != 0 => Err(Errno::EEXIST),
                     None if watches.all.len() >= MOST_WATCHES => Err(Errno::ENOSPC),
                     known => Ok(known.copied().unwrap_or((next, 0))),

@@ -13,14 +13,14 @@ use serde::{Deserialize, Serialize};
 /// MSGMAX
 pub const LONGEST: u64 = 8192;
 /// MSGMNB
-const USUAL_CAPACITY: u64 = 16384;
+pub const USUAL_CAPACITY: u64 = 16384;
 const MSG_NOERROR: u32 = 0o10000;
 const MSG_EXCEPT: u32 = 0o20000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Queue {
     pub messages: VecDeque<Stored>,
-    bytes: u64,
+    pub bytes: u64,
     /// `None` for the usual one.
     capacity: Option<u64>,
     /// The time and the process of the last sending, and those of the last receipt.

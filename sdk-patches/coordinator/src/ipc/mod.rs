@@ -6,7 +6,7 @@ pub mod semaphores;
 pub mod system_v;
 
 use crate::store::Blob;
-use crate::{Bytes, Coordinator, Id};
+use crate::{Bytes, Coordinator, Id, Message};
 use alloc::{collections::BTreeMap, vec::Vec};
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,21 @@ struct Stored {
 }
 
 impl Coordinator {
+    /// A process that is stopped must take and send nothing. Its calls start over when it continues.
+    pub(crate) fn end_ipc_waits(&mut self, member: Id) {
+        use Message::{Dequeue, Enqueue, Operate, ReceiveMessage, SendMessage};
+        for (asker, message) in core::mem::take(&mut self.waiting) {
+            match message {
+                Dequeue(_) | Enqueue(_) | Operate(_) | ReceiveMessage(_) | SendMessage(_)
+                    if asker.member == member =>
+                {
+                    self.reply(asker, Err::<(), _>(Errno::EINTR))
+                }
+                _ => self.waiting.push_back((asker, message)),
+            }
+        }
+    }
+
     fn charge(&mut self, units: usize, refusal: Errno) -> Result<(), Errno> {
         let has_room = self.ipc.units + units <= self.limits.pages;
         has_room.then(|| self.ipc.units += units).ok_or(refusal)

@@ -61,7 +61,16 @@ impl Coordinator {
     pub(crate) fn free_queue(&mut self, id: Id) {
         let Some(queue) = self.ipc.queues.remove(&id) else { return };
         self.ipc.units -= 1;
+        self.files.storage().show_level(id, None);
         queue.messages.into_iter().for_each(|it| _ = self.take_message(it, 0));
+    }
+
+    /// It is done here, since an asker can be killed or stopped at any moment.
+    fn show_level(&mut self, id: Id, before: Option<u64>) {
+        let level = Some(self.queue(id).level());
+        if level != before {
+            self.files.storage().show_level(id, level);
+        }
     }
 
     pub(crate) fn forget_listener(&mut self, member: Id) {
@@ -123,7 +132,7 @@ fn wait_or_fail(waits: bool) -> Stop {
     if waits { Stop::Wait } else { Errno::EAGAIN.into() }
 }
 
-/// Says whether the queue's level has changed, and whom the asker is to signal.
+/// Says whom the asker is to signal.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Enqueue {
     pub id: Id,
@@ -133,7 +142,7 @@ pub struct Enqueue {
 }
 
 impl Request for Enqueue {
-    type Reply = (bool, Option<Listener>);
+    type Reply = Option<Listener>;
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Self::Reply> {
         let (id, level) = (self.id, state.queue(self.id).level());
@@ -145,13 +154,14 @@ impl Request for Enqueue {
         let message = state.store_message(self.priority.into(), &self.text)?;
         let it = state.queue(id);
         it.messages.insert(it.messages.partition_point(|old| old.rank >= message.rank), message);
-        let reply = (it.level() != level, it.listener.take_if(|_| level == 0 && !is_awaited));
-        state.post_cookie(reply.1, NOTIFY_WOKENUP);
-        Ok(reply)
+        let listener = it.listener.take_if(|_| level == 0 && !is_awaited);
+        state.post_cookie(listener, NOTIFY_WOKENUP);
+        state.show_level(id, Some(level));
+        Ok(listener)
     }
 }
 
-/// Says whether the queue's level has changed, and gives the priority and the text.
+/// Gives the priority and the text.
 #[derive(Serialize, Deserialize)]
 pub struct Dequeue {
     pub id: Id,
@@ -159,26 +169,41 @@ pub struct Dequeue {
 }
 
 impl Request for Dequeue {
-    type Reply = (bool, u32, Bytes);
+    type Reply = (u32, Bytes);
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Self::Reply> {
         let it = state.queue(self.id);
         let (level, message) =
             (it.level(), it.messages.pop_front().ok_or(wait_or_fail(self.waits))?);
-        Ok((it.level() != level, message.rank as u32, state.take_message(message, usize::MAX)))
+        state.show_level(self.id, Some(level));
+        Ok((message.rank as u32, state.take_message(message, usize::MAX)))
     }
 }
 
-/// Gives the last three words of `struct mq_attr`, and the level: 0 if it is empty, 2 if it is full.
+/// For one whose shadow the asker has just opened.
+#[derive(Serialize, Deserialize)]
+pub struct ShowLevel(pub Id);
+
+impl Request for ShowLevel {
+    type Reply = ();
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<()> {
+        state.show_level(self.0, None);
+        Ok(())
+    }
+}
+
+/// Gives the last three words of `struct mq_attr`, how many bytes it holds, and who listens.
 #[derive(Serialize, Deserialize)]
 pub struct QueueStatus(pub Id);
 
 impl Request for QueueStatus {
-    type Reply = ([u64; 3], u64);
+    type Reply = ([u64; 3], usize, Option<Listener>);
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Self::Reply> {
-        let it = state.queue(self.0);
-        Ok(([it.limits[0], it.limits[1], it.messages.len() as u64], it.level()))
+        let Queue { limits, messages, listener } = state.queue(self.0);
+        let bytes = messages.iter().map(|it| it.length).sum();
+        Ok(([limits[0], limits[1], messages.len() as u64], bytes, *listener))
     }
 }
 

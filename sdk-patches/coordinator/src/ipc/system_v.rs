@@ -179,3 +179,22 @@ impl Request for ControlIpc {
         Ok((rights, Vec::new()))
     }
 }
+
+/// Gives the highest id, and how many objects, messages or semaphores, and bytes there are.
+#[derive(Serialize, Deserialize)]
+pub struct CountIpc(pub Kind);
+
+impl Request for CountIpc {
+    type Reply = (i32, [u32; 3]);
+
+    fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<Self::Reply> {
+        let all = state.ipc.objects.iter().filter(|(_, it)| it.kind() == self.0);
+        Ok(all.fold((0, [0; 3]), |(_, [count, items, bytes]), (id, it)| {
+            let (more_items, more_bytes) = match &it.body {
+                Body::Queue(queue) => (queue.messages.len(), queue.bytes as u32),
+                Body::Set(set) => (set.len(), 0),
+            };
+            (*id, [count + 1, items + more_items as u32, bytes.saturating_add(more_bytes)])
+        }))
+    }
+}

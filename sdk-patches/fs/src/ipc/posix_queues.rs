@@ -7,9 +7,9 @@ use super::deadline;
 use crate::attribute_calls::masked;
 use crate::memory::attributes;
 use crate::shadow;
-use alloc::{sync::Arc, vec, vec::Vec};
+use alloc::{format, sync::Arc, vec, vec::Vec};
 use linux_raw_sys::general::*;
-use linux_raw_sys::ioctl::FIONREAD;
+use linux_raw_sys::ioctl::FIONBIO;
 use ratel_abi::ocall::timeout;
 use ratel_coordinator::inodes::{Attributes, Find, Key, Remove};
 use ratel_coordinator::ipc::posix_queues::*;
@@ -18,14 +18,11 @@ use ratel_mm::memory_file::MemoryInode;
 use ratel_platform::link::{Deadline, NEVER};
 use ratel_platform::{Handle, Stat, SysResult, saved_fields, syscall};
 use ratel_syscalls::{Call, Errno, Failure, Interruption, ProgramMemory};
-use ratel_vfs::{Caller, Class, Closing, Descriptor, File, HostCall, OpenFile};
+use ratel_vfs::{Caller, Class, Closing, Descriptor, File, HostCall, OpenFile, Transfer};
 use ratel_vfs::{descriptor_calls, io};
-use zerocopy::IntoBytes;
 
 /// MQ_PRIO_MAX
 const PRIORITIES: u32 = 32768;
-/// The value of the inode that is locked while the shadow changes.
-const SHADOW: u8 = 0;
 
 pub struct MessageQueue {
     /// O_RDONLY, O_WRONLY or O_RDWR.
@@ -56,9 +53,9 @@ pub fn open(host_call: &mut HostCall, [name, flags, mode, limits, ..]: [u64; 6])
         limits: limits.map(|it| [it[1], it[2]]),
     })?;
     let inode = Arc::new(MemoryInode(Handle { link: cx.link(), id }));
-    let ([_, longest, _], _) = cx.link().get(QueueStatus(id));
+    let ([_, longest, _], ..) = cx.link().get(QueueStatus(id));
     let queue = Arc::new(MessageQueue { access: flags & O_ACCMODE, longest, inode });
-    let (file, on_host) = (OpenFile::new(queue.clone(), None, flags), shadow::of_fifo(cx, id)?);
+    let (file, on_host) = (OpenFile::new(queue, None, flags), shadow::of_fifo(cx, id)?);
     let fd = host_call.go_to_the_end().open(
         file,
         on_host,
@@ -66,7 +63,7 @@ pub fn open(host_call: &mut HostCall, [name, flags, mode, limits, ..]: [u64; 6])
         0,
     )?;
     let _ = syscall!(cx.host, __NR_fcntl, fd, F_SETPIPE_SZ, 2 * PAGE);
-    queue.show_level(cx, fd as i32);
+    cx.link().get(ShowLevel(id));
     Ok(fd)
 }
 
@@ -74,9 +71,7 @@ pub fn unlink(cx: &Caller, name: u64) -> SysResult {
     let path = path_of(cx, name)?;
     let found = cx.link().ask(Find { key: Key::Path(path.clone()), holds: false })?;
     attributes::check_owner(cx, &found).or(Err(Errno::EACCES))?;
-    cx.link().ask(Remove { path, is_directory: false })?;
-    shadow::forget(cx, found.id, S_IFIFO, 1);
-    Ok(0)
+    Ok(cx.link().ask(Remove { path, is_directory: false }).map(|_| 0)?)
 }
 
 /// Whether this is how a C library waits for SIGEV_THREAD. It takes a function's address from the
@@ -120,20 +115,6 @@ impl MessageQueue {
         self.inode.0.id
     }
 
-    /// If the host fails, `poll` is wrong, which it could always make it.
-    fn show_level(&self, cx: &Caller, fd: i32) {
-        self.inode.0.get::<()>(SHADOW, true);
-        let (wanted, mut held) = (cx.link().get(QueueStatus(self.id())).1 as usize * PAGE, 0u32);
-        let _ = syscall!(cx.host, __NR_ioctl, fd, FIONREAD, held.as_mut_bytes());
-        let length = wanted.abs_diff(held as usize).min(2 * PAGE);
-        let _ = match (vec![0u8; length], wanted > held as usize) {
-            _ if length == 0 => Ok(0),
-            (zeros, true) => syscall!(cx.host, __NR_write, fd, &zeros[..], length),
-            (mut room, false) => syscall!(cx.host, __NR_read, fd, &mut room[..], length),
-        };
-        self.inode.0.put(SHADOW, &());
-    }
-
     fn send(&self, cx: &Caller, fd: &Descriptor, args: [u64; 6]) -> SysResult {
         let [_, address, length, priority, limit, _] = args;
         let (until, priority) = (deadline(cx, limit, timeout::REALTIME)?, priority as u32);
@@ -145,8 +126,7 @@ impl MessageQueue {
         }?;
         cx.memory.read(address, &mut text)?;
         let request = |waits| Enqueue { id: self.id(), priority, text: text.clone().into(), waits };
-        let (has_new_level, listener) = transfer(cx, fd, until, request)?;
-        has_new_level.then(|| self.show_level(cx, fd.number));
+        let listener = transfer(cx, fd, until, request)?;
         if let Some(Listener { pid, how: Notification::Signal(signal, value), .. }) = listener {
             cx.task.tell_of_message(pid, signal, value);
         }
@@ -161,9 +141,7 @@ impl MessageQueue {
         } else if room < self.longest {
             return Err(Errno::EMSGSIZE.into());
         }
-        let (has_new_level, priority, text) =
-            transfer(cx, fd, until, |waits| Dequeue { id: self.id(), waits })?;
-        has_new_level.then(|| self.show_level(cx, fd.number));
+        let (priority, text) = transfer(cx, fd, until, |waits| Dequeue { id: self.id(), waits })?;
         if priority_address != 0 {
             cx.memory.write_value(priority_address, &priority)?;
         }
@@ -207,7 +185,7 @@ impl MessageQueue {
             Some(new) => _ = syscall!(cx.host, __NR_fcntl, fd.number, F_SETFL, new)?,
             None => {}
         }
-        let ([most, longest, count], _) = cx.link().get(QueueStatus(self.id()));
+        let ([most, longest, count], ..) = cx.link().get(QueueStatus(self.id()));
         let attributes = [flags.into(), most, longest, count, 0, 0, 0, 0];
         if old == 0 { Ok(()) } else { cx.memory.write_value(old, &attributes) }
     }
@@ -224,6 +202,22 @@ impl File for MessageQueue {
             .map(|it| attributes::stat_of(&it))
     }
 
+    fn read_at(&self, cx: &Caller, _: &Descriptor, at: u64, room: usize) -> Result<Vec<u8>, Errno> {
+        let (_, bytes, listener) = cx.link().get(QueueStatus(self.id()));
+        let (how, signal, pid) = listener.map_or((0, 0, 0), |it| match it.how {
+            Notification::Signal(0, _) => (SIGEV_NONE, 0, it.pid),
+            Notification::Signal(signal, _) => (SIGEV_SIGNAL, signal, it.pid),
+            Notification::Cookie(..) => (SIGEV_THREAD, 0, it.pid),
+        });
+        let line =
+            format!("QSIZE:{bytes:<10} NOTIFY:{how:<5} SIGNO:{signal:<5} NOTIFY_PID:{pid:<6}\n");
+        Ok(io::part_of(line.as_bytes(), at, room))
+    }
+
+    fn write(&self, _: &Caller, _: &Descriptor, _: &mut Transfer) -> SysResult {
+        Err(Errno::EINVAL.into())
+    }
+
     fn can_splice(&self) -> bool {
         false
     }
@@ -237,7 +231,9 @@ impl File for MessageQueue {
             (__NR_mq_getsetattr, _) => {
                 Ok(self.exchange_attributes(cx, fd, second, third).map(|()| 0)?)
             }
-            (__NR_fcntl, F_SETFL) => host_call.forward_on_placeholders(call),
+            (__NR_fcntl, F_SETFL) | (__NR_ioctl, FIONBIO) => {
+                host_call.forward_on_placeholders(call)
+            }
             _ => Err(descriptor_calls::refusal(call)),
         }
     }

@@ -11,7 +11,7 @@ use ratel_vfs::Caller;
 use zerocopy::IntoBytes;
 
 /// SEMOPM
-const MOST_STEPS: u32 = 500;
+pub const MOST_STEPS: u32 = 500;
 
 const GETPID: u32 = 11;
 const GETVAL: u32 = 12;

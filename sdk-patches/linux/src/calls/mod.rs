@@ -10,6 +10,7 @@ pub(crate) mod host_names;
 mod numa;
 mod own_process;
 pub(crate) mod process_state;
+mod remainder;
 mod restart;
 mod screen;
 mod seccomp;
@@ -128,7 +129,12 @@ pub fn make(cx: &mut SyscallContext, call: &Call) {
 
 fn make_interruptible(cx: &mut SyscallContext, call: &Call) -> Boundary {
     translator::recall_stop(cx.task, cx.local);
-    let make = |cx: &mut SyscallContext| restart::with_time_left(cx, call, dispatch);
+    let make = |cx: &mut SyscallContext| match restart::with_time_left(cx, call, dispatch) {
+        Ok(done @ 1..) if cx.task.thread.host.has_work() => {
+            Ok(remainder::transfer(cx, call, done, dispatch))
+        }
+        outcome => outcome,
+    };
     let boundary = match observed(cx, cx.local.context.registers.rip, call, make) {
         Err(Failure::Interrupted(Interruption::NotBegun)) => Boundary::not_begun(call.number),
         Err(Failure::Interrupted(Interruption::Restartable)) => Boundary::restartable(call.number),

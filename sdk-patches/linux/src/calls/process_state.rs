@@ -48,10 +48,11 @@ pub fn change(task: Task, host_call: &mut HostCall, call: &Call) -> Option<SysRe
         }
         __NR_unshare if let Err(failure) = refuse_pid_namespace(task, first) => Err(failure),
         __NR_setuid | __NR_setreuid | __NR_setresuid => {
-            service::without(task, forward).inspect(|_| task.forget_real_uid())
+            let change = || task.caller().changing_ids(call, forward);
+            service::without(task, change).inspect(|_| task.forget_real_uid())
         }
         __NR_setgid | __NR_setregid | __NR_setresgid | __NR_setgroups | __NR_unshare
-        | __NR_setns => service::without(task, forward),
+        | __NR_setns => service::without(task, || task.caller().changing_ids(call, forward)),
         _ => return None,
     };
     task.caller().forget_identity();

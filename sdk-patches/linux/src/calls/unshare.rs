@@ -44,7 +44,28 @@ pub fn serve(
         let what = "dup2 to a number that another thread has kept after CLONE_FILES was undone";
         return Err(Failure::unsupported(Errno::EBUSY, what));
     }
+    let is_one_of_several = || lifecycle::has_siblings(task) && !task.is_vfork_child();
     match call.number as u32 {
+        __NR_mmap
+            if call.args[3] as u32 & MAP_ANONYMOUS == 0
+                && caller.is_closed_here(call.args[4] as i32) =>
+        {
+            Err(Errno::EBADF.into())
+        }
+        __NR_unshare
+            if first & (CLONE_FS | CLONE_NEWNS) != 0
+                && !caller.vfs.has_host_root()
+                && is_one_of_several() =>
+        {
+            let what = "a working directory for one of several threads in a signed image";
+            Err(Failure::unsupported(Errno::EINVAL, what))
+        }
+        __NR_close_range
+            if third == CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC && is_one_of_several() =>
+        {
+            let what = "close-on-exec flags for one of several threads";
+            Err(Failure::unsupported(Errno::EINVAL, what))
+        }
         __NR_unshare => {
             call.args[0] &= !u64::from(CLONE_FILES);
             let result = act(cx, &call)?;

@@ -14,6 +14,7 @@ use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
 use ratel_task::{CloneRequest, signals::admission, vfork};
 use ratel_task::{Task, ThreadSnapshot, ThreadState, children, clocks, service, stop_the_world};
+use ratel_vfs::HostCall;
 use transfer::Work;
 
 pub(crate) fn clone(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
@@ -56,9 +57,15 @@ fn fork(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
     let (process, child) = children::fork_on_host(task, &request, None)?;
     let thread = ThreadSnapshot::of(task, cx.local);
     let state = ForkState { request, thread, outline: memory.outline() };
-    transfer::send(cx, child, process, task.thread.mask(), Work::Continue(&state, &mut memory))?;
+    let pidfd = request.open_pidfd(task, child.pid);
+    let work = Work::Continue(&state, &mut memory);
+    let sent = transfer::send(cx, child, process, task.thread.mask(), work);
     drop((memory, alone));
-    request.tell_parent(task, child.pid);
+    if let (Err(_), Some(Ok(fd))) = (&sent, &pidfd) {
+        HostCall::new(task.caller()).go_to_the_end().close(*fd);
+    }
+    sent?;
+    request.tell_parent(task, child.pid, pidfd);
     Ok(child.pid as u64)
 }
 

@@ -11,7 +11,7 @@ mod storage;
 pub use handle::{Export, Handle};
 pub use server::serve;
 pub use spill::most_pages;
-pub use storage::{HostStorage, SharedStorage, watcher_path};
+pub use storage::{HostStorage, SharedStorage, shadow_path, watcher_path};
 
 use crate::{Host, Loader, Mutex, Saver, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, sync::Arc, vec, vec::Vec};

@@ -4,13 +4,15 @@
 //! leave the call buffer alone.
 
 use crate::{Host, HostFd, Loader, Mutex, Save, Saver, Stat, shown, syscall};
-use alloc::{boxed::Box, collections::BTreeMap, format, sync::Arc, vec::Vec};
-use linux_raw_sys::general::*;
+use alloc::{boxed::Box, collections::BTreeMap, format, sync::Arc, vec, vec::Vec};
+use linux_raw_sys::{general::*, ioctl::FIONREAD};
 use ratel_abi::config::defence;
 use ratel_abi::ocall::{Exit, WaitSignal, area};
 use ratel_coordinator::files::{FIRST_PRIVATE, Storage};
+use ratel_coordinator::{Id, PAGE};
 use ratel_syscalls::Errno;
 use ratel_volume::{Access, Disk, Error, FileIo, Inode, Part, Time, Volume};
+use zerocopy::IntoBytes;
 
 /// A run that was killed takes a moment to let go, so about a second passes before the user is told.
 const PATIENCE: u64 = 100;
@@ -81,6 +83,11 @@ impl Save for HostStorage {
 /// The file whose opening makes an `inotify` instance readable.
 pub fn watcher_path(private_directory: &[u8], number: u32) -> Vec<u8> {
     [private_directory, format!("/0/watcher-{number}").as_bytes()].concat()
+}
+
+/// The socket or the FIFO that stands for an inode whose name only the run knows.
+pub fn shadow_path(private_directory: &[u8], inode: Id) -> Vec<u8> {
+    [private_directory, format!("/0/{inode:x}").as_bytes()].concat()
 }
 
 impl HostStorage {
@@ -170,6 +177,23 @@ impl Storage for SharedStorage {
             O_RDONLY,
             0,
         );
+    }
+
+    /// If the host fails, `poll` is wrong, which it could always make it.
+    fn show_level(&self, queue: Id, pages: Option<u64>) {
+        let (host, path) = (self.0.host, shadow_path(&self.0.private_directory, queue));
+        let Some(wanted) = pages.map(|pages| pages as usize * PAGE) else {
+            let _ = syscall!(host, __NR_unlink, &path[..]);
+            return;
+        };
+        let Ok(fifo) = HostFd::open(host, &path, O_RDWR | O_NONBLOCK, 0) else { return };
+        let (fd, mut held) = (fifo.number(), 0u32);
+        let _ = syscall!(host, __NR_ioctl, fd, FIONREAD, held.as_mut_bytes());
+        let length = wanted.abs_diff(held as usize).min(2 * PAGE);
+        let _ = match (vec![0u8; length], wanted > held as usize) {
+            (zeros, true) => syscall!(host, __NR_write, fd, &zeros[..], length),
+            (mut room, false) => syscall!(host, __NR_read, fd, &mut room[..], length),
+        };
     }
 
     fn warn(&self, volume: u16, errno: Errno) {

@@ -89,6 +89,17 @@ pub fn ends_wait(task: Task, caller: UserMemory) -> bool {
     handler_is_due && caller.owner == Owner::Program || translator::is_due(task)
 }
 
+/// Between two parts of a call: does Ratel's own work, and says whether that was all that is due.
+pub fn lets_call_go_on(task: Task) -> bool {
+    if poll(task) {
+        remote_memory::answer_if_asked(task);
+    }
+    let mut state = state(task);
+    let due = (state.me(task).pending.set() | state.shared.set()) & !task.thread.mask();
+    drop(state);
+    due == 0 && !translator::is_due(task)
+}
+
 /// The way back to the program or the translator when the program's state is not at hand.
 pub fn handle_pending(task: Task, local: &mut ThreadState) {
     while task.thread.host.take_work() {

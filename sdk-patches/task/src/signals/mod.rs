@@ -17,7 +17,7 @@ pub mod send;
 pub mod translator;
 mod types;
 
-pub use deliver::{Boundary, ends_wait, handle_pending, return_to_program};
+pub use deliver::{Boundary, ends_wait, handle_pending, lets_call_go_on, return_to_program};
 pub(crate) use mailbox::empty as empty_mailbox;
 pub use send::{kill_for_host, kill_process};
 pub use types::*;
