@@ -4,6 +4,7 @@
 import collections
 import hashlib
 import re
+import shutil
 import signal
 
 import pytest
@@ -36,6 +37,7 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
     for name, version in [(1, 1), (2, 2), (3, 2)]:
         keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
         project.sign(f"{name}.img", program=checker, sgx=version, encrypt_pipes=name == 3, **keys)
+    shutil.copytree(project / "sealed", project / "whole")
     lies, seed, unclean = collections.Counter(), 0, []
     # The racing writer makes each run differ, so a rare kind may take more seeds.
     while lies.total() < wanted or (KINDS - set(lies) and seed < 1500):
@@ -45,6 +47,10 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
             "run", "--no-exitless", image, env={"RATEL_TEST_HOST": f"lies={seed}"}
         )
         lies.update(re.findall(r"host: lie (\w+)", result.stderr))
+        # The host can damage it for good, and no later run would get as far as the program.
+        if "/app/sealed" in result.stderr:
+            shutil.rmtree(project / "sealed")
+            shutil.copytree(project / "whole", project / "sealed")
         has_stopped = result.status in (125, 126, 127) and names_a_clean_end(result.stderr)
         has_stopped = has_stopped or (
             result.status == -signal.SIGKILL and "host: orders the end" in result.stderr

@@ -28,9 +28,12 @@ pub struct Options {
     /// The key that must have signed it
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
-    /// Another address of its key server
+    /// Other addresses of its key server
     #[arg(long, value_name = "HOST:PORT")]
-    key_server: Option<String>,
+    key_server: Vec<String>,
+    /// Which of the replicas in the key server's file to check as
+    #[arg(long, value_name = "NAME")]
+    replica: Option<String>,
     /// Whose sealing keys to try [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
     backend: Option<Backend>,
@@ -137,6 +140,7 @@ fn try_keys(options: &Options, image: &ImageFile, base: &Path) -> io::Result<Opt
     let mut command = Command::new(env::current_exe()?);
     command.args(["run", "--only-check-keys", &format!("--backend={backend}"), "--base"]).arg(base);
     command.args(options.key_server.iter().map(|address| format!("--key-server={address}")));
+    command.args(options.replica.iter().map(|name| format!("--replica={name}")));
     command.arg(path::absolute(&options.image)?).env("RATEL_DEBUG_WARNING", "off");
     let output = command.stdin(Stdio::null()).output()?;
     let said = String::from_utf8_lossy(&output.stderr);

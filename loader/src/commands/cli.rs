@@ -4,6 +4,7 @@ use crate::commands::{
     check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyArgs, sign, verify,
 };
 use crate::config::enclave_options::EnclaveOptions;
+use crate::config::manifest::schema::KeyName;
 use crate::config::profiler_flags::{self, ProfilerFlags};
 use crate::image::clients::Request;
 use crate::image::parts;
@@ -151,9 +152,12 @@ pub struct RunOptions {
     /// For an image: where its relative paths start [default: where its manifest was]
     #[arg(long, value_name = "DIR")]
     pub base: Option<PathBuf>,
-    /// For an image: another address of its key server
-    #[arg(long, value_name = "HOST:PORT")]
-    pub key_server: Option<String>,
+    /// For an image: other addresses of its key server, which are tried in turn
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    pub key_server: Vec<String>,
+    /// For an image: which of the replicas in the key server's file this run is
+    #[arg(long, value_name = "NAME", value_parser = KeyName::check)]
+    pub replica: Option<String>,
     #[command(flatten)]
     pub policy: PolicyArgs,
     // `ratel init` and `ratel policy learn` give these: their socket, each variable as

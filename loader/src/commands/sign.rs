@@ -90,18 +90,23 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     upgrade::warn_of_older_images(&source.schema, replaced, identity, output);
 
     let exposed = exposure::list(&source.schema);
+    let (sentences, encrypted): (Vec<_>, Vec<_>) =
+        exposure::rollback(&source.schema).into_iter().unzip();
     if options.json {
         let mut report = measure::as_json(&image);
         (report["trusted_files"], report["trusted_bytes"]) =
             (trusted_files.into(), trusted_bytes.into());
         report["host_can"] = exposed.into();
+        report["encrypted"] = encrypted.into();
         report["missing"] = needs.iter().map(|need| need.path.to_string_lossy()).collect();
         return print(&format!("{report:#}"));
     }
     let (identity, size) = (measure::report(&image, false), HumanBytes(trusted_bytes));
     let exposed = String::from_iter(exposed.iter().map(|line| format!("  {line}\n")));
+    let encrypted =
+        String::from_iter(sentences.iter().map(|it| format!("encrypted         {it}\n")));
     print(&format!(
-        "{identity}trusted files     {trusted_files}, with {size}\n\nThe host can still:\n{exposed}"
+        "{identity}trusted files     {trusted_files}, with {size}\n{encrypted}\nThe host can still:\n{exposed}"
     ))
 }
 

@@ -49,6 +49,7 @@ pub struct Hints {
     pub base_directory: Vec<u8>,
     pub encrypted_directories: Vec<String>,
     pub private_folders: u32,
+    /// Its addresses, with commas between them.
     pub key_server: Option<String>,
     pub log_directory: Option<String>,
     pub translator_flags: Vec<String>,

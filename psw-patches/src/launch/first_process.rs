@@ -108,6 +108,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         role: Default::default(),
         coordinators_started: 0.into(),
         silent_connections: Default::default(),
+        key_servers: Default::default(),
         first_free_descriptor: hidden.end(),
     }));
     let guard = is_guarded.then(|| Guard::new(hidden));

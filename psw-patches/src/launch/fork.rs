@@ -102,6 +102,8 @@ pub fn fork_host(
     stats: &mut Option<File>,
     fork: impl FnOnce() -> io::Result<Option<Pid>>,
 ) -> io::Result<Option<Pid>> {
+    // The run's first child is its coordinator, which talks to the key server from now on.
+    host.key_servers.lock().hang_up();
     let (_views, threads, mut hidden) =
         (host.views.lock(), host.threads.all(), host.hidden.freeze());
     let mut guarded = checks.guard.as_ref().map(|guard| (guard, guard.lock()));

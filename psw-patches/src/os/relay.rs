@@ -4,11 +4,12 @@
 use super::call::{self, Outcome};
 use super::ocall_buffer::{Header, OcallBuffer};
 use super::timers::{HEARTBEAT, PROFILE};
-use super::{abort_pipe, check, death_watch, jail_queue, queue_timer, sampler};
+use super::{abort_pipe, check, death_watch, jail_queue, queue_timer, sampler, shared};
 use libc::{SIG_DFL, SIG_IGN, siginfo_t, ucontext_t};
 use ratel_abi::ocall::{area, disposition, tick};
 use ratel_driver::signals::{self, AfterSignal};
 use ratel_driver::{FAULT_SIGNALS, Platform};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::{io, mem, ptr};
@@ -40,6 +41,8 @@ type Info = [u64; area::SIGINFO_SIZE as usize / 8];
 type Action = [u64; 4];
 
 static WAS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
+/// A process, and how often it has been sent SIGINT or SIGTERM. Its descendants see that too.
+static STOP_REQUESTS: OnceLock<(u32, shared::Words)> = OnceLock::new();
 
 thread_local! {
     static HEADER: AtomicPtr<Header> = const { AtomicPtr::new(ptr::null_mut()) };
@@ -51,6 +54,18 @@ thread_local! {
 
 pub fn was_asked_to_stop() -> bool {
     WAS_ASKED_TO_STOP.load(Relaxed)
+}
+
+/// For this process, unless an ancestor's are counted already.
+pub fn count_stop_requests() -> io::Result<()> {
+    if STOP_REQUESTS.get().is_none() {
+        let _ = STOP_REQUESTS.set((std::process::id(), shared::zeros(1)?));
+    }
+    Ok(())
+}
+
+pub fn stop_requests() -> u64 {
+    STOP_REQUESTS.get().map_or(0, |(_, count)| count[0].load(Relaxed))
 }
 
 pub fn set_inside(is_inside: bool) {
@@ -109,7 +124,11 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
         abort_pipe::end_if_raised();
         death_watch::follow_if_ended();
     }
-    WAS_ASKED_TO_STOP.fetch_or(matches!(signal, libc::SIGINT | libc::SIGTERM), Relaxed);
+    if matches!(signal, libc::SIGINT | libc::SIGTERM) {
+        WAS_ASKED_TO_STOP.store(true, Relaxed);
+        let own = STOP_REQUESTS.get().filter(|(pid, _)| *pid == std::process::id());
+        own.inspect(|(_, count)| _ = count[0].fetch_add(1, Relaxed));
+    }
     let Some(header) = attached_header() else {
         // The C library starts a thread with signal 32 unblocked, which the program's timers use.
         if blockable() & bit(signal) != 0 {

@@ -123,7 +123,10 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::Quote => cx.call(quoting::quote),
         Op::ReadCatalog => cx.call(signed::read_catalog),
         Op::Denied => cx.call(signed::explain_denial),
-        Op::FetchKeys => cx.call(signed::fetch_keys),
+        Op::FetchKeys => cx.call(signed::key_server::fetch_keys),
+        Op::AskKeyServer => cx.call(signed::key_server::ask),
+        Op::KeyServerEvent => cx.call(signed::key_server::note_event),
+        Op::Replica => cx.call(signed::key_server::replica),
         Op::CgroupLimits => cx.call(signed::cgroup_limits),
 
         Op::SetDisposition => cx.call(signals::set_disposition),

@@ -61,6 +61,7 @@ pub struct RunConfig {
     pub role: CurrentRole,
     pub coordinators_started: AtomicU32,
     pub silent_connections: SilentConnections,
+    pub key_servers: super::signed::key_server::KeyServers,
     /// The hidden descriptors below this are the run's, and were opened before its first enclave.
     pub first_free_descriptor: RawFd,
 }

@@ -71,6 +71,15 @@ pub struct VolumeRules {
     pub is_read_only: bool,
     /// A volume that is still under this key is moved to its directory's own.
     pub previous_key: Option<Key>,
+    /// The name under which the key server keeps its latest root.
+    pub name: Option<String>,
+    /// For how many milliseconds commits may go on that the server has not acknowledged.
+    pub rollback_window: u64,
+}
+
+impl VolumeRules {
+    /// The host has the clock, so a window also ends after this many commits.
+    pub const LONGEST_WINDOW: usize = 10_000;
 }
 
 /// What a manifest can let the host's kernel keep in the clear.

@@ -14,6 +14,7 @@ mod exitless;
 mod file_io;
 mod hardware;
 mod host_fd;
+pub mod key_server;
 pub mod link;
 mod lock;
 mod log;

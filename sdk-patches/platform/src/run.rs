@@ -1,6 +1,7 @@
 //! What holds for every process of a run.
 
-use crate::{Host, Link, Loader, Saver, Secrets, syscall};
+use crate::key_server::Connection;
+use crate::{Host, Link, Loader, Mutex, Saver, Secrets, syscall};
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::{__NR_uname, CLOCK_REALTIME_COARSE};
@@ -20,6 +21,8 @@ pub struct Run {
     pub manifest: Option<Manifest>,
     secrets: Option<Secrets>,
     pub link: &'static Link,
+    /// In the first process, until the volumes take it.
+    pub key_server: Mutex<Option<Connection>>,
 }
 
 impl Run {
@@ -41,7 +44,7 @@ impl Run {
             ..asked
         };
         host.configure(&settings, descriptor_limit);
-        let secrets = manifest.as_ref().map(|manifest| Secrets::obtain(host, manifest));
+        let (secrets, connection) = manifest.as_ref().map(|it| Secrets::obtain(host, it)).unzip();
         let id = u128::from(host.random_id()) << 64 | u128::from(host.random_word());
         Self {
             id,
@@ -49,12 +52,13 @@ impl Run {
             settings,
             manifest,
             secrets,
+            key_server: Mutex::new(connection.flatten()),
         }
     }
 
     /// See [`Link::save_for_child`].
     pub fn save(&self, to: &mut Saver, member: u64) {
-        let Self { id, settings, manifest: _, secrets, link } = self;
+        let Self { id, settings, manifest: _, secrets, link, key_server: _ } = self;
         to.put(id);
         to.put(settings);
         to.put(&to.host.descriptor_limit());
@@ -68,7 +72,8 @@ impl Run {
             (from.get(), from.get(), from.get());
         from.host.configure(&settings, descriptor_limit);
         let secrets = from.each(Loader::get).pop();
-        Self { id, link: Link::load(from, pid, settings.commit_limit), settings, manifest, secrets }
+        let link = Link::load(from, pid, settings.commit_limit);
+        Self { id, link, settings, manifest, secrets, key_server: Mutex::default() }
     }
 
     /// The manifest, unless there is none or it only stands for `--root`.

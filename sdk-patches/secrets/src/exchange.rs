@@ -1,10 +1,10 @@
-//! One request to a key server, and its reply. The host carries both, and can read neither key.
+//! Version 1 of the exchange with a key server, which is still served to the images that have it.
 //!
 //! The enclave's quote vouches for a fresh key. The reply is encrypted under what that key agrees
 //! on with the server's certified one, so only that server can write it, and only this run can read
 //! it.
 
-use crate::{SecretKey, public_point};
+use crate::SecretKey;
 use aegis::aegis128l::Aegis128L;
 use alloc::{string::String, vec::Vec};
 use p256::{PublicKey, ecdh::diffie_hellman};
@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 use sha2::Sha256;
 
 const VERSION: u32 = 1;
+/// The version, and the length of the first key.
+pub const START: [u8; 2] = [VERSION as u8, 65];
 
 const LABEL: &[u8; 32] = b"Ratel: a request for keys, no. 1";
 
@@ -37,12 +39,6 @@ pub enum Reply {
 }
 
 impl Request {
-    /// Without its quote.
-    pub fn new(own: &SecretKey, server_key: &[u8], names: &[String]) -> Self {
-        let (enclave_key, server_key) = (public_point(own), server_key.into());
-        Self { version: VERSION, enclave_key, server_key, names: names.into(), quote: Vec::new() }
-    }
-
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         decode(bytes).filter(|request: &Self| request.version == VERSION)
     }
@@ -65,21 +61,38 @@ impl Request {
         let tag = self.cipher(server, &self.enclave_key, &nonce)?.encrypt_in_place(&mut keys, &[]);
         Some(Reply::Granted { nonce, keys, tag })
     }
-
-    /// `None` unless the pinned server has granted this very request.
-    pub fn keys_from(&self, own: &SecretKey, reply: Reply) -> Option<Vec<Vec<u8>>> {
-        let Reply::Granted { nonce, mut keys, tag } = reply else { return None };
-        self.cipher(own, &self.server_key, &nonce)?.decrypt_in_place(&mut keys, &tag, &[]).ok()?;
-        decode(&keys).filter(|keys: &Vec<_>| keys.len() == self.names.len())
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::new_key;
+    use crate::{new_key, public_point};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+
+    // The enclave's side.
+    impl Request {
+        /// Without its quote.
+        fn new(own: &SecretKey, server_key: &[u8], names: &[String]) -> Self {
+            let (enclave_key, server_key) = (public_point(own), server_key.into());
+            Self {
+                version: VERSION,
+                enclave_key,
+                server_key,
+                names: names.into(),
+                quote: Vec::new(),
+            }
+        }
+
+        /// `None` unless the pinned server has granted this very request.
+        fn keys_from(&self, own: &SecretKey, reply: Reply) -> Option<Vec<Vec<u8>>> {
+            let Reply::Granted { nonce, mut keys, tag } = reply else { return None };
+            self.cipher(own, &self.server_key, &nonce)?
+                .decrypt_in_place(&mut keys, &tag, &[])
+                .ok()?;
+            decode(&keys).filter(|keys: &Vec<_>| keys.len() == self.names.len())
+        }
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 32, ..Default::default() })]

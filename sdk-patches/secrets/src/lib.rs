@@ -8,6 +8,8 @@ extern crate alloc;
 pub mod certificate;
 pub mod evidence;
 pub mod exchange;
+pub mod key_server;
+pub mod noise;
 pub mod records;
 
 pub use p256::SecretKey;

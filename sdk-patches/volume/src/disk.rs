@@ -1,6 +1,6 @@
 //! What a volume needs of the host.
 
-use crate::{Error, Inode};
+use crate::{Commit, Error, Inode, Record};
 use alloc::{format, vec::Vec};
 use ratel_syscalls::Errno;
 
@@ -86,6 +86,19 @@ pub trait Disk: Send {
     fn remove_segment(&mut self, number: u32) -> Result<(), Errno>;
 
     fn random(&mut self, into: &mut [u8]);
+
+    /// `None` unless a key server keeps the volume's root. The next two are only for such a volume.
+    fn record(&mut self) -> Option<Record> {
+        None
+    }
+
+    /// Takes a new epoch, if the root is still the one that was `seen`. Gives the record after that.
+    fn take_epoch(&mut self, seen: &Record) -> Record {
+        *seen
+    }
+
+    /// For a commit that would survive a loss of power. It may be the same as the last.
+    fn advance_root(&mut self, _: Commit) {}
 
     /// False only in a test of the attack.
     fn encrypts_blocks(&self) -> bool {

@@ -16,6 +16,7 @@ mod cache;
 mod contents;
 mod disk;
 pub mod format1;
+mod freshness;
 mod inode;
 mod keys;
 mod log;
@@ -31,6 +32,7 @@ mod xattrs;
 pub use attributes::{Attribute, FLAGS};
 pub use contents::{LARGEST_SIZE, MOST_AT_ONCE};
 pub use disk::{Access, Directory, Disk, FileIo, Listed, Part, ROOT_NAME, SET_ASIDE};
+pub use freshness::{Branch, Commit, History, Record, Stale};
 pub use inode::{Actor, Inode, TOP, Time, User};
 pub use keys::{KeyRequest, KeySource, Keys, MAGIC, MasterKey, master_key};
 pub use names::{Entry, FIRST_POSITION, Place};
@@ -65,6 +67,7 @@ pub enum Error {
     Misplaced,
     /// Some of its files are still in format 1, and it cannot be written.
     HalfMigrated,
+    Stale(Stale),
 }
 
 impl From<Errno> for Error {
@@ -104,6 +107,11 @@ impl Volume {
     /// The generation rises with each commit, and the epoch with each run that may write.
     pub fn generation_and_epoch(&self) -> (u64, u64) {
         (self.store.root.generation, self.store.root.state.epoch)
+    }
+
+    /// `None` for a directory that has no root.
+    pub fn history(&self) -> Option<&History> {
+        self.store.root.is_on_host().then_some(&self.store.history)
     }
 
     /// Makes every change so far survive a loss of power.

@@ -7,7 +7,7 @@ use crate::root::{Root, State};
 use crate::store::{Purpose, Store};
 use crate::tree::Tree;
 use crate::{Access, BLOCK, BLOCK_SIZE, Directory, Disk, Error, FileIo, Inode, Keys, Part, Result};
-use crate::{TOP, Time, Volume, blocks, log};
+use crate::{History, Record, TOP, Time, Volume, blocks, log};
 use alloc::{boxed::Box, vec, vec::Vec};
 use ratel_syscalls::Errno;
 
@@ -19,6 +19,8 @@ pub enum Usage {
     /// It is read-only all the same if the host refuses to write.
     Write,
     Read,
+    /// To read without waiting for a writer, which may make it seem damaged.
+    Look,
     /// To read what damage has left.
     Salvage,
 }
@@ -56,7 +58,25 @@ fn survey(disk: &mut dyn Disk, options: &Options) -> Result<(), Refusal> {
     if listed.iter().any(|it| Part::is_name_of_segment(&it.name)) {
         return Err(Error::Damaged.into());
     }
+    disk.record().map_or(Ok(()), |record| record.check(None)).map_err(Error::Stale)?;
     Migration::new(options).check_keys(disk)
+}
+
+/// Comes before anything is written. A writer takes a new epoch, and gets the record to go on from.
+fn admit(
+    disk: &mut dyn Disk,
+    mut record: Option<Record>,
+    history: Option<&History>,
+    writes: bool,
+) -> Result<Option<Record>> {
+    while let Some(seen) = record {
+        seen.check(history).map_err(Error::Stale)?;
+        record = writes.then(|| disk.take_epoch(&seen));
+        if record.is_some_and(|it| (it.root, it.restored_as) == (seen.root, seen.restored_as)) {
+            break;
+        }
+    }
+    Ok(record)
 }
 
 /// Changes nothing, and does not wait for another run.
@@ -116,7 +136,11 @@ impl Volume {
 
     pub fn open(mut disk: Box<dyn Disk>, options: &Options) -> Result<Self, Refusal> {
         let mut writes = options.usage == Usage::Write;
-        let mut owner = disk.open_root(if writes { Access::Write } else { Access::Read });
+        let mut owner = disk.open_root(match options.usage {
+            Usage::Write => Access::Write,
+            Usage::Read | Usage::Salvage => Access::Read,
+            Usage::Look => Access::Look,
+        });
         let is_missing = owner == Err(Errno::ENOENT);
         if is_missing {
             survey(&mut *disk, options).or_else(|refusal| {
@@ -128,6 +152,8 @@ impl Volume {
         if writes && matches!(owner, Err(Errno::EROFS | Errno::EACCES | Errno::EPERM)) {
             (writes, owner) = (false, disk.open_root(Access::Read));
         }
+        // The disk can only have moved ahead of it since.
+        let record = disk.record();
         let found = match owner {
             Ok(_) => Root::read(&mut *disk, options.keys)?,
             Err(Errno::ENOENT) if !writes => None,
@@ -141,14 +167,23 @@ impl Volume {
                 let mut volume = Self::new(disk, found.root, writes, options.memory);
                 volume.owners[1] = owner;
                 volume.store.tree.damage_count = (options.usage == Usage::Salvage).then_some(0);
-                volume.store.root.state.epoch += u64::from(writes);
-                volume.store.recover(found.do_slots_agree)?;
+                let store = &mut volume.store;
+                store.root.state.epoch += u64::from(writes);
+                let unsettled = store.recover(found.do_slots_agree)?;
+                store.record =
+                    admit(store.tree.blocks.disk(), record, Some(&store.history), writes)?;
+                unsettled.map_or(Ok(()), |segments| store.settle(segments))?;
                 if found.has_previous_key && writes {
                     volume.store.checkpoint().and_then(|()| volume.store.publish())?;
                 }
                 volume
             }
-            (None, Ok(owner)) if writes => Self::format(disk, owner, options)?,
+            (None, Ok(owner)) if writes => {
+                let record = admit(&mut *disk, record, None, true)?;
+                let mut volume = Self::format(disk, owner, options)?;
+                volume.store.record = record;
+                volume
+            }
             _ => Self { is_in_place: true, ..Self::without_root(disk, false, options.memory) },
         };
         volume.make_top(&options.top)?;
@@ -159,6 +194,11 @@ impl Volume {
             return Err(Error::HalfMigrated.into());
         } else if volume.store.root.state.is_migrating || volume.is_in_place {
             Migration::new(options).run(&mut volume)?;
+        }
+        if volume.store.record.is_some() {
+            // On a full disk, the last run's reserve has room for this commit.
+            let _ = volume.store.reserve();
+            volume.sync()?;
         }
         Ok(volume)
     }

@@ -27,7 +27,7 @@ impl Store {
         let reader = &mut Reader::default();
         while log.offset < end {
             let text = log.next(&mut self.tree.blocks, reader)?.ok_or(Error::Damaged)?;
-            let changes: Vec<Change> = if text.is_empty() { vec![] } else { decode(&text)? };
+            let changes = if text.is_empty() { vec![Change::Commit] } else { decode(&text)? };
             changes.into_iter().try_for_each(|change| each(self, change))?;
         }
         Ok(log)
@@ -53,6 +53,7 @@ impl Store {
     fn replay(&mut self, end: u64, segments: &mut BTreeSet<u32>) -> Result<()> {
         let state = &self.root.state;
         self.tree.reset(state.top);
+        self.history = state.history;
         self.space = self.space.as_ref().map(|_| Space::new(state.first_with_room, true));
         let start = Log::new(state.log_key);
         self.log = self.read_log(start, end, |store, change| {
@@ -75,22 +76,28 @@ impl Store {
         self.tree.blocks.read(&pointers, &mut vec![0; pointers.len() * BLOCK])
     }
 
-    /// `is_settled` is false if the root may not be durable yet.
-    pub fn recover(&mut self, is_settled: bool) -> Result<()> {
-        let ((flushed, end), segments) = (self.measure_log()?, &mut BTreeSet::new());
+    /// `is_settled` is false if the root may not be durable yet. It writes nothing, and gives the
+    /// segments for [`Self::settle`], if that is needed.
+    pub fn recover(&mut self, is_settled: bool) -> Result<Option<BTreeSet<u32>>> {
+        let ((flushed, end), mut segments) = (self.measure_log()?, BTreeSet::new());
         if end < self.root.state.log_flushed {
             *self.tree.damage_count.as_mut().ok_or(Error::Damaged)? += 1;
         } else if end == self.log.offset && is_settled {
-            return Ok(());
+            return Ok(None);
         }
-        self.replay(end, segments)?;
+        self.replay(end, &mut segments)?;
         match self.read_log(flushed.clone(), end, Self::check_blocks) {
-            Err(Error::Damaged) => self.replay(flushed.offset, segments)?,
+            Err(Error::Damaged) => self.replay(flushed.offset, &mut segments)?,
             outcome => _ = outcome?,
         }
+        Ok(Some(segments))
+    }
+
+    /// Makes what has been recovered durable.
+    pub fn settle(&mut self, mut segments: BTreeSet<u32>) -> Result<()> {
         let Some(space) = &mut self.space else { return Ok(()) };
         space.suspect(&mut self.tree, segments.iter().copied())?;
-        self.tree.blocks.unflushed.append(segments);
+        self.tree.blocks.unflushed.append(&mut segments);
         // An older state may be all that is durable, so no block is written before this flush.
         self.root.state.log_flushed = 0;
         self.sync()?;

@@ -3,7 +3,7 @@
 use crate::blocks::{BlockKey, Pointer};
 use crate::keys::Envelope;
 use crate::{BLOCK_SIZE, Disk, Error, FileIo, KeyRequest, Keys, MAGIC, MasterKey, Part, Result};
-use crate::{decode, encode};
+use crate::{History, decode, encode};
 use ratel_syscalls::Errno;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -25,6 +25,8 @@ pub struct State {
     /// Of the root's file, when it was made.
     pub owner: [u32; 2],
     pub is_migrating: bool,
+    /// Up to the start of the log.
+    pub history: History,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]

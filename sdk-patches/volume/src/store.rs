@@ -8,7 +8,7 @@ use crate::log::{self, Log};
 use crate::root::Root;
 use crate::space::Space;
 use crate::tree::{Key, Kind, LARGEST_VALUE, Tree};
-use crate::{BLOCK_SIZE, Error, FileIo, Part, Result, Time, encode};
+use crate::{BLOCK_SIZE, Branch, Error, FileIo, History, Part, Record, Result, Time, encode};
 use alloc::{vec, vec::Vec};
 use core::mem::take;
 use core::ops::Range;
@@ -33,6 +33,10 @@ pub enum Change {
     Set(Key, Option<ByteBuf>),
     /// New pointers, from this block on, which all belong to one run.
     Blocks { inode: u64, first: u64, pointers: ByteBuf },
+    /// Comes before a writer's first commit.
+    Branch(History),
+    /// The log has an empty record for this.
+    Commit,
 }
 
 impl Change {
@@ -99,13 +103,21 @@ pub struct Store {
     unsynced_since: Option<u64>,
     /// Why it takes no more changes. After a failed flush, nobody knows what the disk has.
     pub failure: Option<u16>,
+    pub history: History,
+    /// Until this writer's first commit.
+    new_branch: Option<Branch>,
+    /// As the key server had it when this writer took its epoch.
+    pub record: Option<Record>,
 }
 
 impl Store {
-    pub fn new(tree: Tree, root: Root, is_writable: bool, most_dirty: usize) -> Self {
+    pub fn new(mut tree: Tree, root: Root, is_writable: bool, most_dirty: usize) -> Self {
         let space = is_writable.then(|| Space::new(root.state.first_with_room, root.is_on_host()));
         let log = Log::new(root.state.log_key);
         Self {
+            history: root.state.history,
+            new_branch: is_writable.then(|| tree.blocks.fresh_key()),
+            record: None,
             tree,
             space,
             root,
@@ -142,6 +154,14 @@ impl Store {
     /// Changes the tree, and nothing on the host.
     pub fn apply(&mut self, change: Change) -> Result<()> {
         let (key, patch) = match change {
+            Change::Branch(history) => {
+                self.history = history;
+                return Ok(());
+            }
+            Change::Commit => {
+                self.history.advance();
+                return Ok(());
+            }
             Change::Set(key, None) if key.kind == Kind::Run => (key, None),
             Change::Set(key, value) => {
                 self.root.state.next_inode = self.root.state.next_inode.max(key.inode + 1);
@@ -251,7 +271,7 @@ impl Store {
         self.reserve()
     }
 
-    fn reserve(&mut self) -> Result<()> {
+    pub fn reserve(&mut self) -> Result<()> {
         let needed = self.log.offset + (self.tree.counts.dirty as u64 + MARGIN) * BLOCK_SIZE;
         if self.root.is_on_host() && needed > self.reserved {
             let end = (needed + needed / 8).next_multiple_of(BLOCK_SIZE);
@@ -283,17 +303,38 @@ impl Store {
         self.log.offset == self.root.state.log_flushed
     }
 
+    fn branched(&self) -> Option<History> {
+        self.new_branch.map(|branch| self.history.branched(branch, self.record.as_ref()))
+    }
+
+    fn tell_server(&mut self) {
+        if self.record.is_some() {
+            self.tree.blocks.disk().advance_root(self.history.newest());
+        }
+    }
+
     pub fn sync(&mut self) -> Result<()> {
         self.check_health()?;
         self.unsynced_since = None;
-        if self.space.is_none() || self.is_synced() {
+        if self.space.is_none() {
             return Ok(());
-        } else if self.log.is_open {
-            self.log.append(&mut self.tree.blocks, &[])?;
         }
-        self.root.state.log_flushed = self.log.offset;
-        self.publish()?;
-        self.space().0.pin();
+        // With a server, even a writer that changes nothing must leave the last one behind.
+        if let Some(history) = self.branched().filter(|_| self.log.is_open || self.record.is_some())
+        {
+            self.record(&[Change::Branch(history)])?;
+            (self.history, self.new_branch) = (history, None);
+        }
+        if !self.is_synced() {
+            if self.log.is_open {
+                self.log.append(&mut self.tree.blocks, &[])?;
+                self.history.advance();
+            }
+            self.root.state.log_flushed = self.log.offset;
+            self.publish()?;
+            self.space().0.pin();
+        }
+        self.tell_server();
         Ok(())
     }
 
@@ -321,15 +362,18 @@ impl Store {
         }
         let (top, first_with_room, log_key) =
             (written?, space.first_with_room(), tree.blocks.fresh_key());
+        (self.history, self.new_branch) = (self.branched().unwrap_or(self.history), None);
+        self.history.advance();
         let state = &mut self.root.state;
         (state.top, state.first_with_room) = (top, first_with_room);
-        (state.log_key, state.log_flushed) = (log_key, log::START);
+        (state.log_key, state.log_flushed, state.history) = (log_key, log::START, self.history);
         // The second time makes the first slot durable, and leaves no slot with the older tree.
         self.publish().and_then(|()| self.publish())?;
         (self.log, self.unsynced_since) = (Log::new(log_key), None);
         let (space, _) = self.space();
         space.pin();
         space.drop_clean();
+        self.tell_server();
         Ok(())
     }
 

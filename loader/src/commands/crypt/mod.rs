@@ -12,7 +12,7 @@ use crate::keys::key_file;
 use crate::util::failure::{Failure, say};
 use clap::{Args, Subcommand};
 use ratel_syscalls::Errno;
-use ratel_volume::{Error, MasterKey, Usage, master_key};
+use ratel_volume::{Error, History, MasterKey, Usage, master_key};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -79,6 +79,18 @@ pub fn run(action: &Action) -> Result<u8, Failure> {
     }
 }
 
+/// For `ratel keyserver`. It changes nothing.
+pub fn history_of(key: &MasterKey, directory: &Path) -> Result<History, Failure> {
+    let volume =
+        on_disk::open(std::slice::from_ref(key), directory, directory, Usage::Read, "read")?;
+    volume.history().copied().ok_or_else(|| {
+        Failure::new(
+            format_args!("{} is empty, in format 1, or not the top of an encrypted directory", printable_path(directory)),
+            "name the directory that holds ratel-root; `ratel crypt rekey` with the same key twice moves one from format 1",
+        )
+    })
+}
+
 fn errno(error: impl Into<io::Error>) -> Errno {
     let error = error.into();
     let unnumbered =
@@ -96,7 +108,9 @@ fn explain(error: Error) -> (String, &'static str) {
         Error::NotEncrypted => ("it is not encrypted", "copy it as it is"),
         Error::NewerFormat => ("it has a newer format", "use a newer Ratel"),
         Error::WrongKey => ("it was written under another key", "check --key"),
-        Error::Damaged => ("it was changed or damaged", "restore it from a backup"),
+        Error::Damaged | Error::Stale(_) => {
+            ("it was changed or damaged", "restore it from a backup")
+        }
         Error::Misplaced => (
             "it was written at another path",
             "name the top of the encrypted directory, or move the file back",

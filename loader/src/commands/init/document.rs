@@ -103,13 +103,35 @@ impl Document {
 
     /// For a table such as `environment`.
     pub fn set_in(&mut self, table: &str, key: &str, value: &str) {
+        if self.0.get(table).and_then(|it| it.get(key)?.as_str()) != Some(value) {
+            self.set_value_in(table, key, string(value));
+        }
+    }
+
+    pub fn set_value_in(&mut self, table: &str, key: &str, value: Value) {
         let mut dotted = Table::new();
         dotted.set_dotted(true);
         let table = self.0.entry(table).or_insert(dotted.into());
-        if table.get(key).and_then(Item::as_str) != Some(value) {
-            replace(&mut table[key], string(value));
-            table.as_inline_table_mut().map(InlineTable::fmt);
+        replace(&mut table[key], value);
+        table.as_inline_table_mut().map(InlineTable::fmt);
+    }
+
+    /// Of an item that is a table.
+    pub fn field(&self, key: &str, line: &Line, field: &str) -> Option<String> {
+        let list = self.0.get(key)?.clone().into_value().ok()?;
+        let item = list.as_array()?.iter().find(|it| Line::of(it).as_ref() == Some(line))?;
+        Some(item.as_inline_table()?.get(field)?.as_str()?.into())
+    }
+
+    /// An item that is only a path becomes a table.
+    pub fn set_field(&mut self, key: &str, line: &Line, field: &str, value: &str) {
+        let Some(at) = self.lines(key).iter().position(|it| it == line) else { return };
+        let item = &mut self.0[key][at];
+        if let Some(path) = item.as_str().map(string) {
+            replace(item, InlineTable::from_iter([("path", path)]).into());
         }
+        replace(&mut item[field], string(value));
+        item.as_inline_table_mut().map(InlineTable::fmt);
     }
 
     pub fn lines(&self, key: &str) -> Vec<Line> {

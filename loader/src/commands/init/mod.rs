@@ -10,6 +10,7 @@ mod document;
 mod draft;
 mod entry;
 mod history;
+mod keys;
 mod names;
 mod placement;
 mod plan;
@@ -21,7 +22,7 @@ mod warnings;
 use crate::commands::watching;
 use crate::config::enclave_options::EnclaveOptions;
 use crate::config::manifest::exposure;
-use crate::config::manifest::schema::{Text, Variable};
+use crate::config::manifest::schema::{Addresses, Text, Variable};
 use crate::image::manifest::{self, Source};
 use crate::util::failure::{Failure, say};
 use crate::util::whole_files::{self, cannot_write};
@@ -50,9 +51,15 @@ pub struct Options {
     /// Give the program this folder as its whole file system. The other paths then lie in it
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// A directory whose files the host must not read or change
-    #[arg(long, value_name = "PATH", value_parser = path)]
-    encrypt: Vec<String>,
+    /// A directory whose files the host must not read or change. With a key of the key server's, it cannot roll them back either
+    #[arg(long, value_name = "PATH[=KEY]", value_parser = keys::Encrypted::parse)]
+    encrypt: Vec<keys::Encrypted>,
+    /// The addresses of that server, which are tried in turn
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = Addresses::check)]
+    key_server: Vec<String>,
+    /// The certificate that `ratel keyserver --new` wrote
+    #[arg(long, value_name = "FILE")]
+    key_server_certificate: Option<PathBuf>,
     /// A file or directory to leave to the host, though the run only reads it
     #[arg(long, value_name = "PATH", value_parser = path)]
     plain: Vec<String>,
@@ -81,6 +88,12 @@ pub struct Options {
     arguments: Vec<String>,
 }
 
+impl Options {
+    fn encrypted_paths(&self) -> Vec<String> {
+        self.encrypt.iter().map(|it| it.path.clone()).collect()
+    }
+}
+
 fn path(text: &str) -> Result<String, &'static str> {
     <Text>::try_from(text.to_owned()).map(|_| text.into())
 }
@@ -102,6 +115,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
     whole_files::check_output(output, true)?;
     let plan = Plan::of(options)?;
+    keys::check(options, plan.earlier.as_ref().map(|(source, _)| &source.schema))?;
 
     let scratch_dirs = ScratchDirs::set(&plan)?;
     let started = scratch_dirs.started;

@@ -165,11 +165,9 @@ fn checkout<'a>(plan: &'a Plan, history: &History) -> &'a Path {
         .filter(|turn| directory.starts_with(turn))
         .map(|turn| shared_start(directory, parent(turn)));
     let options = plan.options;
-    let words = plan
-        .words
-        .iter()
-        .chain(plan.environment.values())
-        .chain(options.encrypt.iter().chain(&options.plain).chain(&options.trust));
+    let words = plan.words.iter().chain(plan.environment.values()).chain(
+        options.encrypt.iter().map(|it| &it.path).chain(&options.plain).chain(&options.trust),
+    );
     let upwards =
         words.flat_map(|word| word.split([':', '='])).filter(|part| part.starts_with(".."));
     let named = upwards.map(|part| shared_start(directory, &plan.real(part)));

@@ -182,8 +182,9 @@ impl<'a> Plan<'a> {
         let options = self.options;
         self.environment.extend(options.env.clone());
         self.passed.extend(options.pass_env.clone());
-        let [trusted, plain, encrypted] = [&options.trust, &options.plain, &options.encrypt]
-            .map(|paths| Paths::from_iter(paths.iter().map(|path| self.real(path))));
+        let [trusted, plain, encrypted] =
+            [&options.trust, &options.plain, &options.encrypted_paths()]
+                .map(|paths| Paths::from_iter(paths.iter().map(|path| self.real(path))));
         if let Some(path) = trusted.iter().find(|path| !self.root.on_host(path).exists()) {
             return Err(Failure::new(
                 format_args!("cannot trust {path:?}: there is no such file"),

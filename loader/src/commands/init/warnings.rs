@@ -63,7 +63,7 @@ impl Review<'_> {
     fn of_protection(&mut self) {
         let Self { plan, findings: Findings { history, .. }, .. } = *self;
         let schema = plan.earlier.as_ref().map(|(source, _)| &source.schema);
-        let given = Paths::from_iter(plan.options.encrypt.iter().map(|path| plan.real(path)));
+        let given = Paths::from_iter(plan.options.encrypt.iter().map(|it| plan.real(&it.path)));
         let is_used = |top: &Path| {
             history.paths.keys().chain(&history.misses).any(|it| parent(it).starts_with(top))
         };

@@ -1,8 +1,10 @@
 //! The rules as their files stand now. While those are invalid, there are none.
 
+use super::database::Location;
 use super::rules::Rules;
 use super::sources::{Sources, is_being_written};
 use crate::util::failure::{Failure, say};
+use ratel_secrets::SecretKey;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
@@ -21,17 +23,29 @@ pub struct Current {
     rules: Result<Arc<Rules>, String>,
     /// The file's `listen`, if the server is bound by it.
     listen: Option<String>,
+    /// As at the start.
+    pub database: Location,
+    /// Of the last rules that were valid, so that a mistake in the file holds up no commit.
+    own_key: SecretKey,
 }
 
 impl Current {
     /// Also gives the address to listen on, which is `listen` or else the file's.
     pub fn start(path: &Path, listen: Option<&str>) -> Result<(Self, Option<String>), Failure> {
         let mut sources = Sources::default();
-        let rules = Rules::read(path, &mut sources)?;
+        let rules = Rules::read_to_serve(path, &mut sources)?;
+        let (database, own_key) = (rules.database.clone(), rules.own_key.clone());
         let from_file = rules.listen.clone().filter(|_| listen.is_none());
         let address = listen.map(String::from).or(from_file.clone());
         Ok((
-            Self { path: path.into(), sources, rules: Ok(rules.into()), listen: from_file },
+            Self {
+                path: path.into(),
+                sources,
+                rules: Ok(rules.into()),
+                listen: from_file,
+                database,
+                own_key,
+            },
             address,
         ))
     }
@@ -42,6 +56,11 @@ impl Current {
             self.reload(said.as_deref());
         }
         self.rules.as_ref().ok().cloned()
+    }
+
+    pub fn own_key(&mut self) -> SecretKey {
+        self.rules();
+        self.own_key.clone()
     }
 
     /// Says how it went, unless that is what has been `said`.
@@ -55,7 +74,13 @@ impl Current {
                         "warning: `listen` has changed, but the server stays on {bound}\n  help: restart it"
                     ));
                 }
+                if rules.database != self.database {
+                    say(
+                        "warning: `database` has changed, but the server stays with the old one\n  help: restart it",
+                    );
+                }
                 say(format_args!("reloaded {path}"));
+                self.own_key = rules.own_key.clone();
                 (self.rules, self.sources) = (Ok(rules.into()), sources);
             }
             Err(Failure { message, .. }) => {
@@ -77,7 +102,7 @@ impl Current {
         let mut restless = self.path.clone();
         for _ in 0..ATTEMPTS {
             let mut sources = self.sources.for_reload();
-            let rules = Rules::read(&self.path, &mut sources)?;
+            let rules = Rules::read_to_serve(&self.path, &mut sources)?;
             let changed = sources.changed_since(&self.sources);
             let Some(first) = changed.first() else { return Ok((rules, sources)) };
             if let Some(path) = changed.iter().find(|path| is_being_written(path)) {

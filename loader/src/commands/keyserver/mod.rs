@@ -1,38 +1,33 @@
-//! `ratel keyserver`: takes one request from each connection, and answers it.
+//! `ratel keyserver`: releases keys to attested enclaves, and keeps the latest root of their volumes.
 
+mod connection;
 mod current;
+mod database;
+mod listener;
 mod rules;
+mod setup;
 mod sources;
+mod verdict;
+mod volumes;
 
-use super::print;
-use crate::config::settings_file::quoted;
-use crate::keys::key_file;
 use crate::util::failure::{Failure, say};
-use crate::util::whole_files::{self, cannot_write};
-use clap::Args;
+use clap::{Args, Subcommand};
+use connection::Server;
 use current::Current;
-use p256::pkcs8::{EncodePrivateKey, LineEnding};
-use ratel_abi::messages;
-use ratel_secrets::exchange::Reply;
-use ratel_secrets::{certificate, new_key};
+use database::Queue;
 use signal_hook::consts::SIGHUP;
 use signal_hook::iterator::Signals;
-use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::Mutex;
 
-const WORKERS: usize = 64;
-const TIMEOUT: Duration = Duration::from_secs(10);
-const LARGEST_REQUEST: usize = 128 << 10;
-const AFTER_A_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+const USUAL_FILE: &str = "keyserver.toml";
 
 #[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Options {
     /// The keys, and who gets them
-    #[arg(value_name = "FILE", default_value = "keyserver.toml")]
+    #[arg(value_name = "FILE", default_value = USUAL_FILE)]
     rules: PathBuf,
     /// Write that file, with the server's own key and certificate beside it, and exit
     #[arg(long)]
@@ -40,17 +35,53 @@ pub struct Options {
     /// In place of the file's `listen`. Port 0 takes a free one
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "new")]
     listen: Option<String>,
+    /// Log each verdict as a line of JSON on stdout
+    #[arg(long, conflicts_with = "new")]
+    json: bool,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Add an image and its keys to the server's file, and make the keys that are missing
+    Release(With<setup::Release>),
+    /// List the volumes whose roots the server keeps
+    Volumes(With<volumes::Listing>),
+    /// Record a directory that `ratel crypt` has made or changed
+    Register(With<volumes::Directory>),
+    /// Go back to a restored backup, and give up all that came after it
+    Accept(With<volumes::Directory>),
+    /// Drop a volume's root, so that its next run may start with any directory
+    Forget(With<volumes::Named>),
+}
+
+#[derive(Args)]
+struct With<T: Args> {
+    #[command(flatten)]
+    own: T,
+    /// The server's file
+    #[arg(long, value_name = "FILE", default_value = USUAL_FILE)]
+    file: PathBuf,
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    if options.new {
-        return create(&options.rules);
+    match &options.action {
+        None if options.new => setup::create(&options.rules),
+        None => serve(options),
+        Some(Action::Release(With { own, file })) => setup::release(file, own),
+        Some(Action::Volumes(With { own, file })) => volumes::list(file, own),
+        Some(Action::Register(With { own, file })) => volumes::register(file, own),
+        Some(Action::Accept(With { own, file })) => volumes::accept(file, own),
+        Some(Action::Forget(With { own, file })) => volumes::forget(file, own),
     }
-    let mut hangups = Signals::new([SIGHUP]).map_err(|error| {
-        Failure::new(format_args!("cannot catch SIGHUP: {error}"), "raise `ulimit -n`")
-    })?;
+}
+
+fn serve(options: &Options) -> Result<u8, Failure> {
+    let cannot_start =
+        |error| Failure::new(format_args!("cannot start the server: {error}"), "raise `ulimit -n`");
+    let mut hangups = Signals::new([SIGHUP]).map_err(cannot_start)?;
     let (current, address) = Current::start(&options.rules, options.listen.as_deref())?;
-    let current = Mutex::new(current);
     let address = &address.ok_or_else(|| {
         Failure::new(
             "the key server has no address to listen on",
@@ -58,103 +89,24 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         )
     })?;
     let bound = TcpListener::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
-    let (address, listener) = bound.map_err(|error| {
+    let (address, socket) = bound.map_err(|error| {
         Failure::new(
             format_args!("cannot listen on {address:?}: {error}"),
             "give HOST:PORT, with an address of this machine and a port that is free",
         )
     })?;
     say(format_args!("listening on {address}"));
-    let serve = || {
-        loop {
-            match listener.accept() {
-                Ok((stream, peer)) => say(format_args!("{peer}: {}", answer(&current, stream))),
-                Err(_) => thread::sleep(AFTER_A_FAILED_ACCEPT),
-            }
-        }
-    };
-    thread::scope(|scope| {
-        (0..WORKERS).for_each(|_| drop(scope.spawn(serve)));
-        // The kernel gives a signal to the first thread if it can, so the workers are left in peace.
-        loop {
-            if hangups.wait().count() > 0 {
-                current.lock().expect("a panic ends the process").reload(None);
-            }
-        }
-    })
-}
-
-/// By the rules that hold when the decision is ready, since a PCCS can take long.
-fn decide(current: &Mutex<Current>, request: &[u8]) -> Result<(Reply, String), String> {
-    let look = || {
-        let rules = current.lock().expect("a panic ends the process").rules();
-        rules.ok_or("the server cannot use its files; its log says why")
-    };
-    let mut rules = look()?;
+    let database = Queue::start(current.database.clone());
+    let server: &Server = Box::leak(Box::new(Server {
+        current: Mutex::new(current),
+        database,
+        logs_json: options.json,
+    }));
+    listener::start(server, socket).map_err(cannot_start)?;
+    // The kernel gives a signal to the first thread if it can, so the others are left in peace.
     loop {
-        let (grant, latest) = (rules.decide(request)?, look()?);
-        if Arc::ptr_eq(&rules, &latest) {
-            return Ok(grant);
-        }
-        rules = latest;
-    }
-}
-
-/// Gives a line for the log.
-fn answer(current: &Mutex<Current>, mut stream: TcpStream) -> String {
-    let request = match receive(&mut stream) {
-        Ok(request) => request,
-        Err(error) => return format!("no request: {error}"),
-    };
-    let (reply, line) = match decide(current, &request) {
-        Ok((reply, what)) => (reply, format!("released {what}")),
-        Err(why) => (Reply::Refused(why.clone()), format!("refused: {why}")),
-    };
-    match stream.write_all(&messages::encode(&reply)) {
-        Ok(()) => line,
-        Err(error) => format!("{line}, but could not answer: {error}"),
-    }
-}
-
-/// The limit is on the whole request, so that a slow peer cannot keep a worker.
-fn receive(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let (deadline, mut request, mut piece) = (Instant::now() + TIMEOUT, Vec::new(), [0; 4096]);
-    stream.set_write_timeout(Some(TIMEOUT))?;
-    while request.len() <= LARGEST_REQUEST {
-        let left =
-            deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
-        stream.set_read_timeout(Some(left))?;
-        match stream.read(&mut piece) {
-            Ok(0) => return Ok(request),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            count => request.extend(&piece[..count?]),
+        if hangups.wait().count() > 0 {
+            server.current().reload(None);
         }
     }
-    Err(io::Error::other("it is too long"))
-}
-
-fn create(path: &Path) -> Result<u8, Failure> {
-    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    let [key_name, certificate_name] = ["key", "certificate"].map(|it| format!("{stem}-{it}.pem"));
-    let rules = include_str!("template.toml").replace("PRIVATE_KEY", &quoted(&key_name));
-    let key = new_key(key_file::random);
-    let pem = key.to_pkcs8_pem(LineEnding::LF).expect("a valid key has an encoding");
-    let certificate_path = path.with_file_name(certificate_name);
-    let files = [
-        (path, whole_files::ORDINARY, rules.as_bytes()),
-        (&path.with_file_name(key_name), whole_files::SECRET, pem.as_bytes()),
-        (&certificate_path, whole_files::ORDINARY, &certificate::certificate_file(&key, None)),
-    ];
-    if let Some((path, ..)) = files.iter().find(|(path, ..)| path.symlink_metadata().is_ok()) {
-        return Err(cannot_write(path)(io::ErrorKind::AlreadyExists.into()));
-    }
-    for (path, mode, bytes) in files {
-        whole_files::create(path, mode, bytes).map_err(cannot_write(path))?;
-    }
-    print(&format!(
-        "Wrote {}. List the keys and the enclaves there, and add this to each manifest:\n\
-         key_server = {{ address = \"HOST:PORT\", certificate = {} }}",
-        path.display(),
-        quoted(&certificate_path.to_string_lossy())
-    ))
 }

@@ -1,6 +1,8 @@
 //! A key server's file, and its decision on a request.
 
+use super::database::Location;
 use super::sources::Sources;
+use super::verdict::{Enclave, Verdict};
 use crate::attestation::advisories::{self, STATUSES, Source, UP_TO_DATE};
 use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::expectation::Expectation;
@@ -13,13 +15,16 @@ use crate::keys::key_file;
 use crate::util::failure::{Failure, say};
 use crate::util::whole_files;
 use p256::pkcs8::DecodePrivateKey;
-use ratel_secrets::exchange::{Reply, Request};
-use ratel_secrets::{SecretKey, public_point};
+use ratel_secrets::SecretKey;
+use ratel_secrets::key_server::{Denial, VolumeName};
 use serde::Deserialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 use toml::Spanned;
+use zeroize::Zeroizing;
+
+pub const WHAT: &str = "a key server's file; `ratel keyserver --new` writes one";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -28,6 +33,7 @@ struct Schema {
     _version: u32,
     listen: Option<String>,
     private_key: Option<Spanned<PathBuf>>,
+    database: Option<Spanned<String>>,
     collateral: Vec<Spanned<PathBuf>>,
     pccs: Option<Spanned<String>>,
     pccs_insecure: bool,
@@ -43,6 +49,7 @@ struct Release {
     mrsigner: Option<Spanned<String>>,
     product_id: Option<u16>,
     min_version: u16,
+    replicas: Vec<KeyName>,
     allow_tcb: Vec<Spanned<String>>,
     allow_advisories: Vec<Spanned<String>>,
     allow_debug: bool,
@@ -51,21 +58,55 @@ struct Release {
 
 pub struct Rules {
     pub listen: Option<String>,
-    own_key: SecretKey,
+    pub own_key: SecretKey,
+    pub database: Location,
     /// They are read for each request, since they must be renewed every month.
     collateral: Vec<PathBuf>,
     pccs: Option<Pccs>,
-    keys: BTreeMap<String, whole_files::Secret>,
-    releases: Vec<(Vec<String>, Expectation)>,
+    pub keys: BTreeMap<String, whole_files::Secret>,
+    releases: Vec<Rule>,
+}
+
+/// `None` stands for a run that is no replica.
+type Replicas = BTreeSet<Option<String>>;
+
+struct Rule {
+    keys: Vec<String>,
+    replicas: Replicas,
+    expectation: Expectation,
+}
+
+pub struct Grant {
+    /// In the order of the request.
+    pub keys: Zeroizing<Vec<Vec<u8>>>,
+    pub enclave: Enclave,
+    /// For each key.
+    replicas: BTreeMap<String, Replicas>,
+}
+
+impl Grant {
+    /// All replicas have the same volume if it is read-only.
+    pub fn check(
+        &self,
+        VolumeName { key, replica, .. }: &VolumeName,
+        is_shared: bool,
+    ) -> Result<(), Denial> {
+        Err(Denial::Refused(match (self.replicas.get(key), replica) {
+            (None, _) => format!("the key {} has not been released to this run", quoted(key)),
+            (Some(_), None) if is_shared => return Ok(()),
+            (Some(allowed), _) if allowed.contains(replica) => return Ok(()),
+            (Some(_), None) => "the server's file has `replicas` for this image, so the run needs --replica with one of them".into(),
+            (Some(_), Some(name)) => format!("{} is not among the `replicas` of this image", quoted(name)),
+        }))
+    }
 }
 
 impl Rules {
     pub fn read(path: &Path, sources: &mut Sources) -> Result<Self, Failure> {
-        let what = "a key server's file; `ratel keyserver --new` writes one";
         let file = SettingsFile::from_bytes(
             path,
-            sources.read(path, what)?.to_vec(),
-            what,
+            sources.read(path, WHAT)?.to_vec(),
+            WHAT,
             "docs/reference/attestation.md",
         )?;
         let schema: Schema = file.parse()?;
@@ -89,16 +130,16 @@ impl Rules {
                 "`pccs` and `collateral` exclude each other",
                 "keep one",
             ));
-        } else if schema.release.is_empty() {
-            return Err(Failure::new(
-                format_args!("{} releases no key", path.display()),
-                "add a [[release]] table with `keys`, and `mrenclave` or `mrsigner`",
-            ));
         }
+        let database = match &schema.database {
+            Some(line) => Location::parse(line.get_ref(), file.folder())?,
+            None => Location::Usual(path.with_extension("sqlite")),
+        };
         let releases = schema.release.iter().map(|table| read_release(&file, table, &keys));
         Ok(Self {
             listen: schema.listen,
             own_key,
+            database,
             collateral: schema.collateral.iter().map(beside).collect(),
             pccs: schema.pccs.map(|url| Pccs::new(url.get_ref(), schema.pccs_insecure)),
             releases: releases.collect::<Result<_, _>>()?,
@@ -106,47 +147,74 @@ impl Rules {
         })
     }
 
-    /// With what was released, or else why not. The peer hears the latter too.
-    pub fn decide(&self, request: &[u8]) -> Result<(Reply, String), String> {
-        let request = Request::parse(request).ok_or("this is no request that the server knows")?;
-        if request.server_key != public_point(&self.own_key) {
-            return Err("the manifest pins the certificate of another server".into());
-        }
-        let quote =
-            Quote::parse(&request.quote).map_err(|why| format!("there is no quote: {why}"))?;
-        let platform = self.check_genuine(&quote)?;
-        if quote.enclave.report_data != request.report_data() {
-            return Err("the quote was not made for this request".into());
-        }
-        let mut keys = Vec::new();
-        for name in &request.names {
-            let releases = self.releases.iter().filter(|(names, _)| names.contains(name));
-            let objections = releases
-                .map(|(_, expectation)| expectation.compare(&quote, &platform, Source::KeyServer));
-            let name_shown = quoted(&name[..name.floor_char_boundary(100)]);
-            match objections.min_by_key(Vec::len).as_deref() {
-                Some([]) => keys.push(&self.keys[name][..]),
-                Some(reasons) => {
-                    // The other remedies are worded for the options of `ratel verify`.
-                    let reasons = Vec::from_iter(reasons.iter().map(|it| match it.code {
-                        "tcb-status" | "advisories" => {
-                            format!("{} ({} in the server's file)", it.message, it.help)
-                        }
-                        _ => it.message.clone(),
-                    }));
-                    return Err(format!("the key {name_shown}: {}", reasons.join("; ")));
-                }
-                None => return Err(format!("the key {name_shown} is released to nobody")),
-            }
-        }
-        let reply = request.grant(&self.own_key, &keys, key_file::random());
-        let (enclave, names) = (&quote.enclave, &request.names);
-        let (mrenclave, version) = (hex::encode(enclave.mr_enclave), enclave.isv_svn);
-        let what = format!("{names:?} to MRENCLAVE {mrenclave}, version {version}");
-        Ok((reply.ok_or("the request's own key is malformed")?, what))
+    pub fn read_to_serve(path: &Path, sources: &mut Sources) -> Result<Self, Failure> {
+        Some(Self::read(path, sources)?).filter(|it| !it.releases.is_empty()).ok_or_else(|| {
+            Failure::new(
+                format_args!("{} releases no key", path.display()),
+                "run `ratel keyserver release IMAGE`, or add a [[release]] table with `keys`, and `mrenclave` or `mrsigner`",
+            )
+        })
     }
 
-    fn check_genuine(&self, quote: &Quote) -> Result<PlatformState, String> {
+    /// The quote must vouch for `data`. The peer hears the cause of a denial.
+    pub fn decide(
+        &self,
+        quote: &[u8],
+        data: [u8; 64],
+        names: &[String],
+        verdict: &mut Verdict,
+    ) -> Result<Grant, Denial> {
+        let quote = Quote::parse(quote)
+            .map_err(|why| Denial::Refused(format!("there is no quote: {why}")))?;
+        let platform = self.check_genuine(&quote)?;
+        if quote.enclave.report_data != data {
+            return Err(Denial::Refused("the quote was not made for this request".into()));
+        }
+        let mut grant = Grant {
+            keys: Default::default(),
+            enclave: Enclave::of(&quote),
+            replicas: BTreeMap::new(),
+        };
+        (verdict.enclave, verdict.keys) = (Some(grant.enclave.clone()), names.into());
+        for name in names {
+            let replicas = self.judge(name, &quote, &platform).map_err(Denial::Refused)?;
+            grant.keys.push(self.keys[name].to_vec());
+            grant.replicas.insert(name.clone(), replicas);
+        }
+        Ok(grant)
+    }
+
+    fn judge(
+        &self,
+        key: &String,
+        quote: &Quote,
+        platform: &PlatformState,
+    ) -> Result<Replicas, String> {
+        let rules = self.releases.iter().filter(|rule| rule.keys.contains(key));
+        let judged = Vec::from_iter(
+            rules.map(|rule| (rule, rule.expectation.compare(quote, platform, Source::KeyServer))),
+        );
+        let shown = quoted(&key[..key.floor_char_boundary(100)]);
+        match judged.iter().map(|(_, objections)| &objections[..]).min_by_key(|it| it.len()) {
+            Some([]) => {
+                let met = judged.iter().filter(|(_, objections)| objections.is_empty());
+                Ok(met.flat_map(|(rule, _)| rule.replicas.clone()).collect())
+            }
+            Some(reasons) => {
+                // The other remedies are worded for the options of `ratel verify`.
+                let reasons = Vec::from_iter(reasons.iter().map(|it| match it.code {
+                    "tcb-status" | "advisories" => {
+                        format!("{} ({} in the server's file)", it.message, it.help)
+                    }
+                    _ => it.message.clone(),
+                }));
+                Err(format!("the key {shown}: {}", reasons.join("; ")))
+            }
+            None => Err(format!("the key {shown} is released to nobody")),
+        }
+    }
+
+    fn check_genuine(&self, quote: &Quote) -> Result<PlatformState, Denial> {
         let all: Result<Vec<Collateral>, Failure> = match &self.pccs {
             Some(pccs) => pccs.collateral_for(quote).map(|fetched| vec![fetched]),
             None if self.collateral.is_empty() && quote.is_simulated() => {
@@ -156,15 +224,16 @@ impl Rules {
         };
         let all = all.map_err(|failure| {
             say(failure.message);
-            "the server cannot get collateral; its log says why"
+            Denial::Unavailable("the server cannot get collateral; its log says why".into())
         })?;
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let verdicts = all.iter().map(|collateral| genuine::check(quote, collateral, now));
         // Of files for several platforms, the one for this platform counts.
         let best =
             verdicts.min_by_key(|it| it.as_ref().err().map(|it| it.code == "wrong-collateral"));
-        let verdict = best.ok_or("the server has neither `collateral` nor `pccs`")?;
-        verdict.map_err(|reason| reason.message)
+        let verdict =
+            best.ok_or(Denial::Refused("the server has neither `collateral` nor `pccs`".into()))?;
+        verdict.map_err(|reason| Denial::Refused(reason.message))
     }
 }
 
@@ -180,7 +249,7 @@ fn read_release(
     file: &SettingsFile,
     table: &Spanned<Release>,
     keys: &BTreeMap<String, whole_files::Secret>,
-) -> Result<(Vec<String>, Expectation), Failure> {
+) -> Result<Rule, Failure> {
     let release = table.get_ref();
     let hash = |line: &Option<Spanned<String>>| {
         let parse = |line: &Spanned<String>| {
@@ -230,5 +299,11 @@ fn read_release(
         ));
     }
     let known = Vec::from_iter(keys.keys().map(String::as_str));
-    Ok((among(&release.keys, &known, "[keys] has no such key", str::eq)?, expectation))
+    let named = release.replicas.iter().map(|name| Some(name.0.clone()));
+    let replicas = named.chain(release.replicas.is_empty().then_some(None)).collect();
+    Ok(Rule {
+        keys: among(&release.keys, &known, "[keys] has no such key", str::eq)?,
+        replicas,
+        expectation,
+    })
 }

@@ -29,10 +29,14 @@ pub fn default_size(platform: &Platform) -> u64 {
 }
 
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
-    if options.base.is_some() || options.key_server.is_some() || options.only_check_keys {
+    if options.base.is_some()
+        || !options.key_server.is_empty()
+        || options.replica.is_some()
+        || options.only_check_keys
+    {
         return Err(Failure::new(
             format_args!(
-                "--base and --key-server are for an image, and {:?} is none",
+                "--base, --replica and --key-server are for an image, and {:?} is none",
                 options.arguments[0]
             ),
             "leave them out, or name a file that `ratel sign` wrote",

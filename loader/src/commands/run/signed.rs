@@ -57,6 +57,14 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         ));
     }
     check_options(&options, is_debug)?;
+    let names_a_volume =
+        || enclave.manifest().is_some_and(|it| it.volumes.iter().any(|it| it.name.is_some()));
+    if options.replica.is_some() && !names_a_volume() {
+        return Err(Failure::new(
+            "--replica is for an image whose key server keeps the root of a volume",
+            "leave it out, or give an encrypted directory a `volume` in the manifest",
+        ));
+    }
     if options.confine {
         confinement::check_segments(&enclave)?;
         signing::check_confinable(&sigstruct)?;
@@ -92,7 +100,13 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
             base_directory: base,
             private_folders: hints.private_folders,
             format_1_directories,
-            key_server: options.key_server.clone().or(hints.key_server),
+            key_servers: match options.key_server.is_empty() {
+                true => {
+                    hints.key_server.iter().flat_map(|it| it.split(',')).map(Into::into).collect()
+                }
+                false => options.key_server.clone(),
+            },
+            replica: options.replica.clone(),
         },
         policy_options,
         ..super::launch(&options)?

@@ -1,11 +1,41 @@
 //! What the host can still read or change, under a manifest.
 
-use super::schema::{Entries, Schema};
+use super::schema::{Entries, Entry, Schema};
 use crate::config::enclave_options::SharedMemory;
 use crate::config::settings_file::quoted;
+use humantime::format_duration;
+use ratel_abi::manifest::VolumeRules;
+use serde_json::{Value, json};
 
 pub const PUBLIC_MEMORY: &str = "all that the program keeps in shared mappings, System V segments \
     and memfd files";
+
+fn encrypted(schema: &Schema) -> impl Iterator<Item = &Entry> {
+    schema.encrypted.iter().map(|line| &line.get_ref().0)
+}
+
+/// For each encrypted directory, whether the host can roll it back: for people, and in JSON.
+pub fn rollback(schema: &Schema) -> Vec<(String, Value)> {
+    let describe = |Entry { path, key, volume, rollback_window, .. }: &Entry| {
+        let volume =
+            key.as_ref().zip(volume.as_ref()).map(|(key, name)| format!("{}/{}", key.0, name.0));
+        let window = rollback_window.as_ref().map(|it| it.0.0);
+        let (word, text) = match (&volume, window) {
+            (None, _) => ("possible", "can be rolled back".into()),
+            (Some(name), None) => {
+                ("stopped", format!("cannot be rolled back: it is the volume {name}"))
+            }
+            (Some(name), Some(time)) => (
+                "window",
+                format!("can be rolled back by {}: it is the volume {name}", format_duration(time)),
+            ),
+        };
+        let window = window.map(|it| it.as_secs_f64());
+        let fields = json!({ "path": &path[..], "volume": volume, "rollback": word, "window_seconds": window });
+        (format!("{} {text}", quoted(path)), fields)
+    };
+    encrypted(schema).map(describe).collect()
+}
 
 pub fn list(schema: &Schema) -> Vec<String> {
     let paths = |lines: &Entries| {
@@ -19,6 +49,16 @@ pub fn list(schema: &Schema) -> Vec<String> {
     };
     let is_public =
         schema.shared_memory.as_ref().is_some_and(|mode| mode.0 == SharedMemory::Public);
+    let unnamed = Vec::from_iter(
+        encrypted(schema).filter(|it| it.volume.is_none()).map(|it| quoted(&it.path)),
+    );
+    let windows = Vec::from_iter(encrypted(schema).filter_map(|it| {
+        Some(format!(
+            "{} of the last {}",
+            quoted(&it.path),
+            format_duration(it.rollback_window.as_ref()?.0.0)
+        ))
+    }));
     let all = [
         (
             schema.debug,
@@ -54,10 +94,18 @@ pub fn list(schema: &Schema) -> Vec<String> {
         (is_on(&schema.hosts), "choose the addresses in /etc/hosts".into()),
         (schema.hostname, "choose the host name".into()),
         (
-            !schema.encrypted.is_empty(),
+            !unnamed.is_empty(),
             format!(
                 "put back an older copy of the whole of {} between runs, or an empty one",
-                paths(&schema.encrypted)
+                unnamed.join(", ")
+            ),
+        ),
+        (
+            !windows.is_empty(),
+            format!(
+                "undo synced changes to {}, by its own clock, and at most {} commits",
+                windows.join(", "),
+                VolumeRules::LONGEST_WINDOW
             ),
         ),
         (

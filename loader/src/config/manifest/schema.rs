@@ -12,6 +12,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 use std::ops::Deref;
 use std::str::FromStr;
+use std::time::Duration;
 use toml::Spanned;
 
 const LONGEST_KEY_NAME: usize = 64;
@@ -131,9 +132,11 @@ pub struct Entry {
     pub key: Option<KeyName>,
     pub previous_key: Option<KeyName>,
     pub read_only: Option<bool>,
+    pub volume: Option<KeyName>,
+    pub rollback_window: Option<Parsed<Window>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Table {
     path: Option<Text>,
@@ -142,24 +145,23 @@ struct Table {
     key: Option<KeyName>,
     previous_key: Option<KeyName>,
     read_only: Option<bool>,
+    volume: Option<KeyName>,
+    rollback_window: Option<Parsed<Window>>,
 }
 
 impl TryFrom<Table> for Entry {
     type Error = &'static str;
 
-    fn try_from(
-        Table { path, pattern, host, key, previous_key, read_only }: Table,
-    ) -> Result<Self, Self::Error> {
-        match (path, pattern) {
-            (Some(path), None) => {
-                Ok(Self { path, pattern: None, host, key, previous_key, read_only })
-            }
-            (None, Some(_)) if host.is_some() => Err("a pattern cannot have a `host`"),
-            (None, Some(path)) => {
-                Ok(Self { pattern: Some(path.parse()?), path, host, key, previous_key, read_only })
-            }
-            _ => Err("an entry has either a `path` or a `pattern`"),
-        }
+    fn try_from(table: Table) -> Result<Self, Self::Error> {
+        let Table { path, pattern, host, key, previous_key, read_only, volume, rollback_window } =
+            table;
+        let (pattern, path) = match (path, pattern) {
+            (Some(path), None) => (None, path),
+            (None, Some(_)) if host.is_some() => return Err("a pattern cannot have a `host`"),
+            (None, Some(text)) => (Some(text.parse()?), text),
+            _ => return Err("an entry has either a `path` or a `pattern`"),
+        };
+        Ok(Self { path, pattern, host, key, previous_key, read_only, volume, rollback_window })
     }
 }
 
@@ -167,8 +169,22 @@ impl FromStr for Entry {
     type Err = &'static str;
 
     fn from_str(path: &str) -> Result<Self, Self::Err> {
-        let (pattern, host, key, previous_key, read_only) = Default::default();
-        Ok(Self { path: path.to_owned().try_into()?, pattern, host, key, previous_key, read_only })
+        Table { path: Some(path.to_owned().try_into()?), ..Table::default() }.try_into()
+    }
+}
+
+pub struct Window(pub Duration);
+
+impl FromStr for Window {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let allowed = Duration::from_millis(1)..=Duration::from_secs(24 * 3600);
+        let time =
+            humantime::parse_duration(&text.to_lowercase()).ok().filter(|it| allowed.contains(it));
+        time.map(Self).ok_or(
+            "a window is a time from \"1ms\" to \"24h\", such as \"5s\"; for none, leave it out",
+        )
     }
 }
 
@@ -229,15 +245,50 @@ impl Switch {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyServer {
-    pub address: Spanned<String>,
+    pub address: Spanned<Addresses>,
     pub certificate: Spanned<Text>,
     #[serde(default)]
     pub keys: Vec<KeyName>,
 }
 
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected \"HOST:PORT\", or a list of such addresses")]
+pub enum Addresses {
+    One(String),
+    Several(Vec<String>),
+}
+
+impl Addresses {
+    pub fn all(&self) -> &[String] {
+        match self {
+            Self::One(address) => std::slice::from_ref(address),
+            Self::Several(all) => all,
+        }
+    }
+
+    pub fn check(text: &str) -> Result<String, &'static str> {
+        let is_host = |host: &str| !host.is_empty() && !host.contains([',', '/', ' ']);
+        let parts = text
+            .rsplit_once(':')
+            .filter(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+        parts.map(|_| text.into()).ok_or("this is no address with a port")
+    }
+}
+
+/// That of a key, a volume or a replica.
 #[derive(Clone, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(try_from = "String")]
 pub struct KeyName(pub String);
+
+impl KeyName {
+    pub fn check(text: &str) -> Result<String, String> {
+        Self::try_from(text.to_owned()).map(|Self(name)| name)
+    }
+
+    pub fn is_sealing(name: &str) -> bool {
+        ["mrsigner", "mrenclave"].iter().any(|it| it.eq_ignore_ascii_case(name))
+    }
+}
 
 impl TryFrom<String> for KeyName {
     type Error = String;
@@ -248,7 +299,7 @@ impl TryFrom<String> for KeyName {
         match starts_well && is_plain && name.len() <= LONGEST_KEY_NAME {
             true => Ok(Self(name)),
             false => Err(format!(
-                "a key's name starts with a letter or a digit, goes on with those, `-`, `_` or \
+                "such a name starts with a letter or a digit, goes on with those, `-`, `_` or \
                  `.`, and has at most {LONGEST_KEY_NAME} characters"
             )),
         }

@@ -295,6 +295,8 @@ impl<'a> Files<'a> {
             ("key", entry.key.is_some()),
             ("previous_key", entry.previous_key.is_some()),
             ("read_only", entry.read_only.is_some()),
+            ("volume", entry.volume.is_some()),
+            ("rollback_window", entry.rollback_window.is_some()),
         ];
         if let Some((name, _)) = given.iter().find(|(_, is_given)| *is_given && !is_encrypted) {
             Err(file.error_at(

@@ -14,6 +14,7 @@ mod tests;
 
 use crate::attestation::evidence;
 use crate::config::enclave_options::{EnclaveOptions, SharedMemory};
+use crate::config::manifest::schema::Addresses;
 use crate::config::manifest::schema::Schema;
 use crate::config::policy_file;
 use crate::config::profiler_flags::ProfilerFlags;
@@ -180,7 +181,7 @@ impl Source {
             base_directory: Vec::new(),
             encrypted_directories: files.encrypted.into_iter().map(|(_, host)| host).collect(),
             private_folders: files.private_folders,
-            key_server: schema.key_server.as_ref().map(|it| it.address.get_ref().clone()),
+            key_server: schema.key_server.as_ref().map(|it| it.address.get_ref().all().join(",")),
             log_directory: profiler.log_directory().map(|path| path.to_string_lossy().into()),
             translator_flags,
             entries: self.entries(),
@@ -278,9 +279,9 @@ impl Source {
 
     fn key_server(&self, files: &Files) -> Result<Option<KeyServer>, Failure> {
         let Some(server) = &self.schema.key_server else { return Ok(None) };
-        let port = server.address.get_ref().rsplit_once(':').map(|(_, port)| port.parse::<u16>());
-        if !matches!(port, Some(Ok(_))) {
-            let help = "write it as \"HOST:PORT\"";
+        let addresses = server.address.get_ref().all();
+        if addresses.is_empty() || addresses.iter().any(|it| Addresses::check(it).is_err()) {
+            let help = "write it as \"HOST:PORT\", or as a list of such addresses";
             return Err(self.file.error_at(
                 &server.address,
                 "this is no address with a port",

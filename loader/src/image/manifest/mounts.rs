@@ -76,8 +76,7 @@ impl<'a> Files<'a> {
         let plain = schema.plain.iter().map(|line| (line, false));
         for (line, is_encrypted) in plain.chain(schema.encrypted.iter().map(|line| (line, true))) {
             self.check_entry(line, is_encrypted)?;
-            let StringOrTable(Entry { path, pattern, host, key, previous_key, read_only }) =
-                line.get_ref();
+            let StringOrTable(Entry { path, pattern, host, key, .. }) = line.get_ref();
             if let Some(pattern) = pattern {
                 let inside = self.resolve(&pattern.directory);
                 let host = self.on_host(&inside, Path::new(".").join(&pattern.directory));
@@ -101,10 +100,8 @@ impl<'a> Files<'a> {
                     return Err(file.error_at(line, what, "give each its own `host`"));
                 }
                 true => {
-                    let previous_key =
-                        previous_key.as_ref().map(|name| self.key(line, Some(name))).transpose()?;
-                    self.volumes
-                        .push(VolumeRules { is_read_only: *read_only == Some(true), previous_key });
+                    let rules = self.volume_rules(line)?;
+                    self.volumes.push(rules);
                     self.encrypted.push((bytes(&inside).into(), host.to_string()));
                     Mount::Encrypted(self.key(line, key.as_ref())?)
                 }
@@ -194,6 +191,44 @@ impl<'a> Files<'a> {
             });
         }
         Ok(())
+    }
+
+    fn volume_rules(
+        &mut self,
+        line: &Spanned<StringOrTable<Entry>>,
+    ) -> Result<VolumeRules, Failure> {
+        let StringOrTable(Entry { key, previous_key, read_only, volume, rollback_window, .. }) =
+            line.get_ref();
+        let Source { file, schema } = self.source;
+        let mut earlier = schema.encrypted[..self.volumes.len()].iter().map(|it| &it.get_ref().0);
+        let (what, help) = match volume {
+            None if rollback_window.is_some() => (
+                "only a directory with a `volume` has a `rollback_window`",
+                "give it a name there, or take this out",
+            ),
+            Some(_) if key.as_ref().is_none_or(|it| KeyName::is_sealing(&it.0)) => (
+                "only a key server can keep the root of a `volume`, and this has a sealing key",
+                "give the directory a `key` from a key server",
+            ),
+            Some(_) if earlier.any(|it| (&it.key, &it.volume) == (key, volume)) => (
+                "another encrypted directory has the same `key` and `volume`",
+                "give each its own name",
+            ),
+            _ => {
+                return Ok(VolumeRules {
+                    is_read_only: *read_only == Some(true),
+                    previous_key: previous_key
+                        .as_ref()
+                        .map(|name| self.key(line, Some(name)))
+                        .transpose()?,
+                    name: volume.as_ref().map(|name| name.0.clone()),
+                    rollback_window: rollback_window
+                        .as_ref()
+                        .map_or(0, |it| it.0.0.as_millis() as u64),
+                });
+            }
+        };
+        Err(file.error_at(line, what, help))
     }
 
     fn key<T>(&mut self, line: &Spanned<T>, name: Option<&KeyName>) -> Result<Key, Failure> {

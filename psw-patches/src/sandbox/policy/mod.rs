@@ -218,7 +218,7 @@ fn needs(
     log_directory: Option<&Path>,
     own_directories: &[&Path],
 ) -> Needs {
-    let connects = image_settings.key_server.is_some();
+    let connects = !image_settings.key_servers.is_empty();
     // A private directory is removed at the end.
     let removable = own_directories
         .iter()

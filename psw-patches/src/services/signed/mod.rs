@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod denials;
+pub mod key_server;
 mod private;
 mod run;
 
@@ -10,15 +11,9 @@ pub use run::Run;
 
 use super::Context;
 use crate::os::{errno, mapped};
-use ratel_abi::ocall::{CgroupLimits, Denied, FetchKeys, ReadCatalog, area, denial};
-
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream, ToSocketAddrs};
-
+use ratel_abi::ocall::{CgroupLimits, Denied, ReadCatalog, denial};
+use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
-
-const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What an image leaves to the host.
 #[derive(Clone, Default)]
@@ -32,8 +27,9 @@ pub struct ImageSettings {
     pub private_folders: u32,
     /// The run keeps a shared lock on each, so that no other migrates it meanwhile.
     pub format_1_directories: Vec<PathBuf>,
-    /// `HOST:PORT`
-    pub key_server: Option<String>,
+    /// Each is `HOST:PORT`.
+    pub key_servers: Vec<String>,
+    pub replica: Option<String>,
 }
 
 pub fn read_catalog(cx: &mut Context, ReadCatalog { offset, size }: ReadCatalog) -> io::Result<()> {
@@ -55,35 +51,4 @@ pub fn explain_denial(cx: &mut Context, request: Denied) -> io::Result<u64> {
     let path = cx.buffer.read_service(path_length)?;
     let relative = path.get(home_length.saturating_add(1)..).filter(|_| home_length != 0);
     Ok(denials::explain(cx.host, &path, relative, denial).into())
-}
-
-pub fn fetch_keys(cx: &mut Context, FetchKeys { length }: FetchKeys) -> io::Result<u64> {
-    let Context { host, buffer, .. } = cx;
-    let Some(address) = &host.image_settings.key_server else { return errno(libc::EINVAL) };
-    let request = buffer.read_service(length)?;
-    let reply = host.hidden.with_limit_raised(|| exchange(address, &request)).or_else(|error| {
-        host.hidden.say(&format!(
-            "cannot ask the key server at {}: {error}\n\
-             help: start `ratel keyserver` there, or give another address with --key-server",
-            address.escape_debug()
-        ));
-        errno(libc::EIO)
-    })?;
-    buffer.leave(&reply);
-    Ok(reply.len() as u64)
-}
-
-fn exchange(address: &str, request: &[u8]) -> io::Result<Vec<u8>> {
-    let mut stream = errno(libc::EADDRNOTAVAIL);
-    for candidate in address.to_socket_addrs()? {
-        stream = stream.or_else(|_| TcpStream::connect_timeout(&candidate, TIMEOUT));
-    }
-    let (mut stream, mut reply) = (stream?, Vec::new());
-    stream.set_read_timeout(Some(TIMEOUT))?;
-    stream.write_all(request)?;
-    stream.shutdown(Shutdown::Write)?;
-    match stream.take(area::SERVICE_SIZE).read_to_end(&mut reply)? {
-        0 => Err(io::Error::other("it gave no answer")),
-        _ => Ok(reply),
-    }
 }

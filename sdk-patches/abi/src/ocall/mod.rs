@@ -228,6 +228,18 @@ pub mod stream {
     pub const SEND_LAST: u64 = 8;
 }
 
+/// The argument of [`Op::KeyServerEvent`].
+pub mod key_server {
+    /// The first four say that the server has failed, and how long the enclave would try. The host
+    /// turns to the next address, and gives an error when it is time to give up.
+    pub const TRY_LATER: u64 = 0;
+    pub const TRY_EACH: u64 = 1;
+    pub const TRY_BRIEFLY: u64 = 2;
+    pub const TRY_FOR_EVER: u64 = 3;
+    pub const IS_BACK: u64 = 4;
+    pub const HANG_UP: u64 = 5;
+}
+
 /// The clock of [`Op::Sleep`].
 pub mod timeout {
     pub const NONE: u64 = 0;

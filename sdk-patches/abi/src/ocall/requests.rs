@@ -132,7 +132,7 @@ ocalls! {
     /// Tells the user of one of [`super::denial`]. `home_length` bytes of the path are the first
     /// working directory. Gives 1 if there is such a file, or one would have been made.
     47 Denied { path_length: usize, home_length: usize, denial: u64 };
-    /// Sends a request to the image's key server. Leaves the reply, and gives its length.
+    /// Sends a request in version 1 of the exchange to the image's key server. Leaves the reply, and gives its length.
     48 FetchKeys { length: usize },
         where |_, length| length <= area::SERVICE_SIZE => "the length of the key server's reply";
     /// Leaves three words about the process's cgroups: the microseconds of CPU time that it may use
@@ -229,6 +229,15 @@ ocalls! {
     90 Note { note: u64, argument: u64 };
     /// With no path, the offset is an address.
     91 DescribeFrame { path_length: usize, offset: u64 } -> Frame;
+
+    /// Sends bytes to the key server, over a new connection if it `connects`. Leaves the body of the
+    /// next frame, and gives its length. Unless it `waits`, that is 0 if none has come.
+    92 AskKeyServer { length: usize, connects: bool, waits: bool },
+        where |_, length| length <= u16::MAX.into() => "the length of the key server's reply";
+    /// One of [`super::key_server`]. The bytes say what was wrong with the server's reply, if any came.
+    93 KeyServerEvent { event: u64, length: usize };
+    /// Leaves the name of the replica that this run is to be, and gives its length.
+    94 Replica {}, where |_, length| length <= 4096 => "the length of a replica's name";
 
     /// As [`Fork`], for a process that the program cannot wait for and that keeps only the `count`
     /// hidden descriptors listed, as `i32`s. This process is connected to it as `member`.

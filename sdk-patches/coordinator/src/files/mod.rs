@@ -61,6 +61,9 @@ pub trait Storage: Send {
     /// Leaves this many pages in the FIFO that stands for a message queue. `None` removes it.
     fn show_level(&self, queue: Id, pages: Option<u64>);
 
+    /// Comes before and after the volumes are closed.
+    fn set_closing(&self, is_closing: bool);
+
     /// For changes that are lost as the run ends.
     fn warn(&self, volume: u16, errno: Errno);
 
@@ -187,6 +190,7 @@ impl Coordinator {
 
     /// As the run ends.
     pub fn close_volumes(&mut self) {
+        self.files.storage.iter().for_each(|storage| storage.set_closing(true));
         for number in Vec::from_iter(self.files.volumes.range(..FIRST_PRIVATE).map(|it| *it.0)) {
             let cached = self.cached_inodes(id_of(number, 0)..id_of(number + 1, 0));
             let outcome = cached
@@ -197,6 +201,7 @@ impl Coordinator {
                 self.files.storage().warn(number, errno);
             }
         }
+        self.files.storage.iter().for_each(|storage| storage.set_closing(false));
     }
 
     /// For any object that nothing refers to any more.

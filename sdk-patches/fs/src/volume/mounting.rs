@@ -8,6 +8,7 @@ use ratel_abi::manifest::VolumeRules;
 use ratel_catalog::walk::ResolvedPath;
 use ratel_catalog::{Catalog, Key, Kind, Mount};
 use ratel_coordinator::files::Storage;
+use ratel_platform::key_server::Roots;
 use ratel_platform::link::{HostStorage, SharedStorage};
 use ratel_platform::{HostFd, Stat, shown, syscall};
 use ratel_syscalls::Errno;
@@ -166,17 +167,61 @@ fn explain(error: Error, key: Option<&Key>) -> (alloc::string::String, &'static 
         (Error::HalfMigrated, _) => {
             ("is still being moved to its new format", "first run an image that can write to it")
         }
-        (Error::Damaged | Error::NotEncrypted, _) => {
+        (Error::Damaged | Error::NotEncrypted | Error::Stale(_), _) => {
             ("was changed or damaged", "restore it from a backup")
         }
     };
     (cause.into(), help)
 }
 
+fn key_of(top: &ResolvedPath) -> &Key {
+    let Some(Mount::Encrypted(key)) = top.mount() else {
+        unreachable!("the signer has mounted it")
+    };
+    key
+}
+
+fn refuse_stale(cx: &Caller, top: &ResolvedPath, stale: Stale, volume: &str) -> ! {
+    let accept = format!(
+        "put the latest copy back; to go on from this one, the key's owner runs `ratel keyserver accept {volume} DIRECTORY`"
+    );
+    let (cause, help) = match stale {
+        Stale::Missing => (
+            format!(
+                "is empty or in format 1, but the key server has a root for the volume {volume}"
+            ),
+            format!(
+                "put the latest copy back; to start afresh, the key's owner runs `ratel keyserver forget {volume}`"
+            ),
+        ),
+        Stale::Behind(count) => {
+            let unit = if count == 1 { "commit" } else { "commits" };
+            (
+                format!("is {count} {unit} behind the key server's root for the volume {volume}"),
+                accept,
+            )
+        }
+        Stale::Diverged => {
+            (format!("does not descend from the key server's root for the volume {volume}"), accept)
+        }
+        Stale::Unknown => (
+            format!(
+                "has had its root on a key server, but this one does not know the volume {volume}"
+            ),
+            format!(
+                "check --replica and the server's database; if those are right, the key's owner runs `ratel keyserver register {volume} DIRECTORY`"
+            ),
+        ),
+    };
+    cx.host.end_run(format_args!(
+        "the encrypted directory {} {cause}\nhelp: {help}",
+        shown(top.name())
+    ))
+}
+
 fn refuse(cx: &Caller, top: &ResolvedPath, Refusal { error, path }: Refusal) -> ! {
-    let key = if let Some(Mount::Encrypted(key)) = top.mount() { Some(key) } else { None };
     let ((cause, help), what) =
-        (explain(error, key), if path.is_empty() { "directory" } else { "file" });
+        (explain(error, Some(key_of(top))), if path.is_empty() { "directory" } else { "file" });
     let name =
         shown(&if path.is_empty() { top.name().into() } else { [&top.path[..], &path].concat() });
     cx.host.end_run(format_args!("the encrypted {what} {name} {cause}\nhelp: {help}"))
@@ -213,25 +258,29 @@ fn open(
     only_checks: bool,
 ) -> Result<Option<Volume>, Refusal> {
     let OnHost { cx, top, .. } = *directory;
-    let Some(Mount::Encrypted(key)) = top.mount() else {
-        unreachable!("the signer has mounted it")
-    };
     let keys = Vec::from_iter(
-        [key].into_iter().chain(&rules.previous_key).map(|key| ManifestKey(cx, key)),
+        [key_of(top)].into_iter().chain(&rules.previous_key).map(|key| ManifestKey(cx, key)),
     );
     let others =
         cx.run().manifest().encrypted_directories.iter().filter(|other| **other != top.path);
     let options = &Options {
         keys: &Vec::from_iter(keys.iter().map(|it| it as &dyn Keys)),
         directory,
-        usage: if rules.is_read_only { Usage::Read } else { Usage::Write },
+        usage: match () {
+            _ if only_checks => Usage::Look,
+            _ if rules.is_read_only => Usage::Read,
+            _ => Usage::Write,
+        },
         memory,
         top: like.clone(),
         now: cx.task.now(),
         other_homes: others.map(|other| tag_of(other)).collect(),
     };
     if only_checks {
-        return check_keys(&mut *disk, options).map(|()| None);
+        check_keys(&mut *disk, options)?;
+        let looks = cx.run().settings.only_checks_keys && rules.name.is_some();
+        let refusal = looks.then(|| Volume::open(disk, options).err()).flatten();
+        return refusal.filter(|it| matches!(it.error, Error::Stale(_))).map_or(Ok(None), Err);
     }
     let mut volume = Volume::open(disk, options)?;
     make_passages(cx, &mut volume, top, &Inode { mode: S_IFDIR | 0o755, ..like.clone() })?;
@@ -258,10 +307,15 @@ pub fn mount_all(cx: &Caller, ignored_signals: u64) {
         };
         true
     });
+    let mut roots = run.key_server.lock(cx.host).take().map(|it| Roots::new(cx.host, it));
+    for (number, (top, rules)) in (0..).zip(&tops) {
+        roots.iter_mut().for_each(|roots| roots.add(cx.host, number, key_of(top), rules));
+    }
     let storage = SharedStorage(Arc::new(HostStorage::new(
         cx.host,
         &run.settings.private_directory,
         directories,
+        roots,
         ignored_signals,
     )));
     let mut volumes = Vec::new();
@@ -276,8 +330,16 @@ pub fn mount_all(cx: &Caller, ignored_signals: u64) {
             let (host_directory, disk) = (&OnHost { cx, top, all: &on_host }, storage.disk(number));
             let outcome =
                 open(host_directory, disk, (rules, like), storage.0.memory(), only_checks);
-            volumes.extend(outcome.unwrap_or_else(|refusal| refuse(cx, top, refusal)));
+            let name = storage.0.with_roots(|roots| roots.name(number).cloned()).flatten();
+            match (outcome, name) {
+                (Ok(volume), _) => volumes.extend(volume),
+                (Err(Refusal { error: Error::Stale(stale), .. }), Some(name)) => {
+                    refuse_stale(cx, top, stale, &shown(format!("{name}").as_bytes()))
+                }
+                (Err(refusal), _) => refuse(cx, top, refusal),
+            }
         }
     }
+    storage.0.with_roots(|roots| roots.finish_start(cx.host));
     run.link.mount(storage, volumes);
 }

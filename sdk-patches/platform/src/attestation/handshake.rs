@@ -9,11 +9,11 @@
 //! first:  a report over the hash
 //! ```
 
-use super::{Key, Report, noise};
+use super::{Key, Report};
 use crate::Host;
 use core::fmt;
 use ratel_abi::ocall::REPORT_SIZE;
-use snow::HandshakeState;
+use ratel_secrets::noise::{self, HandshakeState};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use zeroize::Zeroizing;
 
@@ -78,7 +78,10 @@ fn statement(noise: &HandshakeState, is_firsts: bool) -> Statement {
 }
 
 fn start(host: &'static Host, is_first: bool) -> HandshakeState {
-    let builder = noise::builder(host).prologue(&LABEL).expect("it has no other");
+    let random = move |into: &mut [u8]| host.fill_with_random(into);
+    let builder = noise::builder("Noise_NN_25519_AESGCM_SHA256", random)
+        .prologue(&LABEL)
+        .expect("it has no other");
     let built = if is_first { builder.build_initiator() } else { builder.build_responder() };
     built.expect("it has all of its primitives")
 }

@@ -1,7 +1,6 @@
 //! What the enclave can prove about itself, and the keys that only it can derive.
 
 pub mod handshake;
-mod noise;
 pub mod peer;
 pub mod same_identity;
 

@@ -3,6 +3,7 @@
 //! A page may be brought in or written back while a call is being staged, so reading and writing
 //! leave the call buffer alone.
 
+use crate::key_server::Roots;
 use crate::{Host, HostFd, Loader, Mutex, Save, Saver, Stat, shown, syscall};
 use alloc::{boxed::Box, collections::BTreeMap, format, sync::Arc, vec, vec::Vec};
 use linux_raw_sys::{general::*, ioctl::FIONREAD};
@@ -11,7 +12,7 @@ use ratel_abi::ocall::{Exit, WaitSignal, area};
 use ratel_coordinator::files::{FIRST_PRIVATE, Storage};
 use ratel_coordinator::{Id, PAGE};
 use ratel_syscalls::Errno;
-use ratel_volume::{Access, Disk, Error, FileIo, Inode, Part, Time, Volume};
+use ratel_volume::{Access, Commit, Disk, Error, FileIo, Inode, Part, Record, Time, Volume};
 use zerocopy::IntoBytes;
 
 /// A run that was killed takes a moment to let go, so about a second passes before the user is told.
@@ -63,12 +64,15 @@ pub struct HostStorage {
     private_directory: Vec<u8>,
     /// In the order of the manifest.
     encrypted: Vec<Arc<HostDirectory>>,
+    /// `None` if the image has no key server.
+    roots: Mutex<Option<Roots>>,
 }
 
 impl Save for HostStorage {
     fn save(&self, to: &mut Saver) {
         to.put(&self.private_directory);
         to.each(&self.encrypted, Saver::shared);
+        to.put(&self.roots);
     }
 
     fn load(from: &mut Loader) -> Self {
@@ -76,6 +80,7 @@ impl Save for HostStorage {
             host: from.host,
             private_directory: from.get(),
             encrypted: from.each(Loader::shared),
+            roots: from.get(),
         }
     }
 }
@@ -96,6 +101,7 @@ impl HostStorage {
         host: &'static Host,
         private_directory: &[u8],
         encrypted: Vec<(Vec<u8>, HostFd)>,
+        roots: Option<Roots>,
         ignored_signals: u64,
     ) -> Self {
         let fatal_signals =
@@ -114,6 +120,7 @@ impl HostStorage {
             host,
             private_directory: private_directory.into(),
             encrypted: encrypted.into_iter().map(directory).collect(),
+            roots: Mutex::new(roots),
         }
     }
 
@@ -127,6 +134,10 @@ impl HostStorage {
     pub(super) fn descriptors(&self) -> Vec<i32> {
         let root = |it: &HostDirectory| it.root.lock(self.host).as_ref().map(|(fd, _)| fd.number());
         self.encrypted.iter().flat_map(|it| root(it).into_iter().chain([it.fd.number()])).collect()
+    }
+
+    pub fn with_roots<T>(&self, action: impl FnOnce(&mut Roots) -> T) -> Option<T> {
+        self.roots.lock(self.host).as_mut().map(action)
     }
 
     fn describe(&self, volume: u16) -> alloc::string::String {
@@ -151,6 +162,8 @@ impl Storage for SharedStorage {
         };
         Box::new(HostDisk {
             host: self.0.host,
+            storage: self.0.clone(),
+            volume,
             path,
             directory,
             segments: BTreeMap::new(),
@@ -196,6 +209,10 @@ impl Storage for SharedStorage {
         };
     }
 
+    fn set_closing(&self, is_closing: bool) {
+        self.0.with_roots(|roots| roots.set_closing(self.0.host, is_closing));
+    }
+
     fn warn(&self, volume: u16, errno: Errno) {
         let what = self.0.describe(volume);
         self.0.host.log_once(format_args!(
@@ -220,6 +237,8 @@ impl Storage for SharedStorage {
 
 struct HostDisk {
     host: &'static Host,
+    storage: Arc<HostStorage>,
+    volume: u16,
     path: Vec<u8>,
     /// `None` for a private volume.
     directory: Option<Arc<HostDirectory>>,
@@ -352,6 +371,19 @@ impl Disk for HostDisk {
                 ));
             }
         })
+    }
+
+    fn record(&mut self) -> Option<Record> {
+        self.storage.with_roots(|roots| roots.record(self.host, self.volume))?
+    }
+
+    fn take_epoch(&mut self, seen: &Record) -> Record {
+        let taken = self.storage.with_roots(|roots| roots.take_epoch(self.host, self.volume, seen));
+        taken.expect("it has a record")
+    }
+
+    fn advance_root(&mut self, commit: Commit) {
+        self.storage.with_roots(|roots| roots.advance(self.host, self.volume, commit));
     }
 
     /// Only as the run ends, so this may use the call buffer.

@@ -58,7 +58,7 @@ impl Editor<'_> {
         let lists = [
             ("trusted", &options.trust),
             ("plain", &options.plain),
-            ("encrypted", &options.encrypt),
+            ("encrypted", &options.encrypted_paths()),
         ];
         let lists = lists.map(|(key, paths)| {
             let listed = self.listed(key);

@@ -4,6 +4,7 @@
 mod command;
 mod enclave;
 mod files;
+mod keys;
 
 use super::changes::Changes;
 use super::document::{Document, Line, string};
@@ -77,6 +78,7 @@ pub fn compose(plan: &Plan, findings: &Findings) -> Result<Draft, Failure> {
     }
     editor.set_command();
     editor.apply_options();
+    editor.set_keys();
     editor.add_files();
     editor.add_host();
     editor.set_enclave();

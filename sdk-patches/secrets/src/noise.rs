@@ -1,8 +1,9 @@
 //! Gives `snow` the primitives that the runtime has already. Its own would run CPUID.
 
-use crate::Host;
+use crate::{SecretKey, new_key, public_point};
 use aes_gcm::{AeadInOut, Aes256Gcm, KeyInit};
-use alloc::boxed::Box;
+use alloc::{boxed::Box, vec::Vec};
+use p256::ecdh::diffie_hellman;
 use sha2::{Digest, Sha256};
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::CryptoResolver;
@@ -11,22 +12,33 @@ use snow::{Builder, Error};
 use x25519_dalek::{PublicKey, StaticSecret};
 use zeroize::Zeroizing;
 
-const PROTOCOL: &str = "Noise_NN_25519_AESGCM_SHA256";
+pub use snow::HandshakeState;
+
 pub const TAG_SIZE: usize = 16;
 
-pub fn builder(host: &'static Host) -> Builder<'static> {
-    Builder::with_resolver(PROTOCOL.parse().expect("snow knows it"), Box::new(Primitives(host)))
+/// Fills a buffer with random bytes.
+pub trait Source: Fn(&mut [u8]) + Copy + Send + Sync + 'static {}
+
+impl<T: Fn(&mut [u8]) + Copy + Send + Sync + 'static> Source for T {}
+
+/// The protocol's name ends in `AESGCM_SHA256`.
+pub fn builder<'a>(protocol: &str, random: impl Source) -> Builder<'a> {
+    Builder::with_resolver(protocol.parse().expect("snow knows it"), Box::new(Primitives(random)))
 }
 
-struct Primitives(&'static Host);
+struct Primitives<R>(R);
 
-impl CryptoResolver for Primitives {
+impl<R: Source> CryptoResolver for Primitives<R> {
     fn resolve_rng(&self) -> Option<Box<dyn Random>> {
         Some(Box::new(Self(self.0)))
     }
 
-    fn resolve_dh(&self, _: &DHChoice) -> Option<Box<dyn Dh>> {
-        Some(Box::<X25519>::default())
+    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
+        Some(if *choice == DHChoice::P256 {
+            Box::<P256>::default()
+        } else {
+            Box::<X25519>::default()
+        })
     }
 
     fn resolve_hash(&self, _: &HashChoice) -> Option<Box<dyn Hash>> {
@@ -38,9 +50,69 @@ impl CryptoResolver for Primitives {
     }
 }
 
-impl Random for Primitives {
+impl<R: Source> Random for Primitives<R> {
     fn try_fill_bytes(&mut self, into: &mut [u8]) -> Result<(), Error> {
-        self.0.fill_with_random(into);
+        (self.0)(into);
+        Ok(())
+    }
+}
+
+/// A key server's certificate has such a key.
+#[derive(Default)]
+struct P256 {
+    secret: Zeroizing<[u8; 32]>,
+    public: Vec<u8>,
+}
+
+impl P256 {
+    fn key(&self) -> SecretKey {
+        SecretKey::from_slice(&*self.secret).expect("it is a key's encoding")
+    }
+}
+
+impl Dh for P256 {
+    fn name(&self) -> &'static str {
+        "P256"
+    }
+
+    fn pub_len(&self) -> usize {
+        65
+    }
+
+    fn priv_len(&self) -> usize {
+        32
+    }
+
+    fn dh_len(&self) -> usize {
+        32
+    }
+
+    fn set(&mut self, secret: &[u8]) {
+        self.secret.copy_from_slice(secret);
+        self.public = public_point(&self.key());
+    }
+
+    fn generate(&mut self, random: &mut dyn Random) -> Result<(), Error> {
+        let key = new_key(|| {
+            let mut bytes = [0; 32];
+            random.try_fill_bytes(&mut bytes).map(|()| bytes).expect("no source fails")
+        });
+        self.set(&Zeroizing::new(key.to_bytes()));
+        Ok(())
+    }
+
+    fn pubkey(&self) -> &[u8] {
+        &self.public
+    }
+
+    fn privkey(&self) -> &[u8] {
+        &*self.secret
+    }
+
+    fn dh(&self, other: &[u8], out: &mut [u8]) -> Result<(), Error> {
+        let other = p256::PublicKey::from_sec1_bytes(other).or(Err(Error::Dh))?;
+        let shared = diffie_hellman(self.key().to_nonzero_scalar(), other.as_affine());
+        out[..32].copy_from_slice(shared.raw_secret_bytes());
         Ok(())
     }
 }
