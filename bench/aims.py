@@ -10,6 +10,7 @@ from groups import (
     cpu,
     defences,
     jits,
+    key_servers,
     manifests,
     operations,
     policies,
@@ -270,9 +271,13 @@ def defence_aims(results: Rows) -> Iterator[Verdict]:
 
 
 def volume_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
-    def gibibytes(result: Result) -> float | None:
+    def own_rate(result: Result) -> float | None:
         values = figures.values(result, WITH)
-        return median(values) / 1024 if values else None
+        return median(values) if values else None
+
+    def gibibytes(result: Result) -> float | None:
+        rate = own_rate(result)
+        return rate and rate / 1024
 
     def share(limit: float) -> Bound:
         return Bound(share_of_rate, limit, "{:.2f} of the rate without", at_least=True)
@@ -289,6 +294,8 @@ def volume_aims(row: Callable[[str, str], Result | None]) -> Iterator[Verdict]:
         (volumes.ENCRYPTED, f"sequential write, {large}", rate),
         (volumes.ENCRYPTED, volumes.COMMITS, Bound(cost, 0.5, "{:+.1%}")),
         (volumes.ENCRYPTED, volumes.PGBENCH, share(1 / 3)),
+        (key_servers.GROUP, key_servers.PGBENCH, share(0.7)),
+        (key_servers.GROUP, key_servers.COMMITS, Bound(own_rate, 2000, "{:,.0f} a second", True)),
         (volumes.SCALE, volumes.RENAME, Bound(cost, 1, "{:+.1%}")),
         (volumes.SCALE, volumes.MANY_FILES, start),
         (volumes.SCALE, volumes.LARGE_FILE, start),

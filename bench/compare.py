@@ -20,6 +20,7 @@ from groups import (
     cpu,
     defences,
     jits,
+    key_servers,
     manifests,
     operations,
     policies,
@@ -88,7 +89,7 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
 def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
     others = (
         row
-        for group in (volumes, manifests, processes, policies, profiling)
+        for group in (volumes, key_servers, manifests, processes, policies, profiling)
         for row in group.rows(ratel)
     )
     return [*defences.rows(ratel, test_build), *others]

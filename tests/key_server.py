@@ -1,6 +1,7 @@
 """Runs `ratel keyserver` in a project's folder."""
 
 import contextlib
+import http.client
 
 import signing
 
@@ -12,9 +13,9 @@ def rules_text(release, **keys):
 
 
 @contextlib.contextmanager
-def running_server(project, stdin=""):
+def running_server(project, stdin="", listen="127.0.0.1:0", options=()):
     """Gives the process, and the options with which an image reaches it."""
-    with project.start([project.ratel, "keyserver", "--listen", "127.0.0.1:0"]) as server:
+    with project.start([project.ratel, "keyserver", "--listen", listen, *options]) as server:
         try:
             server.stdin.write(stdin)
             server.stdin.close()
@@ -30,3 +31,9 @@ def serving(project, release, **keys):
     project.write({"keyserver.toml": rules_text(release, **keys)})
     with running_server(project) as (_, options):
         yield options
+
+
+def health(address, path="/health"):
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", path)
+        return connection.getresponse().status

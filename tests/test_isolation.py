@@ -133,7 +133,7 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     ],
     ids=["meta", "the program's"],
 )
-def test_load_that_a_client_adds(insert, status, client, compile_c, run_ratel):  # noqa: F811
+def test_load_that_a_client_adds(insert, status, client, compile_c, run_ratel):
     program = compile_c(
         'int main(int n, char **v) { __asm__("mov (%0), %%dl; fnop" : "+a"(v) :: "rdx");'
         " return (long)v * n; }"

@@ -1,9 +1,11 @@
 """`ratel keyserver`, `ratel crypt` and RA-TLS."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
+import select
 import signal
 import socket
 import ssl
@@ -14,6 +16,7 @@ import harness
 import key_server
 import services
 import signing
+from key_relay import relaying
 from key_server import running_server
 
 pytestmark = pytest.mark.simulator
@@ -262,19 +265,48 @@ def test_the_host_cannot_plant_a_key(project, keys, serving):
         assert "pins the certificate of another server" in refusal(project, options)
 
     replies = []
-    with serving(release) as options:
-        for junk in [b"", b"GET / HTTP/1.0\r\n\r\n", b"\1" * 999]:
-            assert exchange(options, junk).startswith(b"\0")
 
-        def replay_the_first(stream):
-            replies.append(exchange(options, stream.read()))
-            return replies[0]
+    def replay_the_first_answer(frame, is_request):
+        replies.extend([] if is_request else [frame])
+        return [frame if is_request or len(replies) <= 2 else replies[0]]
 
-        with services.on_loopback(replay_the_first) as proxy:
-            through = ["--key-server", f"127.0.0.1:{proxy.server_address[1]}"]
-            assert project.output(READ, options=through) == "provisioned\n"
-            assert "not from the server whose certificate" in refusal(project, through)
+    with serving(release) as options, relaying(options[1], replay_the_first_answer) as through:
+        assert project.output(READ, options=through) == "provisioned\n"
+        assert "not from the server whose certificate" in refusal(project, through)
     assert bytes.fromhex((project / "data.key").read_text()) not in b"".join(replies)
+
+
+def test_junk_is_refused_without_waiting_for_its_end(project, rules):
+    with running_server(project) as (_, options):
+        for junk in [b"\x16\3\1", b"\1" * 999, b"\1\x41" + bytes(200_000), b"RATELKS2\xff\xff"]:
+            with socket.create_connection(options[1].split(":")) as connection:
+                connection.sendall(junk)
+                assert b"no request that the server knows" in connection.makefile("rb").read()
+
+
+def test_silent_strangers_keep_nobody_out(project, rules):
+    """The server has too few descriptors for all of them, and drops the oldest."""
+    command = ["prlimit", "--nofile=128", project.ratel, "keyserver", "--listen", "127.0.0.1:0"]
+    with project.start(command) as server, contextlib.ExitStack() as stack:
+        stack.callback(server.kill)
+        address = server.stderr.readline().split()[-1]
+        strangers = [socket.create_connection(address.split(":")) for _ in range(300)]
+        for stranger in strangers:
+            stack.enter_context(stranger)
+        assert project.output(READ, options=["--key-server", address]) == "provisioned\n"
+        assert strangers[0].recv(1) == b""
+        # The run has not had to wait until they were all dropped.
+        assert select.select([strangers[-1]], [], [], 0)[0] == []
+
+
+def test_the_health_check_follows_the_servers_files(project, rules):
+    with running_server(project) as (_, options):
+        assert [key_server.health(options[1], it) for it in ["/health", "/"]] == [200, 404]
+        project.write({"keyserver.toml": "junk"})
+        assert key_server.health(options[1]) == 503
+    project.write({"keyserver.toml": "database = 'missing/roots.sqlite'\n" + rules})
+    with running_server(project) as (_, options):
+        assert key_server.health(options[1]) == 503
 
 
 @pytest.mark.parametrize("defended", [True, False])
@@ -326,6 +358,7 @@ def test_collateral_comes_from_files_or_a_pccs(project, keys, serving):
     ("lines", "words"),
     [
         ("", "releases no key"),
+        ("[[release]]\nreplicas = ['a/b']", "starts with a letter"),
         ("[[release]]\nkeys = ['data']", "toml:4:1: this does not say which enclave"),
         ("[[release]]\nkeys = ['data']\nmrsigner = 'HASH'", "`product_id`"),
         ("[[release]]\nkeys = ['date']\nmrenclave = 'HASH'", "did you mean `data`?"),

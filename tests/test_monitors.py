@@ -109,7 +109,7 @@ DR_EXPORT void dr_client_main(client_id_t id, int argc, const char *argv[]) {
     ["stop(pc)", "dr_insert_clean_call(context, block, at, stop, 0, 1, OPND_CREATE_INTPTR(pc))"],
     ids=["block event", "clean call"],
 )
-def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel):  # noqa: F811
+def test_child_that_a_client_stops_dies_alone(stop, client, compile_c, run_ratel):
     argv = [compile_c(ATTACKS / "hidden_instruction.c", "-DWRPKRU"), "in_children"]
     result = run_ratel(argv, ["--client", client(STOPS_WRPKRU.replace("STOP", stop))])
     assert (result.status, result.stdout.split()) == (0, ["SYS", "SYS", "SYS", "done"])

@@ -1,22 +1,15 @@
 """What an encrypted directory costs."""
 
-import os
 import re
-import shutil
-import signal
-import subprocess
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 
 from groups.manifests import either, signed
 from groups.operations import FILE_BYTES, KIB, in_units
-from groups.servers import free_port
-from measuring import Launcher, Measure, Outcome, Program, repeated, run_once, whole_run
-from results import WITH, WITHOUT, Sample
+from groups.postgresql import Postgresql
+from measuring import Launcher, Measure, Program, repeated, run_once, whole_run
+from results import WITH, WITHOUT
 from rounds import Row
-from scratch import Command, RunFailed, Scratch, installed, output_of
+from scratch import Scratch, installed, output_of
 
 ENCRYPTED, SCALE = "Encrypted files", "A large volume"
 WAYS = {
@@ -32,7 +25,6 @@ COMMITS = "1,000 synced commits of SQLite"
 PGBENCH = "`pgbench` with 4 clients, against native"
 RENAME = "two renames of a directory with 100,000 files, against one with 1"
 MANY_FILES, LARGE_FILE = "start, with a million files", "start, with a file of 20 GiB"
-POSTGRESQL = Path("/usr/lib/postgresql/15/bin")
 
 Prepare = Callable[[Scratch], Measure]
 
@@ -86,66 +78,11 @@ def small_and_large(ratel: str, operation: str, amount: int) -> Prepare:
     return prepare
 
 
-@contextmanager
-def postgresql(command: Command, folder: Path, client: Command) -> Iterator[None]:
-    """It refuses to run as root."""
-    as_user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
-    with (folder / "log").open("wb") as log:
-        server = subprocess.Popen(
-            [*(as_user if os.geteuid() == 0 else []), "env", f"HOME={folder}", *command],
-            cwd=folder,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        while subprocess.call([POSTGRESQL / "pg_isready", "--quiet", *client[:-1]]):
-            if server.poll() is not None:
-                raise RunFailed((folder / "log").read_text()[-200:])
-            time.sleep(0.1)
-        output_of(POSTGRESQL / "pgbench", "--initialize", *client)
-        yield
-    finally:
-        if server.poll() is None:
-            os.killpg(server.pid, signal.SIGTERM)
-        server.wait()
-
-
 def pgbench(ratel: str) -> Prepare:
     def prepare(scratch: Scratch) -> Measure:
-        if not POSTGRESQL.exists():
-            raise RunFailed("PostgreSQL 15 is not installed")
-        folder, port = scratch.directory / "postgresql", str(free_port())
-        folder.mkdir()
-        folder.chmod(0o777)
-        scratch.directory.chmod(0o711)
-        own, client = (
-            shutil.copy(ratel, folder / "ratel"),
-            ["-h127.0.0.1", f"-p{port}", "-Upostgres", "postgres"],
-        )
-
-        def start(data: str) -> Command:
-            first = f"[ -e {data}/PG_VERSION ] || {POSTGRESQL}/initdb -A trust -U postgres {data}"
-            return [
-                "sh",
-                "-ec",
-                f"{first}; exec {POSTGRESQL}/postgres -D {data} -k '' -p {port} -h 127.0.0.1",
-            ]
-
-        with postgresql([str(own), "init", "--encrypt=data", "--", *start("data")], folder, client):
-            pass
-        key = scratch.directory / "postgresql.pem"
-        output_of("openssl", "genrsa", "-3", "-out", key, "3072")
-        output_of(own, "sign", folder / "ratel.toml", "--key", key, "-o", folder / "image")
-        commands = {WITHOUT: start("native"), WITH: [str(own), "run", "image"]}
-
-        def measure(launcher: Launcher) -> Outcome:
-            seconds = scratch.scaled(10)
-            with postgresql(commands[launcher.name], folder, client):
-                report = output_of(POSTGRESQL / "pgbench", "-n", "-c4", f"-T{seconds}", *client)
-            return Outcome(Sample(1, float(re.findall(rb"tps = ([\d.]+)", report)[0])), b"")
-
-        return measure
+        server = Postgresql(scratch, ratel)
+        commands = {WITHOUT: server.command("native"), WITH: server.signed("sealed", "")}
+        return lambda launcher: server.pgbench(commands[launcher.name])
 
     return prepare
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use ratel_syscalls::Errno;
-use ratel_volume::{Access, BLOCK, Directory, Disk, Error, FileIo, Listed, Part};
+use ratel_volume::{Access, BLOCK, Commit, Directory, Disk, Error, FileIo, Listed, Part, Record};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -30,6 +30,8 @@ pub struct State {
     pub capacity: Option<usize>,
     pub fails_flushes: bool,
     pub blocks_read: usize,
+    /// What a key server has had, each from this length of the history on.
+    pub records: Vec<(usize, Record)>,
     random: u64,
 }
 
@@ -210,6 +212,23 @@ impl Disk for ModelDisk {
     fn remove_segment(&mut self, number: u32) -> Result<(), Errno> {
         self.state().record(&Part::Segment(number).path(), Event::Remove);
         Ok(())
+    }
+
+    fn record(&mut self) -> Option<Record> {
+        self.state().records.last().map(|it| it.1)
+    }
+
+    fn take_epoch(&mut self, seen: &Record) -> Record {
+        let (mut state, new) = (self.state(), Record { epoch: seen.epoch + 1, ..*seen });
+        let now = state.history.len();
+        state.records.push((now, new));
+        new
+    }
+
+    fn advance_root(&mut self, commit: Commit) {
+        let (old, mut state) = (self.record().unwrap(), self.state());
+        let now = state.history.len();
+        state.records.push((now, Record { root: Some(commit), restored_as: None, ..old }));
     }
 
     fn random(&mut self, into: &mut [u8]) {

@@ -9,7 +9,7 @@ use files::{Model, Operation, Snapshot, find, snapshot};
 use linux_raw_sys::general::{S_IFDIR, S_IFREG};
 use ratel_syscalls::Errno;
 use ratel_volume::{
-    Actor, BLOCK, Error, Inode, Keys, Options, Part, Result, Usage, Volume, master_key,
+    Actor, BLOCK, Error, Inode, Keys, Options, Part, Record, Result, Usage, Volume, master_key,
 };
 
 /// With the first, a checkpoint follows nearly every transaction.
@@ -128,6 +128,52 @@ fn a_crash_at_any_write_or_flush_loses_nothing_that_was_promised() {
                 assert!(contents_of(&disk.state().files).expect(&at) == found, "{at}");
             }
         }
+    }
+}
+
+#[test]
+fn a_key_server_takes_what_any_crash_leaves_and_nothing_from_before_a_sync() {
+    for seed in 0..6 {
+        let (disk, rng) = (&ModelDisk::default(), &mut Rng::with_seed(seed));
+        disk.state().records = vec![(0, Record::default())];
+        disk.state().capacity = (seed >= 4).then_some(110);
+        let (steps, mut replay, mut copies) = (work(disk, seed, 150), Replay::default(), vec![]);
+        let (state, mut refusals) = (disk.state(), 0);
+        for (done, event) in (1..).zip(&state.history) {
+            replay.step(event);
+            let (record, at) = (state.records.iter().rfind(|it| it.0 <= done), format!("seed {seed}, event {done}"));
+            let mut restart = |files| {
+                let disk = &ModelDisk::holding(files, rng.u64(..));
+                disk.state().records.extend(record);
+                snapshot(&mut open(disk, Usage::Write, MEMORIES[2])?)
+            };
+            copies.push(replay.after_loss_of_power(&mut Rng::with_seed(done as u64)));
+            restart(replay.current.clone()).and(restart(copies[done - 1].clone())).expect(&at);
+            let synced = steps.iter().rposition(|it| it.is_synced && it.events <= done).unwrap();
+            match restart(copies[(done - 1).saturating_sub(done % 23)].clone()) {
+                Ok(found) => assert!(steps[synced..].iter().any(|it| it.snapshot == found), "{at}"),
+                Err(Error::Stale(_)) => refusals += 1,
+                Err(error) => panic!("{at}: {error:?}"),
+            }
+        }
+        assert!(refusals > 20);
+    }
+}
+
+#[test]
+fn a_copy_that_another_writer_has_gone_on_from_is_refused_however_long_it_is() {
+    let disk = &ModelDisk::default();
+    disk.state().records = vec![(0, Record::default())];
+    let mut volume = open(disk, Usage::Write, MEMORIES[2]).unwrap();
+    // It has the key, and asks no server.
+    let clone = &ModelDisk::holding(disk.state().files.clone(), 1);
+    let mut other = open(clone, Usage::Write, MEMORIES[2]).unwrap();
+    Operation::Create("/a".into(), S_IFREG, vec![]).apply(&mut volume).and(volume.sync()).unwrap();
+    for name in 0..5 {
+        Operation::Create(format!("/{name}"), S_IFREG, vec![]).apply(&mut other).and(other.sync()).unwrap();
+        let copy = &ModelDisk::holding(clone.state().files.clone(), 2);
+        copy.state().records = disk.state().records.clone();
+        assert!(matches!(open(copy, Usage::Read, MEMORIES[2]), Err(Error::Stale(_))));
     }
 }
 
