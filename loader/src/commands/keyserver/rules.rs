@@ -107,7 +107,7 @@ impl Rules {
             path,
             sources.read(path, WHAT)?.to_vec(),
             WHAT,
-            "docs/reference/attestation.md",
+            "docs/reference/key-server.md",
         )?;
         let schema: Schema = file.parse()?;
         let beside = |line: &Spanned<PathBuf>| file.folder().join(line.get_ref());
