@@ -367,7 +367,8 @@ import ctypes
 libc, block = ctypes.CDLL(None), ctypes.create_string_buffer(12)
 def move(call, pid, local):
     pieces = [(ctypes.c_size_t * 2)(ctypes.addressof(it), 12) for it in (local, block)]
-    assert call(pid, pieces[0], ctypes.c_long(1), pieces[1], ctypes.c_long(1), ctypes.c_long(0)) == 12
+    one = ctypes.c_long(1)
+    assert call(pid, pieces[0], one, pieces[1], one, ctypes.c_long(0)) == 12
 def overwrite_later():
     while not block.value:
         time.sleep(0.01)

@@ -1,5 +1,5 @@
-"""CPUID announces only what the translator can run. iced-x86's tables say what that is, so the first
-tests need no CPU that has those instructions."""
+"""CPUID announces only what the translator can run. iced-x86's tables say what that is, so the
+first tests need no CPU that has those instructions."""
 
 import collections
 import signal

@@ -471,7 +471,7 @@ extern "C" fn on_guarded_signal(
     // SAFETY: enclave code was running, so `run` has lent out the registers. The kernel's frame
     // states its own size, which grows once the thread has used a tile.
     let (cpu, image) = unsafe {
-        let size = context.xsave.add(XSTATE_SIZE).cast::<u32>().read();
+        let size = context.xsave.add(XSTATE_SIZE).cast::<u32>().read_unaligned();
         (&mut *switch.cpu.get(), slice::from_raw_parts(context.xsave, size as usize))
     };
     cpu.gprs = CONTEXT_SLOTS.map(|slot| context.registers[slot as usize] as u64);

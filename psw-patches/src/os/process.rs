@@ -17,9 +17,9 @@ pub fn fork() -> io::Result<Option<Pid>> {
 /// As [`fork`], with any flags that share neither memory nor descriptors.
 pub fn clone(flags: u32) -> io::Result<Option<Pid>> {
     assert_eq!(flags as i32 & (libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS), 0);
-    // SAFETY: no thread is in the heap, and the caller sees to Ratel's own locks. The C library's
-    // record of the thread keeps the parent's id, as after `fork_hidden`.
     let clone = || {
+        // SAFETY: no thread is in the heap, and the caller sees to Ratel's own locks. The C
+        // library's record of the thread keeps the parent's id, as after `fork_hidden`.
         check(unsafe {
             libc::syscall(libc::SYS_clone, u64::from(flags), 0usize, 0usize, 0usize, 0usize)
         })

@@ -19,7 +19,7 @@ fn a_child_gets_files_actions_and_what_is_kept_but_nothing_transient() {
 
     let mut to = Saver::new(parent.task.host);
     parent.task.kernel.vfs.save(&mut to);
-    to.put(&parent.task.process().snapshot(parent.task.host, |_| ()).0);
+    to.put(&parent.task.process().snapshot(parent.task, |_| ()).0);
     let (task, mut from) = (child.task, Loader::new(child.task.host, to.bytes().into()));
     task.kernel.vfs.load(&mut from);
     task.process().begin(task, PID, from.get());

@@ -154,7 +154,7 @@ mod tests {
         fn a_list_survives_its_bytes_and_no_damage_panics(
             users in prop::collection::vec((0..8u32, 0..9u32), 0..4),
             mode in 0..0o1000u32,
-            (at, byte): (usize, u8),
+            (at, byte) in any::<(usize, u8)>(),
         ) {
             let entry = |tag| Entry { tag, rights: 5, id: u32::MAX };
             let named = users.iter().map(|&(rights, id)| Entry { tag: USER, rights, id });

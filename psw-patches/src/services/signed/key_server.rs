@@ -136,7 +136,7 @@ impl State {
             outage.asked_to_stop.get_or_insert_with(Instant::now);
         }
         let (rounds, causes) = (outage.failures / addresses.len(), outage.causes.concat());
-        if outage.failures % addresses.len() != 0 {
+        if !outage.failures.is_multiple_of(addresses.len()) {
             return true;
         }
         let help = if causes.contains("\nhelp: ") { "" } else { HELP };

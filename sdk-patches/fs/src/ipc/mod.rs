@@ -87,7 +87,7 @@ fn control(cx: &Caller, kind: Kind, id: u64, command: u32, address: u64) -> SysR
             [key as u32, owner[0], owner[1], creator[0], creator[1], mode, 0, 0, 0, 0, 0, 0];
         cx.memory.write(address, &[rights.as_bytes(), rest.as_bytes()].concat())?;
     }
-    Ok(if is_by_index { id as u32 as u64 } else { 0 })
+    Ok(if is_by_index { u64::from(id as u32) } else { 0 })
 }
 
 /// Fills a `struct msginfo` or a `struct seminfo`. With `counts`, some of its limits give way to those.

@@ -141,7 +141,10 @@ fn a_key_server_takes_what_any_crash_leaves_and_nothing_from_before_a_sync() {
         let (state, mut refusals) = (disk.state(), 0);
         for (done, event) in (1..).zip(&state.history) {
             replay.step(event);
-            let (record, at) = (state.records.iter().rfind(|it| it.0 <= done), format!("seed {seed}, event {done}"));
+            let (record, at) = (
+                state.records.iter().rfind(|it| it.0 <= done),
+                format!("seed {seed}, event {done}"),
+            );
             let mut restart = |files| {
                 let disk = &ModelDisk::holding(files, rng.u64(..));
                 disk.state().records.extend(record);
@@ -170,7 +173,10 @@ fn a_copy_that_another_writer_has_gone_on_from_is_refused_however_long_it_is() {
     let mut other = open(clone, Usage::Write, MEMORIES[2]).unwrap();
     Operation::Create("/a".into(), S_IFREG, vec![]).apply(&mut volume).and(volume.sync()).unwrap();
     for name in 0..5 {
-        Operation::Create(format!("/{name}"), S_IFREG, vec![]).apply(&mut other).and(other.sync()).unwrap();
+        Operation::Create(format!("/{name}"), S_IFREG, vec![])
+            .apply(&mut other)
+            .and(other.sync())
+            .unwrap();
         let copy = &ModelDisk::holding(clone.state().files.clone(), 2);
         copy.state().records = disk.state().records.clone();
         assert!(matches!(open(copy, Usage::Read, MEMORIES[2]), Err(Error::Stale(_))));
