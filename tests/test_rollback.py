@@ -12,6 +12,7 @@ import pytest
 
 import harness
 from key_relay import relaying
+from key_server import health
 from ledger import VOLUME, Ledger, answer, ask, finish, kill, tell
 from power import lose_power
 
@@ -97,7 +98,7 @@ def test_fsync_waits_while_the_server_is_away(ledger, first):
 def test_a_run_can_end_without_its_server(ledger, way):
     server, run = ledger.serve(), ledger.start()
     ask(run, "fork")
-    kill(server)
+    server.send_signal(signal.SIGSTOP)
     if way == "signal":
         tell(run, "add")
         assert is_waiting(run)
@@ -105,8 +106,9 @@ def test_a_run_can_end_without_its_server(ledger, way):
     else:
         ask(run, "write")
     status, said = finish(run)
-    expected = {"signal": (125, "all that it has synced is safe"), "exit": (0, "could undo them")}
+    expected = {"signal": (125, "ends without its key server"), "exit": (0, "could undo them")}
     assert (status, expected[way][1] in said) == (expected[way][0], True), said
+    kill(server)
     ledger.serve()
     assert ledger.run() == 1
 
@@ -223,6 +225,10 @@ def test_the_owner_accepts_a_backup_and_then_no_other_copy_opens(ledger):
         ledger.copy("backup", "data")
         assert ledger.run() == 1
         ledger.copy("data", "backup")
+    ledger.owner("accept", VOLUME, "backup")
+    ledger.project.succeed("crypt", "encrypt", "--key", "bank.key", "main.py", "data")
+    ledger.owner("register", VOLUME, "data")
+    assert ledger.run() == 1
     ledger.owner("forget", VOLUME)
     shutil.rmtree(ledger.project / "data")
     assert ledger.run() == 0
@@ -258,9 +264,10 @@ def test_the_owner_registers_what_crypt_has_made_or_changed(ledger):
 def test_a_server_that_has_lost_its_database_does_not_start_afresh(ledger):
     server = ledger.serve()
     ledger.run(adds=1)
-    kill(server)
     for path in ledger.project.directory.glob("keyserver.sqlite*"):
         path.unlink()
+    assert health(ledger.addresses[0]) == 503
+    kill(server)
     ledger.serve()
     assert f"`ratel keyserver register {VOLUME} DIRECTORY`" in ledger.refusal()
     ledger.owner("register", VOLUME, "data")
@@ -295,6 +302,18 @@ def test_readers_share_a_volume_and_get_no_older_copy(ledger):
     ledger.copy("old", "data")
     assert "behind" in ledger.refusal()
 
+    # The root is there when the run looks again, and gone when it reads.
+    root, requests = ledger.project / "data/ratel-root", []
+    shutil.rmtree(ledger.project / "data")
+
+    def treat(frame, is_request):
+        requests.extend([frame] * is_request)
+        root.touch() if len(requests) == 3 else root.unlink(missing_ok=True)
+        return [frame]
+
+    with relaying(ledger.addresses[0], treat) as through:
+        assert "is empty or in format 1" in ledger.refusal(*through)
+
 
 def test_a_change_of_key_is_no_chance_for_a_rollback(ledger):
     project = ledger.project
@@ -310,8 +329,53 @@ def test_a_change_of_key_is_no_chance_for_a_rollback(ledger):
     assert "behind" in ledger.refusal(image="next.img")
     ledger.copy("new", "data")
     assert [ledger.run(adds=1, image="next.img") for _ in range(2)] == [2, 3]
+    ledger.copy("data", "moved")
+    assert ledger.run(adds=1, image="next.img") == 4
+    (project / "data").rename(project / "latest")
     ledger.copy("new", "data")
-    assert "behind" in ledger.refusal()
+    assert "has been put under another key" in ledger.refusal()
+
+    shutil.rmtree(project / "data")
+    project.succeed("init", "--encrypt=data=bank")
+    project.sign_as_is("back.img")
+    ledger.copy("moved", "data")
+    assert "behind" in ledger.refusal(image="back.img")
+    ledger.copy("latest", "data")
+    assert ledger.run(image="back.img") == 5
+
+
+def test_a_copy_with_one_stale_volume_takes_none_from_the_live_run(ledger):
+    ledger.sign_with("encrypted = [", 'encrypted = [{ path = "a", key = "bank", volume = "a" }, ')
+    ledger.serve()
+    run = ledger.start()
+    for name in "a", "data":
+        ledger.copy(name, f"clone/{name}")
+    shutil.copy2(ledger.project / "main.py", ledger.project / "clone")
+    ask(run, "add")
+    assert "behind" in ledger.refusal("--base=clone")
+    assert (ask(run, "add"), finish(run), ledger.run()) == (2, (0, ""), 2)
+
+
+def test_a_name_that_has_only_had_an_epoch_takes_no_other_names_copy(ledger):
+    ledger.owner("release", "app.img", "--replicas=a,b")
+    ledger.serve()
+    ledger.run("--replica=a", adds=1)
+    (ledger.project / "data").rename(ledger.project / "of-a")
+    requests = []
+
+    def treat(frame, is_request):
+        requests.extend([frame] * is_request)
+        # An empty directory has the record read twice before the epoch and the first commit.
+        return kill(run) if len(requests) == 6 else [frame]
+
+    with relaying(ledger.addresses[0], treat) as through:
+        run = ledger.project.start(
+            [ledger.project.ratel, "run", *through, "--replica=b", "app.img"]
+        )
+        run.communicate()
+    assert ledger.records()[f"{VOLUME}/b"].items() >= {"epoch": 1, "commit": None}.items()
+    ledger.copy("of-a", "data")
+    assert "does not know the volume" in ledger.refusal("--replica=b")
 
 
 @with_and_without_children
@@ -348,6 +412,17 @@ def test_a_sandboxed_run_reaches_its_server(ledger, options):
     kill(server)
     ledger.serve(1)
     assert (ask(run, "add"), finish(run)[0]) == (1, 0)
+
+
+def test_release_keeps_the_files_mode_and_adds_no_key_that_is_none(ledger):
+    file = ledger.project / "keyserver.toml"
+    file.chmod(0o600)
+    assert "allow_simulated = true" in ledger.owner("release", "app.img")
+    ledger.sign_with('key = "bank"', 'key = "other"')
+    ledger.project.write({"other.key": "no key at all"})
+    before, result = file.read_text(), ledger.project.command("keyserver", "release", "app.img")
+    assert ("other.key is no key" in result.stderr, file.read_text()) == (True, before)
+    assert file.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_log_has_each_verdict_in_json(ledger):

@@ -41,7 +41,7 @@ type Info = [u64; area::SIGINFO_SIZE as usize / 8];
 type Action = [u64; 4];
 
 static WAS_ASKED_TO_STOP: AtomicBool = AtomicBool::new(false);
-/// A process, and how often it has been sent SIGINT or SIGTERM. Its descendants see that too.
+/// A process, and when it was last sent SIGINT or SIGTERM. Its descendants see that too.
 static STOP_REQUESTS: OnceLock<(u32, shared::Words)> = OnceLock::new();
 
 thread_local! {
@@ -56,16 +56,22 @@ pub fn was_asked_to_stop() -> bool {
     WAS_ASKED_TO_STOP.load(Relaxed)
 }
 
-/// For this process, unless an ancestor's are counted already.
-pub fn count_stop_requests() -> io::Result<()> {
+/// For this process, unless an ancestor's are noted already.
+pub fn note_stop_requests() -> io::Result<()> {
     if STOP_REQUESTS.get().is_none() {
         let _ = STOP_REQUESTS.set((std::process::id(), shared::zeros(1)?));
     }
     Ok(())
 }
 
-pub fn stop_requests() -> u64 {
-    STOP_REQUESTS.get().map_or(0, |(_, count)| count[0].load(Relaxed))
+fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
+}
+
+pub fn since_stop_request() -> Option<std::time::Duration> {
+    let then = STOP_REQUESTS.get().map(|(_, time)| time[0].load(Relaxed)).filter(|it| *it != 0)?;
+    Some(std::time::Duration::from_millis(now().saturating_sub(then)))
 }
 
 pub fn set_inside(is_inside: bool) {
@@ -127,7 +133,7 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     if matches!(signal, libc::SIGINT | libc::SIGTERM) {
         WAS_ASKED_TO_STOP.store(true, Relaxed);
         let own = STOP_REQUESTS.get().filter(|(pid, _)| *pid == std::process::id());
-        own.inspect(|(_, count)| _ = count[0].fetch_add(1, Relaxed));
+        own.inspect(|(_, time)| time[0].store(now(), Relaxed));
     }
     let Some(header) = attached_header() else {
         // The C library starts a thread with signal 32 unblocked, which the program's timers use.

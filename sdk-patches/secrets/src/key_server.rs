@@ -35,6 +35,8 @@ pub struct VolumeName {
     pub name: String,
     /// From the host.
     pub replica: Option<String>,
+    /// Its record is under this key until the first epoch under the other.
+    pub previous_key: Option<String>,
 }
 
 impl fmt::Display for VolumeName {

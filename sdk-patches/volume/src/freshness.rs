@@ -21,7 +21,8 @@ pub struct Record {
     pub epoch: u64,
     pub root: Option<Commit>,
     /// Set if `root` is that of a restored backup. What once followed that commit no longer counts,
-    /// so the states that follow it now know it by this branch.
+    /// so the states that follow it now know it by this branch. With no root, it is set if the owner
+    /// has dropped that.
     pub restored_as: Option<Branch>,
 }
 
@@ -35,6 +36,8 @@ pub enum Stale {
     Diverged,
     /// A key server has kept it before, and this one has never heard of it.
     Unknown,
+    /// It has been put under another key.
+    Moved,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,11 +67,20 @@ impl History {
         if let Some(root) = record.and_then(Record::ancestor).filter(|it| !self.includes(*it)) {
             self.commits[self.commits.len() - 1] = root;
         }
-        Self { has_had_server: self.has_had_server || record.is_some(), ..self }
+        self.has_had_server |= record.is_some_and(|it| it.root.is_some());
+        self
     }
 }
 
 impl Record {
+    /// What is left under a volume's previous key.
+    pub const MOVED: Self =
+        Self { epoch: 0, root: Some(Commit { branch: [0xff; 16], number: 0 }), restored_as: None };
+
+    pub fn has_root_of(&self, other: &Self) -> bool {
+        (self.root, self.restored_as) == (other.root, other.restored_as)
+    }
+
     /// The commit that every later state includes.
     fn ancestor(&self) -> Option<Commit> {
         self.root.map(|root| Commit { branch: self.restored_as.unwrap_or(root.branch), ..root })
@@ -77,7 +89,10 @@ impl Record {
     /// `history` is `None` for a directory that has no root.
     pub fn check(&self, history: Option<&History>) -> Result<(), Stale> {
         match (self.ancestor(), history) {
-            (None, Some(it)) if it.has_had_server && self.epoch == 0 => Err(Stale::Unknown),
+            _ if self.has_root_of(&Self::MOVED) => Err(Stale::Moved),
+            (None, Some(it)) if it.has_had_server && self.restored_as.is_none() => {
+                Err(Stale::Unknown)
+            }
             (None, _) => Ok(()),
             (Some(_), None) => Err(Stale::Missing),
             (Some(root), Some(it)) if it.includes(root) || self.root == Some(it.newest()) => Ok(()),

@@ -19,6 +19,8 @@ pub enum Usage {
     /// It is read-only all the same if the host refuses to write.
     Write,
     Read,
+    /// To read, and to take the key server's epoch for a later [`Self::Write`].
+    Reserve,
     /// To read without waiting for a writer, which may make it seem damaged.
     Look,
     /// To read what damage has left.
@@ -72,7 +74,7 @@ fn admit(
     while let Some(seen) = record {
         seen.check(history).map_err(Error::Stale)?;
         record = writes.then(|| disk.take_epoch(&seen));
-        if record.is_some_and(|it| (it.root, it.restored_as) == (seen.root, seen.restored_as)) {
+        if record.is_some_and(|it| it.has_root_of(&seen)) {
             break;
         }
     }
@@ -138,7 +140,7 @@ impl Volume {
         let mut writes = options.usage == Usage::Write;
         let mut owner = disk.open_root(match options.usage {
             Usage::Write => Access::Write,
-            Usage::Read | Usage::Salvage => Access::Read,
+            Usage::Read | Usage::Reserve | Usage::Salvage => Access::Read,
             Usage::Look => Access::Look,
         });
         let is_missing = owner == Err(Errno::ENOENT);
@@ -170,8 +172,10 @@ impl Volume {
                 let store = &mut volume.store;
                 store.root.state.epoch += u64::from(writes);
                 let unsettled = store.recover(found.do_slots_agree)?;
-                store.record =
-                    admit(store.tree.blocks.disk(), record, Some(&store.history), writes)?;
+                let takes_epoch = writes || options.usage == Usage::Reserve;
+                let taken =
+                    admit(store.tree.blocks.disk(), record, Some(&store.history), takes_epoch)?;
+                store.record = taken.filter(|_| writes);
                 unsettled.map_or(Ok(()), |segments| store.settle(segments))?;
                 if found.has_previous_key && writes {
                     volume.store.checkpoint().and_then(|()| volume.store.publish())?;
@@ -184,7 +188,10 @@ impl Volume {
                 volume.store.record = record;
                 volume
             }
-            _ => Self { is_in_place: true, ..Self::without_root(disk, false, options.memory) },
+            _ => {
+                admit(&mut *disk, record, None, options.usage == Usage::Reserve)?;
+                Self { is_in_place: true, ..Self::without_root(disk, false, options.memory) }
+            }
         };
         volume.make_top(&options.top)?;
         if writes {
@@ -196,9 +203,7 @@ impl Volume {
             Migration::new(options).run(&mut volume)?;
         }
         if volume.store.record.is_some() {
-            // On a full disk, the last run's reserve has room for this commit.
-            let _ = volume.store.reserve();
-            volume.sync()?;
+            volume.store.commit_first()?;
         }
         Ok(volume)
     }

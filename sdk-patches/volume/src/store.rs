@@ -271,7 +271,7 @@ impl Store {
         self.reserve()
     }
 
-    pub fn reserve(&mut self) -> Result<()> {
+    fn reserve(&mut self) -> Result<()> {
         let needed = self.log.offset + (self.tree.counts.dirty as u64 + MARGIN) * BLOCK_SIZE;
         if self.root.is_on_host() && needed > self.reserved {
             let end = (needed + needed / 8).next_multiple_of(BLOCK_SIZE);
@@ -305,6 +305,19 @@ impl Store {
 
     fn branched(&self) -> Option<History> {
         self.new_branch.map(|branch| self.history.branched(branch, self.record.as_ref()))
+    }
+
+    /// For a writer that has taken its epoch. Only once the server has a root can the volume say that
+    /// it has had one, or a crash in between would bar the next start.
+    pub fn commit_first(&mut self) -> Result<()> {
+        // On a full disk, the last run's reserve has room for these.
+        let _ = self.reserve();
+        self.sync()?;
+        if let Some(record) = self.record.as_mut().filter(|it| it.root.is_none()) {
+            (record.root, record.restored_as) = (Some(self.history.newest()), None);
+            self.new_branch = Some(self.tree.blocks.fresh_key());
+        }
+        self.sync()
     }
 
     fn tell_server(&mut self) {

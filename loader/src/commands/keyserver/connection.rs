@@ -272,11 +272,12 @@ impl Connection {
             }
             Request::Keys { .. } => return Err(refused(MALFORMED)),
         };
-        let volume @ VolumeName { key, name, replica } =
+        let volume @ VolumeName { key, name, replica, previous_key } =
             job.volume().expect("each of those has one");
         [key, name]
             .into_iter()
             .chain(replica)
+            .chain(previous_key)
             .try_for_each(|it| KeyName::check(it).map(drop))
             .map_err(Denial::Refused)?;
         if !matches!(job, Job::Advance(..)) {

@@ -88,9 +88,11 @@ impl Grant {
     /// All replicas have the same volume if it is read-only.
     pub fn check(
         &self,
-        VolumeName { key, replica, .. }: &VolumeName,
+        VolumeName { key, replica, previous_key, .. }: &VolumeName,
         is_shared: bool,
     ) -> Result<(), Denial> {
+        let key =
+            previous_key.as_ref().filter(|it| !self.replicas.contains_key(*it)).unwrap_or(key);
         Err(Denial::Refused(match (self.replicas.get(key), replica) {
             (None, _) => format!("the key {} has not been released to this run", quoted(key)),
             (Some(_), None) if is_shared => return Ok(()),

@@ -8,18 +8,18 @@ use crate::config::settings_file::{LARGEST_MIB, quoted};
 use crate::image::image_file::ImageFile;
 use crate::keys::{key_file, signing};
 use crate::util::failure::Failure;
-use crate::util::whole_files::{self, cannot_write};
+use crate::util::whole_files::{self, Output, cannot_write};
 use clap::Args;
 use p256::pkcs8::{EncodePrivateKey, LineEnding};
 use ratel_secrets::{certificate, new_key, public_point};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, value};
+use toml_edit::{Array, ArrayOfTables, DocumentMut, Item, Table, Value, value};
 
 #[derive(Args)]
 pub struct Release {
     image: PathBuf,
-    /// The names that runs of it may give to --replica
+    /// The names that runs of it may give to --replica, in place of any that were listed
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = KeyName::check)]
     replicas: Vec<String>,
     /// Release the keys on the simulator too, which keeps no secret
@@ -95,6 +95,7 @@ pub fn release(path: &Path, options: &Release) -> Result<u8, Failure> {
             said +=
                 &format!("Wrote the new key {file}. Keep a copy: without it, the data is lost.\n");
         }
+        key_file::read(&path.with_file_name(&file))?;
         document.entry("keys").or_insert(Table::new().into())[name] = value(file);
     }
     let releases = document.remove("release").and_then(|it| it.into_array_of_tables().ok());
@@ -108,35 +109,44 @@ pub fn release(path: &Path, options: &Release) -> Result<u8, Failure> {
                 == Some(sigstruct.isvprodid.into())
             && !table.contains_key("mrenclave")
     };
-    let at = releases.iter().position(is_its).unwrap_or(releases.len());
-    if at == releases.len() {
-        releases.push(Table::new());
+    if !releases.iter().any(is_its) {
+        let identity =
+            [("mrsigner", value(&signer)), ("product_id", value(i64::from(sigstruct.isvprodid)))];
+        releases.push(Table::from_iter(identity));
     }
-    let table = releases.get_mut(at).expect("it has been found or added");
-    add_names(table, "keys", &server.names);
+    for table in releases.iter_mut().filter(|it| is_its(it)) {
+        said += &update(table, &server.names, sigstruct.isvsvn.into(), options);
+    }
+    document["release"] = releases.into();
+    // It may hold the database's password.
+    let write = || {
+        let output = Output::open(path)?;
+        output.file().set_permissions(path.metadata()?.permissions())?;
+        output.file().write_all(document.to_string().as_bytes()).and_then(|()| output.finish())
+    };
+    write().map_err(cannot_write(path))?;
+    print(&said)
+}
+
+/// Says what the table allows from now on.
+fn update(table: &mut Table, keys: &[String], version: i64, options: &Release) -> String {
+    add_names(table, "keys", keys);
     // An image that is older than the table must not lower its bar.
-    let least = table
-        .get("min_version")
-        .and_then(Item::as_integer)
-        .unwrap_or(0)
-        .max(sigstruct.isvsvn.into());
-    (table["mrsigner"], table["product_id"]) =
-        (value(&signer), value(i64::from(sigstruct.isvprodid)));
-    table["min_version"] = value(least);
+    let least = table.get("min_version").and_then(Item::as_integer).unwrap_or(0).max(version);
+    let decor = table.get("min_version").and_then(Item::as_value).map(|it| it.decor().clone());
+    let mut bar = Value::from(least);
+    *bar.decor_mut() = decor.unwrap_or_default();
+    table["min_version"] = bar.into();
+    (!options.replicas.is_empty()).then(|| table.remove("replicas"));
     add_names(table, "replicas", &options.replicas);
     for (key, is_given) in
         [("allow_simulated", options.allow_simulated), ("allow_debug", options.allow_debug)]
     {
         is_given.then(|| table[key] = value(true));
     }
-    document["release"] = releases.into();
-    whole_files::replace(path, document.to_string().as_bytes()).map_err(cannot_write(path))?;
-    print(&format!(
-        "{said}{} releases {} to this signer's product {}, from version {least} on.",
-        path.display(),
-        Vec::from_iter(server.names.iter().map(|it| quoted(it))).join(", "),
-        sigstruct.isvprodid
-    ))
+    let lines =
+        table.iter().map(|(key, value)| format!("  {key} = {}\n", value.to_string().trim()));
+    format!("This rule holds for the image:\n{}", String::from_iter(lines))
 }
 
 fn add_names(table: &mut Table, key: &str, names: &[String]) {

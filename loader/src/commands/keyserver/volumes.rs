@@ -42,7 +42,9 @@ fn name(text: &str) -> Result<VolumeName, String> {
     let mut parts = text.splitn(3, '/').map(KeyName::check);
     let mut next = || parts.next().transpose();
     match (next()?, next()?, next()?) {
-        (Some(key), Some(name), replica) => Ok(VolumeName { key, name, replica }),
+        (Some(key), Some(name), replica) => {
+            Ok(VolumeName { key, name, replica, previous_key: None })
+        }
         _ => Err("write it as KEY/VOLUME, as `ratel sign` and `ratel keyserver volumes` do".into()),
     }
 }
@@ -63,7 +65,12 @@ pub fn list(file: &Path, options: &Listing) -> Result<u8, Failure> {
     };
     let fields = rows.map_err(failure)?.into_iter().map(|Row { name, record, changed }| {
         let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(changed));
-        (name, record.epoch, record.root.map(|it| it.number), time.to_string())
+        (
+            name,
+            record.epoch,
+            record.root.filter(|_| !record.has_root_of(&Record::MOVED)).map(|it| it.number),
+            time.to_string(),
+        )
     });
     if options.json {
         let all = fields.map(|(name, epoch, commit, time)| json!({ "name": name, "epoch": epoch, "commit": commit, "changed": time }));
@@ -120,12 +127,22 @@ fn read(
     crypt::history_of(&master_key(key), directory).map(|history| (rules, history))
 }
 
+fn restored(history: &History) -> Record {
+    Record { root: Some(history.newest()), restored_as: Some(key_file::random()), epoch: 0 }
+}
+
 pub fn register(file: &Path, options: &Directory) -> Result<u8, Failure> {
     let ((rules, history), volume) = (read(file, options)?, &options.named.volume);
-    change(&rules, volume, |old| {
+    let old = change(&rules, volume, |old| {
         let cause = match old.check(Some(&history)) {
+            // `ratel crypt` has changed a backup that was accepted, and knew nothing of that.
+            Err(_)
+                if old.restored_as.is_some() && old.root.is_some_and(|it| history.includes(it)) =>
+            {
+                return Ok(restored(&history));
+            }
             Err(Stale::Behind(_)) => "is older than",
-            Err(Stale::Diverged) => "does not descend from",
+            Err(Stale::Diverged | Stale::Moved) => "does not descend from",
             // It may be a backup that has been accepted, whose old successors must stay out.
             _ if old.root == Some(history.newest()) => return Ok(*old),
             _ => return Ok(Record { root: Some(history.newest()), ..Record::default() }),
@@ -135,14 +152,13 @@ pub fn register(file: &Path, options: &Directory) -> Result<u8, Failure> {
             "change the latest copy instead; `ratel keyserver accept` gives up what this one lacks",
         ))
     })?;
-    print(&format!("The volume {volume} is at commit {}.", history.newest().number))
+    let news = if old.epoch == 0 { " is new to the server, and" } else { "" };
+    print(&format!("The volume {volume}{news} is at commit {}.", history.newest().number))
 }
 
 pub fn accept(file: &Path, options: &Directory) -> Result<u8, Failure> {
     let ((rules, history), volume) = (read(file, options)?, &options.named.volume);
-    let new =
-        Record { root: Some(history.newest()), restored_as: Some(key_file::random()), epoch: 0 };
-    let old = change(&rules, volume, |old| check_known(volume, old).map(|()| new))?;
+    let old = change(&rules, volume, |old| check_known(volume, old).map(|()| restored(&history)))?;
     let before =
         old.root.map(|it| format!(", in place of commit {}", it.number)).unwrap_or_default();
     print(&format!(
@@ -153,7 +169,8 @@ pub fn accept(file: &Path, options: &Directory) -> Result<u8, Failure> {
 
 pub fn forget(file: &Path, Named { volume }: &Named) -> Result<u8, Failure> {
     let rules = Rules::read(file, &mut Sources::default())?;
-    change(&rules, volume, |old| check_known(volume, old).map(|()| Record::default()))?;
+    let dropped = Record { restored_as: Some(key_file::random()), ..Record::default() };
+    change(&rules, volume, |old| check_known(volume, old).map(|()| dropped))?;
     print(&format!(
         "The volume {volume} has no root. Its next run takes whichever copy the host gives it."
     ))

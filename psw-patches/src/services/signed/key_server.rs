@@ -15,7 +15,11 @@ use std::time::{Duration, Instant};
 /// For a server that is silent: in the first round through the addresses, the second, and any other.
 const TIMEOUTS: [Duration; 3] =
     [Duration::from_secs(3), Duration::from_secs(12), Duration::from_secs(45)];
-const BETWEEN_ROUNDS: Duration = Duration::from_millis(100);
+const MOMENT: Duration = Duration::from_millis(200);
+/// Between two rounds. It grows with each.
+const PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const TIME_TO_STOP: Duration = Duration::from_secs(30);
 const UNTIL_MESSAGE: Duration = Duration::from_secs(1);
 /// How long a run waits as it ends, or once it has been asked to.
 const BRIEFLY: Duration = Duration::from_secs(5);
@@ -32,6 +36,7 @@ pub struct State {
     turns: usize,
     /// Of the last request.
     error: Option<io::Error>,
+    asked_at: Option<Instant>,
     outage: Option<Outage>,
 }
 
@@ -42,8 +47,21 @@ struct Outage {
     failures: usize,
     timeouts: usize,
     is_announced: bool,
-    stop_requests: u64,
-    asked_to_stop: Option<Instant>,
+    /// One of [`event`].
+    patience: u64,
+}
+
+impl Outage {
+    /// A program that has been asked to stop may well sync because of that, and so find the outage.
+    fn deadline(&self) -> Option<Instant> {
+        let asked = relay::since_stop_request().and_then(|it| Instant::now().checked_sub(it));
+        let asked = asked.filter(|it| self.began.saturating_duration_since(*it) < TIME_TO_STOP);
+        match self.patience {
+            event::TRY_BRIEFLY => Some(self.began + BRIEFLY),
+            event::TRY_FOR_EVER => asked.map(|it| it.max(self.began) + BRIEFLY),
+            _ => None,
+        }
+    }
 }
 
 impl KeyServers {
@@ -78,14 +96,21 @@ impl State {
     ) -> io::Result<Vec<u8>> {
         let addresses = &host.image_settings.key_servers;
         let round = self.outage.as_ref().map_or(0, |it| it.timeouts / addresses.len());
-        let timeout = TIMEOUTS[round.min(TIMEOUTS.len() - 1)];
+        let timeout = if waits { TIMEOUTS[round.min(TIMEOUTS.len() - 1)] } else { MOMENT };
+        let (began, waits) = (*self.asked_at.insert(Instant::now()), waits || connects);
+        let left = || {
+            let own = if waits { began + timeout } else { began };
+            let deadline =
+                self.outage.as_ref().and_then(Outage::deadline).map_or(own, |it| it.min(own));
+            deadline.saturating_duration_since(Instant::now())
+        };
         if connects {
-            self.hang_up();
-            self.stream = Some(connect(host, &addresses[self.turns % addresses.len()], timeout)?);
+            (self.stream, self.received) = (None, Vec::new());
+            let address = &addresses[self.turns % addresses.len()];
+            self.stream = Some(connect(host, address, left().clamp(MOMENT, TIMEOUTS[1]))?);
         }
         let stream = self.stream.as_mut().ok_or(io::ErrorKind::NotConnected)?;
         stream.write_all(request)?;
-        let deadline = Instant::now() + if waits { timeout } else { Duration::ZERO };
         loop {
             if let Some((length, rest)) = self.received.split_first_chunk()
                 && let Some(body) = rest.get(..u16::from_be_bytes(*length).into())
@@ -94,9 +119,10 @@ impl State {
                 self.received.drain(..2 + body.len());
                 return Ok(body);
             }
-            let left = deadline.saturating_duration_since(Instant::now()).try_into().ok();
-            let mut piece = [0; 4096];
-            match poll(&mut [PollFd::new(stream, PollFlags::IN)], left.as_ref()) {
+            // A request to stop may come meanwhile.
+            let (step, mut piece) = (if waits { MOMENT } else { Duration::ZERO }, [0; 4096]);
+            match poll(&mut [PollFd::new(stream, PollFlags::IN)], step.try_into().ok().as_ref()) {
+                Ok(0) if !left().is_zero() => {}
                 Ok(0) if waits => return Err(io::ErrorKind::TimedOut.into()),
                 Ok(0) => return Ok(Vec::new()),
                 Ok(_) => match stream.read(&mut piece)? {
@@ -116,35 +142,41 @@ impl State {
         self.turns += 1;
         self.hang_up();
         let outage = self.outage.get_or_insert_with(|| Outage {
-            began: Instant::now(),
+            began: self.asked_at.unwrap_or_else(Instant::now),
             causes: vec![String::new(); addresses.len()],
             failures: 0,
             timeouts: 0,
             is_announced: false,
-            stop_requests: relay::stop_requests(),
-            asked_to_stop: None,
+            patience,
         });
         let is_timeout = |it: &io::Error| {
             matches!(it.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock)
         };
         outage.failures += 1;
-        outage.timeouts += usize::from(error.as_ref().is_some_and(is_timeout));
+        outage.began = if outage.patience == patience {
+            outage.began
+        } else {
+            self.asked_at.unwrap_or(outage.began)
+        };
+        outage.timeouts +=
+            usize::from(patience != event::TRY_LATER && error.as_ref().is_some_and(is_timeout));
         let cause = error.map_or(told.into(), |error| error.to_string());
         outage.causes[at] =
             format!("cannot ask the key server at {}: {cause}\n", addresses[at].escape_debug());
-        if relay::stop_requests() != outage.stop_requests {
-            outage.asked_to_stop.get_or_insert_with(Instant::now);
+        outage.patience = patience;
+        if outage.deadline().is_some_and(|it| it <= Instant::now()) {
+            return false;
         }
         let (rounds, causes) = (outage.failures / addresses.len(), outage.causes.concat());
         if !outage.failures.is_multiple_of(addresses.len()) {
             return true;
         }
-        let help = if causes.contains("\nhelp: ") { "" } else { HELP };
+        let help =
+            if causes.contains("\nhelp: ") || causes.contains("its log says") { "" } else { HELP };
         let goes_on = match patience {
             event::TRY_LATER => rounds == 1,
             event::TRY_EACH => outage.timeouts >= rounds && rounds < TIMEOUTS.len(),
-            event::TRY_BRIEFLY => outage.began.elapsed() < BRIEFLY,
-            _ => outage.asked_to_stop.is_none_or(|it| it.elapsed() < BRIEFLY),
+            _ => true,
         };
         if patience == event::TRY_EACH && !goes_on {
             host.hidden.say(&(causes + help));
@@ -157,7 +189,7 @@ impl State {
                      {causes}help: the run goes on when a server is back; SIGINT or SIGTERM ends the wait"
                 ));
             }
-            std::thread::sleep(if rounds > 1 { BETWEEN_ROUNDS } else { Duration::ZERO });
+            std::thread::sleep((PAUSE * (rounds as u32 - 1)).min(LONGEST_PAUSE));
         }
         goes_on
     }
@@ -167,7 +199,7 @@ fn state(host: &Host) -> io::Result<MutexGuard<'_, State>> {
     if host.image_settings.key_servers.is_empty() {
         return errno(libc::EINVAL);
     }
-    relay::count_stop_requests().map(|()| host.key_servers.lock())
+    relay::note_stop_requests().map(|()| host.key_servers.lock())
 }
 
 pub fn ask(

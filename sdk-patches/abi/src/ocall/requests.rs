@@ -231,7 +231,8 @@ ocalls! {
     91 DescribeFrame { path_length: usize, offset: u64 } -> Frame;
 
     /// Sends bytes to the key server, over a new connection if it `connects`. Leaves the body of the
-    /// next frame, and gives its length. Unless it `waits`, that is 0 if none has come.
+    /// next frame, and gives its length. Unless it `waits`, that is 0 if none has come, and
+    /// a new connection gets only a moment.
     92 AskKeyServer { length: usize, connects: bool, waits: bool },
         where |_, length| length <= u16::MAX.into() => "the length of the key server's reply";
     /// One of [`super::key_server`]. The bytes say what was wrong with the server's reply, if any came.

@@ -204,6 +204,10 @@ fn refuse_stale(cx: &Caller, top: &ResolvedPath, stale: Stale, volume: &str) -> 
         Stale::Diverged => {
             (format!("does not descend from the key server's root for the volume {volume}"), accept)
         }
+        Stale::Moved => (
+            format!("cannot be the volume {volume}, which has been put under another key"),
+            "run the image that has the new key".into(),
+        ),
         Stale::Unknown => (
             format!(
                 "has had its root on a key server, but this one does not know the volume {volume}"
@@ -255,7 +259,7 @@ fn open(
     mut disk: Box<dyn Disk>,
     (rules, like): (&VolumeRules, &Inode),
     memory: usize,
-    only_checks: bool,
+    usage: Usage,
 ) -> Result<Option<Volume>, Refusal> {
     let OnHost { cx, top, .. } = *directory;
     let keys = Vec::from_iter(
@@ -266,20 +270,15 @@ fn open(
     let options = &Options {
         keys: &Vec::from_iter(keys.iter().map(|it| it as &dyn Keys)),
         directory,
-        usage: match () {
-            _ if only_checks => Usage::Look,
-            _ if rules.is_read_only => Usage::Read,
-            _ => Usage::Write,
-        },
+        usage: if rules.is_read_only && usage != Usage::Look { Usage::Read } else { usage },
         memory,
         top: like.clone(),
         now: cx.task.now(),
         other_homes: others.map(|other| tag_of(other)).collect(),
     };
-    if only_checks {
-        check_keys(&mut *disk, options)?;
-        let looks = cx.run().settings.only_checks_keys && rules.name.is_some();
-        let refusal = looks.then(|| Volume::open(disk, options).err()).flatten();
+    if usage != Usage::Write {
+        (usage != Usage::Reserve).then(|| check_keys(&mut *disk, options)).transpose()?;
+        let refusal = rules.name.is_some().then(|| Volume::open(disk, options).err()).flatten();
         return refusal.filter(|it| matches!(it.error, Error::Stale(_))).map_or(Ok(None), Err);
     }
     let mut volume = Volume::open(disk, options)?;
@@ -319,17 +318,21 @@ pub fn mount_all(cx: &Caller, ignored_signals: u64) {
         ignored_signals,
     )));
     let mut volumes = Vec::new();
-    let passes: &[bool] = match (run.settings.only_checks_keys, tops.len()) {
-        (true, _) => &[true],
-        (false, 1) => &[false],
-        // No directory is migrated unless all of them fit this image.
-        (false, _) => &[true, false],
+    let passes: &[Usage] = match (run.settings.only_checks_keys, tops.len()) {
+        (true, _) => &[Usage::Look],
+        (false, 1) => &[Usage::Write],
+        // No directory is migrated or taken from another run unless all of them fit. And no root moves
+        // while that run could still move another, or neither's copies would open.
+        (false, _) => &[Usage::Read, Usage::Reserve, Usage::Write],
     };
-    for &only_checks in passes {
+    for &usage in passes {
         for (number, ((top, rules), like)) in (0..).zip(tops.iter().zip(&found)) {
             let (host_directory, disk) = (&OnHost { cx, top, all: &on_host }, storage.disk(number));
-            let outcome =
-                open(host_directory, disk, (rules, like), storage.0.memory(), only_checks);
+            let outcome = open(host_directory, disk, (rules, like), storage.0.memory(), usage);
+            if usage != Usage::Write {
+                // This drops the reader's lock.
+                let _ = storage.disk(number).open_root(Access::Look);
+            }
             let name = storage.0.with_roots(|roots| roots.name(number).cloned()).flatten();
             match (outcome, name) {
                 (Ok(volume), _) => volumes.extend(volume),

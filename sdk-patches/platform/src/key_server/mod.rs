@@ -36,7 +36,7 @@ impl Connection {
         let mut this =
             Self { server: server.clone(), is_starting: true, has_failed: false, session: None };
         loop {
-            match this.connect(host).and_then(|()| this.ask_for_keys(host)) {
+            match this.connect(host, true).and_then(|()| this.ask_for_keys(host)) {
                 Ok(keys) => {
                     this.note_success(host);
                     return (this, keys);
@@ -47,10 +47,10 @@ impl Connection {
         }
     }
 
-    fn connect(&mut self, host: &'static Host) -> Result<(), Cause> {
+    fn connect(&mut self, host: &'static Host, waits: bool) -> Result<(), Cause> {
         let random = move |into: &mut [u8]| host.fill_with_random(into);
         let (greeting, hello) = Greeting::new(&self.server.public_key, random);
-        let why = match greeting.finish(&exchange(host, &hello, true, true)?) {
+        let why = match greeting.finish(&exchange(host, &hello, true, waits)?) {
             Some(Ok(session)) => {
                 self.session = Some(session);
                 return Ok(());
@@ -78,7 +78,7 @@ impl Connection {
         waits: bool,
     ) -> Result<Option<Answer>, Cause> {
         if self.session.is_none() {
-            self.connect(host)?;
+            self.connect(host, waits)?;
             self.is_starting.then(|| self.ask_for_keys(host)).transpose()?;
         }
         let session = self.session.as_mut().expect("it is connected");
@@ -119,7 +119,7 @@ impl Connection {
     fn wait_for_server(&mut self, host: &Host, cause: &str) {
         if !self.tries_again(host, cause, event::TRY_FOR_EVER) {
             host.end_run(format_args!(
-                "the run ends without its key server; all that it has synced is safe"
+                "the run ends without its key server; all that it has synced is on the disk"
             ));
         }
     }

@@ -13,8 +13,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 struct Kept {
     name: VolumeName,
-    /// Its name under its previous key, for as long as only that has a root.
-    previous: Option<VolumeName>,
     is_shared: bool,
     /// In milliseconds.
     window: u64,
@@ -55,15 +53,13 @@ impl Roots {
         // The server's file says which names a host may choose.
         let replica = host.fetch_bytes(Replica {}).ok().and_then(|it| String::from_utf8(it).ok());
         let replica = replica.filter(|it| !it.is_empty() && !rules.is_read_only);
-        let under = |key: &Key| match key {
-            Key::Provisioned(key) => {
-                Some(VolumeName { key: key.clone(), name: name.clone(), replica: replica.clone() })
-            }
-            _ => None,
-        };
+        let provisioned =
+            |key: &Key| if let Key::Provisioned(key) = key { Some(key.clone()) } else { None };
+        let previous_key =
+            rules.previous_key.as_ref().filter(|it| *it != key).and_then(provisioned);
+        let key = provisioned(key).expect("the signer allows a name only with such a key");
         let kept = Kept {
-            name: under(key).expect("the signer allows a name only with such a key"),
-            previous: rules.previous_key.as_ref().filter(|it| *it != key).and_then(under),
+            name: VolumeName { key, name: name.clone(), replica, previous_key },
             is_shared: rules.is_read_only,
             window: rules.rollback_window,
             newest: None,
@@ -95,41 +91,23 @@ impl Roots {
         }
     }
 
-    /// A change of key must not let the host choose an older copy, so the old key's record counts.
     pub fn record(&mut self, host: &'static Host, volume: u16) -> Option<Record> {
-        let Kept { name, previous, is_shared, .. } = self.volumes.get(&volume)?;
-        let (name, previous, is_shared) = (name.clone(), previous.clone(), *is_shared);
-        let mut look = |volume| self.ask_for_record(host, Request::Look { volume, is_shared });
-        let own = look(name);
-        let old = previous.filter(|_| own.root.is_none()).map(look).filter(|it| it.epoch != 0);
-        self.kept(volume).previous.take_if(|_| old.is_none());
-        old.or(Some(own))
+        let Kept { name, is_shared, .. } = self.volumes.get(&volume)?;
+        Some(
+            self.ask_for_record(
+                host,
+                Request::Look { volume: name.clone(), is_shared: *is_shared },
+            ),
+        )
     }
 
     pub fn take_epoch(&mut self, host: &'static Host, volume: u16, seen: &Record) -> Record {
-        let (holder, Kept { name, previous, .. }) = (self.holder, self.kept(volume));
-        let (name, previous) = (name.clone(), previous.clone());
-        let mut take =
-            |volume, seen| self.ask_for_record(host, Request::TakeEpoch { volume, seen, holder });
-        match previous {
-            Some(previous) => {
-                take(name, Record::default());
-                take(previous, *seen)
-            }
-            None => take(name, *seen),
-        }
+        let (holder, volume) = (self.holder, self.kept(volume).name.clone());
+        self.ask_for_record(host, Request::TakeEpoch { volume, seen: *seen, holder })
     }
 
     /// Returns once the server has the commit, unless the manifest allows a window for that.
     pub fn advance(&mut self, host: &'static Host, volume: u16, commit: Commit) {
-        // After this, the copies under the old key open for no image.
-        if let Some(previous) = self.kept(volume).previous.take() {
-            let request =
-                Request::Advance { volume: previous.clone(), commit, holder: self.holder };
-            if self.connection.ask(host, &request) != Answer::Advanced {
-                superseded(host, &previous);
-            }
-        }
         let is_starting = self.connection.is_starting;
         let kept = self.kept(volume);
         let window = if is_starting { 0 } else { kept.window };

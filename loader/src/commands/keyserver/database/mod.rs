@@ -10,6 +10,7 @@ pub use queue::{Job, Queue};
 use crate::util::failure::Failure;
 use ratel_secrets::key_server::{Holder, VolumeName};
 use ratel_volume::{Branch, Commit, Record};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
@@ -49,6 +50,12 @@ impl Location {
             format_args!("the server cannot use its `database`: {cause}"),
             "write a path for SQLite, or \"postgresql://USER@HOST:PORT/DATABASE\"",
         ))
+    }
+
+    /// Of the file that is there now.
+    fn inode(&self) -> Option<u64> {
+        let (Self::Usual(path) | Self::File(path)) = self else { return None };
+        path.metadata().ok().map(|it| it.ino())
     }
 
     pub fn is_unused(&self) -> bool {
@@ -113,6 +120,10 @@ fn head(volume: &VolumeName, holder: Option<&Holder>) -> [Value; 3] {
     let holder = holder.map(|it| blake3::hash(it).to_string()).unwrap_or_default();
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
     [Value::Text(volume.to_string()), Value::Text(holder), Value::Number(now)]
+}
+
+fn previous(volume: &VolumeName) -> Option<VolumeName> {
+    volume.previous_key.clone().map(|key| VolumeName { key, ..volume.clone() })
 }
 
 pub struct Database(Box<dyn Connection>);
@@ -180,6 +191,38 @@ impl Database {
         Ok(self.rows(&statement, &values)?.pop().map(|it| it.record))
     }
 
+    /// A change of key must not let the host choose an older copy, so the previous key's root counts
+    /// until the new one has its own.
+    fn latest(&mut self, volume: &VolumeName) -> Result<Record, String> {
+        let (own, old) =
+            (self.look(volume)?, previous(volume).map(|it| self.look(&it)).transpose()?);
+        let is_live =
+            |it: &Record| !it.has_root_of(&Record::MOVED) && !it.has_root_of(&Record::default());
+        Ok(old.filter(|old| is_live(old) && !is_live(&own)).unwrap_or(own))
+    }
+
+    /// With a previous key, this needs a transaction. No copy opens under that key afterwards.
+    fn take_epoch(
+        &mut self,
+        volume: &VolumeName,
+        seen: &Record,
+        holder: &Holder,
+    ) -> Result<Record, String> {
+        let Some(previous) = previous(volume) else {
+            return self
+                .swap(volume, seen, seen, Some(holder))?
+                .map_or_else(|| self.look(volume), Ok);
+        };
+        let (own, old, latest) = (self.look(volume)?, self.look(&previous)?, self.latest(volume)?);
+        if !latest.has_root_of(seen) {
+            return Ok(latest);
+        }
+        let has_left = old.has_root_of(&Record::MOVED)
+            || self.swap(&previous, &old, &Record::MOVED, None)?.is_some();
+        let taken = self.swap(volume, &own, seen, Some(holder))?.filter(|_| has_left);
+        taken.ok_or_else(|| format!("another server has changed {volume} meanwhile"))
+    }
+
     /// False unless the epoch is the holder's. A request that has been held up moves no root back.
     fn advance(
         &mut self,
@@ -212,7 +255,7 @@ mod tests {
             let folder = tempfile::tempdir().unwrap();
             let location = Location::File(folder.path().join("roots"));
             let mut databases = [(); 2].map(|()| Database::open(&location).unwrap());
-            let volume = &VolumeName { key: "key".into(), name: "name".into(), replica: None };
+            let volume = &VolumeName { key: "key".into(), name: "name".into(), replica: None, previous_key: None };
             let (mut expected, mut owner) = (Record::default(), None);
             for (at, (kind, run, number)) in steps.into_iter().enumerate() {
                 let (database, commit) = (&mut databases[at % 2], Commit { branch: [run; 16], number });

@@ -37,10 +37,9 @@ impl Job {
     fn run(&self, database: &mut Database) -> Result<Answer, String> {
         Ok(match self {
             Self::Check => database.versions().map(|_| Answer::Advanced)?,
-            Self::Look(volume) => Answer::Record(database.look(volume)?),
+            Self::Look(volume) => Answer::Record(database.latest(volume)?),
             Self::TakeEpoch(volume, seen, holder) => {
-                let taken = database.swap(volume, seen, seen, Some(holder))?;
-                Answer::Record(taken.map_or_else(|| database.look(volume), Ok)?)
+                Answer::Record(database.take_epoch(volume, seen, holder)?)
             }
             Self::Advance(volume, commit, holder) => {
                 match database.advance(volume, *commit, holder)? {
@@ -54,7 +53,6 @@ impl Job {
 
 pub struct Queue {
     jobs: SyncSender<Waiting>,
-    location: Location,
 }
 
 impl Queue {
@@ -62,18 +60,15 @@ impl Queue {
 
     pub fn start(location: Location) -> Self {
         let (jobs, waiting) = mpsc::sync_channel(MOST_WAITING);
-        let mut worker = Worker { location: location.clone(), database: None, said: None };
+        let mut worker = Worker { location, database: None, inode: None, said: None };
         thread::spawn(move || worker.serve(&waiting));
-        Self { jobs, location }
+        Self { jobs }
     }
 
     /// The job is queued at once, and is dropped if nobody waits for it any longer.
     pub fn submit(&self, job: Job) -> impl Future<Output = Reply> + use<> {
         let (sender, answer) = oneshot::channel();
-        match job {
-            Job::Check if self.location.is_unused() => _ = sender.send(Answer::Advanced),
-            job => _ = self.jobs.try_send((job, sender)),
-        }
+        let _ = self.jobs.try_send((job, sender));
         async {
             let answer = tokio::time::timeout(TIMEOUT, answer).await.ok().and_then(Result::ok);
             answer.ok_or_else(|| Denial::Unavailable(Self::FAILURE.into()))
@@ -84,15 +79,15 @@ impl Queue {
 struct Worker {
     location: Location,
     database: Option<Database>,
+    /// Of SQLite's file, once that has been opened.
+    inode: Option<u64>,
     /// The failure that the log has last told of.
     said: Option<String>,
 }
 
 impl Worker {
     fn serve(&mut self, waiting: &Receiver<Waiting>) {
-        if !self.location.is_unused() {
-            self.run(Vec::new());
-        }
+        self.run(Vec::new());
         while let Ok(first) = waiting.recv() {
             let all = [first].into_iter().chain(waiting.try_iter().take(LARGEST_BATCH));
             let mut batch = Vec::from_iter(all.filter(|(_, sender)| !sender.is_closed()));
@@ -125,9 +120,19 @@ impl Worker {
 
     /// After a failure the connection is gone, and with it the transaction.
     fn transact(&mut self, batch: &[Waiting]) -> Result<Vec<Answer>, String> {
+        if self.inode.is_some() && self.inode != self.location.inode() {
+            return Err(
+                "its file has been removed or replaced; put it back, and restart the server".into(),
+            );
+        } else if self.location.is_unused()
+            && batch.iter().all(|(job, _)| matches!(job, Job::Check))
+        {
+            return Ok(batch.iter().map(|_| Answer::Advanced).collect());
+        }
         let mut database =
             self.database.take().map_or_else(|| Database::open(&self.location), Ok)?;
-        let are_several = batch.len() > 1;
+        self.inode = self.location.inode();
+        let are_several = batch.len() > 1 || matches!(batch, [(Job::TakeEpoch(..), _)]);
         are_several.then(|| database.0.begin()).transpose()?;
         let answers =
             batch.iter().map(|(job, _)| job.run(&mut database)).collect::<Result<_, _>>()?;
