@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 import harness
+from container_images import bundle
+from key_server import running_server
 
 EXAMPLE = harness.ROOT / "examples" / "kubernetes"
 KUBERNETES_VERSION = "1.35"
@@ -105,33 +107,43 @@ def test_a_mapping_of_an_encrypted_file_is_flushed(start, project, tmp_path):
     assert project.output("print(read('data/file')[:6])") == "kept..\n"
 
 
-def test_the_example_finishes_a_request_and_keeps_its_counts(
-    start, run, ratel, signing_key, tmp_path
-):
-    steps = (EXAMPLE / "Containerfile").read_text()
-    for file in re.search(r"COPY (examples/.*) \./", steps)[1].split():
-        shutil.copy(harness.ROOT / file, tmp_path)
-    signing = re.search(r"ratel (sign .*)", steps)[1]
-    signing = signing.replace("/run/secrets/signing-key", str(signing_key))
-    assert run([ratel, *shlex.split(signing)]).status == 0
-    _, _, image = json.loads(re.search(r"ENTRYPOINT (.*)", steps)[1])
+def stop_during_a_request(container, port):
+    slow, quick = (socket.create_connection(("127.0.0.1", port)) for _ in range(2))
+    with slow, quick:
+        quick.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        # Connections are accepted in their order, so a worker has the slow one too.
+        assert quick.recv(100).startswith(b"HTTP/1.0 200")
+        container.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            container.wait(1)
+        slow.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert slow.recv(100).startswith(b"HTTP/1.0 200")
+    assert container.wait() == 0
 
-    for earlier in (0, 2):
-        container = start(image.removeprefix("/app/"), LISTEN="127.0.0.1:0")
-        count, port = map(int, re.findall(r"\d+", container.stdout.readline()))
-        assert count == earlier
-        slow, quick = (socket.create_connection(("127.0.0.1", port)) for _ in range(2))
-        with slow, quick:
-            quick.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            # Connections are accepted in their order, so a worker has the slow one too.
-            assert quick.recv(100).startswith(b"HTTP/1.0 200")
-            os.kill(container.first, signal.SIGTERM)
-            with pytest.raises(subprocess.TimeoutExpired):
-                container.wait(1)
-            slow.sendall(b"GET / HTTP/1.0\r\n\r\n")
-            assert slow.recv(100).startswith(b"HTTP/1.0 200")
-        assert ending(container) == (0, "", "")
-    assert sorted(it.name for it in (tmp_path / "data").iterdir()) == ["ratel-000001", "ratel-root"]
+
+@pytest.mark.simulator
+@pytest.mark.usefixtures("in_namespaces")
+def test_the_example_finishes_a_request_and_keeps_its_counts(project):
+    shutil.copytree(EXAMPLE, project.directory, dirs_exist_ok=True)
+    added = {"sign": ["--key", project.key], "release": ["--allow-simulated"]}
+    for line in re.findall(r"(?m)^ratel (.*)", (EXAMPLE / "README.md").read_text()):
+        words = shlex.split(line, comments=True)
+        project.succeed(*words, *(it for word in words for it in added.get(word, [])))
+    (project / "volume").mkdir()
+    mount = re.search(r"mountPath: (.*)", (EXAMPLE / "deployment.yaml").read_text())[1]
+    with running_server(project) as (_, (_, address)):
+        variables = {"RATEL_BACKEND": "sim", "RATEL_KEY_SERVER": address, "LISTEN": "127.0.0.1:0"}
+        command = bundle(project, "visits.tar", variables, {mount: project / "volume"})
+        for earlier in (0, 2):
+            with project.start(command) as container:
+                try:
+                    first = container.stdout.readline() or pytest.fail(container.stderr.read())
+                    count, port = map(int, re.findall(r"\d+", first))
+                    assert count == earlier
+                    stop_during_a_request(container, port)
+                finally:
+                    container.terminate()
+    assert {it.name for it in (project / "volume").iterdir()} == {"ratel-000001", "ratel-root"}
 
 
 @pytest.mark.full

@@ -77,7 +77,8 @@ def test_a_signed_image_keeps_its_files_encrypted(kernel, sgx, project):
     """
     project.init(script, "--encrypt", "data", *sgx, *SMALL)
     assert project.signed_output(env=kernel | {"SGX_VERSION": sgx[1]}) == "a secret\n"
-    assert b"secret" not in (project / "data/copy").read_bytes()
+    stored = b"".join(it.read_bytes() for it in (project / "data").iterdir())
+    assert (len(stored) > 0, b"secret" in stored) == (True, False)
 
 
 def test_info_finds_the_hardware_and_the_self_test_passes(kernel, sgx, run, ratel):

@@ -29,6 +29,7 @@ SIMULATED = {
     "docs/internals/simulator.md",
     "docs/reference/attestation.md",
     "docs/tutorials/attest.md",
+    "docs/tutorials/container.md",
     "docs/tutorials/run.md",
     "docs/tutorials/sign.md",
 }
@@ -51,7 +52,9 @@ def name(page):
     ],
     ids=name,
 )
-def test_the_commands_work_as_written(page, ratel, run, tmp_path):
+def test_the_commands_work_as_written(page, ratel, run, tmp_path, request):
+    if "unshare --map-root-user" in page.read_text():
+        request.getfixturevalue("in_namespaces")
     script, expected = ["exec 3>&1 >&2"], []
     for kind, block in blocks(page, "c|sh|console"):
         lines = block.splitlines()

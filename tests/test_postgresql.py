@@ -1,5 +1,6 @@
 """Debian's PostgreSQL as an image from `init` and `sign`, with an encrypted directory."""
 
+import json
 import os
 import random
 import re
@@ -103,3 +104,41 @@ def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(
         )
         server.send_signal(signal.SIGINT)
         assert "database system is shut down" in runner.finish(server)
+
+
+@pytest.mark.full
+@pytest.mark.simulator
+@pytest.mark.timeout(900)
+def test_psql_trusts_the_saved_certificate_and_the_proxy(ratel, environment):
+    port, proxy_port = harness.free_port(), harness.free_port()
+    client = {"PGPORT": str(port), "PGUSER": "app", "PGDATABASE": "postgres"}
+    tls = "-l --ssl_cert_file=../tls/certificate.pem --ssl_key_file=../tls/key.pem"
+    with (
+        job_runners(ratel, environment | client, ordinary_user=True) as runners,
+        runners.native() as runner,
+    ):
+
+        def start(sign, *words):
+            started = runner.start([runners.ratel, *words])
+            harness.wait_until(lambda: sign in started.output() or started.poll() is not None, 300)
+            assert started.poll() is None, started.output()
+            return started
+
+        options = ["--encrypt=data", "--pass-env=PGPORT", "--ra-tls=tls"]
+        server = start("ready to", "init", *options, "--", "sh", "-ec", f"{START.rstrip()} {tls}")
+        os.killpg(server.pid, signal.SIGINT)
+        server.wait()
+        runner.run([runners.ratel, "sign", "-o", "app.img"])
+        identity = json.loads(runner.run([runners.ratel, "measure", "--json", "app.img"]))
+        shutil.rmtree(runner.directory / "data", ignore_errors=True)
+        start("ready to accept", "run", "app.img")
+        peer = [f"postgresql://localhost:{port}", "--allow-simulated"]
+        peer += ["--mrenclave", identity["mrenclave"]]
+        runner.run([runners.ratel, "verify", *peer, "--save-certificate", "root.pem"])
+        start("listening on", "connect", "--listen", str(proxy_port), *peer)
+        query = "select ssl from pg_stat_ssl where pid = pg_backend_pid()"
+        for way in (
+            "host=localhost sslmode=verify-full sslrootcert=root.pem",
+            f"host=127.0.0.1 port={proxy_port} sslmode=disable",
+        ):
+            assert runner.run([TOOLS / "psql", "-XAt", way, "-c", query]) == "t\n"

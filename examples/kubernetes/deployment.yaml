@@ -30,8 +30,10 @@ spec:
           type: RuntimeDefault
       containers:
         - name: visits
-          image: visits:1
+          image: registry.example/visits:1
           env:
+            - name: RATEL_KEY_SERVER
+              value: keys.example:4433
             - name: LISTEN
               value: 0.0.0.0:8080
           ports:

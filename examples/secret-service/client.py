@@ -17,7 +17,6 @@ if verdict.returncode != 0:
 
 # From here on, only the holder of that certificate's key is heard.
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-context.check_hostname = False
 context.load_verify_locations(cadata=certificate)
 connection = HTTPSConnection("127.0.0.1", int(port), context=context)
 connection.request("PUT" if value else "GET", f"/{name}", "".join(value))

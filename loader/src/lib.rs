@@ -8,6 +8,8 @@
 mod attestation;
 mod commands;
 mod config;
+mod container;
+mod gramine;
 mod image;
 mod keys;
 mod util;

@@ -18,6 +18,7 @@ pub use os::fault_check::store_after_fault;
 pub use os::mapped::{keep_copy, map_file};
 pub use os::process::{fork, kill};
 pub use os::relay::die_of;
+pub use os::user::{User, become_user, pose_as_user};
 pub use sandbox::policy;
 pub use services::profile::symbols;
 pub use services::quoting::finding as quoting_finding;

@@ -11,6 +11,7 @@ pub struct PlatformState {
     pub advisories: Vec<String>,
 }
 
+const TCB_INFO_VERSION: u64 = 3;
 const FETCH: &str = "fetch fresh collateral for this quote with --pccs";
 const DISTRUST: &str = "do not trust it, and ask the enclave for another quote";
 
@@ -33,12 +34,6 @@ const MEANINGS: &[(&[&str], &str, &str, &str)] = &[
         &["Fmspc mismatch", "UnknownRevocationStatus", "non-SGX TCB info", "QE Identity id"],
         "wrong-collateral",
         "the collateral is for another kind of platform",
-        FETCH,
-    ),
-    (
-        &["missing field `sgxtcbcomponents`"],
-        "bad-collateral",
-        "the collateral's TCB info is older than version 3, so it does not name the platform's advisories",
         FETCH,
     ),
     (
@@ -71,6 +66,27 @@ const MEANINGS: &[(&[&str], &str, &str, &str)] = &[
 /// A quote that says it is simulated is checked against the simulator's root, and any other against
 /// Intel's. Whether such a quote, or a debug enclave's, is good enough is for the expectation.
 pub fn check(quote: &Quote, collateral: &Collateral, now: u64) -> Result<PlatformState, Reason> {
+    let version = serde_json::from_str(&collateral.tcb_info)
+        .ok()
+        .and_then(|it: serde_json::Value| it["version"].as_u64());
+    if let Some(version) = version.filter(|it| *it != TCB_INFO_VERSION) {
+        let why = if version < TCB_INFO_VERSION {
+            ", since it does not name a platform's advisories"
+        } else {
+            ""
+        };
+        let message = format!(
+            "the collateral has TCB info of version {version}, by which Ratel cannot judge a quote{why}"
+        );
+        return Err(Reason::new(
+            "bad-collateral",
+            message,
+            "fetch version 3 for the same quote with --pccs",
+        ));
+    } else if !quote.has_certificate() && collateral.pck_certificate_chain.is_none() {
+        let message = "the quote has an encrypted PPID in place of its platform's certificate, and the collateral lacks that too";
+        return Err(Reason::new("wrong-collateral", message, FETCH));
+    }
     let verifier = match quote.is_simulated() {
         true => QuoteVerifier::new(ratel_driver::simulated_root()),
         false => QuoteVerifier::new_prod(),

@@ -7,6 +7,7 @@ pub mod evidence;
 pub mod expectation;
 pub mod genuine;
 pub mod pccs;
+pub mod peer;
 pub mod quote;
 #[cfg(test)]
 mod tests;

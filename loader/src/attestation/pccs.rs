@@ -3,8 +3,10 @@
 
 use super::collateral::Collateral;
 use super::quote::Quote;
+use crate::keys::certificate;
 use crate::util::failure::Failure;
-use dcap_qvl::intel::{quote_ca, quote_fmspc};
+use dcap_qvl::intel::{parse_pck_extension, pck_ca, quote_ca, quote_fmspc};
+use dcap_qvl::quote::EncryptedPpidParams;
 use percent_encoding::percent_decode;
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
@@ -32,8 +34,7 @@ struct Reply {
 
 impl Pccs {
     pub fn new(url: &str, is_insecure: bool) -> Self {
-        #[expect(deprecated, reason = "it has no post-quantum exchange, but collateral is public")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(crate::util::tls::provider());
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .disable_verification(is_insecure)
@@ -46,7 +47,18 @@ impl Pccs {
     }
 
     pub fn collateral_for(&self, quote: &Quote) -> Result<Collateral, Failure> {
-        let (Ok(model), Ok(issuer)) = (quote_fmspc(&quote.parts), quote_ca(&quote.parts)) else {
+        let chain = quote
+            .parts
+            .encrypted_ppid_params()
+            .ok()
+            .map(|it| self.certificate(quote, &it))
+            .transpose()?;
+        let facts = match &chain {
+            Some(chain) => certificate::der_of(chain.as_bytes())
+                .and_then(|it| Some((parse_pck_extension(&it).ok()?.fmspc, pck_ca(&it).ok()?))),
+            None => quote_fmspc(&quote.parts).ok().zip(quote_ca(&quote.parts).ok()),
+        };
+        let Some((model, issuer)) = facts else {
             return Err(Failure::new(
                 "the quote holds no readable certificate of its platform",
                 "register the quoting machine with a PCCS, and have it make another",
@@ -67,8 +79,27 @@ impl Pccs {
             qe_identity,
             qe_identity_signature,
             qe_identity_issuer_chain: quoting_enclave.chain("SGX-Enclave-Identity-Issuer-Chain")?,
-            pck_certificate_chain: None,
+            pck_certificate_chain: chain,
         })
+    }
+
+    /// The platform's, with its issuers, for a quote that has only an encrypted PPID.
+    fn certificate(&self, quote: &Quote, id: &EncryptedPpidParams) -> Result<String, Failure> {
+        let fields: [(_, &[u8]); 5] = [
+            ("qeid", quote.parts.qeid()),
+            ("encrypted_ppid", &id.encrypted_ppid),
+            ("cpusvn", &id.cpusvn),
+            ("pcesvn", &id.pcesvn.to_le_bytes()),
+            ("pceid", &id.pceid),
+        ];
+        let query =
+            fields.map(|(name, bytes)| format!("{name}={}", hex::encode_upper(bytes))).join("&");
+        let reply = self.get(&format!("pckcert?{query}"))?;
+        Ok(format!(
+            "{}\n{}",
+            String::from_utf8_lossy(&reply.body).trim(),
+            reply.chain("SGX-PCK-Certificate-Issuer-Chain")?
+        ))
     }
 
     fn get(&self, resource: &str) -> Result<Reply, Failure> {

@@ -77,7 +77,7 @@ proptest! {
 
     #[test]
     fn text_forms_give_the_same_quote(
-        form in 0..3,
+        form in 0..4,
         width in 1..200usize,
         ending in "\r?\n| |\n\n",
     ) {
@@ -85,6 +85,7 @@ proptest! {
         let text = match form {
             0 => hex::encode(bytes),
             1 => hex::encode_upper(bytes),
+            2 => format!("0x{}", hex::encode(bytes)),
             _ => BASE64_STANDARD.encode(bytes),
         };
         let lines = text.as_bytes().chunks(width).flat_map(|line| [line, ending.as_bytes()]);

@@ -1,10 +1,12 @@
 //! The command line.
 
 use crate::commands::{
-    check, crypt, init, keyserver, measure, policy, profile, report, run::PolicyArgs, sign, verify,
+    check, connect, crypt, init, keyserver, measure, policy, profile, report,
+    run::{self, PolicyArgs},
+    sign, verify,
 };
 use crate::config::enclave_options::EnclaveOptions;
-use crate::config::manifest::schema::KeyName;
+use crate::config::manifest::schema::{KeyName, User};
 use crate::config::profiler_flags::{self, ProfilerFlags};
 use crate::image::clients::Request;
 use crate::image::parts;
@@ -33,7 +35,7 @@ fn version() -> &'static str {
 pub enum Command {
     /// Run a program, or a signed image, inside an enclave
     #[command(
-        override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM|IMAGE [ARGS]...",
+        override_usage = "ratel run [OPTIONS] [PROFILER FLAGS] [--] PROGRAM|IMAGE [ARGS]...\n       ratel run [OPTIONS] --container SOURCE [--] [ARGS]...",
         after_help = profiler_flags::help()
     )]
     Run(Box<RunOptions>),
@@ -79,6 +81,8 @@ pub enum Command {
     /// Check that a quote or a run's receipts are genuine, and from the enclave that you expect
     #[command(after_help = "Exits with 1 if it is rejected, and with 125 if it cannot be judged.")]
     Verify(Box<verify::Options>),
+    /// Pass local connections on to an enclave's TLS server, and check each new key of that
+    Connect(connect::Options),
     /// Write the headers, compiler flags and a template for `run --client`
     ClientKit {
         /// It is made if missing, and no file in it is overwritten
@@ -149,6 +153,17 @@ pub struct RunOptions {
     /// Give the program this folder as its whole file system, such as an unpacked container image
     #[arg(long, value_name = "DIR")]
     pub root: Option<PathBuf>,
+    /// Run this container image: an OCI layout, an archive, or a name in a registry
+    #[arg(long, value_name = "SOURCE", conflicts_with = "root")]
+    pub container: Option<String>,
+    /// For --container: a program in place of its ENTRYPOINT and CMD
+    #[arg(long, value_name = "PROGRAM", requires = "container")]
+    pub entrypoint: Option<String>,
+    /// For --container: a variable to add to its ENV. With a name alone, it has your value
+    #[arg(long, value_name = "NAME[=VALUE]", requires = "container")]
+    pub env: Vec<String>,
+    #[arg(skip)]
+    pub inside: Option<run::Inside>,
     /// For an image: where its relative paths start [default: where its manifest was]
     #[arg(long, value_name = "DIR")]
     pub base: Option<PathBuf>,
@@ -170,6 +185,11 @@ pub struct RunOptions {
     pub watch_volume: Vec<PathBuf>,
     #[arg(long, hide = true, requires = "watch")]
     pub watcher_pipe: Option<PathBuf>,
+    // For a container image, `ratel init` also gives the working directory and the user.
+    #[arg(long, hide = true, requires_all = ["watch", "root"])]
+    pub watch_directory: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "watch")]
+    pub watch_user: Option<User>,
     // `ratel check` gives this.
     #[arg(long, hide = true)]
     pub only_check_keys: bool,
@@ -199,7 +219,7 @@ pub struct RunOptions {
     #[arg(skip)]
     pub profiler: ProfilerFlags,
     /// The program, which is looked up in PATH, or an image; and its arguments
-    #[arg(required = true, value_name = "PROGRAM")]
+    #[arg(required_unless_present = "container", value_name = "PROGRAM")]
     pub arguments: Vec<OsString>,
 }
 

@@ -1,6 +1,7 @@
 //! `ratel measure`.
 
 use super::print;
+use crate::gramine;
 use crate::image::image_file::{self, ImageFile};
 use crate::image::known_runtime;
 use crate::image::manifest::{self, Source};
@@ -9,6 +10,7 @@ use crate::keys::user_keys;
 use crate::util::failure::Failure;
 use clap::Args;
 use serde_json::{Value, json};
+use sgx_isa::Sigstruct;
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -26,7 +28,15 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
     let path = &options.file;
-    if !image_file::is_at(path) {
+    if let Some(sigstruct) = gramine::sigstruct_at(path) {
+        return print(&match options.json {
+            true => format!("{:#}", identity_as_json(&sigstruct)),
+            false => {
+                aligned(&identity(&sigstruct))
+                    + "\nThis is a SIGSTRUCT, such as Gramine's signer writes, and no image of Ratel's."
+            }
+        });
+    } else if !image_file::is_at(path) {
         let source = Source::read(path)?;
         let key = options.key.as_deref().map(SigningKey::read).transpose()?;
         let left_out =
@@ -51,8 +61,7 @@ fn policy_digest(image: &ImageFile) -> Option<String> {
     image.enclave.policy().map(|bundle| hex::encode(bundle.policy.digest()))
 }
 
-pub fn as_json(image: &ImageFile) -> Value {
-    let sigstruct = &image.sigstruct;
+fn identity_as_json(sigstruct: &Sigstruct) -> Value {
     json!({
         "version": 1,
         "mrenclave": hex::encode(sigstruct.enclavehash),
@@ -60,31 +69,44 @@ pub fn as_json(image: &ImageFile) -> Value {
         "product_id": sigstruct.isvprodid,
         "security_version": sigstruct.isvsvn,
         "debug": signing::is_debug(sigstruct),
-        "aex_notify": image.enclave.config.has_aex_notify(),
-        "stock": known_runtime::has_known_runtime(image),
-        "policy": policy_digest(image),
     })
+}
+
+pub fn as_json(image: &ImageFile) -> Value {
+    let mut report = identity_as_json(&image.sigstruct);
+    report["aex_notify"] = image.enclave.config.has_aex_notify().into();
+    (report["stock"], report["policy"]) =
+        (known_runtime::has_known_runtime(image).into(), policy_digest(image).into());
+    report
+}
+
+fn identity(sigstruct: &Sigstruct) -> [(&'static str, String); 5] {
+    [
+        ("MRENCLAVE", hex::encode(sigstruct.enclavehash)),
+        ("MRSIGNER", signing::mrsigner(sigstruct).map_or("none yet".into(), hex::encode)),
+        ("product id", sigstruct.isvprodid.to_string()),
+        ("security version", sigstruct.isvsvn.to_string()),
+        ("debug", if signing::is_debug(sigstruct) { "yes" } else { "no" }.into()),
+    ]
+}
+
+fn aligned(lines: &[(&str, String)]) -> String {
+    lines.iter().map(|(name, value)| format!("{name:18}{value}\n")).collect()
 }
 
 pub fn report(image: &ImageFile, as_json: bool) -> String {
     if as_json {
         return format!("{:#}", self::as_json(image));
     }
-    let sigstruct = &image.sigstruct;
     let runtime = match known_runtime::has_known_runtime(image) {
         true => "yes",
         false if image.enclave.config.clients.size() > 0 => "no: it has a client",
         false => "no: it was altered, or is from another build of Ratel",
     };
-    let lines = [
-        ("MRENCLAVE", hex::encode(sigstruct.enclavehash)),
-        ("MRSIGNER", signing::mrsigner(sigstruct).map_or("none yet".into(), hex::encode)),
-        ("product id", sigstruct.isvprodid.to_string()),
-        ("security version", sigstruct.isvsvn.to_string()),
-        ("debug", if signing::is_debug(sigstruct) { "yes" } else { "no" }.into()),
+    let rest = [
         ("AEX-Notify", if image.enclave.config.has_aex_notify() { "yes" } else { "no" }.into()),
         ("stock runtime", runtime.into()),
         ("policy", policy_digest(image).unwrap_or("none".into())),
     ];
-    lines.map(|(name, value)| format!("{name:18}{value}\n")).concat()
+    aligned(&identity(&image.sigstruct)) + &aligned(&rest)
 }

@@ -3,6 +3,7 @@
 mod check;
 pub mod cli;
 mod client_kit;
+mod connect;
 mod container_init;
 mod crypt;
 mod forward_signals;
@@ -22,6 +23,8 @@ mod syscalls;
 mod verify;
 mod watching;
 
+pub use verify::REJECTED;
+
 use crate::util::failure::Failure;
 use cli::Command;
 use std::io::{self, Write};
@@ -30,9 +33,13 @@ pub fn execute(command: Command) -> Result<u8, Failure> {
     match command {
         Command::Run(options) => match container_init::serve_as_init()? {
             Some(status) => Ok(status),
-            None => match run::prepare(*options)?.start()? {},
+            None => {
+                run::in_container(*options, |options| match run::prepare(options)?.start()? {})
+            }
         },
-        Command::Profile { profile, run } => profile::run(&profile, *run),
+        Command::Profile { profile, run } => {
+            run::in_container(*run, |run| profile::run(&profile, run))
+        }
         Command::Report(options) => report::run(&options),
         Command::Init(options) => init::run(&options),
         Command::Sign(options) => sign::run(&options),
@@ -43,6 +50,7 @@ pub fn execute(command: Command) -> Result<u8, Failure> {
         Command::Policy(action) => policy::run(&action),
         Command::Scan { files, json } => scan::run(&files, json),
         Command::Verify(options) => verify::run(&options),
+        Command::Connect(options) => connect::run(options),
         Command::ClientKit { directory } => print(&client_kit::write(&directory)?),
         Command::Info { json, self_test: false, .. } => print(&info::report(json, None)),
         Command::Info { json, backend, aesmd, .. } => {

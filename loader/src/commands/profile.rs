@@ -90,7 +90,10 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
     }
 }
 
-fn facts(options: &Options, Prepared { platform, image, launch, entries }: &Prepared) -> RunInfo {
+fn facts(
+    options: &Options,
+    Prepared { platform, image, launch, entries, .. }: &Prepared,
+) -> RunInfo {
     let (base, is_debug) =
         (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
     let entries = entries.iter().map(|it| {

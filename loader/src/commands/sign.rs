@@ -2,6 +2,7 @@
 
 use super::{measure, print};
 use crate::config::manifest::exposure;
+use crate::container;
 use crate::image::image_file::{self, ImageFile};
 use crate::image::manifest::{self, Compiled, Source, needs::Need};
 use crate::image::upgrade::{self, Identity};
@@ -21,8 +22,11 @@ pub struct Options {
     /// [default: ratel.toml]
     manifest: Option<PathBuf>,
     /// Where the image goes
-    #[arg(short, long, value_name = "IMAGE")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "IMAGE", required_unless_present = "container_output")]
+    output: Option<PathBuf>,
+    /// Write a container image that runs it, as an OCI archive
+    #[arg(long, value_name = "FILE", conflicts_with = "prepare")]
+    container_output: Option<PathBuf>,
     /// An RSA-3072 key with the exponent 3, in PEM [default: your own, which is made at first use]
     #[arg(long, value_name = "FILE")]
     key: Option<PathBuf>,
@@ -30,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE", conflicts_with = "key")]
     prepare: Option<PathBuf>,
     /// Add this signature of those bytes to the image: PKCS #1 v1.5 with SHA-256
-    #[arg(long, value_name = "FILE", requires = "public_key", conflicts_with_all = ["key", "prepare"])]
+    #[arg(long, value_name = "FILE", requires_all = ["public_key", "output"], conflicts_with_all = ["key", "prepare"])]
     signature: Option<PathBuf>,
     /// The public half of the key that made --signature
     #[arg(long, value_name = "FILE", requires = "signature")]
@@ -44,50 +48,64 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    let output = &options.output;
-    if let (Some(signature), Some(key)) = (&options.signature, &options.public_key) {
-        let image = finish(output, signature, &PublicKey::read(key)?)?;
+    let read_source =
+        || Source::read(options.manifest.as_deref().unwrap_or(manifest::USUAL_NAME.as_ref()));
+    options.container_output.iter().try_for_each(|it| check_archive(it))?;
+    if let (Some(signature), Some(key), Some(output)) =
+        (&options.signature, &options.public_key, &options.output)
+    {
+        let mut image = finish(output, signature, &PublicKey::read(key)?)?;
+        if let Some(path) = &options.container_output {
+            let source = read_source()?;
+            container::output::write(
+                path,
+                &mut image,
+                &source.base(),
+                source.unpack_container()?.as_deref(),
+            )?;
+        }
         return print(&measure::report(&image, options.json));
     }
-    let source =
-        Source::read(options.manifest.as_deref().unwrap_or(manifest::USUAL_NAME.as_ref()))?;
-    if output.metadata().is_ok_and(|it| it.len() > 0 || !it.is_file()) && !image_file::is_at(output)
-    {
-        return Err(Failure::new(
-            format_args!("{} is there already, and is no image", output.display()),
-            "Ratel will not replace it: give -o another name",
-        ));
-    }
-    // A run starts from the image's real folder.
-    let real = match Destination::of(output).map_err(cannot_write(output))? {
-        Destination::File(end) => end,
-        _ => output.clone(),
-    };
-    let folder = folder_of(&real).canonicalize().map_err(cannot_write(output))?;
-    let base = relative_path(&folder, &source.base().canonicalize().unwrap_or_default());
+    let source = read_source()?;
+    let base =
+        options.output.as_ref().map(|it| base_from(it, &source)).transpose()?.unwrap_or_default();
     let own_key = user_keys::signing_key_path();
     let key = options.prepare.is_none().then(|| key(options.key.as_deref(), own_key.as_deref()));
     let key = key.transpose()?;
 
     let left_out =
-        [&options.key, &own_key, &options.prepare, &Some(output.clone())].map(Clone::clone);
+        [&options.key, &own_key, &options.prepare, &options.output, &options.container_output]
+            .map(Clone::clone);
     let left_out = Vec::from_iter(left_out.iter().flatten().map(PathBuf::as_path));
     let Compiled { mut image, trusted_files, trusted_bytes } = source.compile(&left_out)?;
     image.hints.base_directory = base.into_os_string().into_vec();
     if let Some(key) = key {
         image.sigstruct = key.sign(image.sigstruct);
     }
-    let (identity, replaced) = (Identity::of(&image), Identity::at(output));
-    if !options.force {
+    let (identity, replaced) =
+        (Identity::of(&image), options.output.as_deref().and_then(Identity::at));
+    if let Some(output) = options.output.as_ref().filter(|_| !options.force) {
         upgrade::check_signer(replaced, identity, output)?;
     }
     if let Some(path) = &options.prepare {
         write_data_to_sign(path, &signing::data_to_sign(&image.sigstruct))?;
     }
-    image.write(output)?;
+    let root = source.unpack_container()?;
+    if let Some(path) = &options.container_output {
+        container::output::write(path, &mut image, &source.base(), root.as_deref())?;
+    }
+    if let Some(output) = &options.output {
+        root.iter().try_for_each(|root| {
+            container::output::prepare_volumes(&image, &source.base(), root)
+        })?;
+        image.write(output)?;
+    }
     let needs = source.needs()?;
     warn_of_needs(&needs);
-    upgrade::warn_of_older_images(&source.schema, replaced, identity, output);
+    options
+        .output
+        .iter()
+        .for_each(|it| upgrade::warn_of_older_images(&source.schema, replaced, identity, it));
 
     let exposed = exposure::list(&source.schema);
     let (sentences, encrypted): (Vec<_>, Vec<_>) =
@@ -108,6 +126,40 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     print(&format!(
         "{identity}trusted files     {trusted_files}, with {size}\n{encrypted}\nThe host can still:\n{exposed}"
     ))
+}
+
+/// The way from where the image goes to the manifest's base.
+fn base_from(output: &Path, source: &Source) -> Result<PathBuf, Failure> {
+    if output.metadata().is_ok_and(|it| it.len() > 0 || !it.is_file()) && !image_file::is_at(output)
+    {
+        return Err(Failure::new(
+            format_args!("{} is there already, and is no image", output.display()),
+            "Ratel will not replace it: give -o another name",
+        ));
+    }
+    // A run starts from the image's real folder.
+    let real = match Destination::of(output).map_err(cannot_write(output))? {
+        Destination::File(end) => end,
+        _ => output.into(),
+    };
+    let folder = folder_of(&real).canonicalize().map_err(cannot_write(output))?;
+    Ok(relative_path(&folder, &source.base().canonicalize().unwrap_or_default()))
+}
+
+/// Only an earlier such archive is replaced, and never the one that the manifest names.
+fn check_archive(path: &Path) -> Result<(), Failure> {
+    let is_anothers = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
+        && !container::output::is_at(path);
+    match is_anothers {
+        true => Err(Failure::new(
+            format_args!(
+                "{} is there already, and `ratel sign` has not written it",
+                path.display()
+            ),
+            "Ratel will not replace it: give --container-output another name",
+        )),
+        false => whole_files::check_output(path, true),
+    }
 }
 
 fn warn_of_needs(needs: &[Need]) {

@@ -6,21 +6,28 @@ use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::evidence::{self, ExpectedRun, Frames, receipts::Receipts};
 use crate::attestation::expectation::Expectation;
 use crate::attestation::genuine::{self, PlatformState};
+use crate::attestation::peer::{self, Peer};
 use crate::attestation::{Reason, pccs::Pccs, quote::Quote};
+use crate::keys::certificate;
 use crate::util::failure::Failure;
+use crate::util::whole_files;
 use chrono::{DateTime, NaiveDate, NaiveTime};
 use clap::Args;
 use ratel_secrets::evidence::RECEIPTS;
 use serde_json::{Value, json};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 pub const REJECTED: u8 = 1;
 
 #[derive(Args)]
 pub struct Options {
-    /// A DCAP quote, as bytes, hexadecimal or Base64; an RA-TLS certificate; or a run's receipts
+    /// A DCAP quote, as bytes, hexadecimal or Base64; an RA-TLS certificate; or a run's receipts. Or a server to
+    /// ask for its certificate: https://HOST:PORT, tls://HOST:PORT or postgresql://HOST:PORT
     quote: PathBuf,
+    /// Keep that server's certificate if it is accepted, for clients to trust as their only root
+    #[arg(long, value_name = "FILE")]
+    save_certificate: Option<PathBuf>,
     #[command(flatten)]
     checks: Checks,
     /// Print JSON
@@ -46,7 +53,7 @@ pub struct Checks {
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     at: Option<u64>,
     #[command(flatten)]
-    expectation: Expectation,
+    pub expectation: Expectation,
     #[command(flatten)]
     pub expected_run: ExpectedRun,
 }
@@ -60,10 +67,25 @@ fn seconds(text: &str) -> Result<u64, &'static str> {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    if Frames::are_at(&options.quote, RECEIPTS) {
-        return verify_receipts(options);
-    }
-    let (quote, for_its_key) = Quote::read(&options.quote)?;
+    let url = options.quote.to_str().filter(|it| it.contains("://") && !options.quote.exists());
+    let (quote, for_its_key, certificate) = match url {
+        Some(url) => {
+            let peer: Peer = url.parse().map_err(|help| {
+                Failure::new(format_args!("{url:?} is no server's address"), help)
+            })?;
+            let (_, certificate) =
+                peer::runtime()?.block_on(peer.connect()).map_err(|it| peer.failure(it))?;
+            peer.quote_in(&certificate).map(|(quote, data)| (quote, Some(data), certificate))?
+        }
+        None if options.save_certificate.is_some() => {
+            return Err(Failure::new(
+                "a quote vouches only for a certificate's key, and not for the rest of a file",
+                "give --save-certificate the server's address, such as https://HOST:PORT",
+            ));
+        }
+        None if Frames::are_at(&options.quote, RECEIPTS) => return verify_receipts(options),
+        None => Quote::read(&options.quote).map(|(quote, data)| (quote, data, Vec::new()))?,
+    };
     if options.checks.expected_run.are_given() {
         return Err(Failure::new(
             format_args!(
@@ -73,13 +95,9 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
             "for the data that a quote vouches for, use --report-data",
         ));
     }
-    let (facts, mut reasons) = options.checks.verify(&quote)?;
-    if !facts.is_empty() && for_its_key.is_some_and(|data| data != quote.enclave.report_data) {
-        reasons.push(Reason::new(
-            "certificate-key",
-            "the quote vouches for another key than the certificate's",
-            "do not trust this peer: it has copied the quote from someone else",
-        ));
+    let (facts, reasons) = options.checks.verify_with_key(&quote, for_its_key)?;
+    if let Some(path) = options.save_certificate.as_ref().filter(|_| reasons.is_empty()) {
+        save(path, &certificate)?;
     }
     print(&if options.json {
         format!("{:#}", as_json(facts, &reasons))
@@ -122,7 +140,35 @@ fn verify_receipts(options: &Options) -> Result<u8, Failure> {
     Ok(if reasons.is_empty() { 0 } else { REJECTED })
 }
 
+/// Only an earlier certificate is replaced.
+fn save(path: &Path, certificate: &[u8]) -> Result<(), Failure> {
+    let is_other =
+        |it: Vec<u8>| !it.is_empty() && certificate::parse(&it).is_none_or(|it| it.quote.is_none());
+    if path.is_file() && whole_files::read(path, "").is_ok_and(is_other) {
+        return Err(whole_files::cannot_write(path)(std::io::ErrorKind::AlreadyExists.into()));
+    }
+    let text = ratel_secrets::certificate::pem("CERTIFICATE", certificate);
+    whole_files::replace(path, &text).map_err(whole_files::cannot_write(path))
+}
+
 impl Checks {
+    /// For a quote that must vouch for a certificate's key, by this report data.
+    pub fn verify_with_key(
+        &self,
+        quote: &Quote,
+        data: Option<[u8; 64]>,
+    ) -> Result<(Facts, Vec<Reason>), Failure> {
+        let (facts, mut reasons) = self.verify(quote)?;
+        if !facts.is_empty() && data.is_some_and(|data| data != quote.enclave.report_data) {
+            reasons.push(Reason::new(
+                "certificate-key",
+                "the quote vouches for another key than the certificate's",
+                "do not trust this peer: it has copied the quote from someone else",
+            ));
+        }
+        Ok((facts, reasons))
+    }
+
     /// There are facts only if the quote is genuine.
     pub fn verify(&self, quote: &Quote) -> Result<(Facts, Vec<Reason>), Failure> {
         if !self.expectation.names_an_enclave() {

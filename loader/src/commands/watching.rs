@@ -81,7 +81,7 @@ fn supervise(words: &[OsString]) -> io::Result<Watched> {
 }
 
 /// Gives the signals that it has passed on to them.
-fn await_orphans(forwarder: &mut SignalForwarder) -> Vec<Signal> {
+pub fn await_orphans(forwarder: &mut SignalForwarder) -> Vec<Signal> {
     let (mut signals, mut has_said, began) = (Vec::new(), false, Instant::now());
     while let Ok(ended) = wait(WaitOptions::NOHANG) {
         if ended.is_some() {

@@ -18,6 +18,14 @@ pub struct Comparison<'a> {
     base: &'a Path,
 }
 
+/// Where the host has an entry of the catalog.
+pub struct Place {
+    pub kind: Kind,
+    pub host: PathBuf,
+    /// If it stands for the names in that directory which match this.
+    pub pattern: Option<Vec<u8>>,
+}
+
 /// The catalog may be damaged, so each of these may find nothing.
 impl<'a> Comparison<'a> {
     pub fn new(image: &'a ImageFile, base: &'a Path) -> Self {
@@ -72,6 +80,17 @@ impl<'a> Comparison<'a> {
         let (start, rest) =
             entry.host.as_ref().map_or((parent, &entry.name), |host| (self.base, host));
         start.join(OsStr::from_bytes(rest)).components().collect()
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        let of_children = |(entry, children, parent): (Entry, Vec<Entry>, PathBuf)| {
+            children.into_iter().map(move |it| Place {
+                host: self.host(&it, &parent),
+                pattern: (entry.name == PATTERNS).then_some(it.name),
+                kind: it.kind,
+            })
+        };
+        self.walk(u64::MAX, true).flat_map(of_children).collect()
     }
 
     /// What trusted directories have on the host and not in the image, among the first `most` entries.

@@ -54,6 +54,9 @@ pub struct Hints {
     pub log_directory: Option<String>,
     pub translator_flags: Vec<String>,
     pub entries: Vec<Listed>,
+    /// It is stored at the end of the head.
+    #[serde(skip)]
+    pub user: Option<ratel_host::User>,
 }
 
 impl Hints {
@@ -83,6 +86,7 @@ struct Head<H> {
     left_out: Vec<Vec<u8>>,
     /// The offsets of the segments whose bytes are stored, but not measured.
     unmeasured: Vec<u64>,
+    user: Option<ratel_host::User>,
 }
 
 /// For each of many files.
@@ -127,6 +131,7 @@ impl ImageFile {
             segments: segments.iter().map(describe).collect(),
             catalog_size: self.catalog.len() as u64,
             left_out: self.left_out.clone(),
+            user: self.hints.user.clone(),
             unmeasured: segments
                 .iter()
                 .filter(|it| it.contents.is_some() && !it.is_measured)
@@ -174,7 +179,7 @@ impl ImageFile {
             <[u32; 2]>::read_from_prefix(bytes.strip_prefix(&MAGIC)?).ok()?;
         let (checksum, rest) = rest.split_first_chunk::<32>()?;
         let head: Head<Hints> =
-            messages::decode(&[rest.get(..head_size as usize)?, &[0; 2]].concat())?;
+            messages::decode(&[rest.get(..head_size as usize)?, &[0; 3]].concat())?;
         let (checked, catalog) = rest.split_at(rest.len().checked_sub(head.catalog_size as usize)?);
         let checked = keep(checked)?;
         ((1..=VERSION).contains(&version) && blake3::hash(checked) == *checksum).then_some(())?;
@@ -195,6 +200,7 @@ impl ImageFile {
         }
         let sigstruct = Sigstruct::try_copy_from(&head.sigstruct)?;
         let enclave = Enclave { config, segments };
-        Some(Self { hints: head.hints, sigstruct, enclave, catalog, left_out: head.left_out })
+        let hints = Hints { user: head.user, ..head.hints };
+        Some(Self { hints, sigstruct, enclave, catalog, left_out: head.left_out })
     }
 }

@@ -1,11 +1,16 @@
-//! What Ratel reads in an X.509 certificate.
+//! What Ratel reads in an X.509 certificate, and the names that it writes there.
 
 use crate::util::failure::Failure;
 use crate::util::whole_files;
 use p256::pkcs8::DecodePublicKey;
 use ratel_secrets::certificate::{QUOTE_EXTENSION, report_data_for};
+use rustls::pki_types::ServerName;
+use std::net::IpAddr;
 use std::path::Path;
+use std::str::FromStr;
+use x509_cert::der::asn1::{Ia5String, OctetString};
 use x509_cert::der::{Decode, DecodePem, Encode};
+use x509_cert::ext::pkix::name::GeneralName;
 
 pub struct Certificate {
     key_info: Vec<u8>,
@@ -30,6 +35,47 @@ pub fn parse(file: &[u8]) -> Option<Certificate> {
         quote: quote.map(|it| it.extn_value.as_bytes().into()),
         report_data,
     })
+}
+
+/// Of the first one in PEM.
+pub fn der_of(text: &[u8]) -> Option<Vec<u8>> {
+    x509_cert::Certificate::from_pem(whole_files::pem_block(text, "CERTIFICATE"))
+        .ok()?
+        .to_der()
+        .ok()
+}
+
+/// A host's name or address, for the certificate of RA-TLS.
+#[derive(Clone)]
+pub struct TlsName(pub String);
+
+impl FromStr for TlsName {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_valid = ServerName::try_from(text.strip_prefix("*.").unwrap_or(text)).is_ok();
+        let name = is_valid.then(|| Self(text.trim_end_matches('.').to_lowercase()));
+        name.ok_or("write a host's name in ASCII or its address, with no port, such as \"api.example\" or \"192.0.2.1\"")
+    }
+}
+
+/// The value of the extension. With no names, it has those of loopback.
+pub fn alternative_names<'a>(names: impl IntoIterator<Item = &'a TlsName>) -> Vec<u8> {
+    let mut names = Vec::from_iter(names.into_iter().map(|it| &it.0[..]));
+    if names.is_empty() {
+        names = vec!["localhost", "127.0.0.1", "::1"];
+    }
+    let encode = |name: &&str| match name.parse() {
+        Ok(IpAddr::V4(address)) => OctetString::new(address.octets()).map(GeneralName::IpAddress),
+        Ok(IpAddr::V6(address)) => OctetString::new(address.octets()).map(GeneralName::IpAddress),
+        Err(_) => Ia5String::new(name).map(GeneralName::DnsName),
+    };
+    names
+        .iter()
+        .map(encode)
+        .collect::<Result<Vec<_>, _>>()
+        .and_then(|it| it.to_der())
+        .expect("each has been checked")
 }
 
 /// The key in a key server's certificate, as an uncompressed point.

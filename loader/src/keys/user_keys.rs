@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 use zeroize::Zeroizing;
 
-fn xdg_directory(variable: &str, usual: &str) -> Option<PathBuf> {
+pub fn xdg_directory(variable: &str, usual: &str) -> Option<PathBuf> {
     let directory =
         |variable| env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     directory(variable).or_else(|| Some(directory("HOME")?.join(usual)))

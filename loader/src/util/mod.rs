@@ -8,4 +8,5 @@ pub mod resolve_path;
 pub mod root;
 #[cfg(test)]
 pub mod testing;
+pub mod tls;
 pub mod whole_files;

@@ -31,6 +31,7 @@ pub mod tcp;
 #[cfg(feature = "test-hooks")]
 pub mod test_hooks;
 pub mod timers;
+pub mod user;
 pub mod view;
 pub mod watcher_pipe;
 

@@ -55,6 +55,8 @@ pub struct Manifest {
     pub private_ports: Vec<u16>,
     /// One for each of `encrypted_directories`. An image that writes format 1 has none.
     pub volumes: Vec<VolumeRules>,
+    /// The subject alternative names for RA-TLS, in DER.
+    pub tls_names: Vec<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

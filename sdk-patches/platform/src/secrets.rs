@@ -19,8 +19,11 @@ saved_fields!(Secrets { run_key, provisioned, tls_key, tls_certificate });
 
 impl Secrets {
     pub(crate) fn obtain(host: &'static Host, manifest: &Manifest) -> (Self, Option<Connection>) {
-        let (tls_key, tls_certificate) =
-            if manifest.has_tls_identity { tls_identity(host) } else { Default::default() };
+        let (tls_key, tls_certificate) = if manifest.has_tls_identity {
+            tls_identity(host, &manifest.tls_names)
+        } else {
+            Default::default()
+        };
         let (connection, provisioned) =
             manifest.key_server.as_ref().map(|server| Connection::begin(host, server)).unzip();
         let secrets = Self {
@@ -44,8 +47,8 @@ pub(crate) fn quote(host: &Host, data: &[u8]) -> Vec<u8> {
     })
 }
 
-fn tls_identity(host: &Host) -> (Vec<u8>, Vec<u8>) {
+fn tls_identity(host: &Host, names: &[u8]) -> (Vec<u8>, Vec<u8>) {
     let key = new_key(|| host.random_key());
     let quote = quote(host, &certificate::report_data(&key));
-    (certificate::key_file(&key), certificate::certificate_file(&key, Some(&quote)))
+    (certificate::key_file(&key), certificate::certificate_file(&key, names, &quote))
 }

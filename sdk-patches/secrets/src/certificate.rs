@@ -1,6 +1,6 @@
 //! A self-signed certificate that carries a quote of its key, as Gramine's RA-TLS does.
 //!
-//! All of it but the key and the quote is fixed, so the trusted code needs no library for X.509.
+//! All of it but the key, the names and the quote is fixed, so the trusted code needs no library for X.509.
 
 use crate::{SecretKey, public_point};
 use alloc::{format, string::String, vec::Vec};
@@ -10,6 +10,8 @@ use sha2::{Digest, Sha256};
 
 /// 0.6.9.42.840.113741.1337.6, which is what Gramine's verifiers look for.
 pub const QUOTE_EXTENSION: &[u8] = b"\x06\x09\x2a\x86\x48\x86\xf8\x4d\x8a\x39\x06";
+/// 2.5.29.17
+const NAMES_EXTENSION: &[u8] = b"\x55\x1d\x11";
 /// 1.2.840.10045.2.1 and 1.2.840.10045.3.1.7, in a sequence.
 const P256: &[u8] =
     b"\x30\x13\x06\x07\x2a\x86\x48\xce\x3d\x02\x01\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07";
@@ -36,7 +38,7 @@ fn der(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
     }
 }
 
-fn pem(label: &str, bytes: &[u8]) -> Vec<u8> {
+pub fn pem(label: &str, bytes: &[u8]) -> Vec<u8> {
     let lines = String::from_iter(bytes.chunks(48).map(|it| BASE64_STANDARD.encode(it) + "\n"));
     format!("-----BEGIN {label}-----\n{lines}-----END {label}-----\n").into()
 }
@@ -60,12 +62,17 @@ pub fn key_file(key: &SecretKey) -> Vec<u8> {
     pem("PRIVATE KEY", &der(SEQUENCE, &[&der(INTEGER, &[&[0]]), P256, &der(OCTETS, &[&inner])]))
 }
 
-/// The key server's own certificate has no quote.
-pub fn certificate_file(key: &SecretKey, quote: Option<&[u8]>) -> Vec<u8> {
-    let extensions = quote.map(|quote| {
-        let extension = [der(IDENTIFIER, &[QUOTE_EXTENSION]), der(OCTETS, &[quote])].concat();
-        der(EXTENSIONS, &[&der(SEQUENCE, &[&der(SEQUENCE, &[&extension])])])
-    });
+/// `names` is the value of the extension for subject alternative names. The key server's own
+/// certificate has neither those nor a quote.
+pub fn certificate_file(key: &SecretKey, names: &[u8], quote: &[u8]) -> Vec<u8> {
+    let given = [(NAMES_EXTENSION, names), (QUOTE_EXTENSION, quote)]
+        .into_iter()
+        .filter(|it| !it.1.is_empty());
+    let all =
+        Vec::from_iter(given.flat_map(|(id, value)| {
+            der(SEQUENCE, &[&der(IDENTIFIER, &[id]), &der(OCTETS, &[value])])
+        }));
+    let extensions = (!all.is_empty()).then(|| der(EXTENSIONS, &[&der(SEQUENCE, &[&all])]));
     let serial = der(INTEGER, &[&[1], &report_data(key)[..15]]);
     let head = [VERSION_3, &serial, ECDSA_WITH_SHA256, NAME, VALIDITY, NAME].concat();
     let signed = der(SEQUENCE, &[&head, &key_info(key), &extensions.unwrap_or_default()]);

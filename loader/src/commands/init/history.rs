@@ -155,7 +155,9 @@ impl History {
         let (kind, root) = (event.kind, &plan.root);
         let only_reads = matches!(kind, Use::Look | Use::Read);
         let from_host = FROM_HOST.iter().find(|(path, _)| named == Path::new(path));
-        if let Some((_, key)) = from_host.filter(|_| only_reads && root.folder().is_none()) {
+        if let Some((_, key)) = from_host
+            .filter(|_| only_reads && (root.folder().is_none() || plan.container.is_some()))
+        {
             let real = plan.real(named);
             self.from_host.extend(
                 (!plan.trusted.covers(&real) && !plan.is_protected_already(&real)).then_some(key),

@@ -1,4 +1,4 @@
-//! The options that give an encrypted directory a key from a key server.
+//! The options on keys: those from a key server, and that of RA-TLS.
 
 use super::Options;
 use crate::config::manifest::schema::{KeyName, Schema};
@@ -36,6 +36,15 @@ impl Encrypted {
 /// Comes before the run, which may be long.
 pub fn check(options: &Options, earlier: Option<&Schema>) -> Result<(), Failure> {
     options.key_server_certificate.as_deref().map(certificate::server_key).transpose()?;
+    if !options.ra_tls_name.is_empty()
+        && options.ra_tls.is_none()
+        && earlier.is_none_or(|it| it.ra_tls.is_none())
+    {
+        return Err(Failure::new(
+            "--ra-tls-name is for the certificate of RA-TLS",
+            "add --ra-tls DIR",
+        ));
+    }
     let has_server = earlier.is_some_and(|it| it.key_server.is_some());
     let given = [!options.key_server.is_empty(), options.key_server_certificate.is_some()];
     let (what, help) = match options.encrypt.iter().find_map(Encrypted::provisioned_key) {

@@ -5,10 +5,12 @@
 
 mod after_kill;
 mod changes;
+mod container;
 mod contents;
 mod document;
 mod draft;
 mod entry;
+mod from_gramine;
 mod history;
 mod keys;
 mod names;
@@ -24,6 +26,7 @@ use crate::config::enclave_options::EnclaveOptions;
 use crate::config::manifest::exposure;
 use crate::config::manifest::schema::{Addresses, Text, Variable};
 use crate::image::manifest::{self, Source};
+use crate::keys::certificate::TlsName;
 use crate::util::failure::{Failure, say};
 use crate::util::whole_files::{self, cannot_write};
 use after_kill::AfterKill;
@@ -51,6 +54,19 @@ pub struct Options {
     /// Give the program this folder as its whole file system. The other paths then lie in it
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
+    /// Watch this container image, and pin it: an OCI layout, an archive, or a name in a registry
+    #[arg(long, value_name = "SOURCE", conflicts_with = "root", value_parser = path)]
+    container: Option<String>,
+    /// For --container: a program in place of its ENTRYPOINT and CMD
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// Convert this manifest of Gramine's, or its template, and run nothing
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["container", "entrypoint", "root", "arguments", "encrypt", "plain", "trust", "env", "pass_env", "ra_tls", "run_plain_code"])]
+    from_gramine: Option<PathBuf>,
+    /// A variable of that template
+    #[arg(short = 'D', value_name = "NAME=VALUE", requires = "from_gramine")]
+    define: Vec<String>,
     /// A directory whose files the host must not read or change. With a key of the key server's, it cannot roll them back either
     #[arg(long, value_name = "PATH[=KEY]", value_parser = keys::Encrypted::parse)]
     encrypt: Vec<keys::Encrypted>,
@@ -78,6 +94,9 @@ pub struct Options {
     /// Where the program is to find key.pem and certificate.pem for RA-TLS
     #[arg(long, value_name = "DIR", value_parser = path)]
     ra_tls: Option<String>,
+    /// A name or an address for that certificate [default: localhost, 127.0.0.1 and ::1]
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    ra_tls_name: Vec<TlsName>,
     /// Hardware or the simulator, for the watched run [default: hardware if present]
     #[arg(long, env = "RATEL_BACKEND", hide_env_values = true, value_name = "sgx|sim")]
     backend: Option<Backend>,
@@ -114,6 +133,9 @@ fn setting(text: &str) -> Result<(String, String), String> {
 pub fn run(options: &Options) -> Result<u8, Failure> {
     let output = &options.output;
     whole_files::check_output(output, true)?;
+    if let Some(path) = &options.from_gramine {
+        return from_gramine::run(path, options);
+    }
     let plan = Plan::of(options)?;
     keys::check(options, plan.earlier.as_ref().map(|(source, _)| &source.schema))?;
 

@@ -1,5 +1,6 @@
 //! What to watch: the options, on top of what an earlier manifest says.
 
+use super::container::Watched;
 use super::entry::{Entries, Paths};
 use super::placement::Placement;
 use super::{Options, secrets};
@@ -28,6 +29,7 @@ pub struct Plan<'a> {
     pub earlier: Option<(Source, Placement)>,
     /// The product's id and version from a manifest that is to be replaced.
     pub kept_identity: Option<(u16, u16)>,
+    pub container: Option<Watched>,
     pub root: Root,
     /// The working directory. Like all paths here, it is real, and lies inside the root.
     pub directory: PathBuf,
@@ -92,7 +94,11 @@ impl<'a> Plan<'a> {
         let earlier_root = source
             .as_ref()
             .and_then(|it| Some(it.base().join(&it.schema.root.as_ref()?.get_ref()[..])));
-        let root = Root::open(options.root.as_deref().or(earlier_root.as_deref()))?;
+        let container = Watched::of(options, source.as_ref())?;
+        let root = match &container {
+            Some(container) => container.root.clone(),
+            None => Root::open(options.root.as_deref().or(earlier_root.as_deref()))?,
+        };
         let directory = working_directory(&root)?;
         let kept_identity = match &source {
             Some(source) => Some((source.schema.product_id, source.schema.security_version)),
@@ -110,6 +116,7 @@ impl<'a> Plan<'a> {
             options,
             earlier: None,
             kept_identity,
+            container,
             root,
             directory,
             words,
@@ -180,6 +187,7 @@ impl<'a> Plan<'a> {
 
     fn take_options(&mut self) -> Result<(), Failure> {
         let options = self.options;
+        self.environment.extend(self.variables_of_image());
         self.environment.extend(options.env.clone());
         self.passed.extend(options.pass_env.clone());
         let [trusted, plain, encrypted] =
@@ -212,7 +220,11 @@ impl<'a> Plan<'a> {
             choices.size = Some(Size(default_size(&platform)));
         }
 
-        if let Some(name) = options.arguments.first() {
+        if let Some(container) = self.container.as_ref().filter(|_| self.has_new_command()) {
+            self.words =
+                container.image.command(options.entrypoint.as_deref(), &options.arguments)?;
+            self.find_program(&self.words[0])?;
+        } else if let Some(name) = options.arguments.first() {
             self.words = options.arguments.clone();
             self.words[0] = self.program_for_manifest(name)?;
         } else if self.earlier.as_ref().is_none_or(|(source, _)| source.schema.program.is_none()) {
@@ -222,6 +234,18 @@ impl<'a> Plan<'a> {
             ));
         }
         Ok(())
+    }
+
+    pub fn has_new_command(&self) -> bool {
+        let Options { arguments, container, entrypoint, .. } = self.options;
+        !arguments.is_empty() || container.is_some() || entrypoint.is_some()
+    }
+
+    /// Those of a container image that an option has named.
+    pub fn variables_of_image(&self) -> BTreeMap<String, String> {
+        let named =
+            self.container.as_ref().filter(|it| it.source.is_some()).zip(self.root.folder());
+        named.map(|(it, folder)| it.image.environment(folder)).unwrap_or_default()
     }
 
     /// Where the signed run's PATH leads.
@@ -307,13 +331,19 @@ impl<'a> Plan<'a> {
             choices.size.map(|size| format!("--size={size}")),
             choices.tcs.map(|count| format!("--tcs={count}")),
             choices.isolate.then(|| "--isolate".into()),
+            self.container
+                .as_ref()
+                .map(|_| format!("--watch-directory={}", self.directory.display())),
+            self.container
+                .as_ref()
+                .and_then(|it| Some(format!("--watch-user={}", it.user.as_ref()?))),
         ];
         words.extend(given.into_iter().flatten().chain(["--".into()]));
         let root =
             self.root.folder().into_iter().flat_map(|folder| ["--root".into(), folder.into()]);
         let mut command = Vec::from_iter(self.words.iter().map(OsString::from));
         // The caller's PATH may lead elsewhere than the manifest's.
-        if self.options.arguments.is_empty()
+        if (self.options.arguments.is_empty() || self.container.is_some())
             && let Ok(found) = self.find_program(&self.words[0])
         {
             command[0] = found.into();

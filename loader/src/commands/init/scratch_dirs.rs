@@ -57,7 +57,9 @@ impl<'a> ScratchDirs<'a> {
             scratch_dirs.placeholders.extend(missing.map(Path::to_owned));
             fs::create_dir_all(directory).map_err(cannot_write(directory))?;
             let key = new_key(key_file::random);
-            let texts = [certificate::key_file(&key), certificate::certificate_file(&key, None)];
+            let names = crate::keys::certificate::alternative_names(&plan.options.ra_tls_name);
+            let texts =
+                [certificate::key_file(&key), certificate::certificate_file(&key, &names, &[])];
             for (path, text) in plan.tls_files().map(|path| plan.root.on_host(&path)).zip(texts) {
                 if let Err(error) = whole_files::create(&path, whole_files::SECRET, &text) {
                     scratch_dirs.remove_placeholders();

@@ -40,7 +40,7 @@ pub fn create(path: &Path) -> Result<u8, Failure> {
     let files = [
         (path, whole_files::ORDINARY, rules.as_bytes()),
         (&path.with_file_name(key_name), whole_files::SECRET, pem.as_bytes()),
-        (&certificate_path, whole_files::ORDINARY, &certificate::certificate_file(&key, None)),
+        (&certificate_path, whole_files::ORDINARY, &certificate::certificate_file(&key, &[], &[])),
     ];
     if let Some((path, ..)) = files.iter().find(|(path, ..)| path.symlink_metadata().is_ok()) {
         return Err(cannot_write(path)(io::ErrorKind::AlreadyExists.into()));

@@ -1,21 +1,25 @@
 //! `ratel run`. The program inherits this process, so nothing here may change the environment or
 //! a signal's state, or leave a descriptor open.
 
+mod container;
 mod encrypted;
 mod plain;
 mod policies;
 mod signed;
 
+pub use container::{Inside, in_container};
 pub use plain::default_size;
 pub use policies::PolicyArgs;
 
 use crate::commands::cli::RunOptions;
+use crate::container::user;
 use crate::image::image_file::Listed;
 use crate::util::failure::{Failure, say};
 use ratel_abi::config::Config;
 use ratel_driver::{Backend, Platform};
 use ratel_host::Totals;
-use ratel_host::{Launch, image::Image};
+use ratel_host::{Launch, User, image::Image};
+use rustix::process::{Signal, set_parent_process_death_signal};
 use std::convert::Infallible;
 use std::path::{self, Path, PathBuf};
 use std::{env, fs};
@@ -31,16 +35,23 @@ pub struct Prepared {
     pub image: Image,
     pub launch: Launch,
     pub entries: Vec<Listed>,
+    /// See [`user::take`].
+    pub user: Option<(User, bool)>,
+    /// Whether a parent of Ratel's keeps its files.
+    pub dies_with_parent: bool,
 }
 
 impl Prepared {
     pub fn start(self) -> Result<Infallible, Failure> {
+        self.user.iter().try_for_each(|(it, is_real)| user::take(it, *is_real))?;
+        // A change of user clears this.
+        let _ = self.dies_with_parent.then(|| set_parent_process_death_signal(Some(Signal::KILL)));
         ratel_host::run(&self.platform, self.image, self.launch).map_err(Failure::plain)
     }
 }
 
 pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
-    if signed::names_an_image(&options)? {
+    if options.inside.is_none() && signed::names_an_image(&options)? {
         signed::prepare(options)
     } else {
         plain::prepare(options)

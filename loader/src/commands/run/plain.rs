@@ -42,9 +42,16 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
             "leave them out, or name a file that `ratel sign` wrote",
         ));
     }
-    let root = Root::open(options.root.as_deref())?;
-    let program =
-        lookup::find_program(&options.arguments[0], env::var_os("PATH").as_deref(), &root)?;
+    let mut root = Root::open(options.root.as_deref())?;
+    let inside = options.inside.as_ref();
+    if let Some((folder, directory)) =
+        root.folder().zip(inside.map(|it| &it.directory).or(options.watch_directory.as_ref()))
+    {
+        root = Root::new(folder.into(), root.resolve_path(directory, true).end);
+    }
+    let search =
+        inside.map_or_else(|| env::var_os("PATH"), |it| it.environment.get("PATH").cloned());
+    let program = lookup::find_program(&options.arguments[0], search.as_deref(), &root)?;
     let translator = parts::translator(options.profiler.needs_debug_build());
     let clients = Clients::load(&options.clients, translator, options.output.is_some())?;
     if options.confine {
@@ -79,8 +86,13 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     }
 
     let variables = options.watch_variable.iter().filter_map(|setting| watched_variable(setting));
+    let setting =
+        |(name, value): (&String, &OsString)| [name.into(), value.clone()].join("=".as_ref());
     let environment =
         (options.watch.is_some() && !options.policy.learn).then(|| variables.collect());
+    let environment = environment.or(inside.map(|it| it.environment.iter().map(setting).collect()));
+    let user = inside.and_then(|it| it.user.clone()).or(options.watch_user.map(|it| (it.0, false)));
+    let dies_with_parent = inside.is_some();
     let image_settings =
         root.folder().map_or_else(ImageSettings::default, |folder| ImageSettings {
             base_directory: folder.into(),
@@ -98,7 +110,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         policy_options,
         ..launch
     };
-    Ok(Prepared { platform, image, launch, entries: Vec::new() })
+    Ok(Prepared { platform, image, launch, entries: Vec::new(), user, dies_with_parent })
 }
 
 /// A value that is passed through stays off the command line.

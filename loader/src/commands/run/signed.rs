@@ -5,6 +5,7 @@ use super::{
 };
 use crate::commands::cli::RunOptions;
 use crate::config::size::Size;
+use crate::container::user;
 use crate::image::comparison::Comparison;
 use crate::image::confinement;
 use crate::image::image_file::{self, ImageFile};
@@ -15,7 +16,7 @@ use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform, SgxVersion};
 use ratel_host::image::Image;
-use ratel_host::{ImageSettings, Launch};
+use ratel_host::{ImageSettings, Launch, User};
 use std::env;
 use std::path::{Path, PathBuf};
 
@@ -36,7 +37,17 @@ pub fn names_an_image(options: &RunOptions) -> Result<bool, Failure> {
     }
 }
 
-pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
+pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
+    // A container's command cannot take options.
+    let variable = |name| env::var(name).ok().filter(|it| !it.is_empty());
+    options.replica = options.replica.or(variable("RATEL_REPLICA"));
+    if options.key_server.is_empty() {
+        options.key_server = variable("RATEL_KEY_SERVER")
+            .iter()
+            .flat_map(|it| it.split(','))
+            .map(Into::into)
+            .collect();
+    }
     let path = Path::new(&options.arguments[0]);
     let image = ImageFile::read_to_run(path)?;
     let base = image.base(path, options.base.as_deref())?;
@@ -88,6 +99,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         false => encrypted::prepare(&base, &hints, &enclave)?,
     };
     warn_of_new_entries(&gained);
+    let user = hints.user.clone().map(|it| choose_way(it, &base, &hints.encrypted_directories));
 
     let chosen = hints.log_directory.as_deref().map(Path::new).or(options.output.as_deref());
     let logs =
@@ -119,7 +131,27 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         #[cfg(feature = "test-hooks")]
         impostor: None,
     };
-    Ok(Prepared { platform, image, launch, entries: hints.entries })
+    Ok(Prepared { platform, image, launch, entries: hints.entries, user, dies_with_parent: false })
+}
+
+/// Says whether root is really to become the user, who then gets the volumes that are still empty.
+fn choose_way(user: User, base: &Path, encrypted: &[String]) -> (User, bool) {
+    let is_real = user::can_become(&user, base);
+    if is_real {
+        let empty = encrypted
+            .iter()
+            .map(|it| base.join(it))
+            .filter(|it| it.read_dir().is_ok_and(|mut it| it.next().is_none()));
+        empty.for_each(|it| _ = std::os::unix::fs::chown(it, Some(user.id), Some(user.group)));
+    } else if rustix::process::geteuid().is_root() && user.id != 0 {
+        say(format_args!(
+            "warning: the user {} cannot reach {}, so the program has only that user's numbers, and root's files\n  \
+             help: let all users search that folder and those above it, or start Ratel as an ordinary user",
+            user.id,
+            base.display()
+        ));
+    }
+    (user, is_real)
 }
 
 fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {

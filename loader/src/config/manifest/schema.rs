@@ -5,10 +5,12 @@ use crate::config::enclave_options::SharedMemory;
 use crate::config::hashes;
 use crate::config::settings_file::{Parsed, StringOrTable, suggestion};
 use crate::config::size::Size;
+use crate::keys::certificate::TlsName;
 use clap::ValueEnum;
 use ratel_abi::manifest::{SIGNAL_NAMES, host_ipc};
 use serde::Deserialize;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::num::NonZeroU16;
 use std::ops::Deref;
 use std::str::FromStr;
@@ -36,6 +38,8 @@ pub struct Schema {
 
     pub base: Option<Spanned<Text>>,
     pub root: Option<Spanned<Text>>,
+    pub container: Option<Spanned<Container>>,
+    pub user: Option<Parsed<User>>,
     pub trusted: Entries,
     pub plain: Entries,
     pub encrypted: Entries,
@@ -55,6 +59,7 @@ pub struct Schema {
     pub host_ipc: Vec<Parsed<HostIpc>>,
 
     pub ra_tls: Option<Spanned<Switch>>,
+    pub ra_tls_names: Option<Spanned<Vec<Parsed<TlsName>>>>,
     pub key_server: Option<KeyServer>,
     pub product_id: u16,
     pub security_version: u16,
@@ -170,6 +175,38 @@ impl FromStr for Entry {
 
     fn from_str(path: &str) -> Result<Self, Self::Err> {
         Table { path: Some(path.to_owned().try_into()?), ..Table::default() }.try_into()
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Container {
+    pub source: Text,
+    pub digest: Parsed<crate::container::Digest>,
+}
+
+/// `USER:GROUP`, with any further groups after commas.
+#[derive(Clone)]
+pub struct User(pub ratel_host::User);
+
+impl FromStr for User {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = |it: &str| it.trim().parse().ok().filter(|it| *it != u32::MAX);
+        let parse = || {
+            let (id, groups) = text.split_once(':')?;
+            let mut groups = groups.split(',').map(number).collect::<Option<Vec<_>>>()?;
+            Some(ratel_host::User { id: number(id)?, group: groups.remove(0), groups })
+        };
+        parse().map(Self).ok_or("write a user and a group in numbers, such as \"1000:1000\"")
+    }
+}
+
+impl fmt::Display for User {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.0.id, self.0.group)?;
+        self.0.groups.iter().try_for_each(|group| write!(f, ",{group}"))
     }
 }
 

@@ -20,6 +20,8 @@ use crate::config::policy_file;
 use crate::config::profiler_flags::ProfilerFlags;
 use crate::config::settings_file::{SettingsFile, StringOrTable};
 use crate::config::size::GIB;
+use crate::container::{Container, folder};
+use crate::gramine;
 use crate::image::clients::{Clients, Request};
 use crate::image::enclave::Enclave;
 use crate::image::image_file::{Hints, ImageFile, Listed};
@@ -36,6 +38,7 @@ use ratel_driver::SgxVersion;
 use ratel_policy::Bundle;
 use sgx_isa::AttributesFlags;
 use std::path::{Path, PathBuf};
+use toml::Spanned;
 
 pub const USUAL_DIRECTORY: &str = "/app";
 pub const SHARED_MEMORY: &str = "/dev/shm";
@@ -60,7 +63,8 @@ pub struct Compiled {
 impl Source {
     pub fn read(path: &Path) -> Result<Self, Failure> {
         let what = "a manifest; `ratel init -- PROGRAM ARGS` writes one";
-        Self::parse(SettingsFile::read(path, what, MANUAL)?)
+        let outcome = SettingsFile::read(path, what, MANUAL).and_then(Self::parse);
+        outcome.map_err(|failure| gramine::recognize(path).unwrap_or(failure))
     }
 
     /// As if it lay at `path`.
@@ -69,7 +73,50 @@ impl Source {
     }
 
     fn parse(file: SettingsFile) -> Result<Self, Failure> {
-        Ok(Self { schema: file.parse()?, file })
+        let mut schema: Schema = file.parse()?;
+        if let Some(line) = &schema.container {
+            let name =
+                folder::name_for(&line.get_ref().digest.0).try_into().map_err(Failure::plain)?;
+            if schema.root.replace(Spanned::new(line.span(), name)).is_some() {
+                return Err(file.error_at(
+                    line,
+                    "`container` and `root` exclude each other",
+                    "keep one",
+                ));
+            }
+        }
+        Ok(Self { schema, file })
+    }
+
+    /// The image that it pins.
+    pub fn container(&self) -> Option<Result<Container, Failure>> {
+        let line = self.schema.container.as_ref()?;
+        let fetched =
+            Container::fetch(&line.get_ref().source, self.folder(), Some(&line.get_ref().digest.0));
+        Some(fetched.map_err(|failure| self.file.locate(line, failure)))
+    }
+
+    /// Gives the folder that has that image's files.
+    pub fn unpack_container(&self) -> Result<Option<PathBuf>, Failure> {
+        let Some(digest) = self.schema.container.as_ref().map(|it| &it.get_ref().digest.0) else {
+            return Ok(None);
+        };
+        folder::provide(&self.base(), digest, || self.container().expect("it has one"))?;
+        Ok(Some(self.base().join(folder::name_for(digest))))
+    }
+
+    fn tls_names(&self, has_identity: bool) -> Result<Vec<u8>, Failure> {
+        match &self.schema.ra_tls_names {
+            Some(line) if !has_identity => Err(self.file.error_at(
+                line,
+                "these names are for RA-TLS, which is off",
+                "add: ra_tls = true",
+            )),
+            _ if !has_identity => Ok(Vec::new()),
+            names => Ok(certificate::alternative_names(
+                names.iter().flat_map(|it| it.get_ref()).map(|it| &it.0),
+            )),
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -88,6 +135,7 @@ impl Source {
 
     /// What its trusted files need, and it lacks.
     pub fn needs(&self) -> Result<Vec<needs::Need>, Failure> {
+        self.unpack_container()?;
         Files::place(self).map(|files| needs::missing(&files))
     }
 
@@ -106,6 +154,7 @@ impl Source {
         let (choices, translator_flags) = (self.choices()?, self.translator_flags()?);
         let profiler = ProfilerFlags::of(&translator_flags)?;
         let clients = self.clients(&profiler)?;
+        self.unpack_container()?;
         let mut files = Files::place(self)?;
         let key_server = self.key_server(&files)?;
         let left_out = [left_out, &[self.file.path()], &files.mounts_on_host()].concat();
@@ -149,6 +198,7 @@ impl Source {
             host_ipc: schema.host_ipc.iter().fold(0, |all, it| all | it.0.bit),
             private_ports: schema.private_ports.iter().map(|port| port.get()).collect(),
             volumes: files.volumes,
+            tls_names: self.tls_names(files.has_tls_identity)?,
         });
 
         let mut settings = Settings {
@@ -185,6 +235,7 @@ impl Source {
             log_directory: profiler.log_directory().map(|path| path.to_string_lossy().into()),
             translator_flags,
             entries: self.entries(),
+            user: schema.user.as_ref().map(|it| it.0.0.clone()),
         };
         let (catalog, left_out) = (catalog.leak(), skipped.into_iter().collect());
         let image = ImageFile { hints, sigstruct, enclave, catalog, left_out };

@@ -6,7 +6,9 @@ use crate::config::enclave_options::SharedMemory;
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, KeyName, Switch, Text};
 use crate::config::settings_file::{StringOrTable, quoted};
+use crate::container::folder::VOLUMES;
 use crate::util::failure::Failure;
+use crate::util::root::Root;
 use ratel_abi::manifest::{Channel, VolumeRules};
 use ratel_catalog::tree::Item;
 use ratel_catalog::{Key, Mount};
@@ -58,8 +60,16 @@ impl<'a> Files<'a> {
         (node.item, node.host) = (Item::Mount(mount), host.map(Vec::from));
     }
 
+    /// A container image's own folder never changes, and gives way to that of the next version.
+    fn writable_on_host(&self, inside: &Path, usual: PathBuf) -> PathBuf {
+        match self.source.schema.container {
+            Some(_) => Root::new(VOLUMES.into(), "/".into()).on_host(inside),
+            None => self.on_host(inside, usual),
+        }
+    }
+
     fn host_of(&self, inside: &Path, path: &str, host: &Option<Text>) -> String {
-        let usual = || self.on_host(inside, path.into()).to_string_lossy().into();
+        let usual = || self.writable_on_host(inside, path.into()).to_string_lossy().into();
         host.as_deref().map_or_else(usual, String::from)
     }
 
@@ -79,7 +89,7 @@ impl<'a> Files<'a> {
             let StringOrTable(Entry { path, pattern, host, key, .. }) = line.get_ref();
             if let Some(pattern) = pattern {
                 let inside = self.resolve(&pattern.directory);
-                let host = self.on_host(&inside, Path::new(".").join(&pattern.directory));
+                let host = self.writable_on_host(&inside, Path::new(".").join(&pattern.directory));
                 self.mount_pattern(line, pattern, Mount::Plain, bytes(&host).into())?;
                 continue;
             }

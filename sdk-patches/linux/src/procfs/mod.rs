@@ -96,7 +96,9 @@ fn whereabouts(cx: &Caller, path: &ResolvedPath) -> Option<Whereabouts> {
 
 fn check(cx: &Caller, path: &ResolvedPath, op: FileOp) -> Result<(), Errno> {
     let is_whole = path.mount() == Some(&Mount::Processes { is_whole: true });
-    if !is_whole && !path.is_root() && is_another_process(cx, path) {
+    // `realpath` asks this of each directory on the way to a listed file.
+    let is_on_the_way = path.children.count > 0 && matches!(op, FileOp::ReadLink { .. });
+    if !is_whole && !is_on_the_way && !path.is_root() && is_another_process(cx, path) {
         let mut unlisted = path.clone();
         unlisted.node = Node::Unlisted;
         return Err(cx.vfs.deny(&unlisted, op));

@@ -30,13 +30,16 @@ impl Editor<'_> {
 
     pub(super) fn set_command(&mut self) {
         let Self { plan, findings: Findings { placement, .. }, .. } = *self;
+        let of_image = plan.variables_of_image();
         let given = |name: &String| {
-            plan.earlier.is_none() || plan.options.env.iter().any(|it| it.0 == *name)
+            plan.earlier.is_none()
+                || of_image.contains_key(name)
+                || plan.options.env.iter().any(|it| it.0 == *name)
         };
         for (name, value) in plan.environment.iter().filter(|(name, _)| given(name)) {
             self.document.set_in("environment", name, &placement.inside(value));
         }
-        if plan.options.arguments.is_empty() {
+        if !plan.has_new_command() {
             return;
         }
         let words = Vec::from_iter(

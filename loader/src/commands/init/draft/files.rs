@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use toml_edit::Array;
 
 /// A name that is not UTF-8 can only be written as a pattern.
-fn line_of(entry: &Path) -> Line {
+pub(in crate::commands::init) fn line_of(entry: &Path) -> Line {
     match entry.to_str() {
         Some(text) if text.starts_with("~/") => Line::Text(format!("./{text}")),
         Some(_) => Line::Text(text_of(entry)),
@@ -95,6 +95,7 @@ impl Editor<'_> {
                 "Here are a fresh key.pem and its certificate.pem.",
             );
         }
+        self.add("ra_tls_names", options.ra_tls_name.iter().map(|it| Line::Text(it.0.clone())), "");
         if options.run_plain_code {
             self.document.set(
                 "run_plain_code",

@@ -1,7 +1,8 @@
 //! The key server, and the keys of encrypted directories.
 
 use super::{Editor, text_of};
-use crate::commands::init::document::{Line, string};
+use crate::commands::init::Options;
+use crate::commands::init::document::{Document, Line, string};
 use crate::commands::init::keys::volume_name;
 use crate::util::resolve_path::relative_path;
 use crate::util::whole_files::folder_of;
@@ -10,7 +11,7 @@ use toml_edit::{Array, InlineTable};
 
 impl Editor<'_> {
     pub(super) fn set_keys(&mut self) {
-        self.set_key_server();
+        set_key_server(self.plan.options, &mut self.document);
         let Self { plan, findings, document, remarks } = self;
         for (given, key) in
             plan.options.encrypt.iter().filter_map(|it| Some((it, it.key.as_ref()?)))
@@ -44,26 +45,25 @@ impl Editor<'_> {
             }
         }
     }
+}
 
-    fn set_key_server(&mut self) {
-        let (options, document) = (self.plan.options, &mut self.document);
-        let address = match &options.key_server[..] {
-            [] => None,
-            [one] => Some(string(one)),
-            all => Some(Array::from_iter(all.iter().map(|it| string(it))).into()),
-        };
-        let real = |path: &Path| folder_of(path).canonicalize().unwrap_or_default();
-        let certificate = options.key_server_certificate.as_ref().map(|path| {
-            let folder = relative_path(&real(&options.output), &real(path));
-            string(&text_of(&folder.join(path.file_name().unwrap_or_default())))
-        });
-        for (key, value) in [("address", address), ("certificate", certificate)] {
-            let Some(value) = value else { continue };
-            if !document.has("key_server") {
-                let comment = "It gives out the keys, and keeps the latest root of each `volume`.";
-                document.set("key_server", InlineTable::new(), comment);
-            }
-            document.set_value_in("key_server", key, value);
+pub fn set_key_server(options: &Options, document: &mut Document) {
+    let address = match &options.key_server[..] {
+        [] => None,
+        [one] => Some(string(one)),
+        all => Some(Array::from_iter(all.iter().map(|it| string(it))).into()),
+    };
+    let real = |path: &Path| folder_of(path).canonicalize().unwrap_or_default();
+    let certificate = options.key_server_certificate.as_ref().map(|path| {
+        let folder = relative_path(&real(&options.output), &real(path));
+        string(&text_of(&folder.join(path.file_name().unwrap_or_default())))
+    });
+    for (key, value) in [("address", address), ("certificate", certificate)] {
+        let Some(value) = value else { continue };
+        if !document.has("key_server") {
+            let comment = "It gives out the keys, and keeps the latest root of each `volume`.";
+            document.set("key_server", InlineTable::new(), comment);
         }
+        document.set_value_in("key_server", key, value);
     }
 }

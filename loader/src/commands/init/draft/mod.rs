@@ -3,8 +3,8 @@
 
 mod command;
 mod enclave;
-mod files;
-mod keys;
+pub mod files;
+pub mod keys;
 
 use super::changes::Changes;
 use super::document::{Document, Line, string};
@@ -22,6 +22,7 @@ use crate::util::resolve_path::relative_path;
 use crate::util::whole_files::{self, folder_of};
 use std::collections::BTreeSet;
 use std::path::Path;
+use toml_edit::InlineTable;
 
 const TEMPLATE: &str = include_str!("template.toml");
 const CODE_NAMES: &str =
@@ -76,6 +77,7 @@ pub fn compose(plan: &Plan, findings: &Findings) -> Result<Draft, Failure> {
     if plan.earlier.is_none() {
         editor.begin();
     }
+    editor.set_container();
     editor.set_command();
     editor.apply_options();
     editor.set_keys();
@@ -111,7 +113,7 @@ impl Editor<'_> {
         } else if root.is_some() {
             document.set_comments("directory", "");
         }
-        for (key, path) in [("base", base), ("root", root)] {
+        for (key, path) in [("base", base), ("root", root.filter(|_| plan.container.is_none()))] {
             match path {
                 Some(path) => document.set(key, string(&text_of(&path)), ""),
                 None => document.remove(key),
@@ -122,6 +124,28 @@ impl Editor<'_> {
         let (product_id, version) = plan.kept_identity.unwrap_or_else(|| (random(), 1));
         document.set("product_id", i64::from(product_id), "");
         document.set("security_version", i64::from(version), "");
+    }
+
+    fn set_container(&mut self) {
+        let Self { plan, document, remarks, .. } = self;
+        let named = plan.container.as_ref().and_then(|it| Some((it, it.source.as_ref()?)));
+        let (Some((container, source)), directory) = (named, text_of(&plan.directory)) else {
+            ["container", "user"]
+                .into_iter()
+                .filter(|_| plan.earlier.is_none())
+                .for_each(|it| document.remove(it));
+            return;
+        };
+        let fields =
+            [("source", string(source)), ("digest", string(&container.image.digest.to_string()))];
+        document.remove("root");
+        document.set("container", InlineTable::from_iter(fields), "");
+        document.set("directory", string(&directory), "");
+        match &container.user {
+            Some(user) => document.set("user", string(&user.to_string()), ""),
+            None => document.remove("user"),
+        }
+        remarks.push(format!("`container` now pins {}", container.image.digest));
     }
 
     fn add(&mut self, key: &str, lines: impl IntoIterator<Item = Line>, comment: &str) {

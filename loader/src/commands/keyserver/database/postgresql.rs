@@ -65,8 +65,7 @@ pub fn open(url: &str) -> Result<Box<dyn Connection>, String> {
     let client = if config.get_ssl_mode() == SslMode::Disable {
         config.connect(postgres::NoTls)
     } else {
-        #[expect(deprecated, reason = "it has no post-quantum exchange, but no root is secret")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(crate::util::tls::provider());
         let versions = rustls::ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions();
         let tls = versions.and_then(BuilderVerifierExt::with_platform_verifier).map_err(explain)?;
