@@ -231,7 +231,9 @@ mod tests {
             header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
             header.set_link_name_literal(&target).unwrap();
             header.set_entry_type(EntryType::new(*kind));
-            (header.set_size(0), header.set_mode(0o4777), header.set_cksum());
+            header.set_size(0);
+            header.set_mode(0o4777);
+            header.set_cksum();
             archive.append(&header, io::empty()).unwrap();
         }
         archive.into_inner().unwrap()
@@ -248,7 +250,7 @@ mod tests {
         ), 0..6), 1..4)) {
             let [work, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
             let (folder, kept) = (outside.path().join("root"), outside.path().join("kept"));
-            (fs::create_dir(&folder).unwrap(), fs::write(&kept, "kept").unwrap());
+            fs::create_dir(&folder).unwrap(); fs::write(&kept, "kept").unwrap();
             let state = || {
                 use std::os::unix::fs::MetadataExt;
                 let all = WalkDir::new(&outside).into_iter().filter_entry(|it| it.path() != folder).flatten();

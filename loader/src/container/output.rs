@@ -111,13 +111,12 @@ pub fn prepare_volumes(image: &ImageFile, base: &Path, root: &Path) -> Result<()
 
 fn header(kind: EntryType, mode: u32, size: u64, owner: [u32; 2]) -> Header {
     let mut header = Header::new_gnu();
-    (
-        header.set_entry_type(kind),
-        header.set_mode(mode),
-        header.set_size(size),
-        header.set_mtime(0),
-    );
-    (header.set_uid(owner[0].into()), header.set_gid(owner[1].into()));
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_mtime(0);
+    header.set_uid(owner[0].into());
+    header.set_gid(owner[1].into());
     header
 }
 
