@@ -243,3 +243,44 @@ def test_a_container_runtime_runs_the_result(project, layout):
     [trusted] = project.directory.glob("bundle/rootfs/app/containers/*/it")
     trusted.write_text("no\n")
     assert project.run_anything(command).status == 125
+
+
+@pytest.mark.parametrize("name", ["keyserver-key.pem", "shop.key", ".env"])
+def test_a_secret_in_a_trusted_folder_is_not_shipped(project, name):
+    text = project.key.read_text() if name.endswith(".pem") else "0" * 64
+    project.write({f"folder/{name}": text})
+    sign = ["sign", "--key", project.key, "--container-output", "out.tar"]
+    project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", "folder"])
+    result = project.command(*sign)
+    assert (result.status, name in result.stderr, (project / "out.tar").exists()) == (125, True, False)
+    project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", f"folder/{name}"])
+    project.succeed(*sign)
+
+
+def test_only_ratels_own_leftovers_are_removed(project, layout):
+    layout.tag(v1=layout.image(busybox()))
+    project.write({"scratch/ratel-container-mine/root/notes": "mine"})
+    wait = ["sh", "-c", "echo up; read line"]
+    with project.start([project.ratel, "run", "--container", "image", *wait]) as killed:
+        assert killed.stdout.readline() == "up\n"
+        killed.kill()
+    project.succeed("run", "--container", "image", "id")
+    assert [it.name for it in (project / "scratch").iterdir()] == ["ratel-container-mine"]
+
+
+def test_a_killed_sign_leaves_no_half_of_a_volume(project, layout):
+    files = {f"db/{number}": "" for number in range(3000)}
+    layout.tag(v1=layout.image(busybox() | files, Cmd=["find", "/db", "-type", "f"]))
+    project.succeed("init", "--container", "image", "--plain", "/db")
+    with project.start([project.ratel, "sign", "--key", project.key, "-o", "app.img"]) as sign:
+        places = [project / f"volumes/{it}db/1" for it in ("", ".unfinished/volumes/")]
+        harness.wait_until(lambda: any(it.exists() for it in places))
+        sign.kill()
+    assert len(project.signed_output().split()) == len(files)
+
+
+def test_an_update_takes_the_hosts_names_too(project, layout):
+    layout.tag(v1=layout.image(busybox()))
+    for command in (["id"], ["cat", "/etc/hosts"]):
+        project.succeed("init", "--container", "image", "--", *command)
+    assert project.manifest()["hosts"] is True

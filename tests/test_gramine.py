@@ -1,5 +1,6 @@
 """`ratel init --from-gramine`, and Gramine's files in the hands of other commands."""
 
+import hashlib
 import json
 
 import pytest
@@ -84,6 +85,7 @@ def test_each_key_that_is_left_out_is_named(line, remark, project, convert):
     [
         ("= 3", "= {{ version }}", "-D version=VALUE"),
         ("= 3", '= "three"', "`sgx.isvsvn` is wrong"),
+        ("file:job.sh", "file:out/missing", "lies in an allowed folder"),
         ("tmpfs", "nfs", "unknown type"),
         ('"file:job.sh"', '{ uri = "file:job.sh", sha256 = "00" }', "does not have the `sha256`"),
     ],
@@ -91,6 +93,18 @@ def test_each_key_that_is_left_out_is_named(line, remark, project, convert):
 def test_bad_input_is_named(old, new, cause, project, convert):
     result = convert(TEMPLATE.replace(old, new))
     assert (result.status, cause in result.stderr, project.manifest()) == (125, True, None), result
+
+
+def test_what_is_no_longer_pinned_or_trusted_gets_a_warning(project, convert):
+    pinned = f'{{ uri = "file:job.sh", sha256 = "{hashlib.sha256(JOB.encode()).hexdigest()}" }}'
+    text = TEMPLATE.replace('"file:job.sh"', f'{pinned}, "file:/etc/passwd"')
+    warnings = [it for it in convert(text).stderr.splitlines() if "weaker than" in it]
+    assert [("`sha256`" in it, "/etc/passwd" in it) for it in warnings] == [(True, False), (False, True)]
+
+
+def test_a_provisioned_key_never_becomes_a_sealing_one(project, convert):
+    convert(TEMPLATE.replace("_sgx_mrsigner", "mrsigner"))
+    assert project.manifest()["encrypted"][0]["key"] == "provisioned-mrsigner"
 
 
 def test_other_commands_say_what_a_file_is(project, convert):

@@ -92,7 +92,8 @@ def test_nothing_is_saved_of_a_rejected_server(project):
     assert "cannot make a TLS connection" in project.command(*verify, "it", *expected).stderr
     with serving(project, port):
         result = project.command(*verify, "it", "--json", "--mrenclave", "0x" + "1" * 64)
-        assert project.command(*verify, "ratel.toml", *expected).status == 125
+        for other in ("ratel.toml", "app.img"):
+            assert project.command(*verify, other, *expected).status == 125
     codes = {it["code"] for it in json.loads(result.stdout)["reasons"]}
     assert (result.status, "simulated" in codes, (project / "it").exists()) == (1, True, False)
 

@@ -219,6 +219,18 @@ int close(int fd)
     return with_errno(raw_syscall(SYS_close, fd, 0, 0, 0, 0, 0));
 }
 
+// An enclave lives in this process's memory, so no copy of its descriptor could take it to another.
+int fcntl(int fd, int command, ...)
+{
+    va_list rest;
+    va_start(rest, command);
+    long argument = va_arg(rest, long);
+    va_end(rest);
+    if (!in_kernel && command == F_DUPFD_CLOEXEC && device_of(fd))
+        return with_errno(-EMFILE);
+    return with_errno(raw_syscall(SYS_fcntl, fd, command, argument, 0, 0, 0));
+}
+
 // Rust tries `statx` with a null path, which the headers tell the compiler cannot be.
 static const char *redirected(const char *volatile path)
 {

@@ -31,7 +31,7 @@ impl FromStr for Peer {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const HELP: &str = "write HOST:PORT, https://HOST:PORT or postgresql://HOST:PORT";
+        const HELP: &str = "write https://HOST:PORT, tls://HOST:PORT or postgresql://HOST:PORT";
         let (scheme, rest) = text.split_once("://").unwrap_or(("tls", text));
         let uri: ureq::http::Uri = format!("https://{rest}").parse().or(Err(HELP))?;
         let (usual, is_postgresql) = match &scheme.to_lowercase()[..] {

@@ -1,8 +1,10 @@
 //! `ratel sign`.
 
+use super::init::secrets::is_private_key;
 use super::{measure, print};
 use crate::config::manifest::exposure;
 use crate::container;
+use crate::image::comparison::Comparison;
 use crate::image::image_file::{self, ImageFile};
 use crate::image::manifest::{self, Compiled, Source, needs::Need};
 use crate::image::upgrade::{self, Identity};
@@ -13,6 +15,7 @@ use crate::util::resolve_path::relative_path;
 use crate::util::whole_files::{self, Destination, cannot_write, folder_of};
 use clap::Args;
 use indicatif::HumanBytes;
+use ratel_catalog::Kind;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
@@ -51,18 +54,19 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let read_source =
         || Source::read(options.manifest.as_deref().unwrap_or(manifest::USUAL_NAME.as_ref()));
     options.container_output.iter().try_for_each(|it| check_archive(it))?;
+    if options.container_output.is_some() && options.container_output == options.output {
+        return Err(Failure::new(
+            "-o and --container-output name the same file",
+            "give each its own",
+        ));
+    }
     if let (Some(signature), Some(key), Some(output)) =
         (&options.signature, &options.public_key, &options.output)
     {
         let mut image = finish(output, signature, &PublicKey::read(key)?)?;
         if let Some(path) = &options.container_output {
             let source = read_source()?;
-            container::output::write(
-                path,
-                &mut image,
-                &source.base(),
-                source.unpack_container()?.as_deref(),
-            )?;
+            write_container(path, &mut image, &source, source.unpack_container()?.as_deref())?;
         }
         return print(&measure::report(&image, options.json));
     }
@@ -92,12 +96,11 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     }
     let root = source.unpack_container()?;
     if let Some(path) = &options.container_output {
-        container::output::write(path, &mut image, &source.base(), root.as_deref())?;
+        write_container(path, &mut image, &source, root.as_deref())?;
     }
     if let Some(output) = &options.output {
-        root.iter().try_for_each(|root| {
-            container::output::prepare_volumes(&image, &source.base(), root)
-        })?;
+        root.iter()
+            .try_for_each(|root| container::volumes::prepare(&image, &source.base(), root))?;
         image.write(output)?;
     }
     let needs = source.needs()?;
@@ -144,6 +147,45 @@ fn base_from(output: &Path, source: &Source) -> Result<PathBuf, Failure> {
     };
     let folder = folder_of(&real).canonicalize().map_err(cannot_write(output))?;
     Ok(relative_path(&folder, &source.base().canonicalize().unwrap_or_default()))
+}
+
+/// The archive is meant for a registry, so a secret that only a trusted folder brings along stops it.
+/// Packages have keys for their own tests, and a container image's files are public already.
+fn write_container(
+    path: &Path,
+    image: &mut ImageFile,
+    source: &Source,
+    root: Option<&Path>,
+) -> Result<(), Failure> {
+    let is_named = |file: &Path| {
+        let mut entries = source.schema.trusted.iter().map(|it| &it.get_ref().0);
+        entries.any(|it| {
+            Path::new(&it.host.as_ref().unwrap_or(&it.path)[..]).file_name() == file.file_name()
+        })
+    };
+    let base = source.base();
+    for place in Comparison::new(image, "".as_ref()).places() {
+        let (file, text) = (base.join(&place.host), place.host.to_string_lossy());
+        let is_public = root.is_some_and(|it| file.starts_with(it))
+            || ["/usr/lib/", "/usr/share/", "/usr/local/lib/", "/node_modules/", "/site-packages/"]
+                .iter()
+                .any(|it| text.contains(it));
+        let is_secret =
+            || text.ends_with(".key") || text.ends_with(".env") || is_private_key(&file);
+        if matches!(place.kind, Kind::File(_))
+            && !is_public
+            && is_secret()
+            && !is_named(&place.host)
+        {
+            return Err(Failure::new(
+                format_args!(
+                    "the trusted file {text:?} looks like a secret, and anyone who pulls the container image could read it"
+                ),
+                "move it out of the trusted folder. If it is no secret, list the file itself in `trusted`",
+            ));
+        }
+    }
+    container::output::write(path, image, &base, root)
 }
 
 /// Only an earlier such archive is replaced, and never the one that the manifest names.

@@ -142,9 +142,12 @@ fn verify_receipts(options: &Options) -> Result<u8, Failure> {
 
 /// Only an earlier certificate is replaced.
 fn save(path: &Path, certificate: &[u8]) -> Result<(), Failure> {
-    let is_other =
-        |it: Vec<u8>| !it.is_empty() && certificate::parse(&it).is_none_or(|it| it.quote.is_none());
-    if path.is_file() && whole_files::read(path, "").is_ok_and(is_other) {
+    let is_other = |it: Vec<u8>| {
+        !it.is_empty()
+            && (!it.starts_with(b"-----BEGIN CERT")
+                || certificate::parse(&it).is_none_or(|it| it.quote.is_none()))
+    };
+    if path.is_file() && whole_files::read(path, "").ok().is_none_or(is_other) {
         return Err(whole_files::cannot_write(path)(std::io::ErrorKind::AlreadyExists.into()));
     }
     let text = ratel_secrets::certificate::pem("CERTIFICATE", certificate);

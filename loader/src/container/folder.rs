@@ -14,6 +14,9 @@ use tempfile::TempDir;
 use walkdir::WalkDir;
 
 const PREFIX: &str = "ratel-container-";
+/// In each such folder once it is locked, so that no folder of the user's is taken for one.
+const MARK: &str = "made-by-ratel";
+const UNFINISHED: &str = ".unfinished";
 /// Beside a manifest with a `container`: the image's files, and the plain and encrypted ones.
 const CONTAINERS: &str = "containers";
 pub const VOLUMES: &str = "volumes";
@@ -28,10 +31,9 @@ impl Scratch {
     pub fn new() -> Result<Self, Failure> {
         let parent = env::temp_dir();
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
-            // A folder has its root only once it is locked.
             let is_one = entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
                 && entry.file_type().is_ok_and(|it| it.is_dir())
-                && entry.path().join("root").is_dir();
+                && entry.path().join(MARK).is_file();
             if is_one && File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok()) {
                 let _ = fs::remove_dir_all(entry.path());
             }
@@ -43,6 +45,7 @@ impl Scratch {
                 .tempdir_in(parent.canonicalize()?)?;
             let lock = File::open(&folder)?;
             lock.lock()?;
+            File::create(folder.path().join(MARK))?;
             fs::create_dir(folder.path().join("root")).map(|()| Self { folder, lock: Some(lock) })
         };
         make().map_err(cannot_write(&parent))
@@ -74,6 +77,26 @@ impl Scratch {
     }
 }
 
+/// As the program sees it, if the path lies in a [`Scratch`].
+pub fn inside_scratch(path: &Path) -> Option<PathBuf> {
+    let root = path.ancestors().find(|it| it.with_file_name(MARK).is_file())?;
+    Some(Path::new("/").join(path.strip_prefix(root).ok()?))
+}
+
+/// The image's user must be able to search these, whatever the signer's umask.
+pub fn make_searchable(folder: &Path) -> io::Result<()> {
+    let missing = Vec::from_iter(folder.ancestors().take_while(|it| !it.exists() && *it != ""));
+    fs::create_dir_all(folder)?;
+    missing.iter().try_for_each(|it| fs::set_permissions(it, Permissions::from_mode(0o755)))
+}
+
+/// An empty folder in `parent`, for what is to appear there whole or not at all. It takes the place
+/// of one that a kill has left, so the caller must hold the lock on `parent`.
+pub fn unfinished(parent: &Path) -> io::Result<TempDir> {
+    let _ = fs::remove_dir_all(parent.join(UNFINISHED));
+    tempfile::Builder::new().prefix(UNFINISHED).rand_bytes(0).tempdir_in(parent)
+}
+
 /// From the manifest's base. It is measured, so it follows from the digest alone.
 pub fn name_for(digest: &Digest) -> String {
     format!("{CONTAINERS}/{}", &digest.hex()[..16])
@@ -101,13 +124,13 @@ pub fn provide(
     let folder = base.join(name_for(digest));
     let (parent, note, failure) =
         (folder_of(&folder), folder.with_extension("stamp"), cannot_write(&folder));
-    let lock = fs::create_dir_all(parent).and_then(|()| File::open(parent)).map_err(&failure)?;
+    let lock = make_searchable(parent).and_then(|()| File::open(parent)).map_err(&failure)?;
     lock.lock().map_err(&failure)?;
     if stamp(&folder, digest).is_ok_and(|it| fs::read(&note).is_ok_and(|old| old == it.as_bytes()))
     {
         return Ok(());
     }
-    let (container, new) = (fetch()?, tempfile::tempdir_in(parent).map_err(&failure)?);
+    let (container, new) = (fetch()?, unfinished(parent).map_err(&failure)?);
     digest.check(&container.digest).map_err(|error| {
         Failure::new(error, "pin the digest of the image for amd64, as `ratel init` does")
     })?;

@@ -9,6 +9,7 @@ pub mod output;
 mod registry;
 mod source;
 pub mod user;
+pub mod volumes;
 
 pub use cache::Digest;
 pub use layers::Owners;

@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use tar::{Builder, EntryType, Header};
 use walkdir::WalkDir;
@@ -39,7 +39,7 @@ pub enum Item {
     Bytes(Vec<u8>),
 }
 
-type Items = BTreeMap<PathBuf, Item>;
+pub type Items = BTreeMap<PathBuf, Item>;
 
 fn item_like(path: &Path) -> Item {
     match fs::read_link(path) {
@@ -51,7 +51,7 @@ fn item_like(path: &Path) -> Item {
 
 /// What a plain or an encrypted entry needs on the host before the first run. A plain one starts with
 /// what the container image has there, and never with the signer's own data.
-fn first_contents(
+pub fn first_contents(
     Place { kind, host, pattern }: &Place,
     base: &Path,
     root: Option<&Path>,
@@ -82,31 +82,6 @@ fn first_contents(
         (Kind::Mount(Mount::Plain), None) => directory(host.parent().unwrap_or(host)),
         _ => Items::new(),
     }
-}
-
-/// Beside a manifest with a `container`, for runs on this machine. What is there already stays.
-pub fn prepare_volumes(image: &ImageFile, base: &Path, root: &Path) -> Result<(), Failure> {
-    let mut places = Comparison::new(image, "".as_ref()).places();
-    places.retain(|it| {
-        it.host.starts_with(VOLUMES) && base.join(&it.host).symlink_metadata().is_err()
-    });
-    // Any other run keeps the rights of whoever starts it.
-    let real_base = base.canonicalize().map_err(cannot_write(base))?;
-    let user = image.hints.user.as_ref().filter(|it| super::user::can_become(it, &real_base));
-    for (path, item) in places.iter().flat_map(|it| first_contents(it, base, Some(root))) {
-        let to = base.join(path);
-        let made = match item {
-            _ if to.symlink_metadata().is_ok() => continue,
-            Item::File(from) => fs::create_dir_all(to.with_file_name(""))
-                .and_then(|()| fs::copy(from, &to))
-                .map(drop),
-            Item::Link(target) => symlink(target, &to),
-            _ => fs::create_dir_all(&to),
-        };
-        made.map_err(cannot_write(&to))?;
-        user.inspect(|it| _ = lchown(&to, Some(it.id), Some(it.group)));
-    }
-    Ok(())
 }
 
 fn header(kind: EntryType, mode: u32, size: u64, owner: [u32; 2]) -> Header {
@@ -322,6 +297,9 @@ pub fn write(
                 _ = trusted.insert(inside(&place.host), Item::File(base.join(&place.host)))
             }
             Kind::Mount(Mount::Encrypted(_)) => volumes.push(inside(&place.host)),
+            Kind::Mount(Mount::Plain) if place.host.starts_with(VOLUMES) => {
+                volumes.push(inside(VOLUMES.as_ref()))
+            }
             _ => {}
         }
         writable.extend(

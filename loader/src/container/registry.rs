@@ -1,6 +1,7 @@
 //! Pulls from a registry, with the credentials that Docker or Podman has for it.
 
 use super::Digest;
+use crate::keys::user_keys::xdg_directory;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::StreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol, SizedStream};
@@ -40,9 +41,15 @@ fn failure(error: impl Error) -> io::Error {
 
 fn credentials(registry: &str) -> io::Result<RegistryAuth> {
     let name = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
-    match docker_credential::get_credential(name)
-        .or_else(|error| docker_credential::get_podman_credential(registry).or(Err(error)))
-    {
+    // Where Podman keeps those that are to outlast a reboot.
+    let lasting = || {
+        let path = xdg_directory("XDG_CONFIG_HOME", ".config")?.join("containers/auth.json");
+        docker_credential::get_credential_from_reader(std::fs::File::open(path).ok()?, registry)
+            .ok()
+    };
+    match docker_credential::get_credential(name).or_else(|error| {
+        docker_credential::get_podman_credential(registry).ok().or_else(lasting).ok_or(error)
+    }) {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             Ok(RegistryAuth::Basic(user, password))
         }

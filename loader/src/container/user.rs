@@ -69,12 +69,22 @@ pub fn is_own(user: &User) -> bool {
     (geteuid().as_raw(), getegid().as_raw()) == (user.id, user.group)
 }
 
+/// As a container runtime does. Otherwise the user could not open `/dev/stdout`.
+fn give_pipes_to(user: &User) {
+    for path in (0..3).map(|fd| format!("/proc/self/fd/{fd}")) {
+        if std::fs::read_link(&path).is_ok_and(|it| it.to_string_lossy().starts_with("pipe:")) {
+            let _ = std::os::unix::fs::chown(path, Some(user.id), None);
+        }
+    }
+}
+
 /// For a process with one thread, just before its run. Unless it `is_real`, the process keeps its
 /// rights and only has the user's numbers.
 pub fn take(user: &User, is_real: bool) -> Result<(), Failure> {
     if is_own(user) {
         return Ok(());
     } else if is_real {
+        give_pipes_to(user);
         let device = Path::new(DEVICE).metadata().ok().map(|it| it.gid()).filter(|it| *it != 0);
         let groups = user.groups.iter().copied().chain(device).collect();
         return ratel_host::become_user(&User { groups, ..user.clone() }).map_err(|error| {

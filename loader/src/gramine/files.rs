@@ -89,18 +89,28 @@ impl Tree {
         {
             tree.mount(mount, draft)?;
         }
+        for uri in keys.take::<Vec<String>>("sgx.allowed_files")?.unwrap_or_default() {
+            tree.allowed.insert(host_path(&uri)?);
+        }
+        let mut has_hashes = false;
         for item in keys.take::<Vec<_>>("sgx.trusted_files")?.unwrap_or_default() {
             let (uri, hash) = match item {
                 Trusted::Uri(uri) => (uri, None),
                 Trusted::Table { uri, sha256 } => (uri, sha256),
             };
             let path = host_path(&uri)?;
+            has_hashes |= hash.is_some();
             let is_same = |hash: String| {
                 std::fs::read(&path)
                     .is_ok_and(|it| Digest::of(&it).hex().eq_ignore_ascii_case(&hash))
             };
             match Path::new(".").join(&path).exists() {
                 _ if is_gramines(&path) => {}
+                false if path.ancestors().any(|it| tree.allowed.contains(it)) => {
+                    return Err(format!(
+                        "the trusted file {uri:?} is missing, and lies in an allowed folder"
+                    ));
+                }
                 false => draft
                     .leave_out(&format!("{uri:?} in `sgx.trusted_files`"), "there is no such file"),
                 true if !hash.is_none_or(is_same) => {
@@ -111,8 +121,19 @@ impl Tree {
                 true => _ = tree.trusted.insert(path),
             }
         }
-        for uri in keys.take::<Vec<String>>("sgx.allowed_files")?.unwrap_or_default() {
-            tree.allowed.insert(host_path(&uri)?);
+        if has_hashes {
+            draft.warn(
+                "each `sha256` in `sgx.trusted_files`",
+                "it holds now, but `ratel sign` takes a file as it is then",
+            );
+        }
+        for path in
+            tree.trusted.iter().filter(|it| tree.entries(&[(*it).clone()].into()).is_empty())
+        {
+            draft.warn(
+                &format!("{} in `sgx.trusted_files`", text(path)),
+                "no mount shows it by that path, so it is not trusted",
+            );
         }
         Ok(tree)
     }
@@ -128,6 +149,12 @@ impl Tree {
         let shown = match kind.as_deref().unwrap_or("chroot") {
             "chroot" | "untrusted_shm" => Some(host()?),
             "tmpfs" => {
+                if inside == Path::new("/") {
+                    draft.leave_out(
+                        "the type of `fs.root`",
+                        "list the folders that the program writes in `private`",
+                    );
+                }
                 self.private.extend(
                     (inside != Path::new("/tmp") && inside != Path::new("/"))
                         .then(|| text(&inside)),
@@ -135,7 +162,16 @@ impl Tree {
                 None
             }
             "encrypted" => {
-                let key = key_name.as_deref().unwrap_or("default").trim_start_matches("_sgx_");
+                let name = key_name.as_deref().unwrap_or("default");
+                // Without its prefix, such a name is one of a provisioned key.
+                let renamed = KeyName::is_sealing(name).then(|| format!("provisioned-{name}"));
+                renamed.iter().for_each(|it| {
+                    draft.leave_out(
+                        &format!("the key's name {name:?}"),
+                        &format!("that is a sealing key here, so it is now {it:?}"),
+                    )
+                });
+                let key = renamed.as_deref().unwrap_or(name.trim_start_matches("_sgx_"));
                 let volume = if KeyName::is_sealing(key) {
                     "".into()
                 } else {

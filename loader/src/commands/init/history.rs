@@ -159,9 +159,12 @@ impl History {
             .filter(|_| only_reads && (root.folder().is_none() || plan.container.is_some()))
         {
             let real = plan.real(named);
-            self.from_host.extend(
-                (!plan.trusted.covers(&real) && !plan.is_protected_already(&real)).then_some(key),
-            );
+            // A container runtime puts its own in place of the image's.
+            let is_trusted = match plan.container {
+                Some(_) => plan.trusted.paths.contains(&real),
+                None => plan.trusted.covers(&real) || plan.is_protected_already(&real),
+            };
+            self.from_host.extend((!is_trusted).then_some(key));
             return;
         }
         let resolved =

@@ -18,7 +18,7 @@ mod placement;
 mod plan;
 mod reads;
 mod scratch_dirs;
-mod secrets;
+pub mod secrets;
 mod warnings;
 
 use crate::commands::watching;

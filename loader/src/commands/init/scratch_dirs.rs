@@ -119,7 +119,14 @@ impl<'a> ScratchDirs<'a> {
                 ));
             }
             let is_file = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| !it.is_dir());
-            if contents(top).map_or(top.exists(), |left| left.iter().any(is_file)) {
+            let has_files = contents(top).map_or(top.exists(), |left| left.iter().any(is_file));
+            if has_files && let Some(inside) = crate::container::folder::inside_scratch(top) {
+                say(format_args!(
+                    "warning: the container image has files in {}, which a signed run cannot see\n  \
+                     help: have the program copy them in from another folder, or use `ratel crypt encrypt`",
+                    inside.display()
+                ));
+            } else if has_files {
                 say(format_args!(
                     "warning: {} holds files that are not encrypted, and that a signed run cannot see\n  \
                      help: move them away, and let the enclave copy them in, or use `ratel crypt`",

@@ -60,7 +60,7 @@ pub fn check_variables(
         Err(Failure::new(
             format_args!("the variable {name} looks like a secret, and the host could read its value in the manifest and in the image"),
             format_args!(
-                "have the program read it from an encrypted directory or from a key server (docs/reference/attestation.md). \
+                "have the program read it from an encrypted directory or from a key server (docs/how-to/key-server.md). \
                  If the host may know it, use --pass-env {name}, or write it in the manifest by hand"
             ),
         ))
