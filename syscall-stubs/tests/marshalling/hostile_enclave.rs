@@ -115,9 +115,10 @@ proptest! {
 #[test]
 fn the_host_refuses_hidden_pointers_itself() {
     let mut buffer = vec![0; SIZE as usize];
-    poke(&mut buffer, 16, [0, 0, 0, SIGEV_THREAD]);
+    // Its cookie would end beyond the buffer.
+    poke(&mut buffer, 16, [SIZE as i32 - 8, 0, 0, SIGEV_THREAD]);
     for (request, errno) in [
-        (call!(SYS_mq_notify, 3, 16), Errno::EINVAL),
+        (call!(SYS_mq_notify, 3, 16), Errno::EFAULT),
         (call!(SYS_ioctl, 3, SIOCETHTOOL, 16), Errno::EOPNOTSUPP),
         (call!(SYS_semctl, 1, 0, GETALL, 16, 1), Errno::EFAULT),
         (call!(SYS_setxattrat, 3, 0, 0, 0, 16, 24), Errno::EINVAL),

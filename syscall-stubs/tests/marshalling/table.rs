@@ -64,11 +64,11 @@ fn an_unknown_shape_is_named_and_never_sent() {
         (call!(SYS_prctl, libc::PR_SET_MM), Errno::EINVAL, "prctl 0x23"),
         (call!(SYS_setsockopt, 3, 1, 60, START, 4), Errno::ENOPROTOOPT, "setsockopt 1:60"),
         (call!(SYS_getsockopt, 3, 6, 35, START, START), Errno::ENOPROTOOPT, "getsockopt 6:35"),
-        (call!(SYS_mq_notify, 3, by_thread), Errno::EINVAL, "mq_notify with this sigevent"),
         (call!(SYS_sendmsg, 3, message), Errno::EINVAL, "control message 276:1"),
     ] {
         assert_eq!(mock.run(call), Err(Failure::Unsupported { errno, what: what.into() }));
     }
+    assert_eq!(mock.errno(call!(SYS_mq_notify, 3, by_thread)), Errno::EFAULT);
     assert_eq!(mock.errno(call!(SYS_ioctl, 9, 0x8946)), Errno::EBADF);
     assert_eq!(mock.errno(call!(SYS_kcmp, 1, 1, 0, 3, LIMIT)), Errno::EBADF);
     assert!(mock.requests.is_empty());
