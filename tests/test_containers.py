@@ -252,7 +252,11 @@ def test_a_secret_in_a_trusted_folder_is_not_shipped(project, name):
     sign = ["sign", "--key", project.key, "--container-output", "out.tar"]
     project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", "folder"])
     result = project.command(*sign)
-    assert (result.status, name in result.stderr, (project / "out.tar").exists()) == (125, True, False)
+    assert (result.status, name in result.stderr, (project / "out.tar").exists()) == (
+        125,
+        True,
+        False,
+    )
     project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", f"folder/{name}"])
     project.succeed(*sign)
 

@@ -99,7 +99,10 @@ def test_what_is_no_longer_pinned_or_trusted_gets_a_warning(project, convert):
     pinned = f'{{ uri = "file:job.sh", sha256 = "{hashlib.sha256(JOB.encode()).hexdigest()}" }}'
     text = TEMPLATE.replace('"file:job.sh"', f'{pinned}, "file:/etc/passwd"')
     warnings = [it for it in convert(text).stderr.splitlines() if "weaker than" in it]
-    assert [("`sha256`" in it, "/etc/passwd" in it) for it in warnings] == [(True, False), (False, True)]
+    assert [("`sha256`" in it, "/etc/passwd" in it) for it in warnings] == [
+        (True, False),
+        (False, True),
+    ]
 
 
 def test_a_provisioned_key_never_becomes_a_sealing_one(project, convert):

@@ -1,5 +1,6 @@
 """Debian's PostgreSQL as an image from `init` and `sign`, with an encrypted directory."""
 
+import contextlib
 import json
 import os
 import random
@@ -85,7 +86,9 @@ def test_postgresql_hides_its_rows_and_survives_kills_and_losses_of_power(
             time.sleep(1 + chance.random())
             assert not re.search("(?m)^(ratel|host): ", server.output()), server.output()
             for pid in set(runner.processes()) - {load.pid}:
-                os.kill(pid, signal.SIGKILL)
+                # It may have ended with one that was killed before it.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
             load.wait(), server.wait()
             committed += int(re.search(r"actually processed: (\d+)", load.output())[1])
             harness.wait_until(lambda: not runner.processes())

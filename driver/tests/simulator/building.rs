@@ -23,7 +23,7 @@ fn builder() -> Builder {
 fn ecreate_checks_the_secs() {
     let cases: [fn(&mut Secs); 12] = [
         |secs| secs.size = 4096,
-        |secs| (secs.baseaddr, secs.size) = (1 << 46, 1 << 46),
+        |secs| (secs.baseaddr, secs.size) = (0, 1 << 46),
         |secs| secs.baseaddr += 4096,
         |secs| secs.ssaframesize = 0,
         |secs| secs.attributes.xfrm = 1,

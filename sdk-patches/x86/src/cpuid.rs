@@ -97,8 +97,11 @@ pub fn sanitize(leaf: u32, subleaf: u32, host: Answer, features: Features) -> Op
         (0x1d, 0) => [1, 0, 0, 0].map(amx),
         (0x1d, 1) => [1024 << 16 | 8192, 8 << 16 | 64, 16, 0].map(amx),
         (0x1e, 0) => [0, 64 << 8 | 16, 0, 0].map(amx),
-        // Not SVM, XOP, LWP or MONITORX.
+        (0x8000_0000, _) => (eax > leaf).then_some(host)?,
         (0x8000_0001, _) => {
+            // The translator saves the flags with LAHF.
+            has(ecx, bits([0]))?;
+            // Not SVM, XOP, LWP or MONITORX.
             let first =
                 bits([0, 1, 3, 4, 5, 6, 7, 8, 9, 10, 13, 17, 19, 22, 23, 24, 26, 27, 28, 30])
                     | avx(bits([16, 21]));
@@ -107,7 +110,7 @@ pub fn sanitize(leaf: u32, subleaf: u32, host: Answer, features: Features) -> Op
         (0x8000_0008, _) => [eax, 0, ecx, 0],
         // These describe caches, topology, clocks and the hypervisor, and name no instruction.
         (2..=4 | 6 | 0xb | 0x15..=0x18 | 0x1a | 0x1f | 0x4000_0000..=0x4000_ffff, _)
-        | (0x8000_0000..=0x8000_0007 | 0x8000_0019 | 0x8000_001d | 0x8000_001e | 0x8000_0026, _) => {
+        | (0x8000_0002..=0x8000_0007 | 0x8000_0019 | 0x8000_001d | 0x8000_001e | 0x8000_0026, _) => {
             host
         }
         _ => [0; 4],
@@ -154,6 +157,13 @@ mod tests {
         assert_eq!(sanitize(0xd, 7, [1, 1408, 0, 0], AVX512), Some([1024, 1408, 0, 0]));
         assert_eq!(sanitize(0xd, 7, [1024, 9000, 0, 0], AVX512), None);
         assert_eq!(sanitize(0xd, 7, [1024, 1664, 0, 0], AVX), Some([0; 4]));
+    }
+
+    #[test]
+    fn the_host_cannot_hide_lahf() {
+        assert_eq!(sanitize(0x8000_0000, 0, [0x8000_0000, 0, 0, 0], AVX), None);
+        assert_eq!(sanitize(0x8000_0001, 0, [0, 0, !1, 0], AVX), None);
+        assert_eq!(sanitize(0x8000_0001, 0, [0, 0, 1, 0], AVX), Some([0, 0, 1, 0]));
     }
 
     #[test]
