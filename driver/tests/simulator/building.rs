@@ -20,10 +20,16 @@ fn builder() -> Builder {
 }
 
 #[test]
+fn ecreate_refuses_a_size_beyond_the_cpus() {
+    simulator_only("the hardware backend first reserves the addresses, and so many are never free");
+    let builder = builder().with(|it| (it.secs.baseaddr, it.secs.size) = (1 << 46, 1 << 46));
+    assert_eq!(errno(builder.open_device().create(&builder.secs)), EIO);
+}
+
+#[test]
 fn ecreate_checks_the_secs() {
-    let cases: [fn(&mut Secs); 12] = [
+    let cases: [fn(&mut Secs); 11] = [
         |secs| secs.size = 4096,
-        |secs| (secs.baseaddr, secs.size) = (0, 1 << 46),
         |secs| secs.baseaddr += 4096,
         |secs| secs.ssaframesize = 0,
         |secs| secs.attributes.xfrm = 1,
