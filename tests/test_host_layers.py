@@ -8,7 +8,16 @@ import harness
 
 LAYERS = {
     "psw-patches": ["os", "enclave", "services", "sandbox", "launch"],
-    "loader": ["util", "config", "keys", "attestation", "image", "commands"],
+    "loader": [
+        "util",
+        "config",
+        "keys",
+        "attestation",
+        "container",
+        "gramine",
+        "image",
+        "commands",
+    ],
 }
 
 

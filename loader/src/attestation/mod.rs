@@ -12,6 +12,9 @@ pub mod quote;
 #[cfg(test)]
 mod tests;
 
+/// The exit status.
+pub const REJECTED: u8 = 1;
+
 /// Why a quote is rejected.
 #[derive(Debug)]
 pub struct Reason {

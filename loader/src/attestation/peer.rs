@@ -136,7 +136,7 @@ impl Peer {
                 format_args!("{self} has not shown that it holds its certificate's key: {error}"),
                 "do not trust this peer: it may have copied the certificate from someone else",
             )
-            .with_status(crate::commands::REJECTED),
+            .with_status(super::REJECTED),
             _ => Failure::new(
                 format_args!("cannot make a TLS connection to {self}: {error}"),
                 "check the address, and that the server uses TLS there",

@@ -23,8 +23,6 @@ mod syscalls;
 mod verify;
 mod watching;
 
-pub use verify::REJECTED;
-
 use crate::util::failure::Failure;
 use cli::Command;
 use std::io::{self, Write};

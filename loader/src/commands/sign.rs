@@ -3,11 +3,11 @@
 use super::init::secrets::is_private_key;
 use super::{measure, print};
 use crate::config::manifest::exposure;
-use crate::container;
 use crate::image::comparison::Comparison;
 use crate::image::image_file::{self, ImageFile};
 use crate::image::manifest::{self, Compiled, Source, needs::Need};
 use crate::image::upgrade::{self, Identity};
+use crate::image::{container_output, container_volumes};
 use crate::keys::signing::{self, PublicKey, SigningKey};
 use crate::keys::user_keys;
 use crate::util::failure::{Failure, say};
@@ -100,7 +100,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     }
     if let Some(output) = &options.output {
         root.iter()
-            .try_for_each(|root| container::volumes::prepare(&image, &source.base(), root))?;
+            .try_for_each(|root| container_volumes::prepare(&image, &source.base(), root))?;
         image.write(output)?;
     }
     let needs = source.needs()?;
@@ -185,13 +185,13 @@ fn write_container(
             ));
         }
     }
-    container::output::write(path, image, &base, root)
+    container_output::write(path, image, &base, root)
 }
 
 /// Only an earlier such archive is replaced, and never the one that the manifest names.
 fn check_archive(path: &Path) -> Result<(), Failure> {
     let is_anothers = path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
-        && !container::output::is_at(path);
+        && !container_output::is_at(path);
     match is_anothers {
         true => Err(Failure::new(
             format_args!(

@@ -1,6 +1,7 @@
 //! `ratel verify`.
 
 use super::print;
+use crate::attestation::REJECTED;
 use crate::attestation::advisories::Source;
 use crate::attestation::collateral::{self, Collateral};
 use crate::attestation::evidence::{self, ExpectedRun, Frames, receipts::Receipts};
@@ -17,8 +18,6 @@ use ratel_secrets::evidence::RECEIPTS;
 use serde_json::{Value, json};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
-
-pub const REJECTED: u8 = 1;
 
 #[derive(Args)]
 pub struct Options {

@@ -8,3 +8,4 @@ pub mod policy_file;
 pub mod profiler_flags;
 pub mod settings_file;
 pub mod size;
+pub mod tls_name;

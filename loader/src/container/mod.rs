@@ -5,18 +5,16 @@ mod cache;
 mod files;
 pub mod folder;
 mod layers;
-pub mod output;
 mod registry;
 mod source;
 pub mod user;
-pub mod volumes;
 
-pub use cache::Digest;
 pub use layers::Owners;
 pub use source::as_path;
 
-use crate::image::manifest::USUAL_SEARCH_PATH;
+use crate::util::digest::Digest;
 use crate::util::failure::Failure;
+use crate::util::lookup::USUAL_SEARCH_PATH;
 use oci_spec::image::Config;
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};

@@ -4,7 +4,7 @@
 use super::{Draft, Keys};
 use crate::config::manifest::schema::KeyName;
 use crate::config::settings_file::quoted;
-use crate::container::Digest;
+use crate::util::digest::Digest;
 use crate::util::root::is_common;
 use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};

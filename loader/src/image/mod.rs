@@ -4,6 +4,8 @@ pub mod clients;
 pub mod code;
 pub mod comparison;
 pub mod confinement;
+pub mod container_output;
+pub mod container_volumes;
 pub mod elf;
 pub mod enclave;
 pub mod image_file;

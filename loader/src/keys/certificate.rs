@@ -1,13 +1,12 @@
 //! What Ratel reads in an X.509 certificate, and the names that it writes there.
 
+use crate::config::tls_name::TlsName;
 use crate::util::failure::Failure;
 use crate::util::whole_files;
 use p256::pkcs8::DecodePublicKey;
 use ratel_secrets::certificate::{QUOTE_EXTENSION, report_data_for};
-use rustls::pki_types::ServerName;
 use std::net::IpAddr;
 use std::path::Path;
-use std::str::FromStr;
 use x509_cert::der::asn1::{Ia5String, OctetString};
 use x509_cert::der::{Decode, DecodePem, Encode};
 use x509_cert::ext::pkix::name::GeneralName;
@@ -43,20 +42,6 @@ pub fn der_of(text: &[u8]) -> Option<Vec<u8>> {
         .ok()?
         .to_der()
         .ok()
-}
-
-/// A host's name or address, for the certificate of RA-TLS.
-#[derive(Clone)]
-pub struct TlsName(pub String);
-
-impl FromStr for TlsName {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_valid = ServerName::try_from(text.strip_prefix("*.").unwrap_or(text)).is_ok();
-        let name = is_valid.then(|| Self(text.trim_end_matches('.').to_lowercase()));
-        name.ok_or("write a host's name in ASCII or its address, with no port, such as \"api.example\" or \"192.0.2.1\"")
-    }
 }
 
 /// The value of the extension. With no names, it has those of loopback.

@@ -1,5 +1,6 @@
 //! What every layer needs: failures, and the host's files and paths.
 
+pub mod digest;
 pub mod encrypted_directory;
 pub mod failure;
 pub mod file_kinds;

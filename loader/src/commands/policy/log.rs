@@ -1,9 +1,10 @@
 //! `ratel policy log`.
 
+use crate::attestation::REJECTED;
 use crate::attestation::Reason;
 use crate::attestation::evidence::{self, Frames, log::Log, name_of};
 use crate::commands::print;
-use crate::commands::verify::{self, Checks, REJECTED};
+use crate::commands::verify::{self, Checks};
 use crate::config::policy_file::schema::verb;
 use crate::keys::audit;
 use crate::util::failure::Failure;

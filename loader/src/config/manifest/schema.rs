@@ -5,7 +5,7 @@ use crate::config::enclave_options::SharedMemory;
 use crate::config::hashes;
 use crate::config::settings_file::{Parsed, StringOrTable, suggestion};
 use crate::config::size::Size;
-use crate::keys::certificate::TlsName;
+use crate::config::tls_name::TlsName;
 use clap::ValueEnum;
 use ratel_abi::manifest::{SIGNAL_NAMES, host_ipc};
 use serde::Deserialize;
@@ -182,7 +182,7 @@ impl FromStr for Entry {
 #[serde(deny_unknown_fields)]
 pub struct Container {
     pub source: Text,
-    pub digest: Parsed<crate::container::Digest>,
+    pub digest: Parsed<crate::util::digest::Digest>,
 }
 
 /// `USER:GROUP`, with any further groups after commas.

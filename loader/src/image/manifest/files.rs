@@ -1,11 +1,12 @@
 //! Gives each trusted path of a manifest its place in the enclave's file tree.
 
-use super::{Source, USUAL_DIRECTORY, USUAL_SEARCH_PATH, library_cache};
+use super::{Source, USUAL_DIRECTORY, library_cache};
 use crate::config::manifest::pattern::Pattern;
 use crate::config::manifest::schema::{Entry, Text};
 use crate::config::settings_file::{StringOrTable, quoted};
 use crate::util::failure::Failure;
 use crate::util::lookup;
+use crate::util::lookup::USUAL_SEARCH_PATH;
 use crate::util::resolve_path::{MOST_LINKS, PathResolution, names_of, relative_path};
 use crate::util::root::Root;
 use ratel_abi::manifest::{CatalogRoot, Channel};

@@ -43,7 +43,6 @@ use toml::Spanned;
 pub const USUAL_DIRECTORY: &str = "/app";
 pub const SHARED_MEMORY: &str = "/dev/shm";
 pub const USUAL_NAME: &str = "ratel.toml";
-pub const USUAL_SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MANUAL: &str = "docs/reference/manifest.md";
 
 /// Every CPU allows this.

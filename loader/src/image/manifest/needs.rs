@@ -2,8 +2,9 @@
 //! what their links lead to. All paths here are the enclave's.
 
 use super::files::{Files, bytes};
-use super::{USUAL_SEARCH_PATH, library_cache};
+use super::library_cache;
 use crate::image::linking::{self, Linking};
+use crate::util::lookup::USUAL_SEARCH_PATH;
 use crate::util::resolve_path::PathResolution;
 use crate::util::root::{is_common, is_kernels_own};
 use ratel_catalog::Mount;

@@ -1,11 +1,11 @@
 //! `ratel sign --container-output`: an OCI archive that runs a signed image. Nothing in it depends on
 //! the time, the signer's user or the order of a directory.
 
-use super::cache::Hashing;
-use super::{Digest, folder::VOLUMES};
+use crate::container::folder::VOLUMES;
 use crate::image::comparison::{Comparison, Place};
 use crate::image::image_file::ImageFile;
 use crate::keys::signing;
+use crate::util::digest::{Digest, Hashing};
 use crate::util::failure::Failure;
 use crate::util::root::is_kernels_own;
 use crate::util::whole_files::{Output, cannot_write};

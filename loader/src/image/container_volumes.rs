@@ -1,8 +1,8 @@
 //! The plain and encrypted files beside a manifest with a `container`, for runs on this machine.
 
-use super::folder::{VOLUMES, make_searchable, unfinished};
-use super::output::{Item, first_contents};
-use super::user::can_become;
+use super::container_output::{Item, first_contents};
+use crate::container::folder::{VOLUMES, make_searchable, unfinished};
+use crate::container::user::can_become;
 use crate::image::comparison::Comparison;
 use crate::image::image_file::ImageFile;
 use crate::util::failure::{Failure, say};
