@@ -66,7 +66,9 @@ pub fn sanitize(leaf: u32, subleaf: u32, host: Answer, features: Features) -> Op
         (0, _) => (eax >= XSAVE_LEAF).then_some(host)?,
         (1, _) => {
             has(ecx, bits([26, 27]) | avx(bits([28])))?;
-            has(edx, bits([0, 8, 15, 23, 24, 25, 26]))?;
+            has(edx, bits([0, 8, 15, 19, 23, 24, 25, 26]))?;
+            // The translator aligns its code and data by the cache line, which has 64 bytes.
+            (ebx >> 8 & 0xff == 8).then_some(())?;
             // Not MONITOR, VMX, SMX or SYSENTER.
             let plain = !bits([3, 5, 6, 16, 12, 28, 29]);
             [eax, ebx, ecx & (plain | avx(bits([12, 28, 29]))), edx & !bits([10, 11, 20, 30])]
@@ -157,6 +159,12 @@ mod tests {
         assert_eq!(sanitize(0xd, 7, [1, 1408, 0, 0], AVX512), Some([1024, 1408, 0, 0]));
         assert_eq!(sanitize(0xd, 7, [1024, 9000, 0, 0], AVX512), None);
         assert_eq!(sanitize(0xd, 7, [1024, 1664, 0, 0], AVX), Some([0; 4]));
+    }
+
+    #[test]
+    fn the_host_cannot_choose_the_cache_line() {
+        let accepts = |words: &u32| sanitize(1, 0, [0, words << 8, !0, !0], AVX).is_some();
+        assert!((0..256).filter(accepts).eq([8]));
     }
 
     #[test]
