@@ -8,7 +8,7 @@ use ratel_abi::opaque::{self, Opaque, READS, WRITES};
 
 const VEX: u8 = 0xc4;
 const EVEX: u8 = 0x62;
-const ARITHMETIC_FLAGS: u32 = RflagsBits::OF
+pub(crate) const ARITHMETIC_FLAGS: u32 = RflagsBits::OF
     | RflagsBits::SF
     | RflagsBits::ZF
     | RflagsBits::AF

@@ -8,11 +8,12 @@ mod access;
 mod tests;
 mod values;
 
+use crate::opaque::ARITHMETIC_FLAGS;
 use access::Description;
 use alloc::vec::Vec;
 use iced_x86::{
     Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfo, InstructionInfoFactory,
-    Mnemonic, OpAccess, OpKind, RflagsBits,
+    Mnemonic, OpAccess, OpKind,
 };
 use ratel_abi::config::{Config, Mode, flags};
 use ratel_abi::isolation::{
@@ -20,12 +21,6 @@ use ratel_abi::isolation::{
 };
 use values::{EDGE, Value, Values, changed_registers};
 
-const ARITHMETIC_FLAGS: u32 = RflagsBits::OF
-    | RflagsBits::SF
-    | RflagsBits::ZF
-    | RflagsBits::AF
-    | RflagsBits::CF
-    | RflagsBits::PF;
 const RCX: u8 = 1;
 const RSP: u8 = 4;
 
