@@ -248,9 +248,9 @@ def test_a_container_runtime_runs_the_result(project, layout):
 @pytest.mark.parametrize("name", ["keyserver-key.pem", "shop.key", ".env"])
 def test_a_secret_in_a_trusted_folder_is_not_shipped(project, name):
     text = project.key.read_text() if name.endswith(".pem") else "0" * 64
-    project.write({f"folder/{name}": text})
+    project.write({f"folder/{name}": text, name: "another file of that name, which is listed"})
     sign = ["sign", "--key", project.key, "--container-output", "out.tar"]
-    project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", "folder"])
+    project.write_manifest(program="/bin/busybox", trusted=["/bin/busybox", "folder", name])
     result = project.command(*sign)
     assert (result.status, name in result.stderr, (project / "out.tar").exists()) == (
         125,

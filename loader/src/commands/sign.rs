@@ -157,13 +157,20 @@ fn write_container(
     source: &Source,
     root: Option<&Path>,
 ) -> Result<(), Failure> {
+    let base = source.base();
     let is_named = |file: &Path| {
-        let mut entries = source.schema.trusted.iter().map(|it| &it.get_ref().0);
-        entries.any(|it| {
-            Path::new(&it.host.as_ref().unwrap_or(&it.path)[..]).file_name() == file.file_name()
+        let Ok(real) = file.canonicalize() else { return false };
+        source.schema.trusted.iter().map(|it| &it.get_ref().0).any(|it| {
+            let listed = match (&it.host, &source.schema.root) {
+                (Some(host), _) => base.join(&host[..]),
+                (None, Some(top)) => {
+                    base.join(&top.get_ref()[..]).join(it.path.trim_start_matches('/'))
+                }
+                (None, None) => base.join(&it.path[..]),
+            };
+            listed.canonicalize().is_ok_and(|it| it == real)
         })
     };
-    let base = source.base();
     for place in Comparison::new(image, "".as_ref()).places() {
         let (file, text) = (base.join(&place.host), place.host.to_string_lossy());
         let is_public = root.is_some_and(|it| file.starts_with(it))
@@ -172,11 +179,7 @@ fn write_container(
                 .any(|it| text.contains(it));
         let is_secret =
             || text.ends_with(".key") || text.ends_with(".env") || is_private_key(&file);
-        if matches!(place.kind, Kind::File(_))
-            && !is_public
-            && is_secret()
-            && !is_named(&place.host)
-        {
+        if matches!(place.kind, Kind::File(_)) && !is_public && is_secret() && !is_named(&file) {
             return Err(Failure::new(
                 format_args!(
                     "the trusted file {text:?} looks like a secret, and anyone who pulls the container image could read it"
