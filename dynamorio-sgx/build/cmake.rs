@@ -58,6 +58,7 @@ pub fn c_flags(profile: Profile) -> String {
         ("CHANGES_THREADS", gate::CHANGES_THREADS),
         ("CHANGED_MEMORY", gate::CHANGED_MEMORY),
         ("DESCRIBE_OPAQUE", gate::DESCRIBE_OPAQUE),
+        ("NEXT_INSTRUCTION", gate::NEXT_INSTRUCTION),
     ];
     let definitions = calls.map(|(name, number)| format!("-DRATEL_GATE_{name}={number:#x}"));
     let whole_program = if matches!(profile, Profile::Release) { "-flto=auto" } else { "" };

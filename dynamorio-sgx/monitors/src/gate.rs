@@ -1,9 +1,11 @@
 //! The client's calls to the runtime.
 
+use crate::dr::Registers;
 use core::arch::asm;
 use core::ffi::CStr;
 use ratel_abi::gate::{self, ProgramCall};
 use ratel_abi::isolation::{Plan, Step};
+use ratel_abi::watchpoint::Watchpoint;
 
 /// # Safety
 /// The arguments are what `ratel_abi::gate` specifies for `number`.
@@ -94,6 +96,31 @@ pub fn plan_checks(steps: &[Step], plans: &mut [Plan]) -> u64 {
     let mask = unsafe { call(gate::PLAN_CHECKS, &args) };
     assert!(mask.is_multiple_of(4096), "it is an errno");
     mask
+}
+
+/// See [`gate::IS_DEBUGGED`].
+pub fn is_debugged() -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { call(gate::IS_DEBUGGED, &[]) != 0 }
+}
+
+/// See [`gate::NEXT_BREAKPOINT`].
+pub fn next_breakpoint(pc: u64) -> u64 {
+    // SAFETY: the call takes no pointer.
+    unsafe { call(gate::NEXT_BREAKPOINT, &[pc]) }
+}
+
+pub fn watchpoint(index: usize) -> Option<Watchpoint> {
+    let mut found = Watchpoint::default();
+    // SAFETY: the runtime writes one such structure, whose fields may have any values.
+    (unsafe { call(gate::WATCHPOINT, &[index as u64, &raw mut found as u64]) } != 0)
+        .then_some(found)
+}
+
+/// See [`gate::CHECK_POINTS`].
+pub fn must_leave_cache(registers: &Registers) -> bool {
+    // SAFETY: the runtime only reads the registers.
+    unsafe { call(gate::CHECK_POINTS, &[&raw const *registers as u64]) != 0 }
 }
 
 /// Of reserved memory.

@@ -6,6 +6,7 @@
 
 mod calls;
 mod count;
+mod debugger;
 mod dr;
 mod emulate;
 mod gate;
@@ -56,6 +57,7 @@ unsafe extern "C" fn dr_client_main(_id: u32, argc: c_int, argv: *const *const c
         isolate::require_features();
     }
     short_call::begin();
+    debugger::begin();
     dr::reserve_slots();
     dr::register_call_events();
     if !cfg!(feature = "test-hooks") || disabled_defences & defence::REWRITE == 0 {

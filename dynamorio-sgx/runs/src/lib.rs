@@ -50,6 +50,10 @@ pub trait System {
     fn commit(&self, address: u64, size: u64, is_code: bool);
     /// See [`ratel_abi::gate::PLAN_CHECKS`].
     fn plan_checks(&self, steps: &[Step], plans: &mut [Plan]);
+    /// Under a debugger: the first address from `pc` on that DynamoRIO must translate.
+    fn next_checked(&self, _pc: u64) -> u64 {
+        u64::MAX
+    }
 }
 
 /// The overlay's `runs.c` has the same fields.
@@ -78,6 +82,7 @@ pub struct Options {
     pub counter: Option<u32>,
     /// For `--isolate`: the offset from GS of the bits that no allowed address has.
     pub mask: Option<u32>,
+    pub is_debugged: bool,
 }
 
 /// Why a thread cannot go on in the cache.

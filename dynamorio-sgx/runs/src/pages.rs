@@ -127,6 +127,10 @@ impl<S: System> Cache<S> {
     fn invalidate_page(&mut self, page: usize) {
         if self.pages[page].access != Access::Unknown {
             self.close(page);
+            // A breakpoint changes none of the bytes.
+            if self.options.is_debugged {
+                self.drop_runs(page, |_, _| true);
+            }
             let page = &mut self.pages[page];
             (page.access, page.has_changed, page.is_current) = (Access::Unknown, true, false);
         }
@@ -269,6 +273,8 @@ impl<S: System> Cache<S> {
     fn translate(&mut self, page: usize, pc: u64, limit: u64, lands: bool) -> Result<u32, Outcome> {
         let (Page { address, snapshot, compares, .. }, mut source) =
             (self.pages[page], [0; SOURCE_SIZE]);
+        let limit =
+            if self.options.is_debugged { limit.min(self.system.next_checked(pc)) } else { limit };
         let (room, limit) =
             ((address + PAGE_SIZE - pc) as usize, ((limit - pc) as usize).min(WINDOW));
         let mut length = room.min(limit + OVERHANG);

@@ -13,6 +13,7 @@ const PLACES: [u64; 3] = [CODE - (1 << 30), 0x40_0000, 0x1234_0000_0000];
 const BASE_SLOTS: [u32; 2] = [0x100, 0x108];
 const BASES: [u64; 2] = [0x1111_0000_0000, 0x2222_0000_0000];
 const OPTIONS: Options = Options {
+    is_debugged: false,
     short_gate: Some((8, 0x1000)),
     has_timestamp: true,
     uses_loop: false,

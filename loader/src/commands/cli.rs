@@ -11,7 +11,7 @@ use crate::config::profiler_flags::{self, ProfilerFlags};
 use crate::image::clients::Request;
 use crate::image::parts;
 use crate::util::failure::Failure;
-use clap::builder::PossibleValuesParser;
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use ratel_driver::Backend;
@@ -60,7 +60,7 @@ pub enum Command {
     /// Compare an image with this machine's files and keys, without running its program
     #[command(after_help = "Exits with 1 on a difference, and with 125 if it cannot compare them.")]
     Check(check::Options),
-    /// Make a key, or encrypt and decrypt files with one, outside the enclave
+    /// Make a key, or encrypt and decrypt files and cores with one, outside the enclave
     #[command(subcommand)]
     Crypt(crypt::Action),
     /// Release keys to the enclaves that a file lists
@@ -216,6 +216,12 @@ pub struct RunOptions {
     /// If the program crashes, print its stack on stderr
     #[arg(long)]
     pub backtrace: bool,
+    /// Stop at the first instruction, and wait for gdb's `target remote`. A bare port is on loopback
+    #[arg(long, value_name = "SOCKET|[HOST:]PORT", value_parser = NonEmptyStringValueParser::new())]
+    pub gdb: Option<String>,
+    /// Write the core of each process that crashes to FILE, in which %p stands for the process's id
+    #[arg(long, value_name = "FILE")]
+    pub core: Option<PathBuf>,
     #[arg(skip)]
     pub profiler: ProfilerFlags,
     /// The program, which is looked up in PATH, or an image; and its arguments

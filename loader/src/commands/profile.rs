@@ -67,7 +67,7 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
     }
     say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
     let status = ExitStatus::from_raw(status);
-    status.signal().inspect(|signal| ratel_host::die_of(*signal));
+    status.signal().inspect(|_| ratel_host::die_as(status.into_raw()));
     Ok(shell_status(status))
 }
 

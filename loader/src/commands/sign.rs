@@ -42,6 +42,9 @@ pub struct Options {
     /// The public half of the key that made --signature
     #[arg(long, value_name = "FILE", requires = "signature")]
     public_key: Option<PathBuf>,
+    /// Make a debug image, as with `debug = true`. It keeps no secret, and allows --gdb
+    #[arg(long, conflicts_with = "signature")]
+    debug: bool,
     /// Replace an image even if another key has signed it
     #[arg(long)]
     force: bool,
@@ -70,7 +73,8 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         }
         return print(&measure::report(&image, options.json));
     }
-    let source = read_source()?;
+    let mut source = read_source()?;
+    source.schema.debug |= options.debug;
     let base =
         options.output.as_ref().map(|it| base_from(it, &source)).transpose()?.unwrap_or_default();
     let own_key = user_keys::signing_key_path();

@@ -6,6 +6,7 @@ pub mod manifest;
 pub mod monitors;
 pub mod policy_file;
 pub mod profiler_flags;
+pub mod public_key;
 pub mod settings_file;
 pub mod size;
 pub mod tls_name;

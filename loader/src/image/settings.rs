@@ -47,7 +47,7 @@ impl<'a> Settings<'a> {
             ));
         }
         let wanted = [
-            (flags::LARGE_SSA, true),
+            (flags::LARGE_SSA | flags::KNOWS_DEBUGGERS, true),
             (flags::AEX_NOTIFY, choices.aex_notify),
             (flags::ISOLATE, choices.isolate),
             (flags::PUBLIC_SHARED_MEMORY, choices.shared_memory != Some(SharedMemory::Private)),

@@ -1,8 +1,8 @@
 //! The end of a run: statistics, a note on refused calls, and the program's own status.
 
-use crate::os::{call, death_watch, lock, relay};
+use crate::os::{call, core_flag, death_watch, lock, relay};
 use crate::sandbox::{Sandbox, policy};
-use crate::services::{Host, abort::ENDING};
+use crate::services::{Host, abort::ENDING, debugger};
 use ratel_abi::exit_status::RATEL_FAILED;
 use ratel_abi::messages::Report;
 use serde_json::{Map, Value, json};
@@ -31,10 +31,13 @@ fn name_likely_causes(Sandbox { host, denials, .. }: &Sandbox, report: &Report) 
             host.hidden.say(&format!("the program failed after Ratel refused {name}: {reason}"));
         }
     }
-    if host.run.as_ref().is_some_and(|run| run.is_first_process() && run.has_denied()) {
+    if host.run.as_ref().is_some_and(|run| run.is_first_process() && run.has_denied())
+        && !host.core.has_sealed_any()
+    {
         host.hidden.say(
             "the program failed, and the manifest had denied it a path, which may be the cause\n\
-             help: to see which, sign a test image with: explain_denials = true",
+             help: to see which, sign a test image with: explain_denials = true\n\
+             help: or, if the manifest has a `core_key`, run with --core FILE",
         );
     }
 }
@@ -61,8 +64,9 @@ pub fn finish(sandbox: &Sandbox, wait_status: i32, report: &Report) -> ! {
         host.hidden.say(&format!("cannot write the statistics: {error}"));
         call::exit(RATEL_FAILED);
     }
+    debugger::note_end(host, wait_status);
     if libc::WIFSIGNALED(wait_status) {
-        relay::die_of(libc::WTERMSIG(wait_status));
+        core_flag::die_as(wait_status);
         // The first process of a namespace cannot kill itself, so do as a shell would.
         call::exit(128 + libc::WTERMSIG(wait_status) as u8);
     }

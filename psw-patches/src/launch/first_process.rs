@@ -4,17 +4,19 @@ use super::process::Process;
 use super::{Launch, exitless, inherit, threads};
 use crate::enclave::image::Image;
 use crate::enclave::profile::track::Recording;
-use crate::os::descriptors::{self, HiddenFds};
+use crate::os::descriptors::HiddenFds;
 use crate::os::device_opener::DeviceOpener;
 use crate::os::error::{Error, SPACE, failed};
 use crate::os::{lock, public_window::PublicWindow, watcher_pipe::WatcherPipe};
 use crate::sandbox::{Checks, guard::Guard, policy::Enforcer};
 use crate::services::signed::{PrivateFiles, Run};
 use crate::services::{RunConfig, abort, views, watch::Watcher};
+use crate::services::{cores::Destination, debugger};
 use crate::services::{executed::Executed, remote_memory::Mailbox};
 use ratel_driver::{Confinement, Platform};
 use std::convert::Infallible;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 
 /// Runs the program in place of this process: it inherits the environment, descriptors and signal
 /// state, and its end is the process's. Returns only if the enclave cannot be started.
@@ -27,7 +29,7 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         Confinement::new(platform)
     };
     let confinement = launch.confine.then(confine).transpose()?;
-    let inherited = inherit::clean(&mut launch).and_then(|()| descriptors::open_now());
+    let inherited = inherit::clean(&mut launch);
     let inherited = inherited.map_err(failed("list the open descriptors", "mount /proc"))?;
     let hidden = HiddenFds::reserve(!image.catalog.is_empty())
         .map_err(failed("reserve descriptors for Ratel", "raise `ulimit -n`"))?;
@@ -76,7 +78,22 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
     let enforcer =
         enforcer.inspect_err(|_| private_files.iter().for_each(|it| it.release(hidden)))?;
     let (rings, profiles_paths, totals) = (launch.profile, launch.profiles_paths, launch.totals);
-    let first = inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
+    let hide = |helper: OwnedFd| hidden.open(|| Ok([helper])).map(|[hidden]| hidden);
+    let debugger = launch.debugger.take().map(|it| debugger::Connection::new(hidden, hide(it)?));
+    let debugger =
+        debugger.transpose().map_err(failed("reach the debugger", "raise `ulimit -n`"))?;
+    let cores = match std::mem::take(&mut launch.cores) {
+        // A core's name is the program's to choose, by its working directory.
+        Destination::AsOnLinux if enforcer.is_some() => Destination::None,
+        Destination::Helper(helper) => Destination::Helper(
+            hide(helper).map_err(failed("prepare for a core", "raise `ulimit -n`"))?,
+        ),
+        other => other,
+    };
+    let mut first =
+        inherit::first_process(launch, inherited, hidden.limit(), private_files.as_ref());
+    first.settings.is_debugged = debugger.is_some();
+    first.settings.dumps_cores = !matches!(cores, Destination::None);
 
     let window = PublicWindow::reserve(image.config.enclave_size, confinement)
         .map_err(failed("reserve address space for the enclave's shared memory", SPACE))?;
@@ -105,6 +122,8 @@ pub fn run(platform: &Platform, image: Image, mut launch: Launch) -> Result<Infa
         shared_usage: enforcer.as_ref().and_then(|enforcer| enforcer.shared_usage),
         recording: Recording { rings, version: platform.version },
         profiles_paths,
+        debugger,
+        cores,
         role: Default::default(),
         coordinators_started: 0.into(),
         silent_connections: Default::default(),

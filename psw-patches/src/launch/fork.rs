@@ -152,6 +152,7 @@ pub fn start_child(
 ) -> (&'static Process, OcallBuffer, OwnedFd) {
     let run_config = parent.host().run_config;
     run_config.run.as_ref().inspect(|run| run.join(run_config.hidden));
+    run_config.debugger.as_ref().inspect(|debugger| debugger.join(run_config.hidden));
     if let Some(pipe) = &run_config.watcher_pipe {
         // Without that, the clean-up waits until this process has ended by itself.
         let _ = run_config.hidden.with_limit_raised(|| pipe.listen_in_child());

@@ -7,19 +7,20 @@ use ratel_abi::messages::{FirstProcess, Settings};
 use ratel_policy::{Bundle, paths};
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-/// Takes away what the policies do not let the program inherit.
-pub fn clean(launch: &mut Launch) -> io::Result<()> {
+/// Takes away what the policies do not let the program inherit. Gives the descriptors that are left.
+pub fn clean(launch: &mut Launch) -> io::Result<Vec<RawFd>> {
+    let own =
+        [launch.debugger.as_ref(), launch.cores.helper()].map(|it| it.map(AsRawFd::as_raw_fd));
+    let mut open = descriptors::open_now()?;
+    open.retain(|fd| !own.contains(&Some(*fd)));
     for policy in launch.policy_options.policies().map(|policy| &policy.process) {
         launch.jail |= policy.jail;
         if let Some(kept) = &policy.descriptors {
-            descriptors::open_now()?
-                .into_iter()
-                .filter(|fd| !kept.contains(fd))
-                .try_for_each(process::close)?;
+            open.extract_if(.., |fd| !kept.contains(fd)).try_for_each(process::close)?;
         }
         if let Some(patterns) = &policy.environment {
             let own = || call::environment().into_iter().map(OsString::from_vec).collect();
@@ -30,7 +31,7 @@ pub fn clean(launch: &mut Launch) -> io::Result<()> {
             });
         }
     }
-    Ok(())
+    Ok(open)
 }
 
 pub fn first_process(
@@ -66,6 +67,7 @@ pub fn first_process(
             is_profiled: launch.profile.is_some(),
             shows_backtrace: launch.backtrace,
             only_checks_keys: launch.image_settings.only_checks_keys,
+            ..Settings::default()
         },
     }
 }

@@ -18,8 +18,9 @@ pub use first_process::run;
 use crate::enclave::counters::Totals;
 use crate::enclave::profile::Rings;
 use crate::sandbox::policy::PolicyOptions;
-use crate::services::signed::ImageSettings;
+use crate::services::{cores, signed::ImageSettings};
 use std::ffi::OsString;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 /// What to run, and what to say about it. None of this is measured.
@@ -50,6 +51,9 @@ pub struct Launch {
     pub environment: Option<Vec<OsString>>,
     pub policy_options: PolicyOptions,
     pub backtrace: bool,
+    /// The socket of its helper process.
+    pub debugger: Option<OwnedFd>,
+    pub cores: cores::Destination,
     pub profile: Option<Rings>,
     /// Whether the profile is to hear of the paths that are used.
     pub profiles_paths: bool,

@@ -144,7 +144,7 @@ pub(super) fn follow_if_ended() {
     };
     MESSAGES.get().inspect(|write| write(message));
     if let Some(signal @ (libc::SIGSYS | libc::SIGKILL)) = signal {
-        relay::die_of(signal);
+        super::core_flag::die_as(signal);
         call::exit(128 + signal as u8);
     }
     call::exit(RATEL_FAILED)

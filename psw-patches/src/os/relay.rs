@@ -156,7 +156,7 @@ fn on_signal(signal: i32, info: &siginfo_t, context: &mut ucontext_t) -> AfterSi
     }
     if is_own(PROFILE.value) {
         info = Info::default();
-    } else if let Some(code) = [tick::RECEIPT, tick::END, tick::MEMORY]
+    } else if let Some(code) = [tick::RECEIPT, tick::END, tick::MEMORY, tick::STOP]
         .into_iter()
         .find(|code| is_own(TICK + *code as u64))
     {
@@ -395,9 +395,7 @@ pub fn wait_for(buffer: &mut OcallBuffer, set: u64, nanoseconds: i64) -> Outcome
     outcome
 }
 
-pub fn die_of(signal: i32) {
-    // A core of the host would hold nothing of the program's.
-    let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
+pub(super) fn take_default_action(signal: i32) {
     let _ = swap_action(signal, Some(&[SIG_DFL as u64, 0, 0, 0]));
     swap_mask(Some(&(blockable() & !bit(signal))));
     // SAFETY: this takes no pointers.

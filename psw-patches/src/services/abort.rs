@@ -1,7 +1,7 @@
 //! Ends a process or a run that cannot go on.
 
-use super::Host;
-use crate::os::{call, death_watch, relay};
+use super::{Host, debugger};
+use crate::os::{call, core_flag, death_watch};
 use ratel_abi::exit_status::RATEL_FAILED;
 use std::fs::File;
 use std::sync::Mutex;
@@ -14,6 +14,7 @@ pub fn end_process(host: &Host, status: u8, message: &str) -> ! {
     death_watch::end_jail();
     host.clean_up();
     host.hidden.say(message);
+    debugger::note_end(host, i32::from(status) << 8);
     call::exit(status)
 }
 
@@ -24,12 +25,13 @@ pub fn end_run(host: &Host, message: &str) -> ! {
     death_watch::end_jail();
     run.end(|| host.hidden.say(message));
     host.private_files.as_ref().inspect(|files| files.remove(host.hidden));
+    debugger::note_end(host, i32::from(RATEL_FAILED) << 8);
     call::exit(RATEL_FAILED)
 }
 
 pub fn stop_for_violation(host: &Host, message: &str) -> ! {
     let _ending = ENDING.lock();
     host.hidden.say(message);
-    relay::die_of(libc::SIGSYS);
+    core_flag::die_as(libc::SIGSYS);
     call::exit(128 + libc::SIGSYS as u8)
 }

@@ -3,6 +3,7 @@
 use super::{
     Host, coordinator, cpu, enclave_memory, exec, files, log, profile, public_memory, quoting,
 };
+use super::{cores, debugger};
 use super::{remote_memory, signals, signed, streams, syscalls, threads, views, watch};
 use crate::enclave::threads::HostThread;
 use crate::os::{abort_pipe, call::Outcome, errno, ocall_buffer::OcallBuffer};
@@ -152,6 +153,10 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::SendRequest => cx.call(coordinator::send_request),
         Op::ReceiveReply => cx.call(coordinator::receive_reply),
         Op::ServeRequests => cx.call(coordinator::serve_requests),
+
+        Op::AskDebugger => cx.call(debugger::ask),
+        Op::OpenCore => cx.call(cores::open),
+        Op::WriteCore => cx.call(cores::write),
 
         Op::Note => cx.call(profile::note),
         Op::DescribeFrame => cx.call(profile::describe_frame),

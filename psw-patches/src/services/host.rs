@@ -6,7 +6,7 @@ use super::shared_usage::SharedUsage;
 use super::signed::{ImageSettings, PrivateFiles, Run};
 use super::streams::SilentConnections;
 use super::watch::Watcher;
-use super::{abort, views};
+use super::{abort, cores, debugger, views};
 use crate::enclave::counters::{Counters, Totals};
 use crate::enclave::idle::IdleEnclaves;
 use crate::enclave::image::Image;
@@ -58,6 +58,8 @@ pub struct RunConfig {
     pub shared_usage: Option<&'static SharedUsage>,
     pub recording: Recording,
     pub profiles_paths: bool,
+    pub debugger: Option<debugger::Connection>,
+    pub cores: cores::Destination,
     pub role: CurrentRole,
     pub coordinators_started: AtomicU32,
     pub silent_connections: SilentConnections,
@@ -121,6 +123,8 @@ pub struct Host {
     pub counters: Counters,
     pub modules: Modules,
     pub clone_children: super::clone_children::CloneChildren,
+    pub stops: debugger::Stops,
+    pub core: cores::Current,
     /// On the profiler's clock.
     pub start_time: u64,
 }
@@ -139,7 +143,7 @@ impl Host {
         runner: Option<Runner>,
         start_time: u64,
     ) -> &'static Self {
-        let (threads, counters, modules, clone_children) = Default::default();
+        let (threads, counters, modules, clone_children, stops, core) = Default::default();
         Box::leak(Box::new(Self {
             run_config,
             runner,
@@ -147,6 +151,8 @@ impl Host {
             counters,
             modules,
             clone_children,
+            stops,
+            core,
             start_time,
         }))
     }

@@ -4,7 +4,9 @@
 pub mod abort;
 mod clone_children;
 pub mod coordinator;
+pub mod cores;
 mod cpu;
+pub mod debugger;
 mod dispatch;
 mod enclave_memory;
 pub mod exec;

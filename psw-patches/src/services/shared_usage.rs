@@ -183,7 +183,7 @@ impl SharedUsage {
         self.own.store(reservation.index, SeqCst);
         reservation.give_to(pid);
         if self.own().pid() != Some(pid) {
-            relay::die_of(libc::SIGKILL);
+            crate::os::core_flag::die_as(libc::SIGKILL);
         }
     }
 

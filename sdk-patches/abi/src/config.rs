@@ -138,6 +138,8 @@ pub mod flags {
     pub const AEX_NOTIFY: u32 = 0x400;
     /// An SSA frame has room for AMX's tiles. Only images of an earlier release lack this.
     pub const LARGE_SSA: u32 = 0x800;
+    /// The runtime knows of debuggers and cores. Only images of an earlier release lack this.
+    pub const KNOWS_DEBUGGERS: u32 = 0x1000;
 }
 
 /// What a monitor does about a violation.

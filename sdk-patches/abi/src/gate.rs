@@ -30,9 +30,9 @@ pub const PROGRAM_RESULT: u64 = BASE + 4;
 /// `(name: *const c_char)`: the program used something that Ratel refuses, such as `int 0x80`.
 pub const UNSUPPORTED: u64 = BASE + 5;
 
-/// `(pc: *mut u64)`: this thread is ready for the program's signals. During a call that the
-/// translator takes no part in, `*pc` is where the program goes on, and the runtime may change it
-/// and every register. During other calls it is 0.
+/// `(pc: *mut u64, fs_base: *mut u64, gs_base: *mut u64)`: this thread is ready for the program's
+/// signals. During a call that the translator takes no part in, `*pc` is where the program goes on,
+/// and the runtime may change it and every register. During other calls it is 0.
 pub const THREAD_READY: u64 = BASE + 6;
 
 /// `(context: *mut ucontext_t, info: *const siginfo_t)`: the translator has worked out the
@@ -90,6 +90,27 @@ pub const DESCRIBE_OPAQUE: u64 = BASE + 18;
 /// tell.
 pub const MEMORY_AT: u64 = BASE + 32;
 pub const UNMAPPED: u64 = u64::MAX;
+
+/// Nonzero if the run has a debugger.
+pub const IS_DEBUGGED: u64 = BASE + 33;
+
+/// `(registers: *const Registers, has_stepped)`, with the registers in DynamoRIO's order: the
+/// program is about to enter the code cache. The translator asks only while the second byte after
+/// the word of [`THREAD_READY`] is set. Gives 0, [`STEP`], or an address to go to instead.
+pub const NEXT_INSTRUCTION: u64 = BASE + 34;
+/// The translator is to run one instruction, and to ask again.
+pub const STEP: u64 = 1;
+
+/// `(pc)`: the first breakpoint from there on, or [`NO_BREAKPOINT`].
+pub const NEXT_BREAKPOINT: u64 = BASE + 35;
+pub const NO_BREAKPOINT: u64 = 1 << 62;
+
+/// `(index, out: *mut Watchpoint)`: returns 0 if there are not so many.
+pub const WATCHPOINT: u64 = BASE + 36;
+
+/// `(registers: *const Registers)`: the next instruction may be at a breakpoint, or touch a
+/// watchpoint. If the result is nonzero, the thread must leave the code cache before it.
+pub const CHECK_POINTS: u64 = BASE + 37;
 
 /// The short gate, through which translated code brings the program's calls without the translator:
 ///

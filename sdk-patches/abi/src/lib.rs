@@ -7,6 +7,10 @@
 extern crate alloc;
 
 pub mod config;
+#[cfg(feature = "messages")]
+pub mod core_dump;
+#[cfg(feature = "messages")]
+pub mod debugger;
 pub mod gate;
 pub mod isolation;
 #[cfg(feature = "messages")]
@@ -17,6 +21,7 @@ pub mod ocall;
 pub mod opaque;
 pub mod profile;
 pub mod stub;
+pub mod watchpoint;
 
 /// Exit statuses of Ratel's own failures, as `env` has them.
 pub mod exit_status {

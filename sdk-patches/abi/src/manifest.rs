@@ -57,6 +57,8 @@ pub struct Manifest {
     pub volumes: Vec<VolumeRules>,
     /// The subject alternative names for RA-TLS, in DER.
     pub tls_names: Vec<u8>,
+    /// The point of P-256 to which cores are encrypted, or nothing.
+    pub core_key: Vec<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -49,6 +49,9 @@ pub struct Settings {
     /// For `ratel check`: the enclave ends once it has tried its keys. Only a runtime whose
     /// manifest has a `time_of_files` knows of this.
     pub only_checks_keys: bool,
+    pub is_debugged: bool,
+    /// Whether the host may want the core of a process that crashes.
+    pub dumps_cores: bool,
 }
 
 /// What only the enclave knows about a run. Empty unless the configuration allows diagnostics.

@@ -249,7 +249,7 @@ impl Request for Leave {
 
     fn serve(&mut self, state: &mut Coordinator, _: Asker) -> Outcome<bool> {
         let wait_status = Some(self.wait_status);
-        let cuts_streams = self.is_hosts_doing.then_some(Cause::Signal(self.wait_status));
+        let cuts_streams = self.is_hosts_doing.then_some(Cause::Signal(self.wait_status & 0x7f));
         state.depart(self.member, Departure { wait_status, cuts_streams, loses_pages: false });
         Ok(state.is_deserted())
     }

@@ -140,8 +140,8 @@ pub fn madvise(caller: UserMemory, address: u64, length: u64, advice: u64) -> Sy
         // Linux, too, may ignore these.
         MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT => {}
         MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_MERGEABLE | MADV_UNMERGEABLE => {}
-        // An enclave is never dumped.
-        MADV_DONTDUMP | MADV_DODUMP => {}
+        MADV_DONTDUMP => mark(Marks::DONT_DUMP, true)?,
+        MADV_DODUMP => mark(Marks::DONT_DUMP, false)?,
         MADV_DONTFORK => mark(Marks::DONT_FORK, true)?,
         MADV_DOFORK => mark(Marks::DONT_FORK, false)?,
         MADV_WIPEONFORK => mark(Marks::WIPE_ON_FORK, true)?,

@@ -35,12 +35,15 @@ impl Run {
         pid: i32,
     ) -> Self {
         let may_show = host.allows_diagnostics();
+        let has_core_key = manifest.as_ref().is_some_and(|it| !it.core_key.is_empty());
         let settings = Settings {
             trace_calls: asked.trace_calls && may_show,
             log_directory: asked.log_directory.filter(|_| host.has(flags::TRANSLATOR_LOGS)),
             learns: asked.learns && may_show,
             is_profiled: asked.is_profiled && may_show,
             shows_backtrace: asked.shows_backtrace && may_show,
+            is_debugged: asked.is_debugged && may_show,
+            dumps_cores: asked.dumps_cores && (may_show || has_core_key),
             ..asked
         };
         host.configure(&settings, descriptor_limit);
@@ -83,6 +86,11 @@ impl Run {
 
     pub fn is_signed(&self) -> bool {
         self.signed().is_some()
+    }
+
+    /// The key to which cores are encrypted, if the host wants any.
+    pub fn core_key(&self) -> Option<&[u8]> {
+        Some(&self.signed()?.core_key[..]).filter(|it| self.settings.dumps_cores && !it.is_empty())
     }
 
     /// Whether the run keeps its shared memory from the host.

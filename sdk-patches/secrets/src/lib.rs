@@ -1,11 +1,12 @@
 //! What an enclave says in secret, or under its signature: to a key server, to its peers, and to
-//! those who read its logs and receipts.
+//! those who read its logs, receipts and cores.
 #![cfg_attr(not(test), no_std)]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
 
 pub mod certificate;
+pub mod cores;
 pub mod evidence;
 pub mod exchange;
 pub mod key_server;

@@ -1,5 +1,6 @@
 //! Child processes: how the host makes one, and what is believed of how it has ended.
 
+use crate::lifecycle::CORE_FLAG;
 use crate::signals::{self, SigInfo, Signal};
 use crate::{CloneRequest, ProcessSnapshot, Task, checked_id, stop_the_world};
 use alloc::vec::Vec;
@@ -107,6 +108,9 @@ pub(crate) fn check_ending(task: Task, mut info: SigInfo, how: Reaping) -> SigIn
         (info.fields[1] as u32 & 0xff) << if info.code as u32 == CLD_EXITED { 8 } else { 0 };
     (info.code, info.fields[1]) = match wait_status(task, info.sender(), how, alleged) {
         status if status & STOPPED == 0 => (CLD_EXITED as i32, u64::from(status >> 8)),
+        status if u64::from(status) & CORE_FLAG != 0 => {
+            (CLD_DUMPED as i32, u64::from(status & STOPPED))
+        }
         status => (CLD_KILLED as i32, u64::from(status & STOPPED)),
     };
     info

@@ -12,6 +12,8 @@ pub mod children;
 pub mod clocks;
 mod clone_request;
 pub mod code_changes;
+mod core_dump;
+pub mod debugger;
 pub mod exit_events;
 pub mod futex;
 mod hooks;

@@ -2,7 +2,9 @@
 
 use crate::futex::{self, robust};
 use crate::signals::{self, Signal};
-use crate::{CloneRequest, NewThread, Task, ThreadState, service, stop_the_world, vfork};
+use crate::{
+    CloneRequest, NewThread, Task, ThreadState, core_dump, service, stop_the_world, vfork,
+};
 use alloc::boxed::Box;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::*;
@@ -13,6 +15,9 @@ use ratel_coordinator::members::SetThread;
 use ratel_mm::UserMemory;
 use ratel_platform::SysResult;
 use ratel_syscalls::Errno;
+
+/// In a wait status.
+pub(crate) const CORE_FLAG: u64 = 0x80;
 
 /// Has the host start a thread that blocks these signals.
 pub(crate) fn spawn(
@@ -163,12 +168,13 @@ pub fn exit_by_signal(task: Task, signal: Signal) -> ! {
 /// Whether the process is to die of a signal that only the host has vouched for.
 pub(crate) fn is_hosts_doing(task: Task, wait_status: u64) -> bool {
     let hosts = task.process().fresh.hosts_signals.load(Relaxed);
-    Signal::new(wait_status).is_some_and(|signal| signal.bit() & hosts != 0)
+    Signal::new(wait_status & !CORE_FLAG).is_some_and(|signal| signal.bit() & hosts != 0)
 }
 
 /// `last` runs once the rest of the run knows of the end.
 pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) -> ! {
     vfork::reclaim(task);
+    core_dump::before_exit(task, wait_status);
     // Other processes may be waiting for these locks, which must not pass on while still in use.
     let is_any_held = stop_the_world::others(task).any(|thread| robust::holds_any(task, thread));
     let _stopped = is_any_held.then(|| stop_the_world::end_others(task));
@@ -190,7 +196,7 @@ pub(crate) fn exit_process(task: Task, wait_status: u64, last: impl FnOnce()) ->
             memory
         });
     last();
-    if Signal::new(wait_status).is_none() && !has_siblings(task) {
+    if wait_status & 0xff == 0 && !has_siblings(task) {
         task.kernel.cpu.wipe_for_reuse(memory.get_or_insert_with(|| task.kernel.space.lock()));
     }
     let report = messages::encode(&report);

@@ -18,6 +18,7 @@ use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, AtomicUsize};
 use linux_raw_sys::general::__NR_getuid;
+use ratel_abi::debugger::Points;
 use ratel_abi::ocall::LARGEST_ID;
 use ratel_mm::TranslatorAddress;
 use ratel_platform::{Host, Loader, Mutex, Save, Saver, saved_fields, syscall};
@@ -58,6 +59,8 @@ pub struct Kept {
     /// The mode of `set_mempolicy`.
     pub memory_policy: u16,
     pub(crate) seccomp: crate::seccomp::ByThread,
+    /// The run's debugger has let go of the process.
+    pub(crate) is_detached: bool,
 }
 
 #[derive(Default)]
@@ -67,15 +70,19 @@ pub struct Image {
     /// See [`signals::translator`].
     pub(crate) signal_trampoline: TranslatorAddress,
     pub(crate) has_asked_for_tiles: bool,
+    /// The translations have checks for these.
+    pub(crate) points: Points,
 }
 
 impl Save for Image {
     fn save(&self, to: &mut Saver) {
-        let Self { program, translator_actions, signal_trampoline, has_asked_for_tiles } = self;
+        let Self { program, translator_actions, signal_trampoline, has_asked_for_tiles, points } =
+            self;
         to.each(program, Saver::shared);
         to.put(translator_actions);
         to.put(signal_trampoline);
         to.put(has_asked_for_tiles);
+        to.put(points);
     }
 
     fn load(from: &mut Loader) -> Self {
@@ -85,6 +92,7 @@ impl Save for Image {
             translator_actions: from.get(),
             signal_trampoline: from.get(),
             has_asked_for_tiles: from.get(),
+            points: from.get(),
         }
     }
 }
@@ -93,7 +101,7 @@ impl Save for Image {
 pub struct Fresh {
     /// Whether the user started this process.
     pub is_first: AtomicBool,
-    /// A policy has stopped this `vfork` child.
+    /// Its SIGKILL stands for SIGSYS: a seccomp filter has stopped it, or a policy this `vfork` child.
     pub is_stopped: AtomicBool,
     /// A `vfork` child's id with the coordinator, or 0.
     pub(crate) member: AtomicU64,
@@ -107,6 +115,7 @@ pub struct Fresh {
     /// See [`crate::stop_the_world`].
     pub(crate) phase: AtomicU8,
     pub(crate) stale_code: code_changes::StaleCode,
+    pub(crate) dump: crate::core_dump::State,
 }
 
 #[derive(Default)]

@@ -80,6 +80,17 @@ pub fn end_others(task: Task) -> Result<StopGuard, Interruption> {
     Ok(guard)
 }
 
+/// Has each thread that runs the program stop where its registers are known. They do not wait for
+/// each other.
+pub(crate) fn ask_to_stop(task: Task) {
+    for thread in task.kernel.cpu.threads().into_iter().filter(|it| !it.is_service()) {
+        // A new thread can do nothing about it until the translator has set it up.
+        if !thread.must_stop.swap(true, SeqCst) || !thread.at_safepoint.load(SeqCst) {
+            thread.interrupt(task);
+        }
+    }
+}
+
 /// Call this only where the thread holds no lock.
 pub(crate) fn end_if_told(task: Task) {
     if task.thread.must_end.load(SeqCst) {

@@ -1,5 +1,6 @@
 //! A thread belongs to no TCS: it parks at each OCALL and resumes on any.
 
+use crate::debugger::Tracee;
 use crate::signals::frame::{AlternateStack, Trap};
 use crate::signals::translator::TranslatorSignals;
 use crate::{CloneRequest, LeaseFaults, Process, Task, vfork};
@@ -57,6 +58,7 @@ pub struct ThreadState {
     /// A profiler's tick is waiting for the program's registers.
     pub wants_sample: bool,
     pub lease_faults: LeaseFaults,
+    pub(crate) tracee: Tracee,
     /// The parent, while the thread runs a `vfork` child.
     pub(crate) suspended: Option<Box<vfork::Suspended>>,
 }
@@ -82,6 +84,7 @@ impl ThreadState {
             last_transfer: None,
             wants_sample: false,
             lease_faults: LeaseFaults::default(),
+            tracee: Tracee::default(),
             suspended: None,
         }
     }
@@ -122,6 +125,8 @@ pub struct Thread {
     /// See [`crate::stop_the_world`].
     pub(crate) at_safepoint: AtomicBool,
     pub(crate) must_end: AtomicBool,
+    /// For a debugger or a core.
+    pub(crate) must_stop: AtomicBool,
     pub(crate) vfork: vfork::VforkState,
     /// See [`crate::code_changes`].
     pub(crate) changed_memory: Mutex<Vec<Range<u64>>>,
@@ -174,6 +179,7 @@ impl Thread {
         }
         self.at_safepoint.store(false, SeqCst);
         self.must_end.store(false, SeqCst);
+        self.must_stop.store(false, SeqCst);
         self.host.is_service.store(false, SeqCst);
     }
 

@@ -4,9 +4,10 @@
 
 use crate::children::{self, Child};
 use crate::signals::{self, frame::AlternateStack};
-use crate::{CloneRequest, Process, Task, ThreadState, lifecycle};
+use crate::{CloneRequest, Process, Task, ThreadState, debugger, lifecycle};
 use alloc::{boxed::Box, format};
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use ratel_abi::debugger::Reason;
 use ratel_abi::ocall::{EndVfork, Exit, Extent, HangUp};
 use ratel_coordinator::members::Leave;
 use ratel_mm::ProgramAddress;
@@ -88,6 +89,7 @@ pub fn begin(task: Task, local: &mut ThreadState, request: CloneRequest) -> SysR
     task.thread.vfork.child().begin(task, child.pid, snapshot);
     task.thread.vfork.child().fresh.member.store(child.member, Relaxed);
     task.thread.host.vfork_child.store(child.pid, Relaxed);
+    debugger::note_vfork(task, local, child.pid);
     request.begin_child(task, local);
     Ok(0)
 }
@@ -117,6 +119,7 @@ pub fn resume_parent(task: Task, local: &mut ThreadState) -> u64 {
     (local.clear_tid_address, local.announced) = (parent.clear_tid_address, parent.announced);
     let pidfd = parent.request.open_pidfd(task, parent.child.pid);
     parent.request.tell_parent(task, parent.child.pid, pidfd);
+    debugger::note(task, local, Reason::VforkDone);
     parent.child.pid as u64
 }
 

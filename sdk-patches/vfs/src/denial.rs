@@ -1,6 +1,7 @@
 //! What a manifest keeps the program from, and what the user is told of that.
 
 use crate::{Vfs, path};
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use ratel_abi::manifest::Manifest;
 use ratel_abi::ocall::{Denied, denial};
@@ -13,6 +14,8 @@ use ratel_syscalls::files::FileOp;
 /// Libraries search these as they start, and go on without. That says nothing of a later failure.
 const SEARCHED: [&str; 7] =
     ["selinux", "locale", "terminfo", ".terminfo", "gconv", "glibc-hwcaps", "nscd"];
+
+const MOST_KEPT: usize = 256;
 
 impl Vfs {
     /// What is not listed is absent, whatever the host has.
@@ -27,11 +30,15 @@ impl Vfs {
         let is_routine = path.path == b"/etc/ld.so.preload"
             || path::names(&path.path).any(|name| name == b"__pycache__");
         let is_searched = |name: &[u8]| SEARCHED.iter().any(|it| it.as_bytes() == name);
+        let is_search = path::names(&path.path).any(is_searched) && kind == denial::READ;
+        if self.run.core_key().is_some() && !is_routine && !is_search {
+            self.keep_for_owner((path.name().into(), kind));
+        }
         match self.run.signed().filter(|_| !is_routine) {
             Some(manifest) if manifest.explains_denials => {
                 self.explain(manifest, path.name(), kind, is_listed)
             }
-            Some(_) if path::names(&path.path).any(is_searched) && kind == denial::READ => {}
+            Some(_) if is_search => {}
             Some(_) if !self.has_denied.swap(true, Relaxed) => {
                 self.host.call_unchecked(Denied { denial: denial::UNNAMED, ..Denied::default() });
             }
@@ -42,6 +49,16 @@ impl Vfs {
             denial::CREATE => Errno::EACCES,
             _ => Errno::ENOENT,
         }
+    }
+
+    /// The one that makes a program fail is among its last.
+    fn keep_for_owner(&self, denial: (Vec<u8>, u64)) {
+        let mut denied = self.denied.lock(self.host);
+        denied.retain(|other| *other != denial);
+        if denied.len() == MOST_KEPT {
+            denied.pop_front();
+        }
+        denied.push_back(denial);
     }
 
     /// Programs look for many files that no machine has. So the user is told only if the host has

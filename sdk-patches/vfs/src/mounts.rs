@@ -2,7 +2,7 @@
 
 use crate::resolve::KnownPaths;
 use crate::{Caller, CheckedCatalog, File, FileSystem, HostFile, OpenFile};
-use alloc::{sync::Arc, vec::Vec};
+use alloc::{collections::VecDeque, sync::Arc, vec::Vec};
 use core::sync::atomic::AtomicBool;
 use linux_raw_sys::general::O_RDWR;
 use ratel_catalog::Mount;
@@ -42,6 +42,8 @@ pub struct Vfs {
     /// Stands for every descriptor of the host's about which nothing more is known.
     pub(crate) unknown_file: Arc<OpenFile>,
     pub(crate) has_denied: AtomicBool,
+    /// The latest paths that the manifest has denied, each with its kind, for an encrypted core.
+    pub denied: Mutex<VecDeque<(Vec<u8>, u64)>>,
     pub(crate) known_paths: Mutex<KnownPaths>,
     /// Held while a socket connects, so that the process's connections keep their order.
     pub connecting: Mutex<()>,
@@ -74,7 +76,7 @@ impl Vfs {
         let host_root = file_systems.iter().find(|it| it.resolves_whole_paths());
         let host_root = host_root.map(|it| (*it, plain_mounts.iter().map(|it| it.0).collect()));
         let unknown_file = OpenFile::new(Arc::new(HostFile), None, O_RDWR);
-        let (has_denied, known_paths, connecting) = Default::default();
+        let (has_denied, denied, known_paths, connecting) = Default::default();
         Self {
             host,
             run,
@@ -84,6 +86,7 @@ impl Vfs {
             host_root,
             unknown_file,
             has_denied,
+            denied,
             known_paths,
             connecting,
         }

@@ -12,6 +12,7 @@ pub const XSAVE_MASK: u64 = xfrm::X87_SSE | xfrm::AVX | xfrm::AVX512;
 /// The size of those components in Intel's layout. AMD's is smaller.
 pub const XSAVE_SIZE: usize = 2688;
 
+pub const DIRECTION_FLAG: u64 = 0x400;
 pub const DEFAULT_FCW: u16 = 0x37f;
 pub const DEFAULT_MXCSR: u32 = 0x1f80;
 

@@ -64,6 +64,21 @@ impl Instruction {
         sys::instr_get_dst(self, index)
     }
 
+    /// The memory that it reads, or else that it writes.
+    pub fn memory(self, is_written: bool) -> impl Iterator<Item = Operand> {
+        let count = match is_written {
+            true if sys::instr_writes_memory(self) => sys::instr_num_dsts(self),
+            false if sys::instr_reads_memory(self) => sys::instr_num_srcs(self),
+            _ => 0,
+        };
+        let operand = move |at| if is_written { self.destination(at) } else { self.source(at) };
+        (0..count).map(operand).filter(|it| sys::opnd_is_memory_reference(*it))
+    }
+
+    pub fn repeats(self) -> bool {
+        sys::instr_is_rep_string_op(self)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         let start = sys::instr_get_app_pc(*self);
         // SAFETY: DynamoRIO has just decoded this instruction from `start`, so it is readable.

@@ -20,7 +20,7 @@ pub use sys::Registers;
 pub type Opcode = u32;
 pub use thread::Thread;
 
-use crate::{calls, count, isolate, isolates, rewrite, short_call, watch};
+use crate::{calls, count, debugger, isolate, isolates, rewrite, short_call, watch};
 use core::ffi::{CStr, c_int};
 
 pub fn register_call_events() {
@@ -56,6 +56,7 @@ pub fn register_block_event(counts_instructions: bool) {
     }
     extern "C" fn on_block(thread: Thread, tag: usize, list: sys::List, _: bool, _: bool) -> u32 {
         let block = Block::new(thread, list);
+        debugger::block(block);
         rewrite::block(block);
         watch::instructions(block);
         if isolates() {
@@ -102,6 +103,7 @@ fn run_options(counts_instructions: bool) -> ratel_runs::Options {
         uses_loop: !sys::dr_is_debug_build() && crate::gate::cpuid(0, 0)[1] == AMD,
         counter: counts_instructions.then_some(ratel_abi::gate::INSTRUCTIONS_OFFSET as u32),
         mask: isolates().then(|| Slot::Mask.offset()),
+        is_debugged: debugger::is_present(),
     }
 }
 

@@ -115,6 +115,18 @@ impl Operand {
         Some(sys::opnd_get_segment(self)).filter(|it| [Register::FS, Register::GS].contains(it))
     }
 
+    /// For memory: its offset in its segment, if no register takes part in that.
+    pub fn fixed_address(self) -> Option<u64> {
+        (!sys::opnd_is_base_disp(self)).then(|| sys::opnd_get_addr(self))
+    }
+
+    /// For memory: its size, unless that is unknown, or an LEA cannot give its address.
+    pub fn plain_size(self) -> Option<u32> {
+        let index = sys::opnd_is_base_disp(self).then(|| sys::opnd_get_index(self));
+        let is_plain = index.is_none_or(|it| it == Register::NONE || sys::reg_is_64bit(it));
+        Some(sys::opnd_size_in_bytes(sys::opnd_get_size(self))).filter(|it| is_plain && *it != 0)
+    }
+
     pub fn register(self) -> Option<Register> {
         sys::opnd_is_reg(self).then(|| sys::opnd_get_reg(self))
     }

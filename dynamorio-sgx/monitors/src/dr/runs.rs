@@ -47,6 +47,10 @@ impl System for Process {
         gate::plan_checks(steps, plans);
     }
 
+    fn next_checked(&self, pc: u64) -> u64 {
+        if gate::watchpoint(0).is_some() { pc } else { gate::next_breakpoint(pc) }
+    }
+
     fn commit(&self, address: u64, size: u64, is_code: bool) {
         gate::commit(address, size, PROT_READ | PROT_WRITE | if is_code { PROT_EXEC } else { 0 });
     }

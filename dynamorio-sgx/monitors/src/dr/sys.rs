@@ -70,6 +70,7 @@ unsafe extern "C" {
     pub safe fn dr_syscall_set_result(thread: Thread, result: i64);
     pub fn dr_get_mcontext(thread: Thread, context: &mut MachineContext) -> bool;
     pub fn dr_set_mcontext(thread: Thread, context: &mut MachineContext) -> bool;
+    pub fn dr_redirect_execution(context: &mut MachineContext) -> bool;
     pub fn dr_safe_write(to: u64, size: usize, from: &u64, written: Option<&mut usize>) -> bool;
     pub safe fn dr_get_app_seg_base(thread: Thread, segment: Register) -> u64;
     pub safe fn dr_set_app_seg_base(thread: Thread, segment: Register, base: u64);
@@ -101,6 +102,9 @@ unsafe extern "C" {
     pub safe fn instr_num_srcs(instruction: Instruction) -> u32;
     pub safe fn instr_num_dsts(instruction: Instruction) -> u32;
     pub safe fn instr_is_cti(instruction: Instruction) -> bool;
+    pub safe fn instr_reads_memory(instruction: Instruction) -> bool;
+    pub safe fn instr_writes_memory(instruction: Instruction) -> bool;
+    pub safe fn instr_is_rep_string_op(instruction: Instruction) -> bool;
     pub safe fn instr_is_syscall(instruction: Instruction) -> bool;
     pub safe fn instr_same(one: Instruction, other: Instruction) -> bool;
     pub safe fn instr_length(thread: Thread, instruction: Instruction) -> u32;
@@ -160,6 +164,9 @@ unsafe extern "C" {
     ) -> Operand;
     pub safe fn opnd_create_far_rel_addr(segment: Register, address: u64, size: u8) -> Operand;
     pub safe fn opnd_is_rel_addr(operand: Operand) -> bool;
+    pub safe fn opnd_is_memory_reference(operand: Operand) -> bool;
+    pub safe fn opnd_get_index(operand: Operand) -> Register;
+    pub safe fn reg_is_64bit(register: Register) -> bool;
     pub safe fn opnd_is_instr(operand: Operand) -> bool;
     pub safe fn opnd_is_pc(operand: Operand) -> bool;
     pub safe fn opnd_get_pc(operand: Operand) -> u64;

@@ -69,6 +69,17 @@ impl Thread {
         self.context(api::DR_MC_CONTROL).registers.rip
     }
 
+    /// In a call from translated code, before the instruction at `pc`. If `decide` says so, the
+    /// thread goes on from there by way of dispatch, and this does not return.
+    pub fn leave_cache_if(self, pc: u64, decide: impl FnOnce(&sys::Registers) -> bool) {
+        let mut context = self.context(api::DR_MC_ALL);
+        context.registers.rip = pc;
+        if decide(&context.registers) {
+            // SAFETY: the context is whole, and no frame of the monitors has anything to drop.
+            assert!(unsafe { sys::dr_redirect_execution(&mut context) });
+        }
+    }
+
     pub fn edit_registers(self, edit: impl FnOnce(&mut sys::Registers)) {
         let mut context = self.context(api::DR_MC_INTEGER);
         edit(&mut context.registers);

@@ -1,6 +1,7 @@
-//! `ratel crypt`: encrypted directories, outside the enclave.
+//! `ratel crypt`: encrypted directories and cores, outside the enclave.
 
 mod attributes;
+mod cores;
 mod decrypt;
 mod encrypt;
 mod inspect;
@@ -8,7 +9,7 @@ mod on_disk;
 mod source;
 
 use crate::image::code::printable_path;
-use crate::keys::key_file;
+use crate::keys::{key_file, pair};
 use crate::util::failure::{Failure, say};
 use clap::{Args, Subcommand};
 use ratel_syscalls::Errno;
@@ -19,7 +20,12 @@ use std::path::{Path, PathBuf};
 #[derive(Subcommand)]
 pub enum Action {
     /// Write a new key
-    Keygen { file: PathBuf },
+    Keygen {
+        /// For cores: write a secret key, and its public half as FILE.pub
+        #[arg(long)]
+        pair: bool,
+        file: PathBuf,
+    },
     /// Put a file, or all that a directory holds, into an encrypted directory
     Encrypt(Transfer),
     /// Copy an encrypted file, or all that an encrypted directory holds, into a plain directory
@@ -35,6 +41,16 @@ pub enum Action {
         /// The key that is to open it from now on
         #[arg(long, value_name = "FILE")]
         new_key: PathBuf,
+    },
+    /// Decrypt the core of a signed image for gdb, and list the paths that its process was denied
+    Core {
+        /// The secret half of the manifest's `core_key`
+        #[arg(long, value_name = "FILE")]
+        key: PathBuf,
+        /// What `ratel run --core` wrote
+        source: PathBuf,
+        /// Where the core goes. No file is replaced [default: SOURCE.elf]
+        output: Option<PathBuf>,
     },
 }
 
@@ -60,7 +76,11 @@ fn read_key(path: &Path) -> Result<MasterKey, Failure> {
 
 pub fn run(action: &Action) -> Result<u8, Failure> {
     match action {
-        Action::Keygen { file } => key_file::create(file).map(|()| 0),
+        Action::Keygen { pair: false, file } => key_file::create(file).map(|()| 0),
+        Action::Keygen { pair: true, file } => pair::create(file).map(|_| 0),
+        Action::Core { key, source, output } => {
+            cores::run(key, source, output.as_ref().unwrap_or(&source.with_added_extension("elf")))
+        }
         Action::Encrypt(Transfer { subject, directory }) => {
             encrypt::run(&read_key(&subject.key)?, &subject.source, directory)
         }

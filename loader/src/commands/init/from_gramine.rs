@@ -2,7 +2,7 @@
 
 use super::Options;
 use super::document::Document;
-use super::draft::{files::line_of, keys::set_key_server};
+use super::draft::{files::line_of, keys::set_given_keys};
 use crate::gramine;
 use crate::image::manifest::Source;
 use crate::util::failure::{Failure, say};
@@ -18,7 +18,7 @@ pub fn run(path: &Path, options: &Options) -> Result<u8, Failure> {
         [folder_of(output), ".".as_ref()].map(|it| it.canonicalize().unwrap_or_default());
     let converted = gramine::convert(path, &options.define, &relative_path(&folder, &own))?;
     let mut document = Document::parse(&converted.text).map_err(Failure::plain)?;
-    set_key_server(options, &mut document);
+    set_given_keys(options, &mut document);
     let needs = Source::of_text(output, &document.text())?.needs();
     document.add("trusted", needs.iter().flatten().map(|need| line_of(&need.path)), "");
     whole_files::replace(output, document.text().as_bytes()).map_err(cannot_write(output))?;

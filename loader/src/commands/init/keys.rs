@@ -2,6 +2,7 @@
 
 use super::Options;
 use crate::config::manifest::schema::{KeyName, Schema};
+use crate::config::public_key;
 use crate::keys::certificate;
 use crate::util::failure::Failure;
 use std::path::Path;
@@ -35,6 +36,7 @@ impl Encrypted {
 
 /// Comes before the run, which may be long.
 pub fn check(options: &Options, earlier: Option<&Schema>) -> Result<(), Failure> {
+    options.core_key.as_deref().map(public_key::read).transpose()?;
     options.key_server_certificate.as_deref().map(certificate::server_key).transpose()?;
     if !options.ra_tls_name.is_empty()
         && options.ra_tls.is_none()

@@ -76,6 +76,9 @@ pub struct Options {
     /// The certificate that `ratel keyserver --new` wrote
     #[arg(long, value_name = "FILE")]
     key_server_certificate: Option<PathBuf>,
+    /// The public key to encrypt cores to, as from `ratel crypt keygen --pair`
+    #[arg(long, value_name = "FILE")]
+    core_key: Option<PathBuf>,
     /// A file or directory to leave to the host, though the run only reads it
     #[arg(long, value_name = "PATH", value_parser = path)]
     plain: Vec<String>,

@@ -6,7 +6,7 @@ use crate::attestation::evidence::{self, Frames, log::Log, name_of};
 use crate::commands::print;
 use crate::commands::verify::{self, Checks};
 use crate::config::policy_file::schema::verb;
-use crate::keys::audit;
+use crate::keys::pair;
 use crate::util::failure::Failure;
 use clap::Args;
 use ratel_policy::Action;
@@ -34,7 +34,7 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<u8, Failure> {
-    let key = audit::read_secret(&options.key)?;
+    let key = pair::read_secret(&options.key)?;
     let (run, quote, frames) = Frames::open(&options.file, LOG, "the file of `ratel run --audit`")?;
     let (facts, mut reasons) = options.checks.verify(&quote)?;
     reasons.extend(options.checks.expected_run.compare(&run, &quote)?);

@@ -6,7 +6,7 @@ mod learn;
 mod log;
 
 use super::print;
-use crate::keys::audit;
+use crate::keys::pair;
 use crate::util::failure::Failure;
 use clap::Subcommand;
 use std::path::PathBuf;
@@ -39,7 +39,7 @@ pub fn run(action: &Action) -> Result<u8, Failure> {
         Action::Learn(options) => learn::run(options),
         Action::Log(options) => log::run(options),
         Action::Keygen { file } => {
-            let public = audit::create(file)?;
+            let public = pair::create(file)?;
             print(&format!(
                 "Keep {} secret. In a policy's [audit], `key` names {}.",
                 file.display(),

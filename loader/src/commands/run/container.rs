@@ -68,6 +68,6 @@ pub fn in_container(
     let status = ExitStatus::from_raw(forwarder.reap_until(child));
     await_orphans(&mut forwarder);
     drop(scratch);
-    status.signal().inspect(|signal| ratel_host::die_of(*signal));
+    status.signal().inspect(|_| ratel_host::die_as(status.into_raw()));
     Ok(shell_status(status))
 }

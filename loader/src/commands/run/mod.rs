@@ -2,6 +2,7 @@
 //! a signal's state, or leave a descriptor open.
 
 mod container;
+mod debugging;
 mod encrypted;
 mod plain;
 mod policies;
@@ -39,10 +40,12 @@ pub struct Prepared {
     pub user: Option<(User, bool)>,
     /// Whether a parent of Ratel's keeps its files.
     pub dies_with_parent: bool,
+    debugging: debugging::Debugging,
 }
 
 impl Prepared {
-    pub fn start(self) -> Result<Infallible, Failure> {
+    pub fn start(mut self) -> Result<Infallible, Failure> {
+        self.debugging.start(&mut self.launch)?;
         self.user.iter().try_for_each(|(it, is_real)| user::take(it, *is_real))?;
         // A change of user clears this.
         let _ = self.dies_with_parent.then(|| set_parent_process_death_signal(Some(Signal::KILL)));
@@ -56,6 +59,12 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     } else {
         plain::prepare(options)
     }
+}
+
+/// A test build can ask for what an image refuses, to show that the enclave does so too.
+fn insists() -> bool {
+    cfg!(feature = "test-hooks")
+        && env::var("RATEL_TEST_HOST").is_ok_and(|it| it.contains("insists"))
 }
 
 pub fn default_backend() -> Backend {
@@ -88,6 +97,8 @@ fn launch(options: &RunOptions) -> Result<Launch, Failure> {
         environment: None,
         policy_options: Default::default(),
         backtrace: options.backtrace,
+        debugger: None,
+        cores: Default::default(),
         profile: None,
         profiles_paths: false,
     })

@@ -1,5 +1,6 @@
 //! A run with no manifest, in a debug enclave that is built for it.
 
+use super::debugging::Debugging;
 use super::{Prepared, SIMULATOR_WARNING, create_directory, default_backend, warn_of_debugging};
 use crate::commands::cli::RunOptions;
 use crate::config::size::{Size, TIB};
@@ -14,8 +15,8 @@ use crate::util::lookup;
 use crate::util::root::Root;
 use ratel_abi::config::flags;
 use ratel_driver::{Backend, Platform};
-use ratel_host::image::Image;
 use ratel_host::{ImageSettings, Launch};
+use ratel_host::{cores::Destination, image::Image};
 use std::env;
 use std::ffi::OsString;
 use std::path::Path;
@@ -71,6 +72,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
     let log_directory = output_directory(&options)?.map(create_directory).transpose()?;
     let image = build_image(&options, &platform, &clients, log_directory.as_deref(), &root)?;
     super::check_aex_notify(&platform, &image.config)?;
+    let debugging = Debugging::of_plain_run(&options, &image.config, root.clone())?;
     let policy_options = options.policy.policy_options(&image.config, None)?;
     if options.confine {
         signing::check_confinable(&image.sigstruct)?;
@@ -99,8 +101,11 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
             private_folders: of_root::PRIVATE_FOLDERS,
             ..ImageSettings::default()
         });
+    // In a root, the host's working directory is not the program's.
+    let cores = if root.folder().is_none() { Destination::AsOnLinux } else { Destination::None };
     let launch = Launch {
         program,
+        cores,
         log_directory,
         image_settings,
         watch: options.watch,
@@ -110,7 +115,7 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         policy_options,
         ..launch
     };
-    Ok(Prepared { platform, image, launch, entries: Vec::new(), user, dies_with_parent })
+    Ok(Prepared { platform, image, launch, entries: Vec::new(), user, dies_with_parent, debugging })
 }
 
 /// A value that is passed through stays off the command line.

@@ -1,5 +1,6 @@
 //! A run of a signed image.
 
+use super::debugging::Debugging;
 use super::{
     Prepared, SIMULATOR_WARNING, create_directory, default_backend, encrypted, warn_of_debugging,
 };
@@ -41,6 +42,9 @@ pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
     // A container's command cannot take options.
     let variable = |name| env::var(name).ok().filter(|it| !it.is_empty());
     options.replica = options.replica.or(variable("RATEL_REPLICA"));
+    options.core = options
+        .core
+        .or(variable("RATEL_CORE").map(Into::into).filter(|_| !options.only_check_keys));
     if options.key_server.is_empty() {
         options.key_server = variable("RATEL_KEY_SERVER")
             .iter()
@@ -67,7 +71,9 @@ pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
             "add it with `ratel sign --signature FILE --public-key FILE -o IMAGE`",
         ));
     }
-    check_options(&options, is_debug)?;
+    check_options(&options, is_debug || super::insists())?;
+    let debugging =
+        Debugging::of_image(&options, &config, enclave.manifest(), catalog, base.clone())?;
     let names_a_volume =
         || enclave.manifest().is_some_and(|it| it.volumes.iter().any(|it| it.name.is_some()));
     if options.replica.is_some() && !names_a_volume() {
@@ -131,7 +137,15 @@ pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
         #[cfg(feature = "test-hooks")]
         impostor: None,
     };
-    Ok(Prepared { platform, image, launch, entries: hints.entries, user, dies_with_parent: false })
+    Ok(Prepared {
+        platform,
+        image,
+        launch,
+        entries: hints.entries,
+        user,
+        dies_with_parent: false,
+        debugging,
+    })
 }
 
 /// Says whether root is really to become the user, who then gets the volumes that are still empty.
@@ -162,6 +176,7 @@ fn check_options(options: &RunOptions, is_debug: bool) -> Result<(), Failure> {
     let leaking = first_given(&[
         (options.strace, "--strace", ""),
         (options.backtrace, "--backtrace", ""),
+        (options.gdb.is_some(), "--gdb", ""),
         (options.stats.is_some(), "--stats", ""),
         (options.output.is_some(), "--output", ""),
     ]);

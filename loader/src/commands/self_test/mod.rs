@@ -96,7 +96,7 @@ pub fn run(backend: Backend, aesmd: Option<PathBuf>) -> Result<Results, Failure>
     progress.finish_and_clear();
     if let Some(signal) = folder.signal() {
         drop(folder);
-        ratel_host::die_of(signal);
+        ratel_host::die_as(signal);
     }
     Ok(results)
 }

@@ -65,6 +65,7 @@ pub struct Schema {
     pub security_version: u16,
     pub debug: bool,
     pub explain_denials: Option<bool>,
+    pub core_key: Option<Spanned<Text>>,
 
     pub sgx: Option<Spanned<u8>>,
     pub size: Option<Spanned<Parsed<Size>>>,

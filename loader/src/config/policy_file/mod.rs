@@ -1,10 +1,10 @@
 //! Reads a policy.
 
-pub mod audit_key;
 pub mod schema;
 #[cfg(test)]
 mod tests;
 
+use crate::config::public_key;
 use crate::config::settings_file::{Parsed, SettingsFile, suggestion};
 use crate::util::failure::Failure;
 use ratel_host::policy::real_on_host;
@@ -59,7 +59,7 @@ fn parse(file: &SettingsFile) -> Result<Policy, Failure> {
     };
     let Schema { files, network, limits, process, .. } = &schema;
     let audit_key = schema.audit.as_ref().map(|audit| {
-        let key = audit_key::read(&file.folder().join(audit.key.get_ref()));
+        let key = public_key::read(&file.folder().join(audit.key.get_ref()));
         key.map_err(|failure| file.locate(&audit.key, failure))
     });
     let policy = Policy {

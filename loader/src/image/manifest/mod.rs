@@ -18,6 +18,7 @@ use crate::config::manifest::schema::Addresses;
 use crate::config::manifest::schema::Schema;
 use crate::config::policy_file;
 use crate::config::profiler_flags::ProfilerFlags;
+use crate::config::public_key;
 use crate::config::settings_file::{SettingsFile, StringOrTable};
 use crate::config::size::GIB;
 use crate::container::{Container, folder};
@@ -30,6 +31,7 @@ use crate::image::settings::Settings;
 use crate::keys::{certificate, signing};
 use crate::util::failure::Failure;
 use files::Files;
+pub use files::InMemory;
 pub use mounts::USUAL_TLS_DIRECTORY;
 use ratel_abi::config::flags;
 use ratel_abi::manifest::{KeyServer, Manifest};
@@ -153,6 +155,7 @@ impl Source {
         let (choices, translator_flags) = (self.choices()?, self.translator_flags()?);
         let profiler = ProfilerFlags::of(&translator_flags)?;
         let clients = self.clients(&profiler)?;
+        let core_key = self.core_key()?;
         self.unpack_container()?;
         let mut files = Files::place(self)?;
         let key_server = self.key_server(&files)?;
@@ -198,6 +201,7 @@ impl Source {
             private_ports: schema.private_ports.iter().map(|port| port.get()).collect(),
             volumes: files.volumes,
             tls_names: self.tls_names(files.has_tls_identity)?,
+            core_key,
         });
 
         let mut settings = Settings {
@@ -325,6 +329,12 @@ impl Source {
         let translator = parts::translator(profiler.needs_debug_build());
         Clients::load(&Vec::from_iter(requests), translator, false)
             .map_err(|failure| self.file.locate(first, failure))
+    }
+
+    fn core_key(&self) -> Result<Vec<u8>, Failure> {
+        let Some(line) = &self.schema.core_key else { return Ok(Vec::new()) };
+        let key = public_key::read(&self.folder().join(&line.get_ref()[..]));
+        key.map_err(|failure| self.file.locate(line, failure))
     }
 
     fn key_server(&self, files: &Files) -> Result<Option<KeyServer>, Failure> {

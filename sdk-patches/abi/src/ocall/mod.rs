@@ -187,6 +187,8 @@ pub mod tick {
     pub const END: i32 = 2;
     /// A record of [`super::Op::AskProcess`] is waiting.
     pub const MEMORY: i32 = 3;
+    /// All threads are to stop for the debugger.
+    pub const STOP: i32 = 4;
 }
 
 /// The argument of [`Op::Incident`].
@@ -265,7 +267,7 @@ impl Op {
     pub fn is_the_childs(self) -> bool {
         use Op::*;
         matches!(self, Syscall | WholeSyscall | Exit | OpenHidden | CheckExecutable)
-            || self == StatWithoutLinks
+            || matches!(self, StatWithoutLinks | OpenCore | WriteCore)
             || matches!(self, SetDisposition | SyncSignals | Raise | PendingSignals | WaitSignal)
             || matches!(
                 self,

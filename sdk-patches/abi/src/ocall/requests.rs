@@ -255,6 +255,15 @@ ocalls! {
     103 ServeRequests { length: usize, receives: bool },
         where |request, length| length <= area::SERVICE_SIZE && (length >= 8 || !request.receives)
             => "the length of a request";
+
+    /// Sends the debugger a `Reply` about one stop of a thread, unless the length is 0. Leaves its
+    /// next `Request` for that stop, and gives the length. It may give EAGAIN at any moment.
+    110 AskDebugger { stop: u64, length: usize },
+        where |_, length| length <= area::SERVICE_SIZE => "the length of a debugger's request";
+    /// Fails unless the host wants this process's core. With signal 0, there are only denied paths.
+    111 OpenCore { signal: u32, tid: i32, is_sealed: bool };
+    /// The next part of [the core](crate::core_dump). A length of 0 ends it.
+    112 WriteCore { length: usize };
 }
 
 impl Fork {

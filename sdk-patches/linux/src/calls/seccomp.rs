@@ -128,6 +128,6 @@ fn judge(task: Task, call: &Call, next_pc: u64) -> Option<i64> {
         SECCOMP_RET_ERRNO => Some(-i64::from(data.min(LARGEST_ERRNO))),
         SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Some(Errno::ENOSYS.to_result()),
         SECCOMP_RET_TRAP if signals::send::force(task, info) => Some(call.number as i64),
-        _ => Some(policy::stop(task).to_result()),
+        _ => Some(policy::stop_after_call(task).to_result()),
     }
 }

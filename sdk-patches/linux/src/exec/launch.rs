@@ -6,6 +6,7 @@ use core::ops::Range;
 use linux_raw_sys::auxvec::*;
 use linux_raw_sys::general::{__NR_getegid, __NR_geteuid, __NR_getgid, __NR_getuid, __NR_prctl};
 use linux_raw_sys::prctl::PR_SET_NAME;
+use ratel_abi::debugger::Reason;
 use ratel_abi::ocall::{self, area};
 use ratel_mm::ProgramAddress;
 use ratel_mm::executable::Elf;
@@ -14,7 +15,7 @@ use ratel_mm::map::{Prot, page_floor};
 use ratel_platform::syscall;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, ProgramMemory};
-use ratel_task::{Program, Task, clocks, limits, signals};
+use ratel_task::{Program, Task, ThreadState, clocks, debugger, limits, signals};
 use ratel_vfs::KernelFile;
 use ratel_x86::context::Context;
 use zerocopy::{IntoBytes, transmute};
@@ -28,14 +29,16 @@ const RSEQ_ALIGN: u64 = 32;
 /// The translator's MAXIMUM_PATH, less the NUL.
 const MAX_PATH_LENGTH: usize = 511;
 
-/// Keeps the vector as the translator has completed it, before the program can change it.
-pub fn keep_auxiliary_vector(task: Task) {
+/// For each new thread. The first keeps the auxiliary vector as the translator has completed it,
+/// before the program can change it.
+pub fn finish_launch(task: Task, local: &mut ThreadState) {
     let program = task.program();
     if program.auxiliary.is_empty() {
         let Range { start, end } = program.stack.auxiliary;
         let mut auxiliary = vec![[0; 2]; (end - start) as usize / size_of::<[u64; 2]>()];
         task.memory().read(start, auxiliary.as_mut_bytes()).expect("it is on the stack");
         task.set_program(Program { auxiliary, ..Program::clone(&program) });
+        debugger::note(task, local, Reason::Executed);
     }
 }
 

@@ -5,7 +5,7 @@ mod launch;
 mod resolve;
 
 pub(crate) use launch::launch;
-pub use launch::{keep_auxiliary_vector, open_for_translator};
+pub use launch::{finish_launch, open_for_translator};
 pub(crate) use resolve::{PreparedProgram, Target};
 
 use crate::calls::SyscallContext;

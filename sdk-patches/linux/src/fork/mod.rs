@@ -6,13 +6,14 @@ pub mod transfer;
 use crate::calls::{SyscallContext, host_names::note_namespace};
 use channel::Channel;
 use linux_raw_sys::general::*;
+use ratel_abi::debugger::Reason;
 use ratel_mm::Locked;
 use ratel_mm::map::Outline;
 use ratel_platform::attestation::handshake::Broken;
 use ratel_platform::{Loader, Saver, SysResult};
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::Errno;
-use ratel_task::{CloneRequest, signals::admission, vfork};
+use ratel_task::{CloneRequest, debugger, signals::admission, vfork};
 use ratel_task::{Task, ThreadSnapshot, ThreadState, children, clocks, service, stop_the_world};
 use ratel_vfs::HostCall;
 use transfer::Work;
@@ -66,6 +67,7 @@ fn fork(cx: &mut SyscallContext, request: CloneRequest) -> SysResult {
     }
     sent?;
     request.tell_parent(task, child.pid, pidfd);
+    debugger::note(task, cx.local, Reason::Forked(child.pid));
     Ok(child.pid as u64)
 }
 
@@ -113,6 +115,7 @@ impl ForkState {
         self.request.begin_child(task, local);
         note_namespace(task, self.request.changes_to_fork());
         clocks::forget(task);
+        debugger::note(task, local, Reason::Interrupted);
         task.observe(|observer| observer.on_phase(task, true));
     }
 }

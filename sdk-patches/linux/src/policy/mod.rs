@@ -229,6 +229,11 @@ pub(crate) fn stop(task: Task) -> Errno {
     if !task.is_vfork_child() {
         lifecycle::exit_by_signal(task, Signal::SYS);
     }
+    stop_after_call(task)
+}
+
+/// The process dies of SIGSYS before the thread's next instruction, where a core has its registers.
+pub(crate) fn stop_after_call(task: Task) -> Errno {
     task.process().fresh.is_stopped.store(true, Relaxed);
     signals::kill_process(task);
     Errno::EPERM

@@ -215,6 +215,7 @@ fn write_flags(region: &Region, text: &mut Vec<u8>) {
         ("lo ", region.marks.contains(Marks::LOCKED)),
         ("dc ", region.marks.contains(Marks::DONT_FORK)),
         ("wf ", region.marks.contains(Marks::WIPE_ON_FORK)),
+        ("dd ", region.marks.contains(Marks::DONT_DUMP)),
         ("sl ", region.marks.contains(Marks::SEALED)),
     ];
     text.extend_from_slice(b"THPeligible:           0\nVmFlags: ");

@@ -155,6 +155,11 @@ impl<P: Pager + ?Sized> Memory<P> {
         [range.start, range.end - 1].iter().all(|at| self.pages.get(at).is_some_and(allows))
     }
 
+    /// The parts of `range` whose pages have been brought in.
+    pub fn current_parts(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        pieces(&self.pages, range).into_iter().filter(|it| it.1.current).map(|it| it.0).collect()
+    }
+
     pub fn is_current(&self, address: u64) -> bool {
         self.pages.get(&address).is_some_and(|page| page.current)
     }

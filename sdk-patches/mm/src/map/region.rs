@@ -17,7 +17,7 @@ bitflags::bitflags! {
     }
 
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-    pub struct Marks: u8 {
+    pub struct Marks: u16 {
         /// A private copy of a file that is or was writable, so that the file cannot stand in.
         const CHANGED = 1;
         const DONT_FORK = 2;
@@ -29,6 +29,7 @@ bitflags::bitflags! {
         /// A private mapping that has replaced part of a public one, and so is host memory too.
         const PRIVATE = 0x40;
         const SEALED = 0x80;
+        const DONT_DUMP = 0x100;
     }
 }
 

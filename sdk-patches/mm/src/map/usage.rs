@@ -80,7 +80,7 @@ impl<P: Pager + ?Sized> Memory<P> {
         regions.map(move |(range, region)| (intersect(range, &bounds), region))
     }
 
-    pub(super) fn program_regions(&self) -> impl Iterator<Item = (Range<u64>, &Region)> {
+    pub fn program_regions(&self) -> impl Iterator<Item = (Range<u64>, &Region)> {
         self.regions_of(Zone::Program).chain(self.regions_of(Zone::Public))
     }
 

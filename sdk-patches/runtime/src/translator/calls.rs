@@ -10,13 +10,14 @@ use ratel_abi::gate::{self, verdict};
 use ratel_abi::ocall;
 use ratel_linux::calls::{SyscallContext, announce};
 use ratel_linux::exec;
-use ratel_mm::{MapSource, TranslatorAddress, calls as memory_calls, map::Zone};
+use ratel_mm::{MapSource, calls as memory_calls, map::Zone};
 use ratel_platform::{SysResult, syscall};
 use ratel_syscalls::{Action, Call, Emulated, Errno, Failure, ProgramMemory, row};
+use ratel_task::debugger::{self, points};
 use ratel_task::signals::translator as signals;
 use ratel_task::{CloneRequest, Task, ThreadState, code_changes, exit_events, lifecycle};
-use ratel_x86::opaque;
-use zerocopy::IntoBytes;
+use ratel_x86::{context::Registers, opaque};
+use zerocopy::{IntoBytes, transmute};
 
 const LONGEST_INSTRUCTION: usize = 15;
 
@@ -87,6 +88,25 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
         }
         // A client's events must see every call, and each instruction once.
         gate::SIGNAL_TRAMPOLINE if clients::are_present() => {}
+        // A stopped thread must not be left in code that a new breakpoint discards.
+        gate::SIGNAL_TRAMPOLINE if task.kernel.run.settings.is_debugged => {}
+        gate::IS_DEBUGGED => return Ok(task.kernel.run.settings.is_debugged.into()),
+        gate::NEXT_INSTRUCTION => {
+            return Ok(debugger::next_instruction(
+                task,
+                local,
+                registers_at(task, first)?,
+                second != 0,
+            ));
+        }
+        gate::CHECK_POINTS => {
+            return Ok(points::check(task, local, &registers_at(task, first)?).into());
+        }
+        gate::NEXT_BREAKPOINT => return Ok(points::next_breakpoint(task, first)),
+        gate::WATCHPOINT => {
+            let Some(watchpoint) = points::watchpoint(task, first) else { return Ok(0) };
+            return task.translator_memory().write_value(second, &watchpoint).map(|()| 1);
+        }
         gate::SIGNAL_TRAMPOLINE => return Ok(signals::trampoline_address(task)),
         gate::HAS_TIMESTAMP => return Ok(task.host.is_sgx2().into()),
         gate::COUNTS_INSTRUCTIONS => return Ok(linux().policy.usage.counts_instructions.into()),
@@ -103,8 +123,8 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
                 .map(|()| 1);
         }
         gate::THREAD_READY => {
-            exec::keep_auxiliary_vector(task);
-            signals::thread_ready(task, local, TranslatorAddress(first));
+            signals::thread_ready(task, local, [first, second, third]);
+            exec::finish_launch(task, local);
             task.observe(|observer| observer.on_phase(task, true));
         }
         gate::PROGRAM_STATE => return signals::take_program_state(task, local, first, second),
@@ -112,6 +132,13 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
         _ => return monitors::call(task, local, call),
     }
     Ok(0)
+}
+
+/// DynamoRIO keeps the first eight in the reverse order of their encoding.
+fn registers_at(task: Task, address: u64) -> Result<Registers, Errno> {
+    let mut words: [u64; 18] = task.translator_memory().read_value(address)?;
+    words[..8].reverse();
+    Ok(transmute!(words))
 }
 
 fn emulated_call(task: Task, local: &mut ThreadState, kind: Emulated, args: [u64; 6]) -> SysResult {

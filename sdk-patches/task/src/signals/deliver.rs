@@ -3,8 +3,9 @@
 
 use super::frame::{self, Delivery, Trap};
 use super::{DefaultAction, SigAction, SigInfo, Signal, mailbox, set_mask, state, translator};
-use crate::lifecycle::exit_by_signal;
-use crate::{Task, ThreadState, code_changes, exit_events, remote_memory, stop_the_world, vfork};
+use crate::lifecycle::{CORE_FLAG, exit_by_signal, exit_process};
+use crate::{Task, ThreadState, code_changes, core_dump, debugger, exit_events};
+use crate::{remote_memory, stop_the_world, vfork};
 use core::mem::take;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_RESTORER, SI_KERNEL};
@@ -12,9 +13,10 @@ use ratel_abi::ocall;
 use ratel_mm::{Owner, UserMemory};
 use ratel_syscalls::Errno;
 
-pub(super) const SYSCALL_LENGTH: u64 = 2;
+pub(crate) const SYSCALL_LENGTH: u64 = 2;
 
 /// How the program came to a point where all its registers are known.
+#[derive(Clone, Copy)]
 pub enum Boundary {
     /// After a call that is over, or between two instructions.
     Clean,
@@ -63,20 +65,22 @@ fn poll(task: Task) -> bool {
                 Some((signal, state.actions[signal.index()].without_handler(signal)?))
             });
         let Some((signal, action)) = { defaults }.next() else {
-            return due != 0 || remote_memory::is_asked(task);
+            return due != 0 || remote_memory::is_asked(task) || thread.must_stop.load(SeqCst);
         };
         let needs_registers = task.host.is_vfork_child()
             || task.kernel.translator.has_clients()
-            || task.kernel.observers.iter().any(|it| it.wants_fatal_signal(signal));
+            || task.kernel.observers.iter().any(|it| it.wants_fatal_signal(signal))
+            || core_dump::is_wanted(task, cause_of_death(task, signal))
+            || task.kernel.run.settings.is_debugged && signal != Signal::KILL;
         if action == DefaultAction::Terminate && needs_registers {
-            // The parent, the translator or a backtrace can go on only where those are at hand.
+            // Each of those can go on only where the registers are at hand.
             return true;
         }
         let info =
             state.me(task).pending.take(signal.bit()).or_else(|| state.shared.take(signal.bit()));
         drop(state);
         match (action, info) {
-            (DefaultAction::Terminate, _) => exit_by_signal(task, signal),
+            (DefaultAction::Terminate, _) => exit_by_signal(task, cause_of_death(task, signal)),
             (DefaultAction::Stop, Some(info)) => mailbox::raise(task, &info, true),
             _ => {}
         }
@@ -97,7 +101,7 @@ pub fn lets_call_go_on(task: Task) -> bool {
     let mut state = state(task);
     let due = (state.me(task).pending.set() | state.shared.set()) & !task.thread.mask();
     drop(state);
-    due == 0 && !translator::is_due(task)
+    due == 0 && !translator::is_due(task) && !task.thread.must_stop.load(SeqCst)
 }
 
 /// The way back to the program or the translator when the program's state is not at hand.
@@ -121,10 +125,19 @@ pub fn handle_pending(task: Task, local: &mut ThreadState) {
 /// The way back when `local.context` is exactly the program's state.
 pub fn return_to_program(task: Task, local: &mut ThreadState, mut boundary: Boundary) {
     let thread = task.thread;
+    let is_debugged = task.kernel.run.settings.is_debugged;
+    if is_debugged && !debugger::stop_if_due(task, local, &mut boundary) {
+        return;
+    }
     task.observe(|observer| observer.on_stop(task, local));
     match boundary {
-        Boundary::Fault(..) if take(&mut local.is_stopped) => die(task, local, Signal::SYS),
-        Boundary::Fault(info, trap) => force(task, local, info, trap),
+        Boundary::Fault(..) if take(&mut local.is_stopped) => {
+            die(task, local, SigInfo::fault(Signal::SYS, SI_KERNEL, 0), boundary)
+        }
+        Boundary::Fault(info, trap) => {
+            force(task, local, info, trap);
+            boundary = Boundary::Clean;
+        }
         // Only a wait that a signal has ended lets that signal in under its own mask.
         Boundary::Clean => restore_mask(task),
         Boundary::Interrupted { .. } => {}
@@ -132,14 +145,21 @@ pub fn return_to_program(task: Task, local: &mut ThreadState, mut boundary: Boun
     let was_called = thread.host.take_work() | translator::withdraw_stop(local);
     while was_called && poll(task) {
         remote_memory::answer_if_asked(task);
+        if thread.must_stop.load(SeqCst) && !core_dump::join(task, local, boundary) {
+            return debugger::come_back(task, local, boundary);
+        }
         let mut state = state(task);
         let open = !thread.mask();
         let info = state.me(task).pending.take(open).or_else(|| state.shared.take(open));
         let Some(info) = info else { continue };
+        if is_debugged && !debugger::lets_through(local, &info) {
+            drop(state);
+            return debugger::come_back(task, local, boundary);
+        }
         let action = state.actions[info.signal().index()];
         if action.without_handler(info.signal()) == Some(DefaultAction::Terminate) {
             drop(state);
-            die(task, local, info.signal());
+            die(task, local, info, boundary);
             boundary = Boundary::Clean;
             continue;
         }
@@ -182,18 +202,25 @@ fn rewind(local: &mut ThreadState, number: u64) {
     (registers.rax, registers.rip) = (number, registers.rip.wrapping_sub(SYSCALL_LENGTH));
 }
 
+fn cause_of_death(task: Task, signal: Signal) -> Signal {
+    if task.process().fresh.is_stopped.load(Relaxed) { Signal::SYS } else { signal }
+}
+
 /// Returns only in the parent of a `vfork` child, or for the clients' exit events.
-fn die(task: Task, local: &mut ThreadState, signal: Signal) {
+fn die(task: Task, local: &mut ThreadState, info: SigInfo, boundary: Boundary) {
+    let signal = cause_of_death(task, info.signal());
     for observer in task.kernel.observers.iter().filter(|it| it.wants_fatal_signal(signal)) {
         observer.on_fatal_signal(task, signal, &local.context.registers);
     }
+    let info = SigInfo { number: signal.number(), ..info };
+    let has_core = core_dump::write(task, local, &info, boundary);
+    let wait_status = u64::from(signal.number()) | if has_core { CORE_FLAG } else { 0 };
     if task.host.is_vfork_child() {
-        let is_stopped = task.process().fresh.is_stopped.load(Relaxed);
-        vfork::exit(task, local, if is_stopped { Signal::SYS } else { signal }.number().into());
+        vfork::exit(task, local, wait_status);
     } else if task.kernel.translator.has_clients() {
-        exit_events::defer(task, move |task, _| exit_by_signal(task, signal));
+        exit_events::defer(task, move |task, _| exit_process(task, wait_status, || ()));
     } else {
-        exit_by_signal(task, signal);
+        exit_process(task, wait_status, || ());
     }
 }
 
@@ -203,11 +230,11 @@ fn force(task: Task, local: &mut ThreadState, info: SigInfo, trap: Trap) {
     let action = state(task).actions[signal.index()];
     if action.without_handler(signal).is_some() || task.thread.mask() & signal.bit() != 0 {
         task.observe(|observer| observer.on_signal(task, &info));
-        return die(task, local, signal);
+        return die(task, local, info, Boundary::Clean);
     }
     match run_handler(task, local, &info, trap, &action) {
         Ok(()) => {}
-        Err(_) if signal == Signal::SEGV => die(task, local, signal),
+        Err(_) if signal == Signal::SEGV => die(task, local, info, Boundary::Clean),
         Err(_) => force_segmentation_fault(task, local),
     }
 }

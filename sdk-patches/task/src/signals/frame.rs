@@ -6,7 +6,9 @@ use core::mem::offset_of;
 use linux_raw_sys::general::{MINSIGSTKSZ, SA_ONSTACK, SS_AUTODISARM, SS_DISABLE, SS_ONSTACK};
 use ratel_sgx_arch::xfrm::{AMX, TILE_CONFIG, TILE_DATA, X87_SSE};
 use ratel_syscalls::{Errno, ProgramMemory};
-use ratel_x86::context::{Context, ExtendedState, Registers, XSAVE_MASK, XSAVE_SIZE};
+use ratel_x86::context::{
+    Context, DIRECTION_FLAG, ExtendedState, Registers, XSAVE_MASK, XSAVE_SIZE,
+};
 use ratel_x86::tiles::{self, Tiles};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -21,7 +23,6 @@ const UC_FLAGS: u64 = 7;
 const SELECTORS: [u16; 4] = [0x33, 0, 0, 0x2b];
 /// CF, PF, AF, ZF, SF, DF, OF and AC: what a frame may change. An enclave cannot set TF.
 const RESTORED_FLAGS: u64 = 0x4_0cd5;
-const DIRECTION_FLAG: u64 = 0x400;
 
 /// `stack_t`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -254,19 +255,31 @@ pub fn pop(
         } else {
             state.components = X87_SSE;
         }
-        if state.mxcsr > 0xffff || state.reserved != [0; 7] {
-            return Err(Errno::EINVAL);
-        }
         let described = u64::from(state.description[2]);
         tiles = read_tiles(memory, saved.extended_state, state.components & described & xfrm)?;
-        state.components &= xfrm & XSAVE_MASK;
     }
-    context.extended = state;
+    let rsp = context.registers.rsp;
+    load(context, saved.registers(), state, xfrm)?;
     // As Linux does, keep the stack if the frame's cannot be set.
-    let _ = stack.replace(saved.stack, context.registers.rsp);
-    context.registers = saved.registers();
-    context.registers.rflags = context.registers.rflags & RESTORED_FLAGS | 0x202;
+    let _ = stack.replace(saved.stack, rsp);
     Ok((saved.mask, tiles))
+}
+
+/// For registers that the program or a debugger has chosen.
+pub(crate) fn load(
+    context: &mut Context,
+    registers: Registers,
+    mut state: ExtendedState,
+    xfrm: u64,
+) -> Result<(), Errno> {
+    if state.mxcsr > 0xffff || state.reserved != [0; 7] {
+        return Err(Errno::EINVAL);
+    }
+    state.components &= xfrm & XSAVE_MASK;
+    context.extended = state;
+    context.registers =
+        Registers { rflags: registers.rflags & RESTORED_FLAGS | 0x202, ..registers };
+    Ok(())
 }
 
 fn read_tiles(

@@ -29,6 +29,7 @@ pub fn empty(task: Task) {
                 tick::RECEIPT => task.observe(|observer| observer.on_receipt_tick(task)),
                 tick::END => send::kill_for_host(task),
                 tick::MEMORY => crate::remote_memory::note_tick(task),
+                tick::STOP => crate::debugger::note_tick(task),
                 _ => translator::profile_tick(task),
             }
             continue;

@@ -17,6 +17,7 @@ pub mod send;
 pub mod translator;
 mod types;
 
+pub(crate) use deliver::SYSCALL_LENGTH;
 pub use deliver::{Boundary, ends_wait, handle_pending, lets_call_go_on, return_to_program};
 pub(crate) use mailbox::empty as empty_mailbox;
 pub use send::{kill_for_host, kill_process};
@@ -227,6 +228,11 @@ pub fn withdraw_pending(task: Task) -> PendingSignals {
 
 pub fn make_pending(task: Task, pending: PendingSignals) {
     state(task).shared = pending;
+}
+
+pub(crate) fn put_back(task: Task, info: SigInfo) {
+    state(task).me(task).pending.put_back(info);
+    task.thread.host.note_work();
 }
 
 pub fn remove_thread(task: Task) {

@@ -48,6 +48,8 @@ pub(crate) struct TranslatorSignals {
     stack: AlternateStack,
     /// See [`gate::THREAD_READY`].
     pc_address: Option<TranslatorAddress>,
+    /// Where the program's FS and GS bases are.
+    pub base_addresses: [TranslatorAddress; 2],
     #[serde(skip)]
     stop: Stop,
 }
@@ -175,7 +177,9 @@ fn deliver(task: Task, local: &mut ThreadState, info: &SigInfo, trap: Trap) {
     task.thread.translator_mask.fetch_or(blocked, Relaxed);
 }
 
-pub fn thread_ready(task: Task, local: &mut ThreadState, pc_address: TranslatorAddress) {
+pub fn thread_ready(task: Task, local: &mut ThreadState, addresses: [u64; 3]) {
+    let [pc_address, base_addresses @ ..] = addresses.map(TranslatorAddress);
+    local.translator.base_addresses = base_addresses;
     local.translator.pc_address = Some(pc_address).filter(|address| address.0 != 0);
     // Signals may have been waiting for this.
     set_mask(task, task.thread.mask());
@@ -226,7 +230,19 @@ pub fn take_program_state(
 
 /// Has the caller of the short gate bring the program's context back through the translator.
 pub fn divert(local: &mut ThreadState) {
-    local.translator.stop = Stop::Redirected(local.context.registers, Boundary::Clean);
+    redirect(local, local.context.registers);
+}
+
+/// The program has these registers, and the translator is to send it to the trampoline.
+pub(crate) fn redirect(local: &mut ThreadState, registers: Registers) {
+    local.translator.stop = Stop::Redirected(registers, Boundary::Clean);
+}
+
+/// Whether the translator is to make [`gate::NEXT_INSTRUCTION`].
+pub(crate) fn set_asking(task: Task, local: &ThreadState, asks: bool) {
+    if let Some(address) = local.translator.pc_address {
+        let _ = task.memory().store(TranslatorAddress(address.0 + 9), &asks);
+    }
 }
 
 pub fn trampoline_address(task: Task) -> u64 {

@@ -53,6 +53,11 @@ impl Signal {
         1 << self.index()
     }
 
+    pub fn dumps_core(self) -> bool {
+        use linux::*;
+        self.bit() & SYNCHRONOUS != 0 || matches!(self.0, SIGQUIT | SIGABRT | SIGXCPU | SIGXFSZ)
+    }
+
     pub fn default_action(self) -> DefaultAction {
         use linux::*;
         match self.0 {
@@ -177,6 +182,12 @@ impl PendingSignals {
         }
         self.set |= signal.bit();
         true
+    }
+
+    /// For one that has been taken already, so that it neither merges nor loses its place.
+    pub fn put_back(&mut self, info: SigInfo) {
+        self.queue.push_front(info);
+        self.set |= info.signal().bit();
     }
 
     /// Takes the oldest instance of the signal in `wanted` that Linux would deliver first.

@@ -11,7 +11,7 @@ use toml_edit::{Array, InlineTable};
 
 impl Editor<'_> {
     pub(super) fn set_keys(&mut self) {
-        set_key_server(self.plan.options, &mut self.document);
+        set_given_keys(self.plan.options, &mut self.document);
         let Self { plan, findings, document, remarks } = self;
         for (given, key) in
             plan.options.encrypt.iter().filter_map(|it| Some((it, it.key.as_ref()?)))
@@ -47,17 +47,21 @@ impl Editor<'_> {
     }
 }
 
-pub fn set_key_server(options: &Options, document: &mut Document) {
+pub fn set_given_keys(options: &Options, document: &mut Document) {
     let address = match &options.key_server[..] {
         [] => None,
         [one] => Some(string(one)),
         all => Some(Array::from_iter(all.iter().map(|it| string(it))).into()),
     };
     let real = |path: &Path| folder_of(path).canonicalize().unwrap_or_default();
-    let certificate = options.key_server_certificate.as_ref().map(|path| {
+    let from_manifest = |path: &Path| {
         let folder = relative_path(&real(&options.output), &real(path));
         string(&text_of(&folder.join(path.file_name().unwrap_or_default())))
-    });
+    };
+    if let Some(path) = &options.core_key {
+        document.set("core_key", from_manifest(path), "Cores are encrypted to this key.");
+    }
+    let certificate = options.key_server_certificate.as_deref().map(from_manifest);
     for (key, value) in [("address", address), ("certificate", certificate)] {
         let Some(value) = value else { continue };
         if !document.has("key_server") {

@@ -1,4 +1,4 @@
-//! The public key to which a policy has its audit log encrypted.
+//! The public key to which audit logs or cores are encrypted.
 
 use crate::util::failure::Failure;
 use crate::util::whole_files::{self, pem_block};
@@ -7,8 +7,7 @@ use p256::elliptic_curve::sec1::ToSec1Point;
 use p256::pkcs8::DecodePublicKey;
 use std::path::Path;
 
-const PUBLIC: &str =
-    "the public half of a P-256 key in PEM; `ratel policy keygen FILE` writes one as FILE.pub";
+const PUBLIC: &str = "the public half of a P-256 key in PEM; `ratel crypt keygen --pair FILE` writes one as FILE.pub";
 
 pub fn no_such_key(path: &Path, what: &str) -> Failure {
     Failure::new(format_args!("{} holds no such key", path.display()), format_args!("name {what}"))

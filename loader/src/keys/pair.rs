@@ -1,6 +1,6 @@
-//! The keys of an audit log: P-256, in PEM.
+//! The keys of audit logs and of cores: P-256, in PEM.
 
-use crate::config::policy_file::audit_key::no_such_key;
+use crate::config::public_key::no_such_key;
 use crate::keys::key_file;
 use crate::util::failure::Failure;
 use crate::util::whole_files::{self, cannot_write, pem_block};
@@ -8,7 +8,8 @@ use p256::SecretKey;
 use p256::pkcs8::{DecodePrivateKey, EncodePrivateKey, EncodePublicKey, LineEnding};
 use std::path::{Path, PathBuf};
 
-const SECRET: &str = "the secret half of a P-256 key in PEM, as from `ratel policy keygen FILE`";
+const SECRET: &str =
+    "the secret half of a P-256 key in PEM, as from `ratel crypt keygen --pair FILE`";
 
 /// Gives the public half's path.
 pub fn create(path: &Path) -> Result<PathBuf, Failure> {

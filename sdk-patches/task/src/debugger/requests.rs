@@ -1,0 +1,88 @@
+//! What a stopped thread does for the debugger.
+
+use super::points;
+use crate::signals::{self, Signal, translator};
+use crate::{Task, code_changes, remote_memory, stop_the_world};
+use alloc::{boxed::Box, vec, vec::Vec};
+use ratel_abi::debugger::{CHUNK, Registers, Reply, Request, Resumption, Source};
+use ratel_abi::messages::{decode, encode};
+use ratel_abi::ocall::AskDebugger;
+use ratel_mm::map::{Prot, page_ceil, page_floor};
+use ratel_syscalls::{Errno, ProgramMemory};
+use zerocopy::IntoBytes;
+
+/// Until the thread is resumed, or else until the translator needs it. If the debugger has gone, the
+/// thread gets its `own` signal.
+pub(super) fn serve(
+    task: Task,
+    stop: u64,
+    mut reply: Option<Reply>,
+    own: Option<Signal>,
+) -> Option<(Option<Box<Registers>>, Option<Signal>, Resumption)> {
+    loop {
+        let length = reply.take().map_or(0, |reply| task.host.put(&encode(&reply)));
+        reply = match task.host.fetch_bytes(AskDebugger { stop, length }).map(|it| decode(&it)) {
+            Err(Errno::EAGAIN) => {
+                signals::lets_call_go_on(task);
+                if translator::is_due(task) {
+                    task.thread.host.note_work();
+                    return None;
+                }
+                None
+            }
+            Err(_) | Ok(None) => return Some((None, own, Resumption::Detach)),
+            Ok(Some(Request::Resume { registers, signal, how })) => {
+                return Some((registers, Signal::new(signal.into()), how));
+            }
+            Ok(Some(Request::Threads { stops })) => {
+                stops.then(|| stop_the_world::ask_to_stop(task));
+                let threads = stop_the_world::others(task).chain([task.thread]);
+                Some(Reply::Threads(threads.map(|thread| thread.tid()).collect()))
+            }
+            Ok(Some(Request::Read { source, offset, length })) => Some(Reply::Bytes(
+                read(task, source, offset, length.min(CHUNK)).unwrap_or_default(),
+            )),
+            Ok(Some(Request::Write { address, bytes })) => {
+                Some(Reply::Done(write(task, address, &bytes).is_some()))
+            }
+            Ok(Some(Request::SetPoints(new))) => {
+                points::set(task, new);
+                Some(Reply::Done(true))
+            }
+        };
+    }
+}
+
+fn read(task: Task, source: Source, offset: u64, length: usize) -> Option<Vec<u8>> {
+    let (whole, skipped) = match source {
+        Source::Memory => return remote_memory::read(task, task.pid(), offset, length as u64).ok(),
+        Source::MappedFile(address) => {
+            let file = task.kernel.space.lock().region(address)?.1.backing.file()?.clone();
+            let (start, mut pages) = (page_floor(offset), vec![0; CHUNK]);
+            start.checked_add(CHUNK as u64)?;
+            let filled = file.in_memory().map(|_| file.file.read(start, &mut pages))?;
+            pages.truncate(filled);
+            (pages, offset - start)
+        }
+        Source::Maps => (task.kernel.space.lock().program_listing().ok()?, offset),
+        Source::AuxiliaryVector => (task.program().auxiliary.as_bytes().into(), offset),
+        Source::ProgramPath => (task.program().real_path.clone(), offset),
+    };
+    Some(whole.into_iter().skip(skipped as usize).take(length).collect())
+}
+
+fn write(task: Task, address: u64, bytes: &[u8]) -> Option<()> {
+    if task.memory().write(address, bytes).is_ok() {
+        return Some(());
+    }
+    let pages = page_floor(address)..page_ceil(address.checked_add(bytes.len() as u64)?)?;
+    let mut memory = task.kernel.space.lock();
+    let (range, region) = memory.program_regions().find(|(range, _)| range.contains(&address))?;
+    let prot = (pages.end <= range.end && !region.is_shared()).then_some(region.granted())?;
+    memory.protect(pages.clone(), prot | Prot::READ_WRITE).ok()?;
+    drop(memory);
+    let written = task.memory().write(address, bytes);
+    task.kernel.space.lock().protect(pages.clone(), prot).ok()?;
+    code_changes::note_for_all(task, pages);
+    written.ok()
+}
