@@ -276,7 +276,7 @@ def test_a_session_goes_as_it_does_natively(debuggee, session, kind):
 @pytest.mark.by_default("breakpoints---isolate", "watchpoints---sgx 1", "vfork-child---jail")
 @pytest.mark.parametrize(
     "options",
-    ["--sgx 1", "--isolate", "--jail", "--confine", "--aex-notify", "-debug", "-trace_threshold 2"],
+    ["--sgx 1", "--isolate", "--jail", "--confine", "--aex-notify", "-debug", "-max_trace_bbs 8"],
 )
 @pytest.mark.parametrize("session", SESSIONS)
 def test_with_other_options(debuggee, session, options, require):
