@@ -21,6 +21,8 @@ under_policy(tables, argv, layer="all", options=(), **how)
     place of argv is a script of Python's.
 profile(argv, options=(), file="profile.db", report_options=(), **how)
     `ratel profile`, which must succeed. Returns the JSON of `ratel report`, and the database.
+browse(page)
+    Opens HTML in Chromium. Returns the text that a script has put in the place of the document.
 project
     A `signing.Project`: a folder in which to make a manifest, sign it, and run the image.
 signed_command(work, folder)
@@ -55,6 +57,7 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import html
 import json
 import os
 import re
@@ -413,6 +416,24 @@ def profile(run, ratel, tmp_path):
         return json.loads(report.stdout), sqlite3.connect(tmp_path / file)
 
     return profile
+
+
+@pytest.fixture
+def browse(run, tool, tmp_path):
+    def browse(page):
+        (tmp_path / "page.html").write_text(page)
+        options = [
+            "--headless",
+            "--no-sandbox",
+            "--disable-gpu",
+            "--disable-background-networking",
+            "--host-resolver-rules=MAP * ~NOTFOUND",
+            "--dump-dom",
+        ]
+        shown = run([tool("chromium"), *options, (tmp_path / "page.html").as_uri()]).stdout
+        return html.unescape(re.search(r"(?s)<html[^>]*>(.*)</html>", shown)[1])
+
+    return browse
 
 
 @pytest.fixture(scope="session")

@@ -356,7 +356,9 @@ def test_a_profile_with_too_deep_a_stack_is_refused(command, profile, tmp_path, 
     shutil.copy(tmp_path / "profile.db", tmp_path / "sound.db")
     with database:
         stack = json.dumps([1] * frames)
-        database.execute("INSERT INTO samples VALUES (1, 1, 'program', ?)", [stack])
+        database.execute(
+            "INSERT INTO samples (thread, time, state, stack) VALUES (1, 1, 'program', ?)", [stack]
+        )
     for form in ["", "--json", "--html", "--trace", "--diff sound.db"]:
         result = command("report", "profile.db", *form.split())
         if frames <= 1024:

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import pytest
 
@@ -138,24 +137,15 @@ def test_the_page_escapes_hostile_names(page):
 
 
 @pytest.mark.full
-def test_a_browser_shows_hostile_names_as_text_and_draws_each_chart(page, run, tool, tmp_path):
+def test_a_browser_shows_hostile_names_as_text_and_draws_each_chart(page, browse):
     probe = """<body onload="const all = selector => [...document.querySelectorAll(selector)];
         document.documentElement.textContent = JSON.stringify({
             title: document.title, text: document.body.innerText,
             foreign: all('script, img, link, iframe, [src], [href]').length,
-            charts: all('svg').filter(it => it.getBBox().width > 50)
+            charts: all('svg, form')
+                .filter(it => (it.getBBox?.() ?? it.getClientRects()[0]).width > 50)
                 .map(it => it.classList[0]) })">"""
-    (tmp_path / "page.html").write_text(page.replace("<body>", probe))
-    options = [
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        "--dump-dom",
-    ]
-    shown = run([tool("chromium"), *options, (tmp_path / "page.html").as_uri()]).stdout
-    seen = json.loads(ElementTree.fromstring(shown[shown.index("<html") :]).text)
+    seen = json.loads(browse(page.replace("<body>", probe)))
     assert seen["title"].startswith("Profile of sh")
     assert seen["foreign"] == 0
     assert "<script>document.write" in seen["text"]

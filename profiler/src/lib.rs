@@ -5,6 +5,7 @@ pub mod analysis;
 pub mod collect;
 pub mod database;
 pub mod findings;
+mod names;
 pub mod output;
 mod units;
 

@@ -1,4 +1,5 @@
 -- A profile, version 1. Times are nanoseconds since the start of the run.
+-- Profiles of earlier releases lack the tables and columns that are marked as newer.
 
 CREATE TABLE run (
     command TEXT NOT NULL,
@@ -24,7 +25,9 @@ CREATE TABLE threads (
     end INTEGER,
     setup INTEGER,                   -- the time to start, to end, and to begin another program
     last_aex INTEGER,                -- after its last call
-    late_answers INTEGER             -- exitless calls for which it had to exit after all
+    late_answers INTEGER,            -- exitless calls for which it had to exit after all
+    loading INTEGER,                 -- newer: the part of `setup` that began another program
+    role TEXT                        -- newer: coordinator or service, for a thread of Ratel's own
 );
 CREATE INDEX threads_by_pid ON threads (pid);
 
@@ -35,7 +38,7 @@ CREATE TABLE programs (pid INTEGER NOT NULL, path TEXT NOT NULL);
 
 CREATE TABLE places (
     id INTEGER PRIMARY KEY,
-    module TEXT NOT NULL,            -- empty for generated code
+    module TEXT NOT NULL,            -- empty for generated code, or `(perf map)` if one names it
     address INTEGER NOT NULL,        -- as in the module's symbol table
     function TEXT NOT NULL,          -- without a symbol, MODULE+START
     source TEXT                      -- FILE:LINE
@@ -48,13 +51,37 @@ CREATE TABLE ocalls (
     start INTEGER NOT NULL,
     end INTEGER,                     -- NULL if it never returned
     name TEXT NOT NULL,              -- a system call, or with a capital, a service of the host's
-    cause TEXT,                      -- the program's call that led to it, if that is another
-    place INTEGER,                   -- the first frame above the C library
+    cause TEXT,                      -- the program's call or fault that led to it, if that is another
+    place INTEGER,                   -- the first frame above the C library, or in a perf map
     result INTEGER,
     bytes INTEGER NOT NULL,
     aex INTEGER NOT NULL,            -- since the thread's call before
-    exitless INTEGER NOT NULL
+    exitless INTEGER NOT NULL,
+    target INTEGER                   -- newer: what that call works on
 );
+
+-- Newer. Each process has its own ids, so one file may have several.
+CREATE TABLE targets (
+    id INTEGER PRIMARY KEY,
+    kind TEXT NOT NULL,              -- encrypted file, file, path, device, pipe or socket
+    name TEXT NOT NULL,              -- relative if it is below the run's working directory
+    appends INTEGER NOT NULL,        -- it was opened with O_APPEND
+    syncs INTEGER NOT NULL           -- or with O_SYNC or O_DSYNC
+);
+
+-- Newer: the program's own calls and faults, summed. Here 0 stands for no place, target or detail.
+CREATE TABLE tallies (
+    pid INTEGER NOT NULL,
+    name TEXT NOT NULL,              -- a system call, page fault, shared page, code write, code change
+                                     -- or profiling itself
+    place INTEGER NOT NULL,
+    target INTEGER NOT NULL,
+    detail INTEGER NOT NULL,         -- the child's id, or the number of a shared page in its file
+    count INTEGER NOT NULL,          -- 0 in a row that only gives a fault's place
+    bytes INTEGER NOT NULL,          -- moved, mapped or given up
+    time INTEGER NOT NULL,           -- inside and outside, with any waiting; 0 on SGX1
+    PRIMARY KEY (pid, name, place, target, detail)
+) WITHOUT ROWID;
 
 -- For each Sleep that another thread ended.
 CREATE TABLE wakeups (ocall INTEGER PRIMARY KEY, waker INTEGER NOT NULL, time INTEGER NOT NULL);
@@ -66,7 +93,10 @@ CREATE TABLE samples (
     thread INTEGER NOT NULL,
     time INTEGER NOT NULL,
     state TEXT NOT NULL,             -- program, translator or runtime
-    stack TEXT NOT NULL              -- a JSON array of places, from the pc outwards
+    stack TEXT NOT NULL,             -- a JSON array of places, from the pc outwards
+    cause TEXT,                      -- newer: these three are as in `tallies`
+    place INTEGER,
+    target INTEGER
 );
 
 -- The enclave's pages that were touched in the interval that ends at this time.
@@ -82,5 +112,5 @@ CREATE TABLE allowed (
     is_used INTEGER NOT NULL
 );
 
--- What is slow on hardware, over all processes. It is written at the end, and older profiles lack it.
+-- Newer: what is slow on hardware, over all processes. It is written at the end.
 CREATE TABLE costs (name TEXT NOT NULL, count INTEGER NOT NULL);

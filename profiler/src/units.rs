@@ -29,3 +29,32 @@ pub fn sanitize(text: &str, most: usize) -> String {
     let start = String::from_iter(all.by_ref().take(most));
     if all.next().is_some() { start + "…" } else { start }
 }
+
+/// Such as "1 write" or "5,000 writes", or with 0 for a count that is not known, "writes". A `#`
+/// shows where the plural's ending goes, if not at the end.
+pub fn counted(count: u64, noun: &str) -> String {
+    let (head, tail) = noun.split_once('#').unwrap_or((noun, ""));
+    let mut digits = count.to_string();
+    (1..digits.len()).rev().skip(2).step_by(3).for_each(|at| digits.insert(at, ','));
+    match count {
+        0 => format!("{head}s{tail}"),
+        1 => format!("1 {head}{tail}"),
+        _ => format!("{digits} {head}s{tail}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn counts_have_commas_and_plurals() {
+        let texts = [0, 1, 999, 5000, 1_234_567].map(|count| super::counted(count, "call# of x"));
+        let expected = [
+            "calls of x",
+            "1 call of x",
+            "999 calls of x",
+            "5,000 calls of x",
+            "1,234,567 calls of x",
+        ];
+        assert_eq!(texts, expected);
+    }
+}

@@ -2,6 +2,7 @@
 
 use core::arch::asm;
 use core::ffi::CStr;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ratel_abi::gate::{self, ProgramCall};
 use ratel_abi::isolation::{Plan, Step};
 
@@ -29,6 +30,15 @@ unsafe fn call(number: u64, args: &[u64]) -> u64 {
         );
     }
     result
+}
+
+/// For a profile. Any other run pays for this call only once.
+pub fn code_changed(pc: u64) {
+    static IS_UNWANTED: AtomicBool = AtomicBool::new(false);
+    // SAFETY: the runtime touches no memory for it.
+    if !IS_UNWANTED.load(Relaxed) && unsafe { call(gate::CODE_CHANGED, &[pc]) } == 0 {
+        IS_UNWANTED.store(true, Relaxed);
+    }
 }
 
 /// EAX, EBX, ECX and EDX.

@@ -50,6 +50,8 @@ pub trait System {
     fn commit(&self, address: u64, size: u64, is_code: bool);
     /// See [`ratel_abi::gate::PLAN_CHECKS`].
     fn plan_checks(&self, steps: &[Step], plans: &mut [Plan]);
+    /// The run at `pc` is given up, because the program has changed its bytes.
+    fn note_change(&self, _pc: u64) {}
 }
 
 /// The overlay's `runs.c` has the same fields.

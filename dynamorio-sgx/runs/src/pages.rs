@@ -207,7 +207,11 @@ impl<S: System> Cache<S> {
             self.drop_runs(page, |cache, run| {
                 let start = (run.pc - address) as usize;
                 let part = start..start + usize::from(run.length);
-                compares != is_writable || cache.snapshot(page)[part.clone()] != now[part]
+                let differs = cache.snapshot(page)[part.clone()] != now[part];
+                if differs {
+                    cache.system.note_change(run.pc);
+                }
+                differs || compares != is_writable
             });
             self.snapshots[snapshot as usize..][..SNAPSHOT_SIZE].copy_from_slice(&now);
         }

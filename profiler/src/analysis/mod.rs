@@ -1,16 +1,19 @@
 //! All that the reports and findings need to know of a profile.
 
 pub(crate) mod calls;
+pub(crate) mod charges;
 pub(crate) mod durations;
+pub(crate) mod families;
 pub(crate) mod tables;
 
 use crate::Result;
 use calls::{Calls, Kind};
+use charges::{Charges, Ledger};
 use ratel_driver::costs::{self, Cost};
 use rusqlite::Connection;
 use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
-use tables::{Places, Run, Thread, all_rows, each_row, number};
+use tables::{Places, Run, Target, Thread, all_rows, each_row, number};
 
 /// In nanoseconds: what an exit and the next entry can cost at the least and at the most.
 const TRANSITION: (f64, f64) = (200.0, 20_000.0);
@@ -52,13 +55,18 @@ pub struct Samples {
     pub stacks: BTreeMap<Vec<usize>, u64>,
     /// By the innermost function: how many, and one of their places.
     pub by_function: HashMap<usize, (u64, u64)>,
+    /// The same, by the innermost function that a perf map names.
+    by_mapped_function: HashMap<usize, (u64, u64)>,
 }
 
 pub struct Analysis {
     pub(crate) run: Run,
     pub(crate) threads: BTreeMap<u64, Thread>,
+    /// The path of each that a process ran.
+    pub(crate) programs: Vec<String>,
     pub(crate) places: Places,
     pub(crate) calls: Calls,
+    pub(crate) charges: Charges,
     pub(crate) samples: Samples,
     pub(crate) time: Time,
     /// What an exit and the next entry cost in this run, in nanoseconds.
@@ -92,6 +100,11 @@ impl Samples {
                     .or_insert((0, innermost))
                     .0 += 1;
             }
+            if let Some(&place) = stack.iter().find(|it| places.is_mapped[places.function_of(**it)])
+            {
+                let function = places.function_of(place);
+                samples.by_mapped_function.entry(function).or_insert((0, place)).0 += 1;
+            }
             Ok(())
         })?;
         Ok(samples)
@@ -99,10 +112,19 @@ impl Samples {
 
     /// Each with its samples and a place, the busiest first.
     pub fn functions(&self) -> Vec<(u64, u64)> {
-        let mut all = Vec::from_iter(self.by_function.values().copied());
-        all.sort_unstable_by(|one, other| other.cmp(one));
-        all
+        busiest_first(&self.by_function)
     }
+
+    /// The same for the functions of perf maps, each with the native code that it calls.
+    pub fn mapped_functions(&self) -> Vec<(u64, u64)> {
+        busiest_first(&self.by_mapped_function)
+    }
+}
+
+fn busiest_first(by_function: &HashMap<usize, (u64, u64)>) -> Vec<(u64, u64)> {
+    let mut all = Vec::from_iter(by_function.values().copied());
+    all.sort_unstable_by(|one, other| other.cmp(one));
+    all
 }
 
 fn read_costs(database: &Connection) -> Result<Option<costs::Counts>> {
@@ -128,16 +150,22 @@ impl Analysis {
         let (mut run, places) = (Run::read(database)?, Places::read(database)?);
         run.epc_bytes = epc_bytes.or(run.epc_bytes);
         let threads = Thread::read_all(database, &run)?;
-        let calls = Calls::read(database, &threads, &places, run.duration)?;
+        let targets = Target::read_all(database)?;
+        let mut ledger = Ledger::new(&places, &targets);
+        let calls = Calls::read(database, &threads, &mut ledger, &run)?;
+        ledger.read_tallies(database)?;
+        ledger.read_samples(database, run.sample_interval)?;
         let two = |row: &rusqlite::Row| Ok([number(row, 0)?, number(row, 1)?]);
         let paging =
             database.query_one("SELECT sum(paged_in), sum(paged_out) FROM epc_paging", [], two)?;
         // Where the program does next to nothing between two exits, the gap is their cost.
         let [least_gap] = calls.gaps.percentiles([2]);
+        let transition = least_gap.clamp(TRANSITION.0, TRANSITION.1);
         let mut analysis = Self {
+            charges: ledger.close(&threads, transition),
             samples: Samples::read(database, &places)?,
             time: Time::default(),
-            transition: least_gap.clamp(TRANSITION.0, TRANSITION.1),
+            transition,
             working_set: all_rows(
                 database,
                 "SELECT time, sum(bytes) FROM working_set GROUP BY time",
@@ -147,6 +175,7 @@ impl Analysis {
             allowed: all_rows(database, "SELECT * FROM allowed", |row| {
                 Ok((row.get(0)?, row.get(1)?, row.get(2)?))
             })?,
+            programs: all_rows(database, "SELECT path FROM programs", |row| row.get(0))?,
             costs: read_costs(database)?,
             run,
             threads,
@@ -157,10 +186,12 @@ impl Analysis {
         Ok(analysis)
     }
 
-    /// The time outside is exact. That inside is split as the samples are.
+    /// The time outside is exact. That inside is split as the samples are. Ratel's own threads
+    /// are left out, because the program's threads wait for them.
     fn split_time(&self) -> Time {
         let (mut time, mut inside, mut exitless) = (Time::default(), 0.0, 0.0);
-        for (id, thread) in &self.threads {
+        let threads = self.threads.iter().filter(|(_, thread)| thread.role.is_none());
+        for (id, thread) in threads.clone() {
             let Some(activity) = self.calls.by_thread.get(id) else { continue };
             let entered = activity.first_start.clamp(thread.start, thread.end);
             time.setup += (entered - thread.start) as f64;
@@ -171,9 +202,7 @@ impl Analysis {
             exitless += activity.exitless as f64;
         }
         let sampled = |at: usize| {
-            self.samples
-                .by_thread
-                .values()
+            (threads.clone().filter_map(|(id, _)| self.samples.by_thread.get(id)))
                 .map(|counts| counts[at] * self.run.sample_interval)
                 .sum::<u64>() as f64
         };
@@ -188,19 +217,29 @@ impl Analysis {
         time
     }
 
-    /// Those that cost the most come first. A wait costs only its transitions.
+    /// Each OCALL under its own name.
     pub(crate) fn kinds(&self) -> Vec<&Kind> {
+        self.costliest(|kind| !kind.is_cause)
+    }
+
+    /// The same for people, who know the host's services only by what they are for.
+    pub(crate) fn shown_kinds(&self) -> Vec<&Kind> {
+        self.costliest(|kind| kind.is_cause || !families::is_service(&kind.name))
+    }
+
+    /// A wait costs only its transitions.
+    fn costliest(&self, test: impl Fn(&Kind) -> bool) -> Vec<&Kind> {
         let cost = |kind: &Kind| {
-            (kind.count - kind.exitless) as f64 * self.transition
-                + if kind.is_waiting { 0.0 } else { kind.durations.total }
+            (kind.count - kind.exitless) as f64 * self.transition + kind.durations.total
+                - kind.waiting as f64
         };
-        let mut kinds = Vec::from_iter(&self.calls.kinds);
+        let mut kinds = Vec::from_iter(self.calls.kinds.iter().filter(|kind| test(kind)));
         kinds.sort_by(|one, other| cost(other).total_cmp(&cost(one)));
         kinds
     }
 
     pub(crate) fn counts(&self) -> Counts {
-        let by_kind = |pick: fn(&Kind) -> u64| self.calls.kinds.iter().map(pick).sum::<u64>();
+        let by_kind = |pick: fn(&Kind) -> u64| self.kinds().into_iter().map(pick).sum::<u64>();
         let by_thread = |pick: fn(&Thread) -> u64| self.threads.values().map(pick).sum::<u64>();
         Counts {
             processes: by_thread(|thread| (thread.pid == thread.tid).into()),

@@ -3,6 +3,7 @@
 
 mod interface;
 mod memory;
+mod perf_maps;
 mod places;
 mod spool;
 mod writer;
@@ -109,6 +110,7 @@ fn write(
     loop {
         writer.commit("finishing", end, lost(&reader), Some(status))?;
         if reader.read(RECORDS_FOR_A_LAST_COMMIT, |record| writer.add(record))? == 0 {
+            writer.name_generated_code()?;
             writer.add_interface()?;
             writer.add_costs()?;
             return writer.commit("finished", end, lost(&reader), Some(status));

@@ -2,19 +2,23 @@
 
 use super::RunInfo;
 use super::memory::{self, PagingCounters};
+use super::perf_maps::{PerfMaps, Sighting};
 use super::places::Namer;
-use crate::{Result, database};
+use crate::{Result, database, names};
 use ratel_abi::ocall::Op;
-use ratel_host::profile::{self, Call, Event, Record, SAMPLE_INTERVAL, State};
-use ratel_syscalls::row;
+use ratel_abi::profile::{Cause, Tally};
+use ratel_host::profile::{self, Call, Event, Record, SAMPLE_INTERVAL, State, Target};
 use rusqlite::{Connection, Params, params};
 use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
 use std::fs::File;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use zerocopy::FromBytes;
 
 /// Rows of `ocalls` for one statement.
 const BATCH: usize = 32;
-const COLUMNS: usize = 11;
+const COLUMNS: usize = 12;
 
 struct Thread {
     pid: u32,
@@ -22,6 +26,8 @@ struct Thread {
     /// Since when it has been starting or ending.
     busy_since: Option<u64>,
     setup: Option<u64>,
+    loading: u64,
+    role: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -36,6 +42,11 @@ pub struct Writer {
     _lock: File,
     facts: RunInfo,
     namer: Namer,
+    perf_maps: PerfMaps,
+    /// The run's first working directory.
+    directory: Option<PathBuf>,
+    /// A moment on the time-stamp counter, and on the clock of the records.
+    first_moment: [u64; 2],
     paging: Option<PagingCounters>,
     /// Those that have not ended.
     threads: HashMap<u32, Thread>,
@@ -47,8 +58,21 @@ pub struct Writer {
     damaged: u64,
 }
 
-fn name_of(number: u64) -> &'static str {
-    row(number).map_or("unknown", |row| row.name)
+fn moment() -> [u64; 2] {
+    [profile::ticks(), profile::now()]
+}
+
+fn unless_zero(id: u32) -> Option<u32> {
+    Some(id).filter(|id| *id != 0)
+}
+
+/// What a call shows of a thread that runs no code of the program's.
+fn role_of(call: &Call) -> Option<&'static str> {
+    match Op::from_number(call.op.into())? {
+        Op::ServeRequests => Some("coordinator"),
+        Op::ReceiveReply if call.number == 1 => Some("service"),
+        _ => None,
+    }
 }
 
 fn is_forwarded(call: &Call) -> bool {
@@ -57,7 +81,7 @@ fn is_forwarded(call: &Call) -> bool {
 
 impl Writer {
     pub fn create(path: &Path, facts: RunInfo) -> Result<Self> {
-        let (database, _lock) = database::create(path)?;
+        let (first_moment, (database, _lock)) = (moment(), database::create(path)?);
         let paging = facts.is_on_hardware.then(PagingCounters::open).flatten();
         let backend = if facts.is_on_hardware { "sgx" } else { "sim" };
         let epc = memory::epc_bytes().map(|bytes| bytes as i64);
@@ -81,6 +105,9 @@ impl Writer {
         let (namer, (threads, processes, calls)) =
             (Namer::new(facts.base_directory.clone()), Default::default());
         Ok(Self {
+            perf_maps: PerfMaps::new(&database)?,
+            directory: std::env::current_dir().ok().filter(|it| it.parent().is_some()),
+            first_moment,
             database,
             _lock,
             facts,
@@ -130,6 +157,15 @@ impl Writer {
         self.last_id += 1;
         self.calls.push((self.last_id, call));
         let pid = self.threads.get(&call.thread).map_or(0, |thread| thread.pid);
+        if let Some(role) = role_of(&call)
+            && let Some(thread) = self.threads.get_mut(&call.thread)
+            && thread.role.replace(role).is_none()
+        {
+            self.run("UPDATE threads SET role = ? WHERE id = ?", params![role, call.thread])?;
+        }
+        if call.op == Op::Fork as u16 && call.result > 0 {
+            self.perf_maps.lineage.add(call.result as u32, call.start, Some(pid));
+        }
         let process = self.processes.entry(pid).or_default();
         let added = call.pages_accepted.saturating_sub(process.pages_accepted);
         process.pages_accepted += added;
@@ -156,20 +192,18 @@ impl Writer {
 
     fn write_calls(&mut self) -> Result<()> {
         let at_once = if self.calls.len() == BATCH { BATCH } else { 1 };
-        let rows = vec!["(?,?,?,?,?,?,?,?,?,?,?)"; at_once].join(",");
+        let rows = vec!["(?,?,?,?,?,?,?,?,?,?,?,?)"; at_once].join(",");
         let mut statement =
             self.database.prepare_cached(&format!("INSERT INTO ocalls VALUES {rows}"))?;
         for batch in self.calls.chunks(at_once) {
             for (first, (id, call)) in (1..).step_by(COLUMNS).zip(batch) {
                 let service = || self.services.get(&call.op).map_or("Unknown", String::as_str);
-                let name = if is_forwarded(call) { name_of(call.number.into()) } else { service() };
-                let cause = call
-                    .cause
-                    .checked_sub(1)
-                    .map(|number| name_of(number.into()))
-                    .filter(|it| *it != name);
-                let (has_ended, place) =
-                    (call.end != 0, Some(call.place).filter(|place| *place != 0));
+                let name =
+                    if is_forwarded(call) { names::of_call(call.number.into()) } else { service() };
+                let Cause { reason, target, place } = call.cause();
+                let cause = names::of_reason(reason).filter(|it| *it != name);
+                let (has_ended, [place, target]) =
+                    (call.end != 0, [place, target].map(unless_zero));
                 let (start, end) = (self.time(call.start), has_ended.then(|| self.time(call.end)));
                 let (result, bytes) =
                     (has_ended.then_some(call.result), call.bytes.min(1 << 40) as i64);
@@ -184,7 +218,8 @@ impl Writer {
                     result,
                     bytes,
                     call.aex,
-                    call.is_exitless != 0
+                    call.is_exitless != 0,
+                    target
                 ];
                 (first..)
                     .zip(values)
@@ -203,8 +238,17 @@ impl Writer {
                 if pid == tid {
                     self.processes.remove(&pid);
                 }
-                self.threads
-                    .insert(thread, Thread { pid, mapper, busy_since: Some(time), setup: None });
+                self.threads.insert(
+                    thread,
+                    Thread {
+                        pid,
+                        mapper,
+                        busy_since: Some(time),
+                        setup: None,
+                        loading: 0,
+                        role: None,
+                    },
+                );
                 self.run(
                     "INSERT OR IGNORE INTO threads (id, pid, tid, start) VALUES (?, ?, ?, ?)",
                     params![thread, pid, tid, self.time(time)],
@@ -223,44 +267,112 @@ impl Writer {
                         thread.busy_since.map_or(0, |since| end.saturating_sub(since)),
                     ) as i64
                 });
-                let values = params![self.time(end), setup, aex as u32, late as u32, id];
-                self.run("UPDATE threads SET end = ?, setup = ?, last_aex = ?, late_answers = ? WHERE id = ?", values)?;
+                let values = params![
+                    self.time(end),
+                    setup,
+                    aex as u32,
+                    late as u32,
+                    thread.loading as i64,
+                    id
+                ];
+                self.run("UPDATE threads SET end = ?, setup = ?, last_aex = ?, late_answers = ?, loading = ? WHERE id = ?", values)?;
             }
             Event::Phase { thread, time, is_working }
                 if let Some(thread) = self.threads.get_mut(&thread) =>
             {
                 let busy = thread.busy_since.map_or(0, |since| time.saturating_sub(since));
+                if is_working && thread.setup.is_some() {
+                    thread.loading = thread.loading.saturating_add(busy);
+                }
                 thread.setup = Some(thread.setup.unwrap_or(0).saturating_add(busy));
                 thread.busy_since = (!is_working).then_some(time);
             }
             Event::ThreadEnded { .. } | Event::Phase { .. } => {}
-            Event::Sample { thread, time, state, places } => {
+            Event::Sample { thread, time, state, places, cause } => {
                 let state = match state {
                     State::Program => "program",
                     State::Translator => "translator",
                     State::Runtime => "runtime",
                 };
                 let stack = serde_json::Value::from(places).to_string();
+                let Cause { reason, target, place } = Cause::from_word(cause);
+                let (cause, [place, target]) =
+                    (names::of_reason(reason), [place, target].map(unless_zero));
                 self.run(
-                    "INSERT INTO samples VALUES (?, ?, ?, ?)",
-                    params![thread, self.time(time), state, stack],
+                    "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    params![thread, self.time(time), state, stack, cause, place, target],
                 )?;
             }
-            Event::Place { place: id, path, offset, function_start } => {
+            Event::Target(id, target) => self.add_target(id, &target)?,
+            Event::Tallies { thread, bytes } => self.add_tallies(thread, &bytes)?,
+            Event::PerfMap { thread, pid, time, bytes } => {
+                self.perf_maps.add(&self.database, [thread, pid], time, &bytes)?
+            }
+            Event::Place { place: id, pid, time, path, offset, function_start } => {
+                if path.is_empty() {
+                    self.perf_maps.sightings.push(Sighting {
+                        place: id,
+                        pid,
+                        address: offset,
+                        time,
+                    });
+                }
                 let place = self.namer.name(path, offset, function_start);
                 self.run(
                     "INSERT OR IGNORE INTO places VALUES (?, ?, ?, ?, ?)",
                     params![id, place.module, place.address as i64, place.function, place.source],
                 )?;
             }
-            Event::Program { pid, path } => self.run(
-                "INSERT INTO programs VALUES (?, ?)",
-                params![pid, String::from_utf8_lossy(&path)],
-            )?,
+            Event::Program { pid, time, path } => {
+                self.perf_maps.lineage.add(pid, time, None);
+                let values = params![pid, String::from_utf8_lossy(&path)];
+                self.run("INSERT INTO programs VALUES (?, ?)", values)?
+            }
             Event::UsedCall(number) => self.facts.interface.use_call(number),
             Event::UsedPath(kind, path) => self.facts.interface.use_path(kind, &path),
         }
         Ok(())
+    }
+
+    fn add_target(&self, id: u32, target: &Target) -> Result<()> {
+        let path = Path::new(OsStr::from_bytes(&target.name));
+        let below = self.directory.as_ref().and_then(|it| path.strip_prefix(it).ok());
+        let name = below.filter(|it| !it.as_os_str().is_empty()).unwrap_or(path).to_string_lossy();
+        let values = params![id, target.kind, name, target.appends, target.syncs];
+        self.run("INSERT OR IGNORE INTO targets VALUES (?, ?, ?, ?, ?)", values)
+    }
+
+    fn add_tallies(&self, thread: u32, bytes: &[u8]) -> Result<()> {
+        let (pid, now) = (self.threads.get(&thread).map_or(0, |thread| thread.pid), moment());
+        let [ticks, nanoseconds] = [0, 1].map(|at| now[at].abs_diff(self.first_moment[at]) as f64);
+        let tallies = bytes.chunks(size_of::<Tally>()).flat_map(Tally::read_from_bytes);
+        for Tally { cause, detail, count, bytes, ticks: spent } in tallies {
+            let Cause { reason, target, place } = Cause::from_word(cause);
+            let time = (spent as f64 * nanoseconds / ticks) as u64;
+            let [detail, count, bytes, time] = [detail, count, bytes, time].map(|it| it as i64);
+            // A sum past the integers would turn into a float.
+            self.run(
+                "INSERT INTO tallies VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+                    count = CAST(count + excluded.count AS INTEGER),
+                    bytes = CAST(bytes + excluded.bytes AS INTEGER),
+                    time = CAST(time + excluded.time AS INTEGER)",
+                params![
+                    pid,
+                    names::of_reason(reason).unwrap_or("unknown"),
+                    place,
+                    target,
+                    detail,
+                    count,
+                    bytes,
+                    time
+                ],
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn name_generated_code(&mut self) -> Result<()> {
+        self.perf_maps.name_places(&self.database)
     }
 
     pub fn look_at_memory(&mut self) -> Result<()> {

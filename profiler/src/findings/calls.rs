@@ -1,8 +1,9 @@
 //! Calls that are too short, or too close to each other. The thresholds are those of sgx-perf.
 
-use super::Finding;
+use super::{Cost, Finding};
 use crate::analysis::Analysis;
 use crate::analysis::calls::{CLOSE, SHORT, Site};
+use crate::analysis::families::{self, READS, WRITES};
 use crate::units::{share, size, time};
 
 const SHORT_SHARES: [f64; 3] = [0.35, 0.5, 0.65];
@@ -11,13 +12,11 @@ const LEAST_SHARE: f64 = 0.35;
 /// Starting a program makes some dozens of any call.
 const FEWEST: u64 = 200;
 
-const READS: [&str; 6] = ["read", "readv", "pread64", "recvfrom", "recvmsg", "getdents64"];
-const WRITES: [&str; 5] = ["write", "writev", "pwrite64", "sendto", "sendmsg"];
 const GOOD_BUFFER: u64 = 64 << 10;
 
 /// The host's services have findings of their own.
 fn is_a_system_call(analysis: &Analysis, site: &Site) -> bool {
-    analysis.name_of(site).starts_with(char::is_lowercase)
+    !families::is_service(analysis.name_of(site))
 }
 
 fn has_small_buffers(name: &str, site: &Site) -> bool {
@@ -25,12 +24,17 @@ fn has_small_buffers(name: &str, site: &Site) -> bool {
 }
 
 fn remedy_for(analysis: &Analysis, site: &Site) -> String {
-    let (name, each) = (analysis.name_of(site), size(site.bytes as f64 / site.count as f64));
+    remedy_for_call(analysis, analysis.name_of(site), site.bytes / site.count)
+}
+
+/// For a call that is made too often. `bytes` are those of one.
+pub fn remedy_for_call(analysis: &Analysis, name: &str, bytes: u64) -> String {
+    let (each, is_small) = (size(bytes as f64), (1..GOOD_BUFFER / 2).contains(&bytes));
     match name {
-        _ if has_small_buffers(name, site) && WRITES.contains(&name) => format!(
+        _ if is_small && WRITES.contains(&name) => format!(
             "Write 64 KiB at a time, not {each}: turn off an unbuffered or line-buffered mode, raise the program's block size, or use setvbuf or writev"
         ),
-        _ if has_small_buffers(name, site) => format!(
+        _ if is_small && READS.contains(&name) => format!(
             "Read 64 KiB at a time, not {each}: raise the program's block size, or use a buffered reader"
         ),
         "clock_gettime" | "gettimeofday" | "time" if analysis.run.sgx == 1 => {
@@ -73,12 +77,15 @@ pub fn short(analysis: &Analysis) -> Vec<Finding> {
             ),
             format!("{}. {option}", remedy_for(analysis, site)),
         ];
-        Some(Finding::new(
-            "short-calls",
-            analysis.places.get(site.place),
-            site.short[2] as f64 * analysis.transition,
-            texts,
-        ))
+        Some(
+            Finding::new(
+                "short-calls",
+                analysis.places.get(site.place),
+                site.short[2] as f64 * analysis.transition,
+                texts,
+            )
+            .explaining(Cost::calls(&[name])),
+        )
     };
     analysis
         .calls
@@ -156,12 +163,15 @@ pub fn close(analysis: &Analysis) -> Vec<Finding> {
                 merger,
             ),
         };
-        found.push(Finding::new(
-            kind,
-            analysis.places.get(site.place),
-            near * saving,
-            [title, evidence, remedy],
-        ));
+        found.push(
+            Finding::new(
+                kind,
+                analysis.places.get(site.place),
+                near * saving,
+                [title, evidence, remedy],
+            )
+            .explaining(Cost::calls(&[earlier, name])),
+        );
     }
     found
 }

@@ -1,8 +1,9 @@
 //! Threads and processes that cost more than their work, and sleeps that cost more than their wait.
 
-use super::Finding;
+use super::{Cost, Finding};
 use crate::analysis::Analysis;
 use crate::analysis::calls::Site;
+use crate::analysis::families::CLONES;
 use crate::units::time;
 use std::collections::BTreeMap;
 
@@ -40,8 +41,11 @@ pub fn short_lived(analysis: &Analysis) -> Vec<Finding> {
             time((life - overhead) / count as f64)
         );
         let texts = [format!("Short-lived {what}: reuse them"), evidence, remedy.into()];
-        (count >= FEWEST_THREADS && overhead > life - overhead)
-            .then(|| Finding::new("short-lived", analysis.places.get(site.place), overhead, texts))
+        let costs = Cost::calls(&CLONES).chain([Cost::Building]);
+        (count >= FEWEST_THREADS && overhead > life - overhead).then(|| {
+            Finding::new("short-lived", analysis.places.get(site.place), overhead, texts)
+                .explaining(costs)
+        })
     };
     groups.into_iter().filter_map(find).collect()
 }
@@ -61,8 +65,10 @@ pub fn short_sleeps(analysis: &Analysis) -> Vec<Finding> {
             format!("{count} sleeps each wait {} for another thread, and cost {} to begin and end", time(site.waited as f64 / count), time(cost / count)),
             "Hand over more work at a time, give each thread data of its own, or use fewer threads. For a lock that is held briefly, spin first (PTHREAD_MUTEX_ADAPTIVE_NP)".into(),
         ];
-        (cost > site.waited as f64)
-            .then(|| Finding::new("short-sleeps", analysis.places.get(site.place), cost, texts))
+        (cost > site.waited as f64).then(|| {
+            Finding::new("short-sleeps", analysis.places.get(site.place), cost, texts)
+                .explaining(Cost::calls(&["futex"]))
+        })
     };
     analysis
         .calls

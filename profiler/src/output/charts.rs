@@ -2,7 +2,7 @@
 
 use crate::analysis::Analysis;
 use crate::analysis::calls::{Kind, SLICES};
-use crate::units::{sanitize, share, size, time};
+use crate::units::{sanitize, size, time};
 use maud::{Markup, html};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,7 +12,6 @@ const WIDE: f64 = 1000.0;
 const SMALL: [f64; 2] = [490.0, 130.0];
 const MARGIN: f64 = 56.0;
 const ROW: f64 = 18.0;
-const LETTER: f64 = 6.8;
 const BINS_IN_A_DECADE: f64 = 8.0;
 const MOST_EDGES: usize = 20;
 
@@ -94,13 +93,13 @@ pub fn call_graph(analysis: &Analysis) -> Markup {
         sites
             .iter()
             .map(|at| &calls.sites[*at])
-            .map(|it| (it, row_of(&mut functions, it.function), row_of(&mut kinds, it.kind))),
+            .map(|it| (it, row_of(&mut functions, it.function), row_of(&mut kinds, it.shown))),
     );
     let mut arcs = BTreeMap::<_, u64>::new();
     for (both, pair) in
         calls.pairs.iter().filter(|(both, _)| both.iter().all(|it| sites.contains(it)))
     {
-        *arcs.entry(both.map(|at| calls.sites[at].kind)).or_default() += pair.count;
+        *arcs.entry(both.map(|at| calls.sites[at].shown)).or_default() += pair.count;
     }
     arcs.retain(|[before, after], count| before != after && 3 * *count > calls.kinds[*after].count);
     let most = rows.first().map_or(1, |(site, ..)| site.count.max(1)) as f64;
@@ -119,7 +118,7 @@ pub fn call_graph(analysis: &Analysis) -> Markup {
             (label("end", [364.0, row_of(&mut functions, function) + 4.0], &sanitize(name, 50)))
         }
         @for kind in kinds.clone() {
-            (label("start", [676.0, row_of(&mut kinds, kind) + 4.0], &format!("{} × {}", sanitize(&calls.kinds[kind].name, 16), calls.kinds[kind].count)))
+            (label("start", [676.0, row_of(&mut kinds, kind) + 4.0], &format!("{} × {}", sanitize(&calls.kinds[kind].name, 18), calls.kinds[kind].count)))
         }
     };
     canvas(
@@ -127,87 +126,6 @@ pub fn call_graph(analysis: &Analysis) -> Markup {
         [WIDE, 4.0 + 1.4 * ROW * functions.len().max(kinds.len()) as f64],
         "Which function makes which call",
         contents,
-    )
-}
-
-#[derive(Default)]
-struct Flame<'a> {
-    time: f64,
-    class: &'static str,
-    parts: BTreeMap<&'a str, Flame<'a>>,
-}
-
-impl<'a> Flame<'a> {
-    fn add(&mut self, stack: impl IntoIterator<Item = &'a str>, class: &'static str, time: f64) {
-        self.time += time;
-        stack.into_iter().fold(self, |outer, name| {
-            let inner = outer.parts.entry(name).or_default();
-            (inner.time, inner.class) = (inner.time + time, class);
-            inner
-        });
-    }
-
-    /// Gives the depth that it has reached.
-    fn draw(&self, mut x: f64, depth: f64, whole: f64, into: &mut Vec<Markup>) -> f64 {
-        let mut deepest = depth;
-        for (name, part) in &self.parts {
-            let width = WIDE * part.time / whole;
-            if width >= 1.0 {
-                let tip = format!(
-                    "{}: {}, {}",
-                    sanitize(name, 300),
-                    time(part.time),
-                    share(part.time, whole)
-                );
-                into.push(bar(part.class, [x, depth * ROW, width - 0.5, ROW - 1.0], Some(&tip)));
-                into.extend((width > 5.0 * LETTER).then(|| {
-                    label(
-                        "start",
-                        [x + 3.0, depth * ROW + 13.0],
-                        &sanitize(name, (width / LETTER) as usize - 2),
-                    )
-                }));
-                deepest = deepest.max(part.draw(x, depth + 1.0, whole, into));
-            }
-            x += width;
-        }
-        deepest
-    }
-}
-
-pub fn flame_graph(analysis: &Analysis) -> Markup {
-    let (mut all, functions, split) = (Flame::default(), &analysis.places.functions, analysis.time);
-    let samples = analysis.samples.stacks.values().sum::<u64>() as f64;
-    for (stack, count) in &analysis.samples.stacks {
-        let names = stack.iter().map(|function| &functions[*function][..]);
-        all.add(
-            ["the program"].into_iter().chain(names),
-            "program",
-            split.program * *count as f64 / samples,
-        );
-    }
-    split.parts()[1..5].iter().for_each(|(name, part)| all.add([*name], "ratel", *part));
-    for (site, kind) in analysis
-        .calls
-        .sites
-        .iter()
-        .map(|it| (it, &analysis.calls.kinds[it.kind]))
-        .filter(|(_, kind)| !kind.is_waiting)
-    {
-        let caller = Some(&functions[site.function][..]).filter(|name| !name.is_empty());
-        all.add(
-            ["the host's work"].into_iter().chain(caller).chain([&kind.name[..]]),
-            "host",
-            site.time as f64,
-        );
-    }
-    let mut shapes = Vec::new();
-    let depth = all.draw(0.0, 0.0, all.time.max(1.0), &mut shapes);
-    canvas(
-        "flame-graph",
-        [WIDE, depth * ROW],
-        "A flame graph",
-        html! { @for shape in shapes { (shape) } },
     )
 }
 

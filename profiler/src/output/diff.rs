@@ -1,13 +1,14 @@
 //! What has changed from one profile to another.
 
 use super::summary::table;
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, charges::Charge};
 use crate::findings;
 use crate::units::{sanitize, time};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
-const MOST_CALLS: usize = 8;
+const MOST_SHOWN: usize = 8;
+const MOST_CHARGES: usize = 1000;
 
 /// Each pair is from before, and from after.
 #[derive(Serialize)]
@@ -16,6 +17,7 @@ pub struct Diff {
     duration: [u64; 2],
     time: [crate::analysis::Time; 2],
     calls: Vec<Change>,
+    charges: Vec<Change>,
     findings_gone: Vec<String>,
     findings_new: Vec<String>,
 }
@@ -27,22 +29,44 @@ struct Change {
     total: [f64; 2],
 }
 
+/// `rows` gives names, each with a count and a time. The largest change comes first, where `price` is
+/// what one call costs besides that time.
+fn changes(
+    both: [&Analysis; 2],
+    price: f64,
+    rows: impl Fn(&Analysis) -> Vec<(String, u64, f64)>,
+) -> Vec<Change> {
+    let mut by_name = BTreeMap::<_, Change>::new();
+    for (at, analysis) in both.into_iter().enumerate() {
+        for (name, count, total) in rows(analysis) {
+            let change =
+                by_name.entry(name.clone()).or_insert(Change { name, ..Change::default() });
+            change.count[at] += count;
+            change.total[at] += total;
+        }
+    }
+    let weight = |it: &Change| {
+        (it.total[1] - it.total[0]).abs() + it.count[1].abs_diff(it.count[0]) as f64 * price
+    };
+    let mut all = Vec::from_iter(by_name.into_values());
+    all.sort_by(|one, other| weight(other).total_cmp(&weight(one)));
+    all
+}
+
 impl Diff {
     pub fn between(both: [&Analysis; 2]) -> Self {
-        let mut by_name = BTreeMap::<_, Change>::new();
-        for (at, kind) in
-            (0..).zip(both).flat_map(|(at, it)| it.calls.kinds.iter().map(move |kind| (at, kind)))
-        {
-            let change = by_name.entry(&kind.name).or_default();
-            (change.name, change.count[at], change.total[at]) =
-                (kind.name.clone(), kind.count, kind.durations.total);
-        }
-        let weight = |it: &Change| {
-            (it.total[1] - it.total[0]).abs()
-                + it.count[1].abs_diff(it.count[0]) as f64 * both[0].transition
+        let calls = changes(both, both[0].transition, |it| {
+            it.kinds()
+                .iter()
+                .map(|kind| (kind.name.clone(), kind.count, kind.durations.total))
+                .collect()
+        });
+        let row = |it: Charge| {
+            (Charge { count: 0, bytes: 0, ..it.clone() }.describe(), it.count, it.time)
         };
-        let mut calls = Vec::from_iter(by_name.into_values());
-        calls.sort_by(|one, other| weight(other).total_cmp(&weight(one)));
+        let mut charges =
+            changes(both, 0.0, |it| it.charges.by_target().into_iter().map(row).collect());
+        charges.truncate(MOST_CHARGES);
         let [before, after] = both.map(|it| {
             BTreeSet::from_iter(findings::of(it).into_iter().map(|finding| finding.title))
         });
@@ -55,6 +79,7 @@ impl Diff {
             duration: both.map(|it| it.run.duration),
             time: both.map(|it| it.time),
             calls,
+            charges,
             findings_gone,
             findings_new,
         }
@@ -86,9 +111,9 @@ impl Diff {
                 .into_iter()
                 .chain(parts.map(|((name, before), (_, after))| times(name, [before, after]))),
         ) + "\n";
-        let calls = self.calls.iter().take(MOST_CALLS).map(|it| {
+        let calls = self.charges.iter().take(MOST_SHOWN).map(|it| {
             [
-                times(&sanitize(&it.name, 24), it.total),
+                times(&sanitize(&it.name, 60), it.total),
                 it.count.map(|count| count.to_string()).into(),
             ]
             .concat()

@@ -1,12 +1,13 @@
 //! One page that needs no other file, and runs no script.
 
-use super::{charts, summary};
+use super::{charts, flame_graph, summary};
 use crate::analysis::Analysis;
 use crate::findings::Finding;
 use crate::units::{sanitize, share, time};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 const MOST_FINDINGS: usize = 50;
+const MOST_CHARGES: usize = 10;
 
 fn findings_section(findings: &[Finding]) -> Markup {
     html! {
@@ -24,10 +25,23 @@ fn findings_section(findings: &[Finding]) -> Markup {
     }
 }
 
-fn calls_section(analysis: &Analysis) -> Markup {
-    let kinds = analysis.kinds();
+fn charges_section(analysis: &Analysis) -> Markup {
     html! {
-        h2 { "Calls" }
+        h2 { "What the program's calls cost" }
+        table #charges {
+            tr { th { "time" } th { "of the run" } th { "calls" } th { "mostly from" } }
+            @for charge in analysis.charges.overview().iter().take(MOST_CHARGES) { tr {
+                @for cell in summary::charge_cells(analysis, charge) { td { (cell) } }
+                td { @if let Some(place) = analysis.places.get(charge.place) { code { (sanitize(&place.function, 100)) } } }
+            } }
+        }
+    }
+}
+
+fn calls_section(analysis: &Analysis) -> Markup {
+    let kinds = analysis.shown_kinds();
+    html! {
+        h2 { "OCALLs" }
         table #calls {
             tr { @for column in summary::COLUMNS { th { (column) } } }
             @for kind in &kinds { tr { @for cell in summary::cells(kind) { td { (cell) } } } }
@@ -58,13 +72,12 @@ pub fn page(analysis: &Analysis, findings: &[Finding]) -> String {
                 h1 { code { (sanitize(command, 300)) } }
                 p { @for line in summary::facts(analysis) { (line) "." br; } }
                 (findings_section(findings))
+                (flame_graph::section(analysis))
+                (charges_section(analysis))
                 h2 { "Where the threads' time went" }
                 table #time { @for (name, part) in parts.iter().filter(|(_, part)| *part > 0.0) { tr {
                     td { (name) } td { (time(*part)) } td { (share(*part, whole)) } td { meter value=(part / whole) {} }
                 } } }
-                h2 { "Flame graph" }
-                p { "Callers are above. Waiting is left out." }
-                (charts::flame_graph(analysis))
                 h2 { "Threads" }
                 p { span.program { "inside" } span.host { "the host's work" } span.waiting { "waiting" } " The first 60 are shown." }
                 (charts::timelines(analysis))

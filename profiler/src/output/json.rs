@@ -1,10 +1,11 @@
 //! A report for programs. Times are in nanoseconds.
 
-use crate::analysis::{Analysis, calls::Kind};
+use crate::analysis::{Analysis, calls::Kind, charges::Charge};
 use crate::findings::Finding;
 use serde_json::{Value, json};
 
 const MOST_FUNCTIONS: usize = 100;
+const MOST_CHARGES: usize = 1000;
 
 pub fn report(analysis: &Analysis, findings: &[Finding]) -> Value {
     let call = |kind: &&Kind| {
@@ -24,7 +25,22 @@ pub fn report(analysis: &Analysis, findings: &[Finding]) -> Value {
         analysis
             .places
             .get(*place)
-            .map(|it| json!({ "function": it.function, "module": it.module, "samples": samples }))
+            .map(|it| json!({ "function": it.function, "module": it.module, "source": it.source, "samples": samples }))
+    };
+    let charge = |it: &Charge| {
+        json!({
+            "call": &*it.call,
+            "target": it.target.as_deref(),
+            "description": it.describe(),
+            "count": it.count,
+            "bytes": it.bytes,
+            "time": it.time,
+            "waiting": it.waiting,
+            "place": analysis.places.get(it.place),
+        })
+    };
+    let busiest = |all: Vec<(u64, u64)>| {
+        Value::from_iter(all.iter().take(MOST_FUNCTIONS).filter_map(function))
     };
     json!({
         "version": 1,
@@ -37,7 +53,9 @@ pub fn report(analysis: &Analysis, findings: &[Finding]) -> Value {
         "working_set": analysis.largest_working_set(),
         "epc_paging": analysis.epc_paging.map(|[loads, evictions]| json!({ "paged_in": loads, "paged_out": evictions })),
         "calls": analysis.kinds().iter().map(call).collect::<Value>(),
-        "functions": analysis.samples.functions().iter().take(MOST_FUNCTIONS).filter_map(function).collect::<Value>(),
+        "charges": analysis.charges.by_target().iter().take(MOST_CHARGES).map(charge).collect::<Value>(),
+        "functions": busiest(analysis.samples.functions()),
+        "perf_map_functions": busiest(analysis.samples.mapped_functions()),
         "findings": findings,
     })
 }

@@ -2,6 +2,7 @@
 
 mod charts;
 pub mod diff;
+mod flame_graph;
 pub mod html;
 pub mod json;
 pub mod summary;

@@ -1,28 +1,31 @@
 //! A report that fits a screen.
 
-use crate::analysis::{Analysis, calls::Kind};
+use crate::analysis::{Analysis, calls::Kind, charges::Charge};
 use crate::findings::Finding;
 use crate::units::{sanitize, share, size, time};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-const MOST_CALLS: usize = 6;
+const MOST_CHARGES: usize = 4;
+const MOST_CALLS: usize = 3;
 const MOST_FINDINGS: usize = 3;
 const LONGEST_TEXT: usize = 400;
 
 pub(super) const COLUMNS: [&str; 9] =
-    ["call", "count", "total", "mean", "median", "deviation", "90%", "95%", "99%"];
+    ["OCALL", "count", "total", "mean", "median", "deviation", "90%", "95%", "99%"];
 
 pub(super) fn cells(kind: &Kind) -> Vec<String> {
     let it = kind.durations.statistics();
     let times = [it.total, it.mean, it.median, it.deviation, it.p90, it.p95, it.p99].map(time);
-    [sanitize(&kind.name, 24), kind.count.to_string()].into_iter().chain(times).collect()
+    [sanitize(&kind.name, 40), kind.count.to_string()].into_iter().chain(times).collect()
 }
 
 pub(super) fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows = Vec::from_iter(rows);
+    let width = rows.iter().map(|row| row[0].chars().count()).fold(28, usize::max);
     let line = |row: Vec<String>| {
         format!(
-            "  {:28}{}\n",
+            "  {:width$}{}\n",
             row[0],
             String::from_iter(row[1..].iter().map(|cell| format!("{cell:>10}")))
         )
@@ -79,6 +82,14 @@ pub(super) fn headline(finding: &Finding) -> String {
     finding.title.clone() + &saving.unwrap_or_default()
 }
 
+/// Its time, its share of the run, and what it is.
+pub(super) fn charge_cells(analysis: &Analysis, charge: &Charge) -> [String; 3] {
+    let waiting = (charge.waiting > charge.time)
+        .then(|| format!(", besides {} of waiting", time(charge.waiting)));
+    let what = sanitize(&charge.describe(), LONGEST_TEXT) + &waiting.unwrap_or_default();
+    [time(charge.time), share(charge.time, analysis.run.duration as f64), what]
+}
+
 pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
     let mut text = format!(
         "{}\n{}\n\nWhere the threads' time went\n",
@@ -93,8 +104,9 @@ pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
             .filter(|(_, part)| *part > 0.0)
             .map(|(name, part)| vec![name.into(), time(part), share(part, whole)]),
     );
-    let functions = analysis.samples.functions();
-    let samples = functions.iter().map(|(count, _)| *count as f64).sum();
+    let (native, mapped) = (analysis.samples.functions(), analysis.samples.mapped_functions());
+    let samples = native.iter().map(|(count, _)| *count as f64).sum();
+    let functions = if mapped.is_empty() { native } else { mapped };
     let busiest = functions.iter().take(3).filter_map(|(count, place)| {
         Some(format!(
             "{} {}",
@@ -105,11 +117,16 @@ pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
     if !functions.is_empty() {
         text += &format!("  In the program: {}\n", Vec::from_iter(busiest).join(", "));
     }
+    text += "\nWhat the program's calls cost\n";
+    for charge in analysis.charges.overview().iter().take(MOST_CHARGES) {
+        let [time, share, what] = charge_cells(analysis, charge);
+        text += &format!("  {time:>8}{share:>6}  {what}\n");
+    }
     text += "\n";
     text += &table(
         [COLUMNS.map(String::from).into()]
             .into_iter()
-            .chain(analysis.kinds().into_iter().take(MOST_CALLS).map(cells)),
+            .chain(analysis.shown_kinds().into_iter().take(MOST_CALLS).map(cells)),
     );
     text += if findings.is_empty() { "\nNo findings.\n" } else { "\nFindings\n" };
     for (rank, finding) in (1..).zip(findings.iter().take(MOST_FINDINGS)) {

@@ -1,7 +1,10 @@
 //! The Trace Event format, which Perfetto opens. Its times are in microseconds.
 
 use crate::Result;
-use crate::analysis::tables::{Places, Run, Thread, each_row, number, optional};
+use crate::analysis::families::is_service;
+use crate::analysis::tables::{
+    Places, Run, Target, Thread, each_row, newer_columns, number, optional,
+};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use std::io::{self, Write};
@@ -29,15 +32,24 @@ pub fn write(database: &Connection, mut out: impl Write) -> Result<()> {
             json!({ "ph": "X", "cat": "ecall", "name": "ECALL", "ts": micro(thread.start), "dur": micro(thread.end - thread.start) }),
         )?;
     }
-    let query = "SELECT thread, start, end, name, place, bytes, aex, waker, time, id FROM ocalls LEFT JOIN wakeups ON ocall = id ORDER BY id";
-    each_row(database, query, |row| {
+    let (targets, target) =
+        (Target::read_all(database)?, newer_columns(database, "ocalls", &["target"])?);
+    let query = format!(
+        "SELECT thread, start, end, name, place, bytes, aex, waker, time, id, cause, {target}
+        FROM ocalls LEFT JOIN wakeups ON ocall = id ORDER BY id"
+    );
+    each_row(database, &query, |row| {
         let (thread, start) = (number(row, 0)?, number(row, 1)?);
         let end =
             optional(row, 2)?.or(threads.get(&thread).map(|it| it.end)).unwrap_or(start).max(start);
-        let details = json!({ "caller": places.get(number(row, 4)?).map(|it| &it.function), "bytes": number(row, 5)?, "aex": number(row, 6)? });
+        let (ocall, cause): (String, Option<String>) = (row.get(3)?, row.get(10)?);
+        let name =
+            cause.filter(|_| is_service(&ocall)).map_or(ocall.clone(), |it| format!("for {it}"));
+        let target = targets.get(&number(row, 11)?).map(|it| it.label());
+        let details = json!({ "ocall": ocall, "target": target, "caller": places.get(number(row, 4)?).map(|it| &it.function), "bytes": number(row, 5)?, "aex": number(row, 6)? });
         emit(
             thread,
-            json!({ "ph": "X", "cat": "ocall", "name": row.get::<_, String>(3)?, "ts": micro(start), "dur": micro(end - start), "args": details }),
+            json!({ "ph": "X", "cat": "ocall", "name": name, "ts": micro(start), "dur": micro(end - start), "args": details }),
         )?;
         let Some(waker) = optional(row, 7)? else { return Ok(()) };
         let (woken, id) = (number(row, 8)?, number(row, 9)?);

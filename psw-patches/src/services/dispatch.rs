@@ -154,6 +154,7 @@ pub fn serve(cx: &mut Context) -> io::Result<Outcome> {
         Op::ServeRequests => cx.call(coordinator::serve_requests),
 
         Op::Note => cx.call(profile::note),
+        Op::DescribeTarget => cx.call(profile::targets::describe),
         Op::DescribeFrame => cx.call(profile::describe_frame),
 
         // The layers above serve these, where they have a meaning.

@@ -1,7 +1,7 @@
 //! The state from which OCALLs are served.
 
 use super::coordinator::CurrentRole;
-use super::profile::unwinding::Modules;
+use super::profile::{targets::Targets, unwinding::Modules};
 use super::shared_usage::SharedUsage;
 use super::signed::{ImageSettings, PrivateFiles, Run};
 use super::streams::SilentConnections;
@@ -120,6 +120,7 @@ pub struct Host {
     pub threads: threads::Table,
     pub counters: Counters,
     pub modules: Modules,
+    pub targets: Targets,
     pub clone_children: super::clone_children::CloneChildren,
     /// On the profiler's clock.
     pub start_time: u64,
@@ -146,6 +147,7 @@ impl Host {
             threads,
             counters,
             modules,
+            targets: Targets::default(),
             clone_children,
             start_time,
         }))

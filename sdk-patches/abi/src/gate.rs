@@ -91,6 +91,9 @@ pub const DESCRIBE_OPAQUE: u64 = BASE + 18;
 pub const MEMORY_AT: u64 = BASE + 32;
 pub const UNMAPPED: u64 = u64::MAX;
 
+/// `(pc)`: the code there has changed since it was translated. Returns 0 if nobody wants to know.
+pub const CODE_CHANGED: u64 = BASE + 40;
+
 /// The short gate, through which translated code brings the program's calls without the translator:
 ///
 /// ```text

@@ -103,7 +103,9 @@ fn recorded(task: Task, local: &mut ThreadState, trap: Trap) -> Verdict {
         vector::PF => {
             let writes = trap.error_code & page_fault::WRITE != 0;
             let access = if writes { Access::Write } else { Access::Read };
-            touch(task, local, trap.address..trap.address.saturating_add(1), access)
+            profile::faults::around_touch(task, local, trap.address, access, |local| {
+                touch(task, local, trap.address..trap.address.saturating_add(1), access)
+            })
         }
         vector::UD => undefined(task, local),
         vector => exception(local, vector),

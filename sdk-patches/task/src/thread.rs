@@ -126,6 +126,18 @@ pub struct Thread {
     /// See [`crate::code_changes`].
     pub(crate) changed_memory: Mutex<Vec<Range<u64>>>,
     pub(crate) given_stale_code: AtomicU64,
+    pub profiled: Profiled,
+}
+
+/// What a profiler keeps for a thread. The times are ticks of the time-stamp counter.
+#[derive(Default)]
+pub struct Profiled {
+    /// When its current call or fault began.
+    pub began: AtomicU64,
+    /// When it last changed code, or 0.
+    pub changed_code: AtomicU64,
+    /// The cause of a fault whose place in the program is still to be found, or 0.
+    pub unplaced: AtomicU64,
 }
 
 /// No mask holds SIGKILL, so its bit says that one is saved.

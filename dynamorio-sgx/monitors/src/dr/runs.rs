@@ -47,6 +47,10 @@ impl System for Process {
         gate::plan_checks(steps, plans);
     }
 
+    fn note_change(&self, pc: u64) {
+        gate::code_changed(pc);
+    }
+
     fn commit(&self, address: u64, size: u64, is_code: bool) {
         gate::commit(address, size, PROT_READ | PROT_WRITE | if is_code { PROT_EXEC } else { 0 });
     }

@@ -2,6 +2,7 @@
 
 use super::Use;
 use ratel_abi::messages::decode;
+use ratel_abi::profile::Cause;
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -28,9 +29,9 @@ pub struct Call {
     pub aex: u32,
     pub pages_given_up: u32,
     pub op: u16,
-    /// That of a forwarded call.
+    /// That of a forwarded call. For a `ReceiveReply`, it is 1 in a service thread.
     pub number: u16,
-    /// The number of the program's call that has led to it, plus 1.
+    /// The low half of its [`Cause`].
     pub cause: u32,
     pub is_exitless: u32,
 }
@@ -38,6 +39,20 @@ pub struct Call {
 impl Call {
     /// In place of the operation: a signal came first, and the enclave is going to ask again.
     pub const NOT_BEGUN: u16 = 0;
+
+    pub fn cause(&self) -> Cause {
+        Cause::from_word(u64::from(self.place) << 32 | u64::from(self.cause))
+    }
+}
+
+/// What a call of the program's works on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Target {
+    /// As in the profile's table `targets`.
+    pub kind: String,
+    pub name: Vec<u8>,
+    pub appends: bool,
+    pub syncs: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,16 +90,33 @@ pub enum Event {
         time: u64,
         state: State,
         places: Vec<u32>,
+        cause: u64,
+    },
+    Target(u32, Target),
+    /// The bytes are those of [`ratel_abi::profile::Tally`].
+    Tallies {
+        thread: u32,
+        bytes: Vec<u8>,
+    },
+    /// A thread has written to the perf map of the process `pid`.
+    PerfMap {
+        thread: u32,
+        pid: u32,
+        time: u64,
+        bytes: Vec<u8>,
     },
     /// Offsets in the file, or with no path, addresses.
     Place {
         place: u32,
+        pid: u32,
+        time: u64,
         path: Vec<u8>,
         offset: u64,
         function_start: Option<u64>,
     },
     Program {
         pid: u32,
+        time: u64,
         path: Vec<u8>,
     },
     UsedCall(u64),

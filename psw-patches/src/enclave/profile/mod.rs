@@ -7,7 +7,7 @@ pub(crate) mod track;
 mod uses;
 
 pub use crate::os::sampler::count_calls;
-pub use events::{Call, Event, Record, State};
+pub use events::{Call, Event, Record, State, Target};
 pub use rings::{LONGEST_RECORD, Rings};
 pub use uses::Use;
 
@@ -25,6 +25,11 @@ pub const SAMPLE_INTERVAL: u64 = 4_000_000;
 pub fn now() -> u64 {
     let now = clock_gettime(ClockId::Monotonic);
     (now.tv_sec * 1_000_000_000 + now.tv_nsec) as u64
+}
+
+/// The time-stamp counter, by which an enclave times the program's calls.
+pub fn ticks() -> u64 {
+    crate::os::call::timestamp()[0]
 }
 
 /// Makes this process, which has one thread, the collector of a new one. That gets no id, and runs the

@@ -3,6 +3,7 @@
 use super::events::{Call, Event, IS_CALL, Record};
 use crate::os::{process, shared};
 use ratel_abi::messages::encode;
+use ratel_abi::profile::Cause;
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -23,6 +24,7 @@ pub(super) enum Total {
     Rings,
     Threads,
     Places,
+    Targets,
     Lost,
 }
 
@@ -73,6 +75,12 @@ impl Rings {
     /// A number for a place in the program's code.
     pub(crate) fn next_place(self) -> u32 {
         self.count(Total::Places, 1) as u32
+    }
+
+    /// The same for a file or a socket. It is 0 once they have run out.
+    pub(crate) fn next_target(self) -> u32 {
+        let number = u32::try_from(self.count(Total::Targets, 1)).ok();
+        number.filter(|number| *number <= Cause::MOST_TARGETS).unwrap_or(0)
     }
 
     pub fn lost(self) -> u64 {
@@ -243,7 +251,7 @@ mod tests {
             let (bad, good) = (rings.claim().unwrap(), rings.claim().unwrap());
             bad.push(&rubbish);
             bad.word(Field::Head).fetch_add(head % 2 * head, SeqCst);
-            let event = Event::Program { pid: 1, path };
+            let event = Event::Program { pid: 1, time: 2, path };
             good.add(&event);
             let (count, records) = drained(rings);
             prop_assert_eq!((records.len() as u64, records.last()), (count, Some(&Record::Event(event))));

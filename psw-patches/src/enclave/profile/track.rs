@@ -105,6 +105,7 @@ impl Track {
         let path = || std::fs::read_link(format!("/proc/thread-self/fd/{fd}")).unwrap_or_default();
         self.add(recording, |_| Event::Program {
             pid: std::process::id(),
+            time: recording.now(),
             path: path().into_os_string().into_vec(),
         });
     }

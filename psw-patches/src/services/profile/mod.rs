@@ -3,13 +3,14 @@
 
 pub mod recorder;
 pub mod symbols;
+pub mod targets;
 pub mod unwinding;
 
 use super::Context;
 use crate::enclave::profile::{Event, State, Use};
 use crate::os::errno;
 use ratel_abi::ocall::{DescribeFrame, Note};
-use ratel_abi::profile::{DEEPEST_STACK, note};
+use ratel_abi::profile::{DEEPEST_STACK, LARGEST_PERF_MAP_PIECE, MOST_TALLIES, Tally, note};
 use std::io;
 
 pub fn describe_frame(cx: &mut Context, request: DescribeFrame) -> io::Result<()> {
@@ -19,6 +20,8 @@ pub fn describe_frame(cx: &mut Context, request: DescribeFrame) -> io::Result<()
     frame.place = host.recording.rings.map_or(0, |rings| rings.next_place());
     cx.thread.track.add(host.recording, |_| Event::Place {
         place: frame.place,
+        pid: std::process::id(),
+        time: host.recording.now(),
         path,
         offset,
         function_start,
@@ -28,15 +31,25 @@ pub fn describe_frame(cx: &mut Context, request: DescribeFrame) -> io::Result<()
 
 pub fn note(cx: &mut Context, Note { note, argument }: Note) -> io::Result<()> {
     let (host, track, time) = (cx.host, &cx.thread.track, cx.host.recording.now());
-    let sample = |state, places| {
-        track.add(host.recording, |thread| Event::Sample { thread, time, state, places })
+    let sample = |state, places, cause| {
+        track.add(host.recording, |thread| Event::Sample { thread, time, state, places, cause })
     };
     match note {
         note::PROGRAM_SAMPLE => {
             let words = cx.buffer.service(4 * argument.min(DEEPEST_STACK as u64))?.as_chunks().0;
-            sample(State::Program, words.iter().map(|word| u32::from_ne_bytes(*word)).collect());
+            sample(State::Program, words.iter().map(|word| u32::from_ne_bytes(*word)).collect(), 0);
         }
-        note::TRANSLATOR_SAMPLE => sample(State::Translator, Vec::new()),
+        note::TRANSLATOR_SAMPLE => sample(State::Translator, Vec::new(), argument),
+        note::TALLIES => {
+            let count = MOST_TALLIES.min(argument as usize);
+            let bytes = cx.buffer.read_service(count * size_of::<Tally>())?;
+            track.add(host.recording, |thread| Event::Tallies { thread, bytes });
+        }
+        note::PERF_MAP => {
+            let (pid, length) = ((argument >> 32) as u32, u64::from(argument as u32));
+            let bytes = cx.buffer.read_service(length.min(LARGEST_PERF_MAP_PIECE) as usize)?;
+            track.add(host.recording, |thread| Event::PerfMap { thread, pid, time, bytes });
+        }
         note::PHASE => track.add(host.recording, |thread| Event::Phase {
             thread,
             time,

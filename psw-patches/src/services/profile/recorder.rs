@@ -7,7 +7,8 @@ use crate::os::sampler::Sampler;
 use crate::os::{ocall_buffer::OcallBuffer, relay};
 use crate::services::Host;
 use ratel_abi::ocall::{
-    Evidence, Log, Ocall, Op, Remove, Restrict, Send, Syscall, WriteView, area, status,
+    Evidence, Log, Ocall, Op, ReceiveReply, Remove, Restrict, Send, Syscall, WriteView, area,
+    status,
 };
 use ratel_sgx_arch::PAGE_SIZE;
 use std::sync::atomic::Ordering::Relaxed;
@@ -59,7 +60,7 @@ impl<'a> Recorder<'a> {
         match Op::from_number(buffer.get(area::OP)) {
             // A helper may be writing to the ring.
             Some(Op::OfferedSyscall) | None => {}
-            Some(Op::Note | Op::DescribeFrame) => {
+            Some(Op::Note | Op::DescribeFrame | Op::DescribeTarget) => {
                 _ = self.host.counters.ocalls.fetch_sub(1, Relaxed)
             }
             Some(op) => self.begin_call(own, buffer, op),
@@ -71,10 +72,10 @@ impl<'a> Recorder<'a> {
         let mut call = self.track.begin_call(
             buffer,
             op,
-            if matches!(op, Op::Syscall | Op::WholeSyscall) {
-                Syscall::from_words(words).number
-            } else {
-                0
+            match op {
+                Op::Syscall | Op::WholeSyscall => Syscall::from_words(words).number,
+                Op::ReceiveReply => ReceiveReply::from_words(words).is_service.into(),
+                _ => 0,
             },
             host.recording.now(),
         );
@@ -85,6 +86,7 @@ impl<'a> Recorder<'a> {
                 time: call.start,
                 state: State::Runtime,
                 places: Vec::new(),
+                cause: call.cause().to_word(),
             };
             (0..ticks.min(1 << 20)).for_each(|_| self.track.add(host.recording, sample));
         }

@@ -89,8 +89,8 @@ pub mod area {
     /// Ticks of the profiler's timer that have found the thread inside, and that no sample has
     /// used.
     pub const TICKS: u64 = 0xc8;
-    /// For the profiler: the program's call that is under way, plus 1, and above its 32 bits the
-    /// place of its caller. And how many pages the process has accepted so far.
+    /// For the profiler: a [`crate::profile::Cause`].
+    /// And how many pages the process has accepted so far.
     pub const CAUSE: u64 = 0xd0;
     pub const PAGES_ACCEPTED: u64 = 0xd8;
     /// How many bytes the host has seen the latest request move.

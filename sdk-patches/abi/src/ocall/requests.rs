@@ -6,7 +6,7 @@
 
 use super::words::{Ocall, Word, Words, ocalls};
 use super::{MAX_QUOTE_SIZE, TARGET_SIZE, area};
-use crate::profile::Frame;
+use crate::profile::{Frame, Target};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const PAGE_SIZE: u64 = 4096;
@@ -229,6 +229,9 @@ ocalls! {
     90 Note { note: u64, argument: u64 };
     /// With no path, the offset is an address.
     91 DescribeFrame { path_length: usize, offset: u64 } -> Frame;
+    /// Names what a call works on, for a profile. `kind` is one of [`crate::profile::target`], `flags`
+    /// are the open file's, and `fd` is -1 if the bytes say all.
+    99 DescribeTarget { fd: i32, kind: u64, flags: u32, length: usize } -> Target;
 
     /// Sends bytes to the key server, over a new connection if it `connects`. Leaves the body of the
     /// next frame, and gives its length. Unless it `waits`, that is 0 if none has come, and

@@ -2,7 +2,7 @@
 
 use super::{DYNAMORIO, clients, monitors};
 use crate::arch::entry::save_whole_context;
-use crate::{instructions, linux};
+use crate::{instructions, linux, observers::profile};
 use alloc::string::String;
 use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::general::*;
@@ -92,6 +92,7 @@ fn private_call(task: Task, local: &mut ThreadState, call: &Call) -> Result<u64,
         gate::COUNTS_INSTRUCTIONS => return Ok(linux().policy.usage.counts_instructions.into()),
         gate::CHANGES_THREADS => return Ok(local.changes_threads.into()),
         gate::CHANGED_MEMORY => return code_changes::next(task, first),
+        gate::CODE_CHANGED => return Ok(profile::faults::note_code_change(task, first).into()),
         gate::MEMORY_AT => {
             let Some((range, prot)) = task.kernel.space.lock().extent_at(first) else {
                 return Ok(0);
@@ -142,7 +143,9 @@ fn emulated_call(task: Task, local: &mut ThreadState, kind: Emulated, args: [u64
         }
         mprotect
             if !DYNAMORIO.files.is_loading_program(task.host)
-                && code_changes::watch(task, first, second, third) =>
+                && profile::faults::around_watch(task, || {
+                    code_changes::watch(task, first, second, third)
+                }) =>
         {
             Ok(0)
         }
