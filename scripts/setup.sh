@@ -127,6 +127,15 @@ need_dotnet() {
     PATH=$target/dotnet/lib/dotnet:$PATH
 }
 
+# Debian's Python is too old to write perf maps. Without micromamba, that test is skipped.
+need_new_python() {
+    has micromamba || return 0
+    if [[ ! -x $target/python/bin/python3 ]]; then
+        say "installing Python 3.13 in $target/python"
+        micromamba create --quiet --yes --prefix "$target/python" --channel conda-forge python=3.13.16
+    fi
+}
+
 # Users never run this build, and these two crates take most of its time to optimise.
 # shellcheck disable=SC2054 # the braces hold a comma
 build_with_test_hooks=(cargo build --release --locked --features test-hooks

@@ -14,7 +14,9 @@
 
 #define SEEN __attribute__((noinline, noclone))
 
-static int is_fixed;
+static int is_fixed, number;
+static char **arguments;
+static volatile long *counters;
 static sem_t turns[2];
 
 SEEN static void compute(long steps)
@@ -133,6 +135,146 @@ SEEN static void map_and_unmap(void)
     }
 }
 
+// These three write to `data/log`, which the tests make an encrypted file.
+SEEN static void append_records(void)
+{
+    FILE *log = fopen("data/log", "a");
+    setvbuf(log, NULL, is_fixed ? _IOFBF : _IOLBF, 0);
+    for (int record = 0; record < 5000; record++)
+        fprintf(log, "%039d\n", record);
+    assert(fclose(log) == 0);
+}
+
+SEEN static void sync_records(void)
+{
+    static char record[4096];
+    int log = open("data/log", O_WRONLY | O_CREAT, 0600);
+    for (int left = 60; left--;) {
+        assert(write(log, record, sizeof record) == sizeof record);
+        assert((is_fixed && left) || fsync(log) == 0);
+    }
+}
+
+SEEN static void write_through(void)
+{
+    static char record[100];
+    int log = open("data/log", O_WRONLY | O_CREAT | (is_fixed ? 0 : O_DSYNC), 0600);
+    for (int left = 60; left--;)
+        assert(write(log, record, sizeof record) == sizeof record);
+}
+
+static void in_children(int count, void (*job)(void))
+{
+    for (number = 0; number < count; number++)
+        if (!fork()) {
+            job();
+            _exit(0);
+        }
+    for (int status; count--;)
+        assert(wait(&status) > 0 && status == 0);
+}
+
+static void append_from_children(void)
+{
+    in_children(3, append_records);
+}
+
+// Each child has more work than its start costs, so that it is not short-lived.
+SEEN static void fork_workers(void)
+{
+    for (int round = 0; round < (is_fixed ? 1 : 12); round++) {
+        if (!fork()) {
+            stay_busy(is_fixed ? 12 * 30000000 : 30000000);
+            _exit(0);
+        }
+        assert(wait(NULL) > 0);
+    }
+}
+
+// The rounds that are left are in the environment, and the fixed form does them in one go.
+SEEN static void exec_again(void)
+{
+    const char *left = getenv("LEFT") ?: "............";
+    compute(1000 * (is_fixed ? strlen(left) : 1));
+    if (*left && !is_fixed) {
+        setenv("LEFT", strdup(left + 1), 1);
+        execv(arguments[0], arguments);
+        abort();
+    }
+}
+
+SEEN static void count_up(void)
+{
+    volatile long *own = counters + number * (is_fixed ? 4096 / sizeof *own : 1);
+    for (int round = 0; round < 400; round++) {
+        ++*own;
+        usleep(200);
+    }
+}
+
+static void share_a_page(void)
+{
+    counters = mmap(NULL, 4 * 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    counters += 4096 / sizeof *counters;
+    in_children(2, count_up);
+}
+
+// The function returns a constant, or in the fixed form, its argument.
+static void patch(int is_ever_writable_and_executable)
+{
+    int rights = PROT_READ | PROT_EXEC | (is_ever_writable_and_executable ? PROT_WRITE : 0);
+    char *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(code, is_fixed ? "\x89\xf8\xc3..." : "\xb8....\xc3", 6);
+    assert(!mprotect(code, 4096, rights));
+    for (int round = 0; round < (rights & PROT_WRITE ? 200000 : 2000); round++) {
+        if (!is_fixed) {
+            assert(rights & PROT_WRITE || !mprotect(code, 4096, PROT_READ | PROT_WRITE));
+            memcpy(code + 1, &round, sizeof round);
+            assert(rights & PROT_WRITE || !mprotect(code, 4096, rights));
+        }
+        assert(((int (*)(int))code)(round) == round);
+    }
+}
+
+static void patch_code(void)
+{
+    patch(1);
+}
+
+static void patch_protected_code(void)
+{
+    patch(0);
+}
+
+SEEN static void drop_small_blocks(void)
+{
+    char *memory = mmap(NULL, 256 << 10, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int round = 0; round < 5000; round++) {
+        memset(memory, round, 256 << 10);
+        assert(is_fixed || !madvise(memory, 256 << 10, MADV_DONTNEED));
+    }
+}
+
+// No pattern fits this: the calls are few and their buffers are large.
+SEEN static void write_much(void)
+{
+    static char block[1 << 20];
+    int file = open("big", O_WRONLY | O_CREAT, 0600);
+    for (int round = 0; round < (is_fixed ? 0 : 400); round++)
+        assert(pwrite(file, block, sizeof block, round % 8 * sizeof block) == sizeof block);
+    stay_busy(20000000);
+}
+
+SEEN static void write_many(void)
+{
+    static char block[1 << 20], name[16];
+    for (int round = 0; round < 400; round++) {
+        sprintf(name, "big%d", round);
+        int file = open(name, O_WRONLY | O_CREAT, 0600);
+        assert(write(file, block, sizeof block) == sizeof block && !close(file) && !unlink(name));
+    }
+}
+
 SEEN static void only_compute(void)
 {
     for (clock_t start = clock(); clock() - start < CLOCKS_PER_SEC / 2;)
@@ -149,9 +291,16 @@ int main(int count, char **words)
         {"seek_and_read", seek_and_read}, {"start_threads", start_threads},
         {"take_turns", hand_over},        {"start_processes", start_processes},
         {"sweep_memory", sweep_memory},   {"map_and_unmap", map_and_unmap},
-        {"compute", only_compute},
+        {"compute", only_compute},        {"append_records", append_records},
+        {"sync_records", sync_records},   {"append_from_children", append_from_children},
+        {"write_through", write_through}, {"fork_workers", fork_workers},
+        {"exec_again", exec_again},       {"share_a_page", share_a_page},
+        {"patch_code", patch_code},       {"patch_protected_code", patch_protected_code},
+        {"write_much", write_much},       {"drop_small_blocks", drop_small_blocks},
+        {"write_many", write_many},
     };
     is_fixed = count > 2;
+    arguments = words;
     for (size_t at = 0; at < sizeof all / sizeof *all; at++)
         if (!strcmp(words[1], all[at].name))
             all[at].run();
