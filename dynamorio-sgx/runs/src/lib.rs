@@ -54,6 +54,8 @@ pub trait System {
     fn next_checked(&self, _pc: u64) -> u64 {
         u64::MAX
     }
+    /// The run at `pc` is given up, because the program has changed its bytes.
+    fn note_change(&self, _pc: u64) {}
 }
 
 /// The overlay's `runs.c` has the same fields.

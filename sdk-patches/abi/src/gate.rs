@@ -112,6 +112,9 @@ pub const WATCHPOINT: u64 = BASE + 36;
 /// watchpoint. If the result is nonzero, the thread must leave the code cache before it.
 pub const CHECK_POINTS: u64 = BASE + 37;
 
+/// `(pc)`: the code there has changed since it was translated. Returns 0 if nobody wants to know.
+pub const CODE_CHANGED: u64 = BASE + 38;
+
 /// The short gate, through which translated code brings the program's calls without the translator:
 ///
 /// ```text

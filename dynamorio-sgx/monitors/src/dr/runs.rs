@@ -51,6 +51,10 @@ impl System for Process {
         if gate::watchpoint(0).is_some() { pc } else { gate::next_breakpoint(pc) }
     }
 
+    fn note_change(&self, pc: u64) {
+        gate::code_changed(pc);
+    }
+
     fn commit(&self, address: u64, size: u64, is_code: bool) {
         gate::commit(address, size, PROT_READ | PROT_WRITE | if is_code { PROT_EXEC } else { 0 });
     }
