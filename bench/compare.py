@@ -18,6 +18,7 @@ import results
 from groups import (
     commands,
     cpu,
+    debugging,
     defences,
     jits,
     key_servers,
@@ -89,7 +90,7 @@ def find_launchers(ratel_options: list[str]) -> tuple[list[Launcher], str]:
 def defence_rows(ratel: Launcher, test_build: str) -> list[Row]:
     others = (
         row
-        for group in (volumes, key_servers, manifests, processes, policies, profiling)
+        for group in (volumes, key_servers, manifests, processes, policies, profiling, debugging)
         for row in group.rows(ratel)
     )
     return [*defences.rows(ratel, test_build), *others]

@@ -25,6 +25,7 @@ PAGES = [
 # They name the simulator, or rely on its quotes.
 SIMULATED = {
     "README.md",
+    "docs/how-to/gdb.md",
     "docs/how-to/profile.md",
     "docs/internals/simulator.md",
     "docs/reference/attestation.md",

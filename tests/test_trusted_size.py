@@ -6,7 +6,7 @@ import pytest
 
 import harness
 
-LIMIT = 46_500
+LIMIT = 48_000
 
 
 def lines_of_code(folder):

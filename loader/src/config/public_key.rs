@@ -7,7 +7,7 @@ use p256::elliptic_curve::sec1::ToSec1Point;
 use p256::pkcs8::DecodePublicKey;
 use std::path::Path;
 
-const PUBLIC: &str = "the public half of a P-256 key in PEM; `ratel crypt keygen --pair FILE` writes one as FILE.pub";
+const PUBLIC: &str = "the public half of a P-256 key in PEM; `ratel policy keygen FILE` or `ratel crypt keygen --pair FILE` writes one as FILE.pub";
 
 pub fn no_such_key(path: &Path, what: &str) -> Failure {
     Failure::new(format_args!("{} holds no such key", path.display()), format_args!("name {what}"))

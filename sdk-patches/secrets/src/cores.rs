@@ -66,3 +66,35 @@ pub fn open(header: &[u8; HEADER_SIZE], owner: &SecretKey) -> Option<Records> {
     );
     context.ok()?.export(&[], &mut *key).ok().map(|()| Records::new(*key))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::TAG_SIZE;
+    use p256::elliptic_curve::sec1::ToSec1Point;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn only_the_owner_opens_a_core_and_only_under_its_header(seed: u8, text: Vec<u8>, bit: usize) {
+            let [owner, other] = [1, 2].map(|it| SecretKey::from_slice(&[it; 32]).unwrap());
+            let public = owner.public_key().to_sec1_point(false);
+            let (header, mut cipher) = begin(public.as_bytes(), move |it| it.fill(seed)).unwrap();
+            let mut chunk = [&text[..], &[0; TAG_SIZE]].concat();
+            cipher.seal(&mut chunk);
+            let opened = |header: &[u8], key| {
+                let mut chunk = chunk.clone();
+                open(header.try_into().unwrap(), key)?.open(&mut chunk).ok()?;
+                Some(chunk[..text.len()].to_vec())
+            };
+            let mut altered = header.clone();
+            altered[bit / 8 % HEADER_SIZE] ^= 1 << (bit % 8);
+            prop_assert_eq!(opened(&header, &owner), Some(text.clone()));
+            prop_assert_eq!(opened(&header, &other), None);
+            prop_assert_eq!(opened(&altered, &owner), None);
+        }
+    }
+}

@@ -174,7 +174,8 @@ impl ElfWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use object::read::elf::{ElfFile64, ProgramHeader};
+    use object::read::elf::{FileHeader, ProgramHeader};
+    use object::{LittleEndian, elf::FileHeader64};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use ratel_abi::messages::encode;
@@ -220,9 +221,9 @@ mod tests {
     }
 
     fn loaded(core: &[u8]) -> Vec<Vec<u8>> {
-        let elf = ElfFile64::<object::Endianness>::parse(core).unwrap();
-        let segments = elf.elf_program_headers()[1..].iter();
-        segments.map(|it| it.data(elf.endian(), core).unwrap().into()).collect()
+        let elf = FileHeader64::<LittleEndian>::parse(core).unwrap();
+        let segments = elf.program_headers(LittleEndian, core).unwrap()[1..].iter();
+        segments.map(|it| it.data(LittleEndian, core).unwrap().into()).collect()
     }
 
     #[test]
