@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from groups import cpu
+from groups import cpu, defences
 from measuring import Launcher
 from results import WITH, WITHOUT
 from rounds import Row
 
 UNDER_GDB = str(Path(__file__).resolve().parents[1] / "under-gdb")
-COMMANDS = {"a breakpoint": "break abort", "a watchpoint": "watch *(long *)$sp"}
+COMMANDS = {"a breakpoint": "break abort", "a watchpoint": "watch -location *(long *)$sp"}
 COMPUTING = ["bzip2", "Lua"]
 
 
@@ -21,5 +21,5 @@ def rows(ratel: Launcher) -> list[Row]:
         ]
         return replace(row, name=f"gdb with {point}: {row.name}", launchers=launchers)
 
-    computing = [row for row in cpu.ROWS if row.name in COMPUTING]
+    computing = [defences.shortened(row) for row in cpu.ROWS if row.name in COMPUTING]
     return [debugged(row, *point) for point in COMMANDS.items() for row in computing]
