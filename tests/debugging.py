@@ -19,8 +19,10 @@ GDB = ["gdb", "-nx", "-batch", "-iex", "set debug-file-directory /nowhere"]
 # What gdb says only of a native process, or only of a remote one.
 NOISE = re.compile(
     r"Reading .* from remote target|warning: File transfers|Using host libthread_db"
-    r"|\[(Thread|New (Thread|LWP|process)|Switching to|Current thread|Detaching|Attaching|New inferior)"
-    r"|Reading symbols|\S+ in (\?\?|_start) \(\)( from \S+)?$|warning: (cannot close|Can't open file)|Use the \"interrupt|and then try again"
+    r"|\[(Thread|New (Thread|LWP|process)|Switching to|Current thread)"
+    r"|\[(Detaching|Attaching|New inferior)"
+    r"|Reading symbols|\S+ in (\?\?|_start) \(\)( from \S+)?$"
+    r"|warning: (cannot close|Can't open file)|Use the \"interrupt|and then try again"
     r"|Program stopped|Remote debugging|Run till exit|$"
 )
 
@@ -29,7 +31,9 @@ def build(project, compile_c, *flags, **compiler):
     """Makes the program, and its manifest."""
     source = harness.WORKLOADS / "debuggee.c"
     shutil.copy(compile_c(source, "-g", "-O0", *flags, **compiler), project / "debuggee")
-    shutil.copy(compile_c(PLUGIN, "-g", "-O0", "-shared", "-fPIC", **compiler), project / "plugin.so")
+    shutil.copy(
+        compile_c(PLUGIN, "-g", "-O0", "-shared", "-fPIC", **compiler), project / "plugin.so"
+    )
 
 
 def make_image(project, *options, debug=True):
@@ -49,7 +53,10 @@ def transcript(text):
     """What gdb has printed, without addresses and ids."""
     lines = "\n".join(line for line in text.splitlines() if not NOISE.match(line))
     for pattern, plain in [
-        (r"Thread 0x\w+ \(LWP \d+\)|Thread \d+\.\d+(?! \"\w+\" (hit|rec))|process \d+|LWP \d+", "ID"),
+        (
+            r"Thread 0x\w+ \(LWP \d+\)|Thread \d+\.\d+(?! \"\w+\" (hit|rec))|process \d+|LWP \d+",
+            "ID",
+        ),
         (r'Thread [\d.]+ "\w+" hit ', ""),
         (r"0x[0-9a-f]{6,}", "ADDRESS"),
         (r"(target:)?/[^ ]*/", ""),
@@ -64,7 +71,9 @@ def started(project, argv, env, **how):
     variables = {name: it for name, it in (project.environment | env).items() if it is not None}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     words = [str(word) for word in argv]
-    with subprocess.Popen(words, env=variables, cwd=project.directory, text=True, **(pipes | how)) as process:
+    with subprocess.Popen(
+        words, env=variables, cwd=project.directory, text=True, **(pipes | how)
+    ) as process:
         try:
             yield process
         finally:

@@ -51,7 +51,9 @@ def crash(project, argv, env, limit=0):
     """Gives the whole wait status, stdout and stderr."""
 
     def set_limit():
-        resource.setrlimit(resource.RLIMIT_CORE, (limit, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+        resource.setrlimit(
+            resource.RLIMIT_CORE, (limit, resource.getrlimit(resource.RLIMIT_CORE)[1])
+        )
 
     with debugging.started(project, argv, env, preexec_fn=set_limit) as process:
         output, errors = process.stdout.read(), process.stderr.read()
@@ -66,7 +68,9 @@ def examine(project, core, questions=QUESTIONS):
     said = debugging.drive(project, [*debugging.commands(questions), "./debuggee", core], {})
     # The threads come in any order, and Debian's gdb does not know all of Linux's newest notes.
     lines = re.sub(r"\$\d+ = |#\d+ ", "", debugging.transcript(said)).replace("ADDRESS in ", "")
-    return sorted(it for it in lines.split("\n") if "xstate" not in it and not re.match(r"\d+\t", it))
+    return sorted(
+        it for it in lines.split("\n") if "xstate" not in it and not re.match(r"\d+\t", it)
+    )
 
 
 def native_answers(project):

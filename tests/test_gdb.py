@@ -237,7 +237,11 @@ SESSIONS = {
         "set follow-fork-mode child\ncontinue\nbacktrace 2\ncontinue",
         "crashing_after_vfork ()",
     ),
-    "detach": ("threads", "break count\nwatch counter\ntbreak threads\ncontinue\ndetach", "detached"),
+    "detach": (
+        "threads",
+        "break count\nwatch counter\ntbreak threads\ncontinue\ndetach",
+        "detached",
+    ),
 }
 
 
@@ -406,7 +410,10 @@ def test_a_bare_port_is_on_loopback_and_a_socket_is_private(debuggee):
 def test_a_run_that_waits_for_gdb_can_be_ended(debuggee, number):
     with debugging.waiting(debuggee, ["./debuggee"], {"MODE": "basic"}, "./s") as (run, _):
         run.send_signal(number)
-        assert (run.communicate(timeout=harness.TIMEOUT_SECONDS), run.returncode) == (("", ""), -number)
+        assert (run.communicate(timeout=harness.TIMEOUT_SECONDS), run.returncode) == (
+            ("", ""),
+            -number,
+        )
     harness.wait_until(lambda: not (debuggee / "s").exists())
 
 
