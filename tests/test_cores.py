@@ -20,6 +20,7 @@ QUESTIONS = """
     print heap
     print shared
     print hidden
+    print guarded
     print counter
     info sharedlibrary
 """
@@ -105,8 +106,11 @@ def test_a_plain_run_follows_the_limit(debuggee):
     assert not (debuggee / "core").exists()
     assert crash(debuggee, argv, CRASH, -1) == (signal.SIGSEGV | CORE_FLAG, "", "")
     assert examine(debuggee, "core") == expected
+    # Holes do not count.
+    crash(debuggee, argv, CRASH, 4 << 20)
+    assert examine(debuggee, "core") == expected
     crash(debuggee, argv, CRASH, 20_000)
-    assert (debuggee / "core").stat().st_size == 20_000
+    assert (debuggee / "core").stat().st_blocks * 512 < 40_000
 
 
 @usual_pattern
@@ -164,10 +168,25 @@ def test_the_owner_learns_which_paths_were_denied(release, crashes):
     env = {"MODE": "denied", "CRASH": "1" if crashes else None, "RATEL_CORE": "c"}
     result = release.command("run", "app.img", env=env)
     assert "secret-name" not in result.stderr
-    assert b"secret-name" not in (release / "c").read_bytes()
-    said = release.succeed("crypt", "core", "--key", "owner.key", "c")
+    name = "c" if crashes else "c.denied"
+    assert b"secret-name" not in (release / name).read_bytes()
+    said = release.succeed("crypt", "core", "--key", "owner.key", name)
     assert re.search(r"\n  reading /.*/unlisted/secret-name\n$", said)
-    assert (release / "c.elf").exists() == crashes
+    assert (release / f"{name}.elf").exists() == crashes
+
+
+def test_a_list_of_denied_paths_never_replaces_a_core(release):
+    release.command("run", "--core", "c", "app.img", env=CRASH)
+    core = (release / "c").read_bytes()
+    release.command("run", "--core", "c", "app.img", env={"MODE": "denied"})
+    assert ((release / "c").read_bytes() == core, (release / "c.denied").exists()) == (True, True)
+
+
+def test_a_core_holds_a_mapping_of_an_encrypted_file(release):
+    env = {"MODE": "crashing_with_a_file"}
+    release.command("run", "--core", "c", "app.img", env=env)
+    release.succeed("crypt", "core", "--key", "owner.key", "c")
+    assert 'ADDRESS "in a file"' in examine(release, "c.elf", "print shared")
 
 
 def test_the_host_sees_a_core_only_of_a_debug_image(debuggee, ratel_test_build):
@@ -190,7 +209,7 @@ def test_the_host_sees_a_core_only_of_a_debug_image(debuggee, ratel_test_build):
     assert outcome() == (True, False)
 
 
-def test_a_damaged_core_is_named_and_leaves_nothing(release):
+def test_a_damaged_core_is_named_and_never_passes_for_a_whole_one(release):
     release.command("run", "--core", "c", "app.img", env=CRASH)
     release.succeed("crypt", "keygen", "--pair", "other.key")
     whole, header, chunk = (release / "c").read_bytes(), 77, 65536 + 32
@@ -211,6 +230,10 @@ def test_a_damaged_core_is_named_and_leaves_nothing(release):
         before = set(release.directory.iterdir())
         result = release.command("crypt", "core", "--key", key, "bad")
         assert (result.status, cause in result.stderr) == (125, True), result
-        assert set(release.directory.iterdir()) == before
+        rest = release / "bad.elf.damaged"
+        assert set(release.directory.iterdir()) - {rest} == before
+        if contents == whole[:-chunk]:
+            assert any("crash (" in it for it in examine(release, rest.name, "backtrace 1"))
+        rest.unlink(missing_ok=True)
     result = release.command("crypt", "core", "--key", "owner.key", "c", "debuggee")
     assert (result.status, "will not replace" in result.stderr) == (125, True)

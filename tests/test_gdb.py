@@ -98,6 +98,31 @@ SESSIONS = {
         """,
         "New value = 5",
     ),
+    "far-accesses": (
+        "far_accesses",
+        """
+        break far_accesses
+        continue
+        watch words[128]
+        ignore 2 9
+        rwatch block[200]
+        break here
+        continue
+        python print([it.hit_count for it in gdb.breakpoints()])
+        kill
+        """,
+        ", 0, 1]",
+    ),
+    "no-rights": (
+        "crashing",
+        "continue\nprint guarded\nprint *guarded = 71\nprint guarded\nkill",
+        '"Guarded"',
+    ),
+    "siginfo-of-a-step": (
+        "basic",
+        "break add\ncontinue\nstepi\nprint $_siginfo.si_signo\nprint $_siginfo.si_code\nkill",
+        "$1 = 5",
+    ),
     "local-watchpoint": (
         "basic",
         """
@@ -217,8 +242,7 @@ SESSIONS = {
         continue
         print $_inferior
         backtrace
-        inferior 1
-        print own
+        thread apply 1.1 -q print own
         kill inferiors 1 2
         """,
         "$1 = 2",
@@ -346,6 +370,26 @@ def test_each_child_that_crashes_is_seen(debuggee, kind):
     assert rest == ["status 0xb, code 2\nstatus 0x6, code 2\n", 0]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_execve_is_reported_while_other_threads_hit_a_breakpoint(debuggee, kind):
+    words, env = words_for(debuggee, kind), {"MODE": "executing_among_others"}
+    for _ in range(10):
+        said, _, status = debugging.remotely(debuggee, words, "break count if !id\ncontinue", env)
+        assert ("is executing new program" in said, status) == (True, 0), said
+
+
+def test_ctrl_c_stops_a_process_that_a_signal_has_stopped(debuggee):
+    with debugging.waiting(debuggee, ["./debuggee"], {"MODE": "blocked"}) as (run, address):
+
+        def stop():
+            assert run.stdout.readline() == "waiting\n"
+            run.send_signal(signal.SIGSTOP)
+            harness.wait_until(lambda: ") T " in Path(f"/proc/{run.pid}/stat").read_text())
+
+        words = debugging.commands(f"target remote {address}\ncontinue\nprint own")
+        assert "$1 = 7" in debugging.drive(debuggee, words, {}, stop)
+
+
 def test_only_the_programs_memory_is_seen_and_its_code_is_unchanged(debuggee):
     script = "break add\nignore 1 9\nhbreak printf\ncontinue\ninfo proc mappings\ncontinue"
     with debugging.waiting(debuggee, ["./debuggee"], {"MODE": "basic"}) as (run, address):
@@ -434,7 +478,14 @@ def test_gdb_hears_of_a_kill_and_kills_when_it_quits(debuggee):
 
 def test_malformed_packets_get_an_error_and_change_nothing(debuggee):
     packets = ["m", "mzz,1", "m0,8", "G00", "Z2,0,ffffffffff", "Hgp1.1", "vCont;x", "vFile:close:9"]
-    packets += ["qXfer:auxv:read::z", "qGetTLSAddr:,", "vKill;", "X0,1:a", "vFile:open:61,1,0"]
+    packets += [
+        "qXfer:auxv:read::z",
+        "qGetTLSAddr:,",
+        "vKill;",
+        "X0,1:a",
+        "vRun;",
+        "vFile:open:61,1,0",
+    ]
     with debugging.waiting(debuggee, ["./debuggee"], {"MODE": "basic"}) as (run, address):
         host, port = address.split(":")
         with socket.create_connection((host, int(port))) as gdb:

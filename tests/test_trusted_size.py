@@ -6,7 +6,7 @@ import pytest
 
 import harness
 
-LIMIT = 48_000
+LIMIT = 48_500
 
 
 def lines_of_code(folder):

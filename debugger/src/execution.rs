@@ -217,6 +217,9 @@ impl Inferiors {
         last: ThreadId,
         is_interrupted: bool,
     ) -> Option<Event> {
+        if is_interrupted {
+            self.with_enclaves().into_iter().for_each(|pid| self.end_job_stop(pid));
+        }
         if is_interrupted || self.find_event(passed, last).is_some() {
             self.stop_all();
             let resumed = |(_, it): &(_, &crate::inferiors::Thread)| {

@@ -194,6 +194,17 @@ impl Inferiors {
         self.own_view(pid).into_iter().for_each(debugger::interrupt);
     }
 
+    /// A process that a signal has stopped cannot answer.
+    pub fn end_job_stop(&self, pid: i32) {
+        let status = |pid: &i32| std::fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+        let is_stopped = |it: &i32| {
+            status(it).rsplit(|it| *it == b')').next().is_some_and(|it| it.starts_with(b" T"))
+        };
+        self.own_view(pid)
+            .filter(is_stopped)
+            .inspect(|it| _ = ratel_host::kill(*it, libc::SIGCONT));
+    }
+
     /// Waits until a process has said something, one of `others` can be read, or the time is up. Says
     /// which of `others` can be read.
     pub fn take_news(&mut self, timeout: Option<Duration>, others: &[BorrowedFd]) -> Vec<bool> {

@@ -140,6 +140,8 @@ impl Session {
                 );
                 format!("{:x}", address?)
             }
+            // Without an error, gdb would try an older packet that has no reply.
+            "vRun" => return None,
             "qXfer" => return self.transfer(rest),
             _ => if self.obey(name, rest)? { "OK" } else { "" }.into(),
         };
@@ -234,7 +236,7 @@ impl Session {
             }
             "siginfo" => match self.inferiors.stopped(self.selected)?.reason {
                 Reason::Signal(info) => info.as_bytes().into(),
-                _ => return None,
+                ref reason => signals::info_for(reason).as_bytes().into(),
             },
             _ => return Some(Vec::new()),
         };

@@ -1,5 +1,7 @@
 //! gdb's protocol has numbers of its own for signals.
 
+use ratel_abi::debugger::Reason;
+
 const UNKNOWN: u32 = 143;
 
 /// For Linux's signals from 0 on.
@@ -22,4 +24,17 @@ pub fn to_gdb(signal: u32) -> u32 {
 /// 0 if Linux has no such signal.
 pub fn from_gdb(number: u32) -> u32 {
     (1..=64).find(|signal| to_gdb(*signal) == number).unwrap_or(0)
+}
+
+/// What Linux has for a thread that has stopped for no signal of the program's.
+pub fn info_for(reason: &Reason) -> [i32; 32] {
+    let (number, code) = match reason {
+        Reason::Interrupted => (libc::SIGINT, libc::SI_KERNEL),
+        Reason::Stepped => (libc::SIGTRAP, libc::TRAP_TRACE),
+        Reason::Watchpoint(_) => (libc::SIGTRAP, libc::TRAP_HWBKPT),
+        _ => (libc::SIGTRAP, libc::SI_KERNEL),
+    };
+    let mut info = [0; 32];
+    (info[0], info[2]) = (number, code);
+    info
 }

@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define WORKERS 3
@@ -19,7 +20,7 @@
 extern char **environ;
 
 volatile long counter, neighbour, is_released;
-char block[8192], *heap, *shared, *hidden;
+char block[8192], *heap, *shared, *hidden, *guarded;
 const int constant = 5;
 __thread int own = 7;
 int (*generated)(void);
@@ -67,6 +68,25 @@ static void watched(void) {
     void *to = block;
     __asm__ volatile("rep stosb" : "+D"(to), "+c"(size) : "a"(3) : "memory");
     __atomic_fetch_add(&counter, 4, __ATOMIC_SEQ_CST);
+}
+
+_Alignas(64) long words[512];
+
+// Each but the last changes `words[128]`, which is not at the address that it is given.
+static void far_accesses(void) {
+    char *word = (char *)&words[128];
+    __asm__ volatile("btc %1, %0" : "+m"(words[64]) : "r"(4096L) : "memory");
+    __asm__ volatile("btc %1, %0" : "+m"(words[129]) : "r"(-1L) : "memory");
+    if (__builtin_cpu_supports("avx2")) {
+        __asm__ volatile("vpcmpeqb %%ymm0, %%ymm0, %%ymm0; xsave -576(%0)"
+                         : : "r"(word), "a"(7), "d"(0) : "memory", "xmm0");
+    }
+    clock_gettime(CLOCK_REALTIME, (void *)word);
+    char *from = block;
+    long most = sizeof block;
+    block[100] = 3;
+    __asm__ volatile("repne scasb" : "+D"(from), "+c"(most) : "a"(3) : "memory");
+    here();
 }
 
 void count(long id) { __atomic_fetch_add(&counter, id, __ATOMIC_SEQ_CST); }
@@ -140,6 +160,8 @@ static void fill_and_crash(void) {
     shared = strcpy(mmap(NULL, 8192, prot, MAP_SHARED | MAP_ANONYMOUS, -1, 0), "shared");
     hidden = mmap(NULL, 4096, prot, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     madvise(strcpy(hidden, "hidden"), 4096, MADV_DONTDUMP);
+    guarded = mmap(NULL, 4096, prot, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(strcpy(guarded, "guarded"), 4096, PROT_NONE);
     char *sparse = mmap(NULL, 64 << 20, prot, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     sparse[32 << 20] = 1;
     crash((int *)8);
@@ -207,6 +229,30 @@ static void executing_from_a_thread(void) {
     pause();
 }
 
+static void *count_for_ever(void *unused) {
+    while (!unused) {
+        count(1);
+    }
+    return NULL;
+}
+
+static void executing_among_others(void) {
+    pthread_t thread;
+    for (int made = 0; made < WORKERS; made++) {
+        pthread_create(&thread, NULL, count_for_ever, NULL);
+    }
+    usleep(20000);
+    executing();
+}
+
+static void crashing_with_a_file(void) {
+    int file = open("data/mapped", O_RDWR | O_CREAT, 0600);
+    if (write(file, "in a file", 10) == 10) {
+        shared = mmap(NULL, 16384, PROT_READ, MAP_SHARED, file, 0);
+    }
+    crash(NULL);
+}
+
 static void spawning(void) {
     pid_t child;
     setenv("MODE", "basic", 1);
@@ -257,7 +303,8 @@ int main(void) {
         MODE(basic), MODE(vectors), MODE(watched), MODE(threads), MODE(blocked), MODE(signals),
         MODE(crashing), MODE(generating), MODE(forking), MODE(crashing_children), MODE(executing),
         MODE(executing_from_a_thread), MODE(spawning), MODE(crashing_after_vfork), MODE(filtered),
-        MODE(loading), MODE(denied),
+        MODE(loading), MODE(denied), MODE(far_accesses), MODE(executing_among_others),
+        MODE(crashing_with_a_file),
     };
     setvbuf(stdout, NULL, _IONBF, 0);
     for (size_t at = 0; at < sizeof modes / sizeof *modes; at++) {

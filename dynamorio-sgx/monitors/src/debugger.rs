@@ -47,7 +47,7 @@ fn watch(instruction: Instruction, out: &Edit, all: &[Option<Watchpoint>]) {
         let concerned = all.iter().flatten().filter(|it| it.accesses & kind != 0);
         for operand in instruction.memory(is_written).filter(|_| concerned.clone().next().is_some())
         {
-            match operand.plain_size().filter(|_| !instruction.repeats()) {
+            match operand.plain_size().filter(|_| !instruction.may_reach_further()) {
                 Some(size) => compare(out, operand, size, concerned.clone()),
                 None => return out.call_with_pc(check),
             }

@@ -5,7 +5,7 @@ use crate::debugger::registers;
 use crate::lifecycle::CORE_FLAG;
 use crate::signals::{Boundary, SigInfo, Signal};
 use crate::stop_the_world::{self, LONG_SLEEP};
-use crate::{Task, ThreadState, remote_memory};
+use crate::{Task, ThreadState, forced_access, remote_memory};
 use alloc::vec::Vec;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -23,6 +23,8 @@ use zerocopy::transmute;
 const PATIENCE: usize = 2000;
 /// ELF_PRARGSZ
 const SHOWN_ARGUMENTS: u64 = 80;
+/// A larger mapping of an encrypted file, such as a database's, is left out.
+const LARGEST_ENCRYPTED: u64 = 64 << 20;
 
 #[derive(Default)]
 pub(crate) struct State {
@@ -131,13 +133,18 @@ fn describe_process(task: Task, info: &SigInfo) -> Process {
     }
 }
 
-/// As under Linux's default `coredump_filter`: what no file holds, and the headers of ELF files.
+/// As under Linux's default `coredump_filter`: what no file holds, and the headers of ELF files. gdb
+/// cannot read an encrypted file either.
 fn dumped_size(task: Task, range: &Range<u64>, region: &Region) -> u64 {
     let is_anonymous = |path: &[u8]| !path.starts_with(b"/") || path.ends_with(b" (deleted)");
     let is_elf = || task.memory().read_value(range.start) == Ok(*b"\x7fELF");
+    // The parent's other threads run on beside a `vfork` child, so its rights must stay as they are.
+    let is_hidden =
+        || task.is_vfork_child() || task.kernel.space.lock().current_parts(range).is_empty();
     match region.backing.file() {
-        _ if region.marks.contains(Marks::DONT_DUMP) || region.prot.is_empty() => 0,
-        _ if region.backing == Backing::Withheld => 0,
+        _ if region.marks.contains(Marks::DONT_DUMP) || region.backing == Backing::Withheld => 0,
+        _ if region.prot.is_empty() && is_hidden() => 0,
+        Some(it) if it.in_memory().is_some() && size(range) <= LARGEST_ENCRYPTED => size(range),
         None => size(range),
         Some(_) if region.marks.intersects(Marks::CHANGED | Marks::PRIVATE) => size(range),
         Some(it) if region.is_shared() && is_anonymous(&it.file.identity().path) => size(range),
@@ -166,11 +173,10 @@ fn write_memory(task: Task, stream: &mut Stream) -> Result<(), Errno> {
             _ => parts.push(start..start + dumped),
         }
     }
-    let mut page = [0; PAGE_SIZE as usize];
     for address in parts.into_iter().flat_map(|part| part.step_by(PAGE_SIZE as usize)) {
         // A page past the end of its file stays zeros.
-        if task.memory().read(address, &mut page).is_ok() {
-            stream.record(&Record::Memory { address, length: PAGE_SIZE as u32 })?;
+        if let Some(page) = forced_access::read(task, address, PAGE_SIZE) {
+            stream.record(&Record::Memory { address, length: page.len() as u32 })?;
             stream.push(&page)?;
         }
     }

@@ -8,6 +8,7 @@
 
 extern crate alloc;
 
+mod by_thread;
 pub mod children;
 pub mod clocks;
 mod clone_request;
@@ -15,11 +16,13 @@ pub mod code_changes;
 mod core_dump;
 pub mod debugger;
 pub mod exit_events;
+mod forced_access;
 pub mod futex;
 mod hooks;
 mod lease_faults;
 pub mod lifecycle;
 pub mod limits;
+pub mod names;
 mod process;
 mod program;
 pub mod remote_memory;

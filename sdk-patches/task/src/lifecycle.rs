@@ -72,6 +72,7 @@ pub fn clone(
     thread.table_number.store(task.thread.table_number.load(Relaxed), Relaxed);
     signals::add_thread(task, thread);
     crate::seccomp::inherit(task, thread);
+    crate::names::inherit(task, thread);
     note_thread(task, tid, true);
     task.kernel.process.fresh.other_threads.fetch_add(1, SeqCst);
     provide_tcs(task);

@@ -9,6 +9,7 @@
 //! | [`Fresh`] | the default | keeps it |
 //! | [`Transient`] | the default | resets it |
 
+use crate::by_thread::ByThread;
 use crate::signals::{self, SigAction};
 use crate::{
     Program, Task, Thread, clocks, code_changes, exit_events, futex, limits, remote_memory,
@@ -58,7 +59,9 @@ pub struct Kept {
     pub uts_namespace: u64,
     /// The mode of `set_mempolicy`.
     pub memory_policy: u16,
-    pub(crate) seccomp: crate::seccomp::ByThread,
+    pub(crate) seccomp: ByThread<crate::seccomp::Seccomp>,
+    /// Empty unless the host must not know them.
+    pub(crate) names: ByThread<Vec<u8>>,
     /// The run's debugger has let go of the process.
     pub(crate) is_detached: bool,
 }
@@ -191,6 +194,7 @@ impl Process {
         } = self;
         let mut kept = kept.lock(host).clone();
         kept.seccomp.keep_callers(host);
+        kept.names.keep_callers(host);
         let signals = signals.lock(host);
         let (files, outcome) = files.snapshot(host, task.kernel.table_number(), |table| {
             action(&Vec::from_iter(table.numbers()))
@@ -203,6 +207,7 @@ impl Process {
     pub fn begin(&self, task: Task, id: i32, mut snapshot: ProcessSnapshot) {
         let Self { pid, kept, uses_seccomp, signals, files, image: _, fresh, transient: _ } = self;
         uses_seccomp.store(snapshot.kept.seccomp.give_to(task.thread), Relaxed);
+        snapshot.kept.names.give_to(task.thread);
         pid.store(id, Relaxed);
         *kept.lock(task.host) = snapshot.kept;
         *signals.lock(task.host) = signals::State::new(task, snapshot.signals);

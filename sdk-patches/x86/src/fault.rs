@@ -2,7 +2,7 @@
 //! faults and #GP on SGX1, and #SS everywhere. The host's word only says when to look.
 
 use crate::Access;
-use crate::context::{DIRECTION_FLAG, Registers};
+use crate::context::Registers;
 use alloc::vec::Vec;
 use core::ops::Range;
 use iced_x86::{
@@ -68,45 +68,6 @@ pub fn diagnose(code: &[u8], registers: &Registers, gs_base: u64) -> Diagnosis {
     Diagnosis::Touches(touches)
 }
 
-/// For a watchpoint: all that the program's instruction may touch, and whether it reads and writes
-/// there. `bases` are those of FS and GS.
-pub fn accesses(
-    code: &[u8],
-    registers: &Registers,
-    [fs_base, gs_base]: [u64; 2],
-) -> Vec<(Range<u64>, [bool; 2])> {
-    let instruction = Decoder::with_ip(64, code, registers.rip, DecoderOptions::NONE).decode();
-    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
-    let count = if instruction.is_string_instruction() && repeats { registers.rcx } else { 1 };
-    let value = |register, index, size| match register {
-        Register::FS => Some(fs_base),
-        _ => value_of(registers, gs_base)(register, index, size),
-    };
-    let access = |operand: &UsedMemory| {
-        let kinds = match operand.access() {
-            OpAccess::None | OpAccess::NoMemAccess => return None,
-            OpAccess::Read | OpAccess::CondRead => [true, false],
-            OpAccess::Write | OpAccess::CondWrite => [false, true],
-            _ => [true, true],
-        };
-        // A scatter can write anywhere. A debugger passes over a write that has changed nothing.
-        let Some(first) = operand.virtual_address(0, value) else {
-            return Some((0..u64::MAX, [false, kinds[1]]));
-        };
-        let element = operand_size(&instruction, operand);
-        let size = element.saturating_mul(count);
-        let goes_down = count > 1 && registers.rflags & DIRECTION_FLAG != 0;
-        let start = if goes_down { first.saturating_sub(size - element) } else { first };
-        Some((start..start.saturating_add(size), kinds))
-    };
-    InstructionInfoFactory::new()
-        .info(&instruction)
-        .used_memory()
-        .iter()
-        .filter_map(access)
-        .collect()
-}
-
 /// If `code` is the trap of a failed check, the fault that the program's access would have been.
 /// See [`ratel_abi::isolation::trap`].
 pub fn failed_check(
@@ -132,7 +93,10 @@ pub fn failed_check(
     })
 }
 
-fn value_of(registers: &Registers, gs_base: u64) -> impl Fn(Register, usize, usize) -> Option<u64> {
+pub(crate) fn value_of(
+    registers: &Registers,
+    gs_base: u64,
+) -> impl Fn(Register, usize, usize) -> Option<u64> {
     let values: [u64; 18] = transmute!(*registers);
     move |register, _, _| match register {
         Register::GS => Some(gs_base),
@@ -156,7 +120,7 @@ fn is_canonical(address: u64) -> bool {
     (address as i64) << 16 >> 16 == address as i64
 }
 
-fn operand_size(instruction: &Instruction, operand: &UsedMemory) -> u64 {
+pub(crate) fn operand_size(instruction: &Instruction, operand: &UsedMemory) -> u64 {
     // A repeated string operation has no size of its own, and faults on its next element.
     let sizes = [operand.memory_size().size(), instruction.memory_size().size()];
     sizes.into_iter().find(|size| *size != 0).map_or(XSAVE_MINIMUM, |size| size as u64)

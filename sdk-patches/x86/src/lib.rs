@@ -4,6 +4,7 @@
 
 extern crate alloc;
 
+pub mod accesses;
 pub mod as_bytes;
 pub mod branch;
 pub mod context;

@@ -75,8 +75,10 @@ impl Instruction {
         (0..count).map(operand).filter(|it| sys::opnd_is_memory_reference(*it))
     }
 
-    pub fn repeats(self) -> bool {
-        sys::instr_is_rep_string_op(self)
+    /// Than its operands in memory.
+    pub fn may_reach_further(self) -> bool {
+        let on_bits = [api::OP_bt, api::OP_btc, api::OP_btr, api::OP_bts];
+        sys::instr_is_rep_string_op(self) || on_bits.contains(&self.opcode())
     }
 
     pub fn bytes(&self) -> &[u8] {

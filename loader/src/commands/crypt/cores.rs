@@ -3,7 +3,7 @@
 use crate::commands::print;
 use crate::image::code::printable_path;
 use crate::keys::pair;
-use crate::util::failure::Failure;
+use crate::util::failure::{Failure, say};
 use crate::util::whole_files::{self, cannot_write};
 use ratel_abi::core_dump::{CHUNK, MAGIC};
 use ratel_abi::manifest::SIGNAL_NAMES;
@@ -56,25 +56,38 @@ pub fn run(key: &Path, source: &Path, output: &Path) -> Result<u8, Failure> {
 
     let core = whole_files::begin(output, whole_files::SECRET).map_err(cannot_write(output))?;
     let mut writer = ElfWriter::new(core.reopen().map_err(cannot_write(output))?, u64::MAX);
-    for index in 0.. {
-        let mut chunk = read(CHUNK + TAG_SIZE)?;
-        if writer.is_complete() {
-            chunk.is_empty().then_some(()).ok_or_else(damaged)?;
-            break;
-        } else if chunk.len() < CHUNK + TAG_SIZE {
-            return Err(cut_short());
+    let mut convert = || {
+        for index in 0.. {
+            let mut chunk = read(CHUNK + TAG_SIZE)?;
+            if writer.is_complete() {
+                chunk.is_empty().then_some(()).ok_or_else(damaged)?;
+                break;
+            } else if chunk.len() < CHUNK + TAG_SIZE {
+                return Err(cut_short());
+            }
+            cipher.open(&mut chunk).map_err(|_| match index {
+                0 => fail(
+                    &"it was encrypted to another key, or is damaged",
+                    "give --key the secret half of the manifest's `core_key`",
+                ),
+                _ => damaged(),
+            })?;
+            writer.push(&chunk[..CHUNK]).map_err(|error| match error.kind() {
+                io::ErrorKind::InvalidData => damaged(),
+                _ => cannot_write(output)(error),
+            })?;
         }
-        cipher.open(&mut chunk).map_err(|_| match index {
-            0 => fail(
-                &"it was encrypted to another key, or is damaged",
-                "give --key the secret half of the manifest's `core_key`",
-            ),
-            _ => damaged(),
-        })?;
-        writer.push(&chunk[..CHUNK]).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData => damaged(),
-            _ => cannot_write(output)(error),
-        })?;
+        Ok::<_, Failure>(())
+    };
+    if let Err(failure) = convert() {
+        let rest = output.with_added_extension("damaged");
+        if writer.has_headers() && core.persist_noclobber(&rest).is_ok() {
+            say(format_args!(
+                "saved the registers and the first part of the memory in {}",
+                printable_path(&rest)
+            ));
+        }
+        return Err(failure);
     }
     if writer.process().is_some() {
         core.persist_noclobber(output).map_err(|it| cannot_write(output)(it.error))?;

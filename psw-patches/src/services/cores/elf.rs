@@ -24,8 +24,10 @@ const LARGEST_CORE: u64 = 1 << 50;
 
 pub struct ElfWriter {
     file: File,
-    /// As Linux does, it writes only what fits.
+    /// How much more it may write. As on Linux, holes do not count.
     limit: u64,
+    /// The size of the whole core, once that is known.
+    end: u64,
     unparsed: Vec<u8>,
     described: usize,
     process: Option<Process>,
@@ -45,11 +47,12 @@ fn malformed() -> io::Error {
 
 impl ElfWriter {
     pub fn new(file: File, limit: u64) -> Self {
-        let (unparsed, described, process, notes, mappings, places, is_complete, denied) =
+        let (end, unparsed, described, process, notes, mappings, places, is_complete, denied) =
             Default::default();
         Self {
             file,
             limit,
+            end,
             unparsed,
             described,
             process,
@@ -63,6 +66,11 @@ impl ElfWriter {
 
     pub fn is_complete(&self) -> bool {
         self.is_complete
+    }
+
+    /// Whether the file is of any use yet.
+    pub fn has_headers(&self) -> bool {
+        self.places.is_some()
     }
 
     /// `None` for a report of denied paths alone, which leaves the file empty.
@@ -104,6 +112,10 @@ impl ElfWriter {
                 if process.is_some() {
                     self.write_headers()?;
                 }
+                // Only now, so that gdb never takes what is missing for zeros.
+                if self.limit > 0 {
+                    self.file.set_len(self.end)?;
+                }
                 self.is_complete = true;
             }
             _ if self.places.is_some() => return Err(malformed()),
@@ -119,16 +131,17 @@ impl ElfWriter {
         Ok(Some(rest))
     }
 
-    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let length = self.limit.saturating_sub(offset).min(bytes.len() as u64);
+    fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let length = self.limit.min(bytes.len() as u64);
+        self.limit -= length;
         self.file.write_all_at(&bytes[..length as usize], offset)
     }
 
     fn write_memory(&mut self, address: u64, bytes: &[u8]) -> io::Result<()> {
         self.write_headers()?;
         let place = self.places.iter().find_map(|all| all.range(..=address).next_back());
-        let (start, (offset, size)) = place.ok_or_else(malformed)?;
-        if (address - start).saturating_add(bytes.len() as u64) > *size {
+        let (&start, &(offset, size)) = place.ok_or_else(malformed)?;
+        if (address - start).saturating_add(bytes.len() as u64) > size {
             return Err(malformed());
         }
         match bytes.iter().fold(0, |all, byte| all | byte) {
@@ -165,9 +178,9 @@ impl ElfWriter {
             [count.min(PN_XNUM) as u16, 64 * sections, sections, 0].as_bytes(),
         ]
         .concat();
-        self.write_at(0, &[&header, segments.as_bytes(), section.as_bytes(), notes].concat())?;
-        self.places = Some(places);
-        self.file.set_len(end.min(self.limit))
+        let headers = [&header, segments.as_bytes(), section.as_bytes(), notes].concat();
+        (self.places, self.end) = (Some(places), end);
+        self.write_at(0, &headers)
     }
 }
 
@@ -217,7 +230,8 @@ mod tests {
         let file = tempfile::NamedTempFile::new()?;
         let mut writer = ElfWriter::new(file.reopen()?, 16 << 20);
         stream.chunks(chunk).try_for_each(|part| writer.push(part))?;
-        writer.is_complete().then(|| std::fs::read(&file)).transpose()
+        let read = || io::Read::bytes(io::BufReader::new(&file)).take(16 << 20).collect();
+        writer.is_complete().then(read).transpose()
     }
 
     fn loaded(core: &[u8]) -> Vec<Vec<u8>> {

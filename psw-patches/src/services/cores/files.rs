@@ -114,18 +114,28 @@ pub fn check_name(pattern: &Path) -> io::Result<()> {
     check_replaceable(&name)
 }
 
+#[derive(PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Content {
+    Core,
+    Denials { is_first_process: bool },
+}
+
 /// The helper creates the files, and the run's processes write them.
 pub fn start_helper(pattern: &Path) -> io::Result<OwnedFd> {
     helper_process::start(c"ratel-cores", &[], |socket| {
         let mut is_taken = false;
         while let Some(process) = helper_process::accept(socket.as_fd()) {
-            let request: Option<(u32, bool)> = decode(&helper_process::receive(process.as_fd()));
-            let Some((pid, deserves_name)) = request else { continue };
+            let request: Option<(u32, Content)> = decode(&helper_process::receive(process.as_fd()));
+            let Some((pid, content)) = request else { continue };
             let (mut name, has_pid) = name_for(pattern, pid);
             // No core of a run replaces another of the same run.
-            if !has_pid && (!deserves_name || std::mem::replace(&mut is_taken, true)) {
-                name.add_extension(pid.to_string());
-            }
+            let needs_pid = match content {
+                Content::Core => std::mem::replace(&mut is_taken, true),
+                Content::Denials { is_first_process } => !is_first_process,
+            };
+            (needs_pid && !has_pid).then(|| name.add_extension(pid.to_string()));
+            // Nor does a mere list replace the core of an earlier run.
+            (content != Content::Core).then(|| name.add_extension("denied"));
             let file = check_replaceable(&name).and_then(|()| create(&name));
             let (file, answer) = match file {
                 Ok(file) => (Some(file), name.into_os_string().into_vec()),
@@ -139,13 +149,12 @@ pub fn start_helper(pattern: &Path) -> io::Result<OwnedFd> {
     })
 }
 
-/// Unless it `deserves_name`, the file gets the process's id in any case.
 pub fn ask_helper(
     hidden: &HiddenFds,
     helper: &OwnedFd,
-    deserves_name: bool,
+    content: Content,
 ) -> io::Result<(PathBuf, File)> {
-    let request = encode(&(std::process::id(), deserves_name));
+    let request = encode(&(std::process::id(), content));
     let (connection, mut path) =
         (helper_process::connect(hidden, helper.as_fd(), &request)?, PathBuf::new());
     let [file] = hidden.open(|| {

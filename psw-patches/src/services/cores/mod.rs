@@ -11,6 +11,7 @@ pub use notes::{USER_CODE, USER_DATA};
 
 use super::Context;
 use crate::os::{errno, lock};
+use files::Content;
 use ratel_abi::ocall::{OpenCore, WriteCore};
 use std::fs::File;
 use std::io::{self, Write};
@@ -71,8 +72,10 @@ pub(crate) fn open(cx: &mut Context, request: OpenCore) -> io::Result<()> {
         Destination::None => return errno(libc::EPERM),
         Destination::AsOnLinux => files::create_as_on_linux(host.hidden, request)?,
         Destination::Helper(helper) => {
-            let is_first = host.run.as_ref().is_some_and(|run| run.is_first_process());
-            let (path, file) = files::ask_helper(host.hidden, helper, is_core || is_first)
+            let is_first_process = host.run.as_ref().is_some_and(|run| run.is_first_process());
+            let content =
+                if is_core { Content::Core } else { Content::Denials { is_first_process } };
+            let (path, file) = files::ask_helper(host.hidden, helper, content)
                 .inspect_err(|error| host.hidden.say(&format!("cannot write {what}: {error}")))?;
             (path, file, u64::MAX)
         }

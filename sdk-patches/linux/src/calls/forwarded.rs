@@ -136,6 +136,7 @@ fn on_host(cx: &SyscallContext, host_call: &mut HostCall, call: &Call) -> SysRes
             host_call.forward(call).inspect(|_| task.forget_real_uid())
         }
         __NR_prctl if let Some(outcome) = seccomp::prctl(task, call) => outcome,
+        __NR_prctl if let Some(outcome) = ratel_task::names::prctl(task, call) => outcome,
         _ if host_ipc::is_private(task, call) => ipc::serve(host_call, call),
         __NR_semget => {
             host_call.forward(call).inspect(|id| semaphores::note_size(task, *id, second))

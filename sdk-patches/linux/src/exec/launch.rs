@@ -15,7 +15,7 @@ use ratel_mm::map::{Prot, page_floor};
 use ratel_platform::syscall;
 use ratel_sgx_arch::PAGE_SIZE;
 use ratel_syscalls::{Errno, ProgramMemory};
-use ratel_task::{Program, Task, ThreadState, clocks, debugger, limits, signals};
+use ratel_task::{Program, Task, ThreadState, clocks, debugger, limits, names, signals};
 use ratel_vfs::KernelFile;
 use ratel_x86::context::Context;
 use zerocopy::{IntoBytes, transmute};
@@ -138,8 +138,13 @@ fn code_and_data(elf: &Elf) -> (Range<u64>, Range<u64>) {
 
 /// This only helps `ps` and the like; the program runs as well without it.
 fn show_to_others(task: Task, program: &mut PreparedProgram) {
-    program.title.resize(program.title.len().max(16), 0);
-    let _ = syscall!(task.host, __NR_prctl, PR_SET_NAME, &program.title[..]);
+    if names::are_private(task) {
+        names::set(task, task.thread, &program.title);
+    }
+    if !names::are_private(task) || program.has_public_title {
+        program.title.resize(program.title.len().max(16), 0);
+        let _ = syscall!(task.host, __NR_prctl, PR_SET_NAME, &program.title[..]);
+    }
 
     let [arguments, environment] = [&program.arguments, &program.environment].map(|list| {
         Vec::from_iter(list.iter().flat_map(|string| string.iter().copied().chain([0])))

@@ -4,7 +4,7 @@ use crate::Policy;
 use alloc::{format, string::String, vec::Vec};
 use linux_raw_sys::general::*;
 use ratel_abi::exit_status::{CANNOT_EXECUTE, NOT_FOUND, RATEL_FAILED};
-use ratel_catalog::walk::Node;
+use ratel_catalog::{Mount, walk::Node};
 use ratel_fs::memory::MemoryFile;
 use ratel_mm::executable::{self, Elf, Executable, Unfit};
 use ratel_mm::view;
@@ -12,6 +12,7 @@ use ratel_platform::{HostFd, saved_fields, shown, syscall};
 use ratel_syscalls::files::FileOp;
 use ratel_syscalls::{Errno, Failure};
 use ratel_task::Task;
+use ratel_task::names;
 use ratel_vfs::{
     Executable::{Inside, OnHost},
     KernelFile,
@@ -46,6 +47,8 @@ pub struct PreparedProgram {
     /// The [`Target`]'s name, and what `ps` shows.
     pub(super) name: Vec<u8>,
     pub(super) title: Vec<u8>,
+    /// Whether the host knows a file of that name anyway.
+    pub(super) has_public_title: bool,
     /// The ELF file, and its absolute path without links.
     pub(super) file: KernelFile,
     pub(super) real_path: Vec<u8>,
@@ -54,7 +57,16 @@ pub struct PreparedProgram {
     pub environment: Vec<Vec<u8>>,
 }
 
-saved_fields!(PreparedProgram { name, title, file, real_path, elf, arguments, environment });
+saved_fields!(PreparedProgram {
+    name,
+    title,
+    has_public_title,
+    file,
+    real_path,
+    elf,
+    arguments,
+    environment
+});
 
 pub struct Refusal {
     interpreter: Option<Vec<u8>>,
@@ -93,7 +105,17 @@ impl PreparedProgram {
                     let title = titled.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
                     let (name, title, environment) =
                         (target.name.clone(), title.into(), Vec::new());
-                    return Ok(Self { name, title, file, real_path, elf, arguments, environment });
+                    let has_public_title = is_public(task, titled);
+                    return Ok(Self {
+                        name,
+                        title,
+                        has_public_title,
+                        file,
+                        real_path,
+                        elf,
+                        arguments,
+                        environment,
+                    });
                 }
             }
         }
@@ -106,6 +128,14 @@ impl PreparedProgram {
         self.arguments.extend(arguments.into_iter().skip(replaced));
         self.arguments.resize(self.arguments.len().max(1), Vec::new());
     }
+}
+
+fn is_public(task: Task, path: &[u8]) -> bool {
+    let found = || task.caller().resolve(AT_FDCWD, path.into(), false);
+    !names::are_private(task)
+        || found().is_ok_and(|it| {
+            matches!(it.node, Node::File(_) | Node::Link(_) | Node::Mounted(Mount::Plain))
+        })
 }
 
 fn check_loader(task: Task, path: &[u8]) -> Result<(), Refusal> {

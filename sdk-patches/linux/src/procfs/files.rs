@@ -11,7 +11,7 @@ use ratel_catalog::Device;
 use ratel_fs::DeviceFile;
 use ratel_platform::{Loader, Mutex, Save, Saver, Stat, SysResult, saved_fields};
 use ratel_syscalls::{Call, Errno, ProgramMemory};
-use ratel_task::{Task, limits, signals};
+use ratel_task::{Task, limits, names, signals};
 use ratel_vfs::{
     Caller, Class, Descriptor, File, FileTypes, HostCall, OpenFile, Request, Transfer,
 };
@@ -179,6 +179,18 @@ impl File for OwnText {
         false
     }
 
+    fn write(&self, cx: &Caller, _: &Descriptor, from: &mut Transfer) -> SysResult {
+        let (task, length) = (task_of(cx), from.remaining());
+        if self.file != OwnFile::Name {
+            return Err(Errno::EROFS.into());
+        } else if self.process != task.pid() {
+            return Err(Errno::EINVAL.into());
+        }
+        let thread = signals::thread_with_id(task, self.thread).ok_or(Errno::ESRCH)?;
+        names::set(task, thread, &from.take(names::LONGEST)?);
+        Ok(length as u64)
+    }
+
     /// A read from the start gets fresh contents, and later ones go on with those.
     fn read(&self, cx: &Caller, fd: &Descriptor, to: &mut Transfer) -> SysResult {
         let (task, offset) = (task_of(cx), to.offset.unwrap_or_else(|| fd.open.position(cx.host)));
@@ -205,6 +217,9 @@ fn contents(task: Task, file: OwnFile, thread: i32, fd: i32) -> Result<Option<Ve
         OwnFile::Stat => text::stat(&host_text()?, &status_of(task, thread)),
         OwnFile::Statm => text::statm(&status_of(task, thread)),
         OwnFile::Status => text::status(&host_text()?, &status_of(task, thread)),
+        OwnFile::Name if names::are_private(task) => {
+            [name_of(task, thread).ok_or(Errno::ESRCH)?, b"\n".into()].concat()
+        }
         OwnFile::Limits => {
             let all: Result<Vec<_>, _> =
                 (0..RLIM_NLIMITS).map(|it| limits::soft_and_hard(task, it)).collect();
@@ -219,6 +234,10 @@ fn contents(task: Task, file: OwnFile, thread: i32, fd: i32) -> Result<Option<Ve
     }))
 }
 
+fn name_of(task: Task, thread: i32) -> Option<Vec<u8>> {
+    names::of(task, signals::thread_with_id(task, thread).unwrap_or(task.thread))
+}
+
 fn status_of(task: Task, thread: i32) -> ProcessStatus {
     let program = task.program();
     let (code, data) = program.code_and_data();
@@ -228,6 +247,7 @@ fn status_of(task: Task, thread: i32) -> ProcessStatus {
     let owner = signals::thread_with_id(task, thread).unwrap_or(task.thread);
     ProcessStatus {
         seccomp: ratel_task::seccomp::of(task, owner, |it| [it.mode(), it.filters.len() as u64]),
+        name: names::of(task, owner),
         usage,
         stack: program.stack.clone(),
         code,

@@ -101,7 +101,8 @@ pub fn open(
         };
     let on_top = has_contents.then(|| file_on_top(task, &path.path, fd as i32, may_be_elsewhere));
     let on_top = on_top.transpose().inspect_err(|_| request.host_call.close(fd))?.flatten();
-    let file = match on_top.filter(|_| flags & O_ACCMODE != O_WRONLY) {
+    let is_name = path::split(&path.path).1 == b"comm";
+    let file = match on_top.filter(|_| flags & O_ACCMODE != O_WRONLY || is_name) {
         // Only this record tells the program's O_NOFOLLOW from the runtime's.
         None if flags & O_NOFOLLOW != 0 && cx.vfs.has_host_root() => Arc::new(HostFile),
         None => return Ok(fd),

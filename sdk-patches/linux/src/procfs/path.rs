@@ -16,6 +16,8 @@ pub enum OwnFile {
     Statm,
     Status,
     Limits,
+    /// `comm`
+    Name,
     /// `fdinfo/N`
     DescriptorInfo(i32),
     /// `mem` or `pagemap`
@@ -96,6 +98,7 @@ pub fn by_name(name: &[u8]) -> Option<OwnFile> {
         b"stat" => OwnFile::Stat,
         b"statm" => OwnFile::Statm,
         b"status" => OwnFile::Status,
+        b"comm" => OwnFile::Name,
         b"limits" => OwnFile::Limits,
         b"mem" | b"pagemap" => OwnFile::Memory,
         b"exe" => OwnFile::Executable,

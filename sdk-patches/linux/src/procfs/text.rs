@@ -11,6 +11,8 @@ use ratel_task::signals::SignalSets;
 /// What the runtime knows better than the host.
 #[derive(Clone, Default)]
 pub struct ProcessStatus {
+    /// `None` if the host has it.
+    pub name: Option<Vec<u8>>,
     pub usage: Usage,
     pub stack: Layout,
     pub code: Range<u64>,
@@ -40,6 +42,10 @@ pub fn status(host: &[u8], process: &ProcessStatus) -> Vec<u8> {
     let code = process.code_bytes().min(usage.executable);
     replace_values(host, |key, old| {
         Some(match key {
+            "Name" => {
+                let name = String::from_utf8_lossy(process.name.as_ref()?);
+                name.replace('\\', "\\\\").replace('\n', "\\n")
+            }
             "FDSize" => {
                 (process.highest_descriptor.max(63) as u64 + 1).next_power_of_two().to_string()
             }
@@ -106,7 +112,8 @@ pub fn stat(host: &[u8], process: &ProcessStatus) -> Vec<u8> {
             _ => return None,
         })
     };
-    let mut text = Vec::from(head);
+    let id = head.split(|byte| *byte == b' ').next().unwrap_or_default();
+    let mut text = process.name.as_ref().map_or(head.into(), |it| [id, b" (", it, b")"].concat());
     for (field, old) in (3..).zip(rest.trim_ascii().split(|byte| *byte == b' ')) {
         text.push(b' ');
         text.extend(own(field, old).map_or(Vec::from(old), |value| value.to_string().into()));

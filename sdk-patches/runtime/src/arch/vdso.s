@@ -29,11 +29,18 @@
     lea r8, [rip + .Lvdso - {PAGE_SIZE} + {SLOT_SIZE} * \clock]
 .endm
 
-// The runtime answers, and renews the line.
-.macro vdso_call number
+// The runtime answers, and renews the line. The first and the last word of the result are then stored
+// again, since a watchpoint sees only the program's own stores.
+.macro vdso_call number, result, last
     mov eax, \number
     syscall
-    ret
+    test rax, rax
+    js 9f
+    test \result, \result
+    jz 9f
+    or qword ptr [\result], 0
+    or qword ptr [\result + \last], 0
+9:  ret
 .endm
 
 .macro vdso_segment kind, flags, start, end, alignment
@@ -153,7 +160,7 @@ ratel_vdso:
     mov [rsi + 8], rdx
     xor eax, eax
     ret
-2:  vdso_call {CLOCK_GETTIME}
+2:  vdso_call {CLOCK_GETTIME}, rsi, 8
 
 .Lvdso_gettimeofday:
     test rdi, rdi
@@ -169,7 +176,7 @@ ratel_vdso:
     mov [rdi + 8], rdx
     xor eax, eax
     ret
-2:  vdso_call {GETTIMEOFDAY}
+2:  vdso_call {GETTIMEOFDAY}, rdi, 8
 
 // These are the coarse clock's seconds, which are the fine one's for most of each.
 .Lvdso_time:
@@ -183,7 +190,7 @@ ratel_vdso:
     jz 4f
     mov [rdi], rax
 4:  ret
-2:  vdso_call {TIME_CALL}
+2:  vdso_call {TIME_CALL}, rdi, 0
 
 // Linux keeps the CPU's number in the low 12 bits of TSC_AUX, and its node above them.
 .Lvdso_getcpu:

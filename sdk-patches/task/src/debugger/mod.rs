@@ -13,7 +13,7 @@ use crate::{Task, ThreadState, core_dump, stop_the_world};
 use alloc::{boxed::Box, collections::VecDeque};
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::SI_USER;
-use ratel_abi::debugger::{Reason, Registers, Reply, Resumption, Stop, Watchpoint};
+use ratel_abi::debugger::{Reason, Registers, Reply, Resumption, Stop};
 use ratel_abi::gate;
 use ratel_x86::context;
 use zerocopy::transmute;
@@ -34,16 +34,19 @@ pub(crate) struct Tracee {
 
 struct Step {
     from: u64,
-    /// The watchpoint that the instruction touches.
-    hit: Option<Watchpoint>,
+    /// The registers before the instruction, if that may touch a watchpoint.
+    hit: Option<context::Registers>,
+}
+
+/// Only RCX afterwards tells how far a string instruction has gone.
+fn finish_step(task: Task, local: &mut ThreadState, rcx: u64) {
+    if let Some(Step { hit, .. }) = local.tracee.step.take() {
+        let touched = hit.and_then(|before| points::touched(task, local, &before, rcx));
+        local.tracee.reasons.push_front(touched.map_or(Reason::Stepped, Reason::Watchpoint));
+    }
 }
 
 impl Tracee {
-    fn finish_step(&mut self) {
-        let reason = |step: Step| step.hit.map_or(Reason::Stepped, Reason::Watchpoint);
-        self.step.take().map(reason).into_iter().for_each(|it| self.reasons.push_front(it));
-    }
-
     fn is_held(&self) -> bool {
         !self.reasons.is_empty() || self.boundary.is_some()
     }
@@ -56,7 +59,9 @@ fn is_traced(task: Task) -> bool {
 /// Has the thread stop before the program's next instruction.
 pub fn note(task: Task, local: &mut ThreadState, reason: Reason) {
     if is_traced(task) {
-        local.tracee.reasons.push_back(reason);
+        // Until it hears of an `execve`, the debugger waits for the threads that this has ended.
+        let at = if reason == Reason::Executed { 0 } else { local.tracee.reasons.len() };
+        local.tracee.reasons.insert(at, reason);
         translator::set_asking(task, local, true);
     }
 }
@@ -102,13 +107,13 @@ pub fn next_instruction(
         return 0;
     }
     if local.tracee.step.as_ref().is_some_and(|step| has_stepped || step.from != registers.rip) {
-        local.tracee.finish_step();
+        finish_step(task, local, registers.rcx);
     }
     if local.tracee.is_held() {
         translator::redirect(local, registers);
         translator::trampoline_address(task)
     } else if local.tracee.step.is_some() {
-        let hit = points::touched(task, local, &registers);
+        let hit = points::touched(task, local, &registers, 0).map(|_| registers);
         local.tracee.step = Some(Step { from: registers.rip, hit });
         gate::STEP
     } else {
@@ -119,22 +124,28 @@ pub fn next_instruction(
 
 /// The context is exactly the program's. False if the thread must [`come_back`] first.
 pub(crate) fn stop_if_due(task: Task, local: &mut ThreadState, boundary: &mut Boundary) -> bool {
-    let (tracee, pc) = (&mut local.tracee, local.context.registers.rip);
+    // After `execve`, the registers are the translator's until it has loaded the program.
+    if !translator::is_ready(local) {
+        return true;
+    }
+    let (tracee, context::Registers { rip, rcx, .. }) =
+        (&mut local.tracee, local.context.registers);
     match (tracee.boundary.take(), *boundary) {
         (Some(earlier), _) => *boundary = earlier,
         (_, Boundary::Fault(info, _)) if !local.is_stopped => {
             tracee.reasons.push_back(Reason::Signal(transmute!(info)))
         }
         (_, Boundary::Clean) if !tracee.is_held() => {
-            tracee.step.as_ref().is_some_and(|it| it.from != pc).then(|| tracee.finish_step());
+            let has_moved = tracee.step.as_ref().is_some_and(|it| it.from != rip);
+            has_moved.then(|| finish_step(task, local, rcx));
         }
         _ => {}
     }
-    if tracee.reasons.is_empty()
+    if local.tracee.reasons.is_empty()
         && !core_dump::is_under_way(task)
         && task.thread.must_stop.load(SeqCst)
     {
-        tracee.reasons.push_back(Reason::Interrupted);
+        local.tracee.reasons.push_back(Reason::Interrupted);
     }
     while let Some(reason) = local.tracee.reasons.front().cloned() {
         let info = if let Reason::Signal(info) = reason { Some(transmute!(info)) } else { None };

@@ -9,7 +9,7 @@ use ratel_abi::debugger::{Points, Reason, Watchpoint};
 use ratel_abi::gate::NO_BREAKPOINT;
 use ratel_mm::map::{Prot, intersect, page_floor};
 use ratel_sgx_arch::PAGE_SIZE;
-use ratel_x86::{context::Registers, fault};
+use ratel_x86::{accesses, context::Registers};
 
 const LONGEST_INSTRUCTION: u64 = 15;
 
@@ -43,12 +43,18 @@ pub fn watchpoint(task: Task, index: u64) -> Option<Watchpoint> {
     with_points(task, |points| points.watchpoints.get(index as usize).copied())
 }
 
-/// The first that the next instruction is going to touch.
-pub(super) fn touched(task: Task, local: &ThreadState, now: &Registers) -> Option<Watchpoint> {
+/// The first that the instruction touches. A repeated one goes on until RCX is `last_rcx`.
+pub(super) fn touched(
+    task: Task,
+    local: &ThreadState,
+    now: &Registers,
+    last_rcx: u64,
+) -> Option<Watchpoint> {
     let all = with_points(task, |points| points.watchpoints.clone());
     all.first()?;
     let code = remote_memory::read(task, task.pid(), now.rip, LONGEST_INSTRUCTION).ok()?;
-    let accesses = fault::accesses(&code, now, registers::bases(task, local));
+    let accesses =
+        accesses::of(&code, now, registers::bases(task, local), last_rcx, task.host.xfrm());
     all.into_iter().find(|it| {
         let watched = it.address..it.address.saturating_add(it.length.into());
         accesses.iter().any(|(range, [reads, writes])| {
@@ -69,8 +75,10 @@ pub fn check(task: Task, local: &mut ThreadState, now: &Registers) -> bool {
         return true;
     }
     // A watchpoint is reported once the instruction has run.
-    let Some(hit) = touched(task, local, now) else { return false };
-    local.tracee.step = Some(Step { from: now.rip, hit: Some(hit) });
+    if touched(task, local, now, 0).is_none() {
+        return false;
+    }
+    local.tracee.step = Some(Step { from: now.rip, hit: Some(*now) });
     translator::set_asking(task, local, true);
     true
 }

@@ -2,13 +2,13 @@
 
 use super::points;
 use crate::signals::{self, Signal, translator};
-use crate::{Task, code_changes, remote_memory, stop_the_world};
+use crate::{Task, forced_access, stop_the_world};
 use alloc::{boxed::Box, vec, vec::Vec};
 use ratel_abi::debugger::{CHUNK, Registers, Reply, Request, Resumption, Source};
 use ratel_abi::messages::{decode, encode};
 use ratel_abi::ocall::AskDebugger;
-use ratel_mm::map::{Prot, page_ceil, page_floor};
-use ratel_syscalls::{Errno, ProgramMemory};
+use ratel_mm::map::page_floor;
+use ratel_syscalls::Errno;
 use zerocopy::IntoBytes;
 
 /// Until the thread is resumed, or else until the translator needs it. If the debugger has gone, the
@@ -43,7 +43,7 @@ pub(super) fn serve(
                 read(task, source, offset, length.min(CHUNK)).unwrap_or_default(),
             )),
             Ok(Some(Request::Write { address, bytes })) => {
-                Some(Reply::Done(write(task, address, &bytes).is_some()))
+                Some(Reply::Done(forced_access::write(task, address, &bytes).is_some()))
             }
             Ok(Some(Request::SetPoints(new))) => {
                 points::set(task, new);
@@ -55,7 +55,7 @@ pub(super) fn serve(
 
 fn read(task: Task, source: Source, offset: u64, length: usize) -> Option<Vec<u8>> {
     let (whole, skipped) = match source {
-        Source::Memory => return remote_memory::read(task, task.pid(), offset, length as u64).ok(),
+        Source::Memory => return forced_access::read(task, offset, length as u64),
         Source::MappedFile(address) => {
             let file = task.kernel.space.lock().region(address)?.1.backing.file()?.clone();
             let (start, mut pages) = (page_floor(offset), vec![0; CHUNK]);
@@ -69,20 +69,4 @@ fn read(task: Task, source: Source, offset: u64, length: usize) -> Option<Vec<u8
         Source::ProgramPath => (task.program().real_path.clone(), offset),
     };
     Some(whole.into_iter().skip(skipped as usize).take(length).collect())
-}
-
-fn write(task: Task, address: u64, bytes: &[u8]) -> Option<()> {
-    if task.memory().write(address, bytes).is_ok() {
-        return Some(());
-    }
-    let pages = page_floor(address)..page_ceil(address.checked_add(bytes.len() as u64)?)?;
-    let mut memory = task.kernel.space.lock();
-    let (range, region) = memory.program_regions().find(|(range, _)| range.contains(&address))?;
-    let prot = (pages.end <= range.end && !region.is_shared()).then_some(region.granted())?;
-    memory.protect(pages.clone(), prot | Prot::READ_WRITE).ok()?;
-    drop(memory);
-    let written = task.memory().write(address, bytes);
-    task.kernel.space.lock().protect(pages.clone(), prot).ok()?;
-    code_changes::note_for_all(task, pages);
-    written.ok()
 }

@@ -3,9 +3,8 @@
 pub mod bpf;
 
 use crate::{Task, Thread, signals, stop_the_world};
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::SeqCst;
-use ratel_platform::Host;
 use serde::{Deserialize, Serialize};
 
 /// A thread's.
@@ -16,26 +15,10 @@ pub struct Seccomp {
     pub filters: Vec<bpf::Filter>,
 }
 
-/// By the index of the thread.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct ByThread(BTreeMap<usize, Seccomp>);
-
 impl Seccomp {
     /// SECCOMP_MODE_FILTER or the like.
     pub fn mode(&self) -> u64 {
         if self.is_strict { 1 } else { 2 * u64::from(!self.filters.is_empty()) }
-    }
-}
-
-impl ByThread {
-    pub fn keep_callers(&mut self, host: &Host) {
-        self.0.retain(|index, _| *index == host.thread().index);
-    }
-
-    /// In a child, after [`Self::keep_callers`]. Says whether there is any.
-    pub fn give_to(&mut self, thread: &Thread) -> bool {
-        self.0 = self.0.pop_first().map(|(_, own)| (thread.index, own)).into_iter().collect();
-        !self.0.is_empty()
     }
 }
 
