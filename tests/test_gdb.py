@@ -249,7 +249,6 @@ SESSIONS = {
     ),
     "catch-fork": ("forking", "catch fork\ncontinue\nfinish\nfinish\ncontinue", "in_child"),
     "execve": ("executing", "break add\ncontinue\nbacktrace\ndelete\ncontinue", "basic ()"),
-    "execve-in-a-thread": ("executing_from_a_thread", "break add\ncontinue\nup\nkill", "basic ()"),
     "vfork-parent": ("spawning", "break add\nbreak here\ncontinue\nup\ncontinue", "spawning ()"),
     "vfork-child": (
         "spawning",
@@ -304,7 +303,18 @@ def test_a_session_goes_as_it_does_natively(debuggee, session, kind):
 @pytest.mark.by_default("breakpoints---isolate", "watchpoints---sgx 1", "vfork-child---jail")
 @pytest.mark.parametrize(
     "options",
-    ["--sgx 1", "--isolate", "--jail", "--confine", "--aex-notify", "-debug", "-max_trace_bbs 8"],
+    [
+        "--sgx 1",
+        "--isolate",
+        "--jail",
+        "--confine",
+        "--aex-notify",
+        "-debug",
+        "-max_trace_bbs 8",
+        "-thread_private -cache_bb_max 8K",
+        "-opt_memory",
+        "--shared-memory private",
+    ],
 )
 @pytest.mark.parametrize("session", SESSIONS)
 def test_with_other_options(debuggee, session, options, require):
@@ -376,6 +386,14 @@ def test_an_execve_is_reported_while_other_threads_hit_a_breakpoint(debuggee, ki
     for _ in range(10):
         said, _, status = debugging.remotely(debuggee, words, "break count if !id\ncontinue", env)
         assert ("is executing new program" in said, status) == (True, 0), said
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_execve_in_a_thread(debuggee, kind):
+    """Natively, gdb 13 now and then loses the process here."""
+    words, env = words_for(debuggee, kind), {"MODE": "executing_from_a_thread"}
+    said, *_ = debugging.remotely(debuggee, words, "break add\ncontinue\nup\nkill", env)
+    assert re.search(r"(?s)executing new program.* add \(a=0, b=0\).*#1 .* basic \(\)", said)
 
 
 def test_ctrl_c_stops_a_process_that_a_signal_has_stopped(debuggee):

@@ -129,8 +129,9 @@ static void threads(void) { with_threads(here); }
 static void wait_for_ever(void) {
     int ends[2];
     char byte;
-    if (pipe(ends) == 0 && write(1, "waiting\n", 8) == 8) {
+    if (pipe(ends) == 0) {
         heap = (char *)(long)ends[1];
+        printf("waiting\n");
         printf("read %zd\n", read(ends[0], &byte, 1));
     }
 }

@@ -5,6 +5,7 @@ pub const DR_MC_INTEGER: u32 = 1;
 pub const DR_MC_CONTROL: u32 = 2;
 pub const DR_MC_ALL: u32 = 7;
 pub const DR_EMIT_DEFAULT: u32 = 0;
+pub const DR_EMIT_STORE_TRANSLATIONS: u32 = 1;
 pub const OPSZ_0: u32 = 1;
 pub const DR_REG_NULL: u32 = 0;
 pub const DR_REG_RAX: u32 = 1;

@@ -64,7 +64,9 @@ pub fn register_block_event(counts_instructions: bool) {
         }
         watch::state_loads(block);
         short_call::block(block, tag as u64);
-        api::DR_EMIT_DEFAULT
+        // A debugger's points change, so the block could not be made again as it was. This also
+        // keeps it out of coarse units, in which a loop may never stop.
+        if debugger::is_present() { api::DR_EMIT_STORE_TRANSLATIONS } else { api::DR_EMIT_DEFAULT }
     }
     extern "C" fn on_trace(thread: Thread, _tag: usize, list: sys::List, _: bool) -> u32 {
         isolate::trace(Block::new(thread, list));
