@@ -8,6 +8,8 @@ from html.parser import HTMLParser
 import pytest
 
 import policies
+import signing
+from profiled_images import profile_image, sign_for_profiling
 
 # Hardware does not show it.
 WORKING_SET = ["--working-set", "--backend", "sim"]
@@ -71,12 +73,57 @@ def test_a_wide_manifest_is_found(project, compile_c):
         project.write(
             {"ratel.toml": f"program = '{reader}'\ntrusted = {trusted}\nplain = ['note']"}
         )
-        project.succeed("sign", "--key", project.key, "-o", "app.img")
+        project.succeed("sign", "--key", project.key, "--debug", "-o", "app.img")
         project.succeed("profile", "app.img")
         return wide(json.loads(project.succeed("report", "--json")))
 
     assert unused(["used", "spare"]) == ["never used: 1 entries of the manifest (spare)"]
     assert unused(["used"]) == []
+
+
+def unused_entries(database):
+    return {rule for (rule,) in database.execute("SELECT rule FROM allowed WHERE NOT is_used")}
+
+
+def sign_trusting(project, trusted, **keys):
+    manifest = project.manifest() | {"trusted": trusted} | keys
+    project.write({"ratel.toml": signing.manifest_text(manifest)})
+    project.sign_as_is()
+
+
+LOOKS = """
+    whoami; test -e looked && test -r allowed && test -e alias/file && test -e /mapped/file
+    echo $?; readlink link; echo listed/*; cd entered && (test -e absent/file; echo $?)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--jail"]], ids=str)
+def test_what_the_enclave_serves_by_itself_counts_as_used(project, options):
+    files = ["looked", "allowed", "target", "listed/file", "entered/file", "elsewhere/file"]
+    project.write(dict.fromkeys([*files, "real/file", "real/other", "real/third", "spare"], ""))
+    (project / "link").symlink_to("target")
+    (project / "alias").symlink_to("real")
+    sign_for_profiling(project, ["/bin/sh", "-c", "whoami; readlink /bin/sh; true"])
+    # Of these, `alias/other` is needed only for the link on its way.
+    needed = ["looked", "allowed", "link", "listed/file", "entered", "real/file", "alias/other"]
+    mapped = {"path": "/mapped", "host": "elsewhere"}
+    trusted = [*project.manifest()["trusted"], *needed, mapped, "alias/third", "spare"]
+    sign_trusting(project, trusted)
+    output = project.succeed("run", "app.img", "-c", LOOKS)
+    assert output.split()[1:] == ["0", "target", "listed/file", "1"]
+
+    unused = unused_entries(profile_image(project, ["-c", LOOKS], options)[1])
+    assert {it for it in unused if not it.startswith("/")} == {"alias/third", "spare"}
+    assert not unused & {"/etc/passwd", "/etc/nsswitch.conf", "/etc/ld.so.cache", "/mapped"}
+    sign_trusting(project, [it for it in trusted if it is mapped or it not in unused])
+    assert project.succeed("run", "app.img", "-c", LOOKS) == output
+
+
+def test_a_release_images_trusted_entries_are_not_judged(project):
+    project.write({"spare": "", "note": ""})
+    sign_for_profiling(project, ["/usr/bin/whoami"])
+    sign_trusting(project, [*project.manifest()["trusted"], "spare"], plain=["note"], debug=False)
+    assert unused_entries(profile_image(project, [])[1]) == {"note"}
 
 
 def test_the_summary_fits_a_screen_and_the_diff_shows_the_gain(profile, slow_patterns, run, ratel):

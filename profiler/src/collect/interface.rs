@@ -1,5 +1,6 @@
 //! What a run's manifest and policies allow, and which parts of that it uses.
 
+use super::Entries;
 use ratel_host::policy::{PolicyOptions, real_on_host};
 use ratel_host::watch::Use;
 use ratel_policy::calls::{EXEMPT_CALLS, NUMBERS};
@@ -9,7 +10,7 @@ use ratel_syscalls::rows;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub(super) struct AllowRule {
     pub kind: String,
@@ -20,21 +21,20 @@ pub(super) struct AllowRule {
 #[derive(Default)]
 pub struct Interface {
     pub(super) all: Vec<AllowRule>,
+    pub(super) entries: Entries,
     // These lead to places in `all`.
     calls: HashMap<u64, usize>,
     unused_patterns: Vec<(u8, Patterns, usize)>,
-    entries: HashMap<PathBuf, Vec<usize>>,
 }
 
 impl Interface {
-    /// An entry of the manifest has its key, its path as it is written, and that on the host. A release
-    /// image does not show all its calls.
+    /// A release image does not show all its calls.
     pub fn new(
         policy_options: &PolicyOptions,
-        entries: impl Iterator<Item = (String, String, PathBuf)>,
+        entries: Entries,
         is_debug: bool,
     ) -> Self {
-        let mut interface = Self::default();
+        let mut interface = Self { entries, ..Self::default() };
         let origin = |at| {
             if at < policy_options.measured.iter().len() { Origin::Manifest } else { Origin::Host }
         };
@@ -74,10 +74,6 @@ impl Interface {
                 interface.unused_patterns.push((right, tree, index));
             }
         }
-        for (key, written, on_host) in entries {
-            let index = interface.add(&key, &written);
-            interface.entries.entry(real_on_host(&on_host)).or_default().push(index);
-        }
         interface
     }
 
@@ -112,7 +108,7 @@ impl Interface {
             rights & *right != 0 && tree.reach(real.as_os_str().as_bytes()).matches()
         };
         let patterns = self.unused_patterns.extract_if(.., is_hit).map(|(.., index)| index);
-        let entries = real.ancestors().filter_map(|above| self.entries.remove(above)).flatten();
-        patterns.chain(entries).for_each(|index| self.all[index].is_used = true);
+        patterns.for_each(|index| self.all[index].is_used = true);
+        self.entries.use_on_host(&real);
     }
 }

@@ -1,6 +1,7 @@
 //! The collector. One thread empties the rings into a spool, which is quick. Another turns that into
 //! rows: a few at a time while the program runs, so as not to slow it, and the rest afterwards.
 
+mod entries;
 mod interface;
 mod memory;
 mod perf_maps;
@@ -8,6 +9,7 @@ mod places;
 mod spool;
 mod writer;
 
+pub use entries::{Entries, Entry};
 pub use interface::Interface;
 pub use memory::epc_bytes;
 
@@ -111,7 +113,7 @@ fn write(
         writer.commit("finishing", end, lost(&reader), Some(status))?;
         if reader.read(RECORDS_FOR_A_LAST_COMMIT, |record| writer.add(record))? == 0 {
             writer.name_generated_code()?;
-            writer.add_interface()?;
+            writer.add_interface(lost(&reader))?;
             writer.add_costs()?;
             return writer.commit("finished", end, lost(&reader), Some(status));
         }

@@ -330,6 +330,7 @@ impl Writer {
             }
             Event::UsedCall(number) => self.facts.interface.use_call(number),
             Event::UsedPath(kind, path) => self.facts.interface.use_path(kind, &path),
+            Event::UsedCatalogEntry(inode) => self.facts.interface.entries.use_inode(inode),
         }
         Ok(())
     }
@@ -402,10 +403,11 @@ impl Writer {
         })
     }
 
-    pub fn add_interface(&self) -> Result<()> {
-        let mut all = self.facts.interface.all.iter();
-        all.try_for_each(|it| {
-            self.run("INSERT INTO allowed VALUES (?, ?, ?)", params![it.kind, it.rule, it.is_used])
-        })
+    pub fn add_interface(&self, lost: u64) -> Result<()> {
+        let interface = &self.facts.interface;
+        let rules = interface.all.iter().map(|it| (&it.kind, &it.rule, it.is_used));
+        let entries = interface.entries.judge(lost + self.damaged > 0);
+        let mut all = rules.chain(entries.map(|(it, is_used)| (&it.key, &it.path, is_used)));
+        all.try_for_each(|row| self.run("INSERT INTO allowed VALUES (?, ?, ?)", row))
     }
 }

@@ -23,6 +23,8 @@ pub mod note {
     pub const TALLIES: u64 = 5;
     /// `(pid << 32 | length)`: the program has written these bytes to that process's perf map.
     pub const PERF_MAP: u64 = 6;
+    /// `(inode)`: a path or a listing has led to this entry of the catalog, or through it.
+    pub const CATALOG_ENTRY: u64 = 7;
 }
 
 /// Why the runtime is at work. A field of 0 stands for none.

@@ -146,6 +146,9 @@ pub struct Children {
 pub trait Catalog {
     fn read(&mut self, offset: u64, into: &mut [u8]);
 
+    /// A walk has come to the entry with this inode.
+    fn note_use(&mut self, _inode: u64) {}
+
     fn array<const N: usize>(&mut self, offset: u64) -> [u8; N] {
         let mut bytes = [0; N];
         self.read(offset, &mut bytes);

@@ -99,6 +99,7 @@ impl ResolvedPath {
     }
 
     pub fn top(catalog: &mut impl Catalog, offset: u64) -> Self {
+        catalog.note_use(offset);
         Self::outside().with_entry(offset, catalog.entry(offset))
     }
 
@@ -135,6 +136,7 @@ impl ResolvedPath {
 
     pub fn step(&self, catalog: &mut impl Catalog, name: &[u8]) -> Self {
         if let Some((inode, entry)) = catalog.find(self.children, name) {
+            catalog.note_use(inode);
             return self.join(name).with_entry(inode, entry);
         }
         let patterns = self.patterns(catalog);

@@ -1,31 +1,38 @@
 //! Reads the catalog from the host as it is needed, and checks each chunk against the manifest.
 
-use alloc::{borrow::Cow, collections::BTreeMap, vec, vec::Vec};
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::{borrow::Cow, vec, vec::Vec};
 use core::ops::Range;
 use ratel_abi::config::defence;
 use ratel_abi::manifest::CatalogRoot;
-use ratel_abi::ocall::ReadCatalog;
+use ratel_abi::ocall::{Note, ReadCatalog};
+use ratel_abi::profile::note;
 use ratel_catalog::tree::Tree;
 use ratel_catalog::walk::ResolvedPath;
 use ratel_catalog::{CHUNK, Catalog, hash};
 use ratel_platform::{Host, Mutex};
 
+const MOST_NOTED: usize = 10_000;
+
 pub struct CheckedCatalog {
     host: &'static Host,
     root: Cow<'static, CatalogRoot>,
     chunks: Mutex<BTreeMap<usize, Vec<u8>>>,
+    /// In a profiled run: the entries whose use the host has been told of.
+    noted: Option<Mutex<BTreeSet<u64>>>,
 }
 
 impl CheckedCatalog {
-    pub(crate) fn on_host(host: &'static Host, root: &'static CatalogRoot) -> Self {
-        Self { host, root: Cow::Borrowed(root), chunks: Mutex::default() }
+    pub(crate) fn on_host(host: &'static Host, root: &'static CatalogRoot, is_profiled: bool) -> Self {
+        let noted = is_profiled.then(Mutex::default);
+        Self { host, root: Cow::Borrowed(root), chunks: Mutex::default(), noted }
     }
 
     /// For one so small that it never leaves the cache.
     pub(crate) fn inside(host: &'static Host, tree: &Tree) -> Self {
         let (bytes, root) = tree.build();
         assert!(bytes.len() <= CHUNK);
-        Self { host, root: Cow::Owned(root), chunks: Mutex::new([(0, bytes)].into()) }
+        Self { host, root: Cow::Owned(root), chunks: Mutex::new([(0, bytes)].into()), noted: None }
     }
 
     pub(crate) fn top(mut self: &Self) -> ResolvedPath {
@@ -77,6 +84,16 @@ impl Catalog for &CheckedCatalog {
                 into.split_off_mut(..into.len().min(CHUNK - start)).expect("it is no longer");
             part.copy_from_slice(&chunk[start..][..part.len()]);
             offset += part.len() as u64;
+        }
+    }
+
+    fn note_use(&mut self, inode: u64) {
+        let Some(mut noted) = self.noted.as_ref().map(|it| it.lock(self.host)) else { return };
+        if noted.len() == MOST_NOTED {
+            noted.clear();
+        }
+        if noted.insert(inode) {
+            self.host.call_unchecked(Note { note: note::CATALOG_ENTRY, argument: inode });
         }
     }
 }

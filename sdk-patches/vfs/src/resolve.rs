@@ -60,6 +60,10 @@ impl Catalog for Walker<'_> {
     fn read(&mut self, offset: u64, into: &mut [u8]) {
         (&self.cx.vfs.catalog).read(offset, into);
     }
+
+    fn note_use(&mut self, inode: u64) {
+        (&self.cx.vfs.catalog).note_use(inode);
+    }
 }
 
 impl<'a> Walker<'a> {

@@ -17,6 +17,7 @@ use crate::container::user;
 use crate::image::image_file::Listed;
 use crate::util::failure::{Failure, say};
 use ratel_abi::config::Config;
+use ratel_abi::manifest::Manifest;
 use ratel_driver::{Backend, Platform};
 use ratel_host::Totals;
 use ratel_host::{Launch, User, image::Image};
@@ -36,6 +37,7 @@ pub struct Prepared {
     pub image: Image,
     pub launch: Launch,
     pub entries: Vec<Listed>,
+    pub manifest: Option<Manifest>,
     /// See [`user::take`].
     pub user: Option<(User, bool)>,
     /// Whether a parent of Ratel's keeps its files.

@@ -129,6 +129,7 @@ pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
         policy_options,
         ..super::launch(&options)?
     };
+    let manifest = enclave.manifest();
     let image = Image {
         config,
         segments: enclave.segments,
@@ -142,6 +143,7 @@ pub fn prepare(mut options: RunOptions) -> Result<Prepared, Failure> {
         image,
         launch,
         entries: hints.entries,
+        manifest,
         user,
         dies_with_parent: false,
         debugging,

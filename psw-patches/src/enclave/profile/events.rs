@@ -121,6 +121,8 @@ pub enum Event {
     },
     UsedCall(u64),
     UsedPath(Use, Vec<u8>),
+    /// With its inode.
+    UsedCatalogEntry(u64),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -56,6 +56,7 @@ pub fn note(cx: &mut Context, Note { note, argument }: Note) -> io::Result<()> {
             is_working: argument != 0,
         }),
         note::FIRST_USE => track.add(host.recording, |_| Event::UsedCall(argument)),
+        note::CATALOG_ENTRY => track.add(host.recording, |_| Event::UsedCatalogEntry(argument)),
         note::ADDRESS_SPACE => {
             let watchers = host.watcher.iter().filter(|it| it.is_for_init);
             watchers.for_each(|it| it.send(Use::Reserve, argument.to_string().into()));

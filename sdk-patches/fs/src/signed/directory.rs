@@ -70,6 +70,7 @@ pub fn entries(cx: &Caller, directory: &ResolvedPath) -> Result<Vec<Entry>, Errn
             Kind::Directory | Kind::Passage => DT_DIR,
             Kind::Mount(_) => DT_UNKNOWN,
         };
+        { catalog }.note_use(inode);
         Some(Entry { name: entry.name, inode, kind })
     };
     let mut entries = Vec::from_iter((0..directory.children.count).filter_map(listed));

@@ -1,5 +1,7 @@
 //! `ratel profile`: the run is a child, and this process collects its records.
 
+mod entries;
+
 use super::run::{self, Prepared};
 use crate::commands::cli::RunOptions;
 use crate::commands::forward_signals::{SignalForwarder, shell_status};
@@ -92,13 +94,11 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
 
 fn facts(
     options: &Options,
-    Prepared { platform, image, launch, entries, .. }: &Prepared,
+    prepared: &Prepared,
 ) -> RunInfo {
+    let Prepared { platform, image, launch, .. } = prepared;
     let (base, is_debug) =
         (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
-    let entries = entries.iter().map(|it| {
-        (it.key.clone(), it.path.clone(), base.join(it.host.as_ref().unwrap_or(&it.path)))
-    });
     let words = Vec::from_iter(launch.arguments.iter().map(|word| word.to_string_lossy()));
     let is_jailed =
         launch.jail || launch.policy_options.policies().any(|policy| policy.process.jail);
@@ -112,7 +112,7 @@ fn facts(
         enclave_size: image.config.enclave_size,
         measures_working_set: options.working_set,
         base_directory: base.clone(),
-        interface: Interface::new(&launch.policy_options, entries, is_debug),
+        interface: Interface::new(&launch.policy_options, entries::of(prepared), is_debug),
         totals: launch.totals,
         start: ratel_host::profile::now(),
     }
