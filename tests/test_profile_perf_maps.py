@@ -53,10 +53,14 @@ def test_each_sample_has_the_name_that_its_code_had_then(profile, project, compi
 
 
 def test_a_name_stays_text(profile, compiler, run, ratel):
-    report, _ = profile([compiler, HOSTILE])
+    report, database = profile([compiler, HOSTILE])
     assert HOSTILE in {it["function"] for it in report["perf_map_functions"]}
+    # This makes it the place of a finding too.
+    slow = "UPDATE tallies SET time = 1e10 WHERE place IN (SELECT id FROM places WHERE function = ?)"
+    database.execute(slow, [HOSTILE])
+    database.commit()
     page, text = (run([ratel, "report", "profile.db", *form]).stdout for form in [["--html"], []])
-    assert "&lt;script&gt;document.write" in page
+    assert "<dt>Place</dt><dd><code>&lt;/label&gt;&lt;script&gt;document.write" in page
     assert "<script" not in page
     assert "\x1b" not in text + page
 

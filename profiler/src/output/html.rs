@@ -8,17 +8,19 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 const MOST_FINDINGS: usize = 50;
 const MOST_CHARGES: usize = 10;
+const LONGEST_TEXT: usize = 2000;
 
 fn findings_section(findings: &[Finding]) -> Markup {
+    let text = |text: &str| sanitize(text, LONGEST_TEXT);
     html! {
         h2 { "Findings" }
         @if findings.is_empty() { p { "None." } }
         ol #findings { @for finding in findings.iter().take(MOST_FINDINGS) { li {
-            h3 { (summary::headline(finding)) }
+            h3 { (text(&summary::headline(finding))) }
             dl {
-                dt { "Evidence" } dd { (finding.evidence) }
-                @if let Some(place) = finding.place_as_text() { dt { "Place" } dd { code { (place) } } }
-                dt { "Remedy" } dd { (finding.remedy) }
+                dt { "Evidence" } dd { (text(&finding.evidence)) }
+                @if let Some(place) = finding.place_as_text() { dt { "Place" } dd { code { (text(&place)) } } }
+                dt { "Remedy" } dd { (text(&finding.remedy)) }
             }
             @if let Some(policy) = &finding.tighter_policy { details { summary { "The tighter policy" } pre { (policy) } } }
         } } }

@@ -17,10 +17,11 @@ static const char TRAMPOLINE[] = "\x48\x83\xec\x08\xff\xd7\x48\x83\xc4\x08\xc3";
 
 static char *code;
 
+// On a busy machine, a thread that often reads its CPU clock is seldom running at a timer's tick.
 static void spin(void)
 {
     for (clock_t start = clock(); clock() - start < CLOCKS_PER_SEC / 8;)
-        for (volatile int step = 0; step < 1000000; step++)
+        for (volatile int step = 0; step < 20000000; step++)
             ;
 }
 
