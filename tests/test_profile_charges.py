@@ -15,6 +15,7 @@ PATTERNS = {
     "append_records": ("small-encrypted-writes", "5,000 appends of 40 bytes to data/log "),
     "append_from_children": ("small-encrypted-writes", "15,000 appends of 40 bytes to data/log "),
     "sync_records": ("synced-encrypted-writes", "60 syncs of data/log "),
+    "sync_mapping": ("synced-encrypted-writes", "200 calls of msync on data/log "),
     "write_through": ("synced-encrypted-writes", "60 synced writes of 100 bytes to data/log "),
     "fork_workers": ("frequent-forks", "12 forks "),
     "exec_again": ("frequent-execs", "12 execs "),
@@ -77,6 +78,16 @@ def test_the_coordinators_work_is_charged_to_the_programs_calls(image, options):
         shown = image.succeed("report", "../signed.db", *form)
         assert "data/log" in shown or "--diff" in form
         assert not REQUESTS.search(shown)
+
+
+def test_the_service_threads_work_is_charged_to_msync(image):
+    report, database = profile_image(image, ["sync_mapping"])
+    syncs = charges(report)["200 calls of msync on data/log"]
+    query = """SELECT count(*), sum(ocalls.end - ocalls.start) FROM ocalls
+        JOIN threads ON thread = threads.id WHERE role = 'service' AND name = 'FileSteps'"""
+    [(steps, their_time)] = database.execute(query)
+    assert steps >= 200
+    assert (syncs["time"] > their_time, syncs["waiting"]) == (True, 0)
 
 
 def test_on_sgx1_the_calls_are_counted_and_their_time_is_estimated(project, slow_patterns):

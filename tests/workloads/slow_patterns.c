@@ -135,7 +135,7 @@ SEEN static void map_and_unmap(void)
     }
 }
 
-// These three write to `data/log`, which the tests make an encrypted file.
+// These write to `data/log`, which the tests make an encrypted file.
 SEEN static void append_records(void)
 {
     FILE *log = fopen("data/log", "a");
@@ -152,6 +152,17 @@ SEEN static void sync_records(void)
     for (int left = 60; left--;) {
         assert(write(log, record, sizeof record) == sizeof record);
         assert((is_fixed && left) || fsync(log) == 0);
+    }
+}
+
+SEEN static void sync_mapping(void)
+{
+    int log = open("data/log", O_RDWR | O_CREAT, 0600);
+    assert(!ftruncate(log, 4096));
+    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, log, 0);
+    for (int left = 200; left--;) {
+        ++*page;
+        assert(!msync(page, 4096, is_fixed && left ? MS_ASYNC : MS_SYNC));
     }
 }
 
@@ -297,7 +308,7 @@ int main(int count, char **words)
         {"exec_again", exec_again},       {"share_a_page", share_a_page},
         {"patch_code", patch_code},       {"patch_protected_code", patch_protected_code},
         {"write_much", write_much},       {"drop_small_blocks", drop_small_blocks},
-        {"write_many", write_many},
+        {"write_many", write_many},       {"sync_mapping", sync_mapping},
     };
     is_fixed = count > 2;
     arguments = words;

@@ -2,7 +2,7 @@
 
 use super::charges::{Ledger, OWN_WORK, service_in_words};
 use super::durations::Durations;
-use super::families::{self, READS, WRITES};
+use super::families::{self, READS, SYNCS, WRITES};
 use super::tables::{Run, Target, Thread, each_row, newer_columns, number, optional};
 use crate::Result;
 use rusqlite::{Connection, Row};
@@ -270,8 +270,9 @@ impl Calls {
         let Ocall { thread, start, duration, bytes, is_exit, .. } = call;
         let (site, activity) = (&mut self.sites[index], self.by_thread.entry(thread).or_default());
         let (target, end) = (ledger.targets.get(&call.target), start + duration);
-        call.is_waiting =
-            self.kinds[site.kind].is_waiting || call.has_waited(target.map(|it| &**it));
+        // A sync sleeps while the service thread writes its mapped pages back.
+        call.is_waiting = self.kinds[site.kind].is_waiting && !SYNCS.contains(&call.cause)
+            || call.has_waited(target.map(|it| &**it));
 
         self.kinds[site.kind].add(&call);
         if site.shown != site.kind {

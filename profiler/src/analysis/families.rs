@@ -4,7 +4,7 @@ pub const READS: [&str; 8] =
     ["read", "readv", "pread64", "preadv", "preadv2", "recvfrom", "recvmsg", "getdents64"];
 pub const WRITES: [&str; 7] =
     ["write", "writev", "pwrite64", "pwritev", "pwritev2", "sendto", "sendmsg"];
-pub const SYNCS: [&str; 2] = ["fsync", "fdatasync"];
+pub const SYNCS: [&str; 3] = ["fsync", "fdatasync", "msync"];
 pub const CLONES: [&str; 4] = ["clone", "clone3", "fork", "vfork"];
 pub const EXECS: [&str; 2] = ["execve", "execveat"];
 

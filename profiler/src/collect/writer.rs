@@ -153,15 +153,19 @@ impl Writer {
         }
     }
 
+    fn set_role(&mut self, id: u32, role: &'static str) -> Result<()> {
+        if self.threads.get_mut(&id).is_some_and(|thread| thread.role.replace(role).is_none()) {
+            self.run("UPDATE threads SET role = ? WHERE id = ?", params![role, id])?;
+        }
+        Ok(())
+    }
+
     fn add_call(&mut self, call: Call) -> Result<()> {
         self.last_id += 1;
         self.calls.push((self.last_id, call));
         let pid = self.threads.get(&call.thread).map_or(0, |thread| thread.pid);
-        if let Some(role) = role_of(&call)
-            && let Some(thread) = self.threads.get_mut(&call.thread)
-            && thread.role.replace(role).is_none()
-        {
-            self.run("UPDATE threads SET role = ? WHERE id = ?", params![role, call.thread])?;
+        if let Some(role) = role_of(&call) {
+            self.set_role(call.thread, role)?;
         }
         if call.op == Op::Fork as u16 && call.result > 0 {
             self.perf_maps.lineage.add(call.result as u32, call.start, Some(pid));
@@ -328,6 +332,7 @@ impl Writer {
                 let values = params![pid, String::from_utf8_lossy(&path)];
                 self.run("INSERT INTO programs VALUES (?, ?)", values)?
             }
+            Event::ServiceThread(thread) => self.set_role(thread, "service")?,
             Event::UsedCall(number) => self.facts.interface.use_call(number),
             Event::UsedPath(kind, path) => self.facts.interface.use_path(kind, &path),
             Event::UsedCatalogEntry(inode) => self.facts.interface.entries.use_inode(inode),

@@ -25,6 +25,8 @@ pub mod note {
     pub const PERF_MAP: u64 = 6;
     /// `(inode)`: a path or a listing has led to this entry of the catalog, or through it.
     pub const CATALOG_ENTRY: u64 = 7;
+    /// This is the process's service thread, for whose work the program's threads wait.
+    pub const SERVICE_THREAD: u64 = 8;
 }
 
 /// Why the runtime is at work. A field of 0 stands for none.

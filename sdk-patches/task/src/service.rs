@@ -6,6 +6,7 @@ use crate::{Task, Thread, ThreadState, lifecycle, signals};
 use core::sync::atomic::Ordering::SeqCst;
 use linux_raw_sys::general::__NR_getpgid;
 use ratel_abi::ocall::{self, timeout};
+use ratel_abi::profile::note;
 use ratel_coordinator::members::{Notice, Notices};
 use ratel_coordinator::signals::Continued;
 use ratel_platform::{
@@ -85,6 +86,9 @@ pub fn require(task: Task) {
 pub fn run(task: Task) -> ! {
     let (link, thread, space, mut due) = (task.link(), task.thread, task.kernel.space, NEVER);
     let mut may_have_new_mappings = true;
+    if task.kernel.run.settings.is_profiled {
+        task.host.call_unchecked(ocall::Note { note: note::SERVICE_THREAD, argument: 0 });
+    }
     loop {
         may_have_new_mappings |= thread.host.take_work();
         signals::empty_mailbox(task);

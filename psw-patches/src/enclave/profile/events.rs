@@ -123,6 +123,7 @@ pub enum Event {
     UsedPath(Use, Vec<u8>),
     /// With its inode.
     UsedCatalogEntry(u64),
+    ServiceThread(u32),
 }
 
 #[derive(Clone, Debug, PartialEq)]

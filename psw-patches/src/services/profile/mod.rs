@@ -57,6 +57,7 @@ pub fn note(cx: &mut Context, Note { note, argument }: Note) -> io::Result<()> {
         }),
         note::FIRST_USE => track.add(host.recording, |_| Event::UsedCall(argument)),
         note::CATALOG_ENTRY => track.add(host.recording, |_| Event::UsedCatalogEntry(argument)),
+        note::SERVICE_THREAD => track.add(host.recording, Event::ServiceThread),
         note::ADDRESS_SPACE => {
             let watchers = host.watcher.iter().filter(|it| it.is_for_init);
             watchers.for_each(|it| it.send(Use::Reserve, argument.to_string().into()));

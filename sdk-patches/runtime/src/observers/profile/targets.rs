@@ -113,12 +113,24 @@ fn of_address(task: Task, [fd, address, length, ..]: [u64; 6]) -> Option<Target>
     Some(target)
 }
 
+/// Without MS_SYNC nothing is encrypted or stored, so the file is named as for a fault.
+fn of_synced_mapping(task: Task, [address, _, flags, ..]: [u64; 6]) -> Option<Target> {
+    let memory = task.kernel.space.lock();
+    let file = memory.region(address)?.1.backing.file()?.clone();
+    let stores = flags as u32 & MS_SYNC != 0
+        && !memory.durable_mappings(&(address..address + 1)).is_empty();
+    drop(memory);
+    let kind = if stores { target::ENCRYPTED_FILE } else { target::FILE };
+    Some(named(task, kind, 0, &file.file.identity().path))
+}
+
 pub fn of_call(task: Task, call: &Call) -> Target {
     let by_name = match FileCall::of(call).map(|it| it.subject) {
         Some(it) => it.path.and_then(|at| of_path(task, it.descriptor, call.args[at])),
         None if matches!(call.number as u32, __NR_connect | __NR_bind) => {
             of_address(task, call.args)
         }
+        None if call.number == __NR_msync.into() => of_synced_mapping(task, call.args),
         None => None,
     };
     let by_descriptor = || of_descriptor(task, row(call.number)?.descriptors(call).next()?);
