@@ -13,6 +13,7 @@ import pytest
 
 import harness
 import policies
+from profiled_images import profile_image, sign_for_profiling
 
 RUNS = {
     "exits": ["--no-exitless"],
@@ -203,6 +204,43 @@ def test_other_files_are_neither_replaced_nor_read(run, ratel, profile, tmp_path
     database.execute("PRAGMA user_version = 2")
     assert "use a newer Ratel" in run([ratel, "report", "file:odd name?.db"]).stderr
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_program_that_cannot_start_leaves_the_earlier_profile(run, ratel, profile, tmp_path):
+    def files():
+        return {it.name: it.read_bytes() for it in tmp_path.glob("*.db*")}
+
+    profile(["true"])
+    before = files()
+    for file, program, status in [
+        ("profile.db", "/nonexistent", 127),
+        ("profile.db", "/etc/passwd", 126),
+        ("new.db", "/nonexistent", 127),
+    ]:
+        result = run([ratel, "profile", "-o", file, program])
+        assert (result.status, "wrote" in result.stderr, files()) == (status, False, before)
+    assert "wrote" in run([ratel, "profile", "-o", "profile.db", "sh", "-c", "exit 127"]).stderr
+    assert files().keys() == before.keys()
+    assert files() != before
+
+
+def test_an_image_that_cannot_start_leaves_the_earlier_profile(project, slow_patterns):
+    project.write({"program": slow_patterns.read_bytes()})
+    (project / "program").chmod(0o755)
+    sign_for_profiling(project, ["./program", "none"])
+    profile_image(project, ["none"])
+    before = (project / "../signed.db").read_bytes()
+    (project / "program").unlink()
+    result = project.command("profile", "-o", "../signed.db", "app.img", "none")
+    assert (result.status != 0, "wrote" in result.stderr) == (True, False)
+    assert (project / "../signed.db").read_bytes() == before
+
+
+def test_a_limit_on_the_size_of_files_is_reported(run, ratel):
+    result = run(["sh", "-c", 'ulimit -f 100; exec "$0" profile true', ratel])
+    assert result.status == 125
+    assert "cannot write ratel-profile.db" in result.stderr
+    assert "ulimit -f" in result.stderr
 
 
 @pytest.mark.full

@@ -51,9 +51,8 @@ fn connect(path: &Path) -> Result<Connection> {
     Ok(database)
 }
 
-/// In the place of any earlier one. The lock lasts as long as the file that it also gives.
+/// The lock lasts as long as the file that it also gives.
 pub(crate) fn create(path: &Path) -> Result<(Connection, File)> {
-    let _ = std::fs::remove_file(path);
     let lock = File::create_new(path)?;
     lock.lock()?;
     let database = connect(path)?;

@@ -1,6 +1,7 @@
 //! The collector. One thread empties the rings into a spool, which is quick. Another turns that into
 //! rows: a few at a time while the program runs, so as not to slow it, and the rest afterwards.
 
+mod earlier;
 mod entries;
 mod interface;
 mod memory;
@@ -14,12 +15,16 @@ pub use interface::Interface;
 pub use memory::epc_bytes;
 
 use crate::Result;
+use earlier::Earlier;
 use ratel_host::profile::{self, Rings};
 use spool::Spool;
+use std::ops::RangeInclusive;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 use std::sync::OnceLock;
 use std::thread::{self, Scope, ScopedJoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use writer::Writer;
 
 const DRAIN_INTERVAL: Duration = Duration::from_millis(20);
@@ -27,6 +32,10 @@ const WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// About 2% of a core.
 const RECORDS_AT_A_TIME: u64 = 2000;
 const RECORDS_FOR_A_LAST_COMMIT: u64 = 500_000;
+/// The exit statuses of a run that cannot start its program.
+const NOT_STARTED: RangeInclusive<i32> = 125..=127;
+/// A release image does not tell when its program starts, so after this time it is taken to have.
+const LONGEST_START: Duration = Duration::from_secs(5);
 
 /// What is known before the run.
 pub struct RunInfo {
@@ -46,13 +55,14 @@ pub struct RunInfo {
 }
 
 /// `supervise` returns once the run is over, with the first process's wait status. It is called even if
-/// nothing can be written. Gives how many events were lost.
+/// nothing can be written. Gives how many events were lost, or `None` if the program never started, and
+/// `path` is as it was.
 pub fn collect(
     path: &Path,
     rings: Rings,
     facts: RunInfo,
     supervise: impl FnOnce() -> i32,
-) -> (i32, Result<u64>) {
+) -> (i32, Result<Option<u64>>) {
     let (spool, ending) = (Spool::beside(path), OnceLock::new());
     let spool = match spool {
         Ok(spool) => spool,
@@ -97,7 +107,10 @@ fn write(
     facts: RunInfo,
     spool: &Spool,
     drained: &Ending,
-) -> Result<u64> {
+) -> Result<Option<u64>> {
+    let (mut earlier, is_debug, began) = (Earlier::set_aside(path)?, facts.is_debug, Instant::now());
+    let has_started =
+        |writer: &Writer| writer.has_seen_program || !is_debug && began.elapsed() > LONGEST_START;
     let (mut writer, mut reader) = (Writer::create(path, facts)?, spool.reader());
     let lost = |reader: &spool::Reader| rings.lost() + reader.unread();
     let (status, end) = loop {
@@ -108,14 +121,22 @@ fn write(
         }
         reader.read(RECORDS_AT_A_TIME, |record| writer.add(record))?;
         writer.look_at_memory()?;
+        if has_started(&writer) {
+            earlier.give_up();
+        }
     };
     loop {
         writer.commit("finishing", end, lost(&reader), Some(status))?;
         if reader.read(RECORDS_FOR_A_LAST_COMMIT, |record| writer.add(record))? == 0 {
+            let code = ExitStatus::from_raw(status).code();
+            if !has_started(&writer) && code.is_some_and(|it| NOT_STARTED.contains(&it)) {
+                return Ok(None);
+            }
+            earlier.give_up();
             writer.name_generated_code()?;
             writer.add_interface(lost(&reader))?;
             writer.add_costs()?;
-            return writer.commit("finished", end, lost(&reader), Some(status));
+            return writer.commit("finished", end, lost(&reader), Some(status)).map(Some);
         }
     }
 }

@@ -56,6 +56,8 @@ pub struct Writer {
     calls: Vec<(i64, Call)>,
     last_id: i64,
     damaged: u64,
+    /// Only a debug enclave tells of this.
+    pub has_seen_program: bool,
 }
 
 fn moment() -> [u64; 2] {
@@ -119,6 +121,7 @@ impl Writer {
             calls,
             last_id: 0,
             damaged: 0,
+            has_seen_program: false,
         })
     }
 
@@ -328,6 +331,7 @@ impl Writer {
                 )?;
             }
             Event::Program { pid, time, path } => {
+                self.has_seen_program = true;
                 self.perf_maps.lineage.add(pid, time, None);
                 let values = params![pid, String::from_utf8_lossy(&path)];
                 self.run("INSERT INTO programs VALUES (?, ?)", values)?

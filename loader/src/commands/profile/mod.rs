@@ -16,6 +16,7 @@ use rustix::process::{Pid, WaitOptions, wait};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 pub const USUAL_NAME: &str = "ratel-profile.db";
 
@@ -55,19 +56,23 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
         match prepared.start()? {}
     };
     let forwarder = SignalForwarder::catch().map_err(cannot_start)?;
+    // With a handler, a write beyond `ulimit -f` fails, and does not end this process.
+    signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).map_err(cannot_start)?;
     let (status, lost) = collect::collect(&file, rings, facts, || supervise(child, forwarder));
     let lost = lost.map_err(|error| {
         Failure::new(
             format_args!("cannot write {}: {error}", path.display()),
-            "choose a place that has room; a call takes up to 130 bytes",
+            "choose a place that has room, and check `ulimit -f`; a call takes up to 130 bytes",
         )
     })?;
-    if lost > 0 {
+    if let Some(lost @ 1..) = lost {
         say(format_args!(
             "warning: {lost} events were lost, since the collector could not keep up"
         ));
     }
-    say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
+    if lost.is_some() {
+        say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
+    }
     let status = ExitStatus::from_raw(status);
     status.signal().inspect(|_| ratel_host::die_as(status.into_raw()));
     Ok(shell_status(status))
@@ -92,10 +97,7 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
     }
 }
 
-fn facts(
-    options: &Options,
-    prepared: &Prepared,
-) -> RunInfo {
+fn facts(options: &Options, prepared: &Prepared) -> RunInfo {
     let Prepared { platform, image, launch, .. } = prepared;
     let (base, is_debug) =
         (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
