@@ -14,6 +14,8 @@ REQUESTS = re.compile("FileSteps|SendRequest|ReceiveReply|ServeRequests")
 PATTERNS = {
     "append_records": ("small-encrypted-writes", "5,000 appends of 40 bytes to data/log "),
     "append_from_children": ("small-encrypted-writes", "15,000 appends of 40 bytes to data/log "),
+    "send_records": ("small-encrypted-writes", "5,000 writes by sendfile of 40 bytes to data/log "),
+    "copy_records": ("small-encrypted-writes", "5,000 writes by copy_file_range .* to data/log "),
     "sync_records": ("synced-encrypted-writes", "60 syncs of data/log "),
     "sync_mapping": ("synced-encrypted-writes", "200 calls of msync on data/log "),
     "write_through": ("synced-encrypted-writes", "60 synced writes of 100 bytes to data/log "),
@@ -88,6 +90,21 @@ def test_the_service_threads_work_is_charged_to_msync(image):
     [(steps, their_time)] = database.execute(query)
     assert steps >= 200
     assert (syncs["time"] > their_time, syncs["waiting"]) == (True, 0)
+
+
+@pytest.mark.parametrize("options", [[], ["--jail"]], ids=str)
+@pytest.mark.parametrize("pattern", ["fork_workers", "spawn_programs"])
+def test_only_a_program_that_forks_is_told_of_vfork(image, pattern, options):
+    report, _ = profile_image(image, [pattern], options)
+    [finding] = findings(report, "frequent-forks")
+    assert ("vfork" in finding["remedy"]) == (pattern == "fork_workers")
+
+
+def test_the_text_counts_the_programs_own_processes_and_its_samples(image):
+    report, _ = profile_image(image, ["fork_workers"])
+    text = image.succeed("report", "../signed.db")
+    assert (report["counts"]["processes"], "Processes: 13. Threads: 13\n" in text) == (14, True)
+    assert f"(of {sum(it['samples'] for it in report['functions'])} samples)" in text
 
 
 def test_on_sgx1_the_calls_are_counted_and_their_time_is_estimated(project, slow_patterns):

@@ -4,10 +4,12 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -145,6 +147,21 @@ SEEN static void append_records(void)
     assert(fclose(log) == 0);
 }
 
+SEEN static void send_records(void)
+{
+    int from = open(arguments[0], O_RDONLY), log = open("data/log", O_WRONLY | O_CREAT, 0600);
+    for (int left = is_fixed ? 25 : 5000, size = is_fixed ? 8000 : 40; left--;)
+        assert(sendfile(log, from, &(off_t){0}, size) == size);
+}
+
+SEEN static void copy_records(void)
+{
+    int from = open("data/source", O_RDWR | O_CREAT, 0600), log = open("data/log", O_WRONLY | O_CREAT, 0600);
+    assert(!ftruncate(from, 8000));
+    for (int left = is_fixed ? 25 : 5000, size = is_fixed ? 8000 : 40; left--;)
+        assert(copy_file_range(from, &(off_t){0}, log, NULL, size, 0) == size);
+}
+
 SEEN static void sync_records(void)
 {
     static char record[4096];
@@ -198,6 +215,14 @@ SEEN static void fork_workers(void)
             stay_busy(is_fixed ? 12 * 30000000 : 30000000);
             _exit(0);
         }
+        assert(wait(NULL) > 0);
+    }
+}
+
+SEEN static void spawn_programs(void)
+{
+    for (int round = 0; round < 12; round++) {
+        assert(!posix_spawn(NULL, arguments[0], NULL, NULL, (char *[]){"child", "none", NULL}, NULL));
         assert(wait(NULL) > 0);
     }
 }
@@ -309,6 +334,8 @@ int main(int count, char **words)
         {"patch_code", patch_code},       {"patch_protected_code", patch_protected_code},
         {"write_much", write_much},       {"drop_small_blocks", drop_small_blocks},
         {"write_many", write_many},       {"sync_mapping", sync_mapping},
+        {"send_records", send_records},   {"copy_records", copy_records},
+        {"spawn_programs", spawn_programs},
     };
     is_fixed = count > 2;
     arguments = words;

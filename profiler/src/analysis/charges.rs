@@ -2,7 +2,7 @@
 //!
 //! The caller waits while the coordinator works, so that work is in its time too.
 
-use super::families::{self, CLONES, READS, WRITES};
+use super::families::{self, CLONES, COPIES, READS, WRITES};
 use super::tables::{Places, Target, Targets, Thread, each_row, newer_columns, number};
 use crate::units::{counted, size};
 use crate::{Result, names};
@@ -232,6 +232,7 @@ impl Charge {
         let (noun, preposition) = match call {
             _ if self.is(&WRITES) && self.is_on(|it| it.appends) => ("append", "to"),
             _ if self.is(&WRITES) => ("write", "to"),
+            _ if self.is(&COPIES) => (&format!("write# by {call}")[..], "to"),
             _ if self.is(&READS) && call != "getdents64" => ("read", "from"),
             _ if self.is(&CLONES) && self.is_on(|it| it.kind == CHILD) => ("fork", "to run"),
             _ if self.is(&families::EXECS) => ("exec", "of"),

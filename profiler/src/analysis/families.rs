@@ -4,6 +4,8 @@ pub const READS: [&str; 8] =
     ["read", "readv", "pread64", "preadv", "preadv2", "recvfrom", "recvmsg", "getdents64"];
 pub const WRITES: [&str; 7] =
     ["write", "writev", "pwrite64", "pwritev", "pwritev2", "sendto", "sendmsg"];
+/// Their target is the file that they write to.
+pub const COPIES: [&str; 2] = ["sendfile", "copy_file_range"];
 pub const SYNCS: [&str; 3] = ["fsync", "fdatasync", "msync"];
 pub const CLONES: [&str; 4] = ["clone", "clone3", "fork", "vfork"];
 pub const EXECS: [&str; 2] = ["execve", "execveat"];

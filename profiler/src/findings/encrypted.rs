@@ -3,7 +3,7 @@
 use super::{Cost, Finding};
 use crate::analysis::Analysis;
 use crate::analysis::charges::Charge;
-use crate::analysis::families::{SYNCS, WRITES};
+use crate::analysis::families::{COPIES, SYNCS, WRITES};
 use crate::analysis::tables::Target;
 use crate::units::{counted, time};
 
@@ -25,6 +25,10 @@ fn costs<'a>(files: &'a [Charge], calls: &'a [&'static str]) -> impl Iterator<It
 
 fn name_of(charge: &Charge) -> Option<&str> {
     charge.target.as_ref().map(|target| &target.name[..])
+}
+
+fn writes(charge: &Charge) -> bool {
+    charge.is(&WRITES) || charge.is(&COPIES)
 }
 
 /// `files` has a sum for each, the costliest first.
@@ -54,7 +58,7 @@ pub fn small_writes(analysis: &Analysis) -> Vec<Finding> {
     // The time of a synced write is mostly the disk's.
     let is_plain = |target: &Target| target.is_encrypted() && !target.syncs;
     let mut files =
-        analysis.charges.grouped(|it| name_of(it).filter(|_| it.is(&WRITES) && it.is_on(is_plain)));
+        analysis.charges.grouped(|it| name_of(it).filter(|_| writes(it) && it.is_on(is_plain)));
     files.retain(|it| it.count >= FEWEST_TO_ONE_FILE && it.bytes / it.count <= BLOCK / 2);
     if Charge::sum(&files).count < FEWEST_WRITES {
         return Vec::new();
@@ -79,11 +83,11 @@ pub fn small_writes(analysis: &Analysis) -> Vec<Finding> {
         ["Small writes to", why, &remedy],
     );
     let reopened = costs(&files[..usize::from(is_reopened)], &REOPENING);
-    vec![found.explaining(costs(&files, &WRITES)).explaining(reopened)]
+    vec![found.explaining(costs(&files, &WRITES).chain(costs(&files, &COPIES))).explaining(reopened)]
 }
 
 pub fn synced_writes(analysis: &Analysis) -> Vec<Finding> {
-    let syncs = |it: &Charge| it.is(&SYNCS) || it.is(&WRITES) && it.is_on(|target| target.syncs);
+    let syncs = |it: &Charge| it.is(&SYNCS) || writes(it) && it.is_on(|target| target.syncs);
     let files = analysis
         .charges
         .grouped(|it| name_of(it).filter(|_| syncs(it) && it.is_on(Target::is_encrypted)));

@@ -33,15 +33,22 @@ pub fn forks(analysis: &Analysis) -> Vec<Finding> {
     // A parent waits while its child starts, so the two times overlap.
     let starting = children(analysis).map(|it| it.setup.unwrap_or(0).saturating_sub(it.loading));
     let cost = all.time.max(starting.sum::<u64>() as f64);
+    let (copying, remedy) = match analysis.mostly_vforks() {
+        true => ("", "Start fewer programs: give each many items, or keep a pool of workers"),
+        false => (
+            ", and after fork a copy of its parent's memory",
+            "Keep a pool of workers, or use threads. To start another program, use posix_spawn or vfork, which copy no memory",
+        ),
+    };
     let texts = [
         "Frequent forks".into(),
         format!(
-            "{} take {}. Each costs {}, since a child needs an enclave, and after fork a copy of its parent's memory",
+            "{} take {}. Each costs {}, since a child needs an enclave{copying}",
             such_as(&parts),
             analysis.against_the_run(cost),
             time(cost / all.count as f64)
         ),
-        "Keep a pool of workers, or use threads. To start another program, use posix_spawn or vfork, which copy no memory".into(),
+        remedy.into(),
     ];
     let saving = cost * (1.0 - 1.0 / all.count as f64);
     let found = Finding::new("frequent-forks", analysis.places.get(all.place), saving, texts);

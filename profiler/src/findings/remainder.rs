@@ -37,6 +37,7 @@ fn remedy(analysis: &Analysis, charge: &Charge) -> String {
             "Each shared page is copied to the process that touches it. Share less, or use threads"
         }
         CODE_WRITE | CODE_CHANGE => "Write generated code once, and keep data on other pages",
+        _ if charge.is(&CLONES) && analysis.mostly_vforks() => LIVE_LONGER,
         _ if charge.is(&CLONES) => {
             "Make children before the parent has touched much memory, and keep them. To start another program, use posix_spawn"
         }

@@ -2,7 +2,7 @@
 
 use crate::analysis::{Analysis, calls::Kind, charges::Charge};
 use crate::findings::Finding;
-use crate::units::{sanitize, share, size, time};
+use crate::units::{counted, sanitize, share, size, time};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -45,14 +45,15 @@ pub(super) fn facts(analysis: &Analysis) -> Vec<String> {
         "EPC paging is absent: only hardware with kprobes shows it".into(),
         |[loads, evictions]| format!("EPC paging: {loads} pages in, {evictions} out"),
     );
+    let threads = analysis.threads.values().filter(|it| it.role.is_none());
     let lines = [
         Some(format!(
             "{} on {backend} with SGX{}{}. Processes: {}. Threads: {}",
             time(run.duration as f64),
             run.sgx,
             ending.unwrap_or_default(),
-            counts.processes,
-            counts.ecalls
+            threads.clone().filter(|it| it.pid == it.tid).count(),
+            threads.count()
         )),
         analysis.estimate_for_hardware().zip(analysis.costs).map(|(estimate, counts)| {
             let counts =
@@ -105,17 +106,18 @@ pub fn text(analysis: &Analysis, findings: &[Finding]) -> String {
             .map(|(name, part)| vec![name.into(), time(part), share(part, whole)]),
     );
     let (native, mapped) = (analysis.samples.functions(), analysis.samples.mapped_functions());
-    let samples = native.iter().map(|(count, _)| *count as f64).sum();
+    let samples = native.iter().map(|(count, _)| count).sum::<u64>();
     let functions = if mapped.is_empty() { native } else { mapped };
     let busiest = functions.iter().take(3).filter_map(|(count, place)| {
         Some(format!(
             "{} {}",
             sanitize(&analysis.places.get(*place)?.function, 40),
-            share(*count as f64, samples)
+            share(*count as f64, samples as f64)
         ))
     });
     if !functions.is_empty() {
-        text += &format!("  In the program: {}\n", Vec::from_iter(busiest).join(", "));
+        let busiest = Vec::from_iter(busiest).join(", ");
+        text += &format!("  In the program: {busiest} (of {})\n", counted(samples, "sample"));
     }
     text += "\nWhat the program's calls cost\n";
     for charge in analysis.charges.overview().iter().take(MOST_CHARGES) {

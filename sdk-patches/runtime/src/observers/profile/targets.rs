@@ -131,6 +131,7 @@ pub fn of_call(task: Task, call: &Call) -> Target {
             of_address(task, call.args)
         }
         None if call.number == __NR_msync.into() => of_synced_mapping(task, call.args),
+        None if call.number == __NR_copy_file_range.into() => of_descriptor(task, call.args[2] as i32),
         None => None,
     };
     let by_descriptor = || of_descriptor(task, row(call.number)?.descriptors(call).next()?);
