@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -67,8 +68,10 @@ def test_a_name_stays_text(profile, compiler, run, ratel):
 
 def test_node(project, tool):
     shutil.copy(SOURCES / "spin.js", project.directory)
-    arguments = ["--perf-basic-prof", "--interpreted-frames-native-stack", "spin.js"]
+    how_to = (harness.ROOT / "docs/how-to/profile.md").read_text()
+    arguments = [*re.search(r"\| Node \| `(.*)`", how_to)[1].split(), "spin.js"]
     sign_for_profiling(project, [tool("node"), "spin.js"])
+    assert project.succeed("run", "app.img", *arguments).strip().isdigit()
     report, database = profile_image(project, arguments)
     busiest = report["perf_map_functions"][0]
     assert (busiest["function"], "spin.js:2:" in busiest["source"]) == ("spin", True)
