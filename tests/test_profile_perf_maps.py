@@ -57,7 +57,9 @@ def test_a_name_stays_text(profile, compiler, run, ratel):
     report, database = profile([compiler, HOSTILE])
     assert HOSTILE in {it["function"] for it in report["perf_map_functions"]}
     # This makes it the place of a finding too.
-    slow = "UPDATE tallies SET time = 1e10 WHERE place IN (SELECT id FROM places WHERE function = ?)"
+    slow = (
+        "UPDATE tallies SET time = 1e10 WHERE place IN (SELECT id FROM places WHERE function = ?)"
+    )
     database.execute(slow, [HOSTILE])
     database.commit()
     page, text = (run([ratel, "report", "profile.db", *form]).stdout for form in [["--html"], []])

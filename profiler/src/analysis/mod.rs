@@ -255,7 +255,8 @@ impl Analysis {
 
     /// Whether most children are made by `vfork`, or by `posix_spawn`, which works as that does.
     pub(crate) fn mostly_vforks(&self) -> bool {
-        let count = |name| self.calls.kinds.iter().find(|it| it.name == name).map_or(0, |it| it.count);
+        let count =
+            |name| self.calls.kinds.iter().find(|it| it.name == name).map_or(0, |it| it.count);
         2 * count("EndVfork") > count("Fork")
     }
 

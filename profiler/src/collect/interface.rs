@@ -29,11 +29,7 @@ pub struct Interface {
 
 impl Interface {
     /// A release image does not show all its calls.
-    pub fn new(
-        policy_options: &PolicyOptions,
-        entries: Entries,
-        is_debug: bool,
-    ) -> Self {
+    pub fn new(policy_options: &PolicyOptions, entries: Entries, is_debug: bool) -> Self {
         let mut interface = Self { entries, ..Self::default() };
         let origin = |at| {
             if at < policy_options.measured.iter().len() { Origin::Manifest } else { Origin::Host }

@@ -108,7 +108,8 @@ fn write(
     spool: &Spool,
     drained: &Ending,
 ) -> Result<Option<u64>> {
-    let (mut earlier, is_debug, began) = (Earlier::set_aside(path)?, facts.is_debug, Instant::now());
+    let (mut earlier, is_debug, began) =
+        (Earlier::set_aside(path)?, facts.is_debug, Instant::now());
     let has_started =
         |writer: &Writer| writer.has_seen_program || !is_debug && began.elapsed() > LONGEST_START;
     let (mut writer, mut reader) = (Writer::create(path, facts)?, spool.reader());

@@ -83,7 +83,9 @@ pub fn small_writes(analysis: &Analysis) -> Vec<Finding> {
         ["Small writes to", why, &remedy],
     );
     let reopened = costs(&files[..usize::from(is_reopened)], &REOPENING);
-    vec![found.explaining(costs(&files, &WRITES).chain(costs(&files, &COPIES))).explaining(reopened)]
+    vec![
+        found.explaining(costs(&files, &WRITES).chain(costs(&files, &COPIES))).explaining(reopened),
+    ]
 }
 
 pub fn synced_writes(analysis: &Analysis) -> Vec<Finding> {

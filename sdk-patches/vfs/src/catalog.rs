@@ -23,7 +23,11 @@ pub struct CheckedCatalog {
 }
 
 impl CheckedCatalog {
-    pub(crate) fn on_host(host: &'static Host, root: &'static CatalogRoot, is_profiled: bool) -> Self {
+    pub(crate) fn on_host(
+        host: &'static Host,
+        root: &'static CatalogRoot,
+        is_profiled: bool,
+    ) -> Self {
         let noted = is_profiled.then(Mutex::default);
         Self { host, root: Cow::Borrowed(root), chunks: Mutex::default(), noted }
     }

@@ -64,7 +64,9 @@ impl Vfs {
         types.mapping::<MemoryMapping>();
         file_systems.iter().for_each(|file_system| file_system.register(&mut types));
         let catalog = match &run.manifest {
-            Some(manifest) => CheckedCatalog::on_host(host, &manifest.catalog, run.settings.is_profiled),
+            Some(manifest) => {
+                CheckedCatalog::on_host(host, &manifest.catalog, run.settings.is_profiled)
+            }
             None => {
                 let mut tree = Tree { item: Item::Mount(Mount::Plain), ..Tree::default() };
                 for (path, mount) in plain_mounts {

@@ -115,7 +115,16 @@ pub fn prepare(options: RunOptions) -> Result<Prepared, Failure> {
         policy_options,
         ..launch
     };
-    Ok(Prepared { platform, image, launch, entries: Vec::new(), manifest: None, user, dies_with_parent, debugging })
+    Ok(Prepared {
+        platform,
+        image,
+        launch,
+        entries: Vec::new(),
+        manifest: None,
+        user,
+        dies_with_parent,
+        debugging,
+    })
 }
 
 /// A value that is passed through stays off the command line.

@@ -117,8 +117,8 @@ fn of_address(task: Task, [fd, address, length, ..]: [u64; 6]) -> Option<Target>
 fn of_synced_mapping(task: Task, [address, _, flags, ..]: [u64; 6]) -> Option<Target> {
     let memory = task.kernel.space.lock();
     let file = memory.region(address)?.1.backing.file()?.clone();
-    let stores = flags as u32 & MS_SYNC != 0
-        && !memory.durable_mappings(&(address..address + 1)).is_empty();
+    let stores =
+        flags as u32 & MS_SYNC != 0 && !memory.durable_mappings(&(address..address + 1)).is_empty();
     drop(memory);
     let kind = if stores { target::ENCRYPTED_FILE } else { target::FILE };
     Some(named(task, kind, 0, &file.file.identity().path))
@@ -131,7 +131,9 @@ pub fn of_call(task: Task, call: &Call) -> Target {
             of_address(task, call.args)
         }
         None if call.number == __NR_msync.into() => of_synced_mapping(task, call.args),
-        None if call.number == __NR_copy_file_range.into() => of_descriptor(task, call.args[2] as i32),
+        None if call.number == __NR_copy_file_range.into() => {
+            of_descriptor(task, call.args[2] as i32)
+        }
         None => None,
     };
     let by_descriptor = || of_descriptor(task, row(call.number)?.descriptors(call).next()?);
