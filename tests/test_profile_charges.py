@@ -90,6 +90,7 @@ def test_the_service_threads_work_is_charged_to_msync(image):
     [(steps, their_time)] = database.execute(query)
     assert steps >= 200
     assert (syncs["time"] > their_time, syncs["waiting"]) == (True, 0)
+    assert findings(report, "short-sleeps") + findings(report, "contended-pages") == []
 
 
 @pytest.mark.parametrize("options", [[], ["--jail"]], ids=str)

@@ -296,6 +296,7 @@ impl Calls {
         if let Some(woken) = optional(row, 12)?
             .map(|time| time.clamp(start, end))
             .filter(|time| time - start < LONGEST_SHORT_WAIT)
+            .filter(|_| call.is_waiting && call.role.is_none())
         {
             (site.short_sleeps, site.waited, site.overslept) =
                 (site.short_sleeps + 1, site.waited + woken - start, site.overslept + end - woken);

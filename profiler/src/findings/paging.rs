@@ -108,7 +108,9 @@ pub fn churn(analysis: &Analysis) -> Vec<Finding> {
 }
 
 pub fn contention(analysis: &Analysis) -> Vec<Finding> {
-    let least = 2 * analysis.counts().processes + FEWEST_HANDOVERS;
+    // A lone process fetches a page again after each write-back.
+    let processes @ 2.. = analysis.counts().processes else { return Vec::new() };
+    let least = 2 * processes + FEWEST_HANDOVERS;
     let pages = analysis.charges.shared_pages.iter().filter(|(_, (count, _))| *count >= least);
     let pages = Vec::from_iter(pages);
     let Some(((file, page), _)) = pages.iter().max_by(|one, other| one.1.1.total_cmp(&other.1.1))
