@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -53,18 +54,26 @@ def test_each_sample_has_the_name_that_its_code_had_then(profile, project, compi
 
 
 def test_a_name_stays_text(profile, compiler, run, ratel):
-    report, _ = profile([compiler, HOSTILE])
+    report, database = profile([compiler, HOSTILE])
     assert HOSTILE in {it["function"] for it in report["perf_map_functions"]}
+    # This makes it the place of a finding too.
+    slow = (
+        "UPDATE tallies SET time = 1e10 WHERE place IN (SELECT id FROM places WHERE function = ?)"
+    )
+    database.execute(slow, [HOSTILE])
+    database.commit()
     page, text = (run([ratel, "report", "profile.db", *form]).stdout for form in [["--html"], []])
-    assert "&lt;script&gt;document.write" in page
+    assert "<dt>Place</dt><dd><code>&lt;/label&gt;&lt;script&gt;document.write" in page
     assert "<script" not in page
     assert "\x1b" not in text + page
 
 
 def test_node(project, tool):
     shutil.copy(SOURCES / "spin.js", project.directory)
-    arguments = ["--perf-basic-prof", "--interpreted-frames-native-stack", "spin.js"]
+    how_to = (harness.ROOT / "docs/how-to/profile.md").read_text()
+    arguments = [*re.search(r"\| Node \| `(.*)`", how_to)[1].split(), "spin.js"]
     sign_for_profiling(project, [tool("node"), "spin.js"])
+    assert project.succeed("run", "app.img", *arguments).strip().isdigit()
     report, database = profile_image(project, arguments)
     busiest = report["perf_map_functions"][0]
     assert (busiest["function"], "spin.js:2:" in busiest["source"]) == ("spin", True)

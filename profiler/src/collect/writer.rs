@@ -56,6 +56,8 @@ pub struct Writer {
     calls: Vec<(i64, Call)>,
     last_id: i64,
     damaged: u64,
+    /// Only a debug enclave tells of this.
+    pub has_seen_program: bool,
 }
 
 fn moment() -> [u64; 2] {
@@ -119,6 +121,7 @@ impl Writer {
             calls,
             last_id: 0,
             damaged: 0,
+            has_seen_program: false,
         })
     }
 
@@ -153,15 +156,19 @@ impl Writer {
         }
     }
 
+    fn set_role(&mut self, id: u32, role: &'static str) -> Result<()> {
+        if self.threads.get_mut(&id).is_some_and(|thread| thread.role.replace(role).is_none()) {
+            self.run("UPDATE threads SET role = ? WHERE id = ?", params![role, id])?;
+        }
+        Ok(())
+    }
+
     fn add_call(&mut self, call: Call) -> Result<()> {
         self.last_id += 1;
         self.calls.push((self.last_id, call));
         let pid = self.threads.get(&call.thread).map_or(0, |thread| thread.pid);
-        if let Some(role) = role_of(&call)
-            && let Some(thread) = self.threads.get_mut(&call.thread)
-            && thread.role.replace(role).is_none()
-        {
-            self.run("UPDATE threads SET role = ? WHERE id = ?", params![role, call.thread])?;
+        if let Some(role) = role_of(&call) {
+            self.set_role(call.thread, role)?;
         }
         if call.op == Op::Fork as u16 && call.result > 0 {
             self.perf_maps.lineage.add(call.result as u32, call.start, Some(pid));
@@ -324,12 +331,15 @@ impl Writer {
                 )?;
             }
             Event::Program { pid, time, path } => {
+                self.has_seen_program = true;
                 self.perf_maps.lineage.add(pid, time, None);
                 let values = params![pid, String::from_utf8_lossy(&path)];
                 self.run("INSERT INTO programs VALUES (?, ?)", values)?
             }
+            Event::ServiceThread(thread) => self.set_role(thread, "service")?,
             Event::UsedCall(number) => self.facts.interface.use_call(number),
             Event::UsedPath(kind, path) => self.facts.interface.use_path(kind, &path),
+            Event::UsedCatalogEntry(inode) => self.facts.interface.entries.use_inode(inode),
         }
         Ok(())
     }
@@ -402,10 +412,11 @@ impl Writer {
         })
     }
 
-    pub fn add_interface(&self) -> Result<()> {
-        let mut all = self.facts.interface.all.iter();
-        all.try_for_each(|it| {
-            self.run("INSERT INTO allowed VALUES (?, ?, ?)", params![it.kind, it.rule, it.is_used])
-        })
+    pub fn add_interface(&self, lost: u64) -> Result<()> {
+        let interface = &self.facts.interface;
+        let rules = interface.all.iter().map(|it| (&it.kind, &it.rule, it.is_used));
+        let entries = interface.entries.judge(lost + self.damaged > 0);
+        let mut all = rules.chain(entries.map(|(it, is_used)| (&it.key, &it.path, is_used)));
+        all.try_for_each(|row| self.run("INSERT INTO allowed VALUES (?, ?, ?)", row))
     }
 }

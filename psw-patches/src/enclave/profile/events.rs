@@ -121,6 +121,9 @@ pub enum Event {
     },
     UsedCall(u64),
     UsedPath(Use, Vec<u8>),
+    /// With its inode.
+    UsedCatalogEntry(u64),
+    ServiceThread(u32),
 }
 
 #[derive(Clone, Debug, PartialEq)]

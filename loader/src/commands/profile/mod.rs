@@ -1,5 +1,7 @@
 //! `ratel profile`: the run is a child, and this process collects its records.
 
+mod entries;
+
 use super::run::{self, Prepared};
 use crate::commands::cli::RunOptions;
 use crate::commands::forward_signals::{SignalForwarder, shell_status};
@@ -14,6 +16,7 @@ use rustix::process::{Pid, WaitOptions, wait};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::Arc;
 
 pub const USUAL_NAME: &str = "ratel-profile.db";
 
@@ -53,19 +56,23 @@ pub fn run(options: &Options, run: RunOptions) -> Result<u8, Failure> {
         match prepared.start()? {}
     };
     let forwarder = SignalForwarder::catch().map_err(cannot_start)?;
+    // With a handler, a write beyond `ulimit -f` fails, and does not end this process.
+    signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).map_err(cannot_start)?;
     let (status, lost) = collect::collect(&file, rings, facts, || supervise(child, forwarder));
     let lost = lost.map_err(|error| {
         Failure::new(
             format_args!("cannot write {}: {error}", path.display()),
-            "choose a place that has room; a call takes up to 130 bytes",
+            "choose a place that has room, and check `ulimit -f`; a call takes up to 130 bytes",
         )
     })?;
-    if lost > 0 {
+    if let Some(lost @ 1..) = lost {
         say(format_args!(
             "warning: {lost} events were lost, since the collector could not keep up"
         ));
     }
-    say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
+    if lost.is_some() {
+        say(format_args!("wrote {0}. Now run: ratel report {0}", path.display()));
+    }
     let status = ExitStatus::from_raw(status);
     status.signal().inspect(|_| ratel_host::die_as(status.into_raw()));
     Ok(shell_status(status))
@@ -90,15 +97,10 @@ fn file_for(path: &Path) -> Result<PathBuf, Failure> {
     }
 }
 
-fn facts(
-    options: &Options,
-    Prepared { platform, image, launch, entries, .. }: &Prepared,
-) -> RunInfo {
+fn facts(options: &Options, prepared: &Prepared) -> RunInfo {
+    let Prepared { platform, image, launch, .. } = prepared;
     let (base, is_debug) =
         (&launch.image_settings.base_directory, signing::is_debug(&image.sigstruct));
-    let entries = entries.iter().map(|it| {
-        (it.key.clone(), it.path.clone(), base.join(it.host.as_ref().unwrap_or(&it.path)))
-    });
     let words = Vec::from_iter(launch.arguments.iter().map(|word| word.to_string_lossy()));
     let is_jailed =
         launch.jail || launch.policy_options.policies().any(|policy| policy.process.jail);
@@ -112,7 +114,7 @@ fn facts(
         enclave_size: image.config.enclave_size,
         measures_working_set: options.working_set,
         base_directory: base.clone(),
-        interface: Interface::new(&launch.policy_options, entries, is_debug),
+        interface: Interface::new(&launch.policy_options, entries::of(prepared), is_debug),
         totals: launch.totals,
         start: ratel_host::profile::now(),
     }
