@@ -33,7 +33,9 @@ def test_lies_end_in_an_error_or_a_clean_stop(project, compile_c, ratel_test_bui
     project.write({"trusted": "contents", "plain/file": ""})
     project.sign(encrypted=["sealed"])
     project.output("write('sealed/file', 'contents')")
-    checker = compile_c(harness.WORKLOADS / "check_results.c", "-static")
+    # A copy, since a lie about a descriptor's number can lead an `fchmod` to the program's file.
+    checker = project / "checker"
+    shutil.copy(compile_c(harness.WORKLOADS / "check_results.c", "-static"), checker)
     for name, version in [(1, 1), (2, 2), (3, 2)]:
         keys = {"trusted": ["trusted"], "plain": ["plain"], "encrypted": ["sealed"], "size": "256M"}
         project.sign(f"{name}.img", program=checker, sgx=version, encrypt_pipes=name == 3, **keys)
