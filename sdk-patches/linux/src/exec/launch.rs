@@ -141,7 +141,7 @@ fn show_to_others(task: Task, program: &mut PreparedProgram) {
     if names::are_private(task) {
         names::set(task, task.thread, &program.title);
     }
-    if !names::are_private(task) || program.has_public_title {
+    if program.has_public_title {
         program.title.resize(program.title.len().max(16), 0);
         let _ = syscall!(task.host, __NR_prctl, PR_SET_NAME, &program.title[..]);
     }
